@@ -1,1 +1,35 @@
-"""Treadle."""
+"""The dependency engine: push functions with the variables that they read and write, and it orders them.
+
+To read the source, start with `_order` (the graph), then `_engine` (the contract) and `_threaded` (the pool).
+"""
+
+from concurrent.futures import CancelledError
+
+from . import _process
+from ._default import get
+from ._engine import Engine, Operator, Statistics
+from ._errors import DeadlockError
+from ._naive import NaiveEngine
+from ._profile import Profile, profile
+from ._profile import profiling as _profiling  # noqa: F401
+from ._state import holds as _holds  # noqa: F401
+from ._task import Task
+from ._threaded import ThreadedEngine
+from ._var import Var
+
+__all__ = [
+    "CancelledError",
+    "DeadlockError",
+    "Engine",
+    "NaiveEngine",
+    "Operator",
+    "Profile",
+    "Statistics",
+    "Task",
+    "ThreadedEngine",
+    "Var",
+    "get",
+    "profile",
+]
+
+_process.install()

@@ -1,0 +1,151 @@
+"""The engine from coroutines. Awaiting works under trio and asyncio; scopes need trio."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from sys import _getframe
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any
+
+from ._default import get
+from ._engine import Engine, check_task, last_writer
+from ._errors import record
+from ._order import end
+from ._profile import profiling
+from ._running import abandon, hand_over, must_skip, nothing, run_deferred
+from ._state import COROUTINE, LOCAL, LOCK, RUNNING
+from ._task import PinnedTask, Task, name_of
+from ._var import accesses, as_var
+from ._waiting import checkpoint, suspend, wait_async
+
+if TYPE_CHECKING:
+    import trio
+
+
+async def push(
+    fn: Callable[[], object],
+    reads: Iterable[Any] = (),
+    writes: Iterable[Any] = (),
+    priority: float = 0,
+    name: str | None = None,
+    *,
+    engine: Engine | None = None,
+) -> Task:
+    """Like `Engine.push`, but wait for room without blocking the event loop."""
+    engine = engine or get()
+    await engine._room()
+    return engine.push(fn, reads, writes, priority, name)
+
+
+async def wait_for_var(var: Any) -> None:
+    """Like `Engine.wait_for_var`, without blocking the event loop."""
+    writer = last_writer(as_var(var))
+    if writer is None:
+        await checkpoint()
+    else:
+        await wait_async(writer, writer._has_ended)
+        writer._outcome()
+
+
+async def wait_for_all(*, engine: Engine | None = None) -> None:
+    """Like `Engine.wait_for_all`, without blocking the event loop."""
+    engine = engine or get()
+    await checkpoint()
+    while (task := engine._last_pending()) is not None:
+        await wait_async(task, task._has_ended)
+    engine._raise_unseen()
+
+
+class Scope:
+    """Runs coroutines as engine tasks, in the trio loop that opened it."""
+
+    def __init__(self, engine: Engine, nursery: trio.Nursery) -> None:
+        self._engine = engine
+        self._nursery: trio.Nursery | None = nursery
+        self._host = LOCAL.me
+
+    def push(
+        self,
+        async_fn: Callable[[], Awaitable[object]],
+        reads: Iterable[Any] = (),
+        writes: Iterable[Any] = (),
+        name: str | None = None,
+    ) -> Task:
+        """Have `await async_fn()` run when its turn comes. It holds its variables until it returns."""
+        check_task(async_fn, 0, name, coroutine=True)
+        if self._nursery is None:
+            raise RuntimeError("this scope is closed; push inside its `async with` block")
+        if LOCAL.me is not self._host:
+            raise RuntimeError("a scope takes pushes only from the thread of its event loop")
+        task = PinnedTask(self._engine, async_fn, *accesses(reads, writes), name or name_of(async_fn))
+        task._pinned = True
+        task._caller = None
+        task._host = self._host
+        self._engine._admit(task, _getframe())
+        self._nursery.start_soon(_run, task, name=task.name)
+        return task
+
+
+async def _run(task: PinnedTask) -> None:
+    COROUTINE.set(task)
+    try:
+        await checkpoint()
+        await suspend(task._wakers, task._has_turn)
+        with LOCK:
+            task._state = RUNNING
+        if not must_skip(task):
+            await _execute(task)
+        task._fn = nothing
+        with LOCK:
+            end(task)
+    except BaseException:  # the scope was cancelled
+        task.cancel()
+        abandon(task)
+        hand_over(LOCAL.me)
+        raise
+    run_deferred(LOCAL.me)
+
+
+async def _execute(task: Task) -> None:
+    profile, start = profiling(), perf_counter_ns()
+    try:
+        coroutine = task._fn()
+        if not isinstance(coroutine, Awaitable):
+            raise TypeError(
+                f"a scope runs async functions, but {task.name} returned {type(coroutine).__name__}"
+            )
+        task._result = await coroutine
+    except Exception as error:
+        task._failure = record(task, error)
+    finally:
+        if profile is not None:
+            profile._record(task.name, start, perf_counter_ns(), threading.get_ident(), "coroutine")
+
+
+@asynccontextmanager
+async def open_scope(*, engine: Engine | None = None) -> AsyncIterator[Scope]:
+    """Open a scope. Its end waits for its coroutines; an error or a cancellation of the block cancels them.
+
+    A coroutine's own error stays on its task and variables, like any task's.
+    """
+    import trio
+
+    me = LOCAL.me
+    scope = raised = None
+    me.scopes += 1
+    try:
+        async with trio.open_nursery() as nursery:
+            scope = Scope(engine or get(), nursery)
+            try:
+                yield scope
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
+                raised = error  # raised below as it is, not in the nursery's exception group
+                nursery.cancel_scope.cancel()
+    finally:
+        me.scopes -= 1
+        if scope is not None:
+            scope._nursery = None
+    if raised is not None:
+        raise raised

@@ -1,0 +1,36 @@
+"""The engine without workers."""
+
+from heapq import heappush
+from types import FrameType
+
+from ._engine import Engine
+from ._running import hand_over, run_deferred
+from ._state import LOCAL, LOCK, READY
+from ._task import Task
+
+
+class NaiveEngine(Engine):
+    """Runs each task on the thread that pushes it, before `push` returns.
+
+    A task that cannot run yet, because it was pushed from inside another or follows an unfinished one, is
+    deferred: the thread that ends that other task runs it.
+    """
+
+    def _admit(self, task: Task, frame: FrameType | None) -> Task:
+        me = LOCAL.me
+        try:
+            Engine._admit(self, task, frame)
+            if not LOCK._is_owned():
+                run_deferred(me)
+        except BaseException:
+            if me.task is None:
+                hand_over(me)
+            raise
+        return task
+
+    def _enqueue(self, task: Task) -> None:
+        heappush(LOCAL.me.deferred, (-task._priority, task._number, task))
+        task._state = READY
+
+    def __repr__(self) -> str:
+        return "NaiveEngine()"

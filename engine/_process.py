@@ -1,0 +1,103 @@
+"""What happens to the engines when the process forks or exits."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+
+from ._engine import ENGINES, Engine
+from ._errors import Failure, take_unseen
+from ._order import end
+from ._running import nothing
+from ._state import ENDED, LOCAL, LOCK, READY, RUNNING
+from ._waiting import MAX_LISTED
+
+GRACE = 5.0  # seconds that exit waits for a `done()` which only a daemon thread could still call
+
+
+def install() -> None:
+    """Register the hooks."""
+    if hasattr(os, "register_at_fork"):
+        # Holding the lock across the fork gives the child a graph that is not half updated.
+        os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_after_fork)
+    # This hook runs while threads can still be started, and in multiprocessing's children, which skip
+    # atexit. The second catches what non-daemon threads push after the main thread has ended.
+    with suppress(RuntimeError):  # imported during shutdown
+        threading._register_atexit(_finish_pending, 0.0)  # type: ignore[attr-defined]
+    atexit.register(_at_exit)
+
+
+def _after_fork() -> None:
+    """Fail what was pending: running it in both processes would repeat its side effects."""
+    me = LOCAL.me
+    own = set()
+    task = me.task
+    while task is not None:  # a task that forks goes on in the child
+        own.add(task)
+        task = task._caller
+    lost = [task for engine in ENGINES for task in engine._pending if task not in own]
+    for engine in ENGINES:
+        engine._forget_workers()
+        engine._calls.clear()
+        engine._room_wakers.clear()
+        engine._unseen.clear()  # they are the parent's to report
+        for task in engine._pending:
+            task._wakers.clear()
+    me.deferred.clear()
+    for task in lost:
+        task._state = RUNNING  # so that ending one does not queue the next
+    functions = []
+    for task in sorted(lost, key=lambda each: each._number):
+        error = RuntimeError(f"task {task._describe()} was pending at fork, and runs only in the parent")
+        task._failure = task._failure or Failure(error)
+        functions.append(task._fn)
+        task._fn = nothing
+        end(task)
+    LOCK.release()
+
+
+def _can_progress(engine: Engine) -> bool:
+    """Return whether a task is ready, or in its function and not blocked on another task."""
+    with LOCK:
+        return any(
+            task._state == READY
+            or (task._state == RUNNING and task._fn is not nothing and not task._blockers)
+            or any(blocker._state == ENDED for blocker in task._blockers)
+            for task in engine._pending
+            if task._host is None
+        )
+
+
+def _finish_pending(grace: float) -> list[Engine]:
+    """Wait until no task is pending, or for `grace` seconds all that are have waited only for callbacks."""
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
+    give_up = None
+    while True:
+        with LOCK:
+            engines = list(ENGINES)
+        busy = [engine for engine in engines if engine._pending]
+        if not busy or (give_up is not None and time.monotonic() > give_up + grace):
+            return engines
+        for engine in busy:
+            if interrupted:
+                engine._cancel_pending()
+            engine._drain(time.monotonic() + 0.05)
+        if any(_can_progress(engine) for engine in busy):
+            give_up = None
+        elif give_up is None:
+            give_up = time.monotonic()
+
+
+def _at_exit() -> None:
+    for engine in _finish_pending(GRACE):
+        errors = take_unseen(engine)
+        for error in errors[:MAX_LISTED]:
+            print("treadle: a task failed and nothing waited for it:", file=sys.stderr)
+            traceback.print_exception(error)
+        if len(errors) > MAX_LISTED:
+            print(f"treadle: and {len(errors) - MAX_LISTED} more tasks failed", file=sys.stderr)
+        for task in list(engine._pending)[:MAX_LISTED]:
+            print(f"treadle: at exit, task {task._describe()}, had not ended", file=sys.stderr)

@@ -1,0 +1,139 @@
+"""The profiler: spans of work by thread, as a Chrome trace and as a table by op."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
+from time import perf_counter_ns
+from typing import Any, NamedTuple, Self
+
+active: Profile | None = None
+
+
+def profiling() -> Profile | None:
+    """Return the profile that is recording, if any."""
+    return active
+
+
+class Span(NamedTuple):
+    """A stretch of one thread's time, in nanoseconds of `time.perf_counter_ns()`."""
+
+    name: str
+    start_ns: int
+    end_ns: int
+    thread_id: int
+    category: str  # "task", "step" (inside a task) or "coroutine"
+    op: str
+
+
+@dataclass(frozen=True)
+class Row:
+    """One op's line of the table, in seconds."""
+
+    op: str
+    category: str
+    calls: int
+    total: float
+    longest: float
+
+
+class Profile:
+    """Records every task of every engine that starts inside its `with` block."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self._lanes: dict[int, str] = {}
+        self._origin = perf_counter_ns()
+
+    def __enter__(self) -> Self:
+        global active
+        if active is not None:
+            raise RuntimeError("a profile is already recording; only one can at a time")
+        active = self
+        return self
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        global active
+        try:
+            if kind is None:
+                _finish_pushed_work()
+        finally:
+            active = None
+
+    def _record(
+        self,
+        name: str,
+        start_ns: int,
+        end_ns: int,
+        thread_id: int,
+        category: str = "step",
+        op: str | None = None,
+    ) -> None:
+        """Add a span to the lane of the thread with that `threading.get_ident()`. Safe from any thread."""
+        if thread_id not in self._lanes:
+            names = {thread.ident: thread.name for thread in threading.enumerate()}
+            self._lanes[thread_id] = names.get(thread_id, f"thread {thread_id}")
+        self.spans.append(Span(name, int(start_ns), int(end_ns), int(thread_id), category, op or name))
+
+    def rows(self) -> list[Row]:
+        """Return the time by op, the most costly first. A task's time includes that of its steps."""
+        groups: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for span in self.spans[:]:
+            groups[span.op, span.category].append((span.end_ns - span.start_ns) / 1e9)
+        rows = [Row(*key, len(times), sum(times), max(times)) for key, times in groups.items()]
+        return sorted(rows, key=lambda row: -row.total)
+
+    def trace(self) -> dict[str, Any]:
+        """Return the spans in the Trace Event Format, which Perfetto and chrome://tracing open."""
+        # Of two spans that start together the outer must come first, or viewers do not nest them.
+        spans = sorted(self.spans, key=lambda span: (span.start_ns, -span.end_ns, span.category != "task"))
+        lanes = {
+            thread: lane for lane, thread in enumerate(sorted(self._lanes, key=self._lanes.__getitem__), 1)
+        }
+        pid = os.getpid()
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "pid": pid, "tid": lane, "args": {"name": self._lanes[thread]}}
+            for thread, lane in lanes.items()
+        ]
+        for index, span in enumerate(spans):
+            start, stop = (span.start_ns - self._origin) / 1e3, (span.end_ns - self._origin) / 1e3
+            event = {"name": span.name, "cat": span.category, "pid": pid, "tid": lanes[span.thread_id]}
+            if span.category == "coroutine":
+                # Coroutines overlap on their thread without nesting, which only async events may do.
+                events.append({**event, "ph": "b", "id": index, "ts": start})
+                events.append({**event, "ph": "e", "id": index, "ts": stop})
+            else:
+                length = (span.end_ns - span.start_ns) / 1e3
+                events.append({**event, "ph": "X", "ts": start, "dur": length, "args": {"op": span.op}})
+        return {"traceEvents": events, "displayTimeUnit": "ns"}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the trace as JSON."""
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump(self.trace(), file)
+
+    def __str__(self) -> str:
+        rows = self.rows()
+        width = max([2, *(len(row.op) for row in rows)])
+        lines = [f"{'op':<{width}}  {'kind':<9} {'calls':>8} {'total ms':>11} {'mean us':>11} {'max us':>11}"]
+        for row in rows:
+            times = f"{row.total * 1e3:11.3f} {row.total / row.calls * 1e6:11.1f} {row.longest * 1e6:11.1f}"
+            lines.append(f"{row.op:<{width}}  {row.category:<9} {row.calls:8} {times}")
+        return "\n".join(lines)
+
+
+def _finish_pushed_work() -> None:
+    """Wait for the default engine, so that what the block pushed is in the profile. Errors stay unseen."""
+    from ._default import get  # which imports this module
+    from ._state import LOCAL, current_task
+
+    if current_task() is None and not LOCAL.me.scopes:
+        get()._drain()
+
+
+def profile() -> Profile:
+    """Return a profile to use in a `with` block, at whose end the default engine's tasks are waited for."""
+    return Profile()

@@ -1,0 +1,182 @@
+"""The engine with a pool of worker threads."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from heapq import heappop, heappush
+from queue import SimpleQueue
+
+from ._engine import MAX_PENDING, Engine, positive
+from ._order import end
+from ._running import execute, hand_over
+from ._state import LOCAL, LOCK, READY, RUNNING, ThreadState
+from ._task import Task
+
+
+def default_workers() -> int:
+    """Return TREADLE_NUM_THREADS, or else the number of cores that this process may use."""
+    text = os.environ.get("TREADLE_NUM_THREADS", "").strip()
+    if not text:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not text.isdecimal() or len(text) > 6 or int(text) < 1:
+        raise ValueError(f"TREADLE_NUM_THREADS must be a whole number from 1 to 999999, got {text!r}")
+    return int(text)
+
+
+class ThreadedEngine(Engine):
+    """Runs ready tasks on up to `workers` threads, which start on demand and sleep when idle."""
+
+    def __init__(self, workers: int | None = None, max_pending: int = MAX_PENDING) -> None:
+        self.workers = default_workers() if workers is None else positive("workers", workers)
+        self._forget_workers()
+        super().__init__(max_pending)
+
+    def _forget_workers(self) -> None:
+        # The ready queue. It may hold tasks that were claimed or cancelled since; `_take` drops those.
+        self._plain: deque[Task] = deque()  # priority 0, the usual case, which needs no heap
+        self._ranked: list[tuple[float, int, Task]] = []
+        self._invitations: deque[Callable[[], object]] = deque()
+        self._threads: dict[threading.Thread, None] = {}
+        self._bell: SimpleQueue[None] = SimpleQueue()  # each item wakes one parked worker
+        self._parked = 0
+        self._awake = int(LOCAL.me.pool is self)  # workers neither parked nor blocked in a task's wait
+        self._seeking = 0  # of those, the ones about to look at the queue
+        self._helping = 0  # and the ones in an invitation
+
+    def _enqueue(self, task: Task) -> None:
+        if task._priority:
+            heappush(self._ranked, (-task._priority, task._number, task))
+        else:
+            self._plain.append(task)
+        if self._awake < self.workers:
+            self._wake_workers()
+        task._state = READY
+
+    def _wake_workers(self) -> None:
+        """Wake a worker for each piece of work that no worker is on its way to, as far as there are any."""
+        wanted = len(self._plain) + len(self._ranked) + len(self._invitations)
+        while wanted > self._seeking and self._awake < self.workers:
+            if self._parked:
+                self._parked -= 1
+                self._awake += 1
+                self._seeking += 1
+                self._bell.put(None)
+                continue
+            name = f"treadle-worker-{len(self._threads)}"
+            thread = threading.Thread(target=self._work, name=name, daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # the system has no more threads; those that are awake will do the work
+                if not self._awake:
+                    raise
+                return
+            self._threads[thread] = None
+            self._awake += 1
+            self._seeking += 1
+
+    def _take(self) -> Task | None:
+        """Claim the ready task of the highest priority."""
+        plain, ranked = self._plain, self._ranked
+        while plain or ranked:
+            task = heappop(ranked)[-1] if ranked and (not plain or ranked[0][0] < 0) else plain.popleft()
+            if task._state == READY:
+                task._state = RUNNING
+                return task
+        return None
+
+    def _work(self) -> None:
+        me = LOCAL.me
+        thread = threading.current_thread()
+        with LOCK:
+            if thread not in self._threads:  # Ctrl-C struck its starter, which did not count it
+                return
+        me.pool = self
+        while self._work_until_idle(me):
+            self._bell.get()
+        with LOCK:
+            self._threads.pop(thread, None)
+
+    def _work_until_idle(self, me: ThreadState) -> bool:
+        """Run tasks and invitations while there are any. Return True to park, or False to end the thread."""
+        task = invitation = None
+        while True:
+            # A thread that blocks on the lock gets it while it lacks the GIL. Whoever has the GIL then
+            # blocks in turn, and so on at every task. Stepping aside keeps such a convoy from forming.
+            while not LOCK.acquire(False):
+                time.sleep(1e-6)
+            try:
+                if task is not None:
+                    self._seeking += 1  # so that the first follower released wakes nobody
+                    end(task)
+                elif invitation is not None:
+                    self._seeking += 1
+                    self._helping -= 1
+                self._seeking -= 1
+                surplus = self._awake > self.workers  # a replaced worker has come back
+                task = None if surplus else self._take()
+                invitation = None
+                if task is None and not me.deferred:
+                    if surplus or not self._invitations:
+                        self._awake -= 1
+                        if self._closed or self._parked >= self.workers:
+                            return False
+                        self._parked += 1
+                        return True
+                    invitation = self._invitations.pop()  # the newest is the likeliest to be of use
+                    self._helping += 1
+            finally:
+                LOCK.release()
+            if me.deferred:
+                hand_over(me)
+            if invitation is not None:
+                invitation()
+            elif task is None or not execute(task, me):
+                task = None
+                with LOCK:
+                    self._seeking += 1
+
+    @contextmanager
+    def _replaced(self) -> Iterator[None]:
+        """Let another thread take this worker's place while its task is blocked."""
+        try:
+            with LOCK:
+                self._awake -= 1
+                self._wake_workers()
+            yield
+        finally:
+            with LOCK:
+                self._awake += 1
+
+    def _may_run_on(self, thread: ThreadState) -> bool:
+        return thread.pool is self
+
+    def _invite(self, fn: Callable[[], object], count: int) -> int:
+        with LOCK:
+            # A worker still on its way out of the last invitation counts as free. It often is, between two
+            # replays in a row, since it needs the GIL that the inviter holds.
+            busy = self._awake - self._seeking - self._helping + len(self._calls)
+            free = self.workers - busy - len(self._plain) - len(self._ranked)
+            count = min(count, free, 2 * self.workers - len(self._invitations))
+            if count <= 0 or self._closed:
+                return 0
+            self._invitations.extend([fn] * count)
+            self._wake_workers()
+        return count
+
+    def _stop_workers(self) -> None:
+        with LOCK:
+            threads = list(self._threads)
+            while self._parked:
+                self._parked -= 1
+                self._awake += 1
+                self._seeking += 1
+                self._bell.put(None)
+        for thread in threads:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def __repr__(self) -> str:
+        return f"ThreadedEngine(workers={self.workers}, max_pending={self.max_pending})"

@@ -1,0 +1,188 @@
+"""Waiting, by blocking a thread or by suspending a coroutine, and refusing waits that cannot end."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
+
+from ._errors import DeadlockError
+from ._order import upstream
+from ._running import hand_over, run_here
+from ._state import LOCAL, LOCK, READY, RUNNING, current_task
+
+if TYPE_CHECKING:
+    from ._task import Task
+
+Wakers = dict[Callable[[], object], None]
+Condition = Callable[[], bool]
+
+MAX_DEPTH = 16  # waits that may run tasks on one stack; past it a fresh thread's stack takes over
+MAX_LISTED = 10  # tasks or errors that one message names
+
+
+def deadline_of(timeout: float | None) -> float | None:
+    """Turn seconds from now into a time on the monotonic clock."""
+    if timeout is None:
+        return None
+    if not isinstance(timeout, int | float) and not hasattr(timeout, "__float__"):
+        raise TypeError(f"timeout must be a number of seconds or None, got {type(timeout).__name__}")
+    if timeout != timeout:
+        raise ValueError("timeout must be a number of seconds or None, got nan")
+    return None if timeout >= threading.TIMEOUT_MAX else time.monotonic() + float(timeout)
+
+
+def sleep(wakers: Wakers, until: Condition, deadline: float | None = None) -> bool:
+    """Block until the condition holds, looking again at each wake. Return False at the deadline."""
+    bell: SimpleQueue[None] = SimpleQueue()
+    waker = partial(bell.put, None)
+    try:
+        while True:
+            with LOCK:
+                if until():
+                    return True
+                wakers[waker] = None
+            bell.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
+    except Empty:
+        return until()
+    finally:
+        with LOCK:
+            wakers.pop(waker, None)
+
+
+async def suspend(wakers: Wakers, until: Condition) -> None:
+    """Like `sleep`, for a coroutine. No thread waits: whoever ends the task calls into the event loop."""
+    while True:
+        with LOCK:
+            if until():
+                return
+            waker, woken = _loop_event()
+            wakers[waker] = None
+        try:
+            await woken()
+        finally:
+            with LOCK:
+                wakers.pop(waker, None)
+
+
+def _in_trio() -> bool:
+    if "trio" not in sys.modules:
+        return False
+    try:
+        sys.modules["trio"].lowlevel.current_task()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _loop_event() -> tuple[Callable[[], None], Callable[[], Awaitable[object]]]:
+    """Return a function that sets an event of the running loop from any thread, and one that awaits it."""
+    if _in_trio():
+        trio = sys.modules["trio"]
+        event, call_soon = trio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
+    else:
+        asyncio = sys.modules["asyncio"]
+        event, call_soon = asyncio.Event(), asyncio.get_running_loop().call_soon_threadsafe
+
+    def waker() -> None:
+        with suppress(RuntimeError):  # the loop has closed, and the waiter with it
+            call_soon(event.set)
+
+    return waker, event.wait
+
+
+async def checkpoint() -> None:
+    """Let the loop run other tasks and deliver a cancellation, also when there is nothing to wait for."""
+    if _in_trio():
+        await sys.modules["trio"].lowlevel.checkpoint()
+    else:
+        import asyncio
+
+        await asyncio.sleep(0)
+
+
+@contextmanager
+def _waiting_for(task: Task, blocking: bool, timed: bool = False) -> Iterator[list[Task]]:
+    """Check that the running code can wait for `task`, and give the tasks that must end first.
+
+    Meanwhile the wait is an edge of the graph, so that a cycle of waits is refused by the one that closes it.
+    """
+    waiter = current_task()
+    me = LOCAL.me
+    edge = None
+    try:
+        with LOCK:
+            needed = upstream(task)
+            if waiter in needed:
+                target = "itself" if task is waiter else f"{task._describe()}, which must come after it"
+                raise DeadlockError(f"task {waiter._describe()} would wait forever for {target}")
+            for each in needed:
+                if blocking and each._host is me:
+                    raise DeadlockError(
+                        f"this wait would block the event loop that has to run {each._describe()}; await it"
+                    )
+            if waiter is not None and not timed and task not in waiter._blockers:
+                edge = waiter._blockers
+                edge[task] = None
+        yield needed
+    finally:
+        if edge is not None:
+            with LOCK:
+                edge.pop(task, None)
+
+
+def wait(task: Task, until: Condition, deadline: float | None = None) -> bool:
+    """Block until `task` meets the condition. Return False at the deadline."""
+    if until():
+        return True
+    me = LOCAL.me
+    if current_task() is None and me.task is None and not me.scopes:
+        hand_over(me)  # anything is here only if Ctrl-C cut `run_deferred` short
+        return sleep(task._wakers, until, deadline)
+    with _waiting_for(task, blocking=True, timed=deadline is not None) as needed:
+        # The waiter may run what it needs, but nothing else: other work might wait for the waiter.
+        if deadline is None and me.depth < MAX_DEPTH:
+            me.depth += 1
+            try:
+                for each in needed:
+                    if not each._pinned and each._engine._may_run_on(me):
+                        run_here(each, me)
+            finally:
+                me.depth -= 1
+        del needed[:]  # a long wait must not keep their results alive
+        if until():
+            return True
+        hand_over(me)
+        if me.pool is None:
+            return sleep(task._wakers, until, deadline)
+        with me.pool._replaced():
+            return sleep(task._wakers, until, deadline)
+
+
+async def wait_async(task: Task, until: Condition) -> None:
+    """Suspend until `task` meets the condition."""
+    if until():
+        await checkpoint()
+        return
+    hand_over(LOCAL.me)
+    if current_task() is None:
+        await suspend(task._wakers, until)
+    else:
+        with _waiting_for(task, blocking=False):
+            await suspend(task._wakers, until)
+
+
+def timed_out(timeout: float | None, what: str, tasks: Collection[Task]) -> TimeoutError:
+    """Make the error of a wait that ran out, naming the tasks that hold it up, running ones first."""
+    labels = {RUNNING: "running", READY: "ready"}
+    listed = sorted(tasks, key=lambda task: (-task._state, task._number))[:MAX_LISTED]
+    lines = [f"timed out after {timeout} s waiting for {what}; still unfinished:"]
+    lines += [f"  {labels.get(task._state, 'waiting')}: {task._describe()}" for task in listed]
+    if len(tasks) > len(listed):
+        lines.append(f"  and {len(tasks) - len(listed)} more")
+    return TimeoutError("\n".join(lines))
