@@ -50,7 +50,6 @@ class Engine:
         self._pending: dict[Task, None] = {}
         self._calls: dict[Task, None] = {}  # the `_call`s running on threads that are not workers
         self._room_wakers: Wakers = {}
-        self._unseen: dict[Any, int] = {}  # each Failure, with its task's number
         self._completed = self._failed = 0
         self._closed = False
         with LOCK:
@@ -315,7 +314,7 @@ class Engine:
         return True
 
     def _invite(self, fn: Callable[[], object], count: int) -> int:
-        """Ask up to `count` workers that have no task to call `fn()` once each. Return how many were asked."""
+        """Ask up to `count` workers that have no task to call `fn()` once each. Return how many."""
         return 0
 
     def _stop_workers(self) -> None:

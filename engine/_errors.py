@@ -19,21 +19,23 @@ class DeadlockError(RuntimeError):
 class Failure:
     """One error, shared by the task that raised it and by every variable and task that it reaches."""
 
-    __slots__ = ("_engine", "_traceback", "error")
+    __slots__ = ("_traceback", "error")
 
-    def __init__(self, error: BaseException, engine: Engine | None = None) -> None:
+    def __init__(self, error: BaseException) -> None:
         self.error = error
         self._traceback = error.__traceback__
-        self._engine = engine  # the engine that lists it as unseen
 
     def see(self) -> BaseException:
         """Return the error for raising; from now on it counts as seen."""
         with LOCK:
-            if self._engine is not None:
-                self._engine._unseen.pop(self, None)
-                self._engine = None
+            UNSEEN.pop(self, None)
         # Each raise lengthens an exception's traceback, so each starts from the original one.
         return self.error.with_traceback(self._traceback)
+
+
+# The errors that nobody has been given yet, each with its task's number and engine. The engine does not
+# keep them itself, or they would be lost with one that is dropped before exit.
+UNSEEN: dict[Failure, tuple[int, Engine]] = {}
 
 
 def record(task: Task, error: BaseException) -> Failure:
@@ -43,17 +45,17 @@ def record(task: Task, error: BaseException) -> Failure:
         notes = vars(error).setdefault("__notes__", [])  # add_note fails on a frozen dataclass
         if isinstance(notes, list) and note not in notes:
             notes.append(note)
-    failure = Failure(error, task._engine)
+    failure = Failure(error)
     with LOCK:
-        task._engine._unseen[failure] = task._number
+        UNSEEN[failure] = task._number, task._engine
     return failure
 
 
 def take_unseen(engine: Engine) -> list[BaseException]:
     """Return the errors that nobody has seen, in the order their tasks were pushed, and mark them seen."""
     with LOCK:
-        failures = sorted(engine._unseen, key=engine._unseen.__getitem__)
-        return [failure.see() for failure in failures]
+        numbers = {failure: number for failure, (number, owner) in UNSEEN.items() if owner is engine}
+        return [failure.see() for failure in sorted(numbers, key=numbers.__getitem__)]
 
 
 class _Inside(dict[object, bool]):

@@ -9,7 +9,7 @@ import traceback
 from contextlib import suppress
 
 from ._engine import ENGINES, Engine
-from ._errors import Failure, take_unseen
+from ._errors import UNSEEN, Failure, take_unseen
 from ._order import end
 from ._running import nothing
 from ._state import ENDED, LOCAL, LOCK, READY, RUNNING
@@ -33,30 +33,32 @@ def install() -> None:
 def _after_fork() -> None:
     """Fail what was pending: running it in both processes would repeat its side effects."""
     me = LOCAL.me
+    # The task that forked, if any, ends here without an error. It will hardly return in the child, as
+    # multiprocessing's do not, and nothing could be waited for until it did.
     own = set()
-    task = me.task
-    while task is not None:  # a task that forks goes on in the child
-        own.add(task)
-        task = task._caller
-    lost = [task for engine in ENGINES for task in engine._pending if task not in own]
+    while me.task is not None:
+        own.add(me.task)
+        me.task = me.task._caller
+    me.pool = None
+    me.deferred.clear()
+    UNSEEN.clear()  # they are the parent's to report
     for engine in ENGINES:
         engine._forget_workers()
         engine._calls.clear()
         engine._room_wakers.clear()
-        engine._unseen.clear()  # they are the parent's to report
-        for task in engine._pending:
-            task._wakers.clear()
-    me.deferred.clear()
-    for task in lost:
+    tasks = sorted((task for engine in ENGINES for task in engine._pending), key=lambda task: task._number)
+    functions = [task._fn for task in tasks]
+    for task in tasks:
+        task._wakers.clear()
         task._state = RUNNING  # so that ending one does not queue the next
-    functions = []
-    for task in sorted(lost, key=lambda each: each._number):
-        error = RuntimeError(f"task {task._describe()} was pending at fork, and runs only in the parent")
-        task._failure = task._failure or Failure(error)
-        functions.append(task._fn)
+        if task not in own and task._failure is None:
+            message = f"task {task._describe()}, was pending at fork, and runs only in the parent"
+            task._failure = Failure(RuntimeError(message))
+    for task in tasks:
         task._fn = nothing
         end(task)
     LOCK.release()
+    del functions  # only now, as it may set off finalizers
 
 
 def _can_progress(engine: Engine) -> bool:

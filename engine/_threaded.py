@@ -42,7 +42,7 @@ class ThreadedEngine(Engine):
         self._threads: dict[threading.Thread, None] = {}
         self._bell: SimpleQueue[None] = SimpleQueue()  # each item wakes one parked worker
         self._parked = 0
-        self._awake = int(LOCAL.me.pool is self)  # workers neither parked nor blocked in a task's wait
+        self._awake = 0  # workers neither parked nor blocked in a task's wait
         self._seeking = 0  # of those, the ones about to look at the queue
         self._helping = 0  # and the ones in an invitation
 
@@ -52,7 +52,11 @@ class ThreadedEngine(Engine):
         else:
             self._plain.append(task)
         if self._awake < self.workers:
-            self._wake_workers()
+            try:
+                self._wake_workers()
+            except RuntimeError:  # no thread could start; the next push tries again
+                task._state = READY
+                raise
         task._state = READY
 
     def _wake_workers(self) -> None:

@@ -1,0 +1,179 @@
+"""Exit, fork and Ctrl-C, each in a process of its own."""
+
+import pytest
+from engine_helpers import run_script
+
+both = pytest.mark.parametrize("kind", ["naive", "threaded"])
+
+
+def output_of(source, kind="threaded"):
+    process = run_script(source, TREADLE_ENGINE=kind, TREADLE_NUM_THREADS="2")
+    assert (process.returncode, process.stderr) == (0, "")
+    return process.stdout.split()
+
+
+def test_a_script_ends_with_500_tasks_pending():
+    source = """
+        engine = td.engine.get()
+        var = engine.new_var()
+        engine.push(lambda: time.sleep(0.2), writes=[var])
+        for number in range(500):
+            engine.push(lambda number=number: print(number), writes=[var])
+        engine.push(lambda: print(engine.push(lambda: "nested").result(60)), writes=[var])
+    """
+    assert output_of(source) == [*map(str, range(500)), "nested"]
+
+
+def test_what_a_thread_pushes_after_the_main_thread_has_ended_finishes_too():
+    source = """
+        def late():
+            threading.main_thread().join()
+            td.engine.get().push(lambda: (time.sleep(0.1), print("finished")))
+        threading.Thread(target=late).start()
+    """
+    assert output_of(source) == ["finished"]
+
+
+def test_exit_prints_unseen_errors_and_gives_up_on_a_lost_callback():
+    process = run_script("""
+        import gc
+        td.engine._process.GRACE = 0.1
+        td.engine.get().push(lambda: 1 / 0)
+        td.engine.get().push(lambda: [][0]).exception()
+        td.engine.NaiveEngine().push(lambda: {}["dropped engine"])
+        gc.collect()
+        td.engine.get().push_async(lambda done: None, name="forgetful")
+    """)
+    assert process.returncode == 0
+    for text in ("ZeroDivisionError", "pushed at <string>:6", "dropped engine", "task 'forgetful'"):
+        assert text in process.stderr
+    assert "IndexError" not in process.stderr
+
+
+@both
+def test_fork_while_the_engine_is_busy(kind):
+    source = """
+        engine = td.engine.get()
+        held, busy, callbacks, stop = engine.new_var(), engine.new_var(), [], False
+        engine.push_async(callbacks.append, writes=[held])
+        pending = engine.push(lambda: "parent", writes=[held])
+        def churn():
+            while not stop:
+                engine.push(int, writes=[busy])
+        thread = threading.Thread(target=churn)
+        thread.start()
+        for _ in range(10):
+            if (child := os.fork()) == 0:
+                assert "pending at fork" in str(pending.exception())
+                engine.reset_var(busy)
+                assert engine.push(lambda: 7, writes=[busy]).result() == 7
+                engine.wait_for_all()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        stop = True
+        thread.join()
+        callbacks[0]()
+        print(pending.result())
+    """
+    assert output_of(source, kind) == ["parent"]
+
+
+@both
+def test_a_task_starts_a_process_whose_pending_tasks_finish(kind):
+    source = """
+        import multiprocessing
+        engine = td.engine.get()
+        def child():
+            print(engine.push(lambda: "waited").result(), flush=True)
+            engine.push(lambda: (time.sleep(0.1), print("finished", flush=True)))
+        def start():
+            process = multiprocessing.get_context("fork").Process(target=child)
+            process.start()
+            process.join()
+            return process.exitcode
+        print(start(), flush=True)
+        print(engine.push(start).result())
+    """
+    assert output_of(source, kind) == ["waited", "finished", "0"] * 2
+
+
+@both
+def test_ctrl_c_during_each_kind_of_wait(kind):
+    source = """
+        import signal
+        engine = type(td.engine.get())(max_pending=2)
+        var, written, callbacks = engine.new_var(), engine.new_var(), []
+        task = engine.push_async(callbacks.append, writes=[var])
+        waits = [
+            task.result,
+            engine.wait_for_all,
+            lambda: engine.wait_for_var(var),
+            lambda: engine._call(lambda: time.sleep(600), (), (written,), "long run"),
+            lambda: engine._call(lambda: print("never"), (), (var,), "call"),
+            lambda: engine.push(lambda: print("never")),
+        ]
+        for wait in waits:
+            try:
+                threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+                wait()
+            except KeyboardInterrupt:
+                print("interrupted")
+        callbacks[0]()
+        print(engine.push(lambda: "works", reads=[var]).result())
+        print(type(engine.push(int, reads=[written]).exception()).__name__)
+        engine.close()
+    """
+    assert output_of(source, kind) == ["interrupted"] * 6 + ["works", "CancelledError"]
+
+
+@pytest.mark.parametrize("opening", ["engine = td.engine.get()\nif True:", "with td.engine.get() as engine:"])
+def test_an_uncaught_ctrl_c_cancels_what_has_not_started(opening):
+    source = f"""{opening}
+        var = engine.new_var()
+        engine.push(lambda: time.sleep(0.5), writes=[var])
+        engine.push(lambda: print("ran"), writes=[var])
+        raise KeyboardInterrupt
+    """
+    process = run_script(source)
+    assert process.stdout == ""
+    assert process.stderr.splitlines()[-1] == "KeyboardInterrupt"
+
+
+@both
+def test_ctrl_c_at_any_moment_leaves_the_engine_sound(kind):
+    source = """
+        import random, signal
+        def interrupt(*_):
+            if armed:
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        engine, rng, armed = type(td.engine.get())(max_pending=20), random.Random(0), False
+        variables, log = [engine.new_var() for _ in range(4)], []
+        engine.push(int).result()
+        number = 0
+        for _ in range(1500):
+            try:
+                armed = True
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 2e-4))
+                while True:
+                    number += 1
+                    note = lambda number=number: log.append(number)
+                    rng.shuffle(variables)
+                    reads, writes = tuple(variables[:1]), tuple(variables[1:])
+                    task = engine._submit(note, reads, writes, "push", writes)
+                    engine.reset_var(reads[0])
+                    if number % 3 == 0:
+                        try:
+                            engine._call(int, (), writes, "call", writes)
+                            task.result()
+                        except td.engine.CancelledError:
+                            pass
+            except KeyboardInterrupt:
+                armed = False
+        engine.wait_for_all(timeout=60)
+        assert log == sorted(set(log)) and len(log) > 100
+        assert all(var._writer is None and not var._readers for var in variables)
+        engine.close()
+        print("sound")
+    """
+    assert output_of(source, kind) == ["sound"]

@@ -1,0 +1,80 @@
+"""The profiler's trace and table."""
+
+import json
+import threading
+import time
+from functools import partial
+
+import pytest
+import trio
+from engine_helpers import PATIENCE, boom, nothing
+
+from treadle import aio
+from treadle.engine import ThreadedEngine, _profiling, profile
+
+
+def test_the_trace_has_one_lane_a_worker(tmp_path):
+    barrier = threading.Barrier(3)
+    with ThreadedEngine(3) as engine, profile() as recorded:
+        for _ in range(6):
+            engine.push(partial(barrier.wait, PATIENCE), name='a "quoted" name')
+    recorded.save(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    lanes = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    assert sorted(lanes.values()) == [f"treadle-worker-{index}" for index in range(3)]
+    for lane in lanes:
+        first, second = (event for event in events if event["ph"] == "X" and event["tid"] == lane)
+        assert first["name"] == 'a "quoted" name'
+        assert 0 <= first["ts"] <= first["ts"] + first["dur"] <= second["ts"]
+
+
+def test_the_table_counts_tasks_and_steps_by_op(engine):
+    def replay():
+        now = time.perf_counter_ns()
+        for index in range(3):
+            _profiling()._record(
+                f"conv{index}", now, now + 10**9 * (index + 1), threading.get_ident(), op="conv2d"
+            )
+
+    engine.push(nothing).result()
+    with profile() as recorded:
+        engine.push(replay)
+        engine.push(boom).exception()
+        engine._call(nothing, (), (), "call")
+    engine.push(nothing).result()
+    assert _profiling() is None
+    assert {row.op: row.calls for row in recorded.rows()} == {"conv2d": 3, "replay": 1, "boom": 1, "call": 1}
+    assert str(recorded).splitlines()[1].split() == [
+        "conv2d",
+        "step",
+        "3",
+        "6000.000",
+        "2000000.0",
+        "3000000.0",
+    ]
+
+
+def test_a_profile_leaves_errors_to_be_seen(engine):
+    with profile():
+        engine.push(boom)
+    with pytest.raises(ValueError, match="boom"):
+        engine.wait_for_all()
+
+
+def test_one_profile_records_at_a_time():
+    with profile() as outer:
+        with pytest.raises(RuntimeError, match="already recording"), profile():
+            pass
+        assert _profiling() is outer
+    assert outer.trace()["traceEvents"] == []
+
+
+async def test_coroutines_are_async_events(engine):
+    with profile() as recorded:
+        async with aio.open_scope() as scope:
+            for _ in range(2):
+                scope.push(partial(trio.sleep, 0.001), name="read")
+    events = [
+        (event["ph"], event["id"]) for event in recorded.trace()["traceEvents"] if event["name"] == "read"
+    ]
+    assert events == [("b", 0), ("e", 0), ("b", 1), ("e", 1)]
