@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from sys import _getframe
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
@@ -83,7 +82,7 @@ class Scope:
         task._pinned = True
         task._caller = None
         task._host = self._host
-        self._engine._admit(task, _getframe())
+        self._engine._admit(task)
         self._nursery.start_soon(_run, task, name=task.name)
         return task
 
@@ -92,7 +91,7 @@ async def _run(task: PinnedTask) -> None:
     COROUTINE.set(task)
     try:
         await checkpoint()
-        await suspend(task._wakers, task._has_turn)
+        await suspend(task, task._has_turn)
         with LOCK:
             task._state = RUNNING
         if not must_skip(task):

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import _thread
-import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from inspect import CO_COROUTINE
 from numbers import Integral, Real
 from sys import _getframe
 from types import FrameType, FunctionType, TracebackType
 from typing import Any, Self, TypeVar
 
 from ._errors import INSIDE_TREADLE, DeadlockError, take_unseen
-from ._order import end, place, upstream
+from ._order import add_wait, end, place, upstream
 from ._running import abandon, execute, hand_over, nothing, run_deferred
-from ._state import COROUTINE, LOCAL, LOCK, READY, RUNNING, ThreadState, current_task, holds
+from ._state import COROUTINE, LOCAL, LOCK, READY, RUNNING, ThreadState, current_task, holds, is_free
 from ._task import Done, Housekeeping, PinnedTask, Task, name_of
 from ._var import Var, accesses, as_var
 from ._waiting import MAX_LISTED, Wakers, checkpoint, deadline_of, sleep, suspend, timed_out, wait
@@ -49,7 +49,7 @@ class Engine:
         self.max_pending = positive("max_pending", max_pending)
         self._pending: dict[Task, None] = {}
         self._calls: dict[Task, None] = {}  # the `_call`s running on threads that are not workers
-        self._room_wakers: Wakers = {}
+        self._wakers: Wakers | None = None  # of those who wait for room
         self._completed = self._failed = 0
         self._closed = False
         with LOCK:
@@ -76,7 +76,7 @@ class Engine:
         """
         check_task(fn, priority, name)
         reads, writes = accesses(reads, writes)
-        return self._admit(Task(self, fn, reads, writes, name, (), priority), _getframe().f_back)
+        return self._admit(Task(self, fn, reads, writes, name, (), priority))
 
     def push_async(
         self,
@@ -91,7 +91,7 @@ class Engine:
         reads, writes = accesses(reads, writes)
         task = Task(self, nothing, reads, writes, name or name_of(fn), (), priority)
         task._fn = partial(Done(task)._start, fn)
-        return self._admit(task, _getframe())
+        return self._admit(task)
 
     def new_operator(
         self,
@@ -108,28 +108,32 @@ class Engine:
     def reset_var(self, var: Any) -> Task:
         """Clear the variable's error, after the tasks already pushed on it."""
         _, writes = accesses((), (var,))
-        return self._admit(Housekeeping(self, nothing, (), writes, "reset_var", writes), _getframe())
+        return self._admit(Housekeeping(self, nothing, (), writes, "reset_var", writes))
 
     def delete_var(self, var: Any, on_delete: Callable[[], object] | None = None) -> Task:
         """Refuse new tasks on the variable, and call `on_delete()` after its last, even if it has failed."""
         fn = nothing if on_delete is None else on_delete
         check_task(fn, 0, None)
         _, writes = accesses((), (var,))
-        task = self._admit(Housekeeping(self, fn, (), writes, "delete_var", writes), _getframe())
+        task = self._admit(Housekeeping(self, fn, (), writes, "delete_var", writes))
         writes[0]._deleted = True
         return task
 
     def _submit(
         self, fn: Callable[[], object], reads: Vars, writes: Vars, name: str | None, overwrites: Vars = ()
     ) -> Task:
-        """`push` for the layers above, whose variables are distinct already.
+        """`push` for the layers above, which need no checks.
 
         `overwrites` are the writes that `fn` wholly replaces, so that their earlier failure does not skip it.
         """
-        return self._admit(Task(self, fn, reads, writes, name, overwrites), _getframe(1))
+        return self._admit(Task(self, fn, reads, writes, name, overwrites))
 
-    def _admit(self, task: Task, frame: FrameType | None) -> Task:
-        """Note the first frame outside Treadle from `frame` up, wait for room, and place the task."""
+    def _admit(self, task: Task) -> Task:
+        """Note the first frame outside Treadle, wait for room, and place the task."""
+        try:
+            frame: FrameType | None = _getframe(2)
+        except ValueError:  # pushed straight from C, as by atexit
+            frame = None
         while frame is not None:
             if not INSIDE_TREADLE[frame.f_globals.get("__name__")]:
                 task._code = frame.f_code
@@ -138,17 +142,17 @@ class Engine:
             frame = frame.f_back
         if LOCK._is_owned():
             # A finalizer or signal handler broke in on this thread, and the graph may be half updated.
-            _thread.start_new_thread(self._admit, (task, None))
+            _thread.start_new_thread(self._admit, (task,))
             return task
         while True:
             with LOCK:
                 if self._closed:
                     raise self._closed_error()
-                if len(self._pending) < self.max_pending or not _may_wait_for_room():
+                if len(self._pending) < self.max_pending or not _waits_for_room(task):
                     place(task)
                     return task
             hand_over(LOCAL.me)
-            sleep(self._room_wakers, self._has_room)
+            sleep(self, self._has_room)
 
     def _has_room(self) -> bool:
         return len(self._pending) < self.max_pending
@@ -157,7 +161,7 @@ class Engine:
         """Suspend until a push would not wait. Push straight after, with no await between."""
         await checkpoint()
         if current_task() is None:
-            await suspend(self._room_wakers, self._has_room)
+            await suspend(self, self._has_room)
 
     def _call(self, fn: Callable[[], T], reads: Vars, writes: Vars, name: str, overwrites: Vars = ()) -> T:
         """Run `fn` as a task on this thread, when its turn comes, and return its result or raise its error.
@@ -179,7 +183,7 @@ class Engine:
                     raise self._closed_error()
                 place(task)
                 if caller is not None:
-                    caller._blockers[task] = None
+                    add_wait(caller, task)
             if task._state != READY:
                 wait(task, task._has_turn)
             task._state = RUNNING  # without the lock: nobody else claims a pinned task
@@ -351,13 +355,13 @@ class Operator:
             if var._deleted:
                 raise ValueError(f"the operator uses {var!r}, which has been deleted")
         task = Task(self._engine, self._fn, self._reads, self._writes, self._name, (), priority)
-        return self._engine._admit(task, _getframe().f_back)
+        return self._engine._admit(task)
 
 
-def _may_wait_for_room() -> bool:
-    # The queue may be full of tasks that wait for the pushing task, or for a coroutine of the pushing thread.
-    me = LOCAL.me
-    return me.task is None and not me.scopes and current_task() is None
+def _waits_for_room(task: Task) -> bool:
+    # A thread that tasks depend on cannot wait, as the queue may be full of just those. Nor can a deletion:
+    # it may come from a finalizer, on any thread at any moment.
+    return is_free(LOCAL.me) and type(task) is not Housekeeping
 
 
 def last_writer(var: Var) -> Task | None:
@@ -373,7 +377,7 @@ def last_writer(var: Var) -> Task | None:
 def check_task(fn: object, priority: object, name: object, coroutine: bool = False) -> None:
     """Refuse, at the push, arguments that could only fail later on another thread."""
     if type(fn) is FunctionType:
-        if fn.__code__.co_flags & inspect.CO_COROUTINE and not coroutine:
+        if fn.__code__.co_flags & CO_COROUTINE and not coroutine:
             raise TypeError(f"{fn.__name__} is an async function; push it in a treadle.aio.open_scope()")
     elif not callable(fn):
         raise TypeError(f"a task must be a function, got {type(fn).__name__}; pass `f`, not `f()`")

@@ -1,7 +1,6 @@
 """The engine without workers."""
 
 from heapq import heappush
-from types import FrameType
 
 from ._engine import Engine
 from ._running import hand_over, run_deferred
@@ -16,10 +15,10 @@ class NaiveEngine(Engine):
     deferred: the thread that ends that other task runs it.
     """
 
-    def _admit(self, task: Task, frame: FrameType | None) -> Task:
+    def _admit(self, task: Task) -> Task:
         me = LOCAL.me
         try:
-            Engine._admit(self, task, frame)
+            Engine._admit(self, task)
             if not LOCK._is_owned():
                 run_deferred(me)
         except BaseException:

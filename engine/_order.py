@@ -9,37 +9,42 @@ so each step is safe to repeat, and an interrupted function runs again before th
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ._state import ENDED, NEW, READY, WAITING
 
 if TYPE_CHECKING:
+    from ._engine import Engine
     from ._task import Task
 
 
 def place(task: Task, retry: bool = True) -> None:
     """Put a new task behind the unfinished tasks that it conflicts with, and release it if there are none."""
     try:
-        blockers = task._blockers
-        for var in task._reads:
-            writer = var._writer
-            if writer is not None:
-                blockers[writer] = None
-                writer._followers.append(task)
-            var._readers[task] = None
+        blockers = task._blockers or {}
         for var in task._writes:
             if var._readers:
-                for reader in var._readers:
-                    blockers[reader] = None
-                    reader._followers.append(task)
+                blockers.update(var._readers)
+                task._blockers = blockers
                 var._readers = {}
-            elif (writer := var._writer) is not None and writer is not task:
-                blockers[writer] = None
-                writer._followers.append(task)
+            elif var._writer is not None and var._writer is not task:
+                blockers[var._writer] = None
+                task._blockers = blockers
             var._writer = task
+        for var in task._reads:
+            writer = var._writer
+            if writer is not task:  # which would make it a write
+                if writer is not None:
+                    blockers[writer] = None
+                var._readers[task] = None
         task._engine._pending[task] = None
         if blockers:
+            task._blockers = blockers
+            for blocker in blockers:
+                if blocker._followers is None:
+                    blocker._followers = [task]
+                else:
+                    blocker._followers.append(task)
             task._state = WAITING
         elif task._pinned:
             task._state = READY
@@ -66,20 +71,20 @@ def end(task: Task, retry: bool = True) -> None:
             var._failure = failure
             if var._writer is task:
                 var._writer = None
-        for follower in task._followers:
+        for follower in task._followers or ():
             blockers = follower._blockers
             blockers.pop(task, None)
             if not blockers and follower._state == WAITING:
                 if follower._pinned:
-                    wake(follower._wakers)
+                    wake(follower)
                     follower._state = READY
                 else:
                     follower._engine._enqueue(follower)
         engine = task._engine
         if task._wakers:
-            wake(task._wakers)
-        if engine._room_wakers and len(engine._pending) <= engine.max_pending:
-            wake(engine._room_wakers)
+            wake(task)
+        if engine._wakers and len(engine._pending) <= engine.max_pending:
+            wake(engine)
         # No call and no loop from here on, so no interrupt.
         del engine._pending[task]
         if failure is None:
@@ -87,18 +92,26 @@ def end(task: Task, retry: bool = True) -> None:
         else:
             engine._failed += 1
         task._state = ENDED
-        task._reads = task._writes = task._overwrites = task._followers = ()  # type: ignore[assignment]
+        task._reads = task._writes = task._overwrites = ()
+        task._followers = None
     except BaseException:
         if retry:
             end(task, retry=False)
         raise
 
 
-def wake(wakers: dict[Callable[[], object], None]) -> None:
+def wake(awaited: Task | Engine) -> None:
     """Tell waiters to look again. They look under LOCK, so this may come before the change that they see."""
-    for waker in wakers:
+    for waker in awaited._wakers or ():
         waker()
-    wakers.clear()
+    awaited._wakers = None
+
+
+def add_wait(waiter: Task, task: Task) -> None:
+    """Record that a running task is waiting for another, until that is popped from its `_blockers`."""
+    if not waiter._blockers:
+        waiter._blockers = {}
+    waiter._blockers[task] = None
 
 
 def upstream(task: Task) -> list[Task]:

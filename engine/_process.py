@@ -45,11 +45,11 @@ def _after_fork() -> None:
     for engine in ENGINES:
         engine._forget_workers()
         engine._calls.clear()
-        engine._room_wakers.clear()
+        engine._wakers = None
     tasks = sorted((task for engine in ENGINES for task in engine._pending), key=lambda task: task._number)
     functions = [task._fn for task in tasks]
     for task in tasks:
-        task._wakers.clear()
+        task._wakers = None
         task._state = RUNNING  # so that ending one does not queue the next
         if task not in own and task._failure is None:
             message = f"task {task._describe()}, was pending at fork, and runs only in the parent"

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any, NamedTuple, Self
 
-active: Profile | None = None
+from . import _state
+from ._default import get
 
 
 def profiling() -> Profile | None:
     """Return the profile that is recording, if any."""
-    return active
+    return _state.recording
 
 
 class Span(NamedTuple):
@@ -49,19 +50,17 @@ class Profile:
         self._origin = perf_counter_ns()
 
     def __enter__(self) -> Self:
-        global active
-        if active is not None:
+        if _state.recording is not None:
             raise RuntimeError("a profile is already recording; only one can at a time")
-        active = self
+        _state.recording = self
         return self
 
     def __exit__(self, kind: object, *details: object) -> None:
-        global active
         try:
-            if kind is None:
-                _finish_pushed_work()
+            if kind is None and _state.is_free(_state.LOCAL.me):
+                get()._drain()  # so that what the block pushed is recorded; errors stay unseen
         finally:
-            active = None
+            _state.recording = None
 
     def _record(
         self,
@@ -123,15 +122,6 @@ class Profile:
             times = f"{row.total * 1e3:11.3f} {row.total / row.calls * 1e6:11.1f} {row.longest * 1e6:11.1f}"
             lines.append(f"{row.op:<{width}}  {row.category:<9} {row.calls:8} {times}")
         return "\n".join(lines)
-
-
-def _finish_pushed_work() -> None:
-    """Wait for the default engine, so that what the block pushed is in the profile. Errors stay unseen."""
-    from ._default import get  # which imports this module
-    from ._state import LOCAL, current_task
-
-    if current_task() is None and not LOCAL.me.scopes:
-        get()._drain()
 
 
 def profile() -> Profile:

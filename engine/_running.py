@@ -8,7 +8,7 @@ from heapq import heappop
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
-from . import _profile
+from . import _state
 from ._errors import Failure, record
 from ._order import end
 from ._state import ENDED, LOCAL, LOCK, NEW, READY, RUNNING, ThreadState
@@ -42,10 +42,10 @@ def execute(task: Task, me: ThreadState) -> bool:
         me.task = task
         if must_skip(task):
             return True
-        if _profile.active is not None:
+        if _state.recording is not None:
             name = task.name
             start = perf_counter_ns()
-            profile = _profile.active
+            profile = _state.recording
         result = task._fn()
         if result is STILL_OPEN:
             return False

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._engine import Engine
+    from ._profile import Profile
     from ._task import Task
     from ._threaded import ThreadedEngine
     from ._var import Var
@@ -41,6 +42,8 @@ class _Local(threading.local):
 
 LOCAL = _Local()
 
+recording: Profile | None = None
+
 # Coroutine tasks share a thread, so they are told apart by context.
 COROUTINE: ContextVar[Task | None] = ContextVar("treadle_task", default=None)
 
@@ -49,6 +52,11 @@ def current_task() -> Task | None:
     """Return the task whose code is running: this thread's, or else the enclosing scope coroutine."""
     task = LOCAL.me.task or COROUTINE.get()
     return task if task is not None and task._state == RUNNING else None
+
+
+def is_free(me: ThreadState) -> bool:
+    """Return whether no task depends on this thread: it is no worker, is in no task and has no scope."""
+    return me.task is None and me.pool is None and not me.scopes and current_task() is None
 
 
 def holds(var: Var) -> str | None:

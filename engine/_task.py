@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._var import Var
 
 _NUMBERS = itertools.count()
+_NO_BLOCKERS: dict[Task, None] = {}  # shared, and always empty
 
 
 class Task:
@@ -37,6 +38,7 @@ class Task:
         "_number",
         "_offset",
         "_overwrites",
+        "_pinned",
         "_priority",
         "_reads",
         "_result",
@@ -46,7 +48,6 @@ class Task:
     )
 
     # What only the rarer kinds of task change is kept on the class, where it costs a push nothing.
-    _pinned = False  # whether a particular thread or loop runs it, not the engine
     _version_step = 1  # what it adds to the version of each variable that it writes
     _caller: Task | None = None  # the task in whose function it was called
     _host: ThreadState | None = None  # the thread of the event loop that runs it
@@ -71,9 +72,11 @@ class Task:
         self._priority = priority
         self._number = next(_NUMBERS)
         self._state = NEW
-        self._blockers: dict[Task, None] = {}  # what it waits for: to start, or later from its function
-        self._followers: list[Task] = []
-        self._wakers: Wakers = {}
+        self._pinned = False  # whether its pusher is to run it, not the engine
+        # Many tasks need none of these three containers, so each is made when it is first needed.
+        self._blockers = _NO_BLOCKERS  # what it waits for: to start, or later from its function
+        self._followers: list[Task] | None = None
+        self._wakers: Wakers | None = None
         self._result: Any = None
         self._failure: Failure | None = None
         self._code: CodeType | None = None  # with `_offset`, where it was pushed
@@ -101,7 +104,7 @@ class Task:
             if self._state >= RUNNING or self._failure is not None:
                 return self.cancelled()
             cancellation = _Cancellation(self)
-            wake(self._wakers)
+            wake(self)
             self._failure = cancellation
             fn, self._fn = self._fn, nothing
             if self._state == READY and not self._pinned:
@@ -173,7 +176,7 @@ class Housekeeping(Task):
 class PinnedTask(Task):
     """A task that its pusher runs. When its turn comes the pusher is woken, and no queue sees it."""
 
-    __slots__ = ("_caller", "_host", "_pinned")
+    __slots__ = ("_caller", "_host")
 
     def _has_turn(self) -> bool:
         return self._state >= READY

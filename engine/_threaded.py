@@ -1,6 +1,8 @@
 """The engine with a pool of worker threads."""
 
+import _thread
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -10,10 +12,11 @@ from heapq import heappop, heappush
 from queue import SimpleQueue
 
 from ._engine import MAX_PENDING, Engine, positive
-from ._order import end
+from ._order import end, wake
 from ._running import execute, hand_over
 from ._state import LOCAL, LOCK, READY, RUNNING, ThreadState
 from ._task import Task
+from ._waiting import sleep
 
 
 def default_workers() -> int:
@@ -41,6 +44,7 @@ class ThreadedEngine(Engine):
         self._invitations: deque[Callable[[], object]] = deque()
         self._threads: dict[threading.Thread, None] = {}
         self._bell: SimpleQueue[None] = SimpleQueue()  # each item wakes one parked worker
+        self._launching = 0  # workers that are not yet in `_threads`
         self._parked = 0
         self._awake = 0  # workers neither parked nor blocked in a task's wait
         self._seeking = 0  # of those, the ones about to look at the queue
@@ -52,11 +56,7 @@ class ThreadedEngine(Engine):
         else:
             self._plain.append(task)
         if self._awake < self.workers:
-            try:
-                self._wake_workers()
-            except RuntimeError:  # no thread could start; the next push tries again
-                task._state = READY
-                raise
+            self._wake_workers()
         task._state = READY
 
     def _wake_workers(self) -> None:
@@ -64,22 +64,41 @@ class ThreadedEngine(Engine):
         wanted = len(self._plain) + len(self._ranked) + len(self._invitations)
         while wanted > self._seeking and self._awake < self.workers:
             if self._parked:
-                self._parked -= 1
-                self._awake += 1
-                self._seeking += 1
-                self._bell.put(None)
+                self._unpark()
                 continue
-            name = f"treadle-worker-{len(self._threads)}"
-            thread = threading.Thread(target=self._work, name=name, daemon=True)
-            try:
-                thread.start()
-            except RuntimeError:  # the system has no more threads; those that are awake will do the work
-                if not self._awake:
-                    raise
-                return
-            self._threads[thread] = None
+            name = f"treadle-worker-{len(self._threads) + self._launching}"
+            self._launching += 1
             self._awake += 1
             self._seeking += 1
+            # Not Thread.start: that waits for the new thread, in which a finalizer may want the lock that is
+            # held here, and Ctrl-C during that wait would leave it unknown whether the thread exists.
+            try:
+                _thread.start_new_thread(self._launch, (name,))
+            except RuntimeError as error:
+                self._launch_failed(error)
+                return
+
+    def _unpark(self) -> None:
+        self._parked -= 1
+        self._awake += 1
+        self._seeking += 1
+        self._bell.put(None)
+
+    def _launch(self, name: str) -> None:
+        try:
+            threading.Thread(target=self._work, name=name, daemon=True).start()
+        except RuntimeError as error:
+            self._launch_failed(error)
+
+    def _launch_failed(self, error: RuntimeError) -> None:
+        """Go on with the workers that there are. With none, the next push tries again."""
+        with LOCK:
+            self._launching -= 1
+            self._awake -= 1
+            self._seeking -= 1
+            wake(self)
+            if not self._awake:
+                print(f"treadle: ready tasks have no worker: {error}", file=sys.stderr)
 
     def _take(self) -> Task | None:
         """Claim the ready task of the highest priority."""
@@ -95,9 +114,10 @@ class ThreadedEngine(Engine):
         me = LOCAL.me
         thread = threading.current_thread()
         with LOCK:
-            if thread not in self._threads:  # Ctrl-C struck its starter, which did not count it
-                return
-        me.pool = self
+            me.pool = self
+            self._threads[thread] = None
+            self._launching -= 1
+            wake(self)
         while self._work_until_idle(me):
             self._bell.get()
         with LOCK:
@@ -171,13 +191,11 @@ class ThreadedEngine(Engine):
         return count
 
     def _stop_workers(self) -> None:
+        sleep(self, lambda: not self._launching)
         with LOCK:
             threads = list(self._threads)
             while self._parked:
-                self._parked -= 1
-                self._awake += 1
-                self._seeking += 1
-                self._bell.put(None)
+                self._unpark()
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join()

@@ -55,26 +55,24 @@ def as_var(item: Any) -> Var:
     return var
 
 
-def _distinct(items: Iterable[Any], argument: str) -> dict[Var, None]:
+def _variables(items: Iterable[Any], argument: str) -> tuple[Var, ...]:
     # An array is iterable too, but its rows are not what the caller meant.
     if type(items) not in (list, tuple) and (hasattr(items, "_var") or not isinstance(items, Iterable)):
         raise TypeError(f"{argument} must be a list of variables or arrays, got {type(items).__name__}")
-    found = {}
-    for item in items:
-        var = item if type(item) is Var else as_var(item)
+    found = tuple(map(as_var, items))
+    for var in found:
         if var._deleted:
             raise ValueError(f"{argument} lists {var!r}, which has been deleted")
-        found[var] = None
     return found
 
 
 def accesses(reads: Iterable[Any], writes: Iterable[Any]) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
-    """Check a task's lists, and return them with each variable once: as a write if it is written."""
-    read = {} if type(reads) is tuple and not reads else _distinct(reads, "reads")
-    if type(writes) is tuple and not writes:
-        return tuple(read), ()
-    written = _distinct(writes, "writes")
-    if read:
-        for var in written:
-            read.pop(var, None)
-    return tuple(read), tuple(written)
+    """Check a task's lists and return them as variables. Repeats can stay: the graph counts each once."""
+    if (type(reads) is list or type(reads) is tuple) and (type(writes) is list or type(writes) is tuple):
+        read, written = tuple(reads), tuple(writes)
+        for item in read + written:
+            if type(item) is not Var or item._deleted:
+                break
+        else:
+            return read, written
+    return _variables(reads, "reads"), _variables(writes, "writes")

@@ -12,11 +12,12 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from ._errors import DeadlockError
-from ._order import upstream
+from ._order import add_wait, upstream
 from ._running import hand_over, run_here
-from ._state import LOCAL, LOCK, READY, RUNNING, current_task
+from ._state import LOCAL, LOCK, READY, RUNNING, current_task, is_free
 
 if TYPE_CHECKING:
+    from ._engine import Engine
     from ._task import Task
 
 Wakers = dict[Callable[[], object], None]
@@ -37,8 +38,19 @@ def deadline_of(timeout: float | None) -> float | None:
     return None if timeout >= threading.TIMEOUT_MAX else time.monotonic() + float(timeout)
 
 
-def sleep(wakers: Wakers, until: Condition, deadline: float | None = None) -> bool:
-    """Block until the condition holds, looking again at each wake. Return False at the deadline."""
+def _listen(awaited: Task | Engine, waker: Callable[[], object]) -> None:
+    if awaited._wakers is None:
+        awaited._wakers = {}
+    awaited._wakers[waker] = None
+
+
+def _stop_listening(awaited: Task | Engine, waker: Callable[[], object]) -> None:
+    if awaited._wakers is not None:
+        awaited._wakers.pop(waker, None)
+
+
+def sleep(awaited: Task | Engine, until: Condition, deadline: float | None = None) -> bool:
+    """Block until the condition holds, looking at each `wake(awaited)`. Return False at the deadline."""
     bell: SimpleQueue[None] = SimpleQueue()
     waker = partial(bell.put, None)
     try:
@@ -46,28 +58,28 @@ def sleep(wakers: Wakers, until: Condition, deadline: float | None = None) -> bo
             with LOCK:
                 if until():
                     return True
-                wakers[waker] = None
+                _listen(awaited, waker)
             bell.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
     except Empty:
         return until()
     finally:
         with LOCK:
-            wakers.pop(waker, None)
+            _stop_listening(awaited, waker)
 
 
-async def suspend(wakers: Wakers, until: Condition) -> None:
+async def suspend(awaited: Task | Engine, until: Condition) -> None:
     """Like `sleep`, for a coroutine. No thread waits: whoever ends the task calls into the event loop."""
     while True:
         with LOCK:
             if until():
                 return
             waker, woken = _loop_event()
-            wakers[waker] = None
+            _listen(awaited, waker)
         try:
             await woken()
         finally:
             with LOCK:
-                wakers.pop(waker, None)
+                _stop_listening(awaited, waker)
 
 
 def _in_trio() -> bool:
@@ -114,7 +126,7 @@ def _waiting_for(task: Task, blocking: bool, timed: bool = False) -> Iterator[li
     """
     waiter = current_task()
     me = LOCAL.me
-    edge = None
+    recorded = None
     try:
         with LOCK:
             needed = upstream(task)
@@ -127,13 +139,13 @@ def _waiting_for(task: Task, blocking: bool, timed: bool = False) -> Iterator[li
                         f"this wait would block the event loop that has to run {each._describe()}; await it"
                     )
             if waiter is not None and not timed and task not in waiter._blockers:
-                edge = waiter._blockers
-                edge[task] = None
+                recorded = waiter
+                add_wait(waiter, task)
         yield needed
     finally:
-        if edge is not None:
+        if recorded is not None:
             with LOCK:
-                edge.pop(task, None)
+                recorded._blockers.pop(task, None)
 
 
 def wait(task: Task, until: Condition, deadline: float | None = None) -> bool:
@@ -141,9 +153,9 @@ def wait(task: Task, until: Condition, deadline: float | None = None) -> bool:
     if until():
         return True
     me = LOCAL.me
-    if current_task() is None and me.task is None and not me.scopes:
+    if is_free(me):
         hand_over(me)  # anything is here only if Ctrl-C cut `run_deferred` short
-        return sleep(task._wakers, until, deadline)
+        return sleep(task, until, deadline)
     with _waiting_for(task, blocking=True, timed=deadline is not None) as needed:
         # The waiter may run what it needs, but nothing else: other work might wait for the waiter.
         if deadline is None and me.depth < MAX_DEPTH:
@@ -159,9 +171,9 @@ def wait(task: Task, until: Condition, deadline: float | None = None) -> bool:
             return True
         hand_over(me)
         if me.pool is None:
-            return sleep(task._wakers, until, deadline)
+            return sleep(task, until, deadline)
         with me.pool._replaced():
-            return sleep(task._wakers, until, deadline)
+            return sleep(task, until, deadline)
 
 
 async def wait_async(task: Task, until: Condition) -> None:
@@ -171,10 +183,10 @@ async def wait_async(task: Task, until: Condition) -> None:
         return
     hand_over(LOCAL.me)
     if current_task() is None:
-        await suspend(task._wakers, until)
+        await suspend(task, until)
     else:
         with _waiting_for(task, blocking=False):
-            await suspend(task._wakers, until)
+            await suspend(task, until)
 
 
 def timed_out(timeout: float | None, what: str, tasks: Collection[Task]) -> TimeoutError:

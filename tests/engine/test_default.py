@@ -4,7 +4,7 @@ import os
 import threading
 
 import pytest
-from engine_helpers import PATIENCE, in_threads, nothing
+from engine_helpers import PATIENCE, eventually, in_threads, nothing
 
 from treadle.engine import NaiveEngine, ThreadedEngine, _default, get
 
@@ -106,13 +106,14 @@ def test_closing_drains_stops_the_workers_and_refuses_more():
     engine.close()
 
 
-def test_a_system_out_of_threads(monkeypatch):
+def test_a_system_out_of_threads(monkeypatch, capsys):
     def refuse(self):
         raise RuntimeError("can't start new thread")
 
     with ThreadedEngine(2) as engine:
-        var = engine.new_var()
-        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="can't start"):
+        with monkeypatch.context() as patch:
             patch.setattr(threading.Thread, "start", refuse)
-            engine.push(nothing, writes=[var])
-        assert engine.push(lambda: "alive").result() == "alive"
+            task = engine.push(lambda: "late")
+            eventually(lambda: "no worker: can't start" in capsys.readouterr().err)
+        engine.push(nothing)
+        assert task.result() == "late"

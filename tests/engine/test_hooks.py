@@ -102,5 +102,5 @@ def test_idle_workers_are_parked():
         for _ in range(50):
             engine.push(nothing)
             engine._invite(nothing, 3)
-        eventually(lambda: engine._parked == len(engine._threads))
+        eventually(lambda: 0 < engine._parked == len(engine._threads) + engine._launching)
         assert (engine._awake, engine._seeking, engine._helping, len(engine._invitations)) == (0, 0, 0, 0)

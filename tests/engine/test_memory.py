@@ -88,7 +88,6 @@ def test_finalizers_may_use_the_engine_wherever_the_collector_strikes(engine):
             del buffer
     finally:
         gc.set_threshold(*thresholds)
-    gc.collect()
-    eventually(lambda: len(deleted) == 1000)
+    eventually(lambda: gc.collect() >= 0 and len(deleted) == 1000)
     engine.wait_for_all()
     assert shared.version == 1000

@@ -64,7 +64,7 @@ def test_push_waits_for_exactly_one_free_place(kind):
             engine.push_async(callbacks.append)
         pusher = threading.Thread(target=engine.push_async, args=(callbacks.append,))
         pusher.start()
-        eventually(lambda: engine._room_wakers and len(callbacks) == 3)
+        eventually(lambda: engine._wakers and len(callbacks) == 3)
         assert engine.statistics().pending == 3
         callbacks.pop()()
         pusher.join(PATIENCE)

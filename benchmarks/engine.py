@@ -1,0 +1,226 @@
+"""The engine's overhead, beside Dask's threaded scheduler and MXNet's engine.
+
+python benchmarks/engine.py [empty] [scaling] [parallel] [add --mxnet-python PATH]
+"""
+
+import argparse
+import hashlib
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import dask.threaded
+import psutil
+from harness import THREADS, duration, race, table
+
+import treadle as td
+
+Dependencies = list[tuple[int, ...]]  # for each task, the earlier tasks that it follows
+
+
+def random_dependencies(count: int) -> Dependencies:
+    rng = random.Random(0)
+    return [tuple({rng.randrange(max(0, i - 100), i) for _ in range(3 * (i > 0))}) for i in range(count)]
+
+
+SHAPES: dict[str, Callable[[int], Dependencies]] = {
+    "chain": lambda count: [(i - 1,) if i else () for i in range(count)],
+    "independent": lambda count: [()] * count,
+    "random (3 of the last 100)": random_dependencies,
+}
+
+
+def empty(*_: object) -> None:
+    pass
+
+
+def on_treadle(engine: td.engine.Engine, dependencies: Dependencies, functions: list) -> Callable[[], None]:
+    """Each task writes a variable of its own and reads those of its dependencies, as in Dask's graph.
+
+    The variables and lists are made beforehand, as Dask's graph is; pushing and running are timed.
+    """
+    variables = [engine.new_var() for _ in dependencies]
+    reads = [[variables[each] for each in earlier] for earlier in dependencies]
+    calls = list(zip(functions, reads, ([var] for var in variables), strict=True))
+
+    def run() -> None:
+        for fn, reads, writes in calls:
+            engine.push(fn, reads, writes)
+        engine.wait_for_all()
+
+    return run
+
+
+def on_dask(dependencies: Dependencies, functions: list) -> Callable[[], object]:
+    graph = {
+        f"t{i}": (functions[i], *(f"t{each}" for each in earlier)) for i, earlier in enumerate(dependencies)
+    }
+    return partial(dask.threaded.get, graph, list(graph), num_workers=THREADS)
+
+
+def check_order(make: Callable[[Dependencies, list], Callable], dependencies: Dependencies) -> None:
+    """Check that a scheduler runs each task once, after its dependencies."""
+    order: list[int] = []
+    make(dependencies, [lambda *_, i=i: order.append(i) for i in range(len(dependencies))])()
+    position = {task: index for index, task in enumerate(order)}
+    assert sorted(order) == list(range(len(dependencies)))
+    assert all(position[each] < position[i] for i, earlier in enumerate(dependencies) for each in earlier)
+
+
+def empty_tasks(options: argparse.Namespace) -> None:
+    count = 10_000
+
+    def rows(engine: td.engine.Engine) -> Iterator[list[str]]:
+        for shape, make in SHAPES.items():
+            schedulers = {"treadle": partial(on_treadle, engine), "dask": on_dask}
+            for scheduler in schedulers.values():
+                check_order(scheduler, make(1000))
+            times = race({name: each(make(count), [empty] * count) for name, each in schedulers.items()})
+            ratio = times["dask"] / times["treadle"]
+            yield [
+                shape,
+                duration(times["treadle"] / count),
+                duration(times["dask"] / count),
+                f"{ratio:.1f}x",
+            ]
+
+    with td.engine.ThreadedEngine(THREADS) as engine:
+        table([f"{count:,} empty tasks", "Treadle, a task", "Dask, a task", "Treadle's rate"], rows(engine))
+
+
+def scaling(options: argparse.Namespace) -> None:
+    counts = [10**4, 10**5, 10**6]
+    rng = random.Random(0)
+    variables = [td.engine.Var() for _ in range(100)]
+    lists = {
+        "chain": [([], variables[:1])] * 1000,
+        "independent": [([], [])] * 1000,
+        "all read one variable": [(variables[:1], [])] * 1000,
+        "random (3 reads, 1 write, of 100)": [
+            (rng.sample(variables, 3), rng.sample(variables, 1)) for _ in range(1000)
+        ],
+    }
+
+    def time_a_task(engine: td.engine.Engine, thousand: list, count: int) -> float:
+        before, start = engine.statistics().completed, time.perf_counter()
+        for _ in range(count // 1000):
+            for reads, writes in thousand:
+                engine.push(empty, reads, writes)
+        engine.wait_for_all()
+        seconds = time.perf_counter() - start
+        assert engine.statistics().completed - before == count
+        return seconds / count
+
+    def rows(engine: td.engine.Engine) -> Iterator[list[str]]:
+        for shape, thousand in lists.items():
+            times = []
+            for count, runs in zip(counts, [9, 3, 1], strict=True):
+                memory = psutil.Process().memory_info().rss
+                times.append(statistics.median(time_a_task(engine, thousand, count) for _ in range(runs)))
+            growth = psutil.Process().memory_info().rss - memory
+            yield [shape, *map(duration, times), f"{growth / 2**20:.1f} MiB"]
+
+    with td.engine.ThreadedEngine(THREADS) as engine:
+        table(
+            ["time a task", *(f"{count:,} tasks" for count in counts), "memory gained by the last"],
+            rows(engine),
+        )
+
+
+def parallel(options: argparse.Namespace) -> None:
+    """Tasks hash a buffer, which takes CPU time in proportion to its size and releases the GIL."""
+    sample = bytes(2**20)
+    byte_time = race({"hash": partial(hashlib.blake2b, sample)}, rounds=1)["hash"] / len(sample)
+    smallest: dict[str, str] = {"treadle": "none of these", "dask": "none of these"}
+
+    def rows(naive: td.engine.Engine, threaded: td.engine.Engine) -> Iterator[list[str]]:
+        gaining = set(smallest)
+        for seconds in [1e-3, 500e-6, 200e-6, 100e-6, 50e-6, 20e-6, 10e-6, 5e-6]:
+            # hashlib keeps the GIL for under 2 KiB.
+            work = partial(hashlib.blake2b, bytes(max(int(seconds / byte_time), 2048)))
+            count = min(int(0.15 / seconds), 600)
+            assert threaded.push(work).result().digest() == work().digest()
+            tasks = [()] * count, [work] * count
+            contestants = {
+                "naive": on_treadle(naive, *tasks),
+                "treadle": on_treadle(threaded, *tasks),
+                "dask": on_dask(*tasks),
+                "loop": lambda work=work, count=count: [work() for _ in range(count)],
+            }
+            times = race(contestants, rounds=options.rounds, seconds=0.1)
+            # A gain is a tenth more speed than a plain loop, at this size and every larger one.
+            gaining &= {name for name in smallest if times["loop"] / times[name] >= 1.1}
+            smallest.update(dict.fromkeys(gaining, duration(times["loop"] / count)))
+            ratios = [times["naive"] / times["treadle"], *(times["loop"] / times[name] for name in smallest)]
+            yield [duration(times["loop"] / count), *(f"{ratio:.2f}x" for ratio in ratios)]
+
+    with td.engine.NaiveEngine() as naive, td.engine.ThreadedEngine(THREADS) as threaded:
+        header = ["independent tasks of", "threaded over naive", "threaded over a loop", "Dask over a loop"]
+        table(header, rows(naive, threaded))
+    print(f"\nSmallest task that gains: Treadle {smallest['treadle']}, Dask {smallest['dask']}.")
+
+
+# Both libraries run this in a process of their own, and print the seconds of each round after the first.
+ADD = """
+import time
+{setup}
+for round in range(6):
+    a = zeros()
+    start = time.perf_counter()
+    for _ in range(20_000):
+        a += 1
+    result = fetch(a)
+    seconds = time.perf_counter() - start
+    assert result.tolist() == [20_000] * 4
+    if round:
+        print(seconds / 20_000)
+"""
+SETUPS = {
+    "Treadle": "import treadle as td\nzeros, fetch = lambda: td.array([0] * 4, 'f4'), lambda a: a.numpy()",
+    "MXNet": "import mxnet as mx\nzeros, fetch = lambda: mx.nd.zeros(4), lambda a: a.asnumpy()",
+}
+
+
+def add(options: argparse.Namespace) -> None:
+    pythons = {"Treadle": sys.executable, "MXNet": options.mxnet_python}
+
+    def rows() -> Iterator[list[str]]:
+        for kind in ("ThreadedEnginePerDevice", "NaiveEngine"):
+            threads = dict.fromkeys(["TREADLE_NUM_THREADS", "OMP_NUM_THREADS"], str(THREADS))
+            environment = os.environ | threads | {"TREADLE_ENGINE": kind, "MXNET_ENGINE_TYPE": kind}
+            times: dict[str, list[float]] = {name: [] for name in pythons}
+            for _ in range(2):
+                for name, python in pythons.items():
+                    command = [python, "-c", ADD.format(setup=SETUPS[name])]
+                    times[name] += map(float, subprocess.check_output(command, env=environment).split())
+            ours, theirs = (statistics.median(each) for each in times.values())
+            yield [kind, duration(ours), duration(theirs), f"{theirs / ours:.1f}x"]
+
+    table(["`a += 1`, 20,000 times", "Treadle", "MXNet", "Treadle's rate"], rows())
+
+
+PARTS = {"empty": empty_tasks, "scaling": scaling, "parallel": parallel, "add": add}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--mxnet-python", metavar="PATH", help="a Python with MXNet 1.9.1, which `add` needs")
+    parser.add_argument("--rounds", type=int, default=2, help="turns for each contestant in `parallel`")
+    options = parser.parse_args()
+    parts = options.parts or [name for name in PARTS if name != "add" or options.mxnet_python]
+    if not set(parts) <= set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}")
+    if "add" in parts and not options.mxnet_python:
+        parser.error("add needs --mxnet-python")
+    for name in parts:
+        PARTS[name](options)
+
+
+if __name__ == "__main__":
+    main()
