@@ -24,10 +24,14 @@ from ._waiting import MAX_LISTED, Wakers, checkpoint, deadline_of, sleep, suspen
 T = TypeVar("T")
 Vars = tuple[Var, ...]
 
-MAX_PENDING = 1000
+MAX_PENDING = 2048
+BATCH = 400  # pushes after which a pusher lets the workers have the GIL
 
 ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()  # for fork and exit
 ENTERED: list[tuple[Engine, ThreadState]] = []  # the open `with engine:` blocks of all threads
+# While the process exits, the tasks that it waits for: those pending then, and those that they push. Not
+# all tasks, or a daemon thread that keeps pushing would keep it from ever ending.
+OWED: dict[Task, None] = {}
 
 
 @dataclass(frozen=True)
@@ -144,12 +148,16 @@ class Engine:
             # A finalizer or signal handler broke in on this thread, and the graph may be half updated.
             _thread.start_new_thread(self._admit, (task,))
             return task
+        if not task._number % BATCH:
+            self._make_way()
         while True:
             with LOCK:
                 if self._closed:
                     raise self._closed_error()
                 if len(self._pending) < self.max_pending or not _waits_for_room(task):
                     place(task)
+                    if OWED and current_task() in OWED:
+                        OWED[task] = None
                     return task
             hand_over(LOCAL.me)
             sleep(self, self._has_room)
@@ -312,6 +320,9 @@ class Engine:
     def _enqueue(self, task: Task) -> None:
         """Under LOCK, mark a task ready and see that some thread will run it. Must be safe to repeat."""
         raise NotImplementedError("use NaiveEngine or ThreadedEngine")
+
+    def _make_way(self) -> None:
+        """Give workers that are waiting for the GIL a chance to take it."""
 
     def _may_run_on(self, thread: ThreadState) -> bool:
         """Return whether a thread that is waiting for one of this engine's tasks may run it itself."""

@@ -8,12 +8,13 @@ import time
 import traceback
 from contextlib import suppress
 
-from ._engine import ENGINES, Engine
-from ._errors import UNSEEN, Failure, take_unseen
+from ._engine import ENGINES, OWED
+from ._errors import UNSEEN, Failure
 from ._order import end
 from ._running import nothing
 from ._state import ENDED, LOCAL, LOCK, READY, RUNNING
-from ._waiting import MAX_LISTED
+from ._task import Task
+from ._waiting import MAX_LISTED, wait
 
 GRACE = 5.0  # seconds that exit waits for a `done()` which only a daemon thread could still call
 
@@ -61,45 +62,42 @@ def _after_fork() -> None:
     del functions  # only now, as it may set off finalizers
 
 
-def _can_progress(engine: Engine) -> bool:
+def _can_progress(task: Task) -> bool:
     """Return whether a task is ready, or in its function and not blocked on another task."""
+    if task._state == RUNNING:
+        return task._fn is not nothing and all(blocker._state == ENDED for blocker in task._blockers)
+    return task._state == READY
+
+
+def _finish_pending(grace: float) -> list[Task]:
+    """Wait for the pending tasks. Return any that are left once none has moved for `grace` seconds."""
     with LOCK:
-        return any(
-            task._state == READY
-            or (task._state == RUNNING and task._fn is not nothing and not task._blockers)
-            or any(blocker._state == ENDED for blocker in task._blockers)
-            for task in engine._pending
-            if task._host is None
-        )
-
-
-def _finish_pending(grace: float) -> list[Engine]:
-    """Wait until no task is pending, or for `grace` seconds all that are have waited only for callbacks."""
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
-    give_up = None
+        engines = list(ENGINES)
+        OWED.update((task, None) for engine in engines for task in engine._pending)
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
+        for engine in engines:
+            engine._cancel_pending()
+    moved = time.monotonic()
     while True:
         with LOCK:
-            engines = list(ENGINES)
-        busy = [engine for engine in engines if engine._pending]
-        if not busy or (give_up is not None and time.monotonic() > give_up + grace):
-            return engines
-        for engine in busy:
-            if interrupted:
-                engine._cancel_pending()
-            engine._drain(time.monotonic() + 0.05)
-        if any(_can_progress(engine) for engine in busy):
-            give_up = None
-        elif give_up is None:
-            give_up = time.monotonic()
+            left = [task for task in OWED if task._state != ENDED]
+            if len(left) < len(OWED) or any(_can_progress(task) for task in left if task._host is None):
+                moved = time.monotonic()
+            elif time.monotonic() > moved + grace:
+                return left
+            OWED.clear()
+            OWED.update(dict.fromkeys(left))
+        if not left:
+            return left
+        wait(left[-1], left[-1]._has_ended, time.monotonic() + 0.05)
 
 
 def _at_exit() -> None:
-    for engine in _finish_pending(GRACE):
-        errors = take_unseen(engine)
-        for error in errors[:MAX_LISTED]:
-            print("treadle: a task failed and nothing waited for it:", file=sys.stderr)
-            traceback.print_exception(error)
-        if len(errors) > MAX_LISTED:
-            print(f"treadle: and {len(errors) - MAX_LISTED} more tasks failed", file=sys.stderr)
-        for task in list(engine._pending)[:MAX_LISTED]:
-            print(f"treadle: at exit, task {task._describe()}, had not ended", file=sys.stderr)
+    for task in _finish_pending(GRACE)[:MAX_LISTED]:
+        print(f"treadle: at exit, task {task._describe()}, had not ended", file=sys.stderr)
+    errors = [failure.see() for failure in list(UNSEEN)]
+    for error in errors[:MAX_LISTED]:
+        print("treadle: a task failed and nothing waited for it:", file=sys.stderr)
+        traceback.print_exception(error)
+    if len(errors) > MAX_LISTED:
+        print(f"treadle: and {len(errors) - MAX_LISTED} more tasks failed", file=sys.stderr)

@@ -35,9 +35,14 @@ class ThreadState:
         self.scopes = 0  # the trio scopes open here
 
 
+class _OnFirstUse:
+    # Not an __init__: a finalizer can break in on that, and would find no state.
+    def __get__(self, local: object, owner: object) -> ThreadState:
+        return vars(local).setdefault("me", ThreadState())
+
+
 class _Local(threading.local):
-    def __init__(self) -> None:
-        self.me = ThreadState()
+    me = _OnFirstUse()
 
 
 LOCAL = _Local()

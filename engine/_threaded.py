@@ -174,6 +174,12 @@ class ThreadedEngine(Engine):
             with LOCK:
                 self._awake += 1
 
+    def _make_way(self) -> None:
+        # Left alone, a pusher keeps the GIL for 5 ms. The workers idle that long, and the tasks that pile up
+        # fall out of the cache and set off the garbage collector.
+        if self._awake:
+            time.sleep(1e-6)
+
     def _may_run_on(self, thread: ThreadState) -> bool:
         return thread.pool is self
 

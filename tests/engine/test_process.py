@@ -34,6 +34,19 @@ def test_what_a_thread_pushes_after_the_main_thread_has_ended_finishes_too():
     assert output_of(source) == ["finished"]
 
 
+@both
+def test_a_daemon_thread_that_keeps_pushing_does_not_hold_up_exit(kind):
+    source = """
+        engine, started = td.engine.get(), threading.Event()
+        def serve():
+            while True:
+                engine.push(lambda: (started.set(), time.sleep(1e-4)))
+        threading.Thread(target=serve, daemon=True).start()
+        print(started.wait())
+    """
+    assert output_of(source, kind) == ["True"]
+
+
 def test_exit_prints_unseen_errors_and_gives_up_on_a_lost_callback():
     process = run_script("""
         import gc
