@@ -118,16 +118,19 @@ def scaling(options: argparse.Namespace) -> None:
 
     def rows(engine: td.engine.Engine) -> Iterator[list[str]]:
         for shape, thousand in lists.items():
-            times = []
-            for count, runs in zip(counts, [9, 3, 1], strict=True):
-                memory = psutil.Process().memory_info().rss
-                times.append(statistics.median(time_a_task(engine, thousand, count) for _ in range(runs)))
+            times: dict[int, list[float]] = {count: [] for count in counts}
+            # The short runs come on both sides of the long one, so that the machine's drift hits all alike.
+            short = ([counts[0]] * 3 + [counts[1]]) * 2
+            memory = psutil.Process().memory_info().rss
+            for count in [*short, counts[2], *short]:
+                times[count].append(time_a_task(engine, thousand, count))
             growth = psutil.Process().memory_info().rss - memory
-            yield [shape, *map(duration, times), f"{growth / 2**20:.1f} MiB"]
+            medians = [duration(statistics.median(each)) for each in times.values()]
+            yield [shape, *medians, f"{growth / 2**20:.1f} MiB"]
 
     with td.engine.ThreadedEngine(THREADS) as engine:
         table(
-            ["time a task", *(f"{count:,} tasks" for count in counts), "memory gained by the last"],
+            ["time a task", *(f"{count:,} tasks" for count in counts), "memory gained"],
             rows(engine),
         )
 
