@@ -1,1 +1,47 @@
-"""Treadle."""
+"""The typed IR: values, nodes, graphs and the passes that need no particular op."""
+
+from ._evaluate import evaluate, run_reference
+from ._graph import Graph
+from ._infer import copy_node, freeze, infer, make_node
+from ._ir import FromInput, Node, Origin, Value, constant, variable
+from ._op import Op
+from ._printer import describe_attrs, describe_constant, quote
+from ._rules import about, as_scalar, blame, result_types, scalar_dtypes
+from ._simplify import simplify
+from ._types import UNKNOWN, NotKnown, PartialShape, Shape, TensorType, as_dtype, as_shape, merge_shapes
+from ._verify import verify
+
+__all__ = [
+    "UNKNOWN",
+    "FromInput",
+    "Graph",
+    "Node",
+    "NotKnown",
+    "Op",
+    "Origin",
+    "PartialShape",
+    "Shape",
+    "TensorType",
+    "Value",
+    "about",
+    "as_dtype",
+    "as_scalar",
+    "as_shape",
+    "blame",
+    "constant",
+    "copy_node",
+    "describe_attrs",
+    "describe_constant",
+    "evaluate",
+    "freeze",
+    "infer",
+    "make_node",
+    "merge_shapes",
+    "quote",
+    "result_types",
+    "run_reference",
+    "scalar_dtypes",
+    "simplify",
+    "variable",
+    "verify",
+]

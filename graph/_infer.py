@@ -1,0 +1,227 @@
+"""Type inference. A node is typed as it is made, so inferring a graph is making it again from its inputs."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ._evaluate import evaluate
+from ._graph import Graph
+from ._ir import FromInput, Node, Origin, Value, constant, variable
+from ._op import Op
+from ._rules import about, as_scalar, blame, count_outputs, for_rule, result_types, scalar_dtypes
+from ._types import NotKnown, TensorType, as_shape, merge_shapes
+
+G = TypeVar("G", bound=Graph)
+
+_FLOAT32 = np.dtype(np.float32)
+_MAX_ATTRIBUTE = 2**16  # elements of a value that serves as an attribute
+
+
+def freeze(attr: Any) -> Any:
+    """Return an attribute in plain, hashable form: tuples for sequences, Python numbers for NumPy's."""
+    if isinstance(attr, np.ndarray | np.generic):
+        attr = attr.tolist()
+    return tuple(map(freeze, attr)) if isinstance(attr, list | tuple | range) else attr
+
+
+def make_node(
+    op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], name: str, origin: Origin = None
+) -> Node:
+    """Make a node whose results are typed as far as its inputs allow."""
+    try:
+        if "subgraph" in attrs:
+            attrs = _retype_region(inputs, attrs)
+            types = [value.type for value in attrs["subgraph"].outputs]
+        elif op.expand or any(type(attr) is FromInput for attr in attrs.values()):
+            types = [TensorType()] * count_outputs(op, attrs)
+        else:
+            inputs = _adapt_numbers(op, inputs)
+            types = result_types(op, [value.type for value in inputs], attrs)
+            for index in op.mutates:
+                if not inputs[index].is_variable:
+                    raise ValueError(f"operand {index} is updated in place, so it must be a variable")
+    except Exception as error:
+        raise blame(error, op.name, name, [value.type for value in inputs], origin) from None
+    return Node(op, inputs, attrs, types, name, origin)
+
+
+def copy_node(node: Node, inputs: Sequence[Value]) -> Node:
+    """Make `node` again on inputs of the same types."""
+    types = [value.type for value in node.outputs]
+    return Node(node.definition, inputs, node.attrs, types, node.name, node.origin)
+
+
+def _adapt_numbers(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+    if not any(value.is_weak for value in inputs) or any(value.dtype is None for value in inputs):
+        return inputs
+    dtypes = scalar_dtypes(op, [value.data if value.is_weak else value.dtype for value in inputs])
+    pairs = zip(inputs, dtypes, strict=True)
+    return [constant(as_scalar(value.data, dtype)) if value.is_weak else value for value, dtype in pairs]
+
+
+def _retype_region(inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+    ports = list(zip(attrs["subgraph"].inputs, inputs, strict=True))
+    if all(port.type == value.type for port, value in ports):
+        return attrs
+    types = {port.name: value.type for port, value in ports}
+    return {
+        key: infer(attr, types, complete=False) if isinstance(attr, Graph) else attr
+        for key, attr in attrs.items()
+    }
+
+
+def infer(
+    graph: G,
+    types: Mapping[str, TensorType] | None = None,
+    *,
+    complete: bool = True,
+    contents: Callable[[str], np.ndarray] | None = None,
+    pin: bool = False,
+) -> G:
+    """Return `graph` typed as far as possible, with deferred nodes in their final form where they can be.
+
+    Args:
+        types: Replaces the declared types of the inputs that it names.
+        complete: Give every input a dtype: what its consumers suggest, or float32.
+        contents: Gives the array of an input on which a shape or another attribute depends.
+        pin: Mark the inputs, so that the result cannot be run on other shapes.
+    """
+    current = {name: (types or {}).get(name, declared) for name, declared in graph.declared.items()}
+    while True:
+        attempt = _Inference(graph, current, complete, contents, pin)
+        result = attempt.run()
+        if not attempt.learned_late:
+            return result
+        current = {value.name: value.type for value in result.inputs}
+
+
+class _Inference:
+    """One sweep over a graph. A parameter learns its type from the first consumer that knows it."""
+
+    def __init__(
+        self,
+        graph: Any,
+        types: Mapping[str, TensorType],
+        complete: bool,
+        contents: Callable[[str], np.ndarray] | None,
+        pin: bool,
+    ) -> None:
+        self.graph = graph
+        self.complete = complete
+        self.contents = contents
+        self.variables = {v.name: variable(v.name, types[v.name], pin or v.pinned) for v in graph.inputs}
+        self.consumed: set[Value] = set()
+        self.learned_late = False  # an input's type grew after a node was typed from it
+        self.evaluated: dict[Value, Any] = {}
+
+    def run(self) -> Any:
+        made: dict[Value, Value] = {}
+
+        def lookup(value: Value) -> Value:
+            return self.variables[value.name] if value.is_variable else made.get(value, value)
+
+        for node in self.graph.nodes:
+            inputs = [lookup(value) for value in node.inputs]
+            try:
+                if any(value.node is None and not value.type.known for value in inputs):
+                    self._learn(node, inputs)
+                made.update(zip(node.outputs, self._remake(node, inputs), strict=True))
+            except Exception as error:
+                raise blame(error, node.op, node.name, [v.type for v in inputs], node.origin) from None
+        for value in self.variables.values():
+            if self.complete and value.dtype is None:
+                value.type = TensorType(_FLOAT32, value.shape)
+        outputs = [lookup(value) for value in self.graph.outputs]
+        outputs = [constant(np.asarray(value.data)) if value.is_weak else value for value in outputs]
+        return self.graph.derive(outputs, list(self.variables.values()))
+
+    def _learn(self, node: Node, inputs: Sequence[Value]) -> None:
+        """Fill in what `node` says about the types of the variables that it reads."""
+        op = node.definition
+        hints: dict[int, TensorType] = {}
+        if (inner := node.subgraph) is not None:
+            given = {port.name: value.type for port, value in zip(inner.inputs, inputs, strict=True)}
+            hints = {
+                i: port.type for i, port in enumerate(infer(inner, given, complete=self.complete).inputs)
+            }
+        elif op.parameters and inputs[0].shape is not None:
+            with contextlib.suppress(NotKnown, IndexError):  # a wrong rank is the shape rule's to report
+                shapes = op.parameters(*[for_rule(value.shape) for value in inputs], **node.attrs)
+                hints = {index: TensorType(None, as_shape(shape)) for index, shape in shapes.items()}
+        floats = (v.dtype for v in inputs if v.dtype is not None and v.dtype.kind == "f" and not v.is_weak)
+        usual = next(floats, _FLOAT32)
+        for index, value in enumerate(inputs):
+            if not value.is_variable or value.type.known:
+                continue
+            hint = hints.get(index, TensorType())
+            with about(f"argument {value.name!r}"):
+                shape = merge_shapes(hint.shape, value.shape)
+            dtype = value.dtype
+            if dtype is None and self.complete:
+                dtype = np.dtype(op.expects.get(index, usual)) if hint.dtype is None else hint.dtype
+            self.learned_late |= shape != value.shape and value in self.consumed
+            value.type = TensorType(dtype, shape)
+            self.consumed.add(value)
+
+    def _remake(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        op, attrs = node.definition, node.attrs
+        if node.deferred:
+            with contextlib.suppress(NotKnown):
+                inputs, attrs = self._settle(inputs, attrs)
+                if op.expand:
+                    return self._expand(node, inputs, attrs)
+        return make_node(op, inputs, attrs, node.name, node.origin).outputs
+
+    def _settle(self, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Replace the attributes that come from inputs by their values, and drop those inputs."""
+        sources = {key: inputs[attr.index] for key, attr in attrs.items() if type(attr) is FromInput}
+        for key, value in sources.items():
+            if value.type.known and np.prod(value.shape) > _MAX_ATTRIBUTE:
+                raise ValueError(f"expected at most {_MAX_ATTRIBUTE} numbers for {key}, got {value.type}")
+        arrays = evaluate(list(sources.values()), self._contents, self.evaluated)
+        settled = {key: freeze(array) for key, array in zip(sources, arrays, strict=True)}
+        return inputs[: len(inputs) - len(sources)], {**attrs, **settled}
+
+    def _contents(self, name: str) -> np.ndarray:
+        if self.contents is None:
+            raise NotKnown
+        return self.contents(name)
+
+    def _expand(self, node: Node, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
+        op: Any = node.definition
+        kind = type(self.graph)
+        if all(value.type.known for value in inputs):
+            results = op.results(op.expand(*[kind([value]) for value in inputs], **attrs))
+            if any(inner.deferred for inner in _made_since(results, inputs)):
+                return self._expand_again(results, inputs)
+            return [result.outputs[0] for result in results]
+        # The node stays until all is known. A trial on stand-ins tells what it can of the results' types.
+        types = [TensorType()] * len(node.outputs)
+        if all(value.shape is not None for value in inputs):
+            with contextlib.suppress(Exception):
+                trial = [kind([variable("", TensorType(v.dtype, for_rule(v.shape)))]) for v in inputs]
+                results = [result.outputs[0] for result in op.results(op.expand(*trial, **attrs))]
+                types = [TensorType(value.dtype, value.shape and as_shape(value.shape)) for value in results]
+        return Node(op, inputs, attrs, types, node.name, node.origin).outputs
+
+    def _expand_again(self, results: Sequence[Graph], inputs: Sequence[Value]) -> Sequence[Value]:
+        made: dict[Value, Value] = {}
+        for node in _made_since(results, inputs):
+            remade = self._remake(node, [made.get(value, value) for value in node.inputs])
+            made.update(zip(node.outputs, remade, strict=True))
+        return [made.get(result.outputs[0], result.outputs[0]) for result in results]
+
+
+def _made_since(results: Sequence[Graph], inputs: Sequence[Value]) -> list[Node]:
+    """Return the nodes between `inputs` and `results`, in order."""
+    stop = set(inputs)
+    nodes: set[Node] = set()
+    stack = [result.outputs[0] for result in results]
+    while stack:
+        value = stack.pop()
+        if value not in stop and value.node is not None and value.node not in nodes:
+            nodes.add(value.node)
+            stack += value.node.inputs
+    return sorted(nodes, key=lambda node: node.serial)

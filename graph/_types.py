@@ -1,0 +1,104 @@
+"""The type of a value: a dtype and a shape, either of which may be partly unknown."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+Shape = tuple[int, ...]
+PartialShape = tuple[int | None, ...]
+
+MAX_RANK = 32
+MAX_ELEMENTS = 2**48
+DTYPES = frozenset(np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split())  # noqa: SIM905
+
+
+class NotKnown(Exception):
+    """A rule asked for something that is only known once the graph is bound."""
+
+
+class _Unknown:
+    """An unknown size as shape rules see it.
+
+    Arithmetic gives it back and every comparison is false, so a rule written for integers, with checks of
+    the form `if wrong: raise`, infers what it can and refuses only what is certainly wrong.
+    """
+
+    def _absorb(self, other: object = None) -> "_Unknown":
+        return self
+
+    def _false(self, other: object) -> bool:
+        return False
+
+    def _refuse(self) -> NoReturn:
+        raise NotKnown
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _absorb
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _absorb
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _false
+    __index__ = __int__ = __float__ = _refuse
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+UNKNOWN: Any = _Unknown()
+
+
+class TensorType(NamedTuple):
+    """A dtype and a shape. None stands for an unknown dtype, rank or size."""
+
+    dtype: np.dtype | None = None
+    shape: PartialShape | None = None
+
+    @property
+    def known(self) -> bool:
+        """Whether the dtype and every size are known."""
+        return self.dtype is not None and self.shape is not None and None not in self.shape
+
+    def __str__(self) -> str:
+        sizes = "..." if self.shape is None else ", ".join("?" if n is None else str(n) for n in self.shape)
+        return f"{'?' if self.dtype is None else self.dtype.name}[{sizes}]"
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    """Return `dtype` in native byte order, or raise TypeError if Treadle does not compute in it."""
+    result = np.dtype(dtype)
+    if not result.isnative:
+        result = result.newbyteorder()
+    if result not in DTYPES:
+        raise TypeError(f"expected a bool, integer, float16, float32 or float64 dtype, got {result}")
+    return result
+
+
+def as_shape(shape: int | Iterable[int | None]) -> Any:
+    """Return `shape` as a tuple of sizes and Nones, checked against the limits."""
+    try:
+        given = shape if isinstance(shape, Iterable) else (shape,)
+        sizes = tuple(None if n is None or n is UNKNOWN else operator.index(n) for n in given)
+    except TypeError:
+        raise TypeError(f"expected a shape of integers, got {shape!r}") from None
+    if len(sizes) > MAX_RANK:
+        raise ValueError(f"expected at most {MAX_RANK} dimensions, got {len(sizes)}")
+    known = [n for n in sizes if n]
+    if known and min(known) < 0:
+        raise ValueError(f"expected sizes that are not negative, got {sizes}")
+    if math.prod(known) > MAX_ELEMENTS:
+        raise ValueError(f"expected at most 2**48 elements, got shape {sizes}")
+    return sizes
+
+
+def merge_shapes(first: PartialShape | None, second: PartialShape | None) -> PartialShape | None:
+    """Combine what two descriptions of one shape know. Raise ValueError if they disagree."""
+    if first is None or second is None:
+        return second if first is None else first
+    pairs = list(zip(first, second, strict=False))
+    if len(first) != len(second) or any(a != b for a, b in pairs if a is not None and b is not None):
+        raise ValueError(f"expected shape {first}, got {second}")
+    return tuple(b if a is None else a for a, b in pairs)
