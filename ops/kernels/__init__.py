@@ -1,1 +1,11 @@
-"""Treadle."""
+"""The numba kernels and their disk cache.
+
+Importing this package loads neither numba nor LLVM. The modules that hold kernels are imported only when
+one of them has to be compiled.
+"""
+
+from . import _control as control
+from ._cache import Kernel, cache_folder, compiling
+from ._target import Target, target
+
+__all__ = ["Kernel", "Target", "cache_folder", "compiling", "control", "target"]

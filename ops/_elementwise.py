@@ -1,0 +1,294 @@
+"""Elementwise ops. Each is a NumPy reference and a scalar expression in the words of `kernels/_math.py`."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from treadle.graph import Op, as_dtype
+
+from ._checks import broadcast, working
+from ._loops import Formula
+from ._registry import add_op, apply, get
+
+_BOOL = np.dtype(bool)
+
+
+class Unary(Protocol):
+    def __call__(self, x: Any, /, out: Any = None, *, name: str | None = None) -> Any: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x1: Any, x2: Any, /, out: Any = None, *, name: str | None = None) -> Any: ...
+
+
+def _lower(op_name: str, lowering: Any, *views: Any, **attrs: Any) -> Any:
+    formula = Formula(views)
+    type = lowering.types[0]
+    number = formula.add(get(op_name), range(len(views)), attrs, type.dtype)
+    if number is None:
+        return None
+    result = lowering.output(order=lowering.natural_order(type.shape, views))
+    formula.run(lowering, [(number, result)])
+    return result
+
+
+def elementwise(
+    reference: Callable[..., Any],
+    scalar: str | Mapping[str, str] | Callable[..., str | None],
+    operands: Callable[..., Any],
+    dtype: Callable[..., Any] | None = None,
+) -> Callable[[Any], Any]:
+    """Define the decorated function's op. `scalar` may map dtype kinds, such as "iu", to expressions."""
+
+    def choose(computed: np.dtype, **attrs: Any) -> str | None:
+        if isinstance(scalar, Mapping):
+            return next((text for kinds, text in scalar.items() if computed.kind in kinds), None)
+        return scalar if isinstance(scalar, str) else scalar(computed, **attrs)
+
+    def decorate(function: Any) -> Any:
+        record = Op(
+            function.__name__,
+            shape=lambda *shapes, **attrs: broadcast(*shapes),
+            dtype=dtype or (lambda *dtypes, **attrs: operands(*dtypes)[-1]),
+            reference=reference,
+            lower=functools.partial(_lower, function.__name__),
+            operands=operands,
+            scalar=choose,
+            function=function,
+        )
+        add_op(record)
+        return function
+
+    return decorate
+
+
+def _into(out: Any, result: Any) -> Any:
+    if out is None:
+        return result
+    out._receive(result)
+    return out
+
+
+def _ufunc(ufunc: np.ufunc, scalar: str | Mapping[str, str]) -> Any:
+    """Define the op of a NumPy ufunc, with that ufunc's own rules of promotion."""
+    op = ufunc.__name__
+
+    @functools.cache
+    def loop(*kinds: Any) -> tuple[np.dtype, ...]:
+        try:
+            return ufunc.resolve_dtypes((*kinds, None))
+        except TypeError:
+            names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+            accepted = (
+                "integer or bool" if "ff->f" not in ufunc.types and "f->f" not in ufunc.types else "numeric"
+            )
+            raise TypeError(f"expected {accepted} operands, got {names}") from None
+
+    def operands(*given: Any) -> tuple[np.dtype, ...]:
+        if not any(isinstance(x, np.dtype) for x in given):
+            given = tuple(np.dtype(type(x)) for x in given)
+        *dtypes, result = loop(*[x if isinstance(x, np.dtype) else type(x) for x in given])
+        for number, dtype in zip(given, dtypes, strict=True):
+            fits = type(number) is not int or dtype.kind not in "iu" or _within(number, dtype)
+            if not fits and result == _BOOL:  # a comparison with a number out of range still has an answer
+                return (np.dtype(np.int64 if abs(number) < 2**63 and dtype != np.uint64 else np.float64),) * 2
+        return tuple(dtypes)
+
+    def unary(x: Any, /, out: Any = None, *, name: str | None = None) -> Any:
+        return _into(out, apply(op, x, name=name))
+
+    def binary(x1: Any, x2: Any, /, out: Any = None, *, name: str | None = None) -> Any:
+        return _into(out, apply(op, x1, x2, name=name))
+
+    function = unary if ufunc.nin == 1 else binary
+    function.__name__ = function.__qualname__ = op
+    function.__doc__ = f"As `numpy.{op}`, elementwise."
+    return elementwise(ufunc, scalar, operands, lambda *dtypes: loop(*dtypes)[-1])(function)
+
+
+def _within(number: int, dtype: np.dtype) -> bool:
+    return np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+
+
+def _library(ufunc: np.ufunc, function: str) -> Any:
+    return _ufunc(ufunc, {"f": f"libm({function!r}, {'a' if ufunc.nin == 1 else 'a, b'})"})
+
+
+add: Binary = _ufunc(np.add, {"b": "a | b", "iuf": "a + b"})
+subtract: Binary = _ufunc(np.subtract, "a - b")
+multiply: Binary = _ufunc(np.multiply, {"b": "a & b", "iuf": "a * b"})
+divide: Binary = _ufunc(np.divide, "a / b")
+floor_divide: Binary = _ufunc(np.floor_divide, "floor_divide(a, b)")
+remainder: Binary = _ufunc(np.remainder, "remainder(a, b)")
+fmod: Binary = _ufunc(np.fmod, "fmod(a, b)")
+power: Binary = _library(np.power, "pow")
+maximum: Binary = _ufunc(np.maximum, "maximum(a, b)")
+minimum: Binary = _ufunc(np.minimum, "minimum(a, b)")
+arctan2: Binary = _library(np.arctan2, "atan2")
+hypot: Binary = _library(np.hypot, "hypot")
+copysign: Binary = _ufunc(np.copysign, "copysign(a, b)")
+logaddexp: Binary = _ufunc(
+    np.logaddexp, "where(a == b, a + 0.6931471805599453, maximum(a, b) + libm('log1p', exp(-abs(a - b))))"
+)
+
+equal: Binary = _ufunc(np.equal, "a == b")
+not_equal: Binary = _ufunc(np.not_equal, "a != b")
+less: Binary = _ufunc(np.less, "a < b")
+less_equal: Binary = _ufunc(np.less_equal, "a <= b")
+greater: Binary = _ufunc(np.greater, "a > b")
+greater_equal: Binary = _ufunc(np.greater_equal, "a >= b")
+logical_and: Binary = _ufunc(np.logical_and, "(a != 0) & (b != 0)")
+logical_or: Binary = _ufunc(np.logical_or, "(a != 0) | (b != 0)")
+logical_xor: Binary = _ufunc(np.logical_xor, "(a != 0) ^ (b != 0)")
+logical_not: Unary = _ufunc(np.logical_not, "a == 0")
+bitwise_and: Binary = _ufunc(np.bitwise_and, "a & b")
+bitwise_or: Binary = _ufunc(np.bitwise_or, "a | b")
+bitwise_xor: Binary = _ufunc(np.bitwise_xor, "a ^ b")
+invert: Unary = _ufunc(np.invert, "~a")
+left_shift: Binary = _ufunc(np.left_shift, "shift_left(a, b)")
+right_shift: Binary = _ufunc(np.right_shift, "shift_right(a, b)")
+isnan: Unary = _ufunc(np.isnan, "a != a")
+isinf: Unary = _ufunc(np.isinf, {"f": "abs(a) == inf", "biu": "a != a"})
+isfinite: Unary = _ufunc(np.isfinite, {"f": "abs(a) < inf", "biu": "a == a"})
+
+negative: Unary = _ufunc(np.negative, "-a")
+positive: Unary = _ufunc(np.positive, "a")
+absolute: Unary = _ufunc(np.absolute, "abs(a)")
+sign: Unary = _ufunc(np.sign, "sign(a)")
+square: Unary = _ufunc(np.square, "a * a")
+reciprocal: Unary = _ufunc(np.reciprocal, {"f": "1 / a"})
+sqrt: Unary = _ufunc(np.sqrt, "sqrt(a)")
+cbrt: Unary = _library(np.cbrt, "cbrt")
+floor: Unary = _ufunc(np.floor, {"f": "floor(a)", "biu": "a"})
+ceil: Unary = _ufunc(np.ceil, {"f": "ceil(a)", "biu": "a"})
+trunc: Unary = _ufunc(np.trunc, {"f": "trunc(a)", "biu": "a"})
+rint: Unary = _ufunc(np.rint, "rint(a)")
+exp: Unary = _ufunc(np.exp, "exp(a)")
+exp2: Unary = _library(np.exp2, "exp2")
+expm1: Unary = _library(np.expm1, "expm1")
+log: Unary = _ufunc(np.log, "log(a)")
+log2: Unary = _library(np.log2, "log2")
+log10: Unary = _library(np.log10, "log10")
+log1p: Unary = _library(np.log1p, "log1p")
+sin: Unary = _ufunc(np.sin, "sin(a)")
+cos: Unary = _ufunc(np.cos, "cos(a)")
+tan: Unary = _library(np.tan, "tan")
+arcsin: Unary = _library(np.arcsin, "asin")
+arccos: Unary = _library(np.arccos, "acos")
+arctan: Unary = _library(np.arctan, "atan")
+sinh: Unary = _library(np.sinh, "sinh")
+cosh: Unary = _library(np.cosh, "cosh")
+tanh: Unary = _ufunc(np.tanh, "tanh(a)")
+arcsinh: Unary = _library(np.arcsinh, "asinh")
+arccosh: Unary = _library(np.arccosh, "acosh")
+arctanh: Unary = _library(np.arctanh, "atanh")
+
+
+def _common(*given: Any) -> list[np.dtype]:
+    return [np.result_type(*given)] * len(given)
+
+
+def _floats(*given: Any) -> list[np.dtype]:
+    """Integers become the float type that NumPy's `exp` gives them."""
+    return [np.result_type(np.result_type(*given), np.float16)] * len(given)
+
+
+def _in_float64(formula: Callable[..., Any]) -> Callable[..., Any]:
+    def reference(*arrays: Any, **attrs: Any) -> Any:
+        result = formula(*[np.asarray(array, np.float64) for array in arrays], **attrs)
+        return np.asarray(result, _floats(*arrays)[0])
+
+    return reference
+
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+@elementwise(np.where, "where(a, b, c)", lambda condition, *choices: [_BOOL, *_common(*choices)])
+def where(condition: Any, x: Any, y: Any, /, *, name: str | None = None) -> Any:
+    """Choose from `x` where `condition` holds and from `y` elsewhere."""
+    return apply("where", condition, x, y, name=name)
+
+
+@elementwise(lambda x, low, high: np.minimum(np.maximum(x, low), high), "minimum(maximum(a, b), c)", _common)
+def clip(x: Any, min: Any = None, max: Any = None, *, name: str | None = None) -> Any:
+    """Limit `x` to the interval from `min` to `max`. Either may be None."""
+    if max is None:
+        return positive(x, name=name) if min is None else maximum(x, min, name=name)
+    return minimum(x, max, name=name) if min is None else apply("clip", x, min, max, name=name)
+
+
+@elementwise(
+    lambda x, dtype: np.asarray(x).astype(dtype), "a", lambda x: [np.result_type(x)], lambda x, dtype: dtype
+)
+def astype(x: Any, dtype: Any, *, name: str | None = None) -> Any:
+    """Convert to `dtype`."""
+    return apply("astype", x, dtype=as_dtype(dtype).name, name=name)
+
+
+@elementwise(lambda x: np.maximum(x, x.dtype.type(0)), "at_least(a, 0)", _common)
+def relu(x: Any, *, name: str | None = None) -> Any:
+    """Return `maximum(x, 0)`."""
+    return apply("relu", x, name=name)
+
+
+@elementwise(_in_float64(lambda x, slope: np.where(x < 0, x * slope, x)), "where(a < 0, a * b, a)", _floats)
+def leaky_relu(x: Any, slope: Any = 0.01, *, name: str | None = None) -> Any:
+    """Multiply the negative entries by `slope`, which may be a tensor (PReLU)."""
+    return apply("leaky_relu", x, slope, name=name)
+
+
+@elementwise(_in_float64(lambda x: np.exp(-np.logaddexp(0, -x))), "sigmoid(a)", _floats)
+def sigmoid(x: Any, *, name: str | None = None) -> Any:
+    """Return `1 / (1 + exp(-x))`."""
+    return apply("sigmoid", x, name=name)
+
+
+@elementwise(
+    _in_float64(lambda x: np.logaddexp(0, x)), "at_least(a, 0) + libm('log1p', exp(-abs(a)))", _floats
+)
+def softplus(x: Any, *, name: str | None = None) -> Any:
+    """Return `log(1 + exp(x))`."""
+    return apply("softplus", x, name=name)
+
+
+@elementwise(_in_float64(_erf), "erf(a)", _floats)
+def erf(x: Any, *, name: str | None = None) -> Any:
+    """Return the error function of `x`."""
+    return apply("erf", x, name=name)
+
+
+_GELU = {
+    "none": "0.5 * a * (1 + erf(a * 0.7071067811865476))",
+    "tanh": "a * sigmoid(a * fma(a * a, 0.07135481627260025, 1.5957691216057308))",
+}
+
+
+def _gelu(x: np.ndarray, approximate: str) -> np.ndarray:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return 0.5 * x * (1 + _erf(x / math.sqrt(2)))
+
+
+def _gelu_dtype(x: np.dtype, approximate: str) -> np.dtype:
+    if approximate not in _GELU:
+        raise ValueError(f"expected approximate to be 'none' or 'tanh', got {approximate!r}")
+    return _floats(x)[0]
+
+
+@elementwise(_in_float64(_gelu), lambda dtype, approximate: _GELU[approximate], _floats, _gelu_dtype)
+def gelu(x: Any, approximate: str = "none", *, name: str | None = None) -> Any:
+    """Return `x` times the normal distribution function of `x`, or its "tanh" approximation."""
+    return apply("gelu", x, approximate=approximate, name=name)
+
+
+def raised(x: Any, exponent: Any) -> Any:
+    """Return `x ** exponent`, by cheaper ops where the exponent is the Python number 2 or 0.5."""
+    if type(exponent) is int and exponent == 2:
+        return square(x)
+    if type(exponent) is float and getattr(x, "dtype", None) is not None and working(x.dtype).kind == "f":
+        return square(x) if exponent == 2 else sqrt(x) if exponent == 0.5 else power(x, exponent)
+    return power(x, exponent)

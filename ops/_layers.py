@@ -1,0 +1,114 @@
+"""Batch normalisation, dropout and the loss."""
+
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import Shape
+
+from ._checks import expect_shape, floating, working
+from ._indexing import check_range, gather_along
+from ._linalg import converted
+from ._loops import Formula
+from ._registry import apply, define, get
+
+
+def _batch_norm_shape(x: Shape, *statistics: Shape, eps: float, momentum: float) -> Shape:
+    if len(x) < 2:
+        raise ValueError(f"expected data (batch, channels, ...), got shape {x}")
+    if not float(eps) >= 0:
+        raise ValueError(f"expected eps not to be negative, got {eps}")
+    for what, shape in zip(("gamma", "beta", "mean", "var"), statistics, strict=True):
+        expect_shape(what, shape, x[1:2])
+    return x
+
+
+def _batch_norm_reference(x: np.ndarray, *statistics: np.ndarray, eps: float, momentum: float) -> np.ndarray:
+    gamma, beta, mean, var = (s.astype(np.float64).reshape(-1, *[1] * (x.ndim - 2)) for s in statistics)
+    return (x - mean) / np.sqrt(var + eps) * gamma + beta
+
+
+def _lower_batch_norm(lowering: Any, x: Any, *statistics: Any, eps: float, momentum: float) -> Any:
+    dtype = working(lowering.types[0].dtype)
+    gamma, beta, mean, var = (converted(s, dtype).reshape(-1, *[1] * (x.ndim - 2)) for s in statistics)
+    formula = Formula([x, mean, lowering.prepared(gamma / apply("sqrt", var + float(eps))), beta])
+    number: Any = 0
+    for op, operand in (("subtract", 1), ("multiply", 2), ("add", 3)):
+        number = formula.add(get(op), (number, operand), {}, dtype)
+    result = lowering.output(order=lowering.natural_order(x.shape, [x]))
+    formula.run(lowering, [(number, result)])
+    return result
+
+
+@define(
+    shape=_batch_norm_shape,
+    dtype=floating,
+    reference=_batch_norm_reference,
+    lower=_lower_batch_norm,
+    parameters=lambda x, *statistics, **attrs: dict.fromkeys(range(1, 5), (x[1],)),
+    aux=(3, 4),
+)
+def batch_norm(
+    x: Any,
+    gamma: Any,
+    beta: Any,
+    mean: Any,
+    var: Any,
+    eps: float = 1e-5,
+    momentum: float = 0.1,
+    *,
+    name: str | None = None,
+) -> Any:
+    """Normalise axis 1 by its running `mean` and `var`, which are auxiliary states, then scale and shift."""
+    return apply("batch_norm", x, gamma, beta, mean, var, eps=eps, momentum=momentum, name=name)
+
+
+def _dropout_shape(x: Shape, p: float) -> Shape:
+    if not 0 <= p <= 1:
+        raise ValueError(f"expected a probability p from 0 to 1, got {p}")
+    return x
+
+
+@define(shape=_dropout_shape, reference=lambda x, p: x, lower=lambda lowering, x, p: x, view=True)
+def dropout(x: Any, p: float = 0.5, *, name: str | None = None) -> Any:
+    """Mark where training drops a share `p` of the elements. In inference, `x` passes unchanged."""
+    return apply("dropout", x, p=p, name=name)
+
+
+def _loss_shape(logits: Shape, labels: Shape) -> Shape:
+    if not logits:
+        raise ValueError("expected logits (..., classes), got a scalar")
+    expect_shape("labels", labels, logits[:-1])
+    return ()
+
+
+def _loss_dtype(logits: np.dtype, labels: np.dtype) -> np.dtype:
+    if labels.kind not in "iu":
+        raise TypeError(f"expected integer labels, got {labels}")
+    return floating(logits)
+
+
+def _loss_reference(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    check_range(0, logits.shape[-1], "label", labels)
+    wide = logits.astype(np.float64)
+    chosen = np.take_along_axis(wide, labels[..., None].astype(np.int64), -1)[..., 0]
+    return np.sum(np.logaddexp.reduce(wide, axis=-1) - chosen) / labels.size
+
+
+def _lower_loss(lowering: Any, logits: Any, labels: Any) -> Any:
+    wide = converted(logits, working(logits.dtype))
+    chosen = gather_along(lowering, wide, labels[..., None], -1, 0, "label")[..., 0]
+    return converted((get("logsumexp").function(wide, axis=-1) - chosen).mean(), logits.dtype)  # type: ignore[misc]
+
+
+@define(
+    shape=_loss_shape,
+    dtype=_loss_dtype,
+    reference=_loss_reference,
+    lower=_lower_loss,
+    parameters=lambda logits, labels: {1: logits[:-1]},
+    expects={1: "int64"},
+)
+def cross_entropy(logits: Any, labels: Any, *, name: str | None = None) -> Any:
+    """Return the mean negative log-probability that `softmax(logits)` gives to the integer `labels`."""
+    return apply("cross_entropy", logits, labels, name=name)

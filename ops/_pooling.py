@@ -1,0 +1,150 @@
+"""Max and average pooling."""
+
+import functools
+from typing import Any, Protocol
+
+import numpy as np
+
+from treadle.graph import Shape
+
+from ._checks import expect_rank, floating, working
+from ._geometry import Geometry, per_axis, slide
+from ._layout import channels_last
+from ._linalg import converted
+from ._products import Epilogue
+from ._registry import apply, define
+
+
+def _geometry(rank: int, kernel: Any, stride: Any, count_include_pad: bool = True, **attrs: Any) -> Geometry:
+    return Geometry.of(per_axis(kernel, rank, "kernel"), kernel if stride is None else stride, **attrs)
+
+
+def _shape(rank: int, x: Shape, **attrs: Any) -> Shape:
+    expect_rank("data (batch, channels, ...)", x, rank + 2)
+    return (*x[:2], *_geometry(rank, **attrs).output(x[2:]))
+
+
+def _numeric(x: np.dtype, **attrs: Any) -> np.dtype:
+    if x.kind == "b":
+        raise TypeError("expected numbers, got bool")
+    return x
+
+
+def _windows(x: np.ndarray, geometry: Geometry, fill: Any) -> Any:
+    padded = geometry.padded(x, fill)
+    return (padded[..., *slices] for _, slices in geometry.taps(geometry.output(x.shape[2:])))
+
+
+def _max_reference(x: np.ndarray, **attrs: Any) -> np.ndarray:
+    lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    return functools.reduce(np.maximum, _windows(x, _geometry(x.ndim - 2, **attrs), lowest))
+
+
+def _divisors(sizes: Shape, geometry: Geometry, count_include_pad: bool) -> list[np.ndarray]:
+    """Return, for each axis, how many taps of each window count. What `ceil_mode` adds never does."""
+    counted = []
+    for axis, count in enumerate(geometry.output(sizes)):
+        before, after = geometry.padding[axis] if count_include_pad else (0, 0)
+        at = geometry.positions(axis, count)
+        counted.append(((at >= -before) & (at < sizes[axis] + after)).sum(axis=1, dtype=np.float64))
+    return counted
+
+
+def _mean_reference(x: np.ndarray, **attrs: Any) -> np.ndarray:
+    geometry = _geometry(x.ndim - 2, **attrs)
+    divisor = functools.reduce(
+        np.multiply.outer, _divisors(x.shape[2:], geometry, attrs["count_include_pad"])
+    )
+    return sum(_windows(x.astype(np.float64), geometry, 0)) / divisor
+
+
+def _lower(mode: str, lowering: Any, x: Any, **attrs: Any) -> Any:
+    geometry, order = _geometry(x.ndim - 2, **attrs), channels_last(x.ndim)
+    y = lowering.empty(lowering.types[0].shape, working(x.dtype), order)
+    extras = [0, 0]
+    if mode == "mean":
+        *leading, last = _divisors(x.shape[2:], geometry, attrs["count_include_pad"])
+        lines = functools.reduce(np.multiply.outer, leading, np.ones(x.shape[0]))
+        extras = [lowering.constant(lines), lowering.constant(last)]
+    slide(lowering, mode, lowering.dense(x, order, y.dtype), y, geometry, extras, Epilogue())
+    return converted(y, x.dtype)
+
+
+class MaxPool(Protocol):
+    def __call__(
+        self,
+        x: Any,
+        kernel: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        dilation: Any = 1,
+        *,
+        name: str | None = None,
+    ) -> Any: ...
+
+
+class AveragePool(Protocol):
+    def __call__(
+        self,
+        x: Any,
+        kernel: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        dilation: Any = 1,
+        *,
+        name: str | None = None,
+    ) -> Any: ...
+
+
+def _pools(rank: int) -> tuple[MaxPool, AveragePool]:
+    def largest(
+        x: Any,
+        kernel: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        dilation: Any = 1,
+        *,
+        name: str | None = None,
+    ) -> Any:
+        """Take the largest value of each window of data (batch, channels, ...).
+
+        `stride` defaults to `kernel`. With `ceil_mode`, a last window may reach past the padding.
+        """
+        attrs = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+        return apply(largest.__name__, x, ceil_mode=ceil_mode, name=name, **attrs)
+
+    def average(
+        x: Any,
+        kernel: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        dilation: Any = 1,
+        *,
+        name: str | None = None,
+    ) -> Any:
+        """Take the mean of each window of data (batch, channels, ...). By default, padding counts as zeros."""
+        attrs = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+        counting = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
+        return apply(average.__name__, x, name=name, **attrs, **counting)
+
+    largest.__name__ = largest.__qualname__ = f"max_pool{rank}d"
+    average.__name__ = average.__qualname__ = f"avg_pool{rank}d"
+    shape = functools.partial(_shape, rank)
+    define(shape=shape, dtype=_numeric, reference=_max_reference, lower=functools.partial(_lower, "max"))(
+        largest
+    )
+    define(shape=shape, dtype=floating, reference=_mean_reference, lower=functools.partial(_lower, "mean"))(
+        average
+    )
+    return largest, average
+
+
+max_pool1d, avg_pool1d = _pools(1)
+max_pool2d, avg_pool2d = _pools(2)
+max_pool3d, avg_pool3d = _pools(3)

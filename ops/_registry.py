@@ -1,0 +1,63 @@
+"""The op set, and how a function call becomes a node, a task or kernel steps."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from treadle.graph import Op
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ops: dict[str, Op] = {}
+_default: list[Any] = []  # what runs an op whose operands are all NumPy arrays or numbers
+
+registry: Mapping[str, Op] = MappingProxyType(_ops)
+
+
+def add_op(op: Op, replace: bool = False) -> Op:
+    """Put a record into the op set."""
+    if op.name in _ops and not replace:
+        raise ValueError(f"an op named {op.name!r} exists already")
+    _ops[op.name] = op
+    return op
+
+
+def define(**rules: Any) -> Callable[[F], F]:
+    """Make the decorated function the public face of a new op of its name. `rules` are Op's fields."""
+
+    def decorate(function: F) -> F:
+        add_op(Op(function.__name__, function=function, **rules))
+        return function
+
+    return decorate
+
+
+def get(name: str) -> Op:
+    """Return the record of the op called `name`."""
+    if name not in _ops:
+        close = difflib.get_close_matches(str(name), _ops, n=1)
+        raise ValueError(
+            f"there is no op named {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+        )
+    return _ops[name]
+
+
+def run_plain_operands_as(kind: Any) -> None:
+    """Name the tensor class that takes calls in which no operand is a tensor."""
+    _default[:] = [kind]
+
+
+def apply(op: str, /, *operands: Any, name: str | None = None, **attrs: Any) -> Any:
+    """Apply an op to tensors, NumPy arrays and numbers. Trailing operands that are None are left out.
+
+    Among symbols, an attribute may be a symbol too; its value is then worked out at bind.
+    """
+    while operands and operands[-1] is None:
+        operands = operands[:-1]
+    leader, highest = None, 0
+    for candidate in (*operands, *attrs.values()):
+        precedence = getattr(candidate, "_precedence", 0)
+        if precedence > highest:
+            leader, highest = candidate, precedence
+    return (_default[0] if leader is None else leader)._apply(get(op), operands, attrs, name)

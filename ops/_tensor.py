@@ -1,0 +1,126 @@
+"""The operators and methods that symbols, arrays and views share."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from treadle.graph import Op
+
+from . import _elementwise, _indexing, _shapes
+from ._registry import apply, get, registry
+
+
+def _forward(op: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: apply(op, self, other)
+
+
+def _operator(op: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+    return _forward(op), lambda self, other: apply(op, other, self)
+
+
+def _comparison(op: str) -> Any:
+    return lambda self, other: (
+        NotImplemented if other is None or isinstance(other, str) else apply(op, self, other)
+    )
+
+
+def _method(op: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # NumPy's functions call these methods with `out=None` and `dtype=None`.
+        given = {
+            key: value for key, value in kwargs.items() if value is not None or key not in ("out", "dtype")
+        }
+        return get(op).function(self, *args, **given)  # type: ignore[misc]
+
+    method.__name__, method.__doc__ = op, f"As the function `{op}`."
+    return method
+
+
+def _packed(items: tuple[Any, ...]) -> Any:
+    """Accept both `f(2, 3)` and `f((2, 3))`."""
+    return items[0] if len(items) == 1 else items
+
+
+class Tensor:
+    """Something that ops apply to. A subclass says how, in `_apply`."""
+
+    __slots__ = ()
+    _precedence = 0  # among mixed operands, the highest decides how the op is applied
+    shape: Any
+    dtype: Any
+
+    def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
+        raise NotImplementedError
+
+    def _constant(self, data: Any) -> Any:
+        """Return a tensor of this kind that holds a NumPy array."""
+        raise NotImplementedError
+
+    def _receive(self, result: Any) -> None:
+        raise TypeError(f"out= takes an NDArray, got {type(self).__name__}")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method != "__call__" or kwargs or ufunc.__name__ not in registry:
+            return NotImplemented
+        return apply(ufunc.__name__, *inputs)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Self:
+        """The tensor with its axes reversed."""
+        return _shapes.transpose(self)
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("subtract")
+    __mul__, __rmul__ = _operator("multiply")
+    __truediv__, __rtruediv__ = _operator("divide")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide")
+    __mod__, __rmod__ = _operator("remainder")
+    __matmul__, __rmatmul__ = _operator("matmul")
+    __and__, __rand__ = _operator("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("left_shift")
+    __rshift__, __rrshift__ = _operator("right_shift")
+    __pow__, __rpow__ = _elementwise.raised, _operator("power")[1]
+    __lt__, __le__ = _forward("less"), _forward("less_equal")
+    __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
+    __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")
+    __hash__ = object.__hash__
+    __neg__, __pos__ = _method("negative"), _method("positive")
+    __abs__, __invert__ = _method("absolute"), _method("invert")
+
+    astype, clip, copy, dot = _method("astype"), _method("clip"), _method("copy"), _method("dot")
+    squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
+    take, repeat = _method("take"), _method("repeat")
+    sum, prod, mean, cumsum = _method("sum"), _method("prod"), _method("mean"), _method("cumsum")
+    min, max, argmin, argmax = _method("min"), _method("max"), _method("argmin"), _method("argmax")
+    any, all, var, std = _method("any"), _method("all"), _method("var"), _method("std")
+
+    def __getitem__(self, index: Any) -> Self:
+        return _indexing.getitem(self, index)
+
+    def reshape(self, *shape: Any) -> Self:
+        """Give the tensor a new shape. One size may be -1."""
+        return _shapes.reshape(self, _packed(shape))
+
+    def transpose(self, *axes: Any) -> Self:
+        """Reorder the axes; by default, reverse them."""
+        return _shapes.transpose(self, _packed(axes) if axes else None)
+
+    def ravel(self) -> Self:
+        """Return the elements in one dimension."""
+        return _shapes.ravel(self)
+
+    def flatten(self) -> Self:
+        """Return a copy of the elements in one dimension."""
+        return _shapes.ravel(self.copy())

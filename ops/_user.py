@@ -1,0 +1,72 @@
+"""Users' own ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle.graph import Op
+
+from ._checks import broadcast, integer, promoted
+from ._registry import add_op, apply, registry
+
+registered: dict[str, Callable[..., Any]] = {}
+
+
+def register(
+    name: str | Callable[..., Any] | None = None,
+    function: Callable[..., Any] | None = None,
+    *,
+    shape: Callable[..., Any] | None = None,
+    dtype: Any = None,
+    outputs: int | None = None,
+    mutates: Sequence[int] = (),
+    pure: bool = False,
+) -> Any:
+    """Make an op from a NumPy or numba function. Return a function that applies it to symbols or arrays.
+
+    It also works as a decorator, with or without arguments. The op appears in `td.sym` and `td.nd`.
+
+    Args:
+        name: The op's name; by default, the function's.
+        function: `function(*arrays, **attrs)` returns the result. The arrays are read-only, and valid only
+            during the call.
+        shape: `shape(*shapes, **attrs)` gives the result's shape. By default the operands broadcast.
+        dtype: A dtype, or `dtype(*dtypes, **attrs)`. By default the operands are promoted.
+        outputs: The number of results, if `function` and the rules return sequences.
+        mutates: The positions of operands that `function` updates in place. In a graph they must be
+            variables, and count as auxiliary states.
+        pure: Equal operands always give equal results, so calls may be merged or folded.
+    """
+    if callable(name):
+        name, function = None, name
+    if function is None:
+        options: Any = {"shape": shape, "dtype": dtype, "outputs": outputs, "mutates": mutates, "pure": pure}
+        return lambda decorated: register(name, decorated, **options)
+    op = name or function.__name__
+    if not callable(function) or not isinstance(op, str) or not op.isidentifier():
+        raise TypeError(f"expected an identifier and a function for an op, got {op!r} and {function!r}")
+    if op in registry and op not in registered:
+        raise ValueError(f"{op!r} is a built-in op; choose another name")
+    count = None if outputs is None else integer(outputs, "outputs", 1)
+
+    def each(rule: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *given, **attrs: rule(*given) if count is None else [rule(*given)] * count
+
+    def public(*operands: Any, name: str | None = None, **attrs: Any) -> Any:
+        return apply(op, *operands, name=name, **attrs)
+
+    public.__name__ = public.__qualname__ = op
+    public.__doc__ = function.__doc__
+    is_rule = callable(dtype) and not isinstance(dtype, type)
+    record = Op(
+        op,
+        shape=shape or each(broadcast),
+        dtype=dtype if is_rule else each(promoted if dtype is None else lambda *dtypes: dtype),
+        reference=function,
+        outputs=None if count is None else lambda **attrs: count,
+        mutates=tuple(integer(index, "each position in mutates", 0) for index in mutates),
+        pure=pure,
+        function=public,
+    )
+    add_op(record, replace=op in registered)  # a notebook cell may run twice
+    registered[op] = public
+    return public
