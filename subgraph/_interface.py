@@ -1,0 +1,92 @@
+"""What a backend's author subclasses."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from treadle.graph import Node
+
+
+class Selector:
+    """Grows one region from a seed. A fresh selector serves each seed, so it may keep state.
+
+    A node shows `.op`, `.name`, `.attrs`, `.inputs` and `.outputs`; each value has `.shape`, `.dtype` and
+    `.node`. `self.graph` is the graph being partitioned, with `consumers(value)` and `escaping(nodes)`.
+    """
+
+    graph: Any
+
+    def select(self, node: Node) -> bool:
+        """Whether to start a region at `node`."""
+        return False
+
+    def select_input(self, node: Node, producer: Node) -> bool:
+        """Whether `producer`, which feeds `node` of the region, joins it."""
+        return False
+
+    def select_output(self, node: Node, consumer: Node) -> bool:
+        """Whether `consumer`, which reads `node` of the region, joins it."""
+        return False
+
+    def filter(self, nodes: list[Node]) -> Iterable[Node]:
+        """Return those of the grown region's nodes, given in order, that stay in it.
+
+        If the region then has to be split to keep the graph acyclic, each piece is filtered again.
+        """
+        return nodes
+
+
+class Property:
+    """One kind of region: how to find it and what runs it. Keywords are kept in `options`."""
+
+    options: dict[str, Any]
+
+    def __init__(self, **options: Any) -> None:
+        self.options = options
+
+    @property
+    def name(self) -> str:
+        """The name in errors, printed graphs and profiles: the class's, unless overridden."""
+        return type(self).__name__
+
+    def selector(self) -> Selector:
+        """Return a new selector."""
+        raise NotImplementedError("a property must define selector()")
+
+    def replace(self, subgraph: Any) -> Any:
+        """Return what runs a region, whose inner Symbol is `subgraph`. That may be:
+
+        - `subgraph` itself, to run it as it is;
+        - another Symbol with the same output types, over variables named as `subgraph`'s inputs;
+        - a function of NumPy arrays, one for each of `subgraph.inputs`, that returns the outputs;
+        - a `Lowered`, which emits kernel steps;
+        - None, to leave the nodes where they were.
+        """
+        return subgraph
+
+
+class _ByName(Selector):
+    def __init__(self, names: frozenset[str]) -> None:
+        self._names = names
+
+    def select(self, node: Node) -> bool:
+        return node.op in self._names
+
+    def select_input(self, node: Node, producer: Node) -> bool:
+        return producer.op in self._names
+
+    def select_output(self, node: Node, consumer: Node) -> bool:
+        return consumer.op in self._names
+
+
+class OpNames(Property):
+    """Regions of connected nodes whose ops are among `names`."""
+
+    def __init__(self, names: Iterable[str], **options: Any) -> None:
+        super().__init__(**options)
+        self.names = frozenset([names] if isinstance(names, str) else names)
+
+    def selector(self) -> Selector:
+        return _ByName(self.names)
+
+
+Backend = str | Property | Sequence[Property]
