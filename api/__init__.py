@@ -1,1 +1,50 @@
-"""Treadle."""
+"""Treadle: an asynchronous dependency engine and graph executor.
+
+Everything but the engine loads on first use, so a program that only pushes tasks imports no NumPy.
+"""
+
+from importlib import import_module as _import
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from treadle import engine
+from treadle.engine import profile
+
+if _TYPE_CHECKING:
+    from treadle import aio, nd, ops, random, subgraph, sym
+    from treadle._symbol import Symbol
+    from treadle.executor import Executor, NDArray, array, asarray, from_dlpack
+
+__version__ = "0.1.0"
+__all__ = [
+    "Executor",
+    "NDArray",
+    "Symbol",
+    "aio",
+    "array",
+    "asarray",
+    "engine",
+    "from_dlpack",
+    "nd",
+    "ops",
+    "profile",
+    "random",
+    "subgraph",
+    "sym",
+]
+
+_HOMES = {
+    "Symbol": "_symbol",
+    **dict.fromkeys(["Executor", "NDArray", "array", "asarray", "from_dlpack"], "executor"),
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+    module = _import(f"treadle.{_HOMES.get(name, name)}")
+    globals()[name] = value = getattr(module, name) if name in _HOMES else module
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

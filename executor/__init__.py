@@ -1,1 +1,25 @@
-"""Treadle."""
+"""Ops onto the engine: arrays, binding, the memory plan and native replay."""
+
+from ._binding import by_name, check_names, stated_types, zero_arrays
+from ._executor import Executor
+from ._memory import MemoryPlan, Placement
+from ._ndarray import NDArray, array, asarray, from_dlpack, full, ones, zeros
+from ._random import seed
+
+__all__ = [
+    "Executor",
+    "MemoryPlan",
+    "NDArray",
+    "Placement",
+    "array",
+    "asarray",
+    "by_name",
+    "check_names",
+    "from_dlpack",
+    "full",
+    "ones",
+    "seed",
+    "stated_types",
+    "zero_arrays",
+    "zeros",
+]

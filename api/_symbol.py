@@ -1,0 +1,120 @@
+"""Symbols: graphs that can be inferred, partitioned, drawn and bound."""
+
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from typing import Any, Self
+
+from treadle.engine import Engine
+from treadle.executor import Executor, by_name, check_names, stated_types, zero_arrays
+from treadle.graph import infer
+from treadle.ops import Expression
+from treadle.subgraph import optimize, resolve_backend
+
+from . import _drawing
+
+Named = Mapping[str, Any] | list[Any] | None
+
+
+class Symbol(Expression):
+    """A graph of ops over named variables. Symbols never change: every op and method gives a new one."""
+
+    def _typed(self, shapes: Mapping[str, Any], dtypes: Mapping[str, Any], **options: Any) -> Self:
+        return infer(self, stated_types(self, shapes, dtypes), **options)
+
+    def _listed(self, field: str) -> tuple[list[Any], list[Any], list[Any]]:
+        known = {value.name: getattr(value, field) for value in self.inputs}
+        return (
+            [known[name] for name in self.list_arguments()],
+            [getattr(value, field) for value in self.outputs],
+            [known[name] for name in self.list_auxiliary_states()],
+        )
+
+    def infer_shape(self, shapes: Named = None, /, **named: Any) -> tuple[list[Any], list[Any], list[Any]]:
+        """Return the shapes of the (arguments, outputs, auxiliary states). None is what stays unknown."""
+        return self._typed(by_name(shapes, self.list_arguments(), named), {}, complete=False)._listed("shape")
+
+    def infer_type(self, dtypes: Named = None, /, **named: Any) -> tuple[list[Any], list[Any], list[Any]]:
+        """Return the dtypes of the (arguments, outputs, auxiliary states)."""
+        return self._typed({}, by_name(dtypes, self.list_arguments(), named))._listed("dtype")
+
+    def optimize_for(
+        self, backend: Any = None, shapes: Named = None, dtypes: Named = None, **named: Any
+    ) -> Self:
+        """Return the graph partitioned by `backend`: a name, a property or a list of properties.
+
+        With shapes, the properties see full types and the result runs only on those shapes.
+        """
+        arguments = self.list_arguments()
+        sizes = by_name(shapes, arguments, named)
+        typed = self._typed(sizes, by_name(dtypes, arguments, {}), complete=bool(sizes), pin=bool(sizes))
+        return optimize(typed, resolve_backend(backend))
+
+    def bind(
+        self,
+        args: Named = None,
+        aux_states: Named = None,
+        grad_req: Any = "null",
+        backend: Any = None,
+        engine: Engine | None = None,
+        **named: Any,
+    ) -> Executor:
+        """Partition, plan and compile the graph for these arrays. NDArrays are shared, others copied."""
+        _check_grad_req(grad_req)
+        states = by_name(aux_states, self.list_auxiliary_states(), {}, "auxiliary state")
+        check_names(states, self.list_auxiliary_states(), "auxiliary state")
+        return Executor(
+            self, by_name(by_name(args, self.list_arguments(), named), (), states), backend, engine
+        )
+
+    def simple_bind(
+        self,
+        shapes: Named = None,
+        dtypes: Named = None,
+        grad_req: Any = "null",
+        backend: Any = None,
+        engine: Engine | None = None,
+        **named: Any,
+    ) -> Executor:
+        """Bind to zeros. Shapes and dtypes that are not given or declared are inferred."""
+        _check_grad_req(grad_req)
+        arguments = self.list_arguments()
+        types = stated_types(self, by_name(shapes, arguments, named), by_name(dtypes, arguments, {}))
+        return Executor(self, zero_arrays(self, types), backend, engine)
+
+    def draw(self, path: str | PathLike[str] | None = None) -> Any:
+        """Draw the graph with Graphviz, regions as clusters, into a file of the format that its suffix names.
+
+        Return the `graphviz.Digraph`, which Jupyter shows inline.
+        """
+        return _drawing.draw(self._shown(), path)
+
+    def _repr_svg_(self) -> str | None:
+        return _drawing.inline(self._shown())
+
+    def _shown(self) -> Self:
+        """Return the graph with the types that binding would give it, if the declared ones allow any."""
+        try:
+            return infer(self)
+        except (TypeError, ValueError, IndexError, OverflowError):
+            return self
+
+    def __str__(self) -> str:
+        return Expression.__str__(self._shown())
+
+
+def _check_grad_req(grad_req: Any) -> None:
+    for request in grad_req.values() if isinstance(grad_req, Mapping) else [grad_req]:
+        if request not in ("null", "write", "add"):
+            raise ValueError(f"expected grad_req to be 'null', 'write' or 'add', got {request!r}")
+        if request != "null":
+            raise NotImplementedError("Treadle runs graphs for inference only, so grad_req must be 'null'")
+
+
+def Variable(name: str, shape: Any = None, dtype: Any = None) -> Symbol:
+    """Make a named input. It is float32 unless told or inferred; None in `shape` is a size to be inferred."""
+    return Symbol.variable(name, shape, dtype)
+
+
+def Group(symbols: Iterable[Symbol]) -> Symbol:
+    """Join the outputs of several symbols into one."""
+    return Symbol.group(symbols)

@@ -1,0 +1,5 @@
+"""Seeded random numbers."""
+
+from treadle.executor import seed
+
+__all__ = ["seed"]

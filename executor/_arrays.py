@@ -1,0 +1,56 @@
+"""Checking NumPy arrays on their way in."""
+
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import Shape, as_dtype, as_shape
+
+
+def checked(data: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    """Return `data` as an array of a dtype and rank that Treadle supports."""
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError("expected a plain array, got a masked one: fill or drop the masked entries first")
+    array = np.asarray(data) if dtype is None else np.asarray(data, as_dtype(dtype))
+    as_shape(array.shape)
+    return np.array(array, as_dtype(array.dtype), copy=copy)
+
+
+def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Return `array` in `dtype`. Floats may be rounded, but nothing else may be lost."""
+    if array.dtype == dtype:
+        return array
+    integers = array.dtype.kind in "iu" and dtype.kind in "iu"
+    if not integers and not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise TypeError(f"expected {dtype}, got {array.dtype}")
+    if (
+        integers
+        and array.size
+        and not np.iinfo(dtype).min <= int(array.min()) <= int(array.max()) <= np.iinfo(dtype).max
+    ):
+        raise TypeError(f"expected {dtype}, got {array.dtype} with values that do not fit it")
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype)
+    except FloatingPointError:
+        raise TypeError(f"expected {dtype}, got {array.dtype} with values that do not fit it") from None
+
+
+def element_strides(array: np.ndarray) -> Shape | None:
+    """Return the strides in elements, or None if kernels cannot address the array where it lies."""
+    if not array.flags.aligned:
+        return None
+    return tuple([stride // array.itemsize for stride in array.strides])
+
+
+def snapshot(array: np.ndarray) -> np.ndarray:
+    """Return a copy in which broadcast axes stay broadcast."""
+    if 0 not in array.strides:
+        return array.copy(order="K")
+    distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+    return np.broadcast_to(distinct.copy(order="K"), array.shape)
+
+
+def allocate(shape: Shape, dtype: np.dtype, strides: Shape) -> np.ndarray:
+    """Return a new array with gapless `strides`, in elements."""
+    return np.ndarray(shape, dtype, strides=[stride * dtype.itemsize for stride in strides])

@@ -1,0 +1,134 @@
+"""Running one op on arrays: a tiny program, kept for the next call with the same layouts."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.engine import Engine
+from treadle.graph import Op, TensorType, as_scalar, blame, result_types, scalar_dtypes
+from treadle.ops import Formula, Lowering, Source, View, dense_strides
+from treadle.ops.kernels import target
+
+from ._arrays import allocate, element_strides
+from ._program import Program
+from ._random import next_key
+
+SMALL = 2**14  # elements: below this, one call of NumPy costs less than a replay
+_KEPT_ARENA = 2**16  # bytes that a remembered program may hold on to
+
+# NumPy and the kernels round these alike, so which of them runs never shows.
+_EXACT = "add subtract multiply divide negative absolute sqrt square equal not_equal less less_equal greater greater_equal"
+EXACT_UFUNCS: dict[str, np.ufunc] = {name: getattr(np, name) for name in _EXACT.split()}
+
+_quiet = contextvars.Context()
+_quiet.run(np.seterr, all="ignore")
+
+
+def quietly(function: Callable[..., object], *args: Any) -> None:
+    """Call NumPy with its floating-point warnings off, as they are in kernels. `errstate` costs more."""
+    _quiet.copy().run(function, *args)
+
+
+class Layout(NamedTuple):
+    """What lowering needs to know of an array."""
+
+    type: TensorType
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Layout":
+        strides = element_strides(array)
+        return cls(
+            TensorType(array.dtype, array.shape), dense_strides(array.shape) if strides is None else strides
+        )
+
+
+class Launch:
+    """An op lowered for operands of given layouts, perhaps writing into a given one."""
+
+    def __init__(
+        self, op: Op, attrs: Mapping[str, Any], layouts: Sequence[Layout], into: Layout | None
+    ) -> None:
+        lowering = Lowering()
+        views = [lowering.input(i, *layout, mutable=i in op.mutates) for i, layout in enumerate(layouts)]
+        try:
+            if into is None:
+                results = op.results(lowering.apply(op, views, attrs))
+            else:
+                _write_into(lowering, op, views, lowering.input(len(views), *into))
+                results = []
+        except Exception as error:
+            raise blame(error, op.name, None, [layout.type for layout in layouts], None) from None
+        # Results that are windows on the operand need no work: the reference makes them without reading it.
+        self.is_view = op.view and all(view.buffer is views[0].buffer for view in results)
+        self.results = lowering.own(results, any_order=True)
+        self._steps = lowering.steps
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return Program(self._steps, self.results, _KEPT_ARENA)
+
+    def task(
+        self, engine: Engine, operands: Sequence[np.ndarray]
+    ) -> tuple[Callable[[], None], list[np.ndarray]]:
+        """Return the work to push, and the arrays that it will fill."""
+        results = [allocate(view.shape, view.dtype, view.strides) for view in self.results]
+        sources = self._program.slots[: len(self._program.slots) - len(results)]
+        arrays = [operands[b.origin] if b.source is Source.INPUT else next_key() for b in sources]
+        run = (
+            self._program.run if all(array.flags.aligned for array in arrays) else self._program.run_on_copies
+        )
+        return functools.partial(run, engine, (*arrays, *results)), results
+
+
+def _write_into(lowering: Lowering, op: Op, views: Sequence[View], goal: View) -> None:
+    """Emit `copy`, which converts freely, or an op that must fit `goal` as a ufunc must fit its `out`."""
+    (type,) = result_types(op, [view.type for view in views], {})
+    assert type.dtype is not None
+    check_fit(type, goal.type, "unsafe" if op.name == "copy" else "same_kind")
+    formula = Formula(views)
+    if (number := formula.add(op, range(len(views)), {}, type.dtype)) is not None:
+        formula.run(lowering, [(number, goal)])
+    else:
+        lowering.copy(views[0] if op.name == "copy" else lowering.apply(op, views, {}), goal)
+
+
+def check_fit(value: Any, goal: Any, casting: Any) -> None:
+    """Raise unless something of `value`'s shape and dtype can be written over all of `goal`."""
+    pairs = zip(value.shape[::-1], goal.shape[::-1], strict=False)
+    if len(value.shape) > len(goal.shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(f"expected a value that broadcasts to shape {goal.shape}, got {value.shape}")
+    if not np.can_cast(value.dtype, goal.dtype, casting):
+        raise TypeError(f"expected a result that can be stored as {goal.dtype}, got {value.dtype}")
+
+
+@functools.lru_cache(maxsize=2048)
+def _launch(op: Op, attrs: tuple[Any, ...], spelling: str, layouts: Any, into: Any, unit: Any) -> Launch:
+    return Launch(op, dict(attrs), layouts, into)
+
+
+def launch(
+    op: Op, attrs: Mapping[str, Any], operands: Sequence[np.ndarray], into: np.ndarray | None = None
+) -> Launch:
+    """Return the op lowered for these arrays."""
+    layouts, goal = tuple(map(Layout.of, operands)), None if into is None else Layout.of(into)
+    try:
+        hash(items := tuple(attrs.items()))
+    except TypeError:
+        return Launch(op, attrs, layouts, goal)
+    return _launch(op, items, repr(items), layouts, goal, target())  # repr tells 1 from 1.0 and True
+
+
+def adapt_numbers(op: Op, operands: Sequence[Any]) -> list[np.ndarray]:
+    """Turn the Python numbers among arrays into arrays of the dtype that they take on."""
+    if all(type(operand) is np.ndarray for operand in operands):
+        return list(operands)
+    kinds = [getattr(operand, "dtype", operand) for operand in operands]
+    try:
+        pairs = zip(operands, scalar_dtypes(op, kinds), strict=True)
+        return [x if type(x) is np.ndarray else as_scalar(x, dtype) for x, dtype in pairs]
+    except Exception as error:
+        raise blame(error, op.name, None, kinds, None) from None

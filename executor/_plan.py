@@ -1,0 +1,147 @@
+"""A graph made ready for inputs of given layouts: typed, partitioned, lowered and compiled."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.engine import Engine
+from treadle.graph import Graph, Node, infer
+from treadle.ops import Lowering, Recipe, Source, View
+from treadle.subgraph import Property, optimize
+
+from ._eager import Layout
+from ._ndarray import NDArray
+from ._program import Program
+from ._random import next_key
+from ._tables import replay_kernel
+
+Monitor = Callable[[str, np.ndarray], object]
+
+
+class _Derived:
+    """An array made from parameters, such as packed weights, and the versions that it was made from."""
+
+    def __init__(self, recipe: Recipe, bound: Mapping[str, NDArray]) -> None:
+        self._recipe = recipe
+        self._parameters = {name: bound[name] for name in recipe.parameters}
+        self._made: tuple[list[int], Any] = ([], None)
+        self._lock = threading.Lock()
+
+    def current(self) -> np.ndarray:
+        """Return the array. The caller's task reads the parameters, so no version can move meanwhile."""
+        versions = [array.version for array in self._parameters.values()]
+        with self._lock:
+            if self._made[0] != versions:
+                self._made = (versions, self._recipe.serve(lambda name: self._parameters[name]._data))
+            return self._made[1]
+
+
+class Binding:
+    """What all the plans of an executor share: its arrays, and what was derived from them."""
+
+    def __init__(self, graph: Graph, arrays: Mapping[str, NDArray], backend: Sequence[Property]) -> None:
+        self.graph, self.arrays, self.backend = graph, arrays, backend
+        self.derived: weakref.WeakValueDictionary[Hashable, _Derived] = weakref.WeakValueDictionary()
+
+
+class Plan:
+    """The program for one set of input layouts. Inputs in `fed` come with each run; the rest are bound.
+
+    Attributes:
+        parameters: The inputs from which something is derived ahead of the run.
+        consulted: The contents of the inputs that gave a shape or another attribute.
+    """
+
+    def __init__(
+        self,
+        binding: Binding,
+        fed: Mapping[str, Layout],
+        contents: Callable[[str], np.ndarray],
+        monitor: Monitor | None,
+    ) -> None:
+        self.consulted: dict[str, np.ndarray] = {}
+        layouts = {name: fed.get(name) or Layout.of(array._data) for name, array in binding.arrays.items()}
+        types = {name: layout.type for name, layout in layouts.items()}
+        typed = infer(
+            binding.graph, types, contents=lambda name: self.consulted.setdefault(name, contents(name))
+        )
+        for node in typed.nodes:
+            if node.deferred:
+                raise ValueError(f"{node.op} (node {node.name!r}) has an attribute that is not known at bind")
+        self.graph = optimize(typed, binding.backend)
+
+        lowering = Lowering()
+        lowering.observer = monitor and functools.partial(_observe, lowering, monitor)
+        views = [
+            lowering.input(
+                v.name, *layouts[v.name], stable=v.name not in fed, mutable=v.name in typed.mutated
+            )
+            for v in self.graph.inputs
+        ]
+        outputs = lowering.own(lowering.inline(self.graph, views, outermost=True))
+        self.program = Program(lowering.steps, outputs)
+        if len(self.program.tables.units):
+            # Load now whatever another shape could need, so that it compiles nothing.
+            for name in ("alone", "shared"):
+                replay_kernel(name)
+            for kernel in lowering.spare_kernels:
+                _ = kernel.address
+        self.outputs = [(view.shape, view.dtype) for view in outputs]
+
+        slots = self.program.slots[: len(self.program.slots) - len(outputs)]
+        self.slot_of = {b.origin: slot for slot, b in enumerate(slots) if b.source is Source.INPUT}
+        self._key_slots = [slot for slot, b in enumerate(slots) if b.source is Source.RANDOM_KEY]
+        self._template: list[Any] = [
+            binding.arrays[b.origin]._data if b.source is Source.INPUT else None for b in slots
+        ]
+        recipes = {slot: b.origin for slot, b in enumerate(slots) if b.source is Source.DERIVED}
+        self._derived = {
+            slot: binding.derived.setdefault(recipe.key, _Derived(recipe, binding.arrays))
+            for slot, recipe in recipes.items()
+        }
+        self.parameters = frozenset().union(*[recipe.parameters for recipe in recipes.values()])
+        self._watched = [binding.arrays[name]._var for name in self.parameters]
+        self._seen: tuple[list[int], list[tuple[int, np.ndarray]]] = ([], [])
+        aligned = all(array.flags.aligned for array in self._template if array is not None)
+        self._run = self.program.run if aligned else self.program.run_on_copies
+
+    def arrays(self, fed: Mapping[str, np.ndarray]) -> list[Any]:
+        """Return what a run reads. Call this at the push, which is when random numbers are settled."""
+        arrays = self._template.copy()
+        for name, array in fed.items():
+            if name in self.slot_of:
+                arrays[self.slot_of[name]] = array
+        for slot in self._key_slots:
+            arrays[slot] = next_key()
+        return arrays
+
+    def execute(
+        self, engine: Engine, arrays: list[Any], outputs: list[np.ndarray] | None = None
+    ) -> list[np.ndarray]:
+        """Run inside an engine task that holds the bound arrays' variables."""
+        if self._derived:
+            versions = [var.version for var in self._watched]
+            if versions != self._seen[0]:
+                self._seen = (
+                    versions,
+                    [(slot, derived.current()) for slot, derived in self._derived.items()],
+                )
+            for slot, array in self._seen[1]:
+                arrays[slot] = array
+        if outputs is None:
+            outputs = [np.empty(shape, dtype) for shape, dtype in self.outputs]
+        self._run(engine, (*arrays, *outputs))
+        return outputs
+
+
+def _observe(lowering: Lowering, monitor: Monitor, node: Node, views: Sequence[View]) -> None:
+    for value, view in zip(node.outputs, views, strict=True):
+        lowering.host(functools.partial(_show, monitor, value.name), [view], writes=[])
+
+
+def _show(monitor: Monitor, name: str, array: np.ndarray) -> None:
+    monitor(name, array.copy())

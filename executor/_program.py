@@ -1,0 +1,86 @@
+"""A program: lowered steps with an order, a memory plan, and compiled kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.engine import Engine
+from treadle.ops import ALIGNMENT, Buffer, Source, Step, View
+
+from ._frame import Frame
+from ._memory import MemoryPlan, Placement
+from ._placement import extent, lower_bound, place, reuses
+from ._schedule import Access, live_steps, schedule
+from ._tables import Tables
+
+
+class Program:
+    """Steps that fill the buffers of `outputs`. Any number of threads may run it at once.
+
+    Attributes:
+        slots: The buffers whose arrays each run supplies: inputs and the like, then the outputs.
+        needs: For each step, those that must be done before it starts. Reuse of memory is among them.
+        offsets: The place in the arena of each buffer that lives there.
+    """
+
+    def __init__(self, steps: Sequence[Step], outputs: Sequence[View], keep_bytes: float = np.inf) -> None:
+        results = [view.buffer for view in outputs]
+        steps = live_steps(steps, results)
+        numbers: dict[Buffer, int] = {}
+
+        def number(buffers: Sequence[Buffer]) -> Any:
+            return tuple([numbers.setdefault(buffer, len(numbers)) for buffer in buffers])
+
+        accesses = tuple(
+            Access(number(s.reads), number(s.writes), tuple(map(number, s.overwrites)), s.kernel is None)
+            for s in steps
+        )
+        buffers, returned = list(numbers), set(results)
+        managed = [b for b in buffers if b.source is Source.TEMPORARY and b not in returned]
+        plan = schedule(accesses, frozenset(number(managed)))
+        self.steps = [steps[index] for index in plan.order]
+        self.stages = plan.stages
+        self.slots = [b for b in buffers if b.source not in (Source.TEMPORARY, Source.CONSTANT)] + results
+
+        pieces = [[buffers[index] for index in life.buffers] for life in plan.lifetimes]
+        sizes = [max(-(-piece[0].high // ALIGNMENT), 1) * ALIGNMENT for piece in pieces]
+        offsets = place(plan.lifetimes, sizes)
+        self.offsets = {
+            buffer: offset for piece, offset in zip(pieces, offsets, strict=True) for buffer in piece
+        }
+        self.needs = [set(needed) for needed in plan.needs]
+        for later, earlier in reuses(offsets, sizes):
+            self.needs[plan.lifetimes[later].first].update(plan.lifetimes[earlier].users)
+        self.memory = MemoryPlan(
+            arena_bytes=extent(offsets, sizes),
+            lower_bound_bytes=lower_bound(plan.lifetimes, sizes),
+            unshared_bytes=sum(size * len(piece) for size, piece in zip(sizes, pieces, strict=True)),
+            buffers=tuple(
+                Placement(piece[0].origin, offset, size, life.start, life.end, tuple(b.origin for b in piece))
+                for piece, offset, size, life in zip(pieces, offsets, sizes, plan.lifetimes, strict=True)
+            ),
+        )
+        self.tables = Tables(self)
+        self._idle: list[Frame] = []
+        self._keeps_frames = self.memory.arena_bytes <= keep_bytes
+
+    def run(self, engine: Engine, arrays: tuple[np.ndarray, ...]) -> None:
+        """Run on this thread, with one array for each slot, laid out as its buffer was."""
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = Frame(self)
+        frame.run(self, engine, arrays)
+        # A frame that failed or was interrupted is not used again.
+        if self._keeps_frames:
+            self._idle.append(frame)
+
+    def run_on_copies(self, engine: Engine, arrays: tuple[np.ndarray, ...]) -> None:
+        """Run with aligned, C-ordered copies in place of the arrays that are not aligned."""
+        copies = tuple(array if array.flags.aligned else array.copy() for array in arrays)
+        self.run(engine, copies)
+        written = {buffer for step in self.steps for buffer in step.writes}
+        for buffer, array, copy in zip(self.slots, arrays, copies, strict=True):
+            if copy is not array and buffer in written:
+                np.copyto(array, copy)
