@@ -16,6 +16,9 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
+
+import treadle as td
 from treadle.engine import CancelledError, Engine, Task, Var
 
 BUSY = None  # what a cell holds while it is being written
@@ -101,6 +104,35 @@ def stress(
     return Report(seed, workload.pushed, time.monotonic() - start, dict(workload.kinds), workload.problem)
 
 
+class _Replays:
+    """A bound graph whose weight other tasks keep changing. It works on small integers, so exactly."""
+
+    def __init__(self, engine: Engine, seed: int) -> None:
+        rng = np.random.default_rng(seed % 2**64)
+        self.engine = engine
+        self.x = rng.integers(-2, 3, (96, 256)).astype(np.float32)
+        self.weights = rng.integers(-2, 3, (3, 256, 256)).astype(np.float32)
+        self.expected = [np.maximum(self.x @ weight, 0) for weight in self.weights]
+        graph = td.sym.relu(td.sym.Variable("x") @ td.sym.Variable("weight"))
+        self.memory = self.weights[0].copy()
+        self.weight = td.asarray(self.memory)
+        self.changing = graph.bind({"x": self.x, "weight": self.weight}, engine=engine)
+        self.fixed = graph.bind({"x": self.x, "weight": self.weights[0]}, engine=engine)
+
+    def push(self, number: int) -> tuple[Any, Callable[[], bool]]:
+        """Push a change of weight and a replay. Return its output, and a check for a task that reads that."""
+        index = number % len(self.weights)
+        self.engine.push(partial(np.copyto, self.memory, self.weights[index]), writes=[self.weight])
+        (output,) = self.changing.forward({"x": self.x})
+
+        def check() -> bool:
+            (nested,) = self.fixed.run({"x": self.x})
+            pairs = (output.numpy(), self.expected[index]), (nested, self.expected[0])
+            return all(np.array_equal(*pair) for pair in pairs)
+
+        return output, check
+
+
 class _Workload:
     def __init__(self, engine: Engine, seed: int, limit: int | None, variables: int) -> None:
         self.engine, self.seed, self.limit = engine, seed, limit
@@ -110,6 +142,7 @@ class _Workload:
         self.cells: list[Any] = list(range(variables))
         self.counters = [Var(f"counter{index}") for index in range(COUNTERS)]
         self.counts = [0] * COUNTERS
+        self.replays = _Replays(engine, seed)
         self.turn = threading.Lock()  # guards all that follows
         self.random = random.Random(seed)
         self.patterns = [self.draw_pattern() for _ in range(PATTERNS)]
@@ -205,6 +238,10 @@ class _Workload:
         if kind == "callback":
             later = partial(_finish_later, update)
             return engine.push_async(lambda done: engine.push(partial(later, done)), reads, writes, name=kind)
+        if kind == "replay":
+            output, check = self.replays.push(number)
+            wrong = f"a native replay before task {number} did not give what a serial run does"
+            return engine.push(partial(update, lambda: check() or self.fail(wrong)), (*reads, output), writes)
         if kind == "inline":
             self.read_inline(number, pattern)
         return engine.push(update, reads, writes)

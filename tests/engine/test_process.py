@@ -92,6 +92,31 @@ def test_fork_while_the_engine_is_busy(kind):
 
 
 @both
+def test_fork_just_after_a_kernel_ran(kind):
+    source = """
+        import numpy as np
+        x = np.random.default_rng(0).integers(-2, 3, (256, 256)).astype(np.float32)
+        expected = x @ x
+        executor = (td.sym.Variable("x") @ td.sym.Variable("w")).bind({"x": x, "w": x})
+        for _ in range(10):
+            assert (executor.run({"x": x})[0] == expected).all()
+            (pending,) = executor.forward({"x": x})
+            if (child := os.fork()) == 0:
+                try:
+                    assert (pending.numpy() == expected).all()
+                except RuntimeError as error:
+                    assert "pending at fork" in str(error)
+                assert (executor.run({"x": -x})[0] == -expected).all()
+                assert (executor.forward({"x": x})[0].numpy() == expected).all()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+            assert (pending.numpy() == expected).all()
+        print("unharmed")
+    """
+    assert output_of(source, kind) == ["unharmed"]
+
+
+@both
 def test_a_task_starts_a_process_whose_pending_tasks_finish(kind):
     source = """
         import multiprocessing

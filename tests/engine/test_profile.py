@@ -9,6 +9,7 @@ import pytest
 import trio
 from engine_helpers import PATIENCE, boom, nothing
 
+import treadle as td
 from treadle import aio
 from treadle.engine import ThreadedEngine, _profiling, profile
 
@@ -78,3 +79,15 @@ async def test_coroutines_are_async_events(engine):
         (event["ph"], event["id"]) for event in recorded.trace()["traceEvents"] if event["name"] == "read"
     ]
     assert events == [("b", 0), ("e", 0), ("b", 1), ("e", 1)]
+
+
+def test_the_steps_of_a_native_replay_lie_inside_its_task(engine):
+    x = td.sym.Variable("x")
+    executor = (td.sym.tanh(x) @ td.sym.Variable("w")).simple_bind({"x": (256, 256), "w": (256, 256)})
+    with profile() as recorded:
+        executor.forward()
+    steps = [span for span in recorded.spans if span.category == "step"]
+    tasks = [span for span in recorded.spans if span.category == "task"]
+    assert any("matmul" in span.op for span in steps) and any("tanh" in span.op for span in steps)
+    for step in steps:
+        assert any(task.start_ns <= step.start_ns <= step.end_ns <= task.end_ns for task in tasks)
