@@ -1,3 +1,185 @@
-"""Ops."""
+"""The reductions. The ops that keep the shape of what they reduce over are re-exported from here."""
 
-__all__: list[str] = []
+import functools
+from typing import Any
+
+import numpy as np
+
+from . import _reduce_rules as rules
+from ._normalising import layer_norm, log_softmax, softmax
+from ._registry import apply, define
+from ._scans import cumsum, topk
+
+__all__ = [
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "cumsum",
+    "layer_norm",
+    "log_softmax",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "norm",
+    "prod",
+    "softmax",
+    "std",
+    "sum",
+    "topk",
+    "var",
+    "var_mean",
+]
+
+
+def _named(dtype: Any) -> str | None:
+    return None if dtype is None else np.dtype(dtype).name
+
+
+def _correction(correction: float, ddof: float | None) -> float:
+    if ddof and correction:
+        raise ValueError(f"expected either correction or ddof, got both: {correction} and {ddof}")
+    return ddof or correction
+
+
+@define(shape=rules.reduced_shape, dtype=rules.total_dtype, reference=functools.partial(rules.total, np.add))
+def sum(
+    x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, *, name: str | None = None
+) -> Any:
+    """As `numpy.sum`."""
+    return apply("sum", x, axis=axis, dtype=_named(dtype), keepdims=keepdims, name=name)
+
+
+@define(
+    shape=rules.reduced_shape, dtype=rules.total_dtype, reference=functools.partial(rules.total, np.multiply)
+)
+def prod(
+    x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, *, name: str | None = None
+) -> Any:
+    """As `numpy.prod`."""
+    return apply("prod", x, axis=axis, dtype=_named(dtype), keepdims=keepdims, name=name)
+
+
+@define(shape=rules.reduced_shape, dtype=rules.mean_dtype, reference=rules.mean)
+def mean(
+    x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, *, name: str | None = None
+) -> Any:
+    """As `numpy.mean`."""
+    return apply("mean", x, axis=axis, dtype=_named(dtype), keepdims=keepdims, name=name)
+
+
+@define(shape=rules.extreme_shape, reference=np.min)
+def min(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+    """As `numpy.min`."""
+    return apply("min", x, axis=axis, keepdims=keepdims, name=name)
+
+
+@define(shape=rules.extreme_shape, reference=np.max)
+def max(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+    """As `numpy.max`."""
+    return apply("max", x, axis=axis, keepdims=keepdims, name=name)
+
+
+@define(shape=rules.position_shape, dtype=lambda x, **attrs: np.int64, reference=np.argmin)
+def argmin(x: Any, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+    """As `numpy.argmin`: the first NaN, or else the first of the smallest."""
+    return apply("argmin", x, axis=axis, keepdims=keepdims, name=name)
+
+
+@define(shape=rules.position_shape, dtype=lambda x, **attrs: np.int64, reference=np.argmax)
+def argmax(x: Any, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+    """As `numpy.argmax`: the first NaN, or else the first of the largest."""
+    return apply("argmax", x, axis=axis, keepdims=keepdims, name=name)
+
+
+@define(shape=rules.reduced_shape, dtype=lambda x, **attrs: np.bool_, reference=np.any)
+def any(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+    """As `numpy.any`."""
+    return apply("any", x, axis=axis, keepdims=keepdims, name=name)
+
+
+@define(shape=rules.reduced_shape, dtype=lambda x, **attrs: np.bool_, reference=np.all)
+def all(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+    """As `numpy.all`."""
+    return apply("all", x, axis=axis, keepdims=keepdims, name=name)
+
+
+@define(shape=rules.spread_shape, dtype=rules.real_dtype, reference=rules.var)
+def var(
+    x: Any,
+    axis: Any = None,
+    correction: float = 0,
+    keepdims: bool = False,
+    *,
+    ddof: float | None = None,
+    dtype: Any = None,
+    name: str | None = None,
+) -> Any:
+    """Return the sum of squared deviations over `count - correction`. `ddof` is `correction`'s other name."""
+    correction = _correction(correction, ddof)
+    return apply(
+        "var", x, axis=axis, correction=correction, keepdims=keepdims, dtype=_named(dtype), name=name
+    )
+
+
+@define(
+    shape=rules.spread_shape,
+    dtype=rules.real_dtype,
+    reference=lambda x, **attrs: np.sqrt(rules.var(x, **attrs)),
+)
+def std(
+    x: Any,
+    axis: Any = None,
+    correction: float = 0,
+    keepdims: bool = False,
+    *,
+    ddof: float | None = None,
+    dtype: Any = None,
+    name: str | None = None,
+) -> Any:
+    """Return the square root of `var`, even where `var` itself would leave the dtype's range."""
+    correction = _correction(correction, ddof)
+    return apply(
+        "std", x, axis=axis, correction=correction, keepdims=keepdims, dtype=_named(dtype), name=name
+    )
+
+
+@define(
+    shape=lambda x, **attrs: [rules.spread_shape(x, **attrs)] * 2,
+    dtype=lambda x, **attrs: [rules.real_dtype(x, **attrs)] * 2,
+    reference=lambda x, **attrs: (
+        rules.var(x, **attrs),
+        rules.mean(x, attrs["axis"], "float64", attrs["keepdims"]),
+    ),
+    outputs=lambda **attrs: 2,
+)
+def var_mean(
+    x: Any,
+    axis: Any = None,
+    correction: float = 0,
+    keepdims: bool = False,
+    *,
+    ddof: float | None = None,
+    dtype: Any = None,
+    name: str | None = None,
+) -> Any:
+    """Return the variance and the mean, from one pass over `x`."""
+    correction = _correction(correction, ddof)
+    return apply(
+        "var_mean", x, axis=axis, correction=correction, keepdims=keepdims, dtype=_named(dtype), name=name
+    )
+
+
+@define(shape=rules.norm_shape, dtype=rules.real_dtype, reference=rules.norm)
+def norm(
+    x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, *, name: str | None = None
+) -> Any:
+    """As `numpy.linalg.norm`. Over more than two axes it is the vector norm of their elements."""
+    return apply("norm", x, ord=ord, axis=axis, keepdims=keepdims, name=name)
+
+
+@define(shape=rules.reduced_shape, dtype=rules.real_dtype, reference=rules.logsumexp)
+def logsumexp(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+    """Return `log(sum(exp(x)))` without overflow."""
+    return apply("logsumexp", x, axis=axis, keepdims=keepdims, name=name)

@@ -1,0 +1,62 @@
+"""Ops that go along one axis in order: cumsum and topk."""
+
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import Shape
+
+from . import _reduce_rules as rules
+from ._checks import integer, one_axis
+from ._registry import apply, define
+from ._shapes import ravel
+
+
+def _cumsum_shape(x: Shape, axis: int, dtype: Any) -> Shape:
+    one_axis(axis, len(x))
+    return x
+
+
+def _cumsum_reference(x: np.ndarray, axis: int, dtype: Any) -> np.ndarray:
+    result = rules.total_dtype(x.dtype, dtype)
+    return np.cumsum(x.astype(result, copy=False), axis, rules.widest(result))
+
+
+@define(shape=_cumsum_shape, dtype=rules.total_dtype, reference=_cumsum_reference)
+def cumsum(x: Any, axis: int | None = None, dtype: Any = None, *, name: str | None = None) -> Any:
+    """As `numpy.cumsum`. Floats are carried in float64."""
+    if axis is None:
+        x, axis = ravel(x), 0
+    return apply("cumsum", x, axis=axis, dtype=None if dtype is None else np.dtype(dtype).name, name=name)
+
+
+def _topk_shape(x: Shape, k: int, axis: int, largest: bool, sorted: bool) -> list[Shape]:
+    axis, k = one_axis(axis, len(x)), integer(k, "k", 0)
+    if k > x[axis]:
+        raise ValueError(f"expected k to be at most the {x[axis]} elements of axis {axis}, got {k}")
+    return [(*x[:axis], k, *x[axis + 1 :])] * 2
+
+
+def _topk_reference(x: np.ndarray, k: int, axis: int, largest: bool, sorted: bool) -> list[np.ndarray]:
+    if largest:  # a stable ascending order of the reversed axis, read backwards, keeps ties in order
+        order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+    else:
+        order = np.argsort(x, axis, kind="stable")
+    indices = np.take(order, np.arange(k), axis)
+    return [np.take_along_axis(x, indices, axis), indices]
+
+
+@define(
+    shape=_topk_shape,
+    dtype=lambda x, **attrs: [x, np.int64],
+    reference=_topk_reference,
+    outputs=lambda **attrs: 2,
+)
+def topk(
+    x: Any, k: int, axis: int = -1, largest: bool = True, sorted: bool = True, *, name: str | None = None
+) -> Any:
+    """Return the `k` largest (or smallest) values along `axis`, best first, and their int64 indices.
+
+    NaN counts as the largest value, and ties go to the lower index. `sorted=False` allows any order.
+    """
+    return apply("topk", x, k=k, axis=axis, largest=largest, sorted=sorted, name=name)
