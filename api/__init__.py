@@ -10,13 +10,17 @@ from treadle import engine
 from treadle.engine import profile
 
 if _TYPE_CHECKING:
-    from treadle import aio, nd, ops, random, subgraph, sym
+    from treadle import aio, nd, onnx_backend, ops, random, subgraph, sym
+    from treadle._model import Model, load
     from treadle._symbol import Symbol
     from treadle.executor import Executor, NDArray, array, asarray, from_dlpack
+    from treadle.formats import ModelFileError
 
 __version__ = "0.1.0"
 __all__ = [
     "Executor",
+    "Model",
+    "ModelFileError",
     "NDArray",
     "Symbol",
     "aio",
@@ -24,7 +28,9 @@ __all__ = [
     "asarray",
     "engine",
     "from_dlpack",
+    "load",
     "nd",
+    "onnx_backend",
     "ops",
     "profile",
     "random",
@@ -33,7 +39,10 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Model": "_model",
+    "ModelFileError": "formats",
     "Symbol": "_symbol",
+    "load": "_model",
     **dict.fromkeys(["Executor", "NDArray", "array", "asarray", "from_dlpack"], "executor"),
 }
 

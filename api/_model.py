@@ -1,0 +1,161 @@
+"""Models: a symbol together with values for its parameters."""
+
+import threading
+from collections.abc import Mapping
+from os import PathLike
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from treadle import formats
+from treadle.engine import Engine
+from treadle.executor import Executor, NDArray, array, by_name, check_names, stated_types, zeros
+from treadle.graph import TensorType, about, infer
+
+from ._symbol import Named, Symbol
+
+
+class Model:
+    """A symbol and its parameters. The variables that `params` leaves out are the inputs.
+
+    NDArrays in `params` are shared and other arrays copied. Names that the symbol does not use are left
+    out, so `Model(model.symbol.get_internals()["pool5"], model.params)` is the first part of a model.
+    """
+
+    def __init__(self, symbol: Symbol, params: Mapping[str, Any] | None = None, **named: Any) -> None:
+        if not isinstance(symbol, Symbol):
+            raise TypeError(f"expected a Symbol, got {type(symbol).__name__}; td.load reads a model's file")
+        given = by_name(params, list(symbol.declared), named, "parameter")
+        self._symbol = symbol
+        self._params = {
+            name: _parameter(name, given[name], type)
+            for name, type in symbol.declared.items()
+            if name in given
+        }
+        self._types = self._stated({}, {})
+        self._inputs = [name for name in symbol.declared if name not in given]
+        self._executor: Executor | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def symbol(self) -> Symbol:
+        """The graph."""
+        return self._symbol
+
+    @property
+    def params(self) -> Mapping[str, NDArray]:
+        """The parameters, which all executors share. Change one in place: `model.params["w"][...] = new`."""
+        return MappingProxyType(self._params)
+
+    @property
+    def input_names(self) -> list[str]:
+        """The names of the variables that each run supplies."""
+        return list(self._inputs)
+
+    @property
+    def input_types(self) -> dict[str, TensorType]:
+        """Each input's `.dtype`, and its `.shape` as far as the model states it."""
+        types = self._types
+        if any(types[name].dtype is None for name in self._inputs):
+            types = infer(self._symbol, types).declared
+        return {name: TensorType(types[name].dtype, self._types[name].shape) for name in self._inputs}
+
+    @property
+    def output_names(self) -> list[str]:
+        """The names of the outputs, in the order that `run` returns them."""
+        return self._symbol.list_outputs()
+
+    def run(self, inputs: Named = None, /, **named: Any) -> list[np.ndarray]:
+        """Return the outputs as new NumPy arrays. The first call binds; many threads may call at once."""
+        given = self._complete(inputs, named)
+        return (self._executor or self._bind_for(given)).run(given)
+
+    async def run_async(self, inputs: Named = None, /, **named: Any) -> list[np.ndarray]:
+        """As `run`, under trio or asyncio. The first call holds up the loop while it binds."""
+        given = self._complete(inputs, named)
+        return await (self._executor or self._bind_for(given)).run_async(given)
+
+    def bind(
+        self,
+        shapes: Named = None,
+        backend: Any = None,
+        engine: Engine | None = None,
+        grad_req: Any = "null",
+        dtypes: Named = None,
+        **named: Any,
+    ) -> Executor:
+        """Return an executor on the model's parameters, with zeros of these shapes for the inputs."""
+        sizes, kinds = by_name(shapes, self._inputs, named, "input"), by_name(dtypes, self._inputs, {})
+        check_names([*sizes, *kinds], self._inputs, "input")
+        types = self._stated(sizes, kinds)
+        if not all(types[name].known for name in self._inputs):
+            types = infer(self._symbol, types).declared
+        if unknown := [f"{name!r}, {types[name]}" for name in self._inputs if not types[name].known]:
+            raise ValueError(f"missing the shape of input {'; '.join(unknown)}")
+        blanks = {name: zeros(types[name].shape, types[name].dtype) for name in self._inputs}
+        return self._symbol.bind({**self._params, **blanks}, None, grad_req, backend, engine)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the graph and the parameters to one .safetensors file, atomically."""
+        formats.write(path, self._symbol, {n: np.asarray(a, copy=False) for n, a in self._params.items()})
+
+    def _stated(self, shapes: Mapping[str, Any], dtypes: Mapping[str, Any]) -> dict[str, TensorType]:
+        shapes = {**{name: value.shape for name, value in self._params.items()}, **shapes}
+        dtypes = {**{name: value.dtype for name, value in self._params.items()}, **dtypes}
+        return stated_types(self._symbol, shapes, dtypes)
+
+    def _complete(self, inputs: Named, named: Mapping[str, Any]) -> dict[str, Any]:
+        """Check that every input is given: none may fall back on what an earlier run was given."""
+        given = by_name(inputs, self._inputs, named, "input")
+        check_names([name for name in given if name not in self._params], self._inputs, "input")
+        if missing := [name for name in self._inputs if name not in given]:
+            raise ValueError(f"missing input {', '.join(map(repr, missing))}")
+        return given
+
+    def _bind_for(self, given: Mapping[str, Any]) -> Executor:
+        with self._lock:
+            if self._executor is None:
+                # Real values are bound, not zeros, since an input may hold a shape or an axis.
+                first = {name: _example(name, given[name], type) for name, type in self.input_types.items()}
+                self._executor = self._symbol.bind({**self._params, **first})
+            return self._executor
+
+    def __repr__(self) -> str:
+        count = sum(value.size for value in self._params.values())
+        ends = f"{', '.join(self._inputs) or 'nothing'} -> {', '.join(self.output_names)}"
+        return f"<Model {ends}; {count:,} parameters>"
+
+
+def _parameter(name: str, value: Any, declared: TensorType) -> NDArray:
+    if isinstance(value, NDArray):
+        return value
+    with about(f"parameter {name!r}"):
+        result = array(value)
+        rounds = declared.dtype is not None and declared.dtype.kind == result.dtype.kind == "f"
+        return result.astype(declared.dtype) if rounds and result.dtype != declared.dtype else result
+
+
+def _example(name: str, value: Any, expected: TensorType) -> NDArray:
+    """Return an input as it is bound. A run may change a stated batch size, which binding may not."""
+    with about(f"input {name!r}"):
+        data = np.asarray(value)
+        if not np.can_cast(data.dtype, expected.dtype, "same_kind") and data.dtype.kind not in "iu":
+            raise TypeError(f"expected {expected.dtype}, got {data.dtype}")
+        if data.ndim and expected.shape and expected.shape[0] not in (None, len(data)):
+            data = np.resize(data, (expected.shape[0], *data.shape[1:]))
+        with np.errstate(over="ignore"):  # the run itself refuses values that do not fit
+            return NDArray(np.array(data, expected.dtype, order="C"))
+
+
+def load(path: str | PathLike[str], params: str | PathLike[str] | Mapping[str, Any] | None = None) -> Model:
+    """Read a model: Treadle's own .safetensors, an .onnx file, or MXNet's PREFIX-symbol.json.
+
+    For MXNet, `params` is a .params file or a mapping of arrays. By default it is the PREFIX-NNNN.params
+    with the highest number beside the graph. A file that cannot be used raises `ModelFileError`.
+    """
+    if isinstance(params, Mapping):
+        params = {name: np.array(value, order="C") for name, value in params.items()}
+    graph, arrays = formats.read(path, params)
+    symbol = Symbol(graph.outputs, graph.inputs, graph.states, graph.list_outputs())
+    return Model(symbol, {name: NDArray(np.require(data, None, "CAW")) for name, data in arrays.items()})
