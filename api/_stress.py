@@ -240,8 +240,7 @@ class _Workload:
             return engine.push_async(lambda done: engine.push(partial(later, done)), reads, writes, name=kind)
         if kind == "replay":
             output, check = self.replays.push(number)
-            wrong = f"a native replay before task {number} did not give what a serial run does"
-            return engine.push(partial(update, lambda: check() or self.fail(wrong)), (*reads, output), writes)
+            return engine.push(partial(update, partial(self.check_replay, check)), (*reads, output), writes)
         if kind == "inline":
             self.read_inline(number, pattern)
         return engine.push(update, reads, writes)
@@ -295,6 +294,10 @@ class _Workload:
                 self.fail(f"task {number} fails in a serial run, but gave {error or task.result()!r}")
         elif error is not None or task.result() not in (expected, None):  # a callback gives no result
             self.fail(f"task {number} gives {expected} in a serial run, but gave {error or task.result()!r}")
+
+    def check_replay(self, is_right: Callable[[], bool]) -> None:
+        if not is_right():
+            self.fail("a native replay did not give what a serial run does")
 
     def check_the_end(self) -> None:
         while self.unchecked:
