@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import dask.threaded
@@ -135,6 +136,17 @@ def scaling(options: argparse.Namespace) -> None:
         )
 
 
+def loop(work: Callable[[], object], count: int) -> None:
+    for _ in range(count):
+        work()
+
+
+def bare_threads(work: Callable[[], object], count: int) -> None:
+    """Split the work evenly with no scheduler at all, to show what the machine's cores can give."""
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(partial(loop, work), [len(range(each, count, THREADS)) for each in range(THREADS)]))
+
+
 def parallel(options: argparse.Namespace) -> None:
     """Tasks hash a buffer, which takes CPU time in proportion to its size and releases the GIL."""
     sample = bytes(2**20)
@@ -143,7 +155,7 @@ def parallel(options: argparse.Namespace) -> None:
 
     def rows(naive: td.engine.Engine, threaded: td.engine.Engine) -> Iterator[list[str]]:
         gaining = set(smallest)
-        for seconds in [1e-3, 500e-6, 200e-6, 100e-6, 50e-6, 20e-6, 10e-6, 5e-6]:
+        for seconds in [size * 1e-6 for size in sorted(options.sizes, reverse=True)]:
             # hashlib keeps the GIL for under 2 KiB.
             work = partial(hashlib.blake2b, bytes(max(int(seconds / byte_time), 2048)))
             count = min(int(0.15 / seconds), 600)
@@ -153,17 +165,27 @@ def parallel(options: argparse.Namespace) -> None:
                 "naive": on_treadle(naive, *tasks),
                 "treadle": on_treadle(threaded, *tasks),
                 "dask": on_dask(*tasks),
-                "loop": lambda work=work, count=count: [work() for _ in range(count)],
+                "loop": partial(loop, work, count),
+                "threads": partial(bare_threads, work, count),
             }
             times = race(contestants, rounds=options.rounds, seconds=0.1)
             # A gain is a tenth more speed than a plain loop, at this size and every larger one.
             gaining &= {name for name in smallest if times["loop"] / times[name] >= 1.1}
             smallest.update(dict.fromkeys(gaining, duration(times["loop"] / count)))
-            ratios = [times["naive"] / times["treadle"], *(times["loop"] / times[name] for name in smallest)]
+            ratios = [
+                times["naive"] / times["treadle"],
+                *(times["loop"] / times[name] for name in [*smallest, "threads"]),
+            ]
             yield [duration(times["loop"] / count), *(f"{ratio:.2f}x" for ratio in ratios)]
 
     with td.engine.NaiveEngine() as naive, td.engine.ThreadedEngine(THREADS) as threaded:
-        header = ["independent tasks of", "threaded over naive", "threaded over a loop", "Dask over a loop"]
+        header = [
+            "independent tasks of",
+            "threaded over naive",
+            "threaded over a loop",
+            "Dask",
+            "bare threads",
+        ]
         table(header, rows(naive, threaded))
     print(f"\nSmallest task that gains: Treadle {smallest['treadle']}, Dask {smallest['dask']}.")
 
@@ -214,7 +236,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--mxnet-python", metavar="PATH", help="a Python with MXNet 1.9.1, which `add` needs")
-    parser.add_argument("--rounds", type=int, default=2, help="turns for each contestant in `parallel`")
+    sizes = [1000, 500, 200, 100, 50, 20, 10]
+    parser.add_argument("--sizes", type=int, nargs="+", default=sizes, help="task µs in `parallel`")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant in `parallel`")
     options = parser.parse_args()
     parts = options.parts or [name for name in PARTS if name != "add" or options.mxnet_python]
     if not set(parts) <= set(PARTS):
