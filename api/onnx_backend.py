@@ -1,0 +1,84 @@
+"""ONNX's Backend interface, as a module: what `onnx.backend.test.BackendTest` takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.formats import ModelFileError
+from treadle.formats._onnx import require_onnx, translate
+
+from ._model import Model
+from ._symbol import Symbol
+
+__all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+class PreparedModel:
+    """A model ready for repeated runs: ONNX's BackendRep. `model` is the `treadle.Model` behind it."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._outputs = require_onnx().backend.base.namedtupledict("Outputs", model.output_names)
+
+    def run(self, inputs: Any, **options: Any) -> tuple[np.ndarray, ...]:
+        """Run on one array, a list or a mapping of them. The outputs are indexed by position or by name."""
+        if isinstance(inputs, np.ndarray | np.generic):
+            inputs = [inputs]
+        return self._outputs(*self.model.run(inputs))
+
+
+def supports_device(device: str) -> bool:
+    """Whether models can be prepared for `device`. Only "CPU" can."""
+    return device.partition(":")[0] == "CPU"
+
+
+def prepare(model: Any, device: str = "CPU", **options: Any) -> PreparedModel:
+    """Translate a ModelProto. What Treadle cannot run raises `ModelFileError`."""
+    if not isinstance(model, require_onnx().ModelProto):
+        raise TypeError(f"expected an onnx.ModelProto, got {type(model).__name__}; td.load reads a file")
+    if not supports_device(device):
+        raise ValueError(f"expected the device 'CPU', got {device!r}")
+    graph, params = translate(model)
+    symbol = Symbol(graph.outputs, graph.inputs, graph.states, graph.list_outputs())
+    return PreparedModel(Model(symbol, params))
+
+
+def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:
+    """Whether `prepare` accepts the model."""
+    try:
+        translate(model)
+    except ModelFileError:
+        return False
+    return supports_device(device)
+
+
+def run_model(model: Any, inputs: Any, device: str = "CPU", **options: Any) -> tuple[np.ndarray, ...]:
+    """Prepare a model and run it once."""
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: Any,
+    inputs: Sequence[Any] | Mapping[str, Any],
+    device: str = "CPU",
+    outputs_info: Any = None,
+    opset_version: int | None = None,
+    **options: Any,
+) -> tuple[np.ndarray, ...]:
+    """Run one NodeProto, by default in the newest opset."""
+    onnx = require_onnx()
+    helper, names = onnx.helper, [name for name in node.input if name]
+    if not isinstance(inputs, Mapping):
+        if len(inputs) != len(names):
+            raise ValueError(f"expected {len(names)} inputs ({', '.join(names)}), got {len(inputs)}")
+        inputs = dict(zip(names, inputs, strict=True))
+    arrays = {name: np.asarray(value) for name, value in inputs.items()}
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in arrays.items()
+    ]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    opset = helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())
+    model = helper.make_model(helper.make_graph([node], "node", declared, outputs), opset_imports=[opset])
+    return run_model(model, arrays, device)

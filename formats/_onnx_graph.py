@@ -1,0 +1,276 @@
+"""Walking an ONNX graph: names to symbols, nodes to ops, functions inlined."""
+
+import contextlib
+import functools
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import FunctionProto, NodeProto, TypeProto, helper
+
+from treadle.graph import Graph, Value, freeze
+from treadle.ops import Expression
+
+from . import _onnx_layers, _onnx_math, _onnx_shapes  # noqa: F401 - they fill the table
+from ._loaded import Loaded, ModelFileError
+from ._onnx_schema import Signature, attribute_value
+from ._onnx_survey import MAX_DEPTH, Opsets, domain_of, find_schema, in_order, label, opsets_of, survey
+from ._onnx_table import CODES, TRANSLATIONS, Translation, cast, constant, typed
+from ._onnx_tensors import TensorReader, declared_type
+
+_SMALL = 64  # elements of a tensor that is taken for a shape or the like, not for a weight
+_MAX_SETTING = 2**16
+
+
+class _Scope(NamedTuple):
+    """Where nodes are read: the values in sight, and the attributes of the function that holds them."""
+
+    values: MutableMapping[str, Any]
+    opsets: Opsets
+    attributes: Mapping[str, Any]
+    prefix: str = ""
+    depth: int = 0
+
+
+@contextlib.contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, IndexError, ArithmeticError) as error:
+        raise ModelFileError(f"{subject}: {error}") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature(op_type: str, domain: str, version: int) -> Signature:
+    return Signature(find_schema(op_type, domain, version))
+
+
+def _text(name: Any) -> str:
+    """Protobuf hands over bytes where a name is not UTF-8."""
+    if not isinstance(name, str):
+        raise ModelFileError(f"expected names in UTF-8, got {name!r}")
+    return name
+
+
+class _Translator:
+    """The state of one model's translation."""
+
+    def __init__(self, model: Any, path: Path | None) -> None:
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.reader = TensorReader(path)
+        self.params: dict[str, np.ndarray] = {}
+        self.fixed: dict[Value, np.ndarray] = {}  # parameters that no input may replace
+        self.variable_names = {info.name for info in model.graph.input}
+        self.node_names: set[str] = set()
+        self.named: set[Any] = set()
+
+    # Values
+
+    def parameter(self, name: str, array: np.ndarray) -> Expression:
+        """Return a variable that has `array` as its parameter."""
+        self.params[_text(name)] = array
+        self.variable_names.add(name)
+        return Expression.variable(name, array.shape, array.dtype)
+
+    def stored(self, name: str, array: np.ndarray, is_weight: bool) -> Expression:
+        """Return a tensor that the file fixes: a parameter, or a constant, which can fold and fuse."""
+        if array.size <= _SMALL and not is_weight:
+            return constant(array)
+        symbol = self.parameter(_unused(name, self.variable_names), array)
+        self.fixed[symbol.value] = array
+        return symbol
+
+    def initializers(self, graph: Any, scope: _Scope, replaceable: Sequence[str] = ()) -> None:
+        """Put a graph's initializers into its scope."""
+        if graph.sparse_initializer:
+            raise ModelFileError(f"expected dense initializers, got {len(graph.sparse_initializer)} sparse")
+        inputs = set(replaceable)
+        for tensor in graph.initializer:
+            name = _text(tensor.name)
+            with _blaming(f"initializer {name!r}"):
+                array = self.reader.read(tensor)
+                if name in inputs:
+                    scope.values[name] = self.parameter(name, array)
+                else:
+                    is_weight = array.dtype.kind == "f" and array.ndim > 0
+                    scope.values[name] = self.stored(scope.prefix + name, array, is_weight)
+
+    def setting(self, x: Any) -> Any:
+        """Return an input as plain numbers if the file fixes it."""
+        data = None if x is None else self.fixed.get(x.value, x.value.data)
+        return x if data is None or data.size > _MAX_SETTING else freeze(data)
+
+    # Nodes
+
+    def run(self, nodes: Sequence[Any], outputs: Sequence[str], scope: _Scope) -> list[Expression]:
+        """Translate the nodes of a graph or a function, and return its outputs."""
+        if scope.depth > MAX_DEPTH:
+            raise ValueError(f"expected functions and subgraphs to nest at most {MAX_DEPTH} deep")
+        for node in in_order(nodes):
+            with _blaming(f"{node.op_type} (node {label(node)!r})"):
+                inputs = [_lookup(name, scope) if name else None for name in node.input]
+                results = self.node(node, inputs, scope)
+                for index, name in enumerate(node.output):
+                    if name and (index >= len(results) or results[index] is None):
+                        raise ValueError(f"its output {index}, {name!r}, is not supported")
+                    if name:
+                        scope.values[name] = results[index]
+        return [_lookup(name, scope) for name in outputs]
+
+    def node(self, node: Any, inputs: list[Any], scope: _Scope) -> Sequence[Any]:
+        """Return the results of one node."""
+        given = {}
+        for attribute in node.attribute:
+            if not attribute.ref_attr_name:
+                given[attribute.name] = attribute
+            elif attribute.ref_attr_name in scope.attributes:
+                given[attribute.name] = scope.attributes[attribute.ref_attr_name]
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            return self.call(function, node, inputs, defaults | given, scope)
+
+        domain = domain_of(node)
+        version = scope.opsets[domain]
+        signature = _signature(node.op_type, domain, version)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        signature.check_attributes(given)
+        dtypes = signature.output_dtypes(inputs, len(node.output))
+        if node.op_type == "Constant":
+            return [self.stored(scope.prefix + _text(node.output[0]), self.literal(given), False)]
+        if domain or node.op_type not in TRANSLATIONS:
+            body = _body(signature.schema, version, node, inputs, given)
+            survey(body.node, scope.opsets | opsets_of(body), {}, scope.depth)
+            return self.call(body, node, inputs, signature.defaults | given, scope)
+
+        translation = TRANSLATIONS[node.op_type]
+        keywords = self.keywords(translation, signature, given)
+        context = {
+            "version": version,
+            "outputs": max((i + 1 for i, n in enumerate(node.output) if n), default=1),
+        }
+        keywords |= {key: value for key, value in context.items() if key in translation.keywords}
+        operands = [self.setting(x) if i in translation.settings else x for i, x in enumerate(inputs)]
+        answer = translation.function(*operands, **keywords)
+        results = list(answer) if isinstance(answer, list | tuple) else [answer]
+        for index, (result, dtype) in enumerate(zip(results, dtypes, strict=False)):
+            if result is not None and dtype is not None:
+                results[index] = cast(typed(result, dtype), dtype)
+        self.name_nodes(results, scope.prefix + label(node))
+        return results
+
+    def keywords(self, translation: Translation, signature: Signature, given: Mapping[str, Any]) -> Any:
+        """Return the attributes for a translation. One that it does not know must have its default."""
+        keywords = {}
+        for name, attribute in (signature.defaults | given).items():
+            value = attribute_value(attribute, self.reader.read)
+            if name in translation.keywords:
+                keywords[name] = value
+            elif name not in signature.defaults or value != attribute_value(
+                signature.defaults[name], np.array
+            ):
+                raise ValueError(f"the attribute {name}={value!r} is not supported")
+        return keywords
+
+    def literal(self, given: Mapping[str, Any]) -> np.ndarray:
+        """Return what a Constant node holds."""
+        if len(given) != 1:
+            raise ValueError(f"expected one attribute, got {len(given)}")
+        ((name, attribute),) = given.items()
+        if name in ("sparse_value", "value_string", "value_strings"):
+            raise TypeError(f"expected dense numbers, got a {name}")
+        dtype = None if name == "value" else np.int64 if "int" in name else np.float32
+        return np.asarray(attribute_value(attribute, self.reader.read), dtype)
+
+    def call(self, function: Any, node: Any, inputs: list[Any], attributes: Any, scope: _Scope) -> Any:
+        """Inline a function. Inputs that the call leaves out stay absent in its body."""
+        if len(inputs) > len(function.input):
+            raise ValueError(f"expected at most {len(function.input)} inputs, got {len(inputs)}")
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        opsets, prefix = scope.opsets | opsets_of(function), f"{scope.prefix}{label(node)}/"
+        inner = _Scope(ChainMap(values), opsets, attributes, prefix, scope.depth + 1)
+        self.run(function.node, [], inner)
+        return [values.get(name) for name in function.output]
+
+    def name_nodes(self, results: Sequence[Any], name: str) -> None:
+        """Give the nodes just made the name of the ONNX node, so that errors and profiles show it."""
+        stack = [result.value for result in reversed(results) if result is not None]
+        while stack:
+            node = stack.pop().node
+            if node is not None and node not in self.named:
+                node.name = _unused(f"{name}/{node.op}" if name in self.node_names else name, self.node_names)
+                node.origin = None
+                self.named.add(node)
+                stack += node.inputs
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    """Return `name`, numbered if need be, and note it as taken."""
+    while name in taken:
+        name = f"{name}_{len(taken)}"
+    taken.add(name)
+    return name
+
+
+def _lookup(name: str, scope: _Scope) -> Any:
+    if name not in scope.values:
+        raise ModelFileError(f"the value {name!r} is missing: no input, initializer or node gives it")
+    return scope.values[name]
+
+
+def _body(schema: Any, version: int, node: Any, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
+    """Return ONNX's own definition of a node: the newest that its opset allows, or else the oldest."""
+    dependent = schema.has_context_dependent_function
+    versions = (
+        schema.context_dependent_function_opset_versions if dependent else schema.function_opset_versions
+    )
+    chosen = max((v for v in versions if v <= version), default=min(versions))
+    if dependent:
+        call = NodeProto(op_type=node.op_type, domain=node.domain, output=node.output)
+        call.input.extend("" if x is None else f"input{index}" for index, x in enumerate(inputs))
+        for name, attribute in attributes.items():
+            call.attribute.append(attribute)
+            call.attribute[-1].name = name
+        types = [
+            TypeProto() if x is None else helper.make_tensor_type_proto(CODES[x.dtype], x.shape)
+            for x in inputs
+        ]
+        text = schema.get_context_dependent_function_with_opset_version(
+            chosen, call.SerializeToString(), [type.SerializeToString() for type in types]
+        )
+    else:
+        text = schema.get_function_with_opset_version(chosen)
+    if not text:
+        raise ValueError("ONNX gives no definition of the operator for these inputs and attributes")
+    return FunctionProto.FromString(text)
+
+
+def translate_model(model: Any, path: Path | None) -> Loaded:
+    """Return the graph and the parameters of a ModelProto."""
+    graph, opsets = model.graph, opsets_of(model)
+    if not graph.output or not opsets:
+        lacks = "opset" if graph.output else "graph with outputs"
+        raise ModelFileError(f"expected an ONNX model, got no {lacks}; is it truncated or of another format?")
+    translator = _Translator(model, path)
+    survey(graph.node, opsets, translator.functions)
+
+    scope = _Scope(ChainMap(), opsets, {})
+    initialized = {tensor.name for tensor in graph.initializer}
+    translator.variable_names -= initialized
+    data = {}
+    for info in graph.input:
+        if info.name not in initialized:
+            with _blaming(f"input {info.name!r}"):
+                dtype, shape = declared_type(info)
+                data[info.name] = scope.values[info.name] = Expression.variable(info.name, shape, dtype)
+    # Up to IR version 3 every initializer had to be listed as an input, so that meant nothing.
+    translator.initializers(graph, scope, [info.name for info in graph.input if model.ir_version > 3])
+    names = [_text(info.name) for info in graph.output]
+    outputs = [result.value for result in translator.run(graph.node, names, scope)]
+
+    used = [value for value in Graph(outputs).inputs if value.name not in data]
+    inputs = [*(symbol.value for symbol in data.values()), *used]
+    params = {value.name: translator.params[value.name] for value in used}
+    return Loaded(Expression(outputs, inputs, names=names), params)

@@ -1,0 +1,290 @@
+"""ONNX's elementwise operators, matrix products and reductions."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from treadle.ops import apply
+from treadle.ops import functions as f
+
+from ._onnx_idioms import as_gelu, as_layer_norm
+from ._onnx_table import Setting, Tensor, cast, choice, dtype_of, scalar_of, translates, typed
+
+_SAME_MEANING = {
+    "Abs": "absolute",
+    "Acos": "arccos",
+    "Acosh": "arccosh",
+    "And": "logical_and",
+    "Asin": "arcsin",
+    "Asinh": "arcsinh",
+    "Atan": "arctan",
+    "Atanh": "arctanh",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseNot": "invert",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "Ceil": "ceil",
+    "Cos": "cos",
+    "Cosh": "cosh",
+    "Equal": "equal",
+    "Erf": "erf",
+    "Exp": "exp",
+    "Expm1": "expm1",
+    "Floor": "floor",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "IsNaN": "isnan",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Log": "log",
+    "Log1p": "log1p",
+    "MatMul": "matmul",
+    "Neg": "negative",
+    "Not": "logical_not",
+    "Or": "logical_or",
+    "PRelu": "leaky_relu",
+    "Reciprocal": "reciprocal",
+    "Relu": "relu",
+    "Round": "rint",
+    "Sigmoid": "sigmoid",
+    "Sign": "sign",
+    "Sin": "sin",
+    "Sinh": "sinh",
+    "Softplus": "softplus",
+    "Sqrt": "sqrt",
+    "Sub": "subtract",
+    "Tan": "tan",
+    "Tanh": "tanh",
+    "Where": "where",
+    "Xor": "logical_xor",
+}
+
+
+def _same_meaning(op: str) -> Any:
+    return lambda *operands: apply(op, *operands)
+
+
+for _op_type, _op in _SAME_MEANING.items():
+    translates(_op_type)(_same_meaning(_op))
+
+
+# Arithmetic
+
+
+@translates("Add")
+def add(a: Tensor, b: Tensor) -> Tensor:
+    return as_layer_norm(a + b)
+
+
+@translates("Mul")
+def mul(a: Tensor, b: Tensor) -> Tensor:
+    return as_gelu(a * b)
+
+
+@translates("Div")
+def div(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.kind == "f":
+        return a / b
+    return a // b if a.dtype.kind == "u" else (a - f.fmod(a, b)) // b  # integers round towards zero
+
+
+@translates("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    return f.fmod(a, b) if fmod else a % b
+
+
+@translates("Pow")
+def power(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.kind == "f" and scalar_of(y) in (2, 3):
+        return f.square(x) if scalar_of(y) == 2 else f.square(x) * x
+    if x.dtype == y.dtype or x.dtype.kind == y.dtype.kind == "i":
+        return f.power(x, y)
+    return cast(f.power(cast(x, np.float64), cast(y, np.float64)), x.dtype)
+
+
+@translates("Sum")
+def total(*terms: Tensor) -> Tensor:
+    return functools.reduce(f.add, terms)
+
+
+@translates("Mean")
+def mean(*terms: Tensor) -> Tensor:
+    return total(*terms) / len(terms)
+
+
+@translates("Max")
+def largest(*operands: Tensor) -> Tensor:
+    return functools.reduce(f.maximum, operands)
+
+
+@translates("Min")
+def smallest(*operands: Tensor) -> Tensor:
+    return functools.reduce(f.minimum, operands)
+
+
+@translates("BitShift")
+def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+    return choice("direction", direction, {"LEFT": f.left_shift, "RIGHT": f.right_shift})(x, y)
+
+
+@translates("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    if detect_negative and detect_positive:
+        return f.isinf(x)
+    return x == (-np.inf if detect_negative else np.inf if detect_positive else np.nan)
+
+
+@translates("Clip")
+def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
+    return f.clip(x, min, max)
+
+
+# `saturate` and `round_mode` bear only on float8, which is refused.
+@translates("Cast")
+def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast(x, dtype_of(to))
+
+
+@translates("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast(x, like.dtype)
+
+
+# Activations. The rarer ones come from ONNX's function bodies.
+
+
+@translates("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return f.leaky_relu(x, alpha)
+
+
+@translates("Gelu")
+def gelu(x: Tensor, *, approximate: str) -> Tensor:
+    return f.gelu(x, approximate)
+
+
+@translates("Elu")
+def elu(x: Tensor, *, alpha: float) -> Tensor:
+    return f.where(x < 0, f.expm1(x) * alpha, x)
+
+
+@translates("Selu")
+def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@translates("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    return f.clip(x * alpha + beta, 0, 1)
+
+
+@translates("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
+
+
+# Before opset 13, these three treat the axes from `axis` on as one.
+
+
+@translates("Softmax")
+def softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
+    if version >= 13 or axis == -1:
+        return f.softmax(x, axis)
+    return apply("trailing_softmax", x, start=axis, log=False)
+
+
+@translates("LogSoftmax")
+def log_softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
+    if version >= 13 or axis == -1:
+        return f.log_softmax(x, axis)
+    return apply("trailing_softmax", x, start=axis, log=True)
+
+
+@translates("Hardmax")
+def hardmax(x: Tensor, *, axis: int, version: int) -> Tensor:
+    rows, along = (x, axis) if version >= 13 else (f.flatten(x, axis), -1)
+    hot = apply("one_hot", f.argmax(rows, along), depth=f.shape(rows)[along], axis=along)
+    return cast(hot if version >= 13 else f.reshape(hot, f.shape(x)), x.dtype)
+
+
+# Products
+
+
+@translates("Gemm")
+def gemm(
+    a: Tensor, b: Tensor, c: Tensor = None, *, alpha: float, beta: float, transA: int, transB: int
+) -> Any:
+    dtype, a = a.dtype, a.T if transA else a
+    c = None if beta == 0 else c
+    if transB and alpha == beta == 1 and c is not None and b.shape and b.shape[0] and c.shape == b.shape[:1]:
+        return f.linear(a, b, c)
+    y = f.linear(a, b) if transB else a @ b
+    y = y if alpha == 1 else y * alpha
+    y = y if c is None else y + (c if beta == 1 else c * beta)
+    return y if dtype.kind == "f" else cast(y, dtype)
+
+
+# Reductions
+
+
+def _reduce(op: str, x: Tensor, axes: Any, keepdims: int, noop: int) -> Tensor:
+    if op in ("sum", "prod", "mean") and isinstance(axes, tuple) and axes:
+        return apply(op, x, axis=axes, dtype=None, keepdims=bool(keepdims))
+    return apply("reduce_axes", x, op=op, axes=axes, keepdims=bool(keepdims), none_is_all=not noop)
+
+
+def _reduction(op_type: str, op: str, before: Any = None, after: Any = None) -> None:
+    @translates(op_type)
+    def reduction(x: Tensor, axes: Setting = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
+        # A sum of squares outgrows float16 long before its root does.
+        wide = cast(x, np.float32) if after and x.dtype == np.float16 else x
+        y = _reduce(op, before(wide) if before else wide, axes, keepdims, noop_with_empty_axes)
+        y = after(y) if after else y
+        return y if wide is x and x.dtype.kind == "f" else cast(y, x.dtype)
+
+
+_reduction("ReduceSum", "sum")
+_reduction("ReduceProd", "prod")
+_reduction("ReduceMean", "mean")
+_reduction("ReduceMax", "max")
+_reduction("ReduceMin", "min")
+_reduction("ReduceLogSumExp", "logsumexp")
+_reduction("ReduceL1", "sum", before=f.absolute)
+_reduction("ReduceSumSquare", "sum", before=f.square)
+_reduction("ReduceL2", "sum", before=f.square, after=f.sqrt)
+_reduction("ReduceLogSum", "sum", after=f.log)
+
+
+def _position(op_type: str, op: str) -> None:
+    @translates(op_type)
+    def position(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+        found = apply(op, f.flip(x, axis) if select_last_index else x, axis=axis, keepdims=bool(keepdims))
+        return f.shape(x)[axis] - 1 - found if select_last_index else found
+
+
+_position("ArgMax", "argmax")
+_position("ArgMin", "argmin")
+
+
+def _running(op_type: str, op: str) -> None:
+    @translates(op_type)
+    def running(x: Tensor, axis: Setting, *, exclusive: int, reverse: int) -> Tensor:
+        return apply("accumulate", x, op=op, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+_running("CumSum", "cumsum")
+_running("CumProd", "cumprod")
+
+
+@translates("TopK")
+def top_k(x: Tensor, k: Setting, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
+    # Where `sorted` is 0, any order will do, so the sorted one does.
+    count = k if isinstance(k, int) else k[0]
+    return list(f.topk(x, count, axis=axis, largest=bool(largest)))
+
+
+@translates("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
+    norm = typed(f.norm(x, choice("p", str(p), {"1": 1, "2": 2}), axis, keepdims=True), x.dtype)
+    return f.where(norm == 0, 0, x / norm)

@@ -1,0 +1,152 @@
+"""ONNX's operators that make, rearrange and index tensors."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from treadle.ops import apply
+from treadle.ops import functions as f
+
+from ._onnx_table import Setting, Tensor, cast, choice, constant, dtype_of, translates, typed
+
+# Shapes
+
+
+@translates("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@translates("Shape")
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return f.shape(x) if start == 0 and end is None else f.shape(x)[start:end]
+
+
+@translates("Size")
+def size_of(x: Tensor) -> Tensor:
+    return f.prod(f.shape(x))
+
+
+@translates("Reshape")
+def reshape(x: Tensor, shape: Setting, *, allowzero: int = 0) -> Tensor:
+    if allowzero or (isinstance(shape, tuple) and 0 not in shape):
+        return f.reshape(x, shape)
+    return apply("reshape_keeping", x, shape=shape)
+
+
+@translates("Flatten")
+def flatten(x: Tensor, *, axis: int) -> Tensor:
+    return apply("as_matrix", x, axis=axis)
+
+
+@translates("Squeeze")
+def squeeze(x: Tensor, axes: Setting = None) -> Tensor:
+    return f.squeeze(x, None if isinstance(axes, tuple) and not axes else axes)
+
+
+@translates("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Setting) -> Tensor:
+    return f.expand_dims(x, axes)
+
+
+@translates("Transpose")
+def transpose(x: Tensor, *, perm: Any = None) -> Tensor:
+    return f.transpose(x, perm)
+
+
+@translates("Expand")
+def expand(x: Tensor, shape: Setting) -> Tensor:
+    return apply("broadcast_with", x, shape=shape)
+
+
+@translates("Tile")
+def tile(x: Tensor, repeats: Setting) -> Tensor:
+    return f.tile(x, repeats)
+
+
+@translates("Concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return f.concatenate(parts, axis)
+
+
+@translates("Split")
+def split(
+    x: Tensor, split: Setting = None, *, axis: int, outputs: int, num_outputs: int | None = None
+) -> Any:
+    return list(apply("split_sizes", x, sizes=split, count=num_outputs or outputs, axis=axis))
+
+
+@translates("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    blocks_first = choice("mode", mode, {"DCR": True, "CRD": False})
+    return apply("channels_to_blocks", x, size=blocksize, blocks_first=blocks_first)
+
+
+@translates("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    blocks_first = choice("mode", mode, {"DCR": True, "CRD": False})
+    return apply("blocks_to_channels", x, size=blocksize, blocks_first=blocks_first)
+
+
+@translates("Pad")
+def pad(
+    x: Tensor, pads: Setting, value: Setting = None, axes: Setting = None, *, mode: str = "constant"
+) -> Tensor:
+    choice("mode", mode, dict.fromkeys(["constant", "reflect", "edge", "wrap"]))
+    return apply("pad_or_crop", x, pads=pads, axes=axes, mode=mode, value=value)
+
+
+# New tensors
+
+
+@translates("ConstantOfShape")
+def constant_of_shape(shape: Setting, *, value: np.ndarray | None = None) -> Tensor:
+    fill = np.zeros((), np.float32) if value is None else value
+    if fill.size != 1:
+        raise ValueError(f"expected a value of one element, got {fill.size}")
+    return typed(f.broadcast_to(constant(fill.reshape(())), shape), fill.dtype)
+
+
+@translates("Range")
+def arange(start: Tensor, limit: Setting, delta: Setting, *, stash_type: int = 1) -> Tensor:
+    return apply("range_like", start, start=start, stop=limit, step=delta)
+
+
+@translates("EyeLike")
+def eye_like(x: Tensor, *, k: int, dtype: int | None = None) -> Tensor:
+    ones = f.ones_like(x, bool)
+    diagonal = apply("triangle", apply("triangle", ones, k=k, upper=True), k=k, upper=False)
+    return cast(diagonal, x.dtype if dtype is None else dtype_of(dtype))
+
+
+@translates("Trilu")
+def trilu(x: Tensor, k: Setting = 0, *, upper: int) -> Tensor:
+    return apply("triangle", x, k=k, upper=bool(upper))
+
+
+@translates("OneHot")
+def one_hot(indices: Tensor, depth: Setting, values: Tensor, *, axis: int) -> Tensor:
+    return f.where(apply("one_hot", cast(indices, np.int64), depth=depth, axis=axis), values[1], values[0])
+
+
+# Indexing
+
+
+@translates("Slice")
+def strided_slice(
+    x: Tensor, starts: Setting, ends: Setting, axes: Setting = None, steps: Setting = None
+) -> Tensor:
+    return apply("slice_axes", x, starts=starts, stops=ends, axes=axes, steps=steps)
+
+
+@translates("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    if indices.value.data is not None and indices.shape == () and 0 <= axis < 32:
+        return x[(*itertools.repeat(slice(None), axis), indices.value.data.item())]  # a view, not a copy
+    return f.take(x, indices, axis)
+
+
+@translates("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return apply("gather_elements", x, indices, axis=axis)
