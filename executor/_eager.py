@@ -20,8 +20,9 @@ SMALL = 2**14  # elements: below this, one call of NumPy costs less than a repla
 _KEPT_ARENA = 2**16  # bytes that a remembered program may hold on to
 
 # NumPy and the kernels round these alike, so which of them runs never shows.
-_EXACT = "add subtract multiply divide negative absolute sqrt square equal not_equal less less_equal greater greater_equal"
-EXACT_UFUNCS: dict[str, np.ufunc] = {name: getattr(np, name) for name in _EXACT.split()}
+_ARITHMETIC = np.add, np.subtract, np.multiply, np.divide, np.negative, np.absolute, np.sqrt, np.square
+_COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
+EXACT_UFUNCS: dict[str, np.ufunc] = {ufunc.__name__: ufunc for ufunc in _ARITHMETIC + _COMPARISONS}
 
 _quiet = contextvars.Context()
 _quiet.run(np.seterr, all="ignore")

@@ -85,8 +85,8 @@ def _search(lifetimes: Sequence[Lifetime], sizes: Sequence[int], goal: float) ->
     meets = [
         np.flatnonzero((starts <= end) & (ends >= start)) for start, end in zip(starts, ends, strict=True)
     ]
-    urgency = size.astype(float)
-    while True:
+    urgency, shake = size.astype(float), np.random.default_rng(0)
+    for attempt in itertools.count():
         offsets = np.full(len(size), -1)
         for piece in np.argsort(-urgency, kind="stable"):
             others = meets[piece][offsets[meets[piece]] >= 0]
@@ -94,9 +94,13 @@ def _search(lifetimes: Sequence[Lifetime], sizes: Sequence[int], goal: float) ->
             floors = np.concatenate(([0], np.maximum.accumulate(offsets[others] + size[others])))
             room = offsets[others] - floors[:-1]
             fitting = np.flatnonzero(room >= size[piece])
-            offsets[piece] = floors[fitting[room[fitting].argmin()] if fitting.size else -1]
+            tightest = fitting.size and attempt % 2 == 0  # otherwise the lowest gap
+            offsets[piece] = floors[
+                fitting[room[fitting].argmin() if tightest else 0] if fitting.size else -1
+            ]
         yield offsets.tolist()
-        urgency[offsets + size > goal] *= 1.6
+        too_high = offsets + size > goal
+        urgency *= shake.uniform(0.8, 1.25, len(size)) * np.where(too_high, 2, 1)
 
 
 def reuses(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[int, int]]:

@@ -41,7 +41,10 @@ def scalar_dtypes(op: Op, operands: Sequence[Any]) -> Sequence[np.dtype]:
     if op.operands:
         return op.operands(*operands)
     typed = [operand for operand in operands if isinstance(operand, np.dtype)][:1]
-    return [np.result_type(*typed, operand) for operand in operands]
+    return [
+        np.result_type(*([op.expects[index]] if index in op.expects else typed), operand)
+        for index, operand in enumerate(operands)
+    ]
 
 
 def as_scalar(number: float, dtype: np.dtype) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Constant folding and common subexpressions. Dead nodes go by themselves: a graph is what its outputs reach."""
+"""Constant folding and common subexpressions. No node is dead: a graph is what its outputs reach."""
 
 import contextlib
 import math

@@ -163,7 +163,7 @@ def _convolution(rank: int) -> Convolution:
 conv1d, conv2d, conv3d = _convolution(1), _convolution(2), _convolution(3)
 
 
-def _canvas(sizes: Shape, geometry: Geometry, output_padding: Any) -> tuple[Shape, tuple[slice, ...]]:
+def _canvas(sizes: Shape, geometry: Geometry, output_padding: Any) -> tuple[Shape, Any]:
     """Return the extent that a transposed convolution writes to, and the part of it that is the result."""
     extra = per_axis(output_padding, len(sizes), "output_padding", 0)
     axes = zip(sizes, geometry.stride, geometry.spans, extra, strict=True)

@@ -90,7 +90,8 @@ def _ufunc(ufunc: np.ufunc, scalar: str | Mapping[str, str]) -> Any:
     def operands(*given: Any) -> tuple[np.dtype, ...]:
         if not any(isinstance(x, np.dtype) for x in given):
             given = tuple(np.dtype(type(x)) for x in given)
-        *dtypes, result = loop(*[x if isinstance(x, np.dtype) else type(x) for x in given])
+        kinds: Any = [x if isinstance(x, np.dtype) else type(x) for x in given]
+        *dtypes, result = loop(*kinds)
         for number, dtype in zip(given, dtypes, strict=True):
             fits = type(number) is not int or dtype.kind not in "iu" or _within(number, dtype)
             if not fits and result == _BOOL:  # a comparison with a number out of range still has an answer

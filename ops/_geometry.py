@@ -77,13 +77,13 @@ class Geometry(NamedTuple):
         starts = np.arange(count) * self.stride[axis] - self.padding[axis][0]
         return starts[:, None] + np.arange(self.kernel[axis]) * self.dilation[axis]
 
-    def taps(self, counts: Shape) -> Iterator[tuple[Shape, tuple[slice, ...]]]:
+    def taps(self, counts: Shape) -> Iterator[tuple[Any, Any]]:
         """Yield each tap, with the slices of the padded input that it sees at `counts` window positions."""
         for tap in itertools.product(*map(range, self.kernel)):
             axes = zip(tap, self.dilation, self.stride, counts, strict=True)
             yield tap, tuple(slice(i * gap, i * gap + (n - 1) * step + 1, step) for i, gap, step, n in axes)
 
-    def padded(self, x: np.ndarray, fill: Any) -> np.ndarray:
+    def padded(self, x: np.ndarray, fill: Any) -> Any:
         """Return a batch of images with padding enough for every window."""
         extra = [
             (before, after + stride)
@@ -112,7 +112,7 @@ class Geometry(NamedTuple):
 def slide(
     lowering: Any, mode: str, x: Any, y: Any, geometry: Geometry, extras: Any, epilogue: Epilogue
 ) -> None:
-    """Emit the kernel that keeps channels apart, on channels-last views. `extras` are its weights and bias."""
+    """Emit the kernel that keeps channels apart, on channels-last views. `extras`: its weights and bias."""
     channels, taps = y.shape[1], math.prod(geometry.kernel)
     pixels = y.size // channels
     tile_pixels = max(1, 2**17 // (taps * max(channels, 16)))

@@ -78,7 +78,7 @@ def getitem(x: Any, index: Any, *, name: str | None = None) -> Any:
     """Return `x[index]`, for integers, slices, None and `...`, or for an integer array alone."""
     if (
         isinstance(index, list)
-        or getattr(index, "_precedence", 0)
+        or hasattr(index, "_precedence")
         or np.ndim(index if isinstance(index, np.ndarray) else 0)
     ):
         return take(x, index, axis=0, name=name)

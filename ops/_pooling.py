@@ -128,7 +128,7 @@ def _pools(rank: int) -> tuple[MaxPool, AveragePool]:
         *,
         name: str | None = None,
     ) -> Any:
-        """Take the mean of each window of data (batch, channels, ...). By default, padding counts as zeros."""
+        """Take the mean of each window of data (batch, channels, ...). By default, padding counts too."""
         attrs = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
         counting = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
         return apply(average.__name__, x, name=name, **attrs, **counting)

@@ -87,7 +87,9 @@ def _grow(
 ) -> list[Node]:
     members, queue, retried = {seed}, [seed], 0
     for node in queue:
-        neighbours = [(selector.select_input, value.node) for value in node.inputs if value.node is not None]
+        neighbours: list[tuple[Any, Node]] = [
+            (selector.select_input, value.node) for value in node.inputs if value.node is not None
+        ]
         neighbours += [
             (selector.select_output, user) for value in node.outputs for user in graph.consumers(value)
         ]

@@ -97,7 +97,8 @@ def _checked(owner: Property, subgraph: Graph, runner: Any) -> Any:
             ) from None
     if not (isinstance(runner, Lowered) or callable(runner)):
         raise PropertyError(
-            f"property {owner.name}: replace() must return a Symbol, a function, a Lowered or None, got {runner!r}"
+            f"property {owner.name}: replace() must return a Symbol, a function, a Lowered or None, "
+            f"got {runner!r}"
         )
     return runner
 

@@ -1,7 +1,7 @@
 """The vocabulary of scalar expressions, on vectors.
 
-float32 exp, log, tanh, erf, sin and cos are polynomials that stay in the vector unit; docs/operators.md states
-their errors. Everything else, and float64, calls the C library lane by lane.
+float32 exp, log, tanh, erf, sin and cos are polynomials that stay in the vector unit; docs/operators.md
+states their errors. Everything else, and float64, calls the C library lane by lane.
 """
 
 import functools
@@ -48,7 +48,7 @@ def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
     return result
 
 
-def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> Any:
     """Return the coefficients of the Chebyshev interpolant, which is close to the best polynomial."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
     return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
@@ -218,6 +218,5 @@ def sign(a: Vec) -> Vec:
     return where(a > 0, one, where(a < 0, -one, where(a == 0, 0, a)))
 
 
-_EXPORTED = """at_least at_most ceil constant copysign cos erf exp floor floor_divide fma fmod libm log maximum minimum
-    remainder rint shift_left shift_right sigmoid sign sin sqrt tanh trunc where"""
-VOCABULARY = {name: globals()[name] for name in _EXPORTED.split()} | {"inf": math.inf, "nan": math.nan}
+VOCABULARY = {name: item for name, item in globals().items() if name.islower() and name[0] != "_"}
+VOCABULARY.update(inf=math.inf, nan=math.nan)

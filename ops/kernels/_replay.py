@@ -116,7 +116,7 @@ def alone(unit: Target) -> Any:
 
 @helper
 def _must_leave(control: Any, base: int, seat: int, spent: int) -> bool:
-    """The owner leaves to let Python handle signals, a helper when more threads replay than there are cores."""
+    """The owner leaves to let Python handle signals, a helper when there are more threads than cores."""
     if _read(base + 8 * at.STOP):
         return True
     return _read(control[at.CROWD]) > control[at.CORES] if seat else spent > control[at.BUDGET]

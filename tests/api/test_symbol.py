@@ -1,0 +1,115 @@
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import treadle as td
+from treadle.sym import Group, Variable
+
+
+def test_print_shows_every_type_and_nests_regions():
+    x = Variable("x", (8, 3))
+    y = td.sym.exp(x / td.sym.std(x, axis=1, keepdims=True))
+    assert str(y.optimize_for(td.subgraph.OpNames({"divide", "exp"}))).splitlines() == [
+        "graph(%x: float32[8, 3]):",
+        "  %0: float32[8, 1] = std(%x, axis=1, keepdims=True)",
+        "  %1: float32[8, 3] = region[OpNames](%x, %0):",
+        "    %2: float32[8, 3] = divide(%x, %0)",
+        "    %3: float32[8, 3] = exp(%2)",
+        "    return %3",
+        "  return %1",
+    ]
+    assert (
+        str(Variable("a b\n", (None, 2), "int8") + 1).splitlines()[1]
+        == '  %0: int8[?, 2] = add(%"a b\\n", 1)'
+    )
+
+
+def test_lists_and_internals():
+    hidden = td.sym.linear(Variable("x"), Variable("w"), name="fc")
+    y = Group([td.sym.relu(hidden, name="out"), td.sym.split(hidden, 2, name="halves")])
+    assert y.list_arguments() == ["x", "w"]
+    assert y.list_outputs() == ["out_output", "halves_output0", "halves_output1"]
+    assert [(node.op, node.name, node.subgraph) for node in y.nodes][:2] == [
+        ("linear", "fc", None),
+        ("relu", "out", None),
+    ]
+    assert y.get_internals()["fc_output"].outputs == hidden.outputs
+    assert y[2].list_outputs() == ["halves_output1"]
+    with pytest.raises(TypeError, match="one output, got 3"):
+        y + 1
+
+
+def test_parameters_shapes_follow_from_the_datas():
+    gamma, beta, mean, var = map(Variable, ["gamma", "beta", "mean", "var"])
+    y = td.sym.conv2d(Variable("x"), Variable("w", (8, None, 3, 3)), Variable("b"))
+    y = td.sym.linear(td.sym.flatten(td.sym.batch_norm(y, gamma, beta, mean, var)), Variable("v", (10, None)))
+    assert y.infer_shape(x=(None, 3, 6, 6)) == (
+        [(None, 3, 6, 6), (8, 3, 3, 3), (8,), (8,), (8,), (10, 128)],
+        [(None, 10)],
+        [(8,), (8,)],
+    )
+    assert y.infer_shape()[1] == [None]
+    assert y.infer_shape({"x": (2, 3, None, 6)})[0][-1] == (10, None)
+
+
+def test_a_parameter_that_was_read_before_its_shape_was_learned():
+    b = Variable("b")
+    y = Group([-b, td.sym.linear(Variable("x"), Variable("w", (4, None)), b)])
+    assert y.infer_shape(x=(2, 3))[1] == [(4,), (2, 4)]
+
+
+def test_dtypes_follow_from_the_datas():
+    loss = td.sym.cross_entropy(td.sym.linear(Variable("x"), Variable("w")) * 2, Variable("labels"))
+    assert loss.infer_type() == ([np.float32, np.float32, np.int64], [np.float32], [])
+    assert loss.infer_type(x="float64") == ([np.float64, np.float64, np.int64], [np.float64], [])
+
+
+def test_an_inference_error_names_the_node_and_the_line():
+    y = td.sym.add(Variable("a"), Variable("b"), name="total")
+    line = y.nodes[0].origin[1]
+    with pytest.raises(
+        ValueError, match=rf"add \(node 'total'\).*\(\?, 3\) and \(4,\).*test_symbol.py, line {line}"
+    ):
+        y.infer_shape(a=(None, 3), b=(4,))
+
+
+def test_variables_of_one_name_are_one_argument():
+    y = Variable("x", (2, None)) * Variable("x", (None, 3))
+    assert y.infer_shape() == ([(2, 3)], [(2, 3)], [])
+    with pytest.raises(ValueError, match="two variables named 'x'"):
+        (Variable("x", (2,)) * Variable("x", (1,))).infer_shape()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: Variable(""), TypeError, "name"),
+        (lambda: Variable("x", (2, -1)), ValueError, "'x'.*not negative"),
+        (lambda: Variable("x", (2.5,)), TypeError, "integers"),
+        (lambda: Variable("x", (1,) * 33), ValueError, "32 dimensions"),
+        (lambda: Variable("x", dtype="complex64"), TypeError, "complex64"),
+        (lambda: bool(Variable("x") > 0), TypeError, "where"),
+        (lambda: Group([1]), TypeError, "symbols"),
+        (lambda: Variable("data").infer_shape(date=(1,)), ValueError, "did you mean 'data'"),
+    ],
+)
+def test_refusals(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_drawing_has_clusters_and_keeps_names_as_text():
+    name = '<b>"&lt;\\N'
+    y = td.sym.exp(Variable(name, (2,)) * 2).sum().optimize_for(td.subgraph.OpNames({"exp", "multiply"}))
+    assert y.draw().source.count("subgraph cluster_") == 1
+    if svg := y._repr_svg_():  # there is none without Graphviz's dot program
+        texts = [text.text for text in ElementTree.fromstring(svg).findall(".//{*}text")]
+        assert {'"<b>\\"&lt;\\\\N"', "multiply(2.0)", "float32[2]", "OpNames"} <= set(texts)
+
+
+def test_drawing_to_a_file(tmp_path):
+    (-Variable("x")).draw(tmp_path / "graph.dot")
+    assert "negative" in (tmp_path / "graph.dot").read_text()
+    with pytest.raises(ValueError, match=r"\.svg"):
+        Variable("x").draw(tmp_path / "graph.txt")

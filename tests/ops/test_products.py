@@ -1,0 +1,182 @@
+"""matmul, convolution and pooling, against direct float64 definitions, at every vector width."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.lib.stride_tricks import sliding_window_view
+from support import assert_close, assert_same, normal, run
+
+import treadle as td
+from treadle.ops.kernels import target
+
+WIDTHS = sorted({target().name, "neon", *(["avx2"] if target().name == "avx512" else [])})
+
+
+@pytest.fixture(params=WIDTHS)
+def width(request, monkeypatch):
+    monkeypatch.setenv("TREADLE_VECTORS", request.param)
+    assert target().name == request.param
+
+
+def windows(x, kernel, stride, padding, dilation, fill=0.0):
+    padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), *padding], constant_values=fill)
+    spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+    view = sliding_window_view(padded, spans, range(2, x.ndim))
+    return view[:, :, *[slice(None, None, step) for step in (*stride, *dilation)]]
+
+
+def direct_convolution(x, w, stride, padding, dilation, groups):
+    rank = x.ndim - 2
+    pieces = zip(
+        np.split(windows(x, w.shape[2:], stride, padding, dilation), groups, 1),
+        np.split(w, groups),
+        strict=True,
+    )
+    summed = ([1, *range(2 + rank, 2 + 2 * rank)], range(1, 2 + rank))
+    return np.moveaxis(np.concatenate([np.tensordot(a, b, summed) for a, b in pieces], -1), -1, 1)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(1, 1, 1), (1, 300, 70), (7, 129, 64), (50, 33, 17), (263, 700, 200), (5, 0, 3), (0, 4, 3)],
+)
+def test_matmul_edges(width, m, k, n):
+    a, b = normal(m, k), normal(k, n, seed=1)
+    expected = a.astype(np.float64) @ b
+    executor = (td.sym.Variable("a") @ td.sym.Variable("b")).bind({"a": a, "b": b})
+    assert_close(executor.run()[0], expected)
+    assert_close(executor.run(b=b)[0], expected)  # packed during the run
+    assert_close(td.asarray(np.asfortranarray(a)) @ td.asarray(np.asfortranarray(b)), expected)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((5,), (5,)), ((5,), (2, 5, 3)), ((2, 3, 5), (5,)), ((2, 1, 9, 5), (3, 5, 32)), ((4, 40, 8), (8, 20))],
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int32"])
+def test_matmul_ranks_and_dtypes(shapes, dtype):
+    a, b = ((3 * normal(*shape)).astype(dtype) for shape in shapes)
+    for actual, expected in [(run(td.sym.matmul, a, b), a @ b), (td.nd.dot(a, b), np.dot(a, b))]:
+        assert actual.dtype == dtype
+        assert_close(actual, expected, 2e-3 if dtype == "float16" else 1e-5)
+
+
+def test_convolution(width):
+    @settings(max_examples=40, deadline=None, derandomize=True, database=None)
+    @given(st.data())
+    def check(data):
+        rank = data.draw(st.sampled_from([2, 2, 2, 1, 3]))
+        kernel, stride, dilation = (data.draw(st.tuples(*[st.integers(1, n)] * rank)) for n in (3, 2, 2))
+        padding = data.draw(st.tuples(*[st.tuples(st.integers(0, 2), st.integers(0, 2))] * rank))
+        groups, inner, outer = data.draw(
+            st.sampled_from([(1, 3, 20), (1, 17, 65), (1, 150, 8), (3, 4, 5), (37, 1, 1), (4, 1, 2)])
+        )
+        x = normal(
+            data.draw(st.integers(1, 2)), groups * inner, *data.draw(st.tuples(*[st.integers(5, 9)] * rank))
+        )
+        w, b = normal(groups * outer, inner, *kernel), normal(groups * outer)
+        expected = direct_convolution(x, w, stride, padding, dilation, groups) + b.reshape(-1, *[1] * rank)
+        op = getattr(td.sym, f"conv{rank}d")
+        attrs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        assert_close(run(lambda *v: op(*v, **attrs), x, w, b), expected)
+        assert_close(op(x, w, b, **attrs), expected)
+        assert_close(td.ops.get(op.__name__).reference(x, w, b, **attrs), expected)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("batch", "inner", "outer", "sizes", "padding"),
+    [
+        (1, 64, 64, (28, 28), 1),
+        (3, 40, 72, (13, 18), 1),
+        (1, 128, 256, (14, 14), 0),
+        (2, 256, 256, (7, 7), 1),
+    ],
+)
+def test_large_3x3_convolution_with_its_epilogue(width, batch, inner, outer, sizes, padding):
+    x, w, b = normal(batch, inner, *sizes), normal(outer, inner, 3, 3) / 20, normal(outer)
+    product = direct_convolution(x, w, (1, 1), [(padding, padding)] * 2, (1, 1), 1) + b[:, None, None]
+    r = normal(*product.shape, seed=2)
+    actual = run(lambda x, w, b, r: td.sym.relu(td.sym.conv2d(x, w, b, padding=padding) + r), x, w, b, r)
+    assert_close(actual, np.maximum(product + r, 0), 3e-5)
+    assert_close(
+        run(lambda *v: td.sym.tanh(td.sym.conv2d(*v, padding=padding)), x, w, b), np.tanh(product), 2e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("stride", "padding", "extra", "dilation", "groups"), [(1, 0, 0, 1, 1), (2, 1, 1, 1, 2), (3, 2, 0, 2, 4)]
+)
+def test_transposed_convolution_is_the_adjoint(stride, padding, extra, dilation, groups):
+    x, w = normal(2, 4, 5, 6), normal(4, 3, 3, 2)
+    y = run(lambda *v: td.sym.conv_transpose(*v, None, stride, padding, extra, dilation, groups), x, w)
+    attrs = {
+        "stride": stride,
+        "padding": padding,
+        "output_padding": extra,
+        "dilation": dilation,
+        "groups": groups,
+    }
+    assert_close(td.ops.get("conv_transpose").reference(x, w, **attrs), y)
+    for seed in range(3):
+        probe = normal(*y.shape, seed=seed)
+        back = direct_convolution(probe, w, (stride,) * 2, [(padding, padding)] * 2, (dilation,) * 2, groups)
+        assert np.vdot(probe, y) == pytest.approx(np.vdot(back, x), abs=1e-3)
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(2, None, 0), (3, 2, 1), (3, 1, 1), (7, 1, 0)])
+def test_pooling(width, kernel, stride, padding):
+    x = normal(2, 37, 9, 7)
+    x[0, 0, 0, 0] = np.nan
+    shape = (kernel,) * 2, (stride or kernel,) * 2, [(padding, padding)] * 2, (1, 1)
+    largest = windows(x, *shape, -np.inf).max((-1, -2)).astype(np.float32)
+    assert_same(run(lambda v: td.sym.max_pool2d(v, kernel, stride, padding), x), largest)
+    total = windows(x, *shape).sum((-1, -2))
+    assert_close(td.nd.avg_pool2d(x, kernel, stride, padding), total / kernel**2)
+    counts = windows(np.ones_like(x), *shape).sum((-1, -2))
+    assert_close(td.nd.avg_pool2d(x, kernel, stride, padding, count_include_pad=False), total / counts)
+
+
+def test_pooling_with_ceil_mode():
+    x = np.arange(5, dtype=np.float32).reshape(1, 1, 5)
+    assert td.nd.max_pool1d(x, 2, ceil_mode=True).tolist() == [[[1, 3, 4]]]
+    assert td.nd.avg_pool1d(x, 2, ceil_mode=True).tolist() == [[[0.5, 2.5, 4]]]
+    assert td.nd.max_pool1d(x.astype(np.uint8), 2, padding=1, ceil_mode=True).tolist() == [[[0, 2, 4]]]
+
+
+def test_batch_norm_and_the_loss():
+    x, (gamma, beta, mean, var) = normal(4, 6, 5), normal(4, 6)
+    shaped = [s[:, None] for s in (gamma, beta, mean, var**2)]
+    expected = (x - shaped[2]) / np.sqrt(shaped[3] + 1e-3) * shaped[0] + shaped[1]
+    assert_close(run(lambda *v: td.sym.batch_norm(*v, eps=1e-3), x, gamma, beta, mean, var**2), expected)
+    logits, labels = normal(4, 6), np.array([0, 5, 2, 2])
+    probabilities = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    assert_close(run(td.sym.cross_entropy, logits, labels), -np.log(probabilities[range(4), labels]).mean())
+    with pytest.raises(IndexError, match="label -1"):
+        run(td.sym.cross_entropy, logits, labels - 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "message"),
+    [
+        (td.sym.matmul, [(2, 3), (4, 5)], "matmul.*inner sizes, got 3 and 4"),
+        (td.sym.linear, [(2, 3), (5, 4)], r"linear.*\(5, 3\), got \(5, 4\)"),
+        (td.sym.conv2d, [(1, 3, 8, 8), (4, 2, 3, 3)], "conv2d.*2 channels.*got 3"),
+        (td.sym.conv2d, [(3, 8, 8), (4, 3, 3, 3)], "4 dimensions"),
+        (td.sym.conv2d, [(1, 3, 2, 2), (4, 3, 3, 3)], "holds a window"),
+        (td.sym.conv2d, [(1, 3, 8, 8), (4, 3, 3, 3), (5,)], r"bias of shape \(4,\), got \(5,\)"),
+        (lambda x, w: td.sym.conv2d(x, w, stride=0), [(1, 3, 8, 8), (4, 3, 3, 3)], "stride to be at least 1"),
+        (lambda x: td.sym.max_pool2d(x, 2, padding=-1), [(1, 3, 8, 8)], "padding to be at least 0"),
+    ],
+)
+def test_refusals(function, shapes, message):
+    with pytest.raises(ValueError, match=message):
+        run(function, *[normal(*shape) for shape in shapes])
+
+
+def test_a_vector_unit_that_the_processor_lacks(monkeypatch):
+    monkeypatch.setenv("TREADLE_VECTORS", "mmx")
+    with pytest.raises(ValueError, match=r"TREADLE_VECTORS is 'mmx'.*neon"):
+        run(td.sym.exp, normal(3))
