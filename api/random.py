@@ -1,5 +1,6 @@
-"""Seeded random numbers."""
+"""Seeded random numbers. The functions that draw are those of `td.nd`."""
 
 from treadle.executor import seed
+from treadle.ops.functions import multinomial, normal, uniform
 
-__all__ = ["seed"]
+__all__ = ["multinomial", "normal", "seed", "uniform"]

@@ -6,6 +6,7 @@ import numpy as _np
 
 from treadle.graph import as_dtype as _as_dtype
 from treadle.ops import functions as _functions
+from treadle.ops import get as _get
 from treadle.ops import registered as _registered
 from treadle.ops.functions import *  # noqa: F403
 
@@ -30,6 +31,25 @@ def zeros(shape: _Any, dtype: _Any = "float32") -> Symbol:
 def ones(shape: _Any, dtype: _Any = "float32") -> Symbol:
     """Return a symbol of ones."""
     return full(shape, 1, dtype)
+
+
+def _source(op: str, name: str | None, dtype: _Any, **attrs: _Any) -> Symbol:
+    """Add a node that has no operand to say that it belongs to a graph."""
+    return constant(0)._apply(_get(op), (), {**attrs, "dtype": _np.dtype(dtype).name}, name)
+
+
+def uniform(  # type: ignore[no-redef]
+    low: _Any = 0.0, high: _Any = 1.0, size: _Any = None, dtype: _Any = "float32", *, name: str | None = None
+) -> Symbol:
+    """Draw numbers evenly from `low` up to, but not including, `high`. Each run draws afresh."""
+    return _source("uniform", name, dtype, low=low, high=high, size=size)
+
+
+def normal(  # type: ignore[no-redef]
+    loc: _Any = 0.0, scale: _Any = 1.0, size: _Any = None, dtype: _Any = "float32", *, name: str | None = None
+) -> Symbol:
+    """Draw normal numbers of mean `loc` and standard deviation `scale`. Each run draws afresh."""
+    return _source("normal", name, dtype, loc=loc, scale=scale, size=size)
 
 
 def __getattr__(name: str) -> _Any:
