@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +12,21 @@ from onnx import FunctionProto, NodeProto, TypeProto, helper
 from treadle.graph import Graph, Value, freeze
 from treadle.ops import Expression
 
-from . import _onnx_layers, _onnx_math, _onnx_shapes  # noqa: F401 - they fill the table
+from . import _onnx_layers, _onnx_math, _onnx_quantized, _onnx_recurrent, _onnx_shapes, _onnx_signals  # noqa: F401 - they fill the table
 from ._loaded import Loaded, ModelFileError
+from ._onnx_control import Subgraph, stand_in
 from ._onnx_schema import Signature, attribute_value
-from ._onnx_survey import MAX_DEPTH, Opsets, domain_of, find_schema, in_order, label, opsets_of, survey
+from ._onnx_survey import (
+    MAX_DEPTH,
+    Opsets,
+    captures,
+    domain_of,
+    find_schema,
+    in_order,
+    label,
+    opsets_of,
+    survey,
+)
 from ._onnx_table import CODES, TRANSLATIONS, Translation, cast, constant, typed
 from ._onnx_tensors import TensorReader, declared_type
 
@@ -147,10 +157,8 @@ class _Translator:
 
         translation = TRANSLATIONS[node.op_type]
         keywords = self.keywords(translation, signature, given)
-        context = {
-            "version": version,
-            "outputs": max((i + 1 for i, n in enumerate(node.output) if n), default=1),
-        }
+        keywords |= {name: self.subgraph(a.g, node, scope) for name, a in given.items() if a.HasField("g")}
+        context = {"version": version, "outputs": len(node.output)}
         keywords |= {key: value for key, value in context.items() if key in translation.keywords}
         operands = [self.setting(x) if i in translation.settings else x for i, x in enumerate(inputs)]
         answer = translation.function(*operands, **keywords)
@@ -174,6 +182,25 @@ class _Translator:
                 raise ValueError(f"the attribute {name}={value!r} is not supported")
         return keywords
 
+    def subgraph(self, graph: Any, node: Any, scope: _Scope) -> Subgraph:
+        """Prepare a branch or a loop's body."""
+        values, captured = {}, {}
+        for name in captures(graph):
+            values[name] = outer = _lookup(name, scope)
+            if outer is not None and outer.value.data is None:
+                values[name] = stand_in(outer.dtype)
+                captured[values[name].value] = outer
+        inner = scope._replace(values=values, prefix=f"{scope.prefix}{label(node)}/", depth=scope.depth + 1)
+
+        def translate(inputs: Sequence[Any]) -> list[Expression]:
+            if len(inputs) != len(graph.input):
+                raise ValueError(f"expected a subgraph with {len(inputs)} inputs, got {len(graph.input)}")
+            self.initializers(graph, inner)
+            values.update(zip([info.name for info in graph.input], inputs, strict=True))
+            return self.run(graph.node, [info.name for info in graph.output], inner)
+
+        return Subgraph(translate, captured)
+
     def literal(self, given: Mapping[str, Any]) -> np.ndarray:
         """Return what a Constant node holds."""
         if len(given) != 1:
@@ -190,7 +217,7 @@ class _Translator:
             raise ValueError(f"expected at most {len(function.input)} inputs, got {len(inputs)}")
         values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         opsets, prefix = scope.opsets | opsets_of(function), f"{scope.prefix}{label(node)}/"
-        inner = _Scope(ChainMap(values), opsets, attributes, prefix, scope.depth + 1)
+        inner = _Scope(values, opsets, attributes, prefix, scope.depth + 1)
         self.run(function.node, [], inner)
         return [values.get(name) for name in function.output]
 
@@ -256,7 +283,7 @@ def translate_model(model: Any, path: Path | None) -> Loaded:
     translator = _Translator(model, path)
     survey(graph.node, opsets, translator.functions)
 
-    scope = _Scope(ChainMap(), opsets, {})
+    scope = _Scope({}, opsets, {})
     initialized = {tensor.name for tensor in graph.initializer}
     translator.variable_names -= initialized
     data = {}

@@ -24,22 +24,36 @@ _GELUS = [
         ("multiply", "x", ("multiply", gate, 0.5)),
     )
 ]
-_ATTRIBUTES = {"mean": {"axis": (-1,), "keepdims": True, "dtype": None}}
+_SHIFTED = ("subtract", "x", ("reduce_axes", "x"))
+_LOG_SOFTMAX = ("subtract", _SHIFTED, ("log", ("sum", ("exp", _SHIFTED))))
+
+# The attributes that an op must have. _AXES stands for any fixed axes, the same throughout.
+_AXES = "axes"
+_ATTRIBUTES: dict[str, dict[str, Any]] = {
+    "mean": {"axis": (-1,), "keepdims": True, "dtype": None},
+    "sum": {"axis": _AXES, "keepdims": True, "dtype": None},
+    "reduce_axes": {"axes": _AXES, "keepdims": True, "op": "max", "none_is_all": True},
+}
 
 
 def _is_scalar(value: Value) -> bool:
     return value.data is not None and value.shape == ()
 
 
-def _match(pattern: Any, value: Value, found: dict[str, Value]) -> dict[str, Value] | None:
+def _match(pattern: Any, value: Value, found: dict[str, Any]) -> dict[str, Any] | None:
     """Return `found` with the names that make `value` fit `pattern`, or None."""
     if isinstance(pattern, str):
         return {**found, pattern: value} if found.get(pattern, value) is value else None
     if isinstance(pattern, float):
         return found if _is_scalar(value) and math.isclose(value.data, pattern, rel_tol=1e-7) else None
     node, (op, *operands) = value.node, pattern
-    if node is None or node.op != op or node.attrs != _ATTRIBUTES.get(op, {}):
+    if node is None or node.op != op or node.attrs.keys() != _ATTRIBUTES.get(op, {}).keys():
         return None
+    for key, expected in _ATTRIBUTES.get(op, {}).items():
+        if expected is _AXES and isinstance(node.attrs[key], tuple):
+            found = {_AXES: node.attrs[key], **found}
+        if node.attrs[key] != (found.get(_AXES, ()) if expected is _AXES else expected):
+            return None
     for inputs in (node.inputs, node.inputs[::-1])[: 2 if op in ("add", "multiply") else 1]:
         attempt: Any = found
         for operand, source in zip(operands, inputs, strict=True):
@@ -59,6 +73,12 @@ def as_layer_norm(total: Tensor) -> Tensor:
     if not vectors or x.dtype.kind != "f" or (x.shape and x.shape[-1] == 1):
         return total
     return typed(f.layer_norm(x, gamma, beta, eps=float(found["eps"].data)), x.dtype)
+
+
+def log_softmax_parts(difference: Tensor) -> tuple[Tensor, Any] | None:
+    """Return the operand and the axes if a difference ends a log-softmax."""
+    found = _match(_LOG_SOFTMAX, difference.value, {})
+    return (Expression([found["x"]]), found[_AXES]) if found else None
 
 
 def as_gelu(product: Tensor) -> Tensor:

@@ -120,6 +120,11 @@ def average_pool(
     strides: Any = None,
 ) -> Tensor:
     window = _window(kernel_shape, strides, dilations, padding_of(auto_pad, pads), ceil_mode)
+    if ceil_mode and count_include_pad and max(dilations or (1,)) > 1:
+        raise ValueError(
+            "ceil_mode with count_include_pad and dilations has no settled meaning: "
+            "ONNX's reference counts what a window overhangs, and ONNX Runtime does not"
+        )
     return _pool("avg", x, window, count_include_pad=bool(count_include_pad))
 
 
@@ -144,6 +149,20 @@ def lp_pool(
     window = _window(kernel_shape, strides, dilations, padding_of(auto_pad, pads), ceil_mode)
     wide = cast(x, np.promote_types(x.dtype, np.float32))
     return cast(_root(typed(apply("sum_pool", abs(wide) ** p, **window), wide.dtype), p), x.dtype)
+
+
+@translates("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    shape: Setting = None,
+    *,
+    kernel_shape: Any,
+    pads: Any = None,
+    strides: Any = None,
+) -> Tensor:
+    padding = padding_of("NOTSET", pads)
+    return apply("unpool", x, indices, kernel=kernel_shape, stride=strides or 1, padding=padding, shape=shape)
 
 
 @translates("GlobalAveragePool")

@@ -8,7 +8,7 @@ import numpy as np
 from treadle.ops import apply
 from treadle.ops import functions as f
 
-from ._onnx_idioms import as_gelu, as_layer_norm
+from ._onnx_idioms import as_gelu, as_layer_norm, log_softmax_parts
 from ._onnx_table import Setting, Tensor, cast, choice, dtype_of, scalar_of, translates, typed
 
 _SAME_MEANING = {
@@ -27,6 +27,7 @@ _SAME_MEANING = {
     "Ceil": "ceil",
     "Cos": "cos",
     "Cosh": "cosh",
+    "Det": "det",
     "Equal": "equal",
     "Erf": "erf",
     "Exp": "exp",
@@ -53,7 +54,6 @@ _SAME_MEANING = {
     "Sinh": "sinh",
     "Softplus": "softplus",
     "Sqrt": "sqrt",
-    "Sub": "subtract",
     "Tan": "tan",
     "Tanh": "tanh",
     "Where": "where",
@@ -75,6 +75,12 @@ for _op_type, _op in _SAME_MEANING.items():
 @translates("Add")
 def add(a: Tensor, b: Tensor) -> Tensor:
     return as_layer_norm(a + b)
+
+
+@translates("Sub")
+def sub(a: Tensor, b: Tensor) -> Tensor:
+    parts = log_softmax_parts(a - b)
+    return _log_softmax(*parts) if parts else a - b
 
 
 @translates("Mul")
@@ -151,6 +157,11 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "
     return cast(x, like.dtype)
 
 
+@translates("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    return apply("bitcast", x, dtype=dtype_of(to).name)
+
+
 # Activations. The rarer ones come from ONNX's function bodies.
 
 
@@ -189,16 +200,29 @@ def hard_swish(x: Tensor) -> Tensor:
 
 @translates("Softmax")
 def softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
+    if version >= 13 and x.dtype == np.float16:  # rounded at each step, as ONNX's definition is
+        weights = f.exp(x - _reduce("max", x, (axis,), keepdims=1, noop=0))
+        return weights / weights.sum(axis=axis, keepdims=True)
     if version >= 13 or axis == -1:
         return f.softmax(x, axis)
-    return apply("trailing_softmax", x, start=axis, log=False)
+    return apply("trailing_softmax", x, start=axis)
+
+
+def _log_softmax(x: Tensor, axis: Any) -> Tensor:
+    """ONNX asks for the likeliest class's value to full relative precision, however close to 0 it is."""
+    wide = cast(x, np.promote_types(x.dtype, np.float32))
+    shifted = wide - apply("reduce_axes", wide, op="max", axes=axis, keepdims=True, none_is_all=True)
+    # The sum of exponentials, less the 1 of a maximum, is taken without ever adding that 1.
+    others = f.where(shifted < 0, f.exp(shifted), 0).sum(axis=axis, keepdims=True)
+    ties = (shifted == 0).astype(wide.dtype).sum(axis=axis, keepdims=True) - 1
+    return cast(typed(shifted - f.log1p(others + ties), wide.dtype), x.dtype)
 
 
 @translates("LogSoftmax")
 def log_softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
     if version >= 13 or axis == -1:
-        return f.log_softmax(x, axis)
-    return apply("trailing_softmax", x, start=axis, log=True)
+        return _log_softmax(x, axis)
+    return f.reshape(_log_softmax(typed(f.flatten(x, axis), x.dtype), -1), f.shape(x))
 
 
 @translates("Hardmax")
@@ -215,7 +239,8 @@ def hardmax(x: Tensor, *, axis: int, version: int) -> Tensor:
 def gemm(
     a: Tensor, b: Tensor, c: Tensor = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Any:
-    dtype, a = a.dtype, a.T if transA else a
+    dtype, vector = a.dtype, a.shape is not None and a.ndim == 1
+    a = f.swapaxes(a, -1, -2) if transA and not vector else a
     c = None if beta == 0 else c
     if transB and alpha == beta == 1 and c is not None and b.shape and b.shape[0] and c.shape == b.shape[:1]:
         return f.linear(a, b, c)
@@ -223,6 +248,11 @@ def gemm(
     y = y if alpha == 1 else y * alpha
     y = y if c is None else y + (c if beta == 1 else c * beta)
     return y if dtype.kind == "f" else cast(y, dtype)
+
+
+@translates("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return f.einsum(equation, *operands)
 
 
 # Reductions

@@ -150,3 +150,32 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 @translates("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return apply("gather_elements", x, indices, axis=axis)
+
+
+@translates("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    return apply("gather_tuples", x, indices, batch_axes=batch_dims)
+
+
+@translates("Scatter")
+@translates("ScatterElements")
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
+) -> Tensor:
+    return apply("scatter_along_axis", x, indices, updates, axis=axis, reduction=reduction)
+
+
+@translates("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    return apply("scatter_tuples", x, indices, updates, reduction=reduction)
+
+
+@translates("TensorScatter")
+def tensor_scatter(cache: Tensor, update: Tensor, starts: Tensor = None, *, axis: int, mode: str) -> Tensor:
+    wrap = choice("mode", mode, {"linear": False, "circular": True})
+    return apply("write_runs", cache, update, starts, axis=axis, wrap=wrap)
+
+
+@translates("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
+    return apply("reverse_prefixes", x, lengths, batch_axis=batch_axis, time_axis=time_axis)

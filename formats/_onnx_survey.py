@@ -117,15 +117,16 @@ def survey(nodes: Sequence[Any], opsets: Opsets, functions: Functions, depth: in
         raise ModelFileError(f"expected functions that inline to at most {MAX_INLINED} nodes, got {count}")
 
 
-def reads(node: Any) -> list[str]:
-    """Return the names that a node reads, with those that its subgraphs take from outside."""
-    names = [name for name in node.input if name]
-    for graph in _subgraphs(node):
-        own = {item.name for item in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [*(name for inner in graph.node for name in reads(inner)), *(out.name for out in graph.output)]
-        names += [name for name in used if name not in own]
-    return names
+def _reads(node: Any) -> list[str]:
+    return [*filter(None, node.input), *(name for graph in _subgraphs(node) for name in captures(graph))]
+
+
+def captures(graph: Any) -> list[str]:
+    """Return the names that a subgraph takes from outside."""
+    own = {item.name for item in (*graph.input, *graph.initializer)}
+    own.update(name for node in graph.node for name in node.output)
+    used = [*(name for node in graph.node for name in _reads(node)), *(info.name for info in graph.output)]
+    return [name for name in dict.fromkeys(used) if name not in own]
 
 
 def in_order(nodes: Sequence[Any]) -> list[Any]:
@@ -136,7 +137,7 @@ def in_order(nodes: Sequence[Any]) -> list[Any]:
             if producers.setdefault(name, index) != index:
                 raise ModelFileError(f"the value {name!r} is the output of two nodes")
     needs = {
-        i: [producers[name] for name in reads(node) if name in producers] for i, node in enumerate(nodes)
+        i: [producers[name] for name in _reads(node) if name in producers] for i, node in enumerate(nodes)
     }
     if all(earlier < index for index, indices in needs.items() for earlier in indices):
         return list(nodes)

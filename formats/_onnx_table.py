@@ -38,13 +38,14 @@ class Translation(NamedTuple):
 TRANSLATIONS: dict[str, Translation] = {}
 
 
-def translates(op_type: str) -> Callable[[F], F]:
-    """Make the decorated function the translation of an ONNX operator."""
+def translates(op_type: str, attributes_of: Any = None) -> Callable[[F], F]:
+    """Make the decorated function an operator's translation. It may pass attributes on to another."""
 
     def decorate(function: F) -> F:
         parameters = inspect.signature(function).parameters
         settings = frozenset(i for i, p in enumerate(parameters.values()) if p.annotation is Setting)
-        TRANSLATIONS[op_type] = Translation(function, frozenset(parameters), settings)
+        passed_on = inspect.signature(attributes_of).parameters if attributes_of else {}
+        TRANSLATIONS[op_type] = Translation(function, frozenset([*parameters, *passed_on]), settings)
         return function
 
     return decorate

@@ -1,5 +1,7 @@
-"""General ops beyond the core set, most of which model files ask for."""
+"""General ops beyond the core set. Those that are not exported here serve the model readers."""
 
-from . import _late, _late_windows  # noqa: F401 - they define ops
+from . import _control, _late, _late_windows, _recurrent, _resampling, _scatter  # noqa: F401 - they define ops
+from ._einsum import einsum
+from ._rare import cumprod, det
 
-__all__: list[str] = []
+__all__ = ["cumprod", "det", "einsum"]

@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.graph import UNKNOWN, NotKnown, Op
 
-from ._checks import broadcast, expect_rank, integer, one_axis, parts, some_axes
+from ._checks import broadcast, expect_rank, expect_shape, integer, one_axis, parts, some_axes
 from ._indexing import pad, take_along_axis
 from ._registry import add_op, apply, get
 from ._shapes import broadcast_to, expand_dims, flatten, flip, split
@@ -109,7 +109,7 @@ def split_sizes(x: Any, sizes: Any, count: int, axis: int) -> Any:
 
 @late
 def channels_to_blocks(x: Any, size: int, blocks_first: bool) -> Any:
-    """Spread channels over square blocks of pixels. With `blocks_first`, the place in a block varies slowest."""
+    """Spread channels over blocks of pixels. With `blocks_first`, the place in a block varies slowest."""
     expect_rank("images", x.shape, 4)
     batch, channels, height, width = x.shape
     depth = channels // integer(size, "the block size", 1) ** 2
@@ -293,12 +293,12 @@ def accumulate(x: Any, op: str, axis: Any, exclusive: bool, reverse: bool) -> An
 
 
 @late
-def trailing_softmax(x: Any, start: int, log: bool) -> Any:
-    """Softmax, or its logarithm, over all the axes from `start` on."""
-    op, start = "log_softmax" if log else "softmax", one_axis(start, x.ndim)
+def trailing_softmax(x: Any, start: int) -> Any:
+    """Softmax over all the axes from `start` on."""
+    start = one_axis(start, x.ndim)
     if math.prod(x.shape[start + 1 :]) == 1:
-        return call(op, x, axis=-1 if start == x.ndim - 1 else start)
-    return call(op, flatten(x, start), axis=-1).reshape(x.shape)
+        return call("softmax", x, axis=-1 if start == x.ndim - 1 else start)
+    return call("softmax", flatten(x, start), axis=-1).reshape(x.shape)
 
 
 @late
@@ -327,5 +327,19 @@ def trailing_moments(x: Any, start: int, eps: float) -> Any:
 def without_dropout(x: Any, p: Any, training: Any) -> Any:
     """Return `x`, having checked that a dropout whose mode comes at bind drops nothing."""
     if number(training, "the mode") and number(p, "p"):
-        raise ValueError(f"expected inference, got dropout in training mode with a ratio of {p}")
+        raise NotImplementedError(f"expected inference, got dropout in training mode with a ratio of {p}")
     return x
+
+
+@late
+def align_with(values: Any, x: Any, axis: int, block: int) -> Any:
+    """Shape one value, or one for each index or block of an axis, to broadcast with `x`."""
+    if values.size == 1 and (values.ndim <= 1 or not block):
+        return values.reshape(())
+    axis = one_axis(axis, x.ndim)
+    if not block:
+        expect_shape("one value for each index", values.shape, (x.shape[axis],))
+        return values.reshape(-1, *[1] * (x.ndim - axis - 1))
+    blocks = parts(x.shape[axis], integer(block, "the block size", 1))
+    expect_shape("one value for each block", values.shape, (*x.shape[:axis], blocks, *x.shape[axis + 1 :]))
+    return values.take(np.arange(x.shape[axis]) // block, axis)
