@@ -1,5 +1,8 @@
 """Ops that rescale each row by a reduction of it: softmax, log_softmax and layer_norm."""
 
+import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,8 +10,65 @@ import numpy as np
 from treadle.graph import Shape
 
 from . import _reduce_rules as rules
-from ._checks import expect_shape, floating, some_axes
-from ._registry import apply, define
+from ._checks import expect_shape, floating, parts, some_axes, working
+from ._layout import merge_axes
+from ._linalg import converted
+from ._loops import Formula
+from ._reduce_lowering import as_floats, run
+from ._reduce_steps import Elements
+from ._registry import apply, define, get
+from ._view import View
+from .kernels import Kernel
+
+_LONGEST = 2**16  # elements in a row that one thread takes through all the passes
+_GROUP = 2**12  # elements that go through the passes together
+_TILE = 2**13
+
+
+def _by_rows(
+    lowering: Any,
+    kernel: Kernel,
+    x: View,
+    order: Sequence[int],
+    rank: int,
+    cost: float,
+    further: Sequence[Any],
+) -> View | None:
+    """Emit a row kernel over the last `rank` axes of `order`, if they make one short, gapless run."""
+
+    def loops(axes: Sequence[int]) -> list[tuple[int, int]]:
+        sizes, (steps,) = merge_axes([x.shape[i] for i in axes], [[x.strides[i] for i in axes]])
+        return list(zip(sizes, steps, strict=True)) or [(1, 1)]
+
+    (rows, row_step), *more_rows = loops(order[: len(order) - rank])
+    (length, step), *more_runs = loops(order[len(order) - rank :])
+    if more_rows or more_runs or step != 1 or length > _LONGEST:
+        return None
+    result = lowering.output(order=order)
+    group = min(max(1, _GROUP // length), 8)
+    tile_rows = group * max(1, _TILE // (group * length))
+    lowering.step(
+        kernel,
+        [x, row_step * x.dtype.itemsize, result, length, rows, tile_rows, group, *further],
+        [result],
+        tiles=parts(rows, tile_rows),
+        cost=rows * (4 + cost * length),
+        scratch=2048,
+        in_place=[(result, x)],
+    )
+    return result
+
+
+def _chain(lowering: Any, x: View, dtype: np.dtype, ops: Sequence[tuple[str, View | None]]) -> View:
+    """Emit one loop that applies each op in turn to `x` and the op's own operand, computing in `dtype`."""
+    formula = Formula([x, *(operand for _, operand in ops if operand is not None)])
+    number: Any = formula.add(get("astype"), [0], {"dtype": dtype}, dtype)
+    others = iter(range(1, len(formula.inputs)))
+    for op, operand in ops:
+        number = formula.add(get(op), [number] if operand is None else [number, next(others)], {}, dtype)
+    result = lowering.output(order=lowering.natural_order(x.shape, [x]))
+    formula.run(lowering, [(number, result)])
+    return result
 
 
 def _softmax_shape(x: Shape, axis: Any) -> Shape:
@@ -26,13 +86,38 @@ def _log_softmax_reference(x: np.ndarray, axis: Any) -> np.ndarray:
     return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
 
 
-@define(shape=_softmax_shape, dtype=rules.real_dtype, reference=_softmax_reference)
+def _lower_softmax(logarithm: bool, lowering: Any, x: View, axis: Any) -> View:
+    axes, elements = some_axes(axis, x.ndim), as_floats(Elements(x), lowering.types[0].dtype)
+    dtype = elements.dtype
+    if dtype == x.dtype:
+        order = sorted(x.order, key=axes.__contains__)
+        kernel = Kernel("_normalise", "softmax", dtype.name, logarithm)
+        if (
+            result := _by_rows(lowering, kernel, x, order, len(axes), 0.04 * dtype.itemsize, [0] * 3)
+        ) is not None:
+            return result
+    peak, total = run(lowering, "exponentials", elements, axes, [(1, dtype), (3 if logarithm else 2, dtype)])
+    rest: Any = [("subtract", total)] if logarithm else [("exp", None), ("multiply", total)]
+    return _chain(lowering, x, dtype, [("subtract", peak), *rest])
+
+
+@define(
+    shape=_softmax_shape,
+    dtype=rules.real_dtype,
+    reference=_softmax_reference,
+    lower=partial(_lower_softmax, False),
+)
 def softmax(x: Any, axis: Any = -1, *, name: str | None = None) -> Any:
     """Return `exp(x) / sum(exp(x), axis)` without overflow."""
     return apply("softmax", x, axis=axis, name=name)
 
 
-@define(shape=_softmax_shape, dtype=rules.real_dtype, reference=_log_softmax_reference)
+@define(
+    shape=_softmax_shape,
+    dtype=rules.real_dtype,
+    reference=_log_softmax_reference,
+    lower=partial(_lower_softmax, True),
+)
 def log_softmax(x: Any, axis: Any = -1, *, name: str | None = None) -> Any:
     """Return `x - logsumexp(x, axis)`, accurately at any offset."""
     return apply("log_softmax", x, axis=axis, name=name)
@@ -62,10 +147,32 @@ def _layer_norm_reference(x: np.ndarray, gamma: np.ndarray, beta: Any = 0, *, ep
     return deviations / np.sqrt(rules.mean(deviations**2, axes, None, True) + eps) * gamma + beta
 
 
+def _lower_layer_norm(lowering: Any, x: View, gamma: View, beta: View | None = None, *, eps: float) -> View:
+    dtype, wide = lowering.types[0].dtype, np.dtype("float64")
+    axes = tuple(range(x.ndim - gamma.ndim, x.ndim))
+    if beta is None:
+        beta = lowering.constant(0, dtype).spread(gamma.shape)
+    if x.dtype == dtype == working(dtype):
+        order = [*(axis for axis in x.order if axis not in axes), *axes]
+        further = [*(lowering.prepared(converted(view, dtype)) for view in (gamma, beta)), float(eps)]
+        kernel = Kernel("_normalise", "layer_norm", dtype.name)
+        if (
+            result := _by_rows(lowering, kernel, x, order, len(axes), 0.03 * dtype.itemsize, further)
+        ) is not None:
+            return result
+    wanted = [(number, wide) for number in range(3)]
+    elements, count = as_floats(Elements(x), dtype), gamma.size
+    std, mean, mean_low = run(lowering, "moments", elements, axes, wanted, divisor=count, root=True)
+    scale = 1 / apply("hypot", std, math.sqrt(eps))
+    centring = [("subtract", mean), ("subtract", mean_low)]
+    return _chain(lowering, x, wide, [*centring, ("multiply", scale), ("multiply", gamma), ("add", beta)])
+
+
 @define(
     shape=_layer_norm_shape,
     dtype=floating,
     reference=_layer_norm_reference,
+    lower=_lower_layer_norm,
     parameters=_layer_norm_parameters,
 )
 def layer_norm(x: Any, gamma: Any, beta: Any = None, eps: float = 1e-5, *, name: str | None = None) -> Any:

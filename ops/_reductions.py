@@ -1,10 +1,11 @@
 """The reductions. The ops that keep the shape of what they reduce over are re-exported from here."""
 
-import functools
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from . import _reduce_lowering as lower
 from . import _reduce_rules as rules
 from ._normalising import layer_norm, log_softmax, softmax
 from ._registry import apply, define
@@ -43,7 +44,12 @@ def _correction(correction: float, ddof: float | None) -> float:
     return ddof or correction
 
 
-@define(shape=rules.reduced_shape, dtype=rules.total_dtype, reference=functools.partial(rules.total, np.add))
+@define(
+    shape=rules.reduced_shape,
+    dtype=rules.total_dtype,
+    reference=partial(rules.total, np.add),
+    lower=partial(lower.total, "sum"),
+)
 def sum(
     x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, *, name: str | None = None
 ) -> Any:
@@ -52,7 +58,10 @@ def sum(
 
 
 @define(
-    shape=rules.reduced_shape, dtype=rules.total_dtype, reference=functools.partial(rules.total, np.multiply)
+    shape=rules.reduced_shape,
+    dtype=rules.total_dtype,
+    reference=partial(rules.total, np.multiply),
+    lower=partial(lower.total, "prod"),
 )
 def prod(
     x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, *, name: str | None = None
@@ -61,7 +70,7 @@ def prod(
     return apply("prod", x, axis=axis, dtype=_named(dtype), keepdims=keepdims, name=name)
 
 
-@define(shape=rules.reduced_shape, dtype=rules.mean_dtype, reference=rules.mean)
+@define(shape=rules.reduced_shape, dtype=rules.mean_dtype, reference=rules.mean, lower=lower.mean)
 def mean(
     x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, *, name: str | None = None
 ) -> Any:
@@ -69,43 +78,65 @@ def mean(
     return apply("mean", x, axis=axis, dtype=_named(dtype), keepdims=keepdims, name=name)
 
 
-@define(shape=rules.extreme_shape, reference=np.min)
+@define(shape=rules.extreme_shape, reference=np.min, lower=partial(lower.extreme, "min"))
 def min(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
     """As `numpy.min`."""
     return apply("min", x, axis=axis, keepdims=keepdims, name=name)
 
 
-@define(shape=rules.extreme_shape, reference=np.max)
+@define(shape=rules.extreme_shape, reference=np.max, lower=partial(lower.extreme, "max"))
 def max(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
     """As `numpy.max`."""
     return apply("max", x, axis=axis, keepdims=keepdims, name=name)
 
 
-@define(shape=rules.position_shape, dtype=lambda x, **attrs: np.int64, reference=np.argmin)
+@define(
+    shape=rules.position_shape,
+    dtype=lambda x, **attrs: np.int64,
+    reference=np.argmin,
+    lower=partial(lower.extreme, "argmin"),
+)
 def argmin(x: Any, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Any:
     """As `numpy.argmin`: the first NaN, or else the first of the smallest."""
     return apply("argmin", x, axis=axis, keepdims=keepdims, name=name)
 
 
-@define(shape=rules.position_shape, dtype=lambda x, **attrs: np.int64, reference=np.argmax)
+@define(
+    shape=rules.position_shape,
+    dtype=lambda x, **attrs: np.int64,
+    reference=np.argmax,
+    lower=partial(lower.extreme, "argmax"),
+)
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Any:
     """As `numpy.argmax`: the first NaN, or else the first of the largest."""
     return apply("argmax", x, axis=axis, keepdims=keepdims, name=name)
 
 
-@define(shape=rules.reduced_shape, dtype=lambda x, **attrs: np.bool_, reference=np.any)
+@define(
+    shape=rules.reduced_shape,
+    dtype=lambda x, **attrs: np.bool_,
+    reference=np.any,
+    lower=partial(lower.truth, "max"),
+)
 def any(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
     """As `numpy.any`."""
     return apply("any", x, axis=axis, keepdims=keepdims, name=name)
 
 
-@define(shape=rules.reduced_shape, dtype=lambda x, **attrs: np.bool_, reference=np.all)
+@define(
+    shape=rules.reduced_shape,
+    dtype=lambda x, **attrs: np.bool_,
+    reference=np.all,
+    lower=partial(lower.truth, "min"),
+)
 def all(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
     """As `numpy.all`."""
     return apply("all", x, axis=axis, keepdims=keepdims, name=name)
 
 
-@define(shape=rules.spread_shape, dtype=rules.real_dtype, reference=rules.var)
+@define(
+    shape=rules.spread_shape, dtype=rules.real_dtype, reference=rules.var, lower=partial(lower.spread, False)
+)
 def var(
     x: Any,
     axis: Any = None,
@@ -127,6 +158,7 @@ def var(
     shape=rules.spread_shape,
     dtype=rules.real_dtype,
     reference=lambda x, **attrs: np.sqrt(rules.var(x, **attrs)),
+    lower=partial(lower.spread, True),
 )
 def std(
     x: Any,
@@ -153,6 +185,7 @@ def std(
         rules.mean(x, attrs["axis"], "float64", attrs["keepdims"]),
     ),
     outputs=lambda **attrs: 2,
+    lower=partial(lower.spread, False),
 )
 def var_mean(
     x: Any,
@@ -171,7 +204,7 @@ def var_mean(
     )
 
 
-@define(shape=rules.norm_shape, dtype=rules.real_dtype, reference=rules.norm)
+@define(shape=rules.norm_shape, dtype=rules.real_dtype, reference=rules.norm, lower=lower.norm)
 def norm(
     x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, *, name: str | None = None
 ) -> Any:
@@ -179,7 +212,7 @@ def norm(
     return apply("norm", x, ord=ord, axis=axis, keepdims=keepdims, name=name)
 
 
-@define(shape=rules.reduced_shape, dtype=rules.real_dtype, reference=rules.logsumexp)
+@define(shape=rules.reduced_shape, dtype=rules.real_dtype, reference=rules.logsumexp, lower=lower.logsumexp)
 def logsumexp(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
     """Return `log(sum(exp(x)))` without overflow."""
     return apply("logsumexp", x, axis=axis, keepdims=keepdims, name=name)

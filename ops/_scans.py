@@ -7,9 +7,13 @@ import numpy as np
 from treadle.graph import Shape
 
 from . import _reduce_rules as rules
-from ._checks import integer, one_axis
+from ._checks import integer, one_axis, working
+from ._linalg import converted
+from ._reduce_lowering import for_totals
+from ._reduce_steps import Elements, Worker, scan
 from ._registry import apply, define
 from ._shapes import ravel
+from .kernels import Kernel
 
 
 def _cumsum_shape(x: Shape, axis: int, dtype: Any) -> Shape:
@@ -22,7 +26,18 @@ def _cumsum_reference(x: np.ndarray, axis: int, dtype: Any) -> np.ndarray:
     return np.cumsum(x.astype(result, copy=False), axis, rules.widest(result))
 
 
-@define(shape=_cumsum_shape, dtype=rules.total_dtype, reference=_cumsum_reference)
+def _lower_cumsum(lowering: Any, x: Any, axis: int, dtype: Any) -> Any:
+    wanted = lowering.types[0].dtype
+    elements = for_totals(Elements(x), wanted)
+    kept = wanted if wanted == np.uint64 else elements.dtype  # the kernel's int64 has the same bits
+    shape = elements.shape
+    result = lowering.empty(shape, kept, lowering.natural_order(shape, elements.views))
+    worker = Worker(Kernel("_scan", "cumsum", elements.dtype.name), 1, 0.3, [result])
+    scan(lowering, elements, axis % len(shape), worker, result.strides, [result])
+    return converted(result, wanted)
+
+
+@define(shape=_cumsum_shape, dtype=rules.total_dtype, reference=_cumsum_reference, lower=_lower_cumsum)
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None, *, name: str | None = None) -> Any:
     """As `numpy.cumsum`. Floats are carried in float64."""
     if axis is None:
@@ -46,10 +61,27 @@ def _topk_reference(x: np.ndarray, k: int, axis: int, largest: bool, sorted: boo
     return [np.take_along_axis(x, indices, axis), indices]
 
 
+def _lower_topk(lowering: Any, x: Any, k: int, axis: int, largest: bool, sorted: bool) -> list[Any]:
+    elements = Elements(x)
+    given, axis, k = elements.dtype, axis % len(elements.shape), int(k)
+    length = elements.shape[axis]
+    dtype = working(given) if given.kind == "f" or given == np.uint64 else np.dtype("int64")
+    indices = lowering.output(1)
+    values = lowering.empty(indices.shape, dtype)
+    capacity = min(2 * k, length + 1)
+    options = [values, indices, indices.strides[axis], k, length, -bool(largest), capacity]
+    worker = Worker(Kernel("_scan", "topk", dtype.name), 0, 0.15 + 100 * k / length, options)
+    positions = tuple(0 if i == axis else stride for i, stride in enumerate(indices.strides))
+    elements, room = elements.astype(dtype), 32 * (capacity + 2)
+    scan(lowering, elements, axis, worker, positions, [values, indices], columns=False, room=room)
+    return [converted(values, given), indices]
+
+
 @define(
     shape=_topk_shape,
     dtype=lambda x, **attrs: [x, np.int64],
     reference=_topk_reference,
+    lower=_lower_topk,
     outputs=lambda **attrs: 2,
 )
 def topk(

@@ -1,0 +1,97 @@
+"""softmax, log_softmax and layer_norm over rows of adjacent elements.
+
+A few rows at a time go through all the passes while they are cached. A result may take its operand's place.
+The arguments start with the operand, the bytes between its rows, the result, the length of a row, the number
+of rows, and how many of them make a tile and a group.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ._blocks import Rows, Spot, Vecs, loop, smaller
+from ._math import log, sqrt
+from ._memory import Memory
+from ._reducers import Moments, exp_below_zero, highest
+from ._simd import Vec, constant, fma, where
+from ._target import Target
+from ._trace import traced
+
+
+def _over_groups(unit: Target, dtype: np.dtype, normalise: Callable[[Rows, Rows, list[Vec]], None]) -> Any:
+    """Return the kernel that calls `normalise(operand, result, further arguments)` for each group of rows."""
+
+    @traced
+    def work(args: Memory, tile: Vec, scratch: Vec) -> None:
+        x, x_step, y, length, rows, tile_rows, group_rows, *further = (args[i] for i in range(10))
+        y_step, first = length * dtype.itemsize, tile * tile_rows
+        count, group = smaller(rows - first, tile_rows), smaller(group_rows, unit.width // 8)
+
+        def some_rows(start: Vec) -> None:
+            row, left = first + start, smaller(count - start, group)
+            source = Rows(unit, dtype, x + row * x_step, x_step, length, left, scratch)
+            normalise(source, Rows(unit, dtype, y + row * y_step, y_step, length, left, scratch), further)
+
+        loop(count, group, some_rows)
+
+    def kernel(args: Any, tile: int, scratch: int) -> int:
+        work(args, tile, scratch)
+        return 0
+
+    return kernel
+
+
+def _put(y: Rows, spot: Spot, value: Vec) -> None:
+    y.row(spot.row).store(spot.start, value, spot.count)
+
+
+def softmax(unit: Target, dtype_name: str, logarithm: bool) -> Any:
+    """Return the kernel of softmax or log_softmax."""
+    dtype = np.dtype(dtype_name)
+
+    def normalise(x: Rows, y: Rows, further: list[Vec]) -> None:
+        def weigh(value: Vec, spot: Spot, peak: Vec, total: Vec) -> Vecs:
+            weight = exp_below_zero(value - peak)
+            if not logarithm:
+                _put(y, spot, weight)
+            return [total + weight.astype(total.dtype)]
+
+        peak = highest(x)
+        (total,) = x.fold([constant(0, "float64")], weigh, operator.add, peak)
+        total = total.astype(dtype)
+        if logarithm:
+            x.each(lambda value, spot, peak, shift: _put(y, spot, value - peak - shift), peak, log(total))
+        else:
+            y.each(lambda weight, spot, scale: _put(y, spot, weight * scale), 1 / total)
+
+    return _over_groups(unit, dtype, normalise)
+
+
+def layer_norm(unit: Target, dtype_name: str) -> Any:
+    """Return the kernel of layer_norm. Its further arguments are gamma, beta and eps."""
+    dtype = np.dtype(dtype_name)
+    moments = Moments(dtype)
+
+    def normalise(x: Rows, y: Rows, further: list[Vec]) -> None:
+        gamma, beta, eps = Memory(further[0], dtype), Memory(further[1], dtype), further[2].view("float64")
+
+        def write(value: Vec, spot: Spot, centre: Vec, scale: Vec, shift: Vec) -> None:
+            factor, offset = (memory.load(spot.start, value.lanes, spot.count) for memory in (gamma, beta))
+            _put(y, spot, fma(fma(value - centre, scale, shift), factor, offset))
+
+        unused = constant(0, "int64")
+        state, count = moments.summarise(x, unused, unused), x.size.astype("float64")
+        variance, mean, mean_low = moments.finish(state, count, constant(False, bool))
+        deviation = sqrt(variance + eps)
+        if moments.double:  # the variance may be out of range though its root is not
+            alone = moments.finish(state, count, constant(True, bool))[0]
+            deviation = where((deviation == math.inf) | (eps == 0).splat(x.lanes), alone, deviation)
+        # What rounding the mean loses is taken off after the subtraction, which is exact for a large offset.
+        centre, scale = mean.astype(dtype), 1 / deviation
+        shift = (centre.astype("float64") - mean - mean_low) * scale
+        x.each(write, centre, scale.astype(dtype), shift.astype(dtype))
+
+    return _over_groups(unit, dtype, normalise)
