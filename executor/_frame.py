@@ -11,9 +11,10 @@ import numpy as np
 
 from treadle.engine import Engine, _profiling
 from treadle.ops import Source, Step, View, aligned_empty
+from treadle.ops.kernels import CORES
 from treadle.ops.kernels import control as at
 
-from ._tables import CORES, Stage, replay_kernel
+from ._tables import Stage, replay_kernel
 
 if TYPE_CHECKING:
     from ._program import Program

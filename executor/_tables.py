@@ -2,18 +2,15 @@
 
 import ctypes
 import functools
-import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from treadle.ops import Source, View
-from treadle.ops.kernels import Kernel, control
+from treadle.ops.kernels import CORES, Kernel, control
 
 if TYPE_CHECKING:
     from ._program import Program
-
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 _CHEAP = 3_000  # nanoseconds: handing less than this to another core costs more than it saves
 _PER_HELPER = 40_000  # nanoseconds of work that pay for waking a helper

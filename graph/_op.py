@@ -30,6 +30,8 @@ class Op:
         operands: The dtypes that the operands are computed in, from their dtypes or Python scalars.
         scalar: Makes the op elementwise: from the last operand's computing dtype and the attributes, a
             scalar expression in `a`, `b`, `c`, or None where there is no compiled form.
+        arrange: For an elementwise op whose later operands do not broadcast as they come:
+            `arrange(lowering, rank, *later, **attrs)` gives the views that its expression reads instead.
         parameters: The shapes of parameter operands by position, from the shapes known so far.
         expects: The dtype that an untyped variable takes, by position.
         aux: The positions of auxiliary states.
@@ -48,6 +50,7 @@ class Op:
     outputs: Callable[..., int] | None = None
     operands: Callable[..., Any] | None = None
     scalar: Callable[..., str | None] | None = None
+    arrange: Callable[..., Any] | None = None
     parameters: Callable[..., Mapping[int, Any]] | None = None
     expects: Mapping[int, Any] = field(default_factory=dict)
     aux: tuple[int, ...] = ()

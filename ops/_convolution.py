@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle.graph import UNKNOWN, Shape
 
+from . import _winograd
 from ._checks import expect_rank, expect_shape, floating, integer, working
 from ._geometry import Geometry, per_axis, slide
 from ._indexing import pad_into
@@ -69,14 +70,28 @@ def is_depthwise(weight: Shape, groups: int) -> bool:
 
 
 def convolve(
-    lowering: Any, x: Any, weight: Any, bias: Any, epilogue: Epilogue, groups: int, **attrs: Any
+    lowering: Any,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    epilogue: Epilogue,
+    *,
+    winograd: bool,
+    groups: int,
+    **attrs: Any,
 ) -> Any:
     """Emit a convolution and its epilogue, on float32 or float64 views that are not empty."""
     geometry, order = Geometry.of(weight.shape[2:], **attrs), channels_last(x.ndim)
     y = lowering.empty((x.shape[0], weight.shape[0], *geometry.output(x.shape[2:])), x.dtype, order)
+    bias = None if bias is None else lowering.prepared(bias)
+    if epilogue.residual is not None:
+        epilogue = epilogue._replace(residual=lowering.dense(epilogue.residual, order))
+    if winograd and groups == 1 and (square := _winograd.best_square(weight, y, geometry)):
+        _winograd.convolve(lowering, lowering.dense(x, order), weight, bias, y, geometry, epilogue, square)
+        return y
     if is_depthwise(weight.shape, groups):
         weights = lowering.prepared(weight.transpose(*range(1, x.ndim), 0))
-        start = lowering.constant(np.zeros(groups, x.dtype)) if bias is None else lowering.prepared(bias)
+        start = lowering.constant(np.zeros(groups, x.dtype)) if bias is None else bias
         slide(lowering, "weighted", lowering.dense(x, order), y, geometry, [weights, start], epilogue)
         return y
 
@@ -93,13 +108,11 @@ def convolve(
         x = lowering.dense(x, order)
         pointwise = set(geometry.kernel + geometry.stride) == {1} and y.shape[2:] == x.shape[2:]
         window = plain_rows(lowering, rows, x.shape[1] * item) if pointwise else geometry.window(lowering, x)
-    if epilogue.residual is not None:
-        epilogue = epilogue._replace(residual=lowering.dense(epilogue.residual, order))
     job = Product(
         x=x,
         window=window,
         panels=pack(lowering, matrices, rows),
-        bias=None if bias is None else lowering.prepared(bias),
+        bias=bias,
         y=y,
         rows=rows,
         columns=columns,
@@ -117,7 +130,7 @@ def _lower(lowering: Any, x: Any, weight: Any, bias: Any = None, **attrs: Any) -
         return None
     dtype = lowering.types[0].dtype
     x, weight, bias = (converted(view, working(dtype)) for view in (x, weight, bias))
-    return converted(convolve(lowering, x, weight, bias, Epilogue(), **attrs), dtype)
+    return converted(convolve(lowering, x, weight, bias, Epilogue(), winograd=False, **attrs), dtype)
 
 
 class Convolution(Protocol):

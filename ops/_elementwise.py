@@ -24,10 +24,12 @@ class Binary(Protocol):
     def __call__(self, x1: Any, x2: Any, /, out: Any = None, *, name: str | None = None) -> Any: ...
 
 
-def _lower(op_name: str, lowering: Any, *views: Any, **attrs: Any) -> Any:
+def lower_elementwise(op_name: str, lowering: Any, first: Any, *later: Any, **attrs: Any) -> Any:
+    """The `lower` rule of an op with a scalar expression."""
+    op, type = get(op_name), lowering.types[0]
+    views = [first, *(op.arrange(lowering, first.ndim, *later, **attrs) if op.arrange else later)]
     formula = Formula(views)
-    type = lowering.types[0]
-    number = formula.add(get(op_name), range(len(views)), attrs, type.dtype)
+    number = formula.add(op, range(len(views)), attrs, type.dtype)
     if number is None:
         return None
     result = lowering.output(order=lowering.natural_order(type.shape, views))
@@ -54,7 +56,7 @@ def elementwise(
             shape=lambda *shapes, **attrs: broadcast(*shapes),
             dtype=dtype or (lambda *dtypes, **attrs: operands(*dtypes)[-1]),
             reference=reference,
-            lower=functools.partial(_lower, function.__name__),
+            lower=functools.partial(lower_elementwise, function.__name__),
             operands=operands,
             scalar=choose,
             function=function,

@@ -115,7 +115,7 @@ def slide(
     """Emit the kernel that keeps channels apart, on channels-last views. `extras`: its weights and bias."""
     channels, taps = y.shape[1], math.prod(geometry.kernel)
     pixels = y.size // channels
-    tile_pixels = max(1, 2**17 // (taps * max(channels, 16)))
+    tile_pixels = max(1, 2**16 // (taps * max(channels, 16)))
     sizes = [channels * y.dtype.itemsize, channels, pixels, tile_pixels]
     lowering.step(
         Kernel("_windows", "slide", y.dtype.name, mode),

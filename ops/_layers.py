@@ -1,5 +1,6 @@
 """Batch normalisation, dropout and the loss."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,9 @@ import numpy as np
 from treadle.graph import Shape
 
 from ._checks import expect_shape, floating, working
+from ._elementwise import lower_elementwise
 from ._indexing import check_range, gather_along
 from ._linalg import converted
-from ._loops import Formula
 from ._registry import apply, define, get
 
 
@@ -28,23 +29,20 @@ def _batch_norm_reference(x: np.ndarray, *statistics: np.ndarray, eps: float, mo
     return (x - mean) / np.sqrt(var + eps) * gamma + beta
 
 
-def _lower_batch_norm(lowering: Any, x: Any, *statistics: Any, eps: float, momentum: float) -> Any:
-    dtype = working(lowering.types[0].dtype)
-    gamma, beta, mean, var = (converted(s, dtype).reshape(-1, *[1] * (x.ndim - 2)) for s in statistics)
-    formula = Formula([x, mean, lowering.prepared(gamma / apply("sqrt", var + float(eps))), beta])
-    number: Any = 0
-    for op, operand in (("subtract", 1), ("multiply", 2), ("add", 3)):
-        number = formula.add(get(op), (number, operand), {}, dtype)
-    result = lowering.output(order=lowering.natural_order(x.shape, [x]))
-    formula.run(lowering, [(number, result)])
-    return result
+def _arrange_statistics(lowering: Any, rank: int, *statistics: Any, eps: float, momentum: float) -> list[Any]:
+    gamma, beta, mean, var = (s.reshape(-1, *[1] * (rank - 2)) for s in statistics)
+    spread = apply("sqrt", converted(var, working(var.dtype)) + float(eps))
+    return [mean, lowering.prepared(gamma / spread), beta]
 
 
 @define(
     shape=_batch_norm_shape,
     dtype=floating,
     reference=_batch_norm_reference,
-    lower=_lower_batch_norm,
+    lower=functools.partial(lower_elementwise, "batch_norm"),
+    operands=lambda *dtypes: [working(np.result_type(*dtypes))] * len(dtypes),
+    scalar=lambda dtype, **attrs: "(a - b) * c + d",
+    arrange=_arrange_statistics,
     parameters=lambda x, *statistics, **attrs: dict.fromkeys(range(1, 5), (x[1],)),
     aux=(3, 4),
 )

@@ -52,3 +52,25 @@ def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | 
         result.append(step)
         left, step = left // size, step * size
     return tuple(reversed(result))
+
+
+def reshaped_order(shape: Shape, strides: Shape, new_shape: Shape) -> tuple[int, ...]:
+    """Return the layout of a reshaped copy that is closest to the original's.
+
+    A reshape regroups runs of axes. Each run is C-ordered in the copy, and the runs keep their places in
+    memory, so an image whose channels are shuffled still has them last.
+    """
+    old = iter([(size, abs(stride)) for size, stride in zip(shape, strides, strict=True) if size > 1])
+    runs: list[tuple[list[int], list[int]]] = []  # (old strides, new axes)
+    before = after = 1
+    for axis, size in enumerate(new_shape):
+        if before == after and (size > 1 or not runs):
+            runs.append(([], []))
+        runs[-1][1].append(axis)
+        after *= size
+        while before < after:
+            old_size, stride = next(old)
+            before *= old_size
+            runs[-1][0].append(stride)
+    runs.sort(key=lambda run: -min(run[0], default=2**62))
+    return tuple(axis for _, axes in runs for axis in axes)

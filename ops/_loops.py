@@ -46,12 +46,27 @@ class Formula:
     ) -> tuple["Formula", dict[Value, int]] | None:
         """Return the formula of elementwise nodes and each value's number, if all have a compiled form."""
         made = {value for node in nodes for value in node.outputs}
-        outside = list(dict.fromkeys(value for node in nodes for value in node.inputs if value not in made))
-        formula = cls([lowering.view_of(value, views) for value in outside])
-        numbers = {value: number for number, value in enumerate(outside)}
+        outside: dict[Any, View] = {}
+        operands: list[Sequence[Any]] = []  # by node: values, and keys of arranged operands
         for node in nodes:
-            operands = [numbers[value] for value in node.inputs]
-            number = formula.add(node.definition, operands, node.attrs, node.outputs[0].dtype)
+            keys: Sequence[Any] = node.inputs
+            if arrange := node.definition.arrange:
+                if not made.isdisjoint(keys[1:]):
+                    return None
+                later = [lowering.view_of(value, views) for value in keys[1:]]
+                arranged = arrange(lowering, len(keys[0].shape), *later, **node.attrs)
+                keys = [keys[0], *((node, index) for index in range(len(arranged)))]
+                outside.update(zip(keys[1:], arranged, strict=True))
+            outside.update(
+                {k: lowering.view_of(k, views) for k in keys if k not in made and k not in outside}
+            )
+            operands.append(keys)
+        formula = cls(list(outside.values()))
+        numbers = {key: number for number, key in enumerate(outside)}
+        for node, keys in zip(nodes, operands, strict=True):
+            number = formula.add(
+                node.definition, [numbers[key] for key in keys], node.attrs, node.outputs[0].dtype
+            )
             if number is None:
                 return None
             numbers[node.outputs[0]] = number
@@ -109,10 +124,10 @@ class Formula:
 
 def copy(lowering: "Lowering", source: "View", goal: "View") -> None:
     """Emit the step that broadcasts and converts `source` into `goal`."""
-    names = source.dtype.name, goal.dtype.name
     if source.dtype == goal.dtype:
-        names = (f"uint{8 * goal.dtype.itemsize}",) * 2  # one kernel moves every dtype of a size
-    kernel = Kernel("_elementwise", "rows", ((names[0], False),), (), ((0, names[1]),))
+        kernel = Kernel("_elementwise", "move", f"uint{8 * goal.dtype.itemsize}")  # every dtype of a size
+    else:
+        kernel = Kernel("_elementwise", "rows", ((source.dtype.name, False),), (), ((0, goal.dtype.name),))
     _launch(lowering, kernel, [source], [goal], 0.15)
 
 

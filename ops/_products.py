@@ -1,4 +1,4 @@
-"""Planning for the matmul kernel: the register tile, the packing of weights, and the cut into tasks."""
+"""Planning for the matmul kernel: the register tile, the packing of weights, and the arguments."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,12 +7,10 @@ import numpy as np
 
 from ._checks import parts
 from ._registry import apply
+from ._tasks import CACHED_BYTES, Costs, cut, weight_time
 from .kernels import Kernel, target
 
 _CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the strips of a task pass
-_CACHED_BYTES = 2**19  # what one core's second-level cache can be trusted to keep
-_TASK_FLOPS = 2**21  # a task of about 20 microseconds
-_SHARES = 8  # tasks that a product should offer, if it is large enough
 
 
 class Epilogue(NamedTuple):
@@ -43,23 +41,54 @@ def plain_rows(lowering: Any, count: int, step: int) -> Window:
     return Window(lowering.constant([0], np.int64), 1, count, 1, 1, 1, 0, count, step)
 
 
+class Tile(NamedTuple):
+    """A register tile: its kernel, and its rows and columns."""
+
+    kernel: Kernel
+    height: int
+    width: int
+
+
 class Panels(NamedTuple):
     """A right operand as strips of columns, each as wide as the register tile. Steps are in bytes."""
 
     view: Any
-    kernel: Kernel
-    height: int
-    width: int
+    tile: Tile
     row_step: int
     panel_step: int
     offsets: Any  # of each matrix of a batch
 
 
-def _register_tiles(stable: bool) -> dict[int, tuple[int, float]]:
-    """Return, by width in registers, each tile's height and its rough share of the peak."""
-    if target().registers < 32:
-        return {2: (6, 1.0), 1: (8, 0.7)} if stable else {2: (6, 1.0)}
-    return {4: (6, 1.0), 3: (8, 0.97), 2: (8, 0.9), 1: (8, 0.6)} if stable else {4: (6, 1.0), 2: (8, 0.9)}
+def _tiles(dtype: np.dtype, stable: bool) -> dict[Tile, float]:
+    """Return the tiles that fit the registers, each with its rough share of the peak.
+
+    Weights keep their shape, so they can have the tile that suits it. Other operands get a choice of two,
+    both loaded at bind.
+    """
+    unit = target()
+    shapes = (
+        [(4, 6, 1.0), (2, 8, 0.9), (3, 8, 0.97), (1, 8, 0.6)]
+        if unit.registers >= 32
+        else [(2, 6, 1.0), (1, 8, 0.7)]
+    )
+    return {
+        Tile(
+            Kernel("_tile", "strips", dtype.name, height, vectors), height, vectors * unit.lanes(dtype)
+        ): share
+        for vectors, height, share in (shapes if stable else shapes[:2])
+    }
+
+
+def choose_tile(dtype: np.dtype, columns: int, stable: bool) -> Tile:
+    """Return the tile that covers `columns` in the least time."""
+    tiles = _tiles(dtype, stable)
+    return min(tiles, key=lambda tile: parts(columns, tile.width) * tile.width / tiles[tile])
+
+
+def padded_columns(view: Any, width: int) -> Any:
+    """Return `view` with zeros added to its last axis, up to a multiple of `width`."""
+    widths = [(0, 0)] * (view.ndim - 1) + [(0, -view.shape[-1] % width)]
+    return apply("pad", view, pad_width=widths, mode="constant", constant_values=0) if widths[-1][1] else view
 
 
 def batch_offsets(view: Any, axes: int) -> np.ndarray:
@@ -73,25 +102,17 @@ def batch_offsets(view: Any, axes: int) -> np.ndarray:
 def pack(lowering: Any, matrices: Any, rows: int) -> Panels:
     """Arrange `matrices[..., k, n]` for the kernel, which will multiply `rows` rows by each."""
     *batch, depth, columns = matrices.shape
-    dtype, stable = matrices.dtype, matrices.recipe is not None
-    lanes, tiles = target().lanes(dtype), _register_tiles(stable)
-    kernels = {v: Kernel("_matmul", "multiply", dtype.name, height, v) for v, (height, _) in tiles.items()}
-    vectors = min(tiles, key=lambda v: parts(columns, v * lanes) * v / tiles[v][1])
-    height, width, item = tiles[vectors][0], vectors * lanes, dtype.itemsize
+    item, stable = matrices.dtype.itemsize, matrices.recipe is not None
+    tile = choose_tile(matrices.dtype, columns, stable)
     if not stable:
-        lowering.spare_kernels += kernels.values()
-        small = rows <= 4 * height or depth * matrices.strides[-2] * item <= _CHUNK_BYTES
-        if small and columns % width == 0 and matrices.strides[-1] == 1:
-            steps = matrices.strides[-2] * item, width * item
-            return Panels(
-                matrices, kernels[vectors], height, width, *steps, batch_offsets(matrices, len(batch))
-            )
-    if spare := -columns % width:
-        widths = [(0, 0)] * (len(batch) + 1) + [(0, spare)]
-        matrices = apply("pad", matrices, pad_width=widths, mode="constant", constant_values=0)
-    view = lowering.prepared(matrices.reshape(*batch, depth, -1, width).swapaxes(-3, -2))
-    steps = width * item, depth * width * item
-    return Panels(view, kernels[vectors], height, width, *steps, batch_offsets(view, len(batch)))
+        lowering.spare_kernels += [other.kernel for other in _tiles(matrices.dtype, stable)]
+        small = rows <= 4 * tile.height or depth * matrices.strides[-2] * item <= _CHUNK_BYTES
+        if small and columns % tile.width == 0 and matrices.strides[-1] == 1:
+            steps = matrices.strides[-2] * item, tile.width * item
+            return Panels(matrices, tile, *steps, batch_offsets(matrices, len(batch)))
+    panels = padded_columns(matrices, tile.width).reshape(*batch, depth, -1, tile.width).swapaxes(-3, -2)
+    view = lowering.prepared(panels)
+    return Panels(view, tile, tile.width * item, depth * tile.width * item, batch_offsets(view, len(batch)))
 
 
 class Product(NamedTuple):
@@ -111,51 +132,53 @@ class Product(NamedTuple):
 
 
 def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
-    """Emit the step of a product. Tasks are cut by shape alone, so sums are the same on any threads."""
+    """Emit the step of a product."""
     x, window, panels, bias, y, rows, columns, run, y_step, residual_step, offsets = product
+    _, height, width = panels.tile
     table = np.stack(np.broadcast_arrays(offsets[0], panels.offsets, *offsets[1:]), axis=-1).reshape(-1, 5)
     groups, item, taps = len(table), y.dtype.itemsize, window.line_taps * window.column_taps
-    depth, panel_count = taps * run, parts(columns, panels.width)
+    depth, panel_count = taps * run, parts(columns, width)
 
-    chunk = _CHUNK_BYTES // (panels.width * item)
+    chunk = _CHUNK_BYTES // (width * item)
     chunk_run = parts(run, parts(run, chunk))
     chunk_taps = parts(taps, parts(taps, max(1, chunk // run)))
 
-    # Weights too large to stay cached are streamed once for each task, so such tasks take many rows.
-    weight_bytes = depth * columns * item
-    streamed = weight_bytes > _CACHED_BYTES
-    strips = parts(rows, panels.height)
-    most = max(4, min(42 if streamed else 16, _CACHED_BYTES // (run * item * panels.height), 2**15 // taps))
-    downs = parts(strips, most)
-    strip_flops = 2 * panels.height * depth * panels.width
-    if groups * downs * panel_count < _SHARES:
-        worthwhile = max(1, 4 * strips * strip_flops // _TASK_FLOPS)
-        downs = max(downs, min(parts(_SHARES, groups * panel_count), worthwhile, parts(strips, 2)))
-    task_strips = parts(strips, downs)
-    task_rows, downs = task_strips * panels.height, parts(strips, task_strips)
-    acrosses = parts(panel_count, parts(_TASK_FLOPS, task_strips * strip_flops))
-    task_panels = parts(panel_count, acrosses)
-    acrosses = parts(panel_count, task_panels)
-    # Neighbouring tasks go to one thread, so they should share the larger operand.
-    by_panels = streamed and weight_bytes > rows * run * item
-    steps = (1, downs) if by_panels else (acrosses, 1)
+    strips, panel_bytes = parts(rows, height), depth * width * item
+    weight_bytes = panel_count * panel_bytes
+    costs = Costs(
+        block=height * panel_bytes / (6 * target().width) + 20,
+        strip=height * (1.5 * taps + run * item / 100),
+        panel=weight_time(panel_bytes, weight_bytes),
+    )
+    most = max(4, min(42, CACHED_BYTES // 2 // ((run + width) * item * height), 2**12 // taps))
+    tasks = cut(groups, strips, panel_count, most, costs)
+    # Neighbouring tasks go to one thread. They should share the larger operand, and where groups lie side
+    # by side in the rows, the cache lines too.
+    if weight_bytes > max(CACHED_BYTES, rows * run * item):
+        steps = tasks.downs * tasks.acrosses, 1, tasks.downs
+    elif y_step > columns * item:
+        steps = tasks.acrosses, groups * tasks.acrosses, 1
+    else:
+        steps = tasks.downs * tasks.acrosses, tasks.acrosses, 1
 
     residual, factors = (
         epilogue.residual,
         [view.buffer for view in (x, panels.view, bias) if view is not None],
     )
-    zeros = lowering.constant(np.zeros(max(run, panels.width), y.dtype))
+    zeros = lowering.constant(np.zeros(max(run, width), y.dtype))
     args = [x, panels.view, 0 if bias is None else bias, 0 if residual is None else residual, y, zeros]
     args += [lowering.constant(table, np.int64), *window]
     args += [rows, columns, run, y_step, residual_step, panels.row_step, panels.panel_step]
-    args += [task_rows, task_panels, downs, acrosses, *steps, chunk_taps, chunk_run]
+    args += [tasks.strips * height, tasks.panels, groups, tasks.downs, tasks.acrosses, *steps]
+    args += [chunk_taps, chunk_run]
     args += [float(epilogue.low), float(epilogue.high), epilogue.activation or 0]
+    args += [*panels.tile, item]
     lowering.step(
-        panels.kernel,
+        Kernel("_matmul", "multiply"),
         args,
         [y],
-        tiles=groups * downs * acrosses,
-        cost=groups * (strips * panel_count * strip_flops * item / (6 * target().width) + weight_bytes / 40),
-        scratch=64 + 8 * taps * task_rows,
+        tiles=groups * tasks.downs * tasks.acrosses,
+        cost=tasks.cost,
+        scratch=8 * taps * tasks.strips * height,
         in_place=[(y, residual)] if residual is not None and residual.buffer not in factors else [],
     )

@@ -10,7 +10,7 @@ import numpy as np
 from treadle.graph import UNKNOWN, NotKnown, Shape, as_shape
 
 from ._checks import broadcast, expect_shape, integer, one_axis, promoted, some_axes
-from ._layout import reshaped_strides
+from ._layout import reshaped_order, reshaped_strides
 from ._registry import apply, define
 
 
@@ -21,9 +21,11 @@ def _sizes(shape: Any, what: str, lowest: int) -> Shape:
 
 def _lower_reshape(lowering: Any, x: Any, **attrs: Any) -> Any:
     shape = lowering.types[0].shape
-    if reshaped_strides(x.shape, x.strides, shape) is None:
-        x = lowering.dense(x)
-    return x.restride(shape, reshaped_strides(x.shape, x.strides, shape))
+    if (strides := reshaped_strides(x.shape, x.strides, shape)) is not None:
+        return x.restride(shape, strides)
+    result = lowering.output(order=reshaped_order(x.shape, x.strides, shape))
+    lowering.copy(x, result.restride(x.shape, reshaped_strides(shape, result.strides, x.shape)))
+    return result
 
 
 def _reshaping(rule: Any) -> Any:

@@ -27,7 +27,7 @@ class _Tail(Selector):
         return node.op in (*_CONVOLUTIONS, "linear", "matmul")
 
     def select_output(self, node: Node, consumer: Node) -> bool:
-        follows = consumer.definition.scalar is not None or consumer.op == "batch_norm"
+        follows = consumer.definition.scalar is not None
         if not (follows and self._room and consumer.outputs[0].type == self._head.outputs[0].type):
             return False
         self._room -= 1
@@ -41,7 +41,7 @@ class _Tail(Selector):
                 and len(self.graph.escaping(nodes[:count])) == 1
             ):
                 return nodes[:count]
-        return []
+        return [self._head] if self._head.op in _CONVOLUTIONS else []
 
 
 def _is_tail(nodes: Sequence[Node]) -> bool:
@@ -149,7 +149,9 @@ class _Fused:
 
     def emit(self) -> View:
         if self.convolves:
-            return convolve(self.lowering, self.x, self.weight, self.bias, self.epilogue, **self.head.attrs)
+            return convolve(
+                self.lowering, self.x, self.weight, self.bias, self.epilogue, winograd=True, **self.head.attrs
+            )
         weight: Any = self.weight
         return product(
             self.lowering, self.x, weight.T if self.head.op == "linear" else weight, self.bias, self.epilogue

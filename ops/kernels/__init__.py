@@ -6,6 +6,6 @@ one of them has to be compiled.
 
 from . import _control as control
 from ._cache import Kernel, cache_folder, compiling
-from ._target import Target, target
+from ._target import CORES, Target, target
 
-__all__ = ["Kernel", "Target", "cache_folder", "compiling", "control", "target"]
+__all__ = ["CORES", "Kernel", "Target", "cache_folder", "compiling", "control", "target"]

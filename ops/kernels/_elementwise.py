@@ -8,7 +8,7 @@ from ._math import VOCABULARY
 from ._memory import Memory
 from ._simd import Vec
 from ._target import Target
-from ._trace import invoke, traced, unpacker, words
+from ._trace import invoke, pointer_to, traced, unpacker, words
 
 
 def _compute(values: list[Vec], instructions: Any) -> None:
@@ -67,6 +67,30 @@ def rows(unit: Target, inputs: Any, instructions: Any, outputs: Any) -> Any:
         for row in range(table[1]):
             for start in range(0, table[0], lanes):
                 apply(table, scalars, row, start)
+        return 0
+
+    return kernel
+
+
+def move(unit: Target, dtype: str) -> Any:
+    """Return a `rows` kernel that only copies. With strides, a plain loop beats building vectors."""
+    lanes = 2 * unit.width // max(np.dtype(dtype).itemsize, 4)
+    unpack, elements = unpacker(8), pointer_to(dtype)
+
+    @traced
+    def move_vector(source: Memory, goal: Memory, start: Vec, left: Vec) -> None:
+        goal.store(start, source.load(start, lanes, left), left)
+
+    def kernel(args: Any, tile: int, scratch: int) -> int:
+        length, count, x, x_step, x_row, y, y_step, y_row = unpack(args)
+        for row in range(count):
+            source, goal = elements(x + row * x_row), elements(y + row * y_row)
+            if x_step == 1 and y_step == 1:
+                for start in range(0, length, lanes):
+                    move_vector(source, goal, start, length - start)
+            else:
+                for i in range(length):
+                    goal[i * y_step] = source[i * x_step]
         return 0
 
     return kernel

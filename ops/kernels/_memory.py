@@ -52,42 +52,49 @@ class Memory:
 
     def load(self, index: Any, lanes: int, count: Vec | None = None, fill: Any = 0) -> Vec:
         """Read `lanes` adjacent elements. With `count`, touch only that many and give `fill` for the rest."""
-        size = self._stored.itemsize
+        if count is not None:
+            return branch(
+                count >= lanes,
+                lambda: self.load(index, lanes),
+                lambda: self.load_where(index, first_lanes(count, lanes), fill),
+            )
+        loaded = builders[-1].load(self.at(index, lanes), align=self._stored.itemsize)
+        return Vec(loaded, self._stored, lanes).astype(self.dtype)
 
-        def whole() -> Vec:
-            return Vec(builders[-1].load(self.at(index, lanes), align=size), self._stored, lanes)
-
-        if count is None:
-            return whole().astype(self.dtype)
-
-        def part() -> Vec:
-            rest = constant(fill, self._stored, lanes)
-            operands = self.at(index, lanes), _I32(size), first_lanes(count, lanes).value, rest.value
-            return rest.like(call(f"llvm.masked.load.{rest.suffix}.p0", rest.value.type, *operands))
-
-        return branch(count >= lanes, whole, part).astype(self.dtype)
+    def load_where(self, index: Any, mask: Vec, fill: Any = 0) -> Vec:
+        """Read the lanes of a mask, and give `fill` for the rest."""
+        rest = constant(fill, self._stored, mask.lanes)
+        operands = self.at(index, mask.lanes), _I32(self._stored.itemsize), mask.value, rest.value
+        return rest.like(call(f"llvm.masked.load.{rest.suffix}.p0", rest.value.type, *operands)).astype(
+            self.dtype
+        )
 
     def store(self, index: Any, value: Vec, count: Vec | None = None) -> None:
         """Write a scalar or vector, converted to this dtype. With `count`, touch only that many elements."""
-        data = value.astype(self.dtype).astype(self._stored)
-        size = self._stored.itemsize
-
-        def whole() -> None:
-            builders[-1].store(data.value, self.at(index, data.lanes), align=size)
-
+        data = value.astype(self.dtype)
         if count is None:
-            return whole()
+            return self.store_where(index, data, None)
+        branch(
+            count >= data.lanes,
+            lambda: self.store_where(index, data, None),
+            lambda: self.store_where(index, data, first_lanes(count, data.lanes)),
+        )
 
-        def part() -> None:
-            operands = (
+    def store_where(self, index: Any, value: Vec, mask: Vec | None) -> None:
+        """Write the lanes of a mask, or all."""
+        data = value.astype(self.dtype).astype(self._stored)
+        place, size = self.at(index, data.lanes), self._stored.itemsize
+        if mask is None:
+            builders[-1].store(data.value, place, align=size)
+        else:
+            call(
+                f"llvm.masked.store.{data.suffix}.p0",
+                ir.VoidType(),
                 data.value,
-                self.at(index, data.lanes),
+                place,
                 _I32(size),
-                first_lanes(count, data.lanes).value,
+                mask.value,
             )
-            call(f"llvm.masked.store.{data.suffix}.p0", ir.VoidType(), *operands)
-
-        return branch(count >= data.lanes, whole, part)
 
     def gather(self, start: Vec, stride: Vec, lanes: int, count: Vec) -> Vec:
         """Read up to `count` elements `stride` apart, from number `start` on. Other lanes hold any value."""

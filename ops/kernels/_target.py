@@ -4,6 +4,8 @@ import functools
 import os
 from typing import Any, NamedTuple
 
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
 _VARIABLE = "TREADLE_VECTORS"
 
 

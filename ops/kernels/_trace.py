@@ -16,6 +16,7 @@ from ._memory import Memory
 from ._simd import Vec, builders, llvm_type
 
 _I64 = ir.IntType(64)
+_KERNEL = ir.FunctionType(_I64, [_I64] * 3).as_pointer()
 
 
 class _VectorType(types.Type):
@@ -129,5 +130,16 @@ def as_float(word: Vec) -> Vec:
 @traced
 def invoke(kernel: Vec, args: Vec, tile: Vec, scratch: Vec) -> Vec:
     """Call the kernel at an address, with the address of its arguments. Return its status."""
-    function = builders[-1].inttoptr(kernel.value, ir.FunctionType(_I64, [_I64] * 3).as_pointer())
+    function = builders[-1].inttoptr(kernel.value, _KERNEL)
     return Vec(builders[-1].call(function, [args.value, tile.value, scratch.value]), "int64")
+
+
+@traced
+def invoke_with(kernel: Vec, args: Any) -> None:
+    """Call a kernel that needs no tile and no scratch. `args` holds its words, or tuples of them."""
+    flat = [word for item in args for word in (item if isinstance(item, tuple) else (item,))]
+    table = Memory.on_stack("int64", len(flat))
+    for index, word in enumerate(flat):
+        table[index] = word
+    function = builders[-1].inttoptr(kernel.value, _KERNEL)
+    builders[-1].call(function, [builders[-1].ptrtoint(table.value, _I64), _I64(0), _I64(0)])

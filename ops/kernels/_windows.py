@@ -10,6 +10,8 @@ from ._simd import Vec, constant, fma
 from ._target import Target
 from ._trace import as_float, pointer_to, traced, unpacker, words
 
+_UNROLLED = 9  # the taps of the commonest window
+
 
 def slide(unit: Target, dtype_name: str, mode: str) -> Any:
     """Return the kernel for channels-last data. `mode` is "max", "mean" or "weighted".
@@ -28,12 +30,19 @@ def slide(unit: Target, dtype_name: str, mode: str) -> Any:
         lowest = -np.inf if dtype.kind == "f" else np.iinfo(dtype).min
         return constant(lowest if mode == "max" else 0, dtype, lanes)
 
-    @traced
-    def include(total: Vec, source: Vec, weights: Vec, channel: Vec, left: Vec) -> Vec:
-        x = Memory(source, dtype).load(channel, lanes, left)
+    def add_tap(total: Vec, taps: Memory, tap: Any, shift: Vec, channel: Vec, left: Any) -> Vec:
+        x = Memory(taps[2 * tap] + shift, dtype).load(channel, lanes, left)
         if mode == "weighted":
-            return fma(x, Memory(weights, dtype).load(channel, lanes, left), total)
+            return fma(x, Memory(taps[2 * tap + 1], dtype).load(channel, lanes, left), total)
         return maximum(x, total) if mode == "max" else total + x
+
+    include = traced(add_tap)
+
+    @traced
+    def include_all(total: Vec, taps: Memory, shift: Vec, channel: Vec) -> Vec:
+        for tap in range(_UNROLLED):
+            total = add_tap(total, taps, tap, shift, channel, None)
+        return total
 
     @traced
     def end(total: Vec, out: Vec, channel: Vec, left: Vec, divisor: Vec, low: Vec, high: Vec) -> None:
@@ -45,27 +54,36 @@ def slide(unit: Target, dtype_name: str, mode: str) -> Any:
         values = unpack(args)
         x, weights, bias, y, y_step, channels, pixels, tile_pixels, low, high = values[:10]
         lines, line_taps, across, column_taps, stride, dilation, padding, size, pixel_step = values[10:]
-        taps = words(scratch)
+        taps, count, shift = words(scratch), 0, 0
         line, column = divmod(tile * tile_pixels, across)
+        clear = False  # the last window, on this line, was clear of the padding at both ends
         for pixel in range(tile * tile_pixels, min((tile + 1) * tile_pixels, pixels)):
-            count = 0
-            for i in range(line_taps):
-                offset = words(lines)[line * line_taps + i]
-                for j in range(column_taps):
-                    position = column * stride + j * dilation - padding
-                    taps[2 * count] = x + offset + position * pixel_step
-                    taps[2 * count + 1] = weights + (i * column_taps + j) * channels * item
-                    count += (offset >= 0) & (position >= 0) & (position < size)
+            start = column * stride - padding
+            fits = (start >= 0) & (start + (column_taps - 1) * dilation < size)
+            if clear and fits:
+                shift += stride * pixel_step
+            else:
+                count = shift = 0
+                for i in range(line_taps):
+                    offset = words(lines)[line * line_taps + i]
+                    for j in range(column_taps):
+                        position = start + j * dilation
+                        taps[2 * count] = x + offset + position * pixel_step
+                        taps[2 * count + 1] = weights + (i * column_taps + j) * channels * item
+                        count += (offset >= 0) & (position >= 0) & (position < size)
             divisor = factors(weights)[line] * factors(bias)[column] if averages else 1.0
             for channel in range(0, channels, lanes):
                 left = channels - channel
                 total = begin(bias, channel, left)
-                for tap in range(count):
-                    total = include(total, taps[2 * tap], taps[2 * tap + 1], channel, left)
+                if count == _UNROLLED and left >= lanes:
+                    total = include_all(total, taps, shift, channel)
+                else:
+                    for tap in range(count):
+                        total = include(total, taps, tap, shift, channel, left)
                 end(total, y + pixel * y_step, channel, left, divisor, as_float(low), as_float(high))
-            column += 1
+            column, clear = column + 1, fits
             if column == across:
-                line, column = line + 1, 0
+                line, column, clear = line + 1, 0, False
         return 0
 
     return kernel

@@ -262,7 +262,7 @@ def test_a_replay_releases_the_gil_and_uses_the_workers():
         for _ in range(5):
             executor.run()
     threads = {span.thread_id for span in profile.spans if span.category == "step"}
-    assert min(2, td.executor._tables.CORES) <= len(threads) <= 3
+    assert min(2, td.ops.kernels.CORES) <= len(threads) <= 3
 
 
 @pytest.mark.parametrize("name", ["threaded", "naive"])

@@ -52,7 +52,8 @@ def test_editing_a_helper_compiles_the_kernel_again(tmp_path):
     script = """
         import ctypes, numpy as np, copied
         formula = (("float32", False),), (("sigmoid(a)", ((0, "float32"),), "float32"),), ((1, "float32"),)
-        kernel = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(copied.Kernel("_elementwise", "rows", *formula).address)
+        address = copied.Kernel("_elementwise", "rows", *formula).address
+        kernel = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(address)
         x = np.zeros(1, np.float32)
         args = np.array([1, 1, *[x.ctypes.data, 1, 0] * 2])
         kernel(args.ctypes.data, 0, 0)

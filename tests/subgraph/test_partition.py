@@ -226,7 +226,7 @@ def test_replacements():
     assert_close(symbol.bind(x=x, backend=Using(replace=lambda inner: np.abs)).run()[0], np.exp(abs(x)))
     assert regions(check(symbol, Using(replace=lambda inner: None), x=x)) == []
     # An executor inside an executor.
-    nested = Using(replace=lambda inner: lambda array, run=inner.bind(x=x).run: run(x=array))
+    nested = Using(replace=lambda inner: lambda array: inner.bind(x=x).run(x=array))
     check(symbol, nested, x=x)
 
 

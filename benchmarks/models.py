@@ -1,0 +1,246 @@
+"""Whole models in float32 beside ONNX Runtime and MXNet, with threads, start-up and memory."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_models
+import onnxruntime
+from harness import PAUSE, THREADS, duration, race, table
+
+import treadle as td
+
+ONNX = ["resnet50", "squeezenet", "inception_v2", "densenet121", "shufflenet", "vgg19"]
+MINILM = [(1, 16), (1, 128), (16, 128)]
+GLUON = ["resnet18_v1", "resnet50_v1", "mobilenetv2_1.0", "squeezenet1.1"]
+ROUNDS, SECONDS = 5, 0.4
+PEER = Path(__file__).with_name("mxnet_peer.py")
+
+ratios: dict[str, dict[str, list[float]]] = {}  # by peer and model: the speed-up in each round
+
+
+def light(name, folder):
+    path, model = Path(folder, f"{name}.onnx"), onnx_models.light_model(name)
+    onnx.save(model, path)
+    return path, onnx_models.light_inputs(model)
+
+
+def onnx_cases(folder):
+    for name in ONNX:
+        yield name, *light(name, folder)
+    for batch, length in MINILM:
+        yield f"MiniLM {batch}x{length}", onnx_models.minilm_path(), onnx_models.minilm_inputs(batch, length)
+
+
+def bind(path, inputs):
+    return td.load(path).bind({name: array.shape for name, array in inputs.items()})
+
+
+def compare(peer, name, executor, inputs, expected, their_round):
+    """Check the result, then take turns with a peer whose `their_round()` gives its median time."""
+    error = np.abs(executor.run(inputs)[0] - expected).max() / np.abs(expected).max()
+    assert error < onnx_models.TOLERANCE, f"{name} is off by {error:.1e} of the largest output"
+    rounds = [(one_round(lambda: executor.run(inputs)), their_round()) for _ in range(ROUNDS)]
+    found = ratios.setdefault(peer, {})[name] = [theirs / ours for ours, theirs in rounds]
+    times = [duration(statistics.median(column)) for column in zip(*rounds, strict=True)]
+    arena = executor.memory.arena_bytes / executor.memory.lower_bound_bytes
+    spread = f"{min(found):.2f} to {max(found):.2f}"
+    return name, *times, f"{statistics.median(found):.2f}", spread, f"{error:.0e}", f"{arena:.2f}"
+
+
+def one_round(call):
+    return race({"": call}, rounds=1, seconds=SECONDS)[""]
+
+
+def report(peer, rows):
+    table(["model", "Treadle", peer, "speed-up", "spread", "error", "arena / bound"], rows)
+    mean = statistics.geometric_mean(map(statistics.median, ratios[peer].values()))
+    print(f"\nGeometric mean of the speed-ups over {peer}: {mean:.2f}")
+
+
+def beside_onnx_runtime(folder, options):
+    def row(name, path, inputs):
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = THREADS
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+        session = onnxruntime.InferenceSession(path, settings)
+        expected = session.run(None, inputs)[0]
+        return compare(
+            "ONNX Runtime",
+            name,
+            bind(path, inputs),
+            inputs,
+            expected,
+            lambda: one_round(lambda: session.run(None, inputs)),
+        )
+
+    report("ONNX Runtime", (row(*case) for case in onnx_cases(folder)))
+
+
+def beside_mxnet(folder, options):
+    if not options.mxnet_python:
+        return print("\nGive --mxnet-python to compare with MXNet.")
+
+    def row(name, batch):
+        inputs = {"data": np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)}
+        np.save(f"{folder}/in.npy", inputs["data"])
+        command = [
+            options.mxnet_python,
+            PEER,
+            "serve",
+            f"{folder}/{name}",
+            f"{folder}/in.npy",
+            f"{folder}/out.npy",
+        ]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(
+            command, env=os.environ | {"OMP_NUM_THREADS": str(THREADS)}, text=True, **pipes
+        ) as peer:
+            assert peer.stdout.readline().strip() == "ready"
+
+            def their_round():
+                time.sleep(PAUSE)
+                for seconds in (0, SECONDS):  # one run to warm up, as in `race`
+                    print(seconds, file=peer.stdin, flush=True)
+                    times = peer.stdout.readline().split()
+                return statistics.median(map(float, times))
+
+            executor = bind(f"{folder}/{name}-symbol.json", inputs)
+            return compare(
+                "MXNet", f"{name}, batch {batch}", executor, inputs, np.load(f"{folder}/out.npy"), their_round
+            )
+
+    for name in GLUON:
+        subprocess.run([options.mxnet_python, PEER, "export", name, folder], check=True, capture_output=True)
+    report("MXNet", (row(name, batch) for name in GLUON for batch in (1, 16)))
+
+
+def threads(folder, options):
+    path, inputs = light("resnet50", folder)
+    model, shapes = td.load(path), {name: array.shape for name, array in inputs.items()}
+    engines = {workers: td.engine.ThreadedEngine(workers=workers) for workers in (1, THREADS, 4 * THREADS)}
+    executors = {workers: model.bind(shapes, engine=engine) for workers, engine in engines.items()}
+    pair = [executors[THREADS], model.bind(shapes, engine=engines[THREADS])]
+    assert len({executor.run(inputs)[0].tobytes() for executor in [*executors.values(), *pair]}) == 1
+
+    def repeat(executor, count=8):
+        return [executor.run(inputs) for _ in range(count)]
+
+    with ThreadPoolExecutor(2) as callers:
+        contestants = {
+            f"workers={n}": lambda executor=executor: repeat(executor) for n, executor in executors.items()
+        }
+        contestants[f"workers={THREADS}, two executors at once"] = lambda: list(
+            callers.map(repeat, pair, (4, 4))
+        )
+        times = race(contestants, rounds=ROUNDS, seconds=SECONDS)
+    rows = [
+        (name, duration(seconds / 8), f"{times['workers=1'] / seconds:.2f}")
+        for name, seconds in times.items()
+    ]
+    table(["ResNet-50", "time for each image", "throughput over one worker"], rows)
+    time.sleep(PAUSE)
+    start = time.process_time()
+    time.sleep(2)
+    print(f"\nCPU time of idle engines in 2 s: {duration(time.process_time() - start)}")
+
+
+SCRIPTS = {
+    "Treadle": "import treadle as td; td.load(path).run(inputs)",
+    "ONNX Runtime": "import onnxruntime as ort; options = ort.SessionOptions()\n"
+    f"options.intra_op_num_threads = {THREADS}; ort.InferenceSession(path, options).run(None, inputs)",
+    "numba": "import numba",
+    "nothing": "",
+}
+
+
+def process(who, path, inputs, folder, **environment):
+    """Return the seconds from the start of a new interpreter to its first result, and its peak MiB."""
+    np.savez(f"{folder}/inputs.npz", **inputs)
+    script = [
+        f"import time, numpy; path, inputs = {str(path)!r}, dict(numpy.load({f'{folder}/inputs.npz'!r}))",
+        SCRIPTS[who],
+        "print(time.time(), open('/proc/self/status').read().split('VmHWM:')[1].split()[0])",
+    ]
+    time.sleep(PAUSE)
+    start = time.time()
+    end, peak = subprocess.check_output(
+        [sys.executable, "-c", "\n".join(script)], env=os.environ | environment
+    ).split()
+    return float(end) - start, int(peak) / 1024
+
+
+def start(folder, options):
+    case = (*light("resnet50", folder), folder)
+    times = {"ONNX Runtime": [], "Treadle, empty kernel cache": [], "Treadle, warm kernel cache": []}
+    for attempt in range(3):
+        for name, found in times.items():
+            found.append(process(name.split(",")[0], *case, TREADLE_CACHE_DIR=f"{folder}/cache{attempt}")[0])
+    base = statistics.median(times["ONNX Runtime"])
+    rows = [
+        (name, duration(t := statistics.median(found)), f"{t / base:.1f}") for name, found in times.items()
+    ]
+    table(["process start to first ResNet-50 result", "time", "over ONNX Runtime's"], rows)
+
+
+def memory(folder, options):
+    def row(name, path, inputs):
+        process("Treadle", path, inputs, folder)  # fills the kernel cache
+        peaks = {who: process(who, path, inputs, folder)[1] for who in SCRIPTS}
+        sizes = (
+            peaks["Treadle"],
+            peaks["ONNX Runtime"],
+            peaks["ONNX Runtime"] + peaks["numba"] - peaks["nothing"],
+        )
+        return name, *(f"{size:.0f}" for size in sizes)
+
+    table(
+        ["peak MiB", "Treadle", "ONNX Runtime", "that plus importing numba"],
+        (row(*case) for case in onnx_cases(folder)),
+    )
+
+
+def chart(path):
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, rows = pyplot.subplots(
+        len(ratios), figsize=(7, 3 * len(ratios)), squeeze=False, layout="constrained"
+    )
+    for (axes,), (peer, found) in zip(rows, ratios.items(), strict=True):
+        low, middle, high = np.quantile(list(found.values()), [0, 0.5, 1], axis=1)
+        colours = ["#219ebc" if ratio >= 1 else "#e76f51" for ratio in middle]
+        axes.barh(list(found), middle, xerr=[middle - low, high - middle], color=colours)
+        axes.axvline(1, color="black", linewidth=1)
+        axes.invert_yaxis()
+        axes.set_xlabel(f"Treadle's speed over {peer}'s, {THREADS} threads")
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+PARTS = {
+    "onnx": beside_onnx_runtime,
+    "mxnet": beside_mxnet,
+    "threads": threads,
+    "start": start,
+    "memory": memory,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", action="append", choices=PARTS, help="run only this; may be repeated")
+    parser.add_argument("--mxnet-python", help="an interpreter that has MXNet 1.9.1")
+    parser.add_argument("--chart", help="draw the speed-ups into this SVG file")
+    arguments = parser.parse_args()
+    for part in arguments.part or PARTS:
+        with tempfile.TemporaryDirectory() as scratch:
+            PARTS[part](scratch, arguments)
+    if arguments.chart:
+        chart(arguments.chart)

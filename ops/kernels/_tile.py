@@ -1,0 +1,121 @@
+"""The register tile: the innermost loop of every matrix product."""
+
+from typing import Any
+
+import numpy as np
+
+from ._math import at_least, at_most
+from ._memory import Memory
+from ._simd import Vec, branch, first_lanes, fma, intrinsic
+from ._target import Target
+from ._trace import as_float, helper, traced, unpacker
+
+
+def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Any:
+    """Rows past the end repeat the last real row, in the pointer table too, so they store what it stores."""
+    starts = range(0, vectors * lanes, lanes)
+
+    def row_of(address: Vec, step: Vec, row: int, rows: Vec) -> Memory:
+        return Memory(address + step * intrinsic("smin", rows - 1, row), dtype)
+
+    def load(memory: Memory, mask: Any) -> list[Vec]:
+        return [memory.load_where(start, chosen) for start, chosen in zip(starts, mask, strict=True)]
+
+    @traced
+    def columns_below(count: Vec) -> Any:
+        return [first_lanes(count - start, lanes) for start in starts]
+
+    @traced
+    def from_bias(bias: Vec, mask: Any) -> Any:
+        return [load(Memory(bias, dtype), mask)] * height
+
+    @traced
+    def add_rows(sums: Any, address: Vec, step: Vec, rows: Vec, mask: Any) -> Any:
+        return [
+            list(map(Vec.__add__, row, load(row_of(address, step, r, rows), mask)))
+            for r, row in enumerate(sums)
+        ]
+
+    @traced
+    def sources(table: Vec) -> Any:
+        return [Memory(Memory(table, "int64")[r], dtype) for r in range(height)]
+
+    @traced
+    def update(sums: Any, left: Any, k: Vec, right: Vec, ahead: Vec) -> Any:
+        for line in range(0, min(128, vectors * lanes * dtype.itemsize // 2), 64):
+            Memory(ahead, "uint8").prefetch(line, locality=2)
+        weights = [Memory(right, dtype).load(start, lanes) for start in starts]
+        factors = [row[k].splat(lanes) for row in left]
+        return [
+            [fma(w, x, t) for w, t in zip(weights, row, strict=True)]
+            for x, row in zip(factors, sums, strict=True)
+        ]
+
+    @traced
+    def store(sums: Any, address: Vec, step: Vec, rows: Vec, columns: Vec, bounds: Any) -> None:
+        low, high = (bound.astype(dtype).splat(lanes) for bound in bounds)
+        results = [[at_most(at_least(total, low), high) for total in row] for row in sums]
+
+        def write(whole: bool) -> None:
+            for r, row in enumerate(results):
+                memory = row_of(address, step, r, rows)
+                for start, result in zip(starts, row, strict=True):
+                    memory.store_where(start, result, None if whole else first_lanes(columns - start, lanes))
+
+        branch(columns >= vectors * lanes, lambda: write(True), lambda: write(False))
+
+    @helper
+    def tile(left: Any, right: Any, start: Any, out: Any, bounds: Any) -> None:
+        table, tap_step, taps, first, last = left
+        weights, weight_step, ahead, ahead_step = right
+        bias, addend, addend_step = start
+        result, result_step, rows, columns = out
+        mask = columns_below(columns)
+        sums = from_bias(bias, mask)
+        if addend:
+            sums = add_rows(sums, addend, addend_step, rows, mask)
+        for tap in range(taps):
+            pointers = sources(table + tap * tap_step)
+            for k in range(first, last):
+                sums = update(sums, pointers, k, weights, ahead)
+                weights += weight_step
+                ahead += ahead_step
+        store(sums, result, result_step, rows, columns, bounds)
+
+    return tile
+
+
+def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Any:
+    """Return the kernel that adds one chunk of the inner dimension to a panel, `height` rows at a time.
+
+    The left operand's rows are found through a table of pointers, `[tap, row]`. The chunk's weights serve
+    all the strips while the next chunk, which follows them in memory, is fetched a little at each step.
+    Other kernels call this one, so it is compiled once for them all.
+    """
+    dtype = np.dtype(dtype_name)
+    tall, medium, short = (_fixed_height(dtype, rows, vectors, unit.lanes(dtype)) for rows in (height, 4, 2))
+    unpack, row_bytes = unpacker(16), vectors * unit.width
+
+    def kernel(args: Any, tile: int, scratch: int) -> int:
+        values = unpack(args)
+        table, pitch, taps, first, last, weights, weight_step, bias = values[:8]
+        addend, addend_step, result, result_step, rows, columns, low, high = values[8:]
+        length = taps * (last - first)
+        ahead = weights + length * weight_step
+        ahead_step = min(128, np.int32(row_bytes * height) // np.int32(pitch) + 1)
+        bounds = as_float(low), as_float(high)
+        for row in range(0, rows, height):
+            left = (table + 8 * row, 8 * pitch, taps, first, last)
+            right = (weights, weight_step, ahead, ahead_step)
+            start = (bias, addend + row * addend_step if addend else 0, addend_step)
+            out = (result + row * result_step, result_step, rows - row, columns)
+            if rows - row > 4:
+                tall(left, right, start, out, bounds)
+            elif rows - row > 2:
+                medium(left, right, start, out, bounds)
+            else:
+                short(left, right, start, out, bounds)
+            ahead += length * ahead_step
+        return 0
+
+    return kernel
