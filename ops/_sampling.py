@@ -117,7 +117,7 @@ def _draw_from_trees(lowering: Any, weights: View, out: View, replacement: bool,
     lowering.step(
         Kernel("_multinomial", "descend", weights.dtype.name, replacement),
         [*_rows_of(weights), tile_rows, out, draws, trees, tree_bytes, marks, len(counts), *levels],
-        [out, trees] if size >= _LONG else [out],
+        [out],  # what it adds to the trees is private: no later step reads them
         tiles=parts(rows, tile_rows),
         cost=rows * row_cost,
         scratch=0 if size >= _LONG else tree_bytes,

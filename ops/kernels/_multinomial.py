@@ -1,7 +1,7 @@
 """Turning uniform numbers into categories. Each kernel overwrites a float64 in [0, 1) with its int64 pick.
 
 A leaf is 16 adjacent weights, summed in float64. A draw finds its leaf, through a tree of sums or a guide
-table, and then its weight within the leaf. Vectors here have 16 lanes on every processor, so sums round alike.
+table, and then its weight within the leaf. Vectors have 16 lanes on every processor, so sums round alike.
 
 A negative weight is read as NaN, so every bad row has a total that is zero or not finite. The kernels then
 return 1, and `check_weights` finds the words.
@@ -11,9 +11,10 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
-from ._memory import Memory
+from ._memory import Memory, repeat
 from ._simd import Vec, call, constant, intrinsic, shuffle, where
 from ._target import Target
 from ._trace import helper, pointer_to, traced, unpacker, words
@@ -82,21 +83,59 @@ def _next_scale(total: Vec, scale: Vec) -> Vec:
     return where((total > _LARGEST) & (scale == 1), scale / _RESCALE, larger)
 
 
+def _widened(weights: Vec, scale: Vec) -> Vec:
+    if weights.dtype == np.float64:
+        return where(weights < 0, math.nan, weights) * scale
+    weights = weights.astype("float32")
+    return where(weights < 0, math.nan, weights).astype("float64")
+
+
 def _leaf_reader(dtype: str) -> Any:
     @traced
     def read(row: Vec, size: Vec, leaf: Vec, scale: Vec) -> Vec:
-        weights = Memory(row, dtype).load(leaf * FAN, FAN, size - leaf * FAN)
-        if dtype == "float64":
-            return where(weights < 0, math.nan, weights) * scale
-        weights = weights.astype("float32")
-        return where(weights < 0, math.nan, weights).astype("float64")
+        return _widened(Memory(row, dtype).load(leaf * FAN, FAN, size - leaf * FAN), scale)
 
     return read
 
 
+def _totals(vectors: list[Vec]) -> Vec:
+    """Return `_total` of each of 8 vectors, with the same rounding. They share the shuffles."""
+    vectors = [x[:8] + x[8:] for x in vectors]
+    for half in (4, 2, 1):
+        low = [lane for lane in range(16) if not lane & half]
+        high = [lane + half for lane in low]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(a, b, low) + shuffle(a, b, high) for a, b in pairs]
+    return vectors[0]
+
+
+def _leaf_summer(dtype: str) -> Any:
+    """Return a function that stores the sums of a row's leaves from `first` up to `end`."""
+
+    @traced
+    def add_up(row: Vec, size: Vec, first: Vec, end: Vec, scale: Vec, sums: Memory) -> None:
+        weights = Memory(row, dtype)
+        eights = intrinsic("smax", (intrinsic("smin", end, size // FAN) - first) // 8, 0)
+
+        def eight(number: Vec) -> None:
+            leaf = first + 8 * number
+            sums.store(
+                leaf, _totals([_widened(weights.load((leaf + i) * FAN, FAN), scale) for i in range(8)])
+            )
+
+        def one(number: Vec) -> None:
+            leaf = first + 8 * eights + number
+            sums[leaf] = _widened(weights.load(leaf * FAN, FAN, size - leaf * FAN), scale).fold(operator.add)
+
+        repeat(eights, eight)
+        repeat(end - first - 8 * eights, one)
+
+    return add_up
+
+
 def sum_leaves(unit: Target, dtype: str) -> Any:
-    """Return the kernel that sums leaves, for rows that are shared among threads. It counts through all rows."""
-    unpack, read = unpacker(8), _leaf_reader(dtype)
+    """Return the kernel that sums leaves on many threads. Its tiles run on from one row to the next."""
+    unpack, add_up = unpacker(8), _leaf_summer(dtype)
 
     def kernel(args: Any, tile: int, scratch: int) -> int:
         weights, row_step, size, rows, sums, sums_step, leaves, tile_leaves = unpack(args)
@@ -104,10 +143,7 @@ def sum_leaves(unit: Target, dtype: str) -> Any:
         left = tile_leaves
         while left and row < rows:
             end = min(first + left, leaves)
-            for leaf in range(first, end):
-                _floats(sums + row * sums_step)[leaf] = _total(
-                    read(weights + row * row_step, size, leaf, 1.0)
-                )
+            add_up(weights + row * row_step, size, first, end, 1.0, _floats(sums + row * sums_step))
             row, first, left = row + 1, 0, left - (end - first)
         return 0
 
@@ -121,7 +157,7 @@ def descend(unit: Target, dtype: str, replacement: bool) -> Any:
     The tree is in scratch memory, unless `trees` has one for each row with the first level filled. Without
     replacement, a bit for each weight says whether it is taken; those are at the offset `marks`.
     """
-    unpack, read = unpacker(11), _leaf_reader(dtype)
+    unpack, read, add_up = unpacker(11), _leaf_reader(dtype), _leaf_summer(dtype)
     depletes, rescales = not replacement, dtype == "float64"
     masks = depletes and rescales  # only a change of scale sums the leaves again after a draw
 
@@ -144,9 +180,10 @@ def descend(unit: Target, dtype: str, replacement: bool) -> Any:
                         if scale == 0 or not rescales:
                             return 1
                     if not summed:
+                        add_up(row, size, 0, leaves, scale, _floats(tree))
+                    if masks and built:
                         for leaf in range(leaves):
-                            part = read(row, size, leaf, scale)
-                            _floats(tree)[leaf] = _total(_without(part, taken[leaf]) if masks else part)
+                            _floats(tree)[leaf] = _total(_without(read(row, size, leaf, scale), taken[leaf]))
                     for level in range(1, depth):
                         below, count = tree + args[9 + 2 * level], args[10 + 2 * level]
                         above = _floats(tree + args[11 + 2 * level])
@@ -186,7 +223,7 @@ def tabulate(unit: Target, dtype: str) -> Any:
     A table is the scale, the guide's slots per unit of weight, a zero, the running sums, then infinities.
     `guide[s]` counts the leaves that end before slot `s`, so a search in that slot may skip them.
     """
-    unpack, read = unpacker(8), _leaf_reader(dtype)
+    unpack, add_up = unpacker(8), _leaf_summer(dtype)
     rescales = dtype == "float64"
 
     @helper
@@ -207,8 +244,7 @@ def tabulate(unit: Target, dtype: str) -> Any:
                 scale = _next_scale(total, scale)
                 if scale == 0 or not rescales:
                     return 1
-                for leaf in range(leaves):
-                    sums[leaf] = _total(read(weights + index * row_step, size, leaf, scale))
+                add_up(weights + index * row_step, size, 0, leaves, scale, sums)
                 total = accumulate(sums, leaves)
             density = leaves / total
             _floats(table)[0], _floats(table)[1], _floats(table)[2] = scale, density, 0.0
@@ -228,7 +264,7 @@ def tabulate(unit: Target, dtype: str) -> Any:
 
 
 def look_up(unit: Target, dtype: str) -> Any:
-    """Return the kernel that draws with replacement from `tabulate`'s tables. It counts through all rows."""
+    """Return the kernel that draws with replacement from `tabulate`'s tables. Tiles may span rows."""
     unpack, read = unpacker(10), _leaf_reader(dtype)
 
     @traced

@@ -22,7 +22,7 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
 def philox(counter: Sequence[Any], key: Sequence[Any]) -> list[Any]:
-    """Return the four words of one block. Each word is the low half of a uint64, whose high half is ignored."""
+    """Return the four words of a block. A word is the low half of a uint64, whose high half is ignored."""
     a, b, c, d = counter
     for _ in range(10):
         first, second = (a & _LOW) * _MULTIPLIERS[0], (c & _LOW) * _MULTIPLIERS[1]

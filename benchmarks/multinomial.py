@@ -1,0 +1,97 @@
+"""multinomial on float32 weights, beside PyTorch and vectorised NumPy.
+
+python benchmarks/multinomial.py [CASE ...]      (cases count from 0)
+
+Treadle is timed twice: as `td.nd.multinomial(...).numpy()` and as a run of a bound graph. A speed-up is over
+the faster peer. NumPy alone does not check the weights.
+"""
+
+import argparse
+import statistics
+
+import numpy as np
+import torch
+from harness import THREADS, duration, race, table
+
+import treadle as td
+
+CASES = [
+    ((64, 50257), 1, True),
+    ((1, 50257), 1, True),
+    ((1, 10**6), 10**6, True),
+    ((65536, 16), 1, True),
+    ((64, 50257), 50, False),
+    ((1, 10**6), 1000, False),
+]
+RNG = np.random.default_rng(0)
+
+
+def with_numpy(weights: np.ndarray, draws: int, replacement: bool) -> np.ndarray:
+    if not replacement:  # the smallest exponential keys, in order
+        keys = RNG.standard_exponential(weights.shape, np.float32)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            keys /= weights
+        chosen = np.argpartition(keys, draws - 1, axis=1)[:, :draws]
+        return np.take_along_axis(chosen, np.take_along_axis(keys, chosen, 1).argsort(axis=1), 1)
+    running = weights.cumsum(axis=1, dtype=np.float32 if draws == 1 else np.float64)
+    targets = RNG.random((len(weights), draws), running.dtype) * running[:, -1:]
+    if len(weights) == 1:
+        return running[0].searchsorted(targets, side="right")
+    return (running > targets).argmax(axis=1, keepdims=True)
+
+
+def check(name: str, call, weights: np.ndarray, draws: int, replacement: bool) -> None:
+    """Hold a contestant to the shape, to positive weights, and to the mean weight of a draw."""
+    picked = []
+    while sum(part.size for part in picked) < 1000:
+        picks = np.asarray(call())
+        assert picks.shape == (len(weights), draws), name
+        assert replacement or all(len(set(row)) == draws for row in picks.tolist()), name
+        picked.append(np.take_along_axis(weights, picks, 1).ravel())
+    sample, wide = np.concatenate(picked), weights.astype(np.float64)
+    expected = ((wide**2).sum(axis=1) / wide.sum(axis=1)).mean()
+    assert sample.min() > 0, name
+    assert abs(sample.mean() - expected) < 5 * sample.std() / sample.size**0.5, name
+
+
+def measure(shape: tuple[int, int], draws: int, replacement: bool) -> dict[str, float]:
+    weights = RNG.random(shape, np.float32)
+    weights[:, ::7] = 0
+    array, tensor = td.asarray(weights), torch.from_numpy(weights)
+    executor = td.sym.multinomial(td.sym.Variable("weights"), draws, replacement).bind({"weights": array})
+    contestants = {
+        "td.nd": lambda: td.nd.multinomial(array, draws, replacement).numpy(),
+        "graph": lambda: executor.run()[0],
+        "PyTorch": lambda: torch.multinomial(tensor, draws, replacement),
+        "NumPy": lambda: with_numpy(weights, draws, replacement),
+    }
+    for name, call in contestants.items():
+        check(name, call, weights, draws, replacement)
+    return race(contestants, rounds=2, seconds=0.2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", type=int, default=range(len(CASES)))
+    torch.set_num_threads(THREADS)
+    td.random.seed(0)
+    ratios: dict[str, list[float]] = {"td.nd": [], "graph": []}
+
+    def row(shape: tuple[int, int], draws: int, replacement: bool) -> list[object]:
+        times = measure(shape, draws, replacement)
+        for name, values in ratios.items():
+            values.append(min(times["PyTorch"], times["NumPy"]) / times[name])
+        cells = [*map(duration, times.values()), *(f"{values[-1]:.1f}" for values in ratios.values())]
+        return [shape, draws, "with" if replacement else "without", *cells]
+
+    header = ["weights", "draws", "replacement", "td.nd", "graph", "PyTorch", "NumPy"]
+    cases = parser.parse_args().cases
+    table([*header, "td.nd speed-up", "graph speed-up"], (row(*CASES[case]) for case in cases))
+    table(
+        [f"speed-up on {THREADS} threads", "geometric mean", "lowest"],
+        ([name, f"{statistics.geometric_mean(x):.1f}", f"{min(x):.1f}"] for name, x in ratios.items()),
+    )
+
+
+if __name__ == "__main__":
+    main()
