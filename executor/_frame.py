@@ -1,9 +1,9 @@
 """One run's private memory, and the Python side of a replay."""
 
+import functools
 import os
 import threading
 import time
-from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -14,6 +14,7 @@ from treadle.ops import Source, Step, View, aligned_empty
 from treadle.ops.kernels import CORES
 from treadle.ops.kernels import control as at
 
+from ._helpers import side_by_side
 from ._tables import Stage, replay_kernel
 
 if TYPE_CHECKING:
@@ -75,7 +76,8 @@ class Frame:
         self._control[at.TRACE] = 0 if trace is None else trace.ctypes.data
         for stage in program.tables.stages:
             if not stage.units:
-                self._run_python(program, engine, stage, arrays)
+                steps = [program.steps[index] for index in stage.steps]
+                side_by_side(engine, [functools.partial(self._call, program, step, arrays) for step in steps])
             elif stage.threads > 1 and engine.workers > 1:
                 self._replay_shared(program, engine, stage, arrays)
             else:
@@ -116,30 +118,6 @@ class Frame:
             status = shared(self._address, -1, epoch)
         if status:
             self._explain(program, program.steps[status - 1], arrays)
-
-    def _run_python(self, program: "Program", engine: Engine, stage: Stage, arrays: Arrays) -> None:
-        """Run independent Python steps, here and on whichever workers are idle."""
-        if len(stage.steps) == 1:
-            return self._call(program, program.steps[stage.steps.start], arrays)
-        outcomes: dict[int, Future[None]] = {index: Future() for index in stage.steps}
-        unclaimed = iter(outcomes.items())
-
-        def work() -> None:
-            for index, outcome in unclaimed:
-                if outcome.set_running_or_notify_cancel():
-                    try:
-                        self._call(program, program.steps[index], arrays)
-                        outcome.set_result(None)
-                    except BaseException as error:
-                        outcome.set_exception(error)
-                        for other in outcomes.values():
-                            other.cancel()
-
-        engine._invite(work, len(outcomes) - 1)
-        work()
-        errors = [outcome.exception() for outcome in outcomes.values() if not outcome.cancelled()]
-        for error in filter(None, errors):
-            raise error
 
     def _call(self, program: "Program", step: Step, arrays: Arrays) -> None:
         profile, start = _profiling(), time.perf_counter_ns()

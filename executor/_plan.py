@@ -14,6 +14,7 @@ from treadle.ops import Lowering, Recipe, Source, View
 from treadle.subgraph import Property, optimize
 
 from ._eager import Layout
+from ._helpers import side_by_side
 from ._ndarray import NDArray
 from ._program import Program
 from ._random import next_key
@@ -126,10 +127,8 @@ class Plan:
         if self._derived:
             versions = [var.version for var in self._watched]
             if versions != self._seen[0]:
-                self._seen = (
-                    versions,
-                    [(slot, derived.current()) for slot, derived in self._derived.items()],
-                )
+                made = side_by_side(engine, [derived.current for derived in self._derived.values()])
+                self._seen = (versions, list(zip(self._derived, made, strict=True)))
             for slot, array in self._seen[1]:
                 arrays[slot] = array
         if outputs is None:

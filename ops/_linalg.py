@@ -9,7 +9,16 @@ from treadle.graph import UNKNOWN, Shape
 
 from ._checks import broadcast, expect_rank, expect_shape, promoted, working
 from ._layout import reshaped_strides
-from ._products import Epilogue, Product, batch_offsets, multiply, pack, plain_rows
+from ._products import (
+    Epilogue,
+    Product,
+    batch_offsets,
+    kernels_for,
+    multiply,
+    multiply_vector,
+    pack,
+    plain_rows,
+)
 from ._registry import apply, define
 
 
@@ -26,6 +35,11 @@ def product(lowering: Any, a: Any, b: Any, bias: Any = None, epilogue: Epilogue 
     """Emit `a @ b + bias` and the epilogue, for float32 or float64 matrices that are not empty."""
     shape = _matmul_shape(a.shape, b.shape)
     residual = epilogue.residual
+    lowering.spare_kernels += kernels_for(b)
+    if a.size == a.shape[-1] and b.ndim == 2 and b.strides[0] == 1:
+        return multiply_vector(lowering, b.T, a, bias, epilogue).reshape(shape)
+    if b.size == b.shape[-2] and a.ndim == 2 and a.strides[1] == 1 and bias is None:
+        return multiply_vector(lowering, a, b, bias, epilogue).reshape(shape)
     if b.ndim == 2 and a.ndim > 2:
         # One right operand for the whole batch: all rows form one matrix.
         flat = (math.prod(a.shape[:-1]), a.shape[-1])

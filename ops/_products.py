@@ -85,6 +85,17 @@ def choose_tile(dtype: np.dtype, columns: int, stable: bool) -> Tile:
     return min(tiles, key=lambda tile: parts(columns, tile.width) * tile.width / tiles[tile])
 
 
+def kernels_for(matrices: Any) -> list[Kernel]:
+    """Return every kernel that a product with this right operand may need, whatever the left one's shape."""
+    dtype = matrices.dtype
+    tiles = [choose_tile(dtype, matrices.shape[-1], True)] if matrices.recipe else _tiles(dtype, False)
+    return [
+        Kernel("_matmul", "multiply"),
+        Kernel("_dots", "dots", dtype.name),
+        *(tile.kernel for tile in tiles),
+    ]
+
+
 def padded_columns(view: Any, width: int) -> Any:
     """Return `view` with zeros added to its last axis, up to a multiple of `width`."""
     widths = [(0, 0)] * (view.ndim - 1) + [(0, -view.shape[-1] % width)]
@@ -105,7 +116,6 @@ def pack(lowering: Any, matrices: Any, rows: int) -> Panels:
     item, stable = matrices.dtype.itemsize, matrices.recipe is not None
     tile = choose_tile(matrices.dtype, columns, stable)
     if not stable:
-        lowering.spare_kernels += [other.kernel for other in _tiles(matrices.dtype, stable)]
         small = rows <= 4 * tile.height or depth * matrices.strides[-2] * item <= _CHUNK_BYTES
         if small and columns % tile.width == 0 and matrices.strides[-1] == 1:
             steps = matrices.strides[-2] * item, tile.width * item
@@ -182,3 +192,19 @@ def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
         scratch=8 * taps * tasks.strips * height,
         in_place=[(y, residual)] if residual is not None and residual.buffer not in factors else [],
     )
+
+
+def multiply_vector(lowering: Any, matrix: Any, vector: Any, bias: Any, epilogue: Epilogue) -> Any:
+    """Emit the product of a matrix whose rows are contiguous with a vector of any shape."""
+    (count, depth), y = matrix.shape, lowering.empty(matrix.shape[:1], matrix.dtype)
+    residual = epilogue.residual
+    addends = (
+        0 if bias is None else lowering.prepared(bias),
+        0 if residual is None else lowering.dense(residual),
+    )
+    tile_rows = 16 * parts(2**12, depth)
+    args = [matrix, matrix.strides[0] * y.dtype.itemsize, lowering.dense(vector), *addends, y]
+    args += [count, depth, tile_rows, float(epilogue.low), float(epilogue.high), epilogue.activation or 0]
+    kernel = Kernel("_dots", "dots", y.dtype.name)
+    lowering.step(kernel, args, [y], tiles=parts(count, tile_rows), cost=count * (2 + depth / 12))
+    return y

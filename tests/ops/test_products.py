@@ -39,7 +39,16 @@ def direct_convolution(x, w, stride, padding, dilation, groups):
 
 @pytest.mark.parametrize(
     ("m", "k", "n"),
-    [(1, 1, 1), (1, 300, 70), (7, 129, 64), (50, 33, 17), (263, 700, 200), (5, 0, 3), (0, 4, 3)],
+    [
+        (1, 1, 1),
+        (1, 300, 70),
+        (4099, 75, 1),
+        (7, 129, 64),
+        (50, 33, 17),
+        (263, 700, 200),
+        (5, 0, 3),
+        (0, 4, 3),
+    ],
 )
 def test_matmul_edges(width, m, k, n):
     a, b = normal(m, k), normal(k, n, seed=1)

@@ -46,7 +46,7 @@ TAILS = {
 
 
 @pytest.mark.parametrize("tail", TAILS)
-@pytest.mark.parametrize("head", ["conv", "depthwise", "linear", "matmul"])
+@pytest.mark.parametrize("head", ["conv", "depthwise", "linear", "vector", "matmul"])
 def test_every_tail_equals_the_unfused_graph(head, tail):
     function, shapes = {
         "conv": (conv2d, [(2, 6, 6, 6), (6, 6, 1, 1), (6, 1, 1), (2, 6, 6, 6)]),
@@ -55,6 +55,7 @@ def test_every_tail_equals_the_unfused_graph(head, tail):
             [(2, 6, 8, 8), (6, 1, 3, 3), (6, 1, 1), (2, 6, 6, 6)],
         ),
         "linear": (linear, [(2, 7, 9), (70, 9), (70,), (2, 7, 70)]),
+        "vector": (linear, [(1, 41), (70, 41), (70,), (1, 70)]),
         "matmul": (td.sym.matmul, [(2, 7, 9), (2, 9, 70), (70,), (2, 7, 70)]),
     }[head]
     arrays = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
