@@ -99,7 +99,8 @@ def _draw_from_trees(lowering: Any, weights: View, out: View, replacement: bool,
     counts = [parts(size, FAN)]
     while counts[-1] > 1:
         counts.append(parts(counts[-1], FAN))
-    levels, marks = [], 0
+    levels: list[int] = []
+    marks = 0
     for count in counts:
         levels += marks, count
         marks += 8 * FAN * parts(count, FAN)
