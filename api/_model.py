@@ -11,7 +11,7 @@ import numpy as np
 from treadle import formats
 from treadle.engine import Engine
 from treadle.executor import Executor, NDArray, array, by_name, check_names, stated_types, zeros
-from treadle.graph import TensorType, about, infer
+from treadle.graph import TensorType, about, as_shape, infer
 
 from ._symbol import Named, Symbol
 
@@ -33,7 +33,7 @@ class Model:
             for name, type in symbol.declared.items()
             if name in given
         }
-        self._types = self._stated({}, {})
+        self._types = self._stated(symbol, {}, {})
         self._inputs = [name for name in symbol.declared if name not in given]
         self._executor: Executor | None = None
         self._lock = threading.Lock()
@@ -88,22 +88,34 @@ class Model:
         """Return an executor on the model's parameters, with zeros of these shapes for the inputs."""
         sizes, kinds = by_name(shapes, self._inputs, named, "input"), by_name(dtypes, self._inputs, {})
         check_names([*sizes, *kinds], self._inputs, "input")
-        types = self._stated(sizes, kinds)
+        symbol = self._accepting(sizes)
+        types = self._stated(symbol, sizes, kinds)
         if not all(types[name].known for name in self._inputs):
-            types = infer(self._symbol, types).declared
+            types = infer(symbol, types).declared
         if unknown := [f"{name!r}, {types[name]}" for name in self._inputs if not types[name].known]:
             raise ValueError(f"missing the shape of input {'; '.join(unknown)}")
         blanks = {name: zeros(types[name].shape, types[name].dtype) for name in self._inputs}
-        return self._symbol.bind({**self._params, **blanks}, None, grad_req, backend, engine)
+        return symbol.bind({**self._params, **blanks}, None, grad_req, backend, engine)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the graph and the parameters to one .safetensors file, atomically."""
         formats.write(path, self._symbol, {n: np.asarray(a, copy=False) for n, a in self._params.items()})
 
-    def _stated(self, shapes: Mapping[str, Any], dtypes: Mapping[str, Any]) -> dict[str, TensorType]:
+    def _stated(self, symbol: Symbol, shapes: Any, dtypes: Any) -> dict[str, TensorType]:
         shapes = {**{name: value.shape for name, value in self._params.items()}, **shapes}
         dtypes = {**{name: value.dtype for name, value in self._params.items()}, **dtypes}
-        return stated_types(self._symbol, shapes, dtypes)
+        return stated_types(symbol, shapes, dtypes)
+
+    def _accepting(self, shapes: Mapping[str, Any]) -> Symbol:
+        """Return the symbol without the stated batch sizes that these shapes change, as any run may."""
+        freed = {}
+        for value in self._symbol.inputs:
+            dtype, stated = self._symbol.declared[value.name]
+            if stated and not value.pinned and shapes.get(value.name) is not None:
+                with about(f"input {value.name!r}"):
+                    if stated[0] not in (None, *as_shape(shapes[value.name])[:1]):
+                        freed[value.name] = TensorType(dtype, (None, *stated[1:]))
+        return infer(self._symbol, freed, complete=False) if freed else self._symbol
 
     def _complete(self, inputs: Named, named: Mapping[str, Any]) -> dict[str, Any]:
         """Check that every input is given: none may fall back on what an earlier run was given."""
@@ -113,12 +125,16 @@ class Model:
             raise ValueError(f"missing input {', '.join(map(repr, missing))}")
         return given
 
+    def _bound_to(self, given: Mapping[str, Any], backend: Any = None) -> Executor:
+        """Bind copies of real inputs, not zeros, since one may hold a shape or an axis."""
+        copies = {name: _example(name, given[name], type.dtype) for name, type in self.input_types.items()}
+        symbol = self._accepting({name: value.shape for name, value in copies.items()})
+        return symbol.bind({**self._params, **copies}, backend=backend)
+
     def _bind_for(self, given: Mapping[str, Any]) -> Executor:
         with self._lock:
             if self._executor is None:
-                # Real values are bound, not zeros, since an input may hold a shape or an axis.
-                first = {name: _example(name, given[name], type) for name, type in self.input_types.items()}
-                self._executor = self._symbol.bind({**self._params, **first})
+                self._executor = self._bound_to(given)
             return self._executor
 
     def __repr__(self) -> str:
@@ -136,16 +152,15 @@ def _parameter(name: str, value: Any, declared: TensorType) -> NDArray:
         return result.astype(declared.dtype) if rounds and result.dtype != declared.dtype else result
 
 
-def _example(name: str, value: Any, expected: TensorType) -> NDArray:
-    """Return an input as it is bound. A run may change a stated batch size, which binding may not."""
-    with about(f"input {name!r}"):
+def _example(name: str, value: Any, dtype: Any) -> NDArray:
+    with (
+        about(f"input {name!r}"),
+        np.errstate(over="ignore"),
+    ):  # the run itself refuses values that do not fit
         data = np.asarray(value)
-        if not np.can_cast(data.dtype, expected.dtype, "same_kind") and data.dtype.kind not in "iu":
-            raise TypeError(f"expected {expected.dtype}, got {data.dtype}")
-        if data.ndim and expected.shape and expected.shape[0] not in (None, len(data)):
-            data = np.resize(data, (expected.shape[0], *data.shape[1:]))
-        with np.errstate(over="ignore"):  # the run itself refuses values that do not fit
-            return NDArray(np.array(data, expected.dtype, order="C"))
+        if not np.can_cast(data.dtype, dtype, "same_kind") and {data.dtype.kind, dtype.kind} != {"i", "u"}:
+            raise TypeError(f"expected {dtype}, got {data.dtype}")
+        return NDArray(np.array(data, dtype, order="C"))
 
 
 def load(path: str | PathLike[str], params: str | PathLike[str] | Mapping[str, Any] | None = None) -> Model:

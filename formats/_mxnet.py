@@ -117,9 +117,9 @@ def _apply(record: Record, inputs: Sequence[Expression]) -> list[Expression]:
         if value.node is not None and value not in given and value.node not in made:
             made[value.node] = None
             stack += value.node.inputs
-    last = {result.value.node for result in results}
+    main = results[0].value.node
     for index, node in enumerate(made):
-        node.name = record.name if last == {node} else f"{record.name}_{node.op}{index}"
+        node.name = record.name if node is main else f"{record.name}_{node.op}{index}"
         node.origin = None
     return results
 

@@ -53,7 +53,8 @@ def bilinear_resize(
     ] = "size",
     align_corners: bool = True,
 ) -> Any:
-    target = {"mode": mode, "sizes": (height, width), "scales": (scale_height, scale_width)}
+    scales = (scale_height, None if scale_height is None else scale_width)  # MXNet looks only for the first
+    target = {"mode": mode, "sizes": (height, width), "scales": scales}
     return later("mx_resize", x, like if mode == "like" else None, align_corners=align_corners, **target)
 
 

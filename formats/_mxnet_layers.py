@@ -127,7 +127,7 @@ def _pool(x: Any, mode: str, convention: str, kernel: Ints, stride: Ints, pad: I
     return average(x, kernel, stride, padding, count_include_pad=False)
 
 
-@operator("Pooling Pooling_v1")
+@operator("Pooling")
 def pooling(
     x: Any,
     *,
@@ -152,6 +152,26 @@ def pooling(
         window = kernel, stride or (1,) * len(kernel), pad or (0,) * len(kernel)
         y = _pool(x, mode, pooling_convention, *window, count_include_pad is not False)
     return _in_layout(y if power == 1 else f.sqrt(y) if power == 2 else f.cbrt(y), layout)
+
+
+@operator("Pooling_v1")
+def pooling_v1(
+    x: Any,
+    *,
+    kernel: Ints = (),
+    pool_type: Literal["max", "avg", "sum"] = "max",
+    global_pool: bool = False,
+    pooling_convention: Literal["valid", "full"] = "valid",
+    stride: Ints = (),
+    pad: Ints = (),
+) -> Any:
+    """Unlike its successor, it pads with zeros even for the maximum, and always divides by the whole window."""
+    if global_pool:
+        return pooling(x, pool_type=pool_type, global_pool=True)
+    padded = f.pad(x, [(0, 0), (0, 0), *zip(pad, pad, strict=True)]) if any(pad) else x
+    mode: Any = "max" if pool_type == "max" else "sum"
+    y = pooling(padded, kernel=kernel, pool_type=mode, pooling_convention=pooling_convention, stride=stride)
+    return y / math.prod(kernel) if pool_type == "avg" else y
 
 
 @operator(
@@ -230,7 +250,7 @@ def _elu(x: Any, slope: float) -> Any:
     return f.where(x > 0, x, f.expm1(x) * slope)
 
 
-@operator("LeakyReLU")
+@operator("LeakyReLU", output="output mask")
 def leaky_relu(
     x: Any,
     gamma: Any = None,
@@ -251,7 +271,10 @@ def leaky_relu(
             return _elu(x, 1.6732632423543772) * 1.0507009873554805
         case "gelu":
             return f.gelu(x)
-    return f.leaky_relu(x, slope if act_type == "leaky" else (lower_bound + upper_bound) / 2)
+        case "rrelu":
+            slope = (lower_bound + upper_bound) / 2
+            return [f.leaky_relu(x, slope), typed(f.full_like(x, slope), x.dtype)]
+    return f.leaky_relu(x, slope)
 
 
 def _scaled(x: Any, temperature: float | None, dtype: str | None) -> Any:
@@ -295,7 +318,7 @@ def log_softmax(
 
 @operator("SoftmaxActivation")
 def softmax_activation(x: Any, *, mode: Literal["instance", "channel"] = "instance") -> Any:
-    return f.softmax(x, 1) if mode == "channel" else later("mx_reshape_like", f.softmax(f.flatten(x)), x)
+    return f.softmax(x, 1 if mode == "channel" else -1)
 
 
 @operator(
@@ -304,9 +327,9 @@ def softmax_activation(x: Any, *, mode: Literal["instance", "channel"] = "instan
 def softmax_output(
     x: Any, label: Any = None, *, multi_output: bool = False, preserve_shape: bool = False
 ) -> Any:
-    if preserve_shape and not multi_output:
-        return f.softmax(x, -1)
-    return softmax_activation(x, mode="channel" if multi_output else "instance")
+    if multi_output or preserve_shape:
+        return f.softmax(x, 1 if multi_output else -1)
+    return later("mx_reshape_like", f.softmax(f.flatten(x)), x)
 
 
 @operator("LogisticRegressionOutput", unused="grad_scale")

@@ -217,7 +217,7 @@ def argmax_channel(x: Any) -> Any:
     return argmax(x, axis=1)
 
 
-@operator("topk", output="output{}")
+@operator("topk")
 def topk(
     x: Any,
     *,
@@ -234,12 +234,11 @@ def topk(
     if ret_typ == "mask":
         _, ranks = f.topk(indices, count, along, largest=False)
         return later("mx_reshape_like", cast(typed(ranks, "int64") < (k if k > 0 else count), x.dtype), x)
-    return {"value": [values], "indices": [cast(indices, dtype)], "both": [values, cast(indices, dtype)]}[
-        ret_typ
-    ]
+    # With "value", the indices are a hidden second result, which shows in the name of the first.
+    return cast(indices, dtype) if ret_typ == "indices" else [values, cast(indices, dtype)]
 
 
-@operator("sort", output="output{}")
+@operator("sort")
 def sort(x: Any, *, axis: Axis | None = -1, is_ascend: bool = True) -> Any:
     return topk(x, axis=axis, k=0, ret_typ="value", is_ascend=is_ascend)
 

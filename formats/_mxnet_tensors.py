@@ -24,7 +24,8 @@ from ._mxnet_operator import (
 Bounds = tuple[int | None, ...]
 
 
-@operator("_copy identity BlockGrad stop_gradient make_loss _CrossDeviceCopy")
+@operator("_copy identity BlockGrad stop_gradient _CrossDeviceCopy")
+@operator("make_loss", output="loss")
 @operator("MakeLoss", unused="grad_scale valid_thresh normalization")
 @operator("IdentityAttachKLSparseReg", unused="sparseness_target penalty momentum")
 @operator("_contrib_gradientmultiplier", unused="scalar is_int")

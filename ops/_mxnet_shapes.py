@@ -80,8 +80,9 @@ def mx_at_least_1d(x: Any) -> Any:
 
 
 def mx_along(x: Any, vector: Any, axis: int) -> Any:
-    """Shape a vector to broadcast along an axis of `x`, or its last if it has no such axis."""
-    return vector.reshape(-1, *[1] * (x.ndim - 1 - integer(axis, "axis", 0))) if vector.ndim == 1 else vector
+    """Shape a tensor of lower rank to broadcast against `x`, with its last axis on `axis`."""
+    trailing = 0 if vector.ndim >= x.ndim else x.ndim - 1 - integer(axis, "axis", 0)
+    return vector.reshape((*vector.shape, *[1] * trailing))
 
 
 def _along_parameters(x: Shape, vector: Shape | None, axis: int) -> dict[int, Shape]:
@@ -178,6 +179,7 @@ def mx_resize(x: Any, like: Any = None, *, mode: str, sizes: Shape, scales: Any,
             raise ValueError(f"expected scales between 0 and 2**20, got {scales}")
         sizes = tuple(map(_resized, x.shape[2:], [mode] * 2, sizes, scales))
     size = sizes if like is None else like.shape[2:]
+    x = x[..., *[slice(1 if count == 1 else None) for count in size]]  # MXNet takes the first, not the middle
     return apply("resize_bilinear", x, size=size, align_corners=align_corners)
 
 
