@@ -83,7 +83,10 @@ class Lowering:
     def empty(self, shape: Sequence[int], dtype: Any, order: Sequence[int] | None = None) -> View:
         """Return new memory, with the axes in `order` (outermost first; C order by default)."""
         type: Any = TensorType(np.dtype(dtype), as_shape(shape))
-        return self._view_of(Source.TEMPORARY, self._name, type, dense_strides(type.shape, order))
+        strides = dense_strides(type.shape, order)
+        if 0 in type.shape:  # no step will write it, so the arena would have no place for it
+            return self._view_of(Source.CONSTANT, np.empty(0, type.dtype), type, strides)
+        return self._view_of(Source.TEMPORARY, self._name, type, strides)
 
     def output(self, index: int = 0, order: Sequence[int] | None = None) -> View:
         """Return new memory for one result of the op being lowered."""

@@ -189,3 +189,7 @@ def test_a_vector_unit_that_the_processor_lacks(monkeypatch):
     monkeypatch.setenv("TREADLE_VECTORS", "mmx")
     with pytest.raises(ValueError, match=r"TREADLE_VECTORS is 'mmx'.*neon"):
         run(td.sym.exp, normal(3))
+
+
+def test_an_empty_intermediate():
+    assert_same(run(lambda x, w: x @ abs(w), normal(2, 0), normal(0, 3)), np.zeros((2, 3), np.float32))
