@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import FunctionProto, NodeProto, TypeProto, helper
+from onnx.shape_inference import InferenceError
 
 from treadle.graph import Graph, Value, freeze
 from treadle.ops import Expression
@@ -127,7 +128,10 @@ class _Translator:
                         raise ValueError(f"its output {index}, {name!r}, is not supported")
                     if name:
                         scope.values[name] = results[index]
-        return [_lookup(name, scope) for name in outputs]
+        results = [_lookup(name, scope) for name in outputs]
+        if any(result is None for result in results):
+            raise ValueError("a subgraph returns an input that its function was not given")
+        return results
 
     def node(self, node: Any, inputs: list[Any], scope: _Scope) -> Sequence[Any]:
         """Return the results of one node."""
@@ -172,7 +176,7 @@ class _Translator:
     def keywords(self, translation: Translation, signature: Signature, given: Mapping[str, Any]) -> Any:
         """Return the attributes for a translation. One that it does not know must have its default."""
         keywords = {}
-        for name, attribute in (signature.defaults | given).items():
+        for name, attribute in {**signature.defaults, **given}.items():
             value = attribute_value(attribute, self.reader.read)
             if name in translation.keywords:
                 keywords[name] = value
@@ -264,9 +268,12 @@ def _body(schema: Any, version: int, node: Any, inputs: Sequence[Any], attribute
             TypeProto() if x is None else helper.make_tensor_type_proto(CODES[x.dtype], x.shape)
             for x in inputs
         ]
-        text = schema.get_context_dependent_function_with_opset_version(
-            chosen, call.SerializeToString(), [type.SerializeToString() for type in types]
-        )
+        try:
+            text = schema.get_context_dependent_function_with_opset_version(
+                chosen, call.SerializeToString(), [type.SerializeToString() for type in types]
+            )
+        except (RuntimeError, InferenceError) as error:
+            raise ValueError(" ".join(str(error).split())) from None
     else:
         text = schema.get_function_with_opset_version(chosen)
     if not text:

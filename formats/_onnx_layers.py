@@ -69,7 +69,7 @@ def conv_transpose(
 ) -> Tensor:
     _check_kernel(weight, kernel_shape)
     padding = padding_of(auto_pad, None if output_shape else pads)  # an output_shape overrides the pads
-    attrs = {"stride": strides or 1, "dilation": dilations or 1, "output_padding": output_padding or 0}
+    attrs: Any = {"stride": strides or 1, "dilation": dilations or 1, "output_padding": output_padding or 0}
     if not output_shape and not isinstance(padding, str):
         return f.conv_transpose(x, weight, bias, padding=padding, groups=group, **attrs)
     attrs |= {"sizes": output_shape or None, "odd_at_end": padding == "same_upper"}

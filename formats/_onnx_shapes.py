@@ -41,8 +41,8 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 
 
 @translates("Squeeze")
-def squeeze(x: Tensor, axes: Setting = None) -> Tensor:
-    return f.squeeze(x, None if isinstance(axes, tuple) and not axes else axes)
+def squeeze(x: Tensor, axes: Setting = None, *, version: int) -> Tensor:
+    return f.squeeze(x, (axes or None) if version < 13 else axes)
 
 
 @translates("Unsqueeze")

@@ -111,7 +111,7 @@ def survey(nodes: Sequence[Any], opsets: Opsets, functions: Functions, depth: in
     found = _Survey(functions)
     count = found.walk(nodes, opsets, depth)
     if found.unsupported:
-        listed = [f"{op} ({_listing(names)})" for op, names in sorted(found.unsupported.items())]
+        listed = [f"{repr(op)[1:-1]} ({_listing(names)})" for op, names in sorted(found.unsupported.items())]
         raise ModelFileError(f"unsupported operator{'s' * (len(listed) > 1)}: {'; '.join(listed)}")
     if functions and count - len(nodes) > MAX_INLINED:
         raise ModelFileError(f"expected functions that inline to at most {MAX_INLINED} nodes, got {count}")

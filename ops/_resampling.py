@@ -152,6 +152,9 @@ def resample(
             at = np.clip(at, 0, size - 1)
         if mode == "nearest" or not count:
             rule = rounding if rounding != "legacy" else "ceil" if exact < size else "floor"
+            # A scale such as 0.6 is inexact in float32, which must not tip a tie the other way.
+            halves = np.rint(2 * at) / 2
+            at = np.where(np.abs(at - halves) <= 2**-24 * (at + 1), halves, at)
             x = take(x, np.clip(_ROUNDINGS[rule](at), 0, size - 1).astype(np.int64), axis)
             continue
         stretch = max(size / exact, 1) if antialias else 1

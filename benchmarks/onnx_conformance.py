@@ -1,0 +1,57 @@
+"""Run ONNX's own node test cases through td.onnx_backend, and count what passes and what is refused."""
+
+import argparse
+import collections
+import re
+import warnings
+
+import numpy as np
+import onnx
+from harness import table
+from onnx.backend.test.loader import load_model_tests
+from tqdm import tqdm
+
+import treadle as td
+from treadle.formats import ModelFileError
+
+
+def as_array(value) -> np.ndarray:
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def outcome(case) -> tuple[str, str]:
+    """Return "passed", "refused", "wrong" or "failed", and the reason."""
+    try:
+        prepared = td.onnx_backend.prepare(case.model)
+        for inputs, outputs in case.data_sets:
+            results = prepared.run([as_array(value) for value in inputs])
+            for result, expected in zip(results, outputs, strict=True):
+                np.testing.assert_allclose(result, as_array(expected), case.rtol, case.atol, strict=True)
+    except (ModelFileError, NotImplementedError) as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "wrong" if isinstance(error, AssertionError) else "failed", " ".join(repr(error).split())
+    return "passed", ""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="run the cases whose names match")
+    parser.add_argument("--refusals", action="store_true", help="list the refused cases too")
+    options = parser.parse_args()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # making the cases overflows on purpose
+        cases = [case for case in load_model_tests(kind="node") if re.search(options.pattern, case.name)]
+    outcomes = {case.name: outcome(case) for case in tqdm(cases, disable=None, leave=False)}
+
+    counts = collections.Counter(kind for kind, _ in outcomes.values())
+    kinds = ["passed", "refused", "wrong", "failed"]
+    table(["onnx", "cases", *kinds], [[onnx.__version__, len(cases), *(counts[kind] for kind in kinds)]])
+    shown = kinds[1:] if options.refusals else kinds[2:]
+    if rows := [(name, kind, reason[:200]) for name, (kind, reason) in outcomes.items() if kind in shown]:
+        table(["case", "outcome", "reason"], rows)
+    raise SystemExit(bool(counts["wrong"] or counts["failed"]))
+
+
+if __name__ == "__main__":
+    main()

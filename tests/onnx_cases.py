@@ -1,0 +1,149 @@
+"""Small ONNX models, ONNX's own node cases, and the docs' table of operators.
+
+Run as a script, it writes that table into docs/onnx.md.
+"""
+
+import collections
+import functools
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+from treadle.formats import ModelFileError
+from treadle.formats._onnx import translate
+from treadle.graph import TensorType, evaluate, infer, simplify
+from treadle.ops import Expression
+
+DOCS = Path(__file__).parents[1] / "docs" / "onnx.md"
+REFUSALS = (ModelFileError, NotImplementedError)
+node = helper.make_node
+
+
+def info(name, example=None, shape=None):
+    """Declare a value like an example array. `shape` replaces its sizes."""
+    if example is None:
+        return helper.make_empty_tensor_value_info(name)
+    example = np.asarray(example)
+    code = helper.np_dtype_to_tensor_dtype(example.dtype)
+    return helper.make_tensor_value_info(name, code, example.shape if shape is None else shape)
+
+
+def graph_of(nodes, inputs=None, outputs=("y",), stored=None, symbolic=False):
+    """Make a graph from example inputs and stored arrays, both by name."""
+    declared = [
+        info(name, x, [f"{name}{axis}" for axis in range(np.ndim(x))] if symbolic else None)
+        for name, x in (inputs or {}).items()
+    ]
+    tensors = [numpy_helper.from_array(np.asarray(array), name) for name, array in (stored or {}).items()]
+    return helper.make_graph(nodes, "graph", declared, [info(name) for name in outputs], tensors)
+
+
+def model_of(*args, opset=21, functions=(), **options):
+    """Make a model of `graph_of(...)`."""
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("local", 1)]
+    graph = graph_of(*args, **options)
+    return helper.make_model(graph, opset_imports=opsets, functions=functions, ir_version=10)
+
+
+def typed_for(loaded, inputs):
+    """Return a loaded graph as it is at bind, and the arrays of its variables."""
+    arrays = {**loaded.params, **inputs}
+    types = {name: TensorType(array.dtype, array.shape) for name, array in arrays.items()}
+    graph = Expression(loaded.graph.outputs, loaded.graph.inputs)
+    return infer(graph, types, contents=arrays.__getitem__), arrays
+
+
+def run_in_numpy(loaded, inputs):
+    """Run a loaded graph on the ops' references, which compiles nothing."""
+    graph, arrays = typed_for(loaded, inputs)
+    return evaluate(graph.outputs, arrays.__getitem__)
+
+
+def assert_same(results, expected, rtol=1e-4, atol=1e-5):
+    for result, wanted in zip(results, map(as_array, expected), strict=True):
+        np.testing.assert_allclose(result, wanted, rtol, atol, strict=True)
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+@functools.cache
+def node_cases():
+    """Return ONNX's node cases, by name."""
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")  # making them overflows on purpose
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+def contents(case):
+    """Return a case's model, its inputs by name and its expected outputs."""
+    if case.model is not None:
+        model, (inputs, outputs) = case.model, case.data_sets[0]
+    else:  # older releases of onnx keep the cases in files
+        folder = Path(case.model_dir)
+        model = onnx.load(folder / "model.onnx")
+        translate(model)  # only then are the files sure to hold tensors
+        inputs, outputs = (
+            [onnx.load_tensor(folder / "test_data_set_0" / f"{kind}_{i}.pb") for i in range(len(values))]
+            for kind, values in (("input", model.graph.input), ("output", model.graph.output))
+        )
+    return model, dict(zip([value.name for value in model.graph.input], inputs, strict=False)), outputs
+
+
+@functools.cache
+def accepted_cases():
+    """Return (case, model, loaded, inputs, outputs) for each case that is not refused."""
+    accepted = []
+    for case in node_cases().values():
+        try:
+            model, inputs, outputs = contents(case)
+            loaded = translate(model)
+            inputs = {name: as_array(value) for name, value in inputs.items()}
+            typed_for(loaded, inputs)
+        except REFUSALS:
+            continue
+        accepted.append((case, model, loaded, inputs, outputs))
+    return accepted
+
+
+def operator_kinds():
+    """Return, for each standard operator, the row of the docs' table in which it belongs."""
+    from treadle.formats._onnx_table import TRANSLATIONS
+
+    ran, in_numpy = set(), set()
+    for _, model, loaded, inputs, _ in accepted_cases():
+        if len(model.graph.node) == 1:
+            ran.add(model.graph.node[0].op_type)
+            nodes = simplify(typed_for(loaded, inputs)[0]).nodes
+            if any(step.definition.lower is None for step in nodes):
+                in_numpy.add(model.graph.node[0].op_type)
+    kinds = {schema.name: "Not supported" for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    kinds |= dict.fromkeys(ran & kinds.keys(), "Compiled, from ONNX's function body")
+    kinds |= dict.fromkeys([*TRANSLATIONS, "Constant"], "Compiled")
+    return kinds | dict.fromkeys(in_numpy, "Through NumPy")
+
+
+def documented_kinds():
+    """Return what `operator_kinds` gave when the docs were written."""
+    rows = re.findall(r"^\| (.*) \| \d+ \| (.*) \|$", DOCS.read_text(), re.MULTILINE)
+    return {name: kind for kind, names in rows for name in names.split(", ")}
+
+
+def write_table():
+    rows = collections.defaultdict(list)
+    for name, kind in sorted(operator_kinds().items()):
+        rows[kind].append(name)
+    head = "| how it runs | count | operators |\n|---|---|---|\n"
+    order = sorted(rows, key=lambda kind: (kind == "Not supported", kind))
+    table = head + "".join(f"| {k} | {len(rows[k])} | {', '.join(rows[k])} |\n" for k in order)
+    DOCS.write_text(re.sub(r"^\| how it runs .*\n(\|.*\n)*", table, DOCS.read_text(), flags=re.MULTILINE))
+
+
+if __name__ == "__main__":
+    write_table()
