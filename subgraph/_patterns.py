@@ -15,6 +15,7 @@ from ._partition import optimize
 from ._patterns_match import Match, Pattern, any_number, anything, either, number, op, product, reduction
 
 _REACH = 8  # the most nodes from an anchor to the end of its pattern
+_NOTHING = Match(frozenset(), {})
 
 _x, _gamma, _beta = map(anything, ("x", "gamma", "beta"))
 
@@ -41,7 +42,9 @@ def _one_over_count(match: Match) -> float | None:
     return 1 / math.prod(sizes) if all(sizes) else None
 
 
-def _layer_norm_spellings() -> Pattern:
+def _layer_norm_spellings() -> tuple[Pattern, Pattern]:
+    """Return the pattern of the root that a layer norm divides by, and that of the whole."""
+
     def average(operand: Pattern) -> Pattern:
         return either(reduction("mean", operand), product(reduction("sum", operand), times=_one_over_count))
 
@@ -56,12 +59,14 @@ def _layer_norm_spellings() -> Pattern:
         from_moments,
         op("maximum", from_moments, number(0)),
     )
-    divisors = [(either(op("add", variance, any_number("eps")), variance), -0.5), (std, -1)]
+    padded = either(op("add", variance, any_number("eps")), variance)
+    divisors = [(padded, -0.5), (std, -1)]
     scales: list[Any] = [[divisor, *weight] for weight in ([_gamma], []) for divisor in divisors]
     scaled = either(*[product(centred, *scale) for scale in scales])
     # TensorFlow multiplies x and its mean apart.
     apart = [op("add", product(_x, *scale), op("subtract", _beta, product(mean, *scale))) for scale in scales]
-    return either(op("add", scaled, _beta), scaled, *apart)
+    root = either(op("sqrt", padded), op("power", padded), op("std", _x))
+    return root, either(op("add", scaled, _beta), scaled, *apart)
 
 
 def _gelu_of(curve: Pattern) -> Pattern:
@@ -72,7 +77,7 @@ def _gelu_of(curve: Pattern) -> Pattern:
     )
 
 
-def _gelu_spellings() -> tuple[Pattern, Pattern]:
+def _gelu_curves() -> tuple[Pattern, Pattern]:
     slope, bend = math.sqrt(2 / math.pi), 0.044715
     cubic = either(
         product(op("add", _x, product((_x, 3), times=bend)), times=slope),
@@ -80,7 +85,7 @@ def _gelu_spellings() -> tuple[Pattern, Pattern]:
         product(_x, op("add", number(slope), product((_x, 2), times=slope * bend))),
         op("add", product(_x, times=slope), product((_x, 3), times=slope * bend)),
     )
-    return _gelu_of(op("erf", product(_x, times=math.sqrt(0.5)))), _gelu_of(op("tanh", cubic))
+    return op("erf", product(_x, times=math.sqrt(0.5))), op("tanh", cubic)
 
 
 def _is_layer_norm(x: Value, axes: tuple[int, ...], eps: float = 0.0, **weights: Value) -> bool:
@@ -101,7 +106,7 @@ def _layer_norm(x: Any, axes: tuple[int, ...], name: str, eps: float = 0.0, **we
 class _Rule(NamedTuple):
     """A pattern and its replacement. Both functions take the pattern's names as keywords."""
 
-    anchors: Sequence[str]  # every spelling has one of these ops
+    anchor: Pattern  # a part of every spelling that is rare elsewhere, and quick to rule out
     pattern: Pattern
     build: Callable[..., Any]
     accepts: Callable[..., bool] = lambda **names: True
@@ -123,14 +128,14 @@ def _stands_alone(graph: Graph, last: Node, match: Match) -> bool:
 
 def _find(graph: Graph, anchor: Node, rules: Sequence[_Rule]) -> tuple[Node, _Rule, Match] | None:
     """Return the last node, the rule and the match of the longest pattern through `anchor`."""
-    rules = [rule for rule in rules if anchor.op in rule.anchors]
+    rules = [rule for rule in rules if any(rule.anchor(anchor.outputs[0], _NOTHING))]
     # Whatever reads a node inside a match is inside too, so any path from the anchor meets the last node.
     path = [anchor]
     while rules and len(path) <= _REACH and (readers := graph.consumers(path[-1].outputs[0])):
         path.append(readers[0])
     for last in reversed(path):
         for rule in rules:
-            for match in rule.pattern(last.outputs[0], Match(frozenset(), {})):
+            for match in rule.pattern(last.outputs[0], _NOTHING):
                 if (
                     anchor in match.nodes
                     and _stands_alone(graph, last, match)
@@ -187,7 +192,8 @@ class _Recognise(Property):
 
 
 _SOFTMAX, _LOG_SOFTMAX = _softmax_spellings()
-_GELU_ERF, _GELU_TANH = _gelu_spellings()
+_TOTAL = either(op("sum", op("exp", _x)), op("logsumexp", _x))
+_ERF, _TANH = _gelu_curves()
 
 
 class RecogniseSoftmax(_Recognise):
@@ -195,9 +201,9 @@ class RecogniseSoftmax(_Recognise):
 
     name = "softmax"
     rules = (
-        _Rule(("exp", "logsumexp"), _SOFTMAX, lambda x, axes, name: functions.softmax(x, axes, name=name)),
+        _Rule(_TOTAL, _SOFTMAX, lambda x, axes, name: functions.softmax(x, axes, name=name)),
         _Rule(
-            ("exp", "logsumexp"),
+            _TOTAL,
             _LOG_SOFTMAX,
             lambda x, axes, name: functions.log_softmax(x, axes, name=name),
         ),
@@ -208,7 +214,7 @@ class RecogniseLayerNorm(_Recognise):
     """Runs a written-out normalisation of the last axes, with any gamma and beta, as `layer_norm`."""
 
     name = "layer_norm"
-    rules = (_Rule(("sqrt", "power", "std"), _layer_norm_spellings(), _layer_norm, _is_layer_norm),)
+    rules = (_Rule(*_layer_norm_spellings(), _layer_norm, _is_layer_norm),)
 
 
 class RecogniseGelu(_Recognise):
@@ -216,8 +222,8 @@ class RecogniseGelu(_Recognise):
 
     name = "gelu"
     rules = (
-        _Rule(("erf",), _GELU_ERF, lambda x, name: functions.gelu(x, name=name)),
-        _Rule(("tanh",), _GELU_TANH, lambda x, name: functions.gelu(x, "tanh", name=name)),
+        _Rule(_ERF, _gelu_of(_ERF), lambda x, name: functions.gelu(x, name=name)),
+        _Rule(_TANH, _gelu_of(_TANH), lambda x, name: functions.gelu(x, "tanh", name=name)),
     )
 
     def selector(self) -> Selector:

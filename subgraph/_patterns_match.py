@@ -81,7 +81,7 @@ def _each(patterns: Sequence[Pattern], values: Sequence[Value], match: Match) ->
 
 
 def op(name: str, *operands: Pattern) -> Pattern:
-    """Match an op on operands, which for `add` and `maximum` may come in either order."""
+    """Match an op on its first operands, which for `add` and `maximum` may come in either order."""
 
     def search(value: Value, match: Match) -> Iterator[Match]:
         if (node := value.node) is not None and node.op == name:

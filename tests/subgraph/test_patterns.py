@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import scipy.special
-from support import assert_close, normal
+from support import assert_close, normal, run
 
 import treadle as td
 from treadle.subgraph import _patterns, _patterns_match
@@ -249,6 +249,18 @@ def test_the_cpu_backend_keeps_gelu_in_its_product_or_loop():
     assert list(running_ops(gated.symbol)) == ["add", "gelu", "multiply"]
     assert len(gated.symbol.nodes) == 1
     assert not gated.memory.buffers
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_the_cpu_backend_gives_numpys_values(approximate):
+    def block(f, x, w, g):
+        curve = gelu if approximate == "none" else gelu_tanh
+        hidden = curve(f, normalised(f, curve(f, x @ w) + x) * g + g)
+        return shares(f.exp(shifted(hidden)))
+
+    arrays = normal(37, 50), normal(50, 50) / 7, normal(50)
+    expected = block(NUMPY, *[array.astype(np.float64) for array in arrays])
+    assert_close(run(lambda *symbols: block(td.sym, *symbols), *arrays), expected)
 
 
 def test_a_graph_partitioned_before_its_batch_is_known():
