@@ -201,7 +201,8 @@ def hard_swish(x: Tensor) -> Tensor:
 @translates("Softmax")
 def softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
     if version >= 13 and x.dtype == np.float16:  # rounded at each step, as ONNX's definition is
-        weights = f.exp(x - _reduce("max", x, (axis,), keepdims=1, noop=0))
+        shifted = x - _reduce("max", x, (axis,), keepdims=1, noop=0)
+        weights = f.exp(shifted.astype(np.float32)).astype(np.float16)
         return weights / weights.sum(axis=axis, keepdims=True)
     if version >= 13 or axis == -1:
         return f.softmax(x, axis)

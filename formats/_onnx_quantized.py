@@ -64,16 +64,13 @@ def dequantize(
     return cast(typed(y, np.float32), dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
-def _per_row(values: Tensor, a: Tensor) -> Tensor:
-    """A vector holds one value for each row of `a`; more axes broadcast as they stand."""
-    if values.shape is None:
-        raise ValueError("expected a scale or zero point of a known rank")
-    return _aligned(values, a, np.float64, -2) if values.ndim == 1 else cast(values, np.float64)
+def _per_row(values: Tensor) -> Tensor:
+    return cast(values if values.shape == () else apply("vector_as_column", values), np.float64)
 
 
 def _product(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Tensor:
     left, right = cast(a, np.float64), cast(b, np.float64)
-    left = left if a_zero is None else left - _per_row(a_zero, a)
+    left = left if a_zero is None else left - _per_row(a_zero)
     return left @ (right if b_zero is None else right - cast(b_zero, np.float64))
 
 
@@ -93,7 +90,7 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    scale = _per_row(a_scale, a) * cast(b_scale, np.float64) / cast(y_scale, np.float64)
+    scale = _per_row(a_scale) * cast(b_scale, np.float64) / cast(y_scale, np.float64)
     return _saturated(_product(a, b, a_zero, b_zero) * scale, y_zero, y_zero.dtype)
 
 

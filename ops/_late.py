@@ -83,6 +83,12 @@ def as_matrix(x: Any, axis: int) -> Any:
 
 
 @late
+def vector_as_column(x: Any) -> Any:
+    """Stand a vector up, to give one value for each row of a matrix. Leave anything else as it is."""
+    return x[:, None] if x.ndim == 1 and x.size > 1 else x
+
+
+@late
 def broadcast_with(x: Any, shape: Any) -> Any:
     """Broadcast as an operation with a tensor of `shape` would."""
     return broadcast_to(x, broadcast(x.shape, integers(shape, "each size")))

@@ -178,6 +178,16 @@ def test_integer_division_rounds_towards_zero():
     assert_same(run(single("Div", x, ints(2, 2, -2, -2, 1)), x=x), [ints(3, -3, -3, 3, 2**62 + 1)], 0, 0)
 
 
+def test_dynamic_quantisation_feeds_an_integer_product():
+    nodes = [
+        node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
+        node("MatMulInteger", ["q", "w", "zero"], ["y"]),
+    ]
+    x = floats(2, 3, 4)
+    model = model_of(nodes, {"x": x}, stored={"w": rng.integers(-128, 128, (4, 5), np.int8)}, symbolic=True)
+    assert_same(run(model, x=x), ReferenceEvaluator(model).run(None, {"x": x}), 0, 0)
+
+
 def test_quantised_matmul_with_a_zero_point_for_each_row_and_column():
     a, b = rng.integers(0, 256, (3, 3), np.uint8), rng.integers(-128, 128, (3, 3), np.int8)
     expected = (a.astype(np.int32) - a[0, :, None]) @ (b.astype(np.int32) - b[0])
