@@ -10,6 +10,7 @@ import json
 import random
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from tqdm import tqdm
@@ -94,7 +95,79 @@ def _stress(options: argparse.Namespace) -> Result:
     return Result(f"ok: {summary} (seed {seed})\nwith {kinds}", data)
 
 
+def _shape(text: str) -> tuple[str | None, tuple[int, ...]]:
+    name, equals, sizes = text.rpartition("=")
+    parts = [part.strip() for part in sizes.strip(" ()[],").replace("x", ",").split(",")]
+    if not all(part.isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(f"expected a name and sizes, such as data=1,3,224,224, got {text!r}")
+    return name if equals else None, tuple(map(int, parts))
+
+
+def _model_options(parser: argparse.ArgumentParser, *shared: str) -> None:
+    """Declare the model's files, and those of "input", "shape" and "backend" that are asked for."""
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a .safetensors or .onnx file, or MXNet's PREFIX-symbol.json")
+    add("--params", metavar="FILE", help="MXNet's parameters (default: the highest PREFIX-NNNN.params)")
+    if "input" in shared:
+        text = "an input from a .npy or .npz file; repeat for each. A .npz file alone gives inputs by name"
+        add("-i", "--input", action="append", default=[], metavar="[NAME=]FILE", help=text)
+    if "shape" in shared:
+        text = (
+            "an input's shape, such as data=1,3,224,224; repeat for each (default: the model's, at batch 1)"
+        )
+        add("--shape", type=_shape, action="append", default=[], metavar="[NAME=]SIZES", help=text)
+    if "backend" in shared:
+        add("--backend", help="cpu, none or a registered name (default: TREADLE_SUBGRAPH_BACKEND, or cpu)")
+
+
+def _run_options(parser: argparse.ArgumentParser) -> None:
+    _model_options(parser, "input", "backend")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="a .npz file, or .npy for one output"
+    )
+
+
+def _inspect_options(parser: argparse.ArgumentParser) -> None:
+    _model_options(parser, "shape", "backend")
+
+
+def _bench_options(parser: argparse.ArgumentParser) -> None:
+    _model_options(parser, "input", "shape", "backend")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--runs", type=_count, help="time this many runs")
+    add(
+        "--duration",
+        type=_seconds,
+        default=2.0,
+        metavar="SECONDS",
+        help="time runs for this long (default: 2)",
+    )
+    parser.add_argument("--profile", metavar="FILE", help="show one run by op, and write its Perfetto trace")
+
+
+def _convert_options(parser: argparse.ArgumentParser) -> None:
+    _model_options(parser)
+    parser.add_argument("out", metavar="OUT", help="the .safetensors file to write")
+
+
+def _cache_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "action", nargs="?", choices=["show", "clear"], default="show", help="(default: show)"
+    )
+
+
+def _on_models(options: argparse.Namespace) -> Result:
+    from treadle import _commands  # not before it is needed: it imports NumPy
+
+    return getattr(_commands, options.command)(options)
+
+
 COMMANDS = {
+    "run": Command("run a model on arrays from files", _run_options, _on_models),
+    "inspect": Command("show a model's typed graph, regions and memory plan", _inspect_options, _on_models),
+    "bench": Command("time a model, on random inputs unless given some", _bench_options, _on_models),
+    "convert": Command("write a model in Treadle's own format", _convert_options, _on_models),
+    "cache": Command("show or clear the cache of compiled kernels", _cache_options, _on_models),
     "stress": Command("check the engine against a serial run of a random workload", _stress_options, _stress),
 }
 
@@ -118,7 +191,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"treadle {options.command}: interrupted", file=sys.stderr)
         return 130
-    except (ImportError, MemoryError, OSError, TypeError, ValueError) as error:
+    except (ArithmeticError, ImportError, IndexError, MemoryError, OSError, TypeError, ValueError) as error:
         print(f"treadle {options.command}: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
     print(json.dumps(result.data) if options.json else result.text)

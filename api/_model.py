@@ -11,7 +11,7 @@ import numpy as np
 from treadle import formats
 from treadle.engine import Engine
 from treadle.executor import Executor, NDArray, array, by_name, check_names, stated_types, zeros
-from treadle.graph import TensorType, about, as_shape, infer
+from treadle.graph import Graph, TensorType, about, as_shape, infer
 
 from ._symbol import Named, Symbol
 
@@ -137,6 +137,10 @@ class Model:
                 self._executor = self._bound_to(given)
             return self._executor
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Travel as plain data: the ops' rules and the executor cannot be pickled."""
+        return _restore, (*formats.encode(self._symbol, self._params), self._params)
+
     def __repr__(self) -> str:
         count = sum(value.size for value in self._params.values())
         ends = f"{', '.join(self._inputs) or 'nothing'} -> {', '.join(self.output_names)}"
@@ -163,6 +167,14 @@ def _example(name: str, value: Any, dtype: Any) -> NDArray:
         return NDArray(np.array(data, dtype, order="C"))
 
 
+def _assemble(graph: Graph, params: Mapping[str, NDArray]) -> Model:
+    return Model(Symbol(graph.outputs, graph.inputs, graph.states, graph.list_outputs()), params)
+
+
+def _restore(document: Any, constants: Mapping[str, np.ndarray], params: Mapping[str, NDArray]) -> Model:
+    return _assemble(formats.decode(document, constants.__getitem__)[0], params)
+
+
 def load(path: str | PathLike[str], params: str | PathLike[str] | Mapping[str, Any] | None = None) -> Model:
     """Read a model: Treadle's own .safetensors, an .onnx file, or MXNet's PREFIX-symbol.json.
 
@@ -172,5 +184,6 @@ def load(path: str | PathLike[str], params: str | PathLike[str] | Mapping[str, A
     if isinstance(params, Mapping):
         params = {name: np.array(value, order="C") for name, value in params.items()}
     graph, arrays = formats.read(path, params)
-    symbol = Symbol(graph.outputs, graph.inputs, graph.states, graph.list_outputs())
-    return Model(symbol, {name: NDArray(np.require(data, None, "CAW")) for name, data in arrays.items()})
+    return _assemble(
+        graph, {name: NDArray(np.require(data, None, ["C", "A", "W"])) for name, data in arrays.items()}
+    )

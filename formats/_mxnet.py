@@ -11,7 +11,7 @@ from treadle.graph import Graph, Node, Value, as_dtype
 from treadle.ops import Expression
 
 from ._files import Source, checked_file
-from ._json import FAULTS, brief, check_results, listing, parse, position
+from ._json import FAULTS, brief, check_results, listing, parse
 from ._loaded import Loaded, ModelFileError
 from ._mxnet_operator import OPERATORS
 from ._mxnet_params import DTYPES, MAGIC, bare, read_params
@@ -70,11 +70,8 @@ def _check_complete(symbol: SymbolFile, arrays: Mapping[str, Any], path: Path, s
             "name the parameters' file"
         )
     if missing:
-        spare = (
-            [name for name in arrays if name not in {r.name for r in symbol.records.values()}][:3]
-            if arrays
-            else []
-        )
+        used = {record.name for record in symbol.records.values()}
+        spare = [name for name in arrays if name not in used][:3]
         hint = (
             f"; it has others, such as {listing(spare)}, so it may belong to another graph" if spare else ""
         )
@@ -138,8 +135,11 @@ def _translate(symbol: SymbolFile, arrays: Mapping[str, np.ndarray]) -> Graph:
 
     def result(entry: Entry) -> Expression:
         number, index = entry
-        what = f"of {brief(symbol.records[number].name)} in prediction, output"
-        return results[number][position(index, len(results[number]), f"among the results {what}")]
+        if not 0 <= index < len(results[number]):
+            raise ValueError(
+                f"node {brief(symbol.records[number].name)} has no result {brief(index)} in prediction"
+            )
+        return results[number][index]
 
     for number, record in symbol.records.items():
         try:

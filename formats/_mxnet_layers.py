@@ -80,7 +80,7 @@ def deconvolution(
         raise ValueError(f"expected num_group to divide {num_filter} filters, got {num_group}")
     x, bias = _channels_first(x, layout), checked_bias(bias, no_bias, num_filter)
     weight = _filters(weight, layout, None, num_filter // num_group, kernel)
-    window = {"stride": stride or 1, "dilation": dilate or 1, "groups": num_group}
+    window: Any = {"stride": stride or 1, "dilation": dilate or 1, "groups": num_group}
     if any(target_shape):  # it overrides pad and adj
         y = later(
             "mx_crop", f.conv_transpose(x, weight, bias, **window), sizes=target_shape, offsets="centre_late"
@@ -165,7 +165,7 @@ def pooling_v1(
     stride: Ints = (),
     pad: Ints = (),
 ) -> Any:
-    """Unlike its successor, it pads with zeros even for the maximum, and always divides by the whole window."""
+    """Unlike its successor, it pads with zeros even for the maximum, and divides by the whole window."""
     if global_pool:
         return pooling(x, pool_type=pool_type, global_pool=True)
     padded = f.pad(x, [(0, 0), (0, 0), *zip(pad, pad, strict=True)]) if any(pad) else x

@@ -1,4 +1,4 @@
-"""The structure of MXNet's -symbol.json, in every generation: checked, and cut down to what prediction needs."""
+"""MXNet's -symbol.json, of every generation: checked, and cut down to what prediction needs."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -105,7 +105,10 @@ def encode(graph: Graph, params: Collection[str]) -> tuple[dict[str, Any], dict[
             "state": value.name in graph.states,
             "pinned": value.pinned,
         }
-        stated = {"dtype": None if dtype is None else dtype.name, "shape": shape}
+        stated = {
+            "dtype": None if dtype is None else dtype.name,
+            "shape": None if shape is None else list(shape),
+        }
         inputs.append({"name": value.name, **stated, **{key: True for key, mark in marks.items() if mark}})
     places = encoder.inline(graph, [["input", index] for index in range(len(inputs))])
     outputs = [{"name": n, "value": place} for n, place in zip(graph.list_outputs(), places, strict=True)]

@@ -122,7 +122,7 @@ def mx_box_nms(
 
 @deferred
 def mx_multibox_prior(x: Any, sizes: Any, ratios: Any, clip: bool, steps: Any, offsets: Any) -> Any:
-    """Return SSD's anchors for a feature map: every size at the first ratio, every ratio at the first size."""
+    """Return SSD's anchors: every size at the first ratio, every ratio at the first size."""
     expect_rank("a feature map", x.shape, 4)
     height, width = x.shape[2:]
     if not sizes or not ratios or min(ratios) <= 0 or len(steps) != 2 or len(offsets) != 2 or not x.size:

@@ -1,4 +1,4 @@
-"""MXNet's operators that read images at places given by data: region pooling and warping. They run in NumPy."""
+"""MXNet's region pooling and warping, which read images at places that data gives. They run in NumPy."""
 
 import itertools
 from collections.abc import Iterator
@@ -75,7 +75,9 @@ def mx_position_roi_pool(
     """Return the mean in each bin of each region, over the channels that belong to the bin's position."""
     result = np.zeros((len(regions), channels, size, size), x.dtype)
     for number, image, corners in _regions(x, regions):
-        left, top, right, bottom = (_rounded(corners) + np.float32([0, 0, 1, 1])) * np.float32(scale)
+        left, top, right, bottom = (_rounded(corners) + np.array([0, 0, 1, 1], np.float32)) * np.float32(
+            scale
+        )
         rows = _bins(top, max(bottom - top, np.float32(0.1)), size, x.shape[2])
         columns = _bins(left, max(right - left, np.float32(0.1)), size, x.shape[3])
         maps = image.reshape(channels, side, side, *x.shape[2:])

@@ -108,7 +108,7 @@ def mx_broadcast(x: Any, axes: Shape | None, sizes: Shape) -> Any:
     if len(chosen) != len(sizes):
         raise ValueError(f"expected {len(chosen)} sizes, got {sizes}")
     for axis, size in zip(chosen, sizes, strict=True):
-        shape[axis] = size or shape[axis]
+        shape[axis] = shape[axis] if size == 0 else size
     return broadcast_to(x, tuple(shape))
 
 

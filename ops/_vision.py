@@ -21,7 +21,7 @@ def widened(x: Any, lowest_rank: int) -> Any:
     """Check float data (batch, channels, ...), and return it in the dtype that kernels compute in."""
     if x.ndim < lowest_rank:
         raise ValueError(f"expected data with at least {lowest_rank} dimensions, got shape {x.shape}")
-    return converted(x, working(floating(x.dtype)))
+    return x if x.dtype is None else converted(x, working(floating(x.dtype)))
 
 
 def per_channel(what: str, vector: Any, x: Any) -> Any:
