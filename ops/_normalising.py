@@ -53,7 +53,7 @@ def _by_rows(
         [result],
         tiles=parts(rows, tile_rows),
         cost=rows * (4 + cost * length),
-        scratch=2048,
+        scratch=2048 + group * 128 * parts(length * x.dtype.itemsize, 128),
         in_place=[(result, x)],
     )
     return result
@@ -93,7 +93,7 @@ def _lower_softmax(logarithm: bool, lowering: Any, x: View, axis: Any) -> View:
         order = sorted(x.order, key=axes.__contains__)
         kernel = Kernel("_normalise", "softmax", dtype.name, logarithm)
         if (
-            result := _by_rows(lowering, kernel, x, order, len(axes), 0.04 * dtype.itemsize, [0] * 3)
+            result := _by_rows(lowering, kernel, x, order, len(axes), 0.06 * dtype.itemsize, [0] * 3)
         ) is not None:
             return result
     peak, total = run(lowering, "exponentials", elements, axes, [(1, dtype), (3 if logarithm else 2, dtype)])

@@ -74,12 +74,12 @@ def normalise(
     kept = loops([axis for axis in range(len(shape)) if axis not in axes])
     reduced = loops(list(axes))
     columns = distance(kept[0]) < distance(reduced[0])
-    if kept[0][0] * reduced[0][0] < _SHORT**2:  # too small a block: lead with longer axes, if there are any
-        for group in (kept, reduced):
-            if (along := group is (kept if columns else reduced)) and group[0][0] >= _SHORT // 2:
-                continue
-            longer = [i for i, (size, _) in enumerate(group) if size >= (4 * _SHORT if along else _SHORT)]
-            group.insert(0, group.pop(longer[0] if longer else 0))
+    along, between = (kept, reduced) if columns else (reduced, kept)
+    # The two leading axes make a block. If that is tiny, longer axes lead, first where strides cost nothing.
+    for group, enough in ((between, _SHORT), (along, 4 * _SHORT)):
+        longer = [i for i, (size, _) in enumerate(group) if size >= enough]
+        if longer and kept[0][0] * reduced[0][0] < _SHORT**2:
+            group.insert(0, group.pop(longer[0]))
     sizes, by_axis = zip(*kept, *reduced, strict=True)
     return Space(sizes, len(kept), tuple(zip(*by_axis, strict=True)), tuple(offsets), columns)
 

@@ -91,18 +91,16 @@ class Tiling(NamedTuple):
 
 
 def _block(space: Space, item: int, direct: bool, width: int | None = None) -> tuple[int, int]:
-    """Return a block's width and depth. The depth also bounds how many roundings one lane adds up."""
+    """Return a block's width and depth."""
     across, along = space.sizes[0], space.sizes[space.kept]
     if not space.columns:
         depth = min(along, 4 * _STAGED if direct and item < 8 else _STAGED)
         rows = 1 if depth < along else (_TILE if direct else _STAGED) // depth
         return width or min(across, rows, 512), depth
-    if width is None:
-        wanted = _TILE // space.extent if space.extent <= 256 else 1024
-        width = min(across, 1024 if direct else 256, _LANES * max(4, wanted // _LANES))
+    width = width or min(across, 2048 if direct else 256)
     # Each row of a block is a stream for the prefetcher, unless the rows are so short that they make one.
-    depth = max(8, (_STAGED if item < 8 else _STAGED // 4) // max(width, 16))
-    return width, min(along, depth, _STAGED // width if not direct else depth)
+    most = max(16 if along <= 64 else 8, _STAGED // max(width, 16))
+    return width, parts(along, parts(along, most))
 
 
 def _tiling(space: Space, item: int, direct: bool, whole: bool, width: int | None = None) -> Tiling:
@@ -111,7 +109,7 @@ def _tiling(space: Space, item: int, direct: bool, whole: bool, width: int | Non
     chunks = parts(space.sizes[0], width) * (space.results // space.sizes[0])
     blocks = parts(space.sizes[space.kept], depth) * (space.extent // space.sizes[space.kept])
     work = width * space.extent
-    cuts = 1 if whole else max(1, min(_TILES // chunks, work // _TILE, space.extent // 256))
+    cuts = 1 if whole else max(1, min(_TILES // chunks, work // _TILE, space.extent // 128))
     return Tiling(width, depth, chunks, max(1, _TILE // work), blocks, parts(blocks, cuts))
 
 

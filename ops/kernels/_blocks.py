@@ -16,7 +16,8 @@ from ._target import Target
 Vecs = Sequence[Vec]
 Combine = Callable[[Vec, Vec], Vec]
 
-_AHEAD = 2048  # bytes between a load and its prefetch
+_AHEAD = 4096  # bytes between a load and its prefetch, when memory is read as one stream
+_AHEAD_IN_EACH = 256  # and when several rows are read side by side
 
 
 def _phis(values: Vecs, origin: Any) -> list[Vec]:
@@ -113,9 +114,11 @@ class Block:
 class Columns(Block):
     """Results lie side by side, and each row adds one element to each."""
 
-    def __init__(self, unit: Target, dtype: np.dtype, address: Vec, row_step: Vec, size: Vec, count: Vec):
+    def __init__(
+        self, unit: Target, dtype: np.dtype, address: Vec, row_step: Vec, size: Vec, count: Vec, lanes: int
+    ):
         super().__init__(unit, dtype, address, row_step, size, count)
-        self.lanes = vector_lanes(unit, dtype)
+        self.lanes = lanes
 
     def first(self) -> Vec:
         return self.row(0).load(0, self.lanes, self.count)
@@ -123,7 +126,8 @@ class Columns(Block):
     def fold(self, starts: Vecs, step: Callable[..., Vecs], combine: Combine, *given: Vec) -> list[Vec]:
         def include(number: Vec, *totals: Vec) -> Vecs:
             row = self.row(number)
-            row.prefetch(_AHEAD // 4 // self.dtype.itemsize)
+            for line in range(0, self.lanes, 64 // self.dtype.itemsize):
+                row.prefetch(line + _AHEAD_IN_EACH // self.dtype.itemsize)
             spot = Spot(number, constant(0, "int64"), self.count, number.astype("int32").splat(self.lanes))
             return step(row.load(0, self.lanes, self.count), spot, *given, *totals)
 
@@ -191,7 +195,7 @@ class Rows(Block):
     def fold(self, starts: Vecs, step: Callable[..., Vecs], combine: Combine, *given: Vec) -> list[Vec]:
         lanes = self.lanes
         constants = self._slots(given, 0, lanes)
-        partials = self._slots(starts, self.SCRATCH // 2, lanes * lanes)
+        partials = self._slots(starts, self.SCRATCH // 4, lanes * lanes)
         for slot, value in zip(constants, given, strict=True):
             slot.store(0, value)
 

@@ -16,24 +16,30 @@ from ._blocks import Rows, Spot, Vecs, loop, smaller
 from ._math import log, sqrt
 from ._memory import Memory
 from ._reducers import Moments, exp_below_zero, highest
-from ._simd import Vec, constant, fma, where
+from ._simd import Vec, branch, constant, fma, where
 from ._target import Target
 from ._trace import traced
 
+_ADDS = 32  # that one lane may make in float32 before the roundings would show
 
-def _over_groups(unit: Target, dtype: np.dtype, normalise: Callable[[Rows, Rows, list[Vec]], None]) -> Any:
-    """Return the kernel that calls `normalise(operand, result, further arguments)` for each group of rows."""
+
+def _over_groups(
+    unit: Target, dtype: np.dtype, normalise: Callable[[Rows, Rows, Rows, list[Vec]], None]
+) -> Any:
+    """Return the kernel that calls `normalise(operand, spare, result, further arguments)` for each group."""
 
     @traced
     def work(args: Memory, tile: Vec, scratch: Vec) -> None:
         x, x_step, y, length, rows, tile_rows, group_rows, *further = (args[i] for i in range(10))
         y_step, first = length * dtype.itemsize, tile * tile_rows
+        padded = (y_step + 127) & -128
         count, group = smaller(rows - first, tile_rows), smaller(group_rows, unit.width // 8)
 
         def some_rows(start: Vec) -> None:
             row, left = first + start, smaller(count - start, group)
-            source = Rows(unit, dtype, x + row * x_step, x_step, length, left, scratch)
-            normalise(source, Rows(unit, dtype, y + row * y_step, y_step, length, left, scratch), further)
+            places = (x + row * x_step, x_step), (scratch + Rows.SCRATCH, padded), (y + row * y_step, y_step)
+            source, spare, result = (Rows(unit, dtype, *place, length, left, scratch) for place in places)
+            normalise(source, spare, result, further)
 
         loop(count, group, some_rows)
 
@@ -52,20 +58,29 @@ def softmax(unit: Target, dtype_name: str, logarithm: bool) -> Any:
     """Return the kernel of softmax or log_softmax."""
     dtype = np.dtype(dtype_name)
 
-    def normalise(x: Rows, y: Rows, further: list[Vec]) -> None:
+    def normalise(x: Rows, spare: Rows, y: Rows, further: list[Vec]) -> None:
         def weigh(value: Vec, spot: Spot, peak: Vec, total: Vec) -> Vecs:
             weight = exp_below_zero(value - peak)
             if not logarithm:
-                _put(y, spot, weight)
+                # Whole vectors in padded rows: a load that overlaps a masked store would stall.
+                spare.row(spot.row).store(spot.start, weight)
+                for line in range(0, value.lanes, 64 // dtype.itemsize):
+                    y.row(spot.row).prefetch(spot.start + line)
             return [total + weight.astype(total.dtype)]
 
+        def add_up(wide: Any) -> Vec:
+            return x.fold([constant(0, wide)], weigh, operator.add, peak)[0].astype(dtype)
+
         peak = highest(x)
-        (total,) = x.fold([constant(0, "float64")], weigh, operator.add, peak)
-        total = total.astype(dtype)
+        if dtype == np.float64:
+            total = add_up(dtype)
+        else:
+            short = x.size <= _ADDS * 2 * unit.lanes(dtype)
+            total = branch(short, lambda: add_up(dtype), lambda: add_up("float64"))
         if logarithm:
             x.each(lambda value, spot, peak, shift: _put(y, spot, value - peak - shift), peak, log(total))
         else:
-            y.each(lambda weight, spot, scale: _put(y, spot, weight * scale), 1 / total)
+            spare.each(lambda weight, spot, scale: _put(y, spot, weight * scale), 1 / total)
 
     return _over_groups(unit, dtype, normalise)
 
@@ -75,7 +90,7 @@ def layer_norm(unit: Target, dtype_name: str) -> Any:
     dtype = np.dtype(dtype_name)
     moments = Moments(dtype)
 
-    def normalise(x: Rows, y: Rows, further: list[Vec]) -> None:
+    def normalise(x: Rows, spare: Rows, y: Rows, further: list[Vec]) -> None:
         gamma, beta, eps = Memory(further[0], dtype), Memory(further[1], dtype), further[2].view("float64")
 
         def write(value: Vec, spot: Spot, centre: Vec, scale: Vec, shift: Vec) -> None:

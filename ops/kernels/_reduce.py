@@ -11,7 +11,7 @@ import numpy as np
 from ._blocks import Block, Columns, Rows, Vecs, loop, smaller, vector_lanes, when
 from ._memory import Memory
 from ._reducers import REDUCERS
-from ._simd import Vec, builders
+from ._simd import Vec, builders, constant
 from ._target import Target
 from ._trace import helper, invoke, traced, unpacker, words
 
@@ -169,7 +169,8 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Any:
         raise RuntimeError(
             f"a state of {name} has {len(reducer.fields)} fields, but there is room for {fields}"
         )
-    lanes, group = vector_lanes(unit, dtype), unit.width // 8
+    narrow, group = vector_lanes(unit, dtype), unit.width // 8
+    wide = min(64, narrow * (4 if fields == 1 else 2 if fields <= 4 else 1))  # as the registers allow
 
     @traced
     def work(args: Memory, task: Vec, scratch: Vec) -> None:
@@ -194,9 +195,15 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Any:
             address, count = job.data + start * job.row_step, smaller(job.count - start, group)
             absorb(Rows(unit, dtype, address, job.row_step, job.size, count, scratch), start)
 
-        def some_columns(start: Vec) -> None:
+        def some_columns(start: Vec, count: Vec, lanes: int) -> None:
             address = job.data + start * dtype.itemsize
-            absorb(Columns(unit, dtype, address, job.row_step, job.size, job.count - start), start)
+            absorb(Columns(unit, dtype, address, job.row_step, job.size, count, lanes), start)
+
+        def all_columns() -> None:
+            bulk = job.count & -wide
+            loop(bulk, wide, lambda start: some_columns(start, constant(wide, "int64"), wide))
+            rest = job.count - bulk
+            loop(rest, narrow, lambda start: some_columns(bulk + start, rest - start, narrow))
 
         def merge(start: Vec) -> None:
             write(
@@ -208,7 +215,7 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Any:
 
         divisor, root = Memory(job.options, "float64")[0], Memory(job.options, "int64")[1] != 0
         when(task == ROWS, lambda: loop(job.count, group, some_rows))
-        when(task == COLUMNS, lambda: loop(job.count, lanes, some_columns))
+        when(task == COLUMNS, all_columns)
         when(task == MERGE, lambda: loop(job.count, group, merge))
         when(task == FINISH, lambda: loop(job.count, group, finish))
 

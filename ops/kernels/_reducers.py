@@ -38,6 +38,12 @@ def _add_pairs(a: Vecs, b: Vecs) -> list[Vec]:
     return [total, a[1] + b[1] + lost]
 
 
+def _add_square(x: Vec, total: Vec, correction: Vec) -> list[Vec]:
+    """Add x * x. The correction is exact except when the total more than doubles, which is rare."""
+    grown = fma(x, x, total)
+    return [grown, correction + fma(x, x, total - grown)]
+
+
 def _rounded(leading: Vec, correction: Vec) -> Vec:
     return where(_finite(leading), leading + correction, leading)
 
@@ -54,26 +60,27 @@ def _inverse(unit: Vec) -> Vec:
 
 
 def exp_below_zero(x: Vec) -> Vec:
-    """Return exp(x) for x at most 0, or NaN. Results below the normal range are 0."""
+    """Return exp(x) for x at most 0, or NaN, within 5e-7 in float32. Results below the normal range are 0."""
     info = np.finfo(x.dtype)
     rounder = 1.5 * 2.0**info.nmant + (info.maxexp - 1)  # leaves the biased exponent in the low bits
     shifted = fma(x, 1 / math.log(2), rounder)
-    n = shifted - rounder
-    high, low = _LN2[x.dtype.itemsize]
-    series = polynomial(fma(n, -low, fma(n, -high, x)), _EXP[x.dtype.itemsize])
+    n, reduced = shifted - rounder, x
+    for part in _LN2[x.dtype.itemsize]:
+        reduced = fma(n, -part, reduced)
+    series = polynomial(reduced, _EXP[x.dtype.itemsize])
     power = (shifted.view(f"i{x.dtype.itemsize}") << info.nmant).view(x.dtype)
     return where(x < math.log(info.smallest_normal), 0.0, series * power)
 
 
 def _exp_series(degree: int) -> list[float]:
     """Return Taylor's series of exp, economised to `degree` over the range that the reduction leaves."""
-    tail = np.polynomial.Polynomial([1 / math.factorial(i) for i in range(2, 20)])
-    short = tail.convert(domain=[-0.3467, 0.3467], kind=np.polynomial.Chebyshev).truncate(degree - 1)
-    return [1.0, 1.0, *short.convert(kind=np.polynomial.Polynomial).coef.tolist()]
+    tail = np.polynomial.Polynomial([1 / math.factorial(i) for i in range(1, 20)])
+    short = tail.convert(domain=[-0.3467, 0.3467], kind=np.polynomial.Chebyshev).truncate(degree)
+    return [1.0, *short.convert(kind=np.polynomial.Polynomial).coef.tolist()]
 
 
-_EXP = {4: _exp_series(6), 8: _exp_series(11)}
-_LN2 = {4: (355 / 512, math.log(2) - 355 / 512), 8: (math.log(2), 2.3190468138462996e-17)}
+_EXP = {4: _exp_series(5), 8: _exp_series(11)}
+_LN2 = {4: (math.log(2),), 8: (math.log(2), 2.3190468138462996e-17)}
 
 
 class Reducer:
@@ -106,9 +113,13 @@ class Sum(Reducer):
         self.fields = [_WIDE if dtype.kind == "f" else dtype] * (1 + self.double)
 
     def summarise(self, block: Block, place: Vec, place_step: Vec) -> Vecs:
-        wide = self.fields[0]
-        (total,) = block.fold(_zeros(1, wide), lambda x, spot, total: [total + x.astype(wide)], operator.add)
-        return [total, constant(0, wide, block.lanes)][: len(self.fields)]
+        def include(x: Vec, spot: Spot, *state: Vec) -> Vecs:
+            if not self.double:
+                return [state[0] + x.astype(state[0].dtype)]
+            total, lost = _two_sum(state[0], x)
+            return [total, state[1] + lost]
+
+        return block.fold(_zeros(len(self.fields), self.fields[0]), include, operator.add)
 
     def merge(self, a: Vecs, b: Vecs) -> Vecs:
         return _add_pairs(a, b) if self.double else [a[0] + b[0]]
@@ -145,8 +156,11 @@ class Extreme(Reducer):
         return where(b != b, b, where(self.beats(b, a), b, a))
 
     def summarise(self, block: Block, place: Vec, place_step: Vec) -> Vecs:
-        start = constant(self.worst, self.dtype)
-        return block.fold([start], lambda x, spot, best: [self.better(best, x)], self.better)
+        def include(x: Vec, spot: Spot, best: Vec, nan: Vec) -> Vecs:
+            # NaNs are noted apart, so that no comparison waits for the one before it.
+            return [where(self.beats(x, best), x, best), where(x != x, x, nan)]
+
+        return [self.better(*block.fold([constant(self.worst, self.dtype)] * 2, include, self.better))]
 
     def merge(self, a: Vecs, b: Vecs) -> Vecs:
         return [self.better(a[0], b[0])]
@@ -195,9 +209,9 @@ class Moments(Reducer):
         def one_power(x: Vec, spot: Spot, centre: Vec, scale: Vec, total: Vec) -> Vecs:
             return [total + deviation(x, centre, scale)]
 
-        def two_powers(x: Vec, spot: Spot, centre: Vec, scale: Vec, total: Vec, squares: Vec) -> Vecs:
+        def two_powers(x: Vec, spot: Spot, centre: Vec, scale: Vec, total: Vec, *squares: Vec) -> Vecs:
             d = deviation(x, centre, scale)
-            return [total + d, fma(d, d, squares)]
+            return [total + d, *(_add_square(d, *squares) if self.double else [fma(d, d, *squares)])]
 
         # About any one element, cancellation costs at most a factor of the block's size: float32 has that
         # to spare. float64 goes over the block again, while it is cached, about the mean itself.
@@ -209,14 +223,14 @@ class Moments(Reducer):
         if self.double:
             (total,) = block.fold(_zeros(1), one_power, operator.add, centre, scale)
             centre = where(_finite(total), fma(total, share, centre), 0.0)
-        total, squares = block.fold(_zeros(2), two_powers, operator.add, centre, scale)
+        total, squares, *low = block.fold(_zeros(2 + self.double), two_powers, operator.add, centre, scale)
         offset = total * share
         state = [
             count.splat(block.lanes),
             *_two_sum(centre, offset),
             at_least(fma(-offset, total, squares), 0),
         ]
-        return [*state, constant(0, _WIDE, block.lanes), unit] if self.double else state
+        return [*state, *low, unit] if self.double else state
 
     def _in_unit(self, state: Vecs, unit: Vec) -> Vecs:
         count, mean, mean_low, squares, squares_low, own = state
@@ -255,13 +269,13 @@ class Length(Reducer):
         self.fields = [_WIDE] * (3 if self.double else 1)
 
     def summarise(self, block: Block, place: Vec, place_step: Vec) -> Vecs:
-        def include(x: Vec, spot: Spot, scale: Vec, squares: Vec) -> Vecs:
-            wide = x * scale if self.double else x.astype(_WIDE)
-            return [fma(wide, wide, squares)]
+        def include(x: Vec, spot: Spot, scale: Vec, *squares: Vec) -> Vecs:
+            wide = x.astype(_WIDE)
+            return _add_square(wide * scale, *squares) if self.double else [fma(wide, wide, *squares)]
 
         unit = _unit(block) if self.double else constant(1, _WIDE, block.lanes)
-        (squares,) = block.fold(_zeros(1), include, operator.add, _inverse(unit))
-        return [squares, constant(0, _WIDE, block.lanes), unit][: len(self.fields)]
+        squares = block.fold(_zeros(1 + self.double), include, operator.add, _inverse(unit))
+        return [*squares, unit] if self.double else squares
 
     def merge(self, a: Vecs, b: Vecs) -> Vecs:
         if not self.double:

@@ -12,7 +12,7 @@ from ._simd import Vec, call, constant, first_lanes, shuffle, where
 from ._target import Target
 from ._trace import helper, traced, unpacker, words
 
-_FEW = 32  # up to this k, inserting each candidate in its place beats sorting them in batches
+_FEW = 128  # up to this k, inserting each candidate in its place beats sorting them in batches
 _HIGHEST = 2**63 - 1
 
 
