@@ -1,9 +1,9 @@
 """Ops that rescale each row by a reduction of it: softmax, log_softmax and layer_norm."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,16 +25,19 @@ _GROUP = 2**12  # elements that go through the passes together
 _TILE = 2**13
 
 
-def _by_rows(
-    lowering: Any,
-    kernel: Kernel,
-    x: View,
-    order: Sequence[int],
-    rank: int,
-    cost: float,
-    further: Sequence[Any],
-) -> View | None:
-    """Emit a row kernel over the last `rank` axes of `order`, if they make one short, gapless run."""
+class _RowKernel(NamedTuple):
+    """A kernel that takes rows through all its passes, and how to call it."""
+
+    kernel: Kernel
+    order: Sequence[int]  # of the result's axes; the last `rank` make a row
+    rank: int
+    cost: float  # rough nanoseconds for each byte
+    further: Sequence[Any] = (0, 0, 0)
+
+
+def _by_rows(lowering: Any, x: View, how: _RowKernel) -> View | None:
+    """Emit a row kernel, if the rows are short, gapless and evenly spaced."""
+    kernel, order, rank, cost, further = how
 
     def loops(axes: Sequence[int]) -> list[tuple[int, int]]:
         sizes, (steps,) = merge_axes([x.shape[i] for i in axes], [[x.strides[i] for i in axes]])
@@ -52,11 +55,26 @@ def _by_rows(
         [x, row_step * x.dtype.itemsize, result, length, rows, tile_rows, group, *further],
         [result],
         tiles=parts(rows, tile_rows),
-        cost=rows * (4 + cost * length),
+        cost=rows * (4 + cost * length * x.dtype.itemsize),
         scratch=2048 + group * 128 * parts(length * x.dtype.itemsize, 128),
         in_place=[(result, x)],
     )
     return result
+
+
+def _either(lowering: Any, x: View, how: _RowKernel | None, general: Callable[[], View]) -> View:
+    """Return the row kernel's result if it applies, or else that of a reduction and an elementwise loop.
+
+    Another shape may need the other form, so the kernels of both are loaded.
+    """
+    before = len(lowering.steps)
+    fallback = general()
+    if how is None:
+        return fallback
+    words = [word for step in lowering.steps[before:] for word in (step.kernel, *step.args)]
+    lowering.spare_kernels += [how.kernel, *(word for word in words if isinstance(word, Kernel))]
+    result = _by_rows(lowering, x, how)
+    return fallback if result is None else result  # steps whose results nobody reads are dropped
 
 
 def _chain(lowering: Any, x: View, dtype: np.dtype, ops: Sequence[tuple[str, View | None]]) -> View:
@@ -89,16 +107,16 @@ def _log_softmax_reference(x: np.ndarray, axis: Any) -> np.ndarray:
 def _lower_softmax(logarithm: bool, lowering: Any, x: View, axis: Any) -> View:
     axes, elements = some_axes(axis, x.ndim), as_floats(Elements(x), lowering.types[0].dtype)
     dtype = elements.dtype
-    if dtype == x.dtype:
-        order = sorted(x.order, key=axes.__contains__)
-        kernel = Kernel("_normalise", "softmax", dtype.name, logarithm)
-        if (
-            result := _by_rows(lowering, kernel, x, order, len(axes), 0.06 * dtype.itemsize, [0] * 3)
-        ) is not None:
-            return result
-    peak, total = run(lowering, "exponentials", elements, axes, [(1, dtype), (3 if logarithm else 2, dtype)])
-    rest: Any = [("subtract", total)] if logarithm else [("exp", None), ("multiply", total)]
-    return _chain(lowering, x, dtype, [("subtract", peak), *rest])
+
+    def general() -> View:
+        wanted = [(1, dtype), (3 if logarithm else 2, dtype)]
+        peak, total = run(lowering, "exponentials", elements, axes, wanted)
+        rest: Any = [("subtract", total)] if logarithm else [("exp", None), ("multiply", total)]
+        return _chain(lowering, x, dtype, [("subtract", peak), *rest])
+
+    kernel = Kernel("_normalise", "softmax", dtype.name, logarithm)
+    how = _RowKernel(kernel, sorted(x.order, key=axes.__contains__), len(axes), 0.05)
+    return _either(lowering, x, how if dtype == x.dtype else None, general)
 
 
 @define(
@@ -150,22 +168,23 @@ def _layer_norm_reference(x: np.ndarray, gamma: np.ndarray, beta: Any = 0, *, ep
 def _lower_layer_norm(lowering: Any, x: View, gamma: View, beta: View | None = None, *, eps: float) -> View:
     dtype, wide = lowering.types[0].dtype, np.dtype("float64")
     axes = tuple(range(x.ndim - gamma.ndim, x.ndim))
-    if beta is None:
-        beta = lowering.constant(0, dtype).spread(gamma.shape)
+    shift = lowering.constant(0, dtype).spread(gamma.shape) if beta is None else beta
+
+    def general() -> View:
+        elements, wanted = as_floats(Elements(x), dtype), [(number, wide) for number in range(3)]
+        std, mean, mean_low = run(lowering, "moments", elements, axes, wanted, divisor=gamma.size, root=True)
+        scale = 1 / apply("hypot", std, math.sqrt(eps))
+        centring = [("subtract", mean), ("subtract", mean_low)]
+        return _chain(
+            lowering, x, wide, [*centring, ("multiply", scale), ("multiply", gamma), ("add", shift)]
+        )
+
+    how = None
     if x.dtype == dtype == working(dtype):
         order = [*(axis for axis in x.order if axis not in axes), *axes]
-        further = [*(lowering.prepared(converted(view, dtype)) for view in (gamma, beta)), float(eps)]
-        kernel = Kernel("_normalise", "layer_norm", dtype.name)
-        if (
-            result := _by_rows(lowering, kernel, x, order, len(axes), 0.03 * dtype.itemsize, further)
-        ) is not None:
-            return result
-    wanted = [(number, wide) for number in range(3)]
-    elements, count = as_floats(Elements(x), dtype), gamma.size
-    std, mean, mean_low = run(lowering, "moments", elements, axes, wanted, divisor=count, root=True)
-    scale = 1 / apply("hypot", std, math.sqrt(eps))
-    centring = [("subtract", mean), ("subtract", mean_low)]
-    return _chain(lowering, x, wide, [*centring, ("multiply", scale), ("multiply", gamma), ("add", beta)])
+        further = [*(lowering.prepared(converted(view, dtype)) for view in (gamma, shift)), float(eps)]
+        how = _RowKernel(Kernel("_normalise", "layer_norm", dtype.name), order, len(axes), 0.03, further)
+    return _either(lowering, x, how, general)
 
 
 @define(

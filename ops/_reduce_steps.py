@@ -160,7 +160,12 @@ class _Launcher:
         staging = max(
             _RESULTS * tiling.field_step, 0 if self.direct else tiling.width * tiling.depth * self.item
         )
-        header = [worker.kernel, 0 if self.direct or slots else x.loader(), len(inputs), len(outputs)]
+        header: list[Any] = [
+            worker.kernel,
+            0 if self.direct or slots else x.loader(),
+            len(inputs),
+            len(outputs),
+        ]
         header += space.kept, len(space.sizes), int(space.columns), self.item, tiling.width, tiling.depth
         header += tiling.chunks, tiling.tile_chunks, 0 if slots else tiling.blocks, tiling.part_blocks
         header += 0 if states is None else states, slots, state_bytes, tiling.field_step, own

@@ -5,7 +5,8 @@ elements of a result lie side by side (`Rows`) or the results do (`Columns`) is 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,8 @@ def vector_lanes(unit: Target, dtype: np.dtype) -> int:
     return unit.width // min(dtype.itemsize, 4)
 
 
-class Spot(NamedTuple):
+@dataclass(frozen=True)
+class Spot:
     """Where a vector lies in its row. `count` is None unless the row ends inside the vector."""
 
     row: Vec

@@ -38,7 +38,9 @@ def _over_groups(
         def some_rows(start: Vec) -> None:
             row, left = first + start, smaller(count - start, group)
             places = (x + row * x_step, x_step), (scratch + Rows.SCRATCH, padded), (y + row * y_step, y_step)
-            source, spare, result = (Rows(unit, dtype, *place, length, left, scratch) for place in places)
+            source, spare, result = (
+                Rows(unit, dtype, at, step, length, left, scratch) for at, step in places
+            )
             normalise(source, spare, result, further)
 
         loop(count, group, some_rows)

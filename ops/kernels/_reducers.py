@@ -76,7 +76,7 @@ def _exp_series(degree: int) -> list[float]:
     """Return Taylor's series of exp, economised to `degree` over the range that the reduction leaves."""
     tail = np.polynomial.Polynomial([1 / math.factorial(i) for i in range(1, 20)])
     short = tail.convert(domain=[-0.3467, 0.3467], kind=np.polynomial.Chebyshev).truncate(degree)
-    return [1.0, *short.convert(kind=np.polynomial.Polynomial).coef.tolist()]
+    return [1.0, *map(float, short.convert(kind=np.polynomial.Polynomial).coef.real)]
 
 
 _EXP = {4: _exp_series(5), 8: _exp_series(11)}

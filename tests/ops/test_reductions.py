@@ -215,11 +215,12 @@ def test_new_shapes_and_layouts_compile_nothing(tmp_path):
         import numpy as np, treadle as td
         from treadle.ops.kernels import compiling
         td.engine.NaiveEngine().__enter__()
-        executor = td.sym.Variable("x").var(axis=0).simple_bind({"x": (4, 4)})
+        x = td.sym.Variable("x")
+        executor = td.sym.Group([x.var(axis=0), td.sym.softmax(x)]).simple_bind({"x": (4, 4)})
         executor.run()
         compiled = []
         with compiling(compiled.append):
-            for x in np.ones((70000, 3), "f"), np.ones((9, 5000), "f").T, np.ones((50, 50), "f")[::2, ::3]:
+            for x in np.ones((3, 70000), "f"), np.ones((9, 50000), "f").T, np.ones((50, 50), "f")[::2, ::3]:
                 assert not executor.run({"x": x})[0].any()
         print(compiled)
     """
