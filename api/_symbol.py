@@ -59,11 +59,10 @@ class Symbol(Expression):
         **named: Any,
     ) -> Executor:
         """Partition, plan and compile the graph for these arrays. NDArrays are shared, others copied."""
-        _check_grad_req(grad_req)
         states = by_name(aux_states, self.list_auxiliary_states(), {}, "auxiliary state")
         check_names(states, self.list_auxiliary_states(), "auxiliary state")
         return Executor(
-            self, by_name(by_name(args, self.list_arguments(), named), (), states), backend, engine
+            self, by_name(by_name(args, self.list_arguments(), named), (), states), grad_req, backend, engine
         )
 
     def simple_bind(
@@ -76,10 +75,9 @@ class Symbol(Expression):
         **named: Any,
     ) -> Executor:
         """Bind to zeros. Shapes and dtypes that are not given or declared are inferred."""
-        _check_grad_req(grad_req)
         arguments = self.list_arguments()
         types = stated_types(self, by_name(shapes, arguments, named), by_name(dtypes, arguments, {}))
-        return Executor(self, zero_arrays(self, types), backend, engine)
+        return Executor(self, zero_arrays(self, types), grad_req, backend, engine)
 
     def draw(self, path: str | PathLike[str] | None = None) -> Any:
         """Draw the graph with Graphviz, regions as clusters, into a file of the format that its suffix names.
@@ -100,14 +98,6 @@ class Symbol(Expression):
 
     def __str__(self) -> str:
         return Expression.__str__(self._shown())
-
-
-def _check_grad_req(grad_req: Any) -> None:
-    for request in grad_req.values() if isinstance(grad_req, Mapping) else [grad_req]:
-        if request not in ("null", "write", "add"):
-            raise ValueError(f"expected grad_req to be 'null', 'write' or 'add', got {request!r}")
-        if request != "null":
-            raise NotImplementedError("Treadle runs graphs for inference only, so grad_req must be 'null'")
 
 
 def Variable(name: str, shape: Any = None, dtype: Any = None) -> Symbol:

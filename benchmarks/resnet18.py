@@ -14,11 +14,11 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import classify_image
 
 
-def torch_resnet18(x: torch.Tensor, weights: dict[str, torch.Tensor]) -> torch.Tensor:
+def torch_resnet18(x: torch.Tensor, weights: dict[str, torch.Tensor], training: bool = False) -> torch.Tensor:
     def conv_norm(x: torch.Tensor, conv: str, norm: str, stride: int, padding: int) -> torch.Tensor:
         x = functional.conv2d(x, weights[f"{conv}.weight"], None, stride, padding)
         parts = ("running_mean", "running_var", "weight", "bias")
-        return functional.batch_norm(x, *[weights[f"{norm}.{part}"] for part in parts])
+        return functional.batch_norm(x, *[weights[f"{norm}.{part}"] for part in parts], training)
 
     x = functional.max_pool2d(conv_norm(x, "conv1", "bn1", 2, 3).relu_(), 3, 2, 1)
     for layer in range(1, 5):

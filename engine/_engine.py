@@ -132,6 +132,12 @@ class Engine:
         """
         return self._admit(Task(self, fn, reads, writes, name, overwrites))
 
+    def _submit_brief(
+        self, fn: Callable[[], object], reads: Vars, writes: Vars, name: str | None, overwrites: Vars = ()
+    ) -> Task:
+        """`_submit` for work that takes less time than waking a worker. If it can, it runs here and now."""
+        return self._admit(Task(self, fn, reads, writes, name, overwrites))
+
     def _admit(self, task: Task) -> Task:
         """Note the first frame outside Treadle, wait for room, and place the task."""
         try:

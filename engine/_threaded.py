@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from heapq import heappop, heappush
 from queue import SimpleQueue
 
-from ._engine import MAX_PENDING, Engine, positive
+from ._engine import MAX_PENDING, Engine, Vars, positive
 from ._order import end, wake
-from ._running import execute, hand_over
+from ._running import abandon, execute, hand_over, run_deferred, run_here
 from ._state import LOCAL, LOCK, READY, RUNNING, ThreadState
 from ._task import Task
 from ._waiting import sleep
@@ -58,6 +58,25 @@ class ThreadedEngine(Engine):
         if self._awake < self.workers:
             self._wake_workers()
         task._state = READY
+
+    def _submit_brief(
+        self, fn: Callable[[], object], reads: Vars, writes: Vars, name: str | None, overwrites: Vars = ()
+    ) -> Task:
+        task = Task(self, fn, reads, writes, name, overwrites)
+        if LOCK._is_owned():
+            return self._admit(task)
+        me, task._pinned = LOCAL.me, True
+        try:
+            self._admit(task)
+            with LOCK:
+                task._pinned = task._state == READY  # one that has to wait is the pool's to run
+            run_here(task, me)
+        except BaseException:
+            abandon(task)
+            raise
+        if me.deferred:
+            run_deferred(me)
+        return task
 
     def _wake_workers(self) -> None:
         """Wake a worker for each piece of work that no worker is on its way to, as far as there are any."""

@@ -38,6 +38,12 @@ class Var:
         """The number of writes that have ended, however they ended."""
         return self._version
 
+    @property
+    def _last_write(self) -> int:
+        """The number of the last write pushed, whether or not it has ended."""
+        writer = self._writer
+        return self._ended_by if writer is None else writer._number
+
     def __repr__(self) -> str:
         name = "" if self.name is None else f" {self.name!r}"
         failed = "" if self._failure is None else ", failed"

@@ -4,9 +4,12 @@ from ._binding import by_name, check_names, stated_types, zero_arrays
 from ._executor import Executor
 from ._memory import MemoryPlan, Placement
 from ._ndarray import NDArray, array, asarray, from_dlpack, full, ones, zeros
+from ._optimizers import SGD, Adam
 from ._random import seed
 
 __all__ = [
+    "SGD",
+    "Adam",
     "Executor",
     "MemoryPlan",
     "NDArray",

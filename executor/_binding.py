@@ -107,3 +107,21 @@ def check_new_shape(variable: Value, declared: TensorType, shape: tuple[int, ...
         raise ValueError(
             f"argument {variable.name!r}: expected shape {declared.shape}, got {shape}"
         ) from None
+
+
+def gradient_requests(graph: Graph, arrays: Mapping[str, NDArray], grad_req: Any) -> dict[str, str]:
+    """Return "write" or "add" for each argument that is to have a gradient. One for all means all floats."""
+    arguments = graph.list_arguments()
+    if isinstance(grad_req, str):
+        given = {name: grad_req for name in arguments if arrays[name].dtype.kind == "f"}
+    else:
+        given = by_name(grad_req, arguments, {}, "gradient request")
+    check_names(given, arguments)
+    for request in [grad_req] if isinstance(grad_req, str) else given.values():
+        if request not in ("null", "write", "add"):
+            raise ValueError(f"expected grad_req to be 'null', 'write' or 'add', got {request!r}")
+    requests = {name: given[name] for name in arguments if given.get(name, "null") != "null"}
+    for name in requests:
+        if arrays[name].dtype.kind != "f":
+            raise TypeError(f"argument {name!r}: expected floats for a gradient, got {arrays[name].dtype}")
+    return requests

@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ from ._program import Program
 from ._random import next_key
 
 SMALL = 2**14  # elements: below this, one call of NumPy costs less than a replay
+_BRIEF = 25_000  # nanoseconds: about what it takes to wake a worker
+_KEPT = 2048  # programs remembered
 _KEPT_ARENA = 2**16  # bytes that a remembered program may hold on to
 
 # NumPy and the kernels round these alike, so which of them runs never shows.
@@ -67,6 +69,7 @@ class Launch:
         self.is_view = op.view and all(view.buffer is views[0].buffer for view in results)
         self.results = lowering.own(results, any_order=True)
         self._steps = lowering.steps
+        self.is_brief = sum(step.cost if step.kernel else _BRIEF for step in self._steps) < _BRIEF
 
     @functools.cached_property
     def _program(self) -> Program:
@@ -79,10 +82,7 @@ class Launch:
         results = [allocate(view.shape, view.dtype, view.strides) for view in self.results]
         sources = self._program.slots[: len(self._program.slots) - len(results)]
         arrays = [operands[b.origin] if b.source is Source.INPUT else next_key() for b in sources]
-        run = (
-            self._program.run if all(array.flags.aligned for array in arrays) else self._program.run_on_copies
-        )
-        return functools.partial(run, engine, (*arrays, *results)), results
+        return functools.partial(self._program.run_on_any, engine, (*arrays, *results)), results
 
 
 def _write_into(lowering: Lowering, op: Op, views: Sequence[View], goal: View) -> None:
@@ -106,21 +106,28 @@ def check_fit(value: Any, goal: Any, casting: Any) -> None:
         raise TypeError(f"expected a result that can be stored as {goal.dtype}, got {value.dtype}")
 
 
-@functools.lru_cache(maxsize=2048)
-def _launch(op: Op, attrs: tuple[Any, ...], spelling: str, layouts: Any, into: Any, unit: Any) -> Launch:
-    return Launch(op, dict(attrs), layouts, into)
+_launches: dict[Hashable, Launch] = {}
 
 
 def launch(
     op: Op, attrs: Mapping[str, Any], operands: Sequence[np.ndarray], into: np.ndarray | None = None
 ) -> Launch:
     """Return the op lowered for these arrays."""
-    layouts, goal = tuple(map(Layout.of, operands)), None if into is None else Layout.of(into)
+    arrays = operands if into is None else [*operands, into]
+    layouts = [(array.dtype, array.shape, array.strides, array.flags.aligned) for array in arrays]
+    key: Any = (op, into is None, target(), repr(attrs), *attrs.values(), *layouts)  # repr tells 1 from 1.0
     try:
-        hash(items := tuple(attrs.items()))
-    except TypeError:
-        return Launch(op, attrs, layouts, goal)
-    return _launch(op, items, repr(items), layouts, goal, target())  # repr tells 1 from 1.0 and True
+        return _launches[key]
+    except TypeError:  # a user's op may take any attribute
+        key = None
+    except KeyError:
+        pass
+    made = Launch(op, attrs, [*map(Layout.of, operands)], None if into is None else Layout.of(into))
+    if key is not None:
+        if len(_launches) >= _KEPT:
+            _launches.clear()
+        _launches[key] = made
+    return made
 
 
 def adapt_numbers(op: Op, operands: Sequence[Any]) -> list[np.ndarray]:

@@ -1,34 +1,25 @@
 """A graph bound to arrays."""
 
 import functools
-import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from treadle import engine as engines
-from treadle.engine import Engine, Var
+from treadle.engine import Engine
 from treadle.graph import Graph, about, as_shape
 from treadle.subgraph import resolve_backend
 
 from ._arrays import checked, converted, snapshot
-from ._binding import bind_arrays, by_name, check_names, check_new_shape
-from ._eager import Layout
+from ._binding import bind_arrays, by_name, check_names, gradient_requests
 from ._memory import MemoryPlan
 from ._ndarray import NDArray, zeros
 from ._plan import Binding, Monitor, Plan
-
-_PLANS = 16  # plans kept for other input layouts than the bound ones
-
-
-class _Route(NamedTuple):
-    """A plan, and the bound variables that a run of it holds."""
-
-    plan: Plan
-    reads: tuple[Var, ...]
-    writes: tuple[Var, ...]
+from ._planner import Planner
+from ._trainer import Trainer
+from ._training import TrainingPlan
 
 
 class Executor:
@@ -38,19 +29,25 @@ class Executor:
     """
 
     def __init__(
-        self, graph: Graph, arrays: Mapping[str, Any], backend: Any = None, engine: Engine | None = None
+        self,
+        graph: Graph,
+        arrays: Mapping[str, Any],
+        grad_req: Any = "null",
+        backend: Any = None,
+        engine: Engine | None = None,
     ) -> None:
         if engine is not None and not isinstance(engine, Engine):
             raise TypeError(f"expected a ThreadedEngine or a NaiveEngine, got {engine!r}")
-        self._graph, self._engine = graph, engine
-        self._arrays = bind_arrays(graph, arrays)
+        bound = bind_arrays(graph, arrays)
+        self._start(
+            Binding(graph, bound, resolve_backend(backend), gradient_requests(graph, bound, grad_req)), engine
+        )
+
+    def _start(self, binding: Binding, engine: Engine | None) -> None:
+        self._graph, self._arrays, self._engine = binding.graph, binding.arrays, engine
         self._dtypes = {name: array.dtype for name, array in self._arrays.items()}
-        self._binding = Binding(graph, self._arrays, resolve_backend(backend))
-        self._monitor: Monitor | None = None
-        self._lock = threading.RLock()
-        self._routes: dict[Hashable, _Route] = {}
-        self._consulted: tuple[str, ...] = ()
-        self._bound = self._plan({})
+        self._planner = Planner(binding)
+        self._trainer = Trainer(binding)
         self._outputs: list[NDArray] = []
 
     # What is bound
@@ -66,6 +63,11 @@ class Executor:
         return MappingProxyType({name: self._arrays[name] for name in self._graph.list_auxiliary_states()})
 
     @property
+    def grad_dict(self) -> Mapping[str, NDArray]:
+        """The gradients, by the names of the arguments that have one."""
+        return MappingProxyType(self._trainer.gradients)
+
+    @property
     def outputs(self) -> list[NDArray]:
         """The results of the latest `forward`."""
         return list(self._outputs)
@@ -73,12 +75,12 @@ class Executor:
     @property
     def symbol(self) -> Any:
         """The typed graph after partitioning, for the bound shapes."""
-        return self._bound.graph
+        return self._planner.bound.graph
 
     @property
     def memory(self) -> MemoryPlan:
-        """The memory plan for the bound shapes."""
-        return self._bound.program.memory
+        """The memory plan for the bound shapes. With gradients, it is that of a forward and a backward pass."""
+        return (self._planner.bound_training or self._planner.bound).program.memory
 
     def copy_params_from(
         self, params: Mapping[str, Any] | None = None, /, allow_extra: bool = False, **named: Any
@@ -104,77 +106,86 @@ class Executor:
         for name, shape in given.items():
             if as_shape(shape) != arrays[name].shape:
                 arrays[name] = zeros(shape, arrays[name].dtype)
-        self._check_shapes({name: arrays[name].shape for name in given})
-        other = object.__new__(Executor)
-        vars(other).update(vars(self), _arrays=arrays, _routes={}, _outputs=[], _lock=threading.RLock())
-        other._binding = Binding(self._graph, arrays, self._binding.backend)
-        other._bound = other._plan({})
+        self._planner.check_shapes({name: arrays[name].shape for name in given})
+        other, old = object.__new__(Executor), self._planner.binding
+        other._start(Binding(self._graph, arrays, old.backend, old.requests), self._engine)
+        other._trainer.gradients |= {n: g for n, g in self.grad_dict.items() if arrays[n] is self._arrays[n]}
         return other
 
     def set_monitor_callback(self, callback: Monitor | None) -> None:
         """Have each run call `callback(name, array)` with every node's result, in order. None stops it."""
         if callback is not None and not callable(callback):
             raise TypeError(f"expected a function of a name and an array, or None, got {callback!r}")
-        with self._lock:
-            self._monitor = callback
-            self._routes = {}
+        self._planner.watch(callback)
 
     # Running
 
     def run(self, inputs: Any = None, /, **named: Any) -> list[np.ndarray]:
         """Run the graph and return its outputs as new NumPy arrays. Many threads may call this at once."""
         engine = self._engine or engines.get()
-        plan, arrays, reads, writes = self._prepare(inputs, named, borrow=True)
+        plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=True)
         return engine._call(functools.partial(plan.execute, engine, arrays), reads, writes, "run")
 
     async def run_async(self, inputs: Any = None, /, **named: Any) -> list[np.ndarray]:
         """As `run`, under trio or asyncio."""
         engine = self._engine or engines.get()
-        plan, arrays, reads, writes = self._prepare(inputs, named, borrow=False)
+        plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=False)
         await engine._room()
         return await engine._submit(functools.partial(plan.execute, engine, arrays), reads, writes, "run")
 
     def forward(self, inputs: Any = None, /, is_train: bool = False, **named: Any) -> list[NDArray]:
-        """Push a run and return its outputs at once, as new NDArrays."""
-        if is_train:
-            raise NotImplementedError("Treadle runs graphs for inference only, so is_train must be False")
+        """Push a run and return its outputs at once, as new NDArrays.
+
+        With `is_train`, batch norm uses and records the batch's statistics, dropout drops, and `backward`
+        may follow.
+        """
         engine = self._engine or engines.get()
-        plan, arrays, reads, writes = self._prepare(inputs, named, borrow=False)
-        outputs = [NDArray(np.empty(shape, dtype)) for shape, dtype in plan.outputs]
-        work = functools.partial(plan.execute, engine, arrays, [output._data for output in outputs])
-        engine._submit(work, reads, (*writes, *[output._var for output in outputs]), "forward")
+        plan, arrays, reads, writes, fed = self._prepare(inputs, named, borrow=False, training=bool(is_train))
+        outputs = [NDArray(np.empty(*result)) for result in plan.outputs[: len(self._graph.outputs)]]
+        filled, writes = [output._data for output in outputs], (*writes, *[output._var for output in outputs])
+        if isinstance(plan, TrainingPlan):
+            self._trainer.forward(engine, plan, arrays, filled, reads, writes, fed)
+        else:
+            engine._submit(functools.partial(plan.execute, engine, arrays, filled), reads, writes, "forward")
         self._outputs = outputs
         return list(outputs)
 
+    def backward(self, out_grads: Any = None) -> None:
+        """Push the gradients of the last training forward into `grad_dict`, and return at once.
+
+        `out_grads` holds the gradient of each output (an array alone for one). It defaults to ones.
+        """
+        self._trainer.backward(self._engine or engines.get(), out_grads)
+
     def _prepare(
-        self, inputs: Any, named: Mapping[str, Any], borrow: bool
-    ) -> tuple[Plan, list[Any], Any, Any]:
-        """Check the inputs, and return their plan, its arrays, and the variables that it reads and writes."""
+        self, inputs: Any, named: Mapping[str, Any], borrow: bool, training: bool = False
+    ) -> tuple[Plan, list[Any], Any, Any, Mapping[str, Any]]:
+        """Check the inputs. Return their plan, its arrays, the variables read and written, and the inputs."""
         if type(inputs) is not dict or named:
             inputs = by_name(inputs, self._graph.list_arguments(), named) if inputs is not None else named
         fed, shared = {}, {}
-        key: list[Any] = []
+        key: list[Any] = [training]
         for name, value in inputs.items():
             if type(value) is not np.ndarray or value.dtype is not self._dtypes.get(name):
                 value = self._conform(name, value)
             if type(value) is NDArray:
                 shared[name] = value = value if value._data.flags.aligned else value.copy()
                 value = value._data
-            elif name in self._graph.mutated or not value.flags.aligned:
+            elif name in self._graph.states or not value.flags.aligned:
                 value = value.copy()
             elif not borrow:
                 value = snapshot(value)
             fed[name] = value
             key += name, value.shape, value.strides
-        route = None if self._consulted else self._routes.get(tuple(key))
-        plan, reads, writes = route or self._route(tuple(key), {**fed, **shared})
+        given = {**fed, **shared} if shared else fed
+        plan, reads, writes = self._planner.route(tuple(key), given, training)
         if shared:
-            updated = [array for name, array in shared.items() if name in self._graph.mutated]
+            updated = [array for name, array in shared.items() if name in plan.mutated]
             if not all(array._data.flags.writeable for array in updated):
                 raise ValueError("a state that the graph updates was given as a read-only array")
             writes = tuple({*writes, *(array._var for array in updated)})
             reads = tuple({*reads, *(array._var for array in shared.values())}.difference(writes))
-        return plan, plan.arrays(fed), reads, writes
+        return plan, plan.arrays(fed), reads, writes, given
 
     def _conform(self, name: str, value: Any) -> Any:
         check_names([name], self._arrays)
@@ -185,55 +196,3 @@ class Executor:
             if value.dtype != dtype and not (dtype.kind == "f" or np.can_cast(value.dtype, dtype)):
                 raise TypeError(f"expected {dtype}, got {value.dtype}")
             return value if value.dtype == dtype else value.astype(dtype)
-
-    def _check_shapes(self, shapes: Mapping[str, Any]) -> None:
-        for variable in self._graph.inputs:
-            if variable.name in shapes:
-                check_new_shape(variable, self._graph.declared[variable.name], shapes[variable.name])
-
-    def _route(self, layouts: Hashable, fed: Mapping[str, Any]) -> _Route:
-        """Find or make the plan for these inputs. Where their values decide shapes, those count too."""
-
-        def key() -> Hashable:
-            contents = [np.asarray(fed.get(name, self._arrays[name])).tobytes() for name in self._consulted]
-            return (layouts, *contents) if contents else layouts
-
-        if route := self._routes.get(key()):
-            return route
-        plan = self._bound if self._suits_bound_plan(fed) else self._plan(fed)
-        bound = {name: array._var for name, array in self._arrays.items() if name not in fed}
-        writes = {var for name, var in bound.items() if name in self._graph.mutated}
-        route, found = _Route(plan, tuple(set(bound.values()) - writes), tuple(writes)), key()
-        with self._lock:
-            self._routes[found] = route
-            if len(self._routes) > _PLANS:
-                del self._routes[next(iter(self._routes))]
-        return route
-
-    def _suits_bound_plan(self, fed: Mapping[str, Any]) -> bool:
-        if self._monitor or self._consulted or not self._bound.parameters.isdisjoint(fed):
-            return False
-        return all(_layout(array) == _layout(self._arrays[name]) for name, array in fed.items())
-
-    def _plan(self, fed: Mapping[str, Any]) -> Plan:
-        self._check_shapes({name: array.shape for name, array in fed.items()})
-        layouts = {name: _layout(array) for name, array in fed.items()}
-        try:
-            plan = Plan(
-                self._binding, layouts, lambda n: np.array(fed.get(n, self._arrays[n])), self._monitor
-            )
-        except (ValueError, IndexError) as error:
-            changed = [
-                f"argument {name!r} was bound with shape {self._arrays[name].shape}, got {array.shape}"
-                for name, array in fed.items()
-                if array.shape != self._arrays[name].shape
-            ]
-            if not changed:
-                raise
-            raise ValueError(f"{'; '.join(changed)}: {error}") from None
-        self._consulted = tuple(sorted({*self._consulted, *plan.consulted}))
-        return plan
-
-
-def _layout(array: Any) -> Layout:
-    return Layout.of(array._data if isinstance(array, NDArray) else array)

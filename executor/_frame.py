@@ -63,10 +63,10 @@ class Frame:
         self._short = tables.all_native and tables.seats == 1
         self._threads = [0] * tables.seats  # who last had each seat, for the profile
 
-    def run(self, program: "Program", engine: Engine, arrays: Arrays) -> None:
-        """Run every stage."""
+    def run(self, program: "Program", engine: Engine, arrays: Arrays, stages: slice | None = None) -> None:
+        """Run every stage, or some."""
         profile = _profiling()
-        if self._short and profile is None:
+        if self._short and profile is None and stages is None:
             if status := self._alone(self._address, len(program.steps), id(arrays)):  # type: ignore[misc]
                 self._finish_alone(program, status, len(program.steps), arrays)
             return
@@ -74,7 +74,7 @@ class Frame:
             self._alone(self._address, 0, id(arrays))
         trace = np.zeros((len(program.steps), len(self._threads), 2), np.int64) if profile else None
         self._control[at.TRACE] = 0 if trace is None else trace.ctypes.data
-        for stage in program.tables.stages:
+        for stage in program.tables.stages[stages or slice(None)]:
             if not stage.units:
                 steps = [program.steps[index] for index in stage.steps]
                 side_by_side(engine, [functools.partial(self._call, program, step, arrays) for step in steps])

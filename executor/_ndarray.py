@@ -26,7 +26,7 @@ def _in_place(op: str) -> Callable[[Any, Any], Any]:
         data = self._data
         if ufunc and type(other) in _NUMBERS and self._is_small_float and abs(other) < 1e300:
             work = functools.partial(quietly, ufunc, data, other, data)
-            engines.get()._submit(work, (), (self._var,), op)
+            engines.get()._submit_brief(work, (), (self._var,), op)
         else:
             self._write(get(op), (self, other))
         return self
@@ -86,7 +86,8 @@ class NDArray(Tensor):
             work, filled = lowered.task(engine, arrays)
         results = [NDArray(data) for data in filled]
         writes = tuple(dict.fromkeys([*(result._var for result in results), *updated]))
-        engine._submit(work, tuple(var for var in reads if var not in updated), writes, name or op.name)
+        submit = engine._submit_brief if lowered.is_brief else engine._submit
+        submit(work, tuple(var for var in reads if var not in updated), writes, name or op.name)
         return tuple(results) if op.outputs else results[0]
 
     def _write(self, op: Op, operands: Sequence[Any]) -> None:
@@ -106,7 +107,8 @@ class NDArray(Tensor):
             work, _ = lowered.task(engine, [*arrays, data])
         own = (self._var,)
         replaced = own if self._var not in reads and is_all_of(data) else ()
-        engine._submit(work, tuple(var for var in reads if var is not self._var), own, op.name, replaced)
+        submit = engine._submit_brief if lowered.is_brief else engine._submit
+        submit(work, tuple(var for var in reads if var is not self._var), own, op.name, replaced)
 
     def _receive(self, result: Any) -> None:
         check_fit(result, self, "same_kind")

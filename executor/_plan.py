@@ -11,7 +11,7 @@ import numpy as np
 from treadle.engine import Engine
 from treadle.graph import Graph, Node, infer
 from treadle.ops import Lowering, Recipe, Source, View
-from treadle.subgraph import Property, optimize
+from treadle.subgraph import Property, is_built_in, optimize
 
 from ._eager import Layout
 from ._helpers import side_by_side
@@ -44,8 +44,15 @@ class _Derived:
 class Binding:
     """What all the plans of an executor share: its arrays, and what was derived from them."""
 
-    def __init__(self, graph: Graph, arrays: Mapping[str, NDArray], backend: Sequence[Property]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        arrays: Mapping[str, NDArray],
+        backend: Sequence[Property],
+        requests: Mapping[str, str],
+    ) -> None:
         self.graph, self.arrays, self.backend = graph, arrays, backend
+        self.requests = requests  # "write" or "add", for each argument that has a gradient
         self.derived: weakref.WeakValueDictionary[Hashable, _Derived] = weakref.WeakValueDictionary()
 
 
@@ -73,7 +80,9 @@ class Plan:
         for node in typed.nodes:
             if node.deferred:
                 raise ValueError(f"{node.op} (node {node.name!r}) has an attribute that is not known at bind")
-        self.graph = optimize(typed, binding.backend)
+        self._binding, self.mutated = binding, typed.mutated
+        # Fusion would hide intermediates from a monitor.
+        self._backend = [owner for owner in binding.backend if not (monitor and is_built_in(owner))]
 
         lowering = Lowering()
         lowering.observer = monitor and functools.partial(_observe, lowering, monitor)
@@ -81,9 +90,9 @@ class Plan:
             lowering.input(
                 v.name, *layouts[v.name], stable=v.name not in fed, mutable=v.name in typed.mutated
             )
-            for v in self.graph.inputs
+            for v in typed.inputs
         ]
-        outputs = lowering.own(lowering.inline(self.graph, views, outermost=True))
+        outputs = self._lower(lowering, typed, views)
         self.program = Program(lowering.steps, outputs)
         if len(self.program.tables.units):
             # Load now whatever another shape could need, so that it compiles nothing.
@@ -96,9 +105,8 @@ class Plan:
         slots = self.program.slots[: len(self.program.slots) - len(outputs)]
         self.slot_of = {b.origin: slot for slot, b in enumerate(slots) if b.source is Source.INPUT}
         self._key_slots = [slot for slot, b in enumerate(slots) if b.source is Source.RANDOM_KEY]
-        self._template: list[Any] = [
-            binding.arrays[b.origin]._data if b.source is Source.INPUT else None for b in slots
-        ]
+        bound = {name: array._data for name, array in binding.arrays.items()}
+        self._template: list[Any] = [bound.get(b.origin) if b.source is Source.INPUT else None for b in slots]
         recipes = {slot: b.origin for slot, b in enumerate(slots) if b.source is Source.DERIVED}
         self._derived = {
             slot: binding.derived.setdefault(recipe.key, _Derived(recipe, binding.arrays))
@@ -108,7 +116,11 @@ class Plan:
         self._watched = [binding.arrays[name]._var for name in self.parameters]
         self._seen: tuple[list[int], list[tuple[int, np.ndarray]]] = ([], [])
         aligned = all(array.flags.aligned for array in self._template if array is not None)
-        self._run = self.program.run if aligned else self.program.run_on_copies
+        self._run = self.program.run if aligned else self.program.run_on_any
+
+    def _lower(self, lowering: Lowering, typed: Any, inputs: Sequence[View]) -> list[View]:
+        self.graph = optimize(typed, self._backend)
+        return lowering.own(lowering.inline(self.graph, inputs, outermost=True))
 
     def arrays(self, fed: Mapping[str, np.ndarray]) -> list[Any]:
         """Return what a run reads. Call this at the push, which is when random numbers are settled."""
@@ -120,17 +132,21 @@ class Plan:
             arrays[slot] = next_key()
         return arrays
 
+    def add_derived(self, engine: Engine, arrays: list[Any]) -> None:
+        """Fill the slots of what is derived from parameters, making again what is out of date."""
+        versions = [var.version for var in self._watched]
+        if versions != self._seen[0]:
+            made = side_by_side(engine, [derived.current for derived in self._derived.values()])
+            self._seen = (versions, list(zip(self._derived, made, strict=True)))
+        for slot, array in self._seen[1]:
+            arrays[slot] = array
+
     def execute(
         self, engine: Engine, arrays: list[Any], outputs: list[np.ndarray] | None = None
     ) -> list[np.ndarray]:
         """Run inside an engine task that holds the bound arrays' variables."""
         if self._derived:
-            versions = [var.version for var in self._watched]
-            if versions != self._seen[0]:
-                made = side_by_side(engine, [derived.current for derived in self._derived.values()])
-                self._seen = (versions, list(zip(self._derived, made, strict=True)))
-            for slot, array in self._seen[1]:
-                arrays[slot] = array
+            self.add_derived(engine, arrays)
         if outputs is None:
             outputs = [np.empty(shape, dtype) for shape, dtype in self.outputs]
         self._run(engine, (*arrays, *outputs))

@@ -21,6 +21,7 @@ class Program:
     Attributes:
         slots: The buffers whose arrays each run supplies: inputs and the like, then the outputs.
         needs: For each step, those that must be done before it starts. Reuse of memory is among them.
+        pause: The number of stages before the pause.
         offsets: The place in the arena of each buffer that lives there.
     """
 
@@ -33,7 +34,9 @@ class Program:
             return tuple([numbers.setdefault(buffer, len(numbers)) for buffer in buffers])
 
         accesses = tuple(
-            Access(number(s.reads), number(s.writes), tuple(map(number, s.overwrites)), s.kernel is None)
+            Access(
+                number(s.reads), number(s.writes), tuple(map(number, s.overwrites)), s.kernel is None, s.late
+            )
             for s in steps
         )
         buffers, returned = list(numbers), set(results)
@@ -41,6 +44,7 @@ class Program:
         plan = schedule(accesses, frozenset(number(managed)))
         self.steps = [steps[index] for index in plan.order]
         self.stages = plan.stages
+        self.pause = sum(not self.steps[stage.start].late for stage in plan.stages)
         self.slots = [b for b in buffers if b.source not in (Source.TEMPORARY, Source.CONSTANT)] + results
 
         pieces = [[buffers[index] for index in life.buffers] for life in plan.lifetimes]
@@ -76,11 +80,22 @@ class Program:
         if self._keeps_frames:
             self._idle.append(frame)
 
-    def run_on_copies(self, engine: Engine, arrays: tuple[np.ndarray, ...]) -> None:
-        """Run with aligned, C-ordered copies in place of the arrays that are not aligned."""
-        copies = tuple(array if array.flags.aligned else array.copy() for array in arrays)
-        self.run(engine, copies)
-        written = {buffer for step in self.steps for buffer in step.writes}
+    def run_on_any(
+        self,
+        engine: Engine,
+        arrays: tuple[np.ndarray, ...],
+        frame: Frame | None = None,
+        stages: slice | None = None,
+    ) -> None:
+        """Run with aligned, C-ordered copies in place of arrays that are not aligned.
+
+        With a `frame`, run only some `stages` in it.
+        """
+        copies = tuple([array if array.flags.aligned else array.copy() for array in arrays])
+        if frame is None:
+            self.run(engine, copies)
+        else:
+            frame.run(self, engine, copies, stages)
         for buffer, array, copy in zip(self.slots, arrays, copies, strict=True):
-            if copy is not array and buffer in written:
+            if copy is not array and any(buffer in step.writes for step in self.steps):
                 np.copyto(array, copy)

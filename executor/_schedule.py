@@ -18,6 +18,7 @@ class Access(NamedTuple):
     writes: tuple[int, ...]
     overwrites: tuple[tuple[int, int], ...]
     in_python: bool
+    late: bool = False
 
 
 class Lifetime(NamedTuple):
@@ -45,7 +46,7 @@ def live_steps(steps: Sequence[Step], wanted: Iterable[Buffer]) -> list[Step]:
     for step in reversed(steps):
         if not step.writes or any(b in live or b.source is Source.INPUT for b in step.writes):
             kept.append(step)
-            live.update(step.reads)
+            live.update(step.reads, step.writes)  # a step may add to what it writes
     return kept[::-1]
 
 
@@ -72,10 +73,11 @@ def _stages(accesses: Sequence[Access]) -> list[int]:
     for access, needed in zip(accesses, _dependencies(accesses), strict=True):
         if not access.writes:
             needed, effects = needed | effects, {len(stages)}
+        earliest = 4 * len(accesses) if access.late else 0  # past any stage before the pause
         if access.in_python:
-            stages.append(max((stages[step] + 1 for step in needed), default=0) | 1)
+            stages.append(max([earliest, *(stages[step] + 1 for step in needed)]) | 1)
         else:
-            stages.append(max((stages[step] + stages[step] % 2 for step in needed), default=0))
+            stages.append(max([earliest, *(stages[step] + stages[step] % 2 for step in needed)]))
     return stages
 
 

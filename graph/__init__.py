@@ -1,6 +1,7 @@
 """The typed IR: values, nodes, graphs and the passes that need no particular op."""
 
 from ._evaluate import evaluate, run_reference
+from ._gradients import differentiate, flatten, for_training
 from ._graph import Graph
 from ._infer import copy_node, freeze, infer, make_node
 from ._ir import FromInput, Node, Origin, Value, constant, variable
@@ -32,7 +33,10 @@ __all__ = [
     "copy_node",
     "describe_attrs",
     "describe_constant",
+    "differentiate",
     "evaluate",
+    "flatten",
+    "for_training",
     "freeze",
     "infer",
     "make_node",

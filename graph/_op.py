@@ -11,7 +11,7 @@ def _first(first: Any, *others: Any, **attrs: Any) -> Any:
     return first
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Op:
     """One op. Each rule takes the operands (as shapes, dtypes, arrays...) and the attributes as keywords.
 
@@ -33,6 +33,9 @@ class Op:
         arrange: For an elementwise op whose later operands do not broadcast as they come:
             `arrange(lowering, rank, *later, **attrs)` gives the views that its expression reads instead.
         parameters: The shapes of parameter operands by position, from the shapes known so far.
+        gradient: `gradient(g, y, *operands, **attrs)`, on symbols, gives each operand's gradient or None from
+            the result `y` and its gradient `g`. Broadcasting and promotion are undone for it.
+        training: What stands for the op in training: on symbols, its result, then any updates of states.
         expects: The dtype that an untyped variable takes, by position.
         aux: The positions of auxiliary states.
         mutates: The positions of operands that are updated in place. They must be variables.
@@ -52,6 +55,8 @@ class Op:
     scalar: Callable[..., str | None] | None = None
     arrange: Callable[..., Any] | None = None
     parameters: Callable[..., Mapping[int, Any]] | None = None
+    gradient: Callable[..., Any] | None = None
+    training: Callable[..., Any] | None = None
     expects: Mapping[int, Any] = field(default_factory=dict)
     aux: tuple[int, ...] = ()
     mutates: tuple[int, ...] = ()

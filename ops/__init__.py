@@ -2,7 +2,7 @@
 
 from treadle.graph import Op
 
-from . import functions
+from . import _training, functions  # noqa: F401 (_training adds the gradient rules)
 from ._convolution import convolve, is_depthwise
 from ._expression import Expression
 from ._layout import dense_strides

@@ -1,4 +1,4 @@
-"""Convolution and its transpose. Users see NCHW and OIHW; in memory, channels come last."""
+"""Convolution. Users see NCHW and OIHW; in memory, channels come last."""
 
 import functools
 import math
@@ -10,18 +10,17 @@ from treadle.graph import UNKNOWN, Shape
 
 from . import _winograd
 from ._checks import expect_rank, expect_shape, floating, integer, working
-from ._geometry import Geometry, per_axis, slide
+from ._geometry import Geometry, slide
 from ._indexing import pad_into
 from ._layout import channels_last
 from ._linalg import converted
-from ._loops import Formula
 from ._products import Epilogue, Product, multiply, pack, plain_rows
-from ._registry import apply, define, get
+from ._registry import apply, define
 
 _FEW_CHANNELS = 16  # with fewer, the taps along a line are read as one run
 
 
-def _check(rank: int, x: Shape, weight: Shape, groups: Any) -> int:
+def check_groups(rank: int, x: Shape, weight: Shape, groups: Any) -> int:
     expect_rank("data (batch, channels, ...)", x, rank + 2)
     expect_rank("a weight", weight, rank + 2)
     count = integer(groups, "groups", 1)
@@ -33,7 +32,7 @@ def _check(rank: int, x: Shape, weight: Shape, groups: Any) -> int:
 def _shape(
     rank: int, x: Shape, weight: Shape, bias: Shape | None = None, *, groups: int, **attrs: Any
 ) -> Shape:
-    count = _check(rank, x, weight, groups)
+    count = check_groups(rank, x, weight, groups)
     if x[1] != weight[1] * count:
         raise ValueError(f"expected data with {weight[1] * count} channels for a weight {weight}, got {x[1]}")
     if bias is not None:
@@ -48,7 +47,7 @@ def _parameters(x: Shape, weight: Any, bias: Any = None, *, groups: int, **attrs
     return {1: (weight[0], channels, *weight[2:]), 2: weight[:1]}
 
 
-def _with_bias(y: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+def with_bias(y: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
 
 
@@ -61,7 +60,7 @@ def _reference(
     y = np.zeros((len(x), groups, len(weight) // groups, math.prod(counts)))
     for tap, slices in geometry.taps(counts):
         y += grouped[..., *tap] @ padded[..., *slices].reshape(len(x), groups, weight.shape[1], y.shape[-1])
-    return _with_bias(y.reshape(len(x), len(weight), *counts), bias)
+    return with_bias(y.reshape(len(x), len(weight), *counts), bias)
 
 
 def is_depthwise(weight: Shape, groups: int) -> bool:
@@ -86,7 +85,7 @@ def convolve(
     bias = None if bias is None else lowering.prepared(bias)
     if epilogue.residual is not None:
         epilogue = epilogue._replace(residual=lowering.dense(epilogue.residual, order))
-    if winograd and groups == 1 and (square := _winograd.best_square(weight, y, geometry)):
+    if winograd and groups == 1 and (square := _winograd.best_square(lowering, weight, y, geometry)):
         _winograd.convolve(lowering, lowering.dense(x, order), weight, bias, y, geometry, epilogue, square)
         return y
     if is_depthwise(weight.shape, groups):
@@ -174,89 +173,3 @@ def _convolution(rank: int) -> Convolution:
 
 
 conv1d, conv2d, conv3d = _convolution(1), _convolution(2), _convolution(3)
-
-
-def _canvas(sizes: Shape, geometry: Geometry, output_padding: Any) -> tuple[Shape, Any]:
-    """Return the extent that a transposed convolution writes to, and the part of it that is the result."""
-    extra = per_axis(output_padding, len(sizes), "output_padding", 0)
-    axes = zip(sizes, geometry.stride, geometry.spans, extra, strict=True)
-    extent = tuple((size - 1) * stride + span + more for size, stride, span, more in axes)
-    kept = tuple(slice(a, size - b) for size, (a, b) in zip(extent, geometry.padding, strict=True))
-    if any(size == 0 for size in sizes) or any(part.stop <= part.start for part in kept):
-        raise ValueError(
-            f"expected data and a padding that leave a result, got {sizes} and {geometry.padding}"
-        )
-    return extent, kept
-
-
-def _transpose_shape(
-    x: Shape, weight: Shape, bias: Shape | None = None, *, groups: int, output_padding: Any, **attrs: Any
-) -> Shape:
-    channels = _check(max(len(x) - 2, 1), x, weight, groups) * weight[1]
-    expect_shape("a weight (in, out / groups, ...)", weight, (x[1], *[UNKNOWN] * (len(x) - 1)))
-    if bias is not None:
-        expect_shape("a bias", bias, (channels,))
-    _, kept = _canvas(x[2:], Geometry.of(weight[2:], **attrs), output_padding)
-    return (x[0], channels, *[part.stop - part.start for part in kept])
-
-
-def _contributions(x: Any, weight: Any, groups: int) -> Any:
-    """Return what each input pixel adds at each tap, as [batch, groups, channels, *pixels, *taps]."""
-    batch, sizes, kernel = x.shape[0], x.shape[2:], weight.shape[2:]
-    inner, channels = x.shape[1] // groups, weight.shape[1]
-    rows = x.transpose(channels_last(x.ndim)).reshape(batch * math.prod(sizes), groups, inner).swapaxes(0, 1)
-    matrices = weight.transpose(channels_last(x.ndim)).reshape(groups, inner, math.prod(kernel) * channels)
-    products = (rows @ matrices).reshape(groups, batch, *sizes, *kernel, channels)
-    return products.transpose(1, 0, products.ndim - 1, *range(2, products.ndim - 1))
-
-
-def _transpose_reference(
-    x: Any, weight: Any, bias: Any = None, *, groups: int, output_padding: Any, **attrs: Any
-) -> np.ndarray:
-    geometry = Geometry.of(weight.shape[2:], **attrs)
-    extent, kept = _canvas(x.shape[2:], geometry, output_padding)
-    contributions = _contributions(x.astype(np.float64), weight, groups)
-    canvas = np.zeros((len(x), groups, weight.shape[1], *extent))
-    for tap, slices in geometry.taps(x.shape[2:]):
-        canvas[..., *slices] += contributions[..., *tap]
-    return _with_bias(canvas.reshape(len(x), groups * weight.shape[1], *extent)[..., *kept], bias)
-
-
-def _lower_transpose(
-    lowering: Any, x: Any, weight: Any, bias: Any = None, *, groups: int, output_padding: Any, **attrs: Any
-) -> Any:
-    dtype = lowering.types[0].dtype
-    geometry = Geometry.of(weight.shape[2:], **attrs)
-    extent, kept = _canvas(x.shape[2:], geometry, output_padding)
-    contributions = _contributions(converted(x, working(dtype)), converted(weight, working(dtype)), groups)
-    canvas = lowering.empty(
-        (x.shape[0], groups * weight.shape[1], *extent), working(dtype), channels_last(x.ndim)
-    )
-    lowering.copy(
-        lowering.constant(0, canvas.dtype) if bias is None else bias.reshape(-1, *[1] * len(extent)), canvas
-    )
-    grouped = canvas.reshape(x.shape[0], groups, weight.shape[1], *extent)
-    for tap, slices in geometry.taps(x.shape[2:]):
-        goal = grouped[..., *slices]
-        formula = Formula([goal, contributions[..., *tap]])
-        total: Any = formula.add(get("add"), (0, 1), {}, canvas.dtype)
-        formula.run(lowering, [(total, goal)])
-    return converted(canvas[..., *kept], dtype)
-
-
-@define(shape=_transpose_shape, dtype=floating, reference=_transpose_reference, lower=_lower_transpose)
-def conv_transpose(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    *,
-    name: str | None = None,
-) -> Any:
-    """The transpose of a convolution over any number of axes. The weight is (in, out / groups, ...)."""
-    attrs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return apply("conv_transpose", x, weight, bias, output_padding=output_padding, name=name, **attrs)

@@ -34,7 +34,7 @@ def encode_index(key: Any) -> tuple[Any, ...]:
     return tuple(map(encode, key if isinstance(key, tuple) else (key,)))
 
 
-def _decode_index(index: Any) -> tuple[Any, ...]:
+def decode_index(index: Any) -> tuple[Any, ...]:
     return tuple(
         slice(*item) if isinstance(item, tuple) else ... if item == "..." else item for item in index
     )
@@ -42,7 +42,7 @@ def _decode_index(index: Any) -> tuple[Any, ...]:
 
 def _select(shape: Shape, strides: Shape, index: Any) -> tuple[list[int], list[int], int]:
     """Return the shape, strides and offset that a basic index leaves."""
-    items = list(_decode_index(index))
+    items = list(decode_index(index))
     used = sum(item is not None and item is not ... for item in items)
     if used > len(shape) or items.count(...) > 1:
         raise IndexError(f"expected at most {len(shape)} indices and one ..., got {tuple(items)}")
@@ -70,7 +70,7 @@ def _select(shape: Shape, strides: Shape, index: Any) -> tuple[list[int], list[i
 
 @define(
     shape=lambda x, index: _select(x, (0,) * len(x), index)[0],
-    reference=lambda x, index: np.asarray(x)[_decode_index(index)],
+    reference=lambda x, index: np.asarray(x)[decode_index(index)],
     lower=lambda lowering, x, index: x.restride(*_select(x.shape, x.strides, index)),
     view=True,
 )
@@ -184,7 +184,7 @@ def take_along_axis(x: Any, indices: Any, axis: int = -1, *, name: str | None = 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def _widths(pad_width: Any, rank: int) -> list[tuple[int, int]]:
+def pad_widths(pad_width: Any, rank: int) -> list[tuple[int, int]]:
     try:
         pairs = np.broadcast_to(np.asarray(pad_width), (rank, 2)).tolist()
     except ValueError:
@@ -197,7 +197,7 @@ def _pad_shape(x: Shape, pad_width: Any, mode: str, constant_values: float) -> S
         raise ValueError(f"expected a mode among {', '.join(_PAD_MODES)}, got {mode!r}")
     if not isinstance(constant_values, int | float):
         raise TypeError(f"expected one number for constant_values, got {constant_values!r}")
-    widths = _widths(pad_width, len(x))
+    widths = pad_widths(pad_width, len(x))
     if mode != "constant" and any(size == 0 and sum(pair) for size, pair in zip(x, widths, strict=True)):
         raise ValueError(f"expected something to repeat in mode {mode!r}, got shape {x}")
     return tuple(size + sum(pair) for size, pair in zip(x, widths, strict=True))
@@ -205,7 +205,7 @@ def _pad_shape(x: Shape, pad_width: Any, mode: str, constant_values: float) -> S
 
 def _pad_reference(x: np.ndarray, pad_width: Any, mode: Any, constant_values: float) -> np.ndarray:
     options: Any = {"constant_values": constant_values} if mode == "constant" else {}
-    return np.pad(x, _widths(pad_width, x.ndim), mode, **options) if x.ndim else x
+    return np.pad(x, pad_widths(pad_width, x.ndim), mode, **options) if x.ndim else x
 
 
 def pad_into(lowering: Any, x: Any, result: Any, widths: Any, value: float) -> Any:
@@ -221,7 +221,7 @@ def pad_into(lowering: Any, x: Any, result: Any, widths: Any, value: float) -> A
 
 
 def _lower_pad(lowering: Any, x: Any, pad_width: Any, mode: Any, constant_values: float) -> Any:
-    widths = _widths(pad_width, x.ndim)
+    widths = pad_widths(pad_width, x.ndim)
     if mode == "constant":
         return pad_into(lowering, x, lowering.output(order=x.order), widths, constant_values)
     result = x

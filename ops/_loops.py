@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _TILE = 2**15  # elements: long enough to hide a claim, short enough to share out
 _CROSSWISE = 128  # elements in a tile's row when some operand is read across its own rows
 _SHORT = 8  # a row this short is not worth being the inner loop
+_POWERS = {1: "a", 2: "a * a", 3: "a * a * a", 4: "(a * a) * (a * a)", -1: "1 / a"}
 _DEAR = ("exp", "log", "tanh", "erf", "sin", "cos", "sigmoid", "sqrt", "/")
 
 
@@ -78,9 +79,20 @@ class Formula:
         if form is None:
             return None
         cast = tuple((number, wanted.name) for number, wanted in zip(operands, form[1], strict=True))
-        self.instructions.append((form[0], cast, dtype.name))
+        self.instructions.append((self._plain_power(op, operands) or form[0], cast, dtype.name))
         self.dtypes.append(dtype)
         return len(self.dtypes) - 1
+
+    def _plain_power(self, op: Op, operands: Sequence[int]) -> str | None:
+        """Return a power's expression without the C library, if the exponent is a constant that allows it."""
+        if (
+            op.name != "power"
+            or operands[1] >= len(self.inputs)
+            or (view := self.inputs[operands[1]]).size != 1
+        ):
+            return None
+        exponent = view.lowering.literal(view)
+        return None if exponent is None else _POWERS.get(exponent.item())
 
     def kernel(self, outputs: Iterable[tuple[int, np.dtype]]) -> Kernel:
         """Return the `rows` kernel that stores the numbered values in the given dtypes."""

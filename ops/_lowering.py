@@ -48,9 +48,10 @@ class Lowering:
         self.spare_kernels: list[Kernel] = []  # loaded now because other shapes would need them
         self._node: Node | None = None
         self._op = ""
-        self._mutable: set[Buffer] = set()
+        self.mutable: set[Buffer] = set()
         self._key: View | None = None
         self._streams = 0
+        self._paused = False
         self._returned: frozenset[Value] = frozenset()
 
     # Views
@@ -66,7 +67,7 @@ class Lowering:
         """Return a view of an array that each run supplies. A `stable` one is a parameter."""
         view = self._view_of(Source.INPUT, name, type, strides)
         if mutable:
-            self._mutable.add(view.buffer)
+            self.mutable.add(view.buffer)
         elif stable:
             view.recipe = Recipe(name, None, parameters=frozenset([name]))
         return view
@@ -161,7 +162,17 @@ class Lowering:
                     raise ValueError(f"{view} reaches outside its buffer")
                 if view.buffer not in written:
                     read[view.buffer] = None
-        self.steps.append(Step(self._name, self._op, tuple(read), tuple(written), node=self._node, **fields))
+        self.steps.append(
+            Step(
+                self._name,
+                self._op,
+                tuple(read),
+                tuple(written),
+                node=self._node,
+                late=self._paused,
+                **fields,
+            )
+        )
 
     def step(
         self,
@@ -202,6 +213,10 @@ class Lowering:
     def host(self, function: Callable[..., object], views: Sequence[View], writes: Sequence[View]) -> None:
         """Call a Python function on the arrays of `views`, of which only those in `writes` are writable."""
         self._add(views, writes, function=function, views=views)
+
+    def pause(self) -> None:
+        """End the first part of the program. The steps from here on run in a second call."""
+        self._paused = True
 
     # Ops and graphs
 
@@ -252,7 +267,7 @@ class Lowering:
         if answer is not None:
             # A window on a state would show later updates, so it becomes a copy.
             return [
-                self.copy(view, self.empty(view.shape, view.dtype)) if view.buffer in self._mutable else view
+                self.copy(view, self.empty(view.shape, view.dtype)) if view.buffer in self.mutable else view
                 for view in op.results(answer)
             ]
         if op.reference is None:

@@ -15,13 +15,15 @@ from ._products import Epilogue
 from ._registry import apply, define
 
 
-def _geometry(rank: int, kernel: Any, stride: Any, count_include_pad: bool = True, **attrs: Any) -> Geometry:
+def pool_geometry(
+    rank: int, kernel: Any, stride: Any, count_include_pad: bool = True, **attrs: Any
+) -> Geometry:
     return Geometry.of(per_axis(kernel, rank, "kernel"), kernel if stride is None else stride, **attrs)
 
 
 def _shape(rank: int, x: Shape, **attrs: Any) -> Shape:
     expect_rank("data (batch, channels, ...)", x, rank + 2)
-    return (*x[:2], *_geometry(rank, **attrs).output(x[2:]))
+    return (*x[:2], *pool_geometry(rank, **attrs).output(x[2:]))
 
 
 def _numeric(x: np.dtype, **attrs: Any) -> np.dtype:
@@ -37,7 +39,7 @@ def _windows(x: np.ndarray, geometry: Geometry, fill: Any) -> Any:
 
 def _max_reference(x: np.ndarray, **attrs: Any) -> np.ndarray:
     lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return functools.reduce(np.maximum, _windows(x, _geometry(x.ndim - 2, **attrs), lowest))
+    return functools.reduce(np.maximum, _windows(x, pool_geometry(x.ndim - 2, **attrs), lowest))
 
 
 def _divisors(sizes: Shape, geometry: Geometry, count_include_pad: bool) -> list[np.ndarray]:
@@ -51,21 +53,24 @@ def _divisors(sizes: Shape, geometry: Geometry, count_include_pad: bool) -> list
 
 
 def _mean_reference(x: np.ndarray, **attrs: Any) -> np.ndarray:
-    geometry = _geometry(x.ndim - 2, **attrs)
+    geometry = pool_geometry(x.ndim - 2, **attrs)
     divisor = functools.reduce(
         np.multiply.outer, _divisors(x.shape[2:], geometry, attrs["count_include_pad"])
     )
     return sum(_windows(x.astype(np.float64), geometry, 0)) / divisor
 
 
+def divisor_tables(lowering: Any, x: Any, geometry: Geometry, attrs: Any) -> list[Any]:
+    """Return the factors of a mean's divisor, by line and by column."""
+    *leading, last = _divisors(x.shape[2:], geometry, attrs["count_include_pad"])
+    lines = functools.reduce(np.multiply.outer, leading, np.ones(x.shape[0]))
+    return [lowering.constant(lines), lowering.constant(last)]
+
+
 def _lower(mode: str, lowering: Any, x: Any, **attrs: Any) -> Any:
-    geometry, order = _geometry(x.ndim - 2, **attrs), channels_last(x.ndim)
+    geometry, order = pool_geometry(x.ndim - 2, **attrs), channels_last(x.ndim)
     y = lowering.empty(lowering.types[0].shape, working(x.dtype), order)
-    extras = [0, 0]
-    if mode == "mean":
-        *leading, last = _divisors(x.shape[2:], geometry, attrs["count_include_pad"])
-        lines = functools.reduce(np.multiply.outer, leading, np.ones(x.shape[0]))
-        extras = [lowering.constant(lines), lowering.constant(last)]
+    extras = divisor_tables(lowering, x, geometry, attrs) if mode == "mean" else [0, 0]
     slide(lowering, mode, lowering.dense(x, order, y.dtype), y, geometry, extras, Epilogue())
     return converted(y, x.dtype)
 

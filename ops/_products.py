@@ -126,7 +126,7 @@ def pack(lowering: Any, matrices: Any, rows: int) -> Panels:
 
 
 class Product(NamedTuple):
-    """`groups` products of `rows` by `columns`, with `run` adjacent elements at each tap of the window."""
+    """`groups` products of `rows` by `columns`, with `run` elements at each tap of the window."""
 
     x: Any
     window: Window
@@ -139,11 +139,12 @@ class Product(NamedTuple):
     y_step: int  # bytes between rows
     residual_step: int
     offsets: tuple[Any, Any, Any, Any]  # each group's bytes into x, the bias, the residual and y
+    run_step: int = 1  # elements between those of a run
 
 
 def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
     """Emit the step of a product."""
-    x, window, panels, bias, y, rows, columns, run, y_step, residual_step, offsets = product
+    x, window, panels, bias, y, rows, columns, run, y_step, residual_step, offsets, run_step = product
     _, height, width = panels.tile
     table = np.stack(np.broadcast_arrays(offsets[0], panels.offsets, *offsets[1:]), axis=-1).reshape(-1, 5)
     groups, item, taps = len(table), y.dtype.itemsize, window.line_taps * window.column_taps
@@ -160,7 +161,7 @@ def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
         strip=height * (1.5 * taps + run * item / 100),
         panel=weight_time(panel_bytes, weight_bytes),
     )
-    most = max(4, min(42, CACHED_BYTES // 2 // ((run + width) * item * height), 2**12 // taps))
+    most = max(4, min(42, CACHED_BYTES // 2 // ((run + width) * item * height), 2**14 // taps))
     tasks = cut(groups, strips, panel_count, most, costs)
     # Neighbouring tasks go to one thread. They should share the larger operand, and where groups lie side
     # by side in the rows, the cache lines too.
@@ -182,7 +183,7 @@ def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
     args += [tasks.strips * height, tasks.panels, groups, tasks.downs, tasks.acrosses, *steps]
     args += [chunk_taps, chunk_run]
     args += [float(epilogue.low), float(epilogue.high), epilogue.activation or 0]
-    args += [*panels.tile, item]
+    args += [*panels.tile, item, run_step]
     lowering.step(
         Kernel("_matmul", "multiply"),
         args,

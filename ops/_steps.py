@@ -84,3 +84,4 @@ class Step:
     views: Sequence[Any] = ()
     overwrites: Sequence[tuple[Buffer, Buffer]] = ()  # (result, operand whose place it may take)
     node: Any = None
+    late: bool = False  # runs after the program's pause

@@ -18,6 +18,7 @@ def register(
     shape: Callable[..., Any] | None = None,
     dtype: Any = None,
     outputs: int | None = None,
+    gradient: Callable[..., Any] | None = None,
     mutates: Sequence[int] = (),
     pure: bool = False,
 ) -> Any:
@@ -32,6 +33,8 @@ def register(
         shape: `shape(*shapes, **attrs)` gives the result's shape. By default the operands broadcast.
         dtype: A dtype, or `dtype(*dtypes, **attrs)`. By default the operands are promoted.
         outputs: The number of results, if `function` and the rules return sequences.
+        gradient: `gradient(g, y, *operands, **attrs)` gets symbols for the result `y`, its gradient `g` and the
+            operands. It returns a symbol or None for each operand, and may use any op, a user's too.
         mutates: The positions of operands that `function` updates in place. In a graph they must be
             variables, and count as auxiliary states.
         pure: Equal operands always give equal results, so calls may be merged or folded.
@@ -40,7 +43,7 @@ def register(
         name, function = None, name
     if function is None:
         options: Any = {"shape": shape, "dtype": dtype, "outputs": outputs, "mutates": mutates, "pure": pure}
-        return lambda decorated: register(name, decorated, **options)
+        return lambda decorated: register(name, decorated, gradient=gradient, **options)
     op = name or function.__name__
     if not callable(function) or not isinstance(op, str) or not op.isidentifier():
         raise TypeError(f"expected an identifier and a function for an op, got {op!r} and {function!r}")
@@ -62,6 +65,7 @@ def register(
         shape=shape or each(broadcast),
         dtype=dtype if is_rule else each(promoted if dtype is None else lambda *dtypes: dtype),
         reference=function,
+        gradient=gradient,
         outputs=None if count is None else lambda **attrs: count,
         mutates=tuple(integer(index, "each position in mutates", 0) for index in mutates),
         pure=pure,

@@ -36,21 +36,28 @@ def _matrices(square: int) -> tuple[Any, np.ndarray, Any]:
     )
 
 
+def _kernel(square: int) -> Kernel:
+    to_patch, _, to_output = _matrices(square)
+    return Kernel("_winograd", "convolve", to_patch, to_output)
+
+
 def _patches(y: Any, square: int) -> int:
     return y.shape[0] * parts(y.shape[2], square) * parts(y.shape[3], square)
 
 
-def best_square(weight: Any, y: Any, geometry: Geometry) -> int | None:
+def best_square(lowering: Any, weight: Any, y: Any, geometry: Geometry) -> int | None:
     """Return the side of the output square that should be fastest, or None for the direct product."""
     outer, inner = weight.shape[:2]
     lanes = target().lanes(y.dtype)
     plain = geometry.kernel == (3, 3) and set(geometry.stride + geometry.dilation) == {1}
-    if not plain or y.dtype != np.float32 or weight.recipe is None or inner % lanes or outer % lanes:
+    if not plain or y.dtype != np.float32 or inner % lanes or outer % lanes:
         return None
+    lowering.spare_kernels += [Kernel("_matmul", "multiply"), *map(_kernel, _POINTS)]
+    passes = 1 if weight.recipe else 4  # over the weights, which are otherwise transformed in every run
 
     def time(positions: int, rows: int, transforms: int) -> float:
         compute = 2 * positions * rows * (inner * outer + transforms * (inner + outer))
-        memory = _FLOPS_PER_BYTE * 4 * positions * inner * outer
+        memory = _FLOPS_PER_BYTE * passes * 4 * positions * inner * outer
         return max(compute, memory) + min(compute, memory) / 2
 
     times: dict[Any, float] = {None: 0.9 * time(9, y.size // outer, 0)}
@@ -63,7 +70,7 @@ def convolve(
 ) -> None:
     """Emit the convolution. `x`, `y` and the residual are dense, with channels last."""
     (outer, inner), positions = weight.shape[:2], (square + 2) ** 2
-    to_patch, to_filter, to_output = _matrices(square)
+    to_filter = _matrices(square)[1]
     tile = choose_tile(y.dtype, outer, stable=True)
     filters = padded_columns(weight.transpose(2, 3, 1, 0), tile.width).reshape(9, inner, -1, tile.width)
     filters = filters.transpose(2, 0, 1, 3).reshape(-1, 9, inner * tile.width)
@@ -94,7 +101,7 @@ def convolve(
     args += [*x.shape[2:], inner, *y.shape[2:], outer, *(before for before, _ in geometry.padding)]
     args += [patches, task_patches, task_panels, downs, acrosses, *steps, x_step, y_step]
     lowering.step(
-        Kernel("_winograd", "convolve", to_patch, to_output),
+        _kernel(square),
         args,
         [y],
         tiles=downs * acrosses,

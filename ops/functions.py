@@ -2,7 +2,8 @@
 
 # ruff: noqa: F401, F403
 
-from ._convolution import conv1d, conv2d, conv3d, conv_transpose
+from ._conv_transpose import conv_transpose
+from ._convolution import conv1d, conv2d, conv3d
 from ._elementwise import (
     absolute,
     add,

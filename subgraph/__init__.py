@@ -2,7 +2,7 @@
 
 from treadle.ops import Lowered
 
-from ._backends import list_backends, register_backend, resolve_backend
+from ._backends import is_built_in, list_backends, register_backend, resolve_backend
 from ._grow import PropertyError
 from ._interface import OpNames, Property, Selector
 from ._partition import optimize
@@ -13,6 +13,7 @@ __all__ = [
     "Property",
     "PropertyError",
     "Selector",
+    "is_built_in",
     "list_backends",
     "optimize",
     "register_backend",

@@ -11,14 +11,23 @@ from collections.abc import Sequence
 from treadle.graph import Graph, Node
 
 
+def _is_impure(node: Node) -> bool:
+    inner = node.subgraph
+    return not node.definition.pure if inner is None else any(map(_is_impure, inner.nodes))
+
+
 def _predecessors(graph: Graph) -> list[set[int]]:
     """Return what each node must follow: its producers, and earlier uses of a state that either updates."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     writer: dict[str, int] = {}
     readers: dict[str, list[int]] = {}
+    impure: list[int] = []
     result = []
     for node, index in position.items():
         needed = {position[value.node] for value in node.inputs if value.node is not None}
+        if _is_impure(node):  # random nodes keep their order, which gives each its stream of numbers
+            needed.update(impure)
+            impure = [index]
         if graph.mutated:
             for name in graph.mutated.intersection(v.name for v in node.inputs if v.is_variable):
                 needed.update([writer[name]] if name in writer else [])

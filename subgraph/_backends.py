@@ -57,6 +57,11 @@ def _named(name: str, source: str) -> tuple[Property, ...]:
     return _registered[name]
 
 
+def is_built_in(owner: Property) -> bool:
+    """Whether a property is one of the default backend's, which keep the values of what they replace."""
+    return owner in CPU
+
+
 def resolve_backend(backend: Backend | None) -> tuple[Property, ...]:
     """Return the properties of a backend. None means TREADLE_SUBGRAPH_BACKEND, or else "cpu"."""
     if backend is None:

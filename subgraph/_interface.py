@@ -39,6 +39,7 @@ class Property:
     """One kind of region: how to find it and what runs it. Keywords are kept in `options`."""
 
     options: dict[str, Any]
+    inference_only = False  # True keeps the property out of training graphs
 
     def __init__(self, **options: Any) -> None:
         self.options = options

@@ -6,7 +6,7 @@ import numpy as np
 
 from ._math import VOCABULARY
 from ._memory import Memory
-from ._simd import Vec
+from ._simd import Vec, shuffle
 from ._target import Target
 from ._trace import invoke, pointer_to, traced, unpacker, words
 
@@ -74,15 +74,36 @@ def rows(unit: Target, inputs: Any, instructions: Any, outputs: Any) -> Any:
 
 def move(unit: Target, dtype: str) -> Any:
     """Return a `rows` kernel that only copies. With strides, a plain loop beats building vectors."""
-    lanes = 2 * unit.width // max(np.dtype(dtype).itemsize, 4)
-    unpack, elements = unpacker(8), pointer_to(dtype)
+    item = np.dtype(dtype).itemsize
+    side = unit.width // max(item, 4)
+    lanes, unpack, elements = 2 * side, unpacker(8), pointer_to(dtype)
 
     @traced
     def move_vector(source: Memory, goal: Memory, start: Vec, left: Vec) -> None:
         goal.store(start, source.load(start, lanes, left), left)
 
+    @traced
+    def transpose(x: Vec, x_step: Vec, y: Vec, y_row: Vec) -> None:
+        """Turn a square by interleaving its upper and lower rows, once for each bit of its side."""
+        square = [Memory(x, dtype).load(i * x_step, side) for i in range(side)]
+        halves = [[h + i // 2 + i % 2 * side for i in range(side)] for h in (0, side // 2)]
+        for _ in range(side.bit_length() - 1):
+            square = [
+                shuffle(a, b, half)
+                for a, b in zip(square, square[side // 2 :], strict=False)
+                for half in halves
+            ]
+        for i, row in enumerate(square):
+            Memory(y + i * y_row, dtype).store(0, row)
+
     def kernel(args: Any, tile: int, scratch: int) -> int:
         length, count, x, x_step, x_row, y, y_step, y_row = unpack(args)
+        if x_step != 1 and x_row == item and y_step == 1 and min(length, count) >= side:
+            for top in range(0, count, side):  # the last squares overlap their neighbours
+                for left in range(0, length, side):
+                    i, j = min(top, count - side), min(left, length - side)
+                    transpose(x + (i + j * x_step) * item, x_step, y + i * y_row + j * item, y_row)
+            return 0
         for row in range(count):
             source, goal = elements(x + row * x_row), elements(y + row * y_row)
             if x_step == 1 and y_step == 1:

@@ -52,7 +52,7 @@ def multiply(unit: Target) -> Any:
             skip(args, 23)
         )
         chunk_taps, chunk_run, low, high, activation, strips, height, width, item = nine(skip(args, 31))
-        taps = window[1] * window[3]
+        taps, run_step = window[1] * window[3], args[40]
 
         offsets = words(group_table + 40 * (tile // group_step % groups))
         top = tile // down_step % downs * task_rows
@@ -72,7 +72,16 @@ def multiply(unit: Target) -> Any:
             while tap < taps:
                 tap_count, last = min(chunk_taps, taps - tap), min(first + chunk_run, run)
                 bounds = (low, high) if tap + tap_count == taps and last == run else UNBOUNDED
-                chunk = (scratch + 8 * tap * pitch, pitch, tap_count, first, last, weights, weight_step)
+                chunk = (
+                    scratch + 8 * tap * pitch,
+                    pitch,
+                    tap_count,
+                    first,
+                    last,
+                    run_step,
+                    weights,
+                    weight_step,
+                )
                 invoke_with(strips, (chunk, start, out, bounds))
                 weights += tap_count * (last - first) * weight_step
                 start = (zeros, result, y_step)

@@ -66,7 +66,7 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Any
 
     @helper
     def tile(left: Any, right: Any, start: Any, out: Any, bounds: Any) -> None:
-        table, tap_step, taps, first, last = left
+        table, tap_step, taps, first, last, k_step = left
         weights, weight_step, ahead, ahead_step = right
         bias, addend, addend_step = start
         result, result_step, rows, columns = out
@@ -77,7 +77,7 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Any
         for tap in range(taps):
             pointers = sources(table + tap * tap_step)
             for k in range(first, last):
-                sums = update(sums, pointers, k, weights, ahead)
+                sums = update(sums, pointers, k * k_step, weights, ahead)
                 weights += weight_step
                 ahead += ahead_step
         store(sums, result, result_step, rows, columns, bounds)
@@ -94,18 +94,18 @@ def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Any:
     """
     dtype = np.dtype(dtype_name)
     tall, medium, short = (_fixed_height(dtype, rows, vectors, unit.lanes(dtype)) for rows in (height, 4, 2))
-    unpack, row_bytes = unpacker(16), vectors * unit.width
+    unpack, row_bytes = unpacker(17), vectors * unit.width
 
     def kernel(args: Any, tile: int, scratch: int) -> int:
         values = unpack(args)
-        table, pitch, taps, first, last, weights, weight_step, bias = values[:8]
-        addend, addend_step, result, result_step, rows, columns, low, high = values[8:]
+        table, pitch, taps, first, last, k_step, weights, weight_step, bias = values[:9]
+        addend, addend_step, result, result_step, rows, columns, low, high = values[9:]
         length = taps * (last - first)
         ahead = weights + length * weight_step
         ahead_step = min(128, np.int32(row_bytes * height) // np.int32(pitch) + 1)
         bounds = as_float(low), as_float(high)
         for row in range(0, rows, height):
-            left = (table + 8 * row, 8 * pitch, taps, first, last)
+            left = (table + 8 * row, 8 * pitch, taps, first, last, k_step)
             right = (weights, weight_step, ahead, ahead_step)
             start = (bias, addend + row * addend_step if addend else 0, addend_step)
             out = (result + row * result_step, result_step, rows - row, columns)

@@ -111,7 +111,7 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
                     position * x_step // 4,
                     weights + 4 * (panel * positions + position) * inner * width,
                 )
-                chunk = (rows, task_patches, 1, k, k + inner, matrix, 4 * width)
+                chunk = (rows, task_patches, 1, k, k + inner, 1, matrix, 4 * width)
                 out = (products + position * y_step, 4 * width, count, width)
                 invoke_with(strips, (chunk, (zeros, 0, 0), out, UNBOUNDED))
             offset, columns = 4 * panel * width, min(width, outer - panel * width)

@@ -86,8 +86,8 @@ def test_new_shapes_compile_nothing_and_share_packed_weights():
             assert_close(executor.run(x=normal(batch, 200))[0], expected(normal(batch, 200)))
     assert not compiled
     assert len(td.ops.kernels._cache._addresses) == loaded
-    assert len(executor._routes) <= 16
-    assert len(executor._binding.derived) == 2
+    assert len(executor._planner.routes) <= 16
+    assert len(executor._planner.binding.derived) == 2
 
 
 def test_reshape_shares_the_parameters():

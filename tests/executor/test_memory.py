@@ -6,46 +6,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from memory_checker import clashes
 from random_graphs import random_graph
 from support import assert_close, normal
 
 import treadle as td
 from treadle.executor import _program, _schedule
 from treadle.sym import Variable, concatenate, conv2d, max_pool2d, relu
-
-
-def clashes(executor):
-    """Return the pairs of buffers that share bytes though some legal order of steps has both live.
-
-    This trusts nothing of the planner but the offsets and the waits that the replay really obeys.
-    """
-    program = executor._bound.program
-    tables, before = program.tables, []
-    unit_of = {step: unit for unit in tables.units.tolist() for step in range(unit[0], unit[1])}
-    for stage in tables.stages:
-        for step in stage.steps:
-            direct = set(range(stage.steps.start))
-            if unit := unit_of.get(step):
-                direct.update(range(unit[0], step))
-                for needed in tables.needs[unit[5] : unit[6]]:
-                    direct.update(range(*tables.units[needed, :2]))
-            before.append(direct.union(*[before[earlier] for earlier in direct]))
-    uses = {
-        b: [i for i, s in enumerate(program.steps) if b in s.reads or b in s.writes] for b in program.offsets
-    }
-
-    def ends_before(first, second):
-        return all(
-            i in before[j] or (i == j and (second, first) in program.steps[i].overwrites)
-            for i, j in itertools.product(uses[first], uses[second])
-        )
-
-    found = []
-    for (a, low), (b, other) in itertools.combinations(program.offsets.items(), 2):
-        assert max(low + a.high, other + b.high) <= executor.memory.arena_bytes
-        if low < other + b.high and other < low + a.high and not (ends_before(a, b) or ends_before(b, a)):
-            found.append((a.origin, b.origin))
-    return found
 
 
 def random_executors(monkeypatch):

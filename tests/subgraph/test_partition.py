@@ -281,3 +281,12 @@ def selector_with(**methods):
 def test_a_property_that_misbehaves_is_named(parts, message):
     with pytest.raises((PropertyError, ValueError), match=f"Using.*{message}"):
         sin(Variable("x")).bind(x=normal(3), backend=Using(**parts)).run()
+
+
+def test_partitioning_does_not_change_what_is_drawn():
+    a = Variable("x") * 2
+    symbol, draws = Group([td.sym.multinomial(a, 5, True), td.sym.uniform(size=3), a + 1]), []
+    for backend in ("none", "cpu"):
+        td.random.seed(0)
+        draws.append([output.tolist() for output in symbol.bind(x=np.ones(9), backend=backend).run()])
+    assert draws[0] == draws[1]

@@ -1,0 +1,172 @@
+"""Optimisers: each step is one engine task that updates all the parameters in place."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle import engine as engines
+from treadle.graph import Graph, TensorType
+from treadle.ops import Expression, Formula, Lowering, functions
+
+from ._eager import Layout
+from ._executor import Executor
+from ._program import Program
+
+
+class _Optimizer:
+    """Updates the arguments that have gradients, except those that the last training forward was given."""
+
+    _states = 0  # arrays kept for each parameter
+
+    def __init__(self, executor: Executor) -> None:
+        if not isinstance(executor, Executor):
+            raise TypeError(f"expected an executor, from bind or simple_bind, got {type(executor).__name__}")
+        if not executor.grad_dict:
+            raise ValueError("no argument has a gradient: bind with grad_req='write'")
+        self._executor = executor
+        self._var = engines.Var()  # stands for all the states
+        self._kept: dict[str, list[np.ndarray]] = {}
+        self._programs: dict[tuple[str, ...], Program] = {}
+
+    def _settings(self) -> Mapping[str, float]:
+        """Return this step's numbers, under the names that `_update` takes."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _update(weight: Any, gradient: Any, *states: Any, **settings: Any) -> Sequence[Any]:
+        """Return the new weight and states, by elementwise ops."""
+        raise NotImplementedError
+
+    def step(self) -> None:
+        """Push the update and return at once."""
+        executor = self._executor
+        weights, gradients = executor._arrays, executor.grad_dict
+        names = tuple(name for name in gradients if name not in executor._trainer.fed)
+        settings = self._settings()
+        if names not in self._programs:
+            self._programs[names] = self._lower(names, list(settings))
+        program = self._programs[names]
+        given: dict[Any, Any] = {key: np.array(number, np.float64) for key, number in settings.items()}
+        for name in names:
+            given.update(
+                zip(
+                    _keys(name), [weights[name]._data, gradients[name]._data, *self._kept[name]], strict=False
+                )
+            )
+        engine = executor._engine or engines.get()
+        work = functools.partial(
+            program.run_on_any, engine, tuple(given[slot.origin] for slot in program.slots)
+        )
+        writes = (self._var, *{weights[name]._var for name in names})
+        engine._submit(work, tuple(gradients[name]._var for name in names), writes, type(self).__name__)
+
+    def _lower(self, names: Sequence[str], settings: Sequence[str]) -> Program:
+        lowering = Lowering()
+        for name in names:
+            data, gradient = self._executor._arrays[name]._data, self._executor.grad_dict[name]._data
+            if not data.flags.writeable:
+                raise ValueError(f"argument {name!r} has a gradient, but its array is read-only")
+            wide = np.promote_types(data.dtype, np.float32)
+            kept = self._kept.setdefault(name, [np.zeros(data.shape, wide) for _ in range(self._states)])
+            views = [
+                lowering.input(key, *Layout.of(a))
+                for key, a in zip(_keys(name), [data, gradient, *kept], strict=False)
+            ]
+            views += [lowering.input(key, TensorType(np.dtype(np.float64), ()), ()) for key in settings]
+            symbols = [Expression.variable(str(i), view.shape, view.dtype) for i, view in enumerate(views)]
+            operands = [symbol.astype(wide) for symbol in symbols]
+            named = dict(zip(settings, operands[-len(settings) :], strict=True))
+            results = [result.value for result in self._update(*operands[: -len(settings)], **named)]
+            known = {symbol.value: view for symbol, view in zip(symbols, views, strict=True)}
+            formula, numbers = Formula.of_nodes(lowering, Graph(results).nodes, known)  # type: ignore[misc]
+            goals = [views[0], *views[2 : 2 + self._states]]
+            formula.run(
+                lowering, [(numbers[value], goal) for value, goal in zip(results, goals, strict=True)]
+            )
+        return Program(lowering.steps, [])
+
+
+def _keys(name: str) -> list[tuple[str, int]]:
+    return [(name, position) for position in range(4)]
+
+
+def _checked(what: str, number: float, below: float = np.inf) -> float:
+    if not 0 <= number < below:
+        raise ValueError(f"expected {what} to be at least 0 and below {below}, got {number}")
+    return number
+
+
+class SGD(_Optimizer):
+    """Gradient descent: `v = momentum * v + gradient + weight_decay * w`, then `w -= lr * v`.
+
+    `lr`, `momentum` and `weight_decay` are attributes that may be changed between steps.
+    """
+
+    _states = 1
+
+    def __init__(
+        self, executor: Executor, lr: float = 0.1, momentum: float = 0.0, weight_decay: float = 0.0
+    ) -> None:
+        super().__init__(executor)
+        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
+        self._settings()
+
+    def _settings(self) -> Mapping[str, float]:
+        return {name: _checked(name, getattr(self, name)) for name in ("lr", "momentum", "weight_decay")}
+
+    @staticmethod
+    def _update(
+        weight: Any, gradient: Any, velocity: Any, *, lr: Any, momentum: Any, weight_decay: Any
+    ) -> Any:  # type: ignore[override]
+        velocity = _flushed(momentum * velocity + (gradient + weight_decay * weight))
+        return weight - lr * velocity, velocity
+
+
+def _flushed(state: Any) -> Any:
+    """Make a state that has decayed to almost nothing zero, before it turns subnormal and slow."""
+    return functions.where(abs(state) < 1e4 * float(np.finfo(state.dtype).tiny), 0, state)
+
+
+class Adam(_Optimizer):
+    """Adam, with `weight_decay * w` added to the gradient. Its arguments are attributes that may be changed."""
+
+    _states = 2
+
+    def __init__(
+        self,
+        executor: Executor,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(executor)
+        self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
+        self._steps = 0
+        self._settings()
+
+    def step(self) -> None:
+        """Push the update and return at once."""
+        super().step()
+        self._steps += 1
+
+    def _settings(self) -> Mapping[str, float]:
+        first, second = (_checked("each of betas", beta, 1) for beta in self.betas)
+        return {
+            "rate": _checked("lr", self.lr) / (1 - first ** (self._steps + 1)),
+            "unbias": 1 / (1 - second ** (self._steps + 1)),
+            "first": 1 - first,
+            "second": 1 - second,
+            "eps": _checked("eps", self.eps),
+            "weight_decay": _checked("weight_decay", self.weight_decay),
+        }
+
+    @staticmethod
+    def _update(weight: Any, gradient: Any, mean: Any, square: Any, **settings: Any) -> Any:  # type: ignore[override]
+        gradient = gradient + settings["weight_decay"] * weight
+        mean = _flushed(mean + settings["first"] * (gradient - mean))
+        square = _flushed(square + settings["second"] * (gradient * gradient - square))
+        spread = functions.sqrt(square * settings["unbias"]) + settings["eps"]
+        return weight - settings["rate"] * mean / spread, mean, square

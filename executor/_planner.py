@@ -1,0 +1,104 @@
+"""An executor's plans: one for the bound arrays, and a bounded number for other inputs."""
+
+import threading
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.engine import Var
+
+from ._binding import check_new_shape
+from ._eager import Layout
+from ._ndarray import NDArray
+from ._plan import Binding, Monitor, Plan
+from ._training import TrainingPlan
+
+_KEPT = 16
+
+
+class Route(NamedTuple):
+    """A plan, and the bound variables that a run of it holds."""
+
+    plan: Plan
+    reads: tuple[Var, ...]
+    writes: tuple[Var, ...]
+
+
+def _layout(array: Any) -> Layout:
+    return Layout.of(array._data if isinstance(array, NDArray) else array)
+
+
+class Planner:
+    """Finds or makes the plan for a run's inputs."""
+
+    def __init__(self, binding: Binding) -> None:
+        self.binding = binding
+        self.routes: dict[Hashable, Route] = {}
+        self._monitor: Monitor | None = None
+        self._consulted: tuple[str, ...] = ()  # the inputs whose values decide shapes
+        self._lock = threading.Lock()
+        self.bound_training = self._plan({}, training=True) if binding.requests else None
+        self.bound = self._plan({}, training=False)
+
+    def watch(self, monitor: Monitor | None) -> None:
+        """Plan with this monitor from now on."""
+        with self._lock:
+            self._monitor, self.routes = monitor, {}
+
+    def check_shapes(self, shapes: Mapping[str, Any]) -> None:
+        """Hold new shapes to the declared ones."""
+        graph = self.binding.graph
+        for variable in graph.inputs:
+            if variable.name in shapes:
+                check_new_shape(variable, graph.declared[variable.name], shapes[variable.name])
+
+    def _key(self, layouts: Hashable, fed: Mapping[str, Any]) -> Hashable:
+        if not self._consulted:
+            return layouts
+        return layouts, *[self._contents(name, fed).tobytes() for name in self._consulted]
+
+    def _contents(self, name: str, fed: Mapping[str, Any]) -> np.ndarray:
+        return np.array(fed.get(name, self.binding.arrays[name]))
+
+    def route(self, layouts: Hashable, fed: Mapping[str, Any], training: bool) -> Route:
+        """Return the route for the arrays in `fed`. `layouts` stands for them all, and for `training`."""
+        if route := self.routes.get(self._key(layouts, fed)):
+            return route
+        plan = self.bound_training if training else self.bound
+        if plan is None or not self._suits(plan, fed):
+            plan = self._plan(fed, training)
+        bound = {name: array._var for name, array in self.binding.arrays.items() if name not in fed}
+        writes = {var for name, var in bound.items() if name in plan.mutated}
+        route, key = Route(plan, tuple(set(bound.values()) - writes), tuple(writes)), self._key(layouts, fed)
+        with self._lock:
+            self.routes[key] = route
+            if len(self.routes) > _KEPT:
+                del self.routes[next(iter(self.routes))]
+        return route
+
+    def _suits(self, bound: Plan, fed: Mapping[str, Any]) -> bool:
+        if self._monitor or self._consulted or not bound.parameters.isdisjoint(fed):
+            return False
+        return all(_layout(array) == _layout(self.binding.arrays[name]) for name, array in fed.items())
+
+    def _plan(self, fed: Mapping[str, Any], training: bool) -> Plan:
+        self.check_shapes({name: array.shape for name, array in fed.items()})
+        layouts, kind = (
+            {name: _layout(array) for name, array in fed.items()},
+            TrainingPlan if training else Plan,
+        )
+        try:
+            plan = kind(self.binding, layouts, lambda name: self._contents(name, fed), self._monitor)
+        except (ValueError, IndexError) as error:
+            bound = self.binding.arrays
+            changed = [
+                f"argument {name!r} was bound with shape {bound[name].shape}, got {array.shape}"
+                for name, array in fed.items()
+                if array.shape != bound[name].shape
+            ]
+            if not changed:
+                raise
+            raise ValueError(f"{'; '.join(changed)}: {error}") from None
+        self._consulted = tuple(sorted({*self._consulted, *plan.consulted}))
+        return plan
