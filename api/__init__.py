@@ -10,7 +10,7 @@ from treadle import engine
 from treadle.engine import profile
 
 if _TYPE_CHECKING:
-    from treadle import aio, nd, onnx_backend, ops, random, subgraph, sym
+    from treadle import aio, nd, onnx_backend, ops, optim, random, subgraph, sym
     from treadle._model import Model, load
     from treadle._symbol import Symbol
     from treadle.executor import Executor, NDArray, array, asarray, from_dlpack
@@ -32,6 +32,7 @@ __all__ = [
     "nd",
     "onnx_backend",
     "ops",
+    "optim",
     "profile",
     "random",
     "subgraph",

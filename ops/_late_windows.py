@@ -8,7 +8,7 @@ import numpy as np
 from treadle.graph import Op, Shape
 
 from ._checks import expect_rank, parts
-from ._convolution import conv_transpose
+from ._conv_transpose import conv_transpose
 from ._geometry import Geometry, per_axis
 from ._indexing import pad
 from ._late import late, pad_or_crop
