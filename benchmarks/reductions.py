@@ -2,9 +2,10 @@
 
     python benchmarks/reductions.py [PART ...] [--cases N ...] [--rounds N]
 
-The parts are var, sum, layers and others; cases count from 0 within a part. Treadle runs a bound graph, and
-a speed-up is over the fastest peer. Bandwidth is the input's bytes over Treadle's time, as a share of what
-the same number of threads reach when each takes the maximum of its own slice of 256 MiB in NumPy.
+The parts are var (the default), sum, layers and others; cases count from 0 within a part. Treadle runs a
+bound graph, and a speed-up is over the fastest peer. Bandwidth is the input's bytes over Treadle's time, as a
+share of what the same number of threads reach, in the same race, when each takes NumPy's maximum of its
+own slice of 256 MiB. Small inputs stay in the caches, and so can pass 100%.
 """
 
 import argparse
@@ -49,6 +50,7 @@ PARTS = {
     ],
 }
 K = 50
+POOL = ThreadPoolExecutor(THREADS)
 
 
 def layer_norm(library, x, axis):
@@ -86,11 +88,9 @@ def samples() -> np.ndarray:
     return np.random.default_rng(0).random(2**26, np.float32)
 
 
-def bandwidth() -> float:
-    """Return the bytes a second that the threads can read."""
-    slices = np.array_split(samples().view(np.int32), THREADS)
-    with ThreadPoolExecutor(THREADS) as pool:
-        return samples().nbytes / race({"read": lambda: list(pool.map(np.max, slices))}, 2, 0.2)["read"]
+def read_memory() -> None:
+    """Read all the samples as fast as the threads can."""
+    list(POOL.map(np.max, np.array_split(samples().view(np.int32), THREADS)))
 
 
 def measure(op: str, shape: tuple[int, ...], axis, rounds: int) -> dict[str, float]:
@@ -109,35 +109,41 @@ def measure(op: str, shape: tuple[int, ...], axis, rounds: int) -> dict[str, flo
         # A peer that adds millions of float32 one by one is right to only a few digits.
         tolerance = 1e-5 if name == "Treadle" else 5e-2
         np.testing.assert_allclose(call(), expected, tolerance, tolerance / 10, err_msg=name)
-    return race(contestants, rounds, 0.15)
+    return race(contestants | {"memory": read_memory}, rounds, 0.1)
 
 
-def rows(cases: list, rounds: int, peak: float):
+def rows(cases: list, rounds: int):
     speed_ups = []
     for op, shape, axis in cases:
         times = measure(op, shape, axis, rounds)
+        peak = samples().nbytes / times.pop("memory")
         ours, *peers = times.values()
         speed_ups.append(min(peers) / ours)
         share = 4 * np.prod(shape) / ours / peak
-        yield op, shape, axis, *map(duration, times.values()), f"{speed_ups[-1]:.2f}", f"{share:.0%}"
+        yield (
+            op,
+            shape,
+            axis,
+            *map(duration, times.values()),
+            f"{speed_ups[-1]:.2f}",
+            f"{share:.0%} of {peak / 1e9:.0f} GB/s",
+        )
     yield "geometric mean", *[""] * 6, f"{statistics.geometric_mean(speed_ups):.2f}", ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["var", "sum"], metavar="PART")
+    parser.add_argument("parts", nargs="*", default=["var"], metavar="PART")
     parser.add_argument("--cases", nargs="+", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"expected parts among {', '.join(PARTS)}, got {', '.join(unknown)}")
     torch.set_num_threads(THREADS)
-    peak = bandwidth()
-    print(f"{THREADS} threads read {peak / 1e9:.1f} GB/s. A share above 100% means that the data was cached.")
-    header = ["op", "shape", "axis", "Treadle", "NumPy", "PyTorch", "JAX", "speed-up", "of bandwidth"]
+    header = ["op", "shape", "axis", "Treadle", "NumPy", "PyTorch", "JAX", "speed-up", "bandwidth"]
     for part in options.parts:
         cases = [case for i, case in enumerate(PARTS[part]) if options.cases is None or i in options.cases]
-        table(header, rows(cases, options.rounds, peak))
+        table(header, rows(cases, options.rounds))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from ._view import View
 from .kernels import Kernel
 
 _LONGEST = 2**16  # elements in a row that one thread takes through all the passes
-_GROUP = 2**12  # elements that go through the passes together
+_GROUP = 2**11  # elements that go through the passes together
 _TILE = 2**13
 
 
@@ -115,7 +115,7 @@ def _lower_softmax(logarithm: bool, lowering: Any, x: View, axis: Any) -> View:
         return _chain(lowering, x, dtype, [("subtract", peak), *rest])
 
     kernel = Kernel("_normalise", "softmax", dtype.name, logarithm)
-    how = _RowKernel(kernel, sorted(x.order, key=axes.__contains__), len(axes), 0.05)
+    how = _RowKernel(kernel, sorted(x.order, key=axes.__contains__), len(axes), 0.06)
     return _either(lowering, x, how if dtype == x.dtype else None, general)
 
 
@@ -183,7 +183,7 @@ def _lower_layer_norm(lowering: Any, x: View, gamma: View, beta: View | None = N
     if x.dtype == dtype == working(dtype):
         order = [*(axis for axis in x.order if axis not in axes), *axes]
         further = [*(lowering.prepared(converted(view, dtype)) for view in (gamma, shift)), float(eps)]
-        how = _RowKernel(Kernel("_normalise", "layer_norm", dtype.name), order, len(axes), 0.03, further)
+        how = _RowKernel(Kernel("_normalise", "layer_norm", dtype.name), order, len(axes), 0.04, further)
     return _either(lowering, x, how, general)
 
 

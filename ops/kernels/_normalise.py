@@ -56,6 +56,12 @@ def _put(y: Rows, spot: Spot, value: Vec) -> None:
     y.row(spot.row).store(spot.start, value, spot.count)
 
 
+def _prefetch(rows: Rows, later: Any, spot: Spot, lanes: int) -> None:
+    """Ask for the place of `spot`, `later` rows on. Each pass that computes hides the misses of another."""
+    for line in range(0, lanes, 64 // rows.dtype.itemsize):
+        rows.row(spot.row + later).prefetch(spot.start + line)
+
+
 def softmax(unit: Target, dtype_name: str, logarithm: bool) -> Any:
     """Return the kernel of softmax or log_softmax."""
     dtype = np.dtype(dtype_name)
@@ -66,8 +72,8 @@ def softmax(unit: Target, dtype_name: str, logarithm: bool) -> Any:
             if not logarithm:
                 # Whole vectors in padded rows: a load that overlaps a masked store would stall.
                 spare.row(spot.row).store(spot.start, weight)
-                for line in range(0, value.lanes, 64 // dtype.itemsize):
-                    y.row(spot.row).prefetch(spot.start + line)
+            _prefetch(y, 0, spot, value.lanes)
+            _prefetch(x, x.count, spot, value.lanes)
             return [total + weight.astype(total.dtype)]
 
         def add_up(wide: Any) -> Vec:
@@ -97,6 +103,7 @@ def layer_norm(unit: Target, dtype_name: str) -> Any:
 
         def write(value: Vec, spot: Spot, centre: Vec, scale: Vec, shift: Vec) -> None:
             factor, offset = (memory.load(spot.start, value.lanes, spot.count) for memory in (gamma, beta))
+            _prefetch(y, y.count, spot, value.lanes)
             _put(y, spot, fma(fma(value - centre, scale, shift), factor, offset))
 
         unused = constant(0, "int64")
