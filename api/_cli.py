@@ -188,11 +188,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     try:
         result = COMMANDS[options.command].run(options)
+        print(json.dumps(result.data) if options.json else result.text)
     except KeyboardInterrupt:
         print(f"treadle {options.command}: interrupted", file=sys.stderr)
         return 130
     except (ArithmeticError, ImportError, IndexError, MemoryError, OSError, TypeError, ValueError) as error:
         print(f"treadle {options.command}: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
-    print(json.dumps(result.data) if options.json else result.text)
     return result.status

@@ -196,7 +196,7 @@ def convert(options: Namespace) -> Result:
     """Write a model in Treadle's own format."""
     load(options.model, options.params).save(options.out)
     size = Path(options.out).stat().st_size
-    return Result(f"wrote {options.out} ({size / 1e6:,.2f} MB)", {"file": options.out, "bytes": size})
+    return Result(f"wrote {options.out} ({size:,} bytes)", {"file": options.out, "bytes": size})
 
 
 def cache(options: Namespace) -> Result:

@@ -11,7 +11,7 @@ import numpy as np
 from treadle import formats
 from treadle.engine import Engine
 from treadle.executor import Executor, NDArray, array, by_name, check_names, stated_types, zeros
-from treadle.graph import Graph, TensorType, about, as_shape, infer
+from treadle.graph import Graph, TensorType, about, as_shape, infer, quote
 
 from ._symbol import Named, Symbol
 
@@ -143,8 +143,8 @@ class Model:
 
     def __repr__(self) -> str:
         count = sum(value.size for value in self._params.values())
-        ends = f"{', '.join(self._inputs) or 'nothing'} -> {', '.join(self.output_names)}"
-        return f"<Model {ends}; {count:,} parameters>"
+        inputs, outputs = (", ".join(map(quote, names)) for names in (self._inputs, self.output_names))
+        return f"<Model {inputs or 'nothing'} -> {outputs}; {count:,} parameters>"
 
 
 def _parameter(name: str, value: Any, declared: TensorType) -> NDArray:

@@ -1,7 +1,7 @@
 """Choosing the reader for a file. Each is imported only when it is needed."""
 
+import os
 from collections.abc import Mapping
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from treadle.graph import Graph
 
 from ._loaded import Loaded, ModelFileError
 
-Source = str | PathLike[str]
+Source = str | os.PathLike[str]
 
 _FOREIGN = (".json", ".onnx", ".params")
 
@@ -33,7 +33,8 @@ def checked_file(source: Source) -> Path:
 
 def read(source: Source, params: Source | Mapping[str, np.ndarray] | None = None) -> Loaded:
     """Read a model in the format that its suffix names. `params` is for MXNet's graphs only."""
-    path = checked_file(source)
+    path, by_prefix = Path(source), Path(f"{os.fspath(source)}-symbol.json")
+    path = checked_file(by_prefix if not path.is_file() and by_prefix.is_file() else path)
     suffix = path.suffix.lower()
     if suffix == ".json":
         from ._mxnet import load_mxnet

@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any, Literal
 
+import numpy as np
+
 from treadle.ops import functions as f
 
 from ._mxnet_operator import Axis, Ints, along, cast, constant, later, operator, stated, typed
@@ -113,18 +115,23 @@ def _pool(x: Any, mode: str, convention: str, kernel: Ints, stride: Ints, pad: I
     padding = [(side, side + extra) for side, extra in zip(pad, beyond, strict=True)]
     if mode == "sum":
         return average(x, kernel, stride, padding) * math.prod(kernel)
-    # MXNet keeps a last window that starts in the padding, which ceil_mode would drop.
     if not full or all(side + step <= size for side, step, size in zip(pad, stride, kernel, strict=True)):
-        return (
-            largest(x, kernel, stride, pad, full)
-            if mode == "max"
-            else average(x, kernel, stride, pad, full, counts_pad)
-        )
+        if mode == "max":
+            return largest(x, kernel, stride, pad, full)
+        return average(x, kernel, stride, pad, full, counts_pad)
+
+    # MXNet keeps a last window that starts in the padding, which ceil_mode would drop. Being empty, it
+    # gives the lowest finite number as its maximum and 0 as its mean.
     if mode == "max":
-        return largest(x, kernel, stride, padding)
+        y = largest(x, kernel, stride, padding)
+        return f.maximum(y, float(np.finfo(x.dtype).min)) if x.dtype.kind == "f" else y
     if counts_pad and any(pad):
         x, padding = f.pad(x, [(0, 0), (0, 0), *zip(pad, pad, strict=True)]), [(0, n) for n in beyond]
-    return average(x, kernel, stride, padding, count_include_pad=False)
+    y, of_ones = (
+        average(each, kernel, stride, padding, count_include_pad=False)
+        for each in (x, f.ones_like(x[:1, :1]))
+    )
+    return typed(f.where(f.isnan(of_ones), 0, y), x.dtype)
 
 
 @operator("Pooling")
@@ -176,7 +183,7 @@ def pooling_v1(
 
 @operator(
     "BatchNorm BatchNorm_v1 CuDNNBatchNorm _contrib_SyncBatchNorm",
-    unused="use_global_stats output_mean_var ndev key",
+    unused="use_global_stats output_mean_var ndev key min_calib_range max_calib_range",
 )
 def batch_norm(
     x: Any,
@@ -192,7 +199,7 @@ def batch_norm(
 ) -> Any:
     moved = x if axis == 1 else f.moveaxis(x, axis, 1)
     if fix_gamma and gamma.value.type.known:
-        gamma = constant([1] * gamma.size, gamma.dtype)
+        gamma = f.broadcast_to(constant(1, gamma.dtype), gamma.shape)
     elif fix_gamma:
         gamma = typed(f.ones_like(along(moved, gamma, 1)), gamma.dtype).ravel()
     y = f.batch_norm(moved, gamma, beta, moving_mean, moving_var, eps, round(1 - momentum, 9))

@@ -30,6 +30,7 @@ Bounds = tuple[int | None, ...]
 @operator("IdentityAttachKLSparseReg", unused="sparseness_target penalty momentum")
 @operator("_contrib_gradientmultiplier", unused="scalar is_int")
 def identity(x: Any, label: Any = None) -> Any:
+    """The regulariser's running average is, like a label, read only in training."""
     return x[...]  # a view, so that the result is there under its own name
 
 

@@ -77,7 +77,8 @@ def _read(file: Any) -> Loaded:
 def load_own(path: Path) -> Loaded:
     """Read a model. Only registered ops are applied, and nothing is unpickled or evaluated."""
     try:
-        with safe_open(path, framework="np") as file:
+        # Mapping the file instead would double the peak memory, and crash if it were cut short meanwhile.
+        with safe_open(path, framework="np", backend="pread") as file:
             return _read(file)
     except SafetensorError as error:
         named = path.suffix.lower() == ".safetensors"

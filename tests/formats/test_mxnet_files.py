@@ -49,6 +49,10 @@ def test_a_gluon_export_matches_mxnet():
     assert_close(model.run(data=data)[0], expected)
 
 
+def test_a_checkpoint_may_be_named_by_its_prefix():
+    assert td.load(FIXTURES / "tiny").output_names == ["dense_fwd_output"]
+
+
 def test_the_highest_epoch_is_found_unless_a_file_is_named(tmp_path):
     graph = write_graph(tmp_path, node("null", "w"), node("_Mul", "y", [0, 1]))
     graph = graph.rename(tmp_path / "a[1]-symbol.json")
