@@ -79,7 +79,7 @@ class Executor:
 
     @property
     def memory(self) -> MemoryPlan:
-        """The memory plan for the bound shapes. With gradients, it is that of a forward and a backward pass."""
+        """The memory plan for the bound shapes: with gradients, that of a forward and a backward pass."""
         return (self._planner.bound_training or self._planner.bound).program.memory
 
     def copy_params_from(

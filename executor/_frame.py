@@ -58,7 +58,7 @@ class Frame:
             tables.seats,
         )
         control[[at.CORES, at.CLOCK, at.BUDGET]] = CORES, time.CLOCK_MONOTONIC, _BUDGET
-        self._address = control.ctypes.data
+        self._address, self._process = control.ctypes.data, os.getpid()
         self._alone = replay_kernel("alone") if len(self._units) else None
         self._short = tables.all_native and tables.seats == 1
         self._threads = [0] * tables.seats  # who last had each seat, for the profile
@@ -95,6 +95,8 @@ class Frame:
 
     def _replay_shared(self, program: "Program", engine: Engine, stage: Stage, arrays: Arrays) -> None:
         shared, control = replay_kernel("shared"), self._control
+        if self._process != os.getpid():  # a helper that was inside at a fork will never leave
+            self._process, control[at.INSIDE] = os.getpid(), 0
         self._counters.fill(0)
         control[at.FIRST_UNIT], control[at.END_UNIT], control[at.STOP] = (
             stage.units.start,

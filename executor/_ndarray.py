@@ -76,8 +76,12 @@ class NDArray(Tensor):
         lowered, engine = launch(op, attrs, arrays), engines.get()
         if lowered.is_view and reads and arrays[0].flags.aligned:
             windows = op.results(op.reference(arrays[0], **attrs))  # type: ignore[misc]
-            results = [NDArray(window, reads[0]) for window in windows]
-            return tuple(results) if op.outputs else results[0]
+            # NumPy gives a single element as a copy, which would not wait for pending writes.
+            if all(
+                type(w) is np.ndarray and (not w.size or np.may_share_memory(w, arrays[0])) for w in windows
+            ):
+                results = [NDArray(window, reads[0]) for window in windows]
+                return tuple(results) if op.outputs else results[0]
         updated = tuple(_updated(op, operands, index) for index in op.mutates)
         if op.name in EXACT_UFUNCS and lowered.results[0].size <= SMALL:
             filled = [np.empty(lowered.results[0].shape, lowered.results[0].dtype)]

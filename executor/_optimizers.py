@@ -130,7 +130,7 @@ def _flushed(state: Any) -> Any:
 
 
 class Adam(_Optimizer):
-    """Adam, with `weight_decay * w` added to the gradient. Its arguments are attributes that may be changed."""
+    """Adam, with `weight_decay * w` added to the gradient. Its settings are attributes, as SGD's are."""
 
     _states = 2
 

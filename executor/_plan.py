@@ -1,6 +1,7 @@
 """A graph made ready for inputs of given layouts: typed, partitioned, lowered and compiled."""
 
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -30,12 +31,12 @@ class _Derived:
         self._recipe = recipe
         self._parameters = {name: bound[name] for name in recipe.parameters}
         self._made: tuple[list[int], Any] = ([], None)
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
 
     def current(self) -> np.ndarray:
         """Return the array. The caller's task reads the parameters, so no version can move meanwhile."""
         versions = [array.version for array in self._parameters.values()]
-        with self._lock:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._made[0] != versions:
                 self._made = (versions, self._recipe.serve(lambda name: self._parameters[name]._data))
             return self._made[1]

@@ -1,6 +1,6 @@
 """An executor's plans: one for the bound arrays, and a bounded number for other inputs."""
 
-import threading
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -34,17 +34,15 @@ class Planner:
 
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
-        self.routes: dict[Hashable, Route] = {}
+        self.routes: OrderedDict[Hashable, Route] = OrderedDict()
         self._monitor: Monitor | None = None
         self._consulted: tuple[str, ...] = ()  # the inputs whose values decide shapes
-        self._lock = threading.Lock()
         self.bound_training = self._plan({}, training=True) if binding.requests else None
         self.bound = self._plan({}, training=False)
 
     def watch(self, monitor: Monitor | None) -> None:
         """Plan with this monitor from now on."""
-        with self._lock:
-            self._monitor, self.routes = monitor, {}
+        self._monitor, self.routes = monitor, OrderedDict()
 
     def check_shapes(self, shapes: Mapping[str, Any]) -> None:
         """Hold new shapes to the declared ones."""
@@ -71,10 +69,10 @@ class Planner:
         bound = {name: array._var for name, array in self.binding.arrays.items() if name not in fed}
         writes = {var for name, var in bound.items() if name in plan.mutated}
         route, key = Route(plan, tuple(set(bound.values()) - writes), tuple(writes)), self._key(layouts, fed)
-        with self._lock:
-            self.routes[key] = route
-            if len(self.routes) > _KEPT:
-                del self.routes[next(iter(self.routes))]
+        routes = self.routes
+        routes[key] = route
+        if len(routes) > _KEPT:
+            routes.popitem(last=False)
         return route
 
     def _suits(self, bound: Plan, fed: Mapping[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """One variable for each block of memory, however many arrays view it."""
 
+import os
 import threading
 import weakref
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class _Block(NamedTuple):
 _owned: dict[int, _Block] = {}
 _borrowed: dict[int, _Block] = {}
 _lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def outermost(array: np.ndarray) -> np.ndarray:

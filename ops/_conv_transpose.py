@@ -1,4 +1,4 @@
-"""Transposed convolution. The outputs at each phase of the stride are an ordinary convolution of the input."""
+"""Transposed convolution. The outputs at each phase of the stride are a plain convolution of the input."""
 
 import itertools
 import math

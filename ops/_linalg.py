@@ -21,6 +21,8 @@ from ._products import (
 )
 from ._registry import apply, define
 
+_FEWEST = 16  # rows that are worth a register as columns
+
 
 def converted(view: Any, dtype: np.dtype) -> Any:
     """Return a view in `dtype`, with no copy if it has that already. None stays None."""
@@ -47,6 +49,12 @@ def product(lowering: Any, a: Any, b: Any, bias: Any = None, epilogue: Epilogue 
             flat_residual = None if residual is None else residual.reshape(flat[0], -1)
             result = product(lowering, a.reshape(flat), b, bias, epilogue._replace(residual=flat_residual))
             return result.reshape(shape)
+    if len(shape) == 2 and b.recipe is None and b.strides[0] == 1 and _FEWEST <= shape[0] <= shape[1] // 2:
+        # The right operand is packed in every run, so let that be the smaller one.
+        if bias is not None:
+            residual = bias.spread(shape) if residual is None else residual + bias
+        turned = epilogue._replace(residual=None if residual is None else residual.T)
+        return product(lowering, b.T, a.restride(a.shape[::-1], a.strides[::-1]), None, turned).T
     batch, (rows, columns), item = shape[:-2], shape[-2:], a.dtype.itemsize
     a = _in_rows(lowering, a).spread((*batch, *a.shape[-2:]))
     residual = None if residual is None else _in_rows(lowering, residual)

@@ -120,8 +120,16 @@ def pack(lowering: Any, matrices: Any, rows: int) -> Panels:
         if small and columns % tile.width == 0 and matrices.strides[-1] == 1:
             steps = matrices.strides[-2] * item, tile.width * item
             return Panels(matrices, tile, *steps, batch_offsets(matrices, len(batch)))
-    panels = padded_columns(matrices, tile.width).reshape(*batch, depth, -1, tile.width).swapaxes(-3, -2)
-    view = lowering.prepared(panels)
+    whole, rest = divmod(columns, tile.width)
+    if stable or not rest:
+        panels = padded_columns(matrices, tile.width).reshape(*batch, depth, -1, tile.width)
+        view = lowering.prepared(panels.swapaxes(-3, -2))
+    else:  # the same, with no padded copy on the way
+        view = lowering.empty((*batch, whole + 1, depth, tile.width), matrices.dtype)
+        panels = matrices[..., : columns - rest].reshape(*batch, depth, whole, tile.width)
+        lowering.copy(panels.swapaxes(-3, -2), view[..., :whole, :, :])
+        lowering.copy(matrices[..., columns - rest :], view[..., whole, :, :rest])
+        lowering.copy(lowering.constant(0, view.dtype), view[..., whole, :, rest:])
     return Panels(view, tile, tile.width * item, depth * tile.width * item, batch_offsets(view, len(batch)))
 
 

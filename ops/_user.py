@@ -33,8 +33,8 @@ def register(
         shape: `shape(*shapes, **attrs)` gives the result's shape. By default the operands broadcast.
         dtype: A dtype, or `dtype(*dtypes, **attrs)`. By default the operands are promoted.
         outputs: The number of results, if `function` and the rules return sequences.
-        gradient: `gradient(g, y, *operands, **attrs)` gets symbols for the result `y`, its gradient `g` and the
-            operands. It returns a symbol or None for each operand, and may use any op, a user's too.
+        gradient: `gradient(g, y, *operands, **attrs)` gets symbols for the result `y`, its gradient `g` and
+            the operands. It returns a symbol or None for each operand, and may use any op, a user's too.
         mutates: The positions of operands that `function` updates in place. In a graph they must be
             variables, and count as auxiliary states.
         pure: Equal operands always give equal results, so calls may be merged or folded.

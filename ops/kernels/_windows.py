@@ -15,7 +15,7 @@ _UNROLLED = 9  # the taps of the commonest window
 
 @helper
 def _list_taps(taps: Any, x: int, weights: int, weight_step: int, line: int, start: int, window: Any) -> int:
-    """Fill `taps` with the address of the input and the weights of each tap that is not padding. Count them."""
+    """Fill `taps` with the input's and the weights' address for each tap outside the padding. Count them."""
     lines, line_taps, _, column_taps, _, dilation, _, size, pixel_step = window
     count = 0
     for i in range(line_taps):

@@ -280,3 +280,21 @@ def test_ctrl_c_ends_a_long_run(name):
             print(executor.run(x=np.eye(2))[0].sum())
     """
     assert python(script, TREADLE_ENGINE=name) == "2.0"
+
+
+def test_a_child_forked_during_runs_can_use_the_executor():
+    script = """
+        import os, time, warnings, numpy as np, treadle as td
+        warnings.simplefilter("ignore")
+        x = np.ones((600, 600), np.float32)
+        executor = (td.sym.Variable("a") @ td.sym.Variable("b")).bind(a=x, b=x, grad_req={"a": "write"})
+        for attempt in range(12):
+            for _ in range(5):
+                executor.forward(is_train=True)
+            time.sleep(attempt / 2000)
+            if not (child := os.fork()):
+                values = [executor.forward(is_train=True)[0].numpy(), executor.run()[0], td.asarray(x * 600) + 0]
+                os._exit(0 if all((np.asarray(value) == 600).all() for value in values) else 1)
+            print(os.waitpid(child, 0)[1], end="")
+    """
+    assert python(script) == "0" * 12

@@ -161,3 +161,13 @@ def test_mistakes_are_refused_at_the_call(call, error, message):
     with pytest.raises(error, match=message):
         call(a)
     assert (a.tolist(), a.version) == ([1, 2, 3], 0)
+
+
+def test_a_single_element_waits_like_any_other_view():
+    with td.engine.ThreadedEngine(workers=1) as engine:
+        gate, a = threading.Event(), td.array([1.0, 2.0])
+        engine.push(gate.wait, writes=[a])
+        a += 1
+        elements = a[1], td.nd.getitem(a, 1), td.nd.flip(a[1])
+        gate.set()
+        assert [element.item() for element in elements] == [3, 3, 3]

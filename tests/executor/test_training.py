@@ -1,8 +1,10 @@
 import threading
 
 import numpy as np
+import onnx
 import pytest
 from memory_checker import clashes
+from model_helpers import TINY, tiny_expected
 from support import assert_close, assert_same, normal
 
 import treadle as td
@@ -193,3 +195,33 @@ def test_optimisers_follow_their_formulas_and_never_block(kind, options, rule):
         assert_same(executor.arg_dict["x"], x)  # it was given to the run, so it is data
     with pytest.raises(ValueError, match="lr"):
         getattr(td.optim, kind)(executor, lr=-1)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", "-symbol.json"])
+def test_a_loaded_model_can_be_fine_tuned_saved_and_reloaded(suffix, tmp_path):
+    if suffix == ".onnx":
+        text = """<ir_version: 9, opset_import: ["": 17]> net (float[N, 3, 8, 8] data) => (float[N, 4] logits) {
+            features = Conv<pads = [1, 1, 1, 1]>(data, w) active = Relu(features)
+            pooled = GlobalAveragePool(active) flat = Flatten(pooled) logits = Gemm(flat, v) }"""
+        proto = onnx.parser.parse_model(text)
+        weights = {"w": normal(16, 3, 3, 3), "v": normal(16, 4)}
+        proto.graph.initializer.extend(onnx.numpy_helper.from_array(a, name) for name, a in weights.items())
+        onnx.save(proto, path := tmp_path / "net.onnx")
+        model, shape = td.load(path), (8, 3, 8, 8)
+    else:
+        model, shape = td.load(TINY), tiny_expected()[0].shape
+    batch = {"data": normal(*shape), "labels": np.arange(shape[0]) % 2}
+    loss = s.cross_entropy(s.flatten(next(iter(model.symbol))), Variable("labels"))
+    learned = [name for name in loss.list_arguments() if name in model.params]
+    used = {name: model.params[name] for name in (*learned, *loss.list_auxiliary_states())}
+    executor = loss.bind({**used, **batch}, grad_req=dict.fromkeys(learned, "write"))
+    optimizer, before, losses = td.optim.Adam(executor, lr=0.02), model.run(data=batch["data"])[0], []
+    for _ in range(30):
+        losses += executor.forward(is_train=True)
+        executor.backward()
+        optimizer.step()
+    model.save(tmp_path / "tuned.safetensors")
+    after = model.run(data=batch["data"])[0]
+    assert losses[-1].item() < 0.9 * losses[0].item()
+    assert not np.allclose(before, after)
+    assert_same(td.load(tmp_path / "tuned.safetensors").run(data=batch["data"])[0], after)

@@ -98,3 +98,14 @@ def test_constants_fold_and_equal_nodes_merge():
     assert [sign.item() for sign in signs] == [np.inf, -np.inf]
     noise = td.sym.uniform(size=50) - td.sym.uniform(size=50)
     assert noise.bind().run()[0].any()
+
+
+def test_a_product_whose_large_weight_comes_with_the_run():
+    arrays = {"x": normal(20, 9), "w": normal(70, 9), "b": normal(70), "r": normal(20, 70)}
+    y = linear(Variable("x"), Variable("w"), Variable("b"))
+    expected = arrays["x"] @ arrays["w"].T + arrays["b"]
+    assert_close(
+        relu(y).bind(x=arrays["x"], w=arrays["w"], b=arrays["b"]).run(w=arrays["w"])[0],
+        np.maximum(expected, 0),
+    )
+    assert_close(td.sym.tanh(y + Variable("r")).bind(arrays).run(arrays)[0], np.tanh(expected + arrays["r"]))

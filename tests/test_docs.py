@@ -1,0 +1,91 @@
+"""The docs' code runs, the examples that need no download run, and the table of ops is current."""
+
+import inspect
+import re
+import runpy
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import assert_same
+
+import treadle as td
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    monkeypatch.chdir(tmp_path)
+    exec(
+        compile("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), page, "exec"),
+        {"__name__": "page"},
+    )
+
+
+def example(name, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def test_quickstart(monkeypatch, capsys):
+    names = example("quickstart.py", monkeypatch)
+    np.testing.assert_allclose(names["deviations"].ravel(), names["batch"].std(axis=1), rtol=1e-6)
+    assert re.search(r"multinomial.*region\[.*lower bound", capsys.readouterr().out, re.DOTALL)
+
+
+def test_custom_backend(monkeypatch):
+    names = example("custom_backend.py", monkeypatch)
+    np.testing.assert_allclose(names["executor"].run()[0], [100, 99.9995, 100 * np.log(2)], rtol=1e-6)
+
+
+def test_train_digits_reaches_97_percent_with_the_same_weights_on_both_engines(monkeypatch, capsys, tmp_path):
+    for name, engine in (
+        ("naive", td.engine.NaiveEngine()),
+        ("threaded", td.engine.ThreadedEngine(workers=3)),
+    ):
+        with engine:
+            example("train_digits.py", monkeypatch, "--save", str(tmp_path / f"{name}.safetensors"))
+        assert float(re.search(r"([\d.]+)%", capsys.readouterr().out)[1]) >= 97
+    naive, threaded = (td.load(tmp_path / f"{name}.safetensors").params for name in ("naive", "threaded"))
+    for name, array in naive.items():
+        assert_same(threaded[name], array.numpy())
+
+
+def table_of_ops():
+    rows = ["| op | runs as | gradient | what it does |", "|---|---|---|---|"]
+    ufuncs = []
+    for name, function in sorted(vars(td.ops.functions).items()):
+        if not isinstance(function, types.FunctionType) or function.__name__ != name:
+            continue
+        op = td.ops.registry.get(name)
+        if op and op.scalar and isinstance(op.reference, np.ufunc):
+            ufuncs.append(f"`{name}`")
+            continue
+        parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "name"]
+        signature = ", ".join(
+            p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in parameters
+        )
+        derived = op is None or op.expand
+        runs = "other ops" if derived else "a view" if op.view else "a kernel" if op.lower else "NumPy"
+        summary = " ".join(inspect.getdoc(function).split("\n\n")[0].split())
+        rows.append(
+            f"| `{name}({signature})` | {runs} | {'yes' if derived or op.gradient else 'no'} | {summary} |"
+        )
+    return "\n".join([f"NumPy's ufuncs, all elementwise kernels: {', '.join(ufuncs)}.", "", *rows])
+
+
+def test_the_table_of_ops_is_current():
+    """To renew it, run this file as a script."""
+    assert table_of_ops() in (ROOT / "docs" / "operators.md").read_text(encoding="utf-8")
+
+
+if __name__ == "__main__":
+    page, heading = ROOT / "docs" / "operators.md", "## All ops\n"
+    page.write_text(f"{page.read_text('utf-8').split(heading)[0]}{heading}\n{table_of_ops()}\n", "utf-8")
