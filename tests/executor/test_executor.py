@@ -293,7 +293,7 @@ def test_a_child_forked_during_runs_can_use_the_executor():
                 executor.forward(is_train=True)
             time.sleep(attempt / 2000)
             if not (child := os.fork()):
-                values = [executor.forward(is_train=True)[0].numpy(), executor.run()[0], td.asarray(x * 600) + 0]
+                values = [executor.forward(is_train=True)[0], executor.run()[0], td.asarray(x) * 600]
                 os._exit(0 if all((np.asarray(value) == 600).all() for value in values) else 1)
             print(os.waitpid(child, 0)[1], end="")
     """

@@ -200,7 +200,8 @@ def test_optimisers_follow_their_formulas_and_never_block(kind, options, rule):
 @pytest.mark.parametrize("suffix", [".onnx", "-symbol.json"])
 def test_a_loaded_model_can_be_fine_tuned_saved_and_reloaded(suffix, tmp_path):
     if suffix == ".onnx":
-        text = """<ir_version: 9, opset_import: ["": 17]> net (float[N, 3, 8, 8] data) => (float[N, 4] logits) {
+        text = """<ir_version: 9, opset_import: ["": 17]>
+          net (float[N, 3, 8, 8] data) => (float[N, 4] logits) {
             features = Conv<pads = [1, 1, 1, 1]>(data, w) active = Relu(features)
             pooled = GlobalAveragePool(active) flat = Flatten(pooled) logits = Gemm(flat, v) }"""
         proto = onnx.parser.parse_model(text)
