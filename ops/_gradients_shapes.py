@@ -1,6 +1,7 @@
 """Gradients of ops that move elements: each moves the gradient back."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -118,9 +119,19 @@ def scattered(g: Any, indices: Any, size: int, axis: int) -> Any:
     return apply("scatter_along_axis", filled(g, shape), indices, g, axis=axis, reduction="add")
 
 
-set_gradient("take_along_axis")(
-    lambda g, y, x, indices, axis: (scattered(g, indices, x.shape[axis], axis), None)
-)
+@set_gradient("take_along_axis")
+def _take_along_axis(g: Any, y: Any, x: Any, indices: Any, axis: int) -> Any:
+    axis, size = axis % x.ndim, x.shape[axis]
+    lines = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    if all(i == axis or lines[i] == g.shape[i] for i in range(x.ndim)):
+        return scattered(g, indices, size, axis), None
+    # `x` was broadcast. Adding at flat positions spares a gradient for each of its repeats.
+    inner = math.prod(x.shape[axis + 1 :])
+    starts = np.add.outer(np.arange(math.prod(x.shape[:axis])) * size * inner, np.arange(inner))
+    places = indices.astype(np.int64) % size * inner + starts.reshape(lines)
+    return take_gradient(g, places, (math.prod(x.shape),), 0).reshape(x.shape), None
+
+
 set_gradient("topk")(lambda g, y, x, axis, **attrs: scattered(g[0], y[1], x.shape[axis], axis))
 
 

@@ -102,10 +102,10 @@ def _raw(dtype: np.dtype) -> str:
     return f"uint{8 * dtype.itemsize}"
 
 
-def _as_int64(lowering: Any, indices: Any) -> Any:
+def _as_int64(lowering: Any, indices: Any, order: Any = None) -> Any:
     if indices.dtype == np.uint64:  # the largest must stay out of range, not wrap round into it
         indices = apply("minimum", indices, 2**62)
-    return lowering.dense(indices, dtype=np.int64)
+    return lowering.dense(indices, order, np.int64)
 
 
 def _take_shape(x: Shape, indices: Shape, axis: int) -> Shape:
@@ -147,17 +147,19 @@ def _along_shape(x: Shape, indices: Shape, axis: int) -> Shape:
 
 def gather_along(lowering: Any, x: Any, indices: Any, axis: int, lowest: int, what: str) -> Any:
     """Emit `take_along_axis`, for indices from `lowest` up. `what` is their name in an error."""
-    along = axis % x.ndim
-    result = lowering.empty(_along_shape(x.shape, indices.shape, axis), x.dtype)
-    shape, size = result.shape, x.shape[along]
+    along, shape = axis % x.ndim, _along_shape(x.shape, indices.shape, axis)
+    # Axes that only the indices have join the gathered one in memory, so that `x` is never repeated.
+    joined = [i for i in range(x.ndim) if i == along or x.shape[i] != shape[i]]
+    before, after = ([i for i in side if i not in joined] for side in (range(along), range(along, x.ndim)))
+    order = (*before, *joined, *after)
+    result, size = lowering.empty(shape, x.dtype, order), x.shape[along]
     if result.size:
-        source = lowering.dense(x.spread((*shape[:along], size, *shape[along + 1 :])))
-        inner = math.prod(shape[along + 1 :])
+        count, inner = (math.prod(shape[i] for i in axes) for axes in (joined, after))
         rows, tile_rows = result.size // inner, max(1, _TILE // inner)
-        chosen = _as_int64(lowering, indices.spread(shape))
+        source, chosen = lowering.dense(x), _as_int64(lowering, indices.spread(shape), order)
         lowering.step(
             Kernel("_gather", "take_along", _raw(x.dtype)),
-            [source, chosen, result, lowest, size, shape[along], inner, rows, tile_rows],
+            [source, chosen, result, lowest, size, count, inner, rows, tile_rows],
             [result],
             tiles=parts(rows, tile_rows),
             cost=2 * result.size,

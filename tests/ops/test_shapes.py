@@ -60,6 +60,26 @@ def test_basic_indices_then_reshape(data):
     assert_same(run(lambda v: v[index].reshape(flipped), x), expected.reshape(flipped))
 
 
+@pytest.mark.parametrize(
+    ("shape", "index_shape", "axis"),
+    [
+        ((1, 10**6), (10**6, 1), 1),  # repeating the operand would take terabytes
+        ((1, 3, 5, 2, 1), (4, 3, 6, 1, 7), 2),
+        ((5, 2, 1), (1, 2, 3), -3),
+    ],
+)
+def test_take_along_axis_shares_a_broadcast_operand(shape, index_shape, axis):
+    x = normal(*shape)
+    indices = np.random.default_rng(0).integers(-shape[axis], shape[axis], index_shape)
+    symbol = td.sym.take_along_axis(td.sym.Variable("x"), td.sym.Variable("i"), axis)
+    executor = symbol.bind({"x": x, "i": indices}, grad_req={"x": "write"})
+    assert_same(executor.forward(is_train=True)[0], np.take_along_axis(x, indices, axis))
+    executor.backward()
+    places = np.take_along_axis(np.arange(x.size).reshape(shape), indices, axis)
+    uses = np.bincount(places.ravel(), minlength=x.size)
+    assert_same(executor.grad_dict["x"], uses.reshape(shape).astype(x.dtype))
+
+
 @pytest.mark.parametrize("index", [3, -4, 2**40, np.uint64(2**64 - 1)])
 def test_an_index_out_of_range_is_an_error(index):
     indices = np.array([0, index], getattr(index, "dtype", np.int64))
