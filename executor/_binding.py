@@ -1,7 +1,7 @@
 """Checking what users bind and feed."""
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,30 @@ from ._arrays import checked, converted
 from ._ndarray import NDArray, zeros
 
 _LISTED = 12
+
+
+class BoundArrays(Mapping[str, NDArray]):
+    """An executor's arrays by name. They can be changed in place, but not exchanged."""
+
+    def __init__(self, arrays: Mapping[str, NDArray]) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, name: str) -> NDArray:
+        return self._arrays[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        # `arrays[name] -= step` ends by assigning the updated array to itself.
+        if value is not self._arrays[name]:
+            raise TypeError(f"a bound array cannot be replaced: write into it with [{name!r}][...] = values")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        return repr(self._arrays)
 
 
 def _listing(names: Collection[str]) -> str:

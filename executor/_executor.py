@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from treadle.graph import Graph, about, as_shape
 from treadle.subgraph import resolve_backend
 
 from ._arrays import checked, converted, snapshot
-from ._binding import bind_arrays, by_name, check_names, gradient_requests
+from ._binding import BoundArrays, bind_arrays, by_name, check_names, gradient_requests
 from ._memory import MemoryPlan
 from ._ndarray import NDArray, zeros
 from ._plan import Binding, Monitor, Plan
@@ -53,19 +52,19 @@ class Executor:
     # What is bound
 
     @property
-    def arg_dict(self) -> Mapping[str, NDArray]:
+    def arg_dict(self) -> BoundArrays:
         """The arguments by name. Change one in place: `ex.arg_dict["w"][...] = values`."""
-        return MappingProxyType({name: self._arrays[name] for name in self._graph.list_arguments()})
+        return BoundArrays({name: self._arrays[name] for name in self._graph.list_arguments()})
 
     @property
-    def aux_dict(self) -> Mapping[str, NDArray]:
+    def aux_dict(self) -> BoundArrays:
         """The auxiliary states by name."""
-        return MappingProxyType({name: self._arrays[name] for name in self._graph.list_auxiliary_states()})
+        return BoundArrays({name: self._arrays[name] for name in self._graph.list_auxiliary_states()})
 
     @property
-    def grad_dict(self) -> Mapping[str, NDArray]:
+    def grad_dict(self) -> BoundArrays:
         """The gradients, by the names of the arguments that have one."""
-        return MappingProxyType(self._trainer.gradients)
+        return BoundArrays(self._trainer.gradients)
 
     @property
     def outputs(self) -> list[NDArray]:
@@ -95,6 +94,11 @@ class Executor:
                 raise ValueError(
                     f"argument {name!r}: expected shape {self._arrays[name].shape}, got {value.shape}"
                 )
+        # A source that is also overwritten here, as in a swap, is read first.
+        written = {self._arrays[name]._var for name in values}
+        for name, value in values.items():
+            if isinstance(value, NDArray) and value._var in written and value is not self._arrays[name]:
+                values[name] = value.copy()
         for name, value in values.items():
             self._arrays[name][...] = value
 
@@ -104,12 +108,17 @@ class Executor:
         check_names(given, self._arrays)
         arrays = dict(self._arrays)
         for name, shape in given.items():
-            if as_shape(shape) != arrays[name].shape:
-                arrays[name] = zeros(shape, arrays[name].dtype)
+            with about(f"argument {name!r}"):
+                if None in (sizes := as_shape(shape)):
+                    raise ValueError(f"expected every size, got {shape}")
+            if sizes != arrays[name].shape:
+                arrays[name] = zeros(sizes, arrays[name].dtype)
         self._planner.check_shapes({name: arrays[name].shape for name in given})
         other, old = object.__new__(Executor), self._planner.binding
         other._start(Binding(self._graph, arrays, old.backend, old.requests), self._engine)
-        other._trainer.gradients |= {n: g for n, g in self.grad_dict.items() if arrays[n] is self._arrays[n]}
+        for name, gradient in self.grad_dict.items():
+            if arrays[name] is self._arrays[name] and gradient.shape == arrays[name].shape:
+                other._trainer.gradients[name] = gradient
         return other
 
     def set_monitor_callback(self, callback: Monitor | None) -> None:

@@ -136,7 +136,7 @@ class NDArray(Tensor):
         if len(items) == 1 and _kind(items[0]) in "iu":
             return super().__getitem__(items[0])
         # A mask's result has a shape that depends on its values, so this waits for the index.
-        key = tuple(item if _is_basic(item) else np.array(item) for item in items)
+        key = tuple(map(_settled_index, items))
         result = NDArray(np.empty(np.broadcast_to(False, self.shape)[key].shape, self.dtype))
         data, filled = self._data, result._data
         engines.get()._submit(lambda: np.copyto(filled, data[key]), (self._var,), (result._var,), "getitem")
@@ -154,7 +154,7 @@ class NDArray(Tensor):
             if not (value._var is self._var and _same_elements(value._data, goal._data)):
                 goal._write(get("copy"), [value])
             return
-        key = tuple(item if _is_basic(item) else np.array(item) for item in items)
+        key = tuple(map(_settled_index, items))
         check_fit(value, np.broadcast_to(self.dtype.type(0), self.shape)[key], "unsafe")
         reads = () if value._var is self._var else (value._var,)
         work = functools.partial(quietly, operator.setitem, self._data, key, value._data)
@@ -235,6 +235,12 @@ class NDArray(Tensor):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __contains__(self, value: Any) -> bool:
+        return value in self.numpy()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.numpy(), spec)
+
     def __len__(self) -> int:
         return len(self._data)
 
@@ -271,6 +277,14 @@ def _updated(op: Op, operands: Sequence[Any], index: int) -> Var:
 
 def _is_basic(item: Any) -> bool:
     return item is None or item is ... or type(item) in (int, slice) or isinstance(item, np.integer)
+
+
+def _settled_index(item: Any) -> Any:
+    """Return one item of an index in a form that its owner cannot change. An empty list picks nothing."""
+    if _is_basic(item):
+        return item
+    index = np.array(item)
+    return index.astype(np.intp) if isinstance(item, list | tuple) and not index.size else index
 
 
 def _kind(item: Any) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from treadle import engine as engines
 from treadle.graph import Graph, TensorType
@@ -16,7 +17,7 @@ from ._program import Program
 
 
 class _Optimizer:
-    """Updates the arguments that have gradients, except those that the last training forward was given."""
+    """Updates the arguments that have gradients, except those given to the forward that they come from."""
 
     _states = 0  # arrays kept for each parameter
 
@@ -50,22 +51,22 @@ class _Optimizer:
         program = self._programs[names]
         given: dict[Any, Any] = {key: np.array(number, np.float64) for key, number in settings.items()}
         for name in names:
-            given.update(
-                zip(
-                    _keys(name), [weights[name]._data, gradients[name]._data, *self._kept[name]], strict=False
-                )
-            )
+            arrays = [weights[name]._data, gradients[name]._data, *self._kept.get(name, ())]
+            given.update(zip(_keys(name), arrays, strict=False))
         engine = executor._engine or engines.get()
         work = functools.partial(
             program.run_on_any, engine, tuple(given[slot.origin] for slot in program.slots)
         )
         writes = (self._var, *{weights[name]._var for name in names})
-        engine._submit(work, tuple(gradients[name]._var for name in names), writes, type(self).__name__)
+        # A step that is skipped leaves the states as they were, so its failure need not stay on them.
+        reads = tuple(gradients[name]._var for name in names)
+        engine._submit(work, reads, writes, type(self).__name__, (self._var,))
 
     def _lower(self, names: Sequence[str], settings: Sequence[str]) -> Program:
         lowering = Lowering()
-        for name in names:
-            data, gradient = self._executor._arrays[name]._data, self._executor.grad_dict[name]._data
+        weights, gradients = self._executor._arrays, self._executor.grad_dict
+        for name, *others in _tied({name: weights[name]._data for name in names}):
+            data, gradient = weights[name]._data, gradients[name]._data
             if not data.flags.writeable:
                 raise ValueError(f"argument {name!r} has a gradient, but its array is read-only")
             wide = np.promote_types(data.dtype, np.float32)
@@ -74,11 +75,14 @@ class _Optimizer:
                 lowering.input(key, *Layout.of(a))
                 for key, a in zip(_keys(name), [data, gradient, *kept], strict=False)
             ]
+            views += [lowering.input(_keys(other)[1], *Layout.of(gradients[other]._data)) for other in others]
             views += [lowering.input(key, TensorType(np.dtype(np.float64), ()), ()) for key in settings]
             symbols = [Expression.variable(str(i), view.shape, view.dtype) for i, view in enumerate(views)]
             operands = [symbol.astype(wide) for symbol in symbols]
             named = dict(zip(settings, operands[-len(settings) :], strict=True))
-            results = [result.value for result in self._update(*operands[: -len(settings)], **named)]
+            weight, total, *states = operands[: 2 + self._states]
+            total = sum(operands[2 + self._states : -len(settings)], total)
+            results = [result.value for result in self._update(weight, total, *states, **named)]
             known = {symbol.value: view for symbol, view in zip(symbols, views, strict=True)}
             formula, numbers = Formula.of_nodes(lowering, Graph(results).nodes, known)  # type: ignore[misc]
             goals = [views[0], *views[2 : 2 + self._states]]
@@ -86,6 +90,24 @@ class _Optimizer:
                 lowering, [(numbers[value], goal) for value, goal in zip(results, goals, strict=True)]
             )
         return Program(lowering.steps, [])
+
+
+def _tied(weights: Mapping[str, np.ndarray]) -> list[list[str]]:
+    """Group the names that are bound to one array: it gets one update, from the sum of their gradients."""
+    groups: dict[Any, list[str]] = {}
+    for name, data in weights.items():
+        groups.setdefault((byte_bounds(data), data.shape, data.strides, data.dtype), []).append(name)
+    reaching: list[tuple[int, str]] = []  # the arrays that end after the current one starts
+    for (start, end), name in sorted((key[0], names[0]) for key, names in groups.items()):
+        reaching = [(stop, other) for stop, other in reaching if stop > start]
+        for _, other in reaching:
+            if np.shares_memory(weights[name], weights[other]):
+                raise ValueError(
+                    f"arguments {other!r} and {name!r} are different views of the same memory, so their "
+                    "updates would collide: bind one variable, and take the view in the graph"
+                )
+        reaching.append((end, name))
+    return list(groups.values())
 
 
 def _keys(name: str) -> list[tuple[str, int]]:

@@ -24,6 +24,7 @@ class _Tape:
     plan: TrainingPlan
     arrays: list[Any]
     sources: Mapping[str, tuple[Var, int]]  # each input's variable, and its last write at the time
+    fed: frozenset[str]
     used: bool = False
 
 
@@ -35,7 +36,8 @@ class Trainer:
         self.gradients = {
             name: zeros(binding.arrays[name].shape, binding.arrays[name].dtype) for name in binding.requests
         }
-        self.fed: frozenset[str] = frozenset()  # the inputs that the last training forward was given
+        # The inputs that were given to the forward behind the gradients. Theirs may have other shapes.
+        self.fed: frozenset[str] = frozenset()
         self._activations = Var()
         self._tape: _Tape | None = None
 
@@ -52,12 +54,14 @@ class Trainer:
         """Push a training forward."""
         inputs = {**self._binding.arrays, **fed}
         shared = {n: a._var for n, a in inputs.items() if isinstance(a, NDArray) and n not in plan.mutated}
-        tape = _Tape(plan, arrays, {name: (var, var._last_write) for name, var in shared.items()})
+        tape = _Tape(
+            plan, arrays, {name: (var, var._last_write) for name, var in shared.items()}, frozenset(fed)
+        )
         own = (self._activations,)
         engine._submit(
             functools.partial(plan.forward, engine, arrays, outputs), reads, (*writes, *own), "forward", own
         )
-        self._tape, self.fed = tape, frozenset(fed)
+        self._tape = tape
 
     def backward(self, engine: Engine, out_grads: Any) -> None:
         """Push a backward pass."""
@@ -68,6 +72,7 @@ class Trainer:
             raise RuntimeError("backward needs a training forward first: call forward(is_train=True)")
         reads, heads = self._unchanged(tape), self._heads(tape.plan, out_grads)
         reads.update(head._var for head in heads)
+        self.fed = tape.fed
         for name, shape in tape.plan.gradient_shapes.items():
             if self.gradients[name].shape != shape:  # the forward was given another shape for it
                 self.gradients[name] = zeros(shape, self.gradients[name].dtype)
@@ -107,7 +112,7 @@ class Trainer:
         heads = []
         for name, given, (shape, dtype) in zip(names, out_grads, plan.outputs, strict=False):
             with about(f"the gradient of output {name!r}"):
-                if given is None or isinstance(given, int | float):
+                if given is None or isinstance(given, int | float | np.number):
                     given = np.full(shape, 1 if given is None else given, dtype)
                 if isinstance(given, NDArray):
                     head = (given if given.dtype == dtype else given.astype(dtype)).copy()

@@ -61,7 +61,8 @@ class Graph:
             return tuple(self._inputs)
         named: dict[str, Value] = {}
         for value in self._walk[1]:
-            named.setdefault(value.name, value)
+            if value.pinned or value.name not in named:  # one pinned use pins the name
+                named[value.name] = value
         return tuple(named.values())
 
     @cached_property

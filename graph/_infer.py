@@ -16,6 +16,7 @@ from ._types import NotKnown, TensorType, as_shape, merge_shapes
 G = TypeVar("G", bound=Graph)
 
 _FLOAT32 = np.dtype(np.float32)
+_TRIED_RANKS = (2, 4, 1, 3)
 _MAX_ATTRIBUTE = 2**16  # elements of a value that serves as an attribute
 
 
@@ -197,14 +198,32 @@ class _Inference:
             if any(inner.deferred for inner in _made_since(results, inputs)):
                 return self._expand_again(results, inputs)
             return [result.outputs[0] for result in results]
-        # The node stays until all is known. A trial on stand-ins tells what it can of the results' types.
-        types = [TensorType()] * len(node.outputs)
+        # The node stays until all is known. Trials on stand-ins tell what they can of the results' types.
+        types = None
         if all(value.shape is not None for value in inputs):
-            with contextlib.suppress(Exception):
-                trial = [kind([variable("", TensorType(v.dtype, for_rule(v.shape)))]) for v in inputs]
-                results = [result.outputs[0] for result in op.results(op.expand(*trial, **attrs))]
-                types = [TensorType(value.dtype, value.shape and as_shape(value.shape)) for value in results]
+            types = self._trial(op, inputs, [for_rule(value.shape) for value in inputs], attrs)
+        if types is None and all(value.dtype is not None for value in inputs):
+            for rank in _TRIED_RANKS:  # any shapes that the op accepts tell the dtypes
+                shapes = [(1,) * (rank if value.shape is None else len(value.shape)) for value in inputs]
+                if found := self._trial(op, inputs, shapes, attrs):
+                    types = [TensorType(each.dtype) for each in found]
+                    break
+        types = types or [TensorType()] * len(node.outputs)
         return Node(op, inputs, attrs, types, node.name, node.origin).outputs
+
+    def _trial(
+        self, op: Any, inputs: Sequence[Value], shapes: Sequence[Any], attrs: Mapping[str, Any]
+    ) -> list[TensorType] | None:
+        """Return the types that `op` expands to on inputs of these shapes, or None if it does not."""
+        stand_ins = [
+            value if value.is_weak else variable("", TensorType(value.dtype, shape))
+            for value, shape in zip(inputs, shapes, strict=True)
+        ]
+        with contextlib.suppress(Exception):
+            answer = op.expand(*[type(self.graph)([value]) for value in stand_ins], **attrs)
+            results = [result.outputs[0] for result in op.results(answer)]
+            return [TensorType(value.dtype, value.shape and as_shape(value.shape)) for value in results]
+        return None
 
     def _expand_again(self, results: Sequence[Graph], inputs: Sequence[Value]) -> Sequence[Value]:
         made: dict[Value, Value] = {}

@@ -25,6 +25,10 @@ def simplify(graph: G) -> G:
         else:
             # repr tells 1 from 1.0 and 0.0 from -0.0, which equality does not.
             key = (node.definition, *map(_identity, inputs), repr(node.attrs), *node.attrs.values())
+            try:
+                hash(key)
+            except TypeError:  # a user's op may take any attribute; then the node is merged with no other
+                key = (node,)
             if key not in seen:
                 seen[key] = _fold(node, inputs) or copy_node(node, inputs).outputs
             outputs = seen[key]

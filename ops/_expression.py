@@ -136,7 +136,13 @@ class Expression(Tensor, Graph):
             raise KeyError(f"no output is named {index!r}; there are {', '.join(names[:20])}")
         if not self._grouped and len(self.outputs) == 1:
             return super().__getitem__(index)
-        return self.group(list(self)[index]) if isinstance(index, slice) else self._output(index)
+        if isinstance(index, slice):
+            return self.group(list(self)[index])
+        if not isinstance(index, int | np.integer):
+            raise TypeError(f"expected an output's position or name, or a slice, got {index!r}")
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"output {index} is out of range for a group of {len(self)}")
+        return self._output(int(index))
 
     def __bool__(self) -> bool:
         raise TypeError("a symbol has no truth value before it runs; to choose elementwise, use where()")

@@ -46,6 +46,13 @@ def _reference(*arrays: np.ndarray, subgraph: Graph, by: str, runner: Any) -> li
 
 def _lower(lowering: Any, *views: Any, subgraph: Graph, by: str, runner: Any) -> Any:
     if isinstance(runner, Graph):
+        # A symbol that was given before the types were known can only be held to them now.
+        expected, got = ([str(value.type) for value in graph.outputs] for graph in (subgraph, runner))
+        if got != expected and all(value.type.known for value in runner.outputs):
+            raise ValueError(
+                f"the symbol that property {by} gave for a region returns {', '.join(got)}; "
+                f"expected {', '.join(expected)}"
+            )
         return lowering.inline(runner, views)
     if callable(runner):
         results = [lowering.output(index) for index in range(len(subgraph.outputs))]

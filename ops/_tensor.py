@@ -67,12 +67,19 @@ class Tensor:
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self.shape)
+        return len(self._known_shape())
 
     @property
     def size(self) -> int:
         """The number of elements."""
+        if None in self._known_shape():
+            raise TypeError(f"the size is not known yet: the shape so far is {self.shape}")
         return math.prod(self.shape)
+
+    def _known_shape(self) -> Any:
+        if self.shape is None:
+            raise TypeError("the shape is not known yet: declare the variables' shapes, or use infer_shape")
+        return self.shape
 
     @property
     def T(self) -> Self:

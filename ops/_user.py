@@ -55,6 +55,8 @@ def register(
         return lambda *given, **attrs: rule(*given) if count is None else [rule(*given)] * count
 
     def public(*operands: Any, name: str | None = None, **attrs: Any) -> Any:
+        if "subgraph" in attrs:
+            raise TypeError(f"{op}: the attribute name 'subgraph' is kept for regions; choose another")
         return apply(op, *operands, name=name, **attrs)
 
     public.__name__ = public.__qualname__ = op

@@ -14,9 +14,11 @@ MAX_NODES = 32  # in one loop, which bounds the time to compile it
 
 def is_elementwise(node: Node) -> bool:
     """Whether a node can be part of a generated loop, as far as its types are known."""
+    if node.definition.scalar is None:  # first, since a wide node is asked about once for each input
+        return False
     dtypes = [value.dtype for value in node.inputs]
     if any(dtype is None for dtype in dtypes):
-        return node.definition.scalar is not None
+        return True
     return expression(node.definition, dtypes, node.attrs) is not None
 
 

@@ -85,6 +85,9 @@ class OpNames(Property):
     def __init__(self, names: Iterable[str], **options: Any) -> None:
         super().__init__(**options)
         self.names = frozenset([names] if isinstance(names, str) else names)
+        for name in self.names:
+            if not isinstance(name, str):
+                raise TypeError(f"expected the names of ops as strings, got {name!r}")
 
     def selector(self) -> Selector:
         return _ByName(self.names)

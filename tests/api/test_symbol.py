@@ -113,3 +113,43 @@ def test_drawing_to_a_file(tmp_path):
     assert "negative" in (tmp_path / "graph.dot").read_text()
     with pytest.raises(ValueError, match=r"\.svg"):
         Variable("x").draw(tmp_path / "graph.txt")
+
+
+@pytest.mark.parametrize("shape", [None, (None, 3)])
+def test_ops_that_expand_at_bind_have_a_dtype_before_it(shape):
+    x = Variable("x", shape)
+    y = Group(
+        [td.sym.dot(x, Variable("w")) + 1, td.sym.dot(x, 2.0), td.sym.einsum("ij->j", x), td.sym.shape(x)]
+    )
+    assert y.infer_type(x="float32")[1] == [np.float32, np.float32, np.float32, np.int64]
+
+
+def test_a_specialised_symbol_keeps_its_shapes_inside_another():
+    x = Variable("x")
+    y = Group([x * 2, td.sym.shape(x).optimize_for("cpu", x=(2,)) + x.optimize_for("cpu", x=(2,)).sum()])
+    with pytest.raises(ValueError, match=r"expected shape \(2,\), got \(3,\)"):
+        y.bind(x=np.ones(2, "float32")).run(x=np.ones(3))
+
+
+def test_a_pure_op_may_take_any_attribute():
+    scale = td.ops.register("scale_by_table", lambda a, table: a * table["k"], pure=True)
+    x = Variable("x")
+    assert (scale(x, table={"k": 2}) + scale(x, table={"k": 3})).bind(x=[1.0]).run()[0].tolist() == [5]
+    with pytest.raises(TypeError, match="kept for regions"):
+        scale(x, subgraph=1)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: x.ndim, "shape is not known"),
+        (lambda x: Variable("x", (None, 2)).size, "size is not known"),
+        (lambda x: Group([x, x])[2], "output 2 is out of range for a group of 2"),
+        (lambda x: Group([x, x])[[0]], "position or name"),
+        (lambda x: x.simple_bind(x=(2, 3)).reshape(x=(None, 3)), "'x': expected every size"),
+        (lambda x: td.subgraph.OpNames({td.sym.sin}), "names of ops as strings"),
+    ],
+)
+def test_mistakes_with_symbols_name_their_cause(mistake, message):
+    with pytest.raises((TypeError, ValueError, IndexError), match=message):
+        mistake(Variable("x"))

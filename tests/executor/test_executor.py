@@ -298,3 +298,9 @@ def test_a_child_forked_during_runs_can_use_the_executor():
             print(os.waitpid(child, 0)[1], end="")
     """
     assert python(script) == "0" * 12
+
+
+def test_copy_params_from_can_swap_bound_arrays():
+    executor = (td.sym.Variable("x") - td.sym.Variable("y")).bind(x=[1.0], y=[3.0])
+    executor.copy_params_from(x=executor.arg_dict["y"], y=executor.arg_dict["x"])
+    assert executor.run()[0].tolist() == [2]

@@ -171,3 +171,12 @@ def test_a_single_element_waits_like_any_other_view():
         elements = a[1], td.nd.getitem(a, 1), td.nd.flip(a[1])
         gate.set()
         assert [element.item() for element in elements] == [3, 3, 3]
+
+
+def test_empty_lists_membership_and_formats_are_as_in_numpy():
+    a = td.array([[1.0, 2.0], [3.0, 4.0]])
+    a[[]] = 7
+    assert a[[]].shape == (0, 2)
+    assert 3 in a
+    assert 7 not in a
+    assert f"{a.sum():.2f}" == "10.00"

@@ -226,3 +226,59 @@ def test_a_loaded_model_can_be_fine_tuned_saved_and_reloaded(suffix, tmp_path):
     assert losses[-1].item() < 0.9 * losses[0].item()
     assert not np.allclose(before, after)
     assert_same(td.load(tmp_path / "tuned.safetensors").run(data=batch["data"])[0], after)
+
+
+def test_a_step_never_applies_the_gradient_of_a_batch_that_was_fed():
+    executor = (Variable("x") * Variable("w")).bind(x=np.ones((4, 3)), w=np.ones(3), grad_req="write")
+    optimizer = td.optim.SGD(executor, lr=0.25)
+    executor.forward(is_train=True)
+    optimizer.step()
+    executor.forward(x=np.ones((1, 3)), is_train=True)
+    executor.backward(np.float64(1))
+    executor.forward(is_train=True)
+    optimizer.step()
+    assert_same(executor.arg_dict["x"].numpy(), np.ones((4, 3)))
+    assert_same(executor.arg_dict["w"].numpy(), np.full(3, 0.75))
+    assert executor.reshape(w=(1,)).grad_dict["x"].shape == (4, 3)
+
+
+def test_an_optimizer_goes_on_after_a_bad_batch_once_the_weights_are_restored():
+    loss = s.cross_entropy(s.linear(Variable("x"), Variable("w")), Variable("y"))
+    with td.engine.NaiveEngine():
+        executor = loss.bind(x=np.ones((1, 1)), w=np.zeros((2, 1)), y=[0], grad_req={"w": "write"})
+        optimizer = td.optim.SGD(executor, lr=1, momentum=0.5)
+
+        def step(label):
+            executor.forward(y=[label], is_train=True)
+            executor.backward()
+            optimizer.step()
+            return executor.arg_dict["w"].numpy()
+
+        with pytest.raises(IndexError, match="label 5"):
+            step(5)
+        executor.copy_params_from(w=np.zeros((2, 1)))
+        assert_close(step(0), np.array([[0.5], [-0.5]]))
+
+
+def test_an_array_bound_under_two_names_is_updated_once():
+    y, weight = 3 * Variable("a") - Variable("b"), td.array(np.ones((2, 2)))
+    executor = y.bind(a=weight, b=weight, grad_req="write")
+    executor.forward(is_train=True)
+    executor.backward()
+    td.optim.SGD(executor, lr=0.25, weight_decay=1).step()
+    assert_same(weight.numpy(), np.full((2, 2), 1 - 0.25 * (3 - 1 + 1)))
+    td.optim.SGD(y.bind(a=weight[:, 0], b=weight[:, 1], grad_req="write")).step()
+    with pytest.raises(ValueError, match="views of the same memory"):
+        td.optim.SGD(y.bind(a=weight, b=weight.T, grad_req="write")).step()
+
+
+def test_bound_arrays_take_augmented_assignment_but_no_replacement():
+    executor = (Variable("w") * 2).bind(w=np.ones(2), grad_req="add")
+    executor.forward(is_train=True)
+    executor.backward()
+    executor.arg_dict["w"] -= executor.grad_dict["w"]
+    executor.grad_dict["w"] *= 0
+    assert executor.run()[0].tolist() == [-2, -2]
+    assert executor.grad_dict["w"].tolist() == [0, 0]
+    with pytest.raises(TypeError, match="cannot be replaced"):
+        executor.arg_dict["w"] = np.ones(2)

@@ -109,3 +109,13 @@ def test_a_product_whose_large_weight_comes_with_the_run():
         np.maximum(expected, 0),
     )
     assert_close(td.sym.tanh(y + Variable("r")).bind(arrays).run(arrays)[0], np.tanh(expected + arrays["r"]))
+
+
+def test_a_node_with_many_inputs_is_not_read_once_for_each(monkeypatch):
+    reads, count = [], 400
+    x = td.sym.Variable("x", (2,), "float32")
+    y = td.sym.concatenate([x + number for number in range(count)])
+    dtype = td.graph.Value.dtype.fget
+    monkeypatch.setattr(td.graph.Value, "dtype", property(lambda value: reads.append(1) or dtype(value)))
+    y.optimize_for("cpu")
+    assert len(reads) < 100 * count

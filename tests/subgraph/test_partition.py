@@ -290,3 +290,13 @@ def test_partitioning_does_not_change_what_is_drawn():
         td.random.seed(0)
         draws.append([output.tolist() for output in symbol.bind(x=np.ones(9), backend=backend).run()])
     assert draws[0] == draws[1]
+
+
+def test_a_replacement_given_without_shapes_is_held_to_them_at_bind():
+    class Summing(OpNames):
+        def replace(self, subgraph):
+            return subgraph.sum(axis=0)
+
+    partitioned = sin(Variable("x")).optimize_for(Summing({"sin"}))
+    with pytest.raises(ValueError, match=r"property Summing .* float32\[3\]; expected float32\[4, 3\]"):
+        partitioned.simple_bind(x=(4, 3))
