@@ -1,5 +1,6 @@
 """Build graphs: `Variable`, `Group`, and every op as a function that adds a node."""
 
+import typing as _typing
 from typing import Any as _Any
 
 import numpy as _np
@@ -10,7 +11,9 @@ from treadle.ops import get as _get
 from treadle.ops import registered as _registered
 from treadle.ops.functions import *  # noqa: F403
 
-from ._symbol import Group, Symbol, Variable  # noqa: F401
+from ._symbol import Group as Group
+from ._symbol import Symbol as Symbol
+from ._symbol import Variable as Variable
 
 
 def constant(data: _Any, dtype: _Any = None) -> Symbol:
@@ -52,7 +55,9 @@ def normal(  # type: ignore[no-redef]
     return _source("normal", name, dtype, loc=loc, scale=scale, size=size)
 
 
-def __getattr__(name: str) -> _Any:
-    if name not in _registered:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _registered[name]
+if not _typing.TYPE_CHECKING:  # a checker would let any misspelt name through
+
+    def __getattr__(name: str) -> _Any:
+        if name not in _registered:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _registered[name]

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,17 +11,9 @@ from treadle.graph import Op, as_dtype
 
 from ._checks import broadcast, working
 from ._loops import Formula
-from ._registry import add_op, apply, get
+from ._registry import F, add_op, apply, get
 
 _BOOL = np.dtype(bool)
-
-
-class Unary(Protocol):
-    def __call__(self, x: Any, /, out: Any = None, *, name: str | None = None) -> Any: ...
-
-
-class Binary(Protocol):
-    def __call__(self, x1: Any, x2: Any, /, out: Any = None, *, name: str | None = None) -> Any: ...
 
 
 def lower_elementwise(op_name: str, lowering: Any, first: Any, *later: Any, **attrs: Any) -> Any:
@@ -42,7 +34,7 @@ def elementwise(
     scalar: str | Mapping[str, str] | Callable[..., str | None],
     operands: Callable[..., Any],
     dtype: Callable[..., Any] | None = None,
-) -> Callable[[Any], Any]:
+) -> Callable[[F], F]:
     """Define the decorated function's op. `scalar` may map dtype kinds, such as "iu", to expressions."""
 
     def choose(computed: np.dtype, **attrs: Any) -> str | None:
@@ -50,7 +42,7 @@ def elementwise(
             return next((text for kinds, text in scalar.items() if computed.kind in kinds), None)
         return scalar if isinstance(scalar, str) else scalar(computed, **attrs)
 
-    def decorate(function: Any) -> Any:
+    def decorate(function: F) -> F:
         record = Op(
             function.__name__,
             shape=lambda *shapes, **attrs: broadcast(*shapes),
@@ -74,8 +66,19 @@ def _into(out: Any, result: Any) -> Any:
     return out
 
 
-def _ufunc(ufunc: np.ufunc, scalar: str | Mapping[str, str]) -> Any:
-    """Define the op of a NumPy ufunc, with that ufunc's own rules of promotion."""
+def _unary(x: Any, /, out: Any = None, *, name: str | None = None) -> Any:
+    """As NumPy's ufunc of this name, elementwise."""
+
+
+def _binary(x1: Any, x2: Any, /, out: Any = None, *, name: str | None = None) -> Any:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+
+
+def _ufunc(look: F, ufunc: np.ufunc, scalar: str | Mapping[str, str]) -> F:
+    """Define the op of a NumPy ufunc, with that ufunc's own rules of promotion.
+
+    Editors and type checkers, which run nothing, show the signature and the docstring of `look` for it.
+    """
     op = ufunc.__name__
 
     @functools.cache
@@ -108,86 +111,88 @@ def _ufunc(ufunc: np.ufunc, scalar: str | Mapping[str, str]) -> Any:
 
     function = unary if ufunc.nin == 1 else binary
     function.__name__ = function.__qualname__ = op
-    function.__doc__ = f"As `numpy.{op}`, elementwise."
-    return elementwise(ufunc, scalar, operands, lambda *dtypes: loop(*dtypes)[-1])(function)
+    function.__doc__ = look.__doc__
+    return elementwise(ufunc, scalar, operands, lambda *dtypes: loop(*dtypes)[-1])(cast(F, function))
 
 
 def _within(number: int, dtype: np.dtype) -> bool:
     return np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
 
 
-def _library(ufunc: np.ufunc, function: str) -> Any:
-    return _ufunc(ufunc, {"f": f"libm({function!r}, {'a' if ufunc.nin == 1 else 'a, b'})"})
+def _library(look: F, ufunc: np.ufunc, function: str) -> F:
+    return _ufunc(look, ufunc, {"f": f"libm({function!r}, {'a' if ufunc.nin == 1 else 'a, b'})"})
 
 
-add: Binary = _ufunc(np.add, {"b": "a | b", "iuf": "a + b"})
-subtract: Binary = _ufunc(np.subtract, "a - b")
-multiply: Binary = _ufunc(np.multiply, {"b": "a & b", "iuf": "a * b"})
-divide: Binary = _ufunc(np.divide, "a / b")
-floor_divide: Binary = _ufunc(np.floor_divide, "floor_divide(a, b)")
-remainder: Binary = _ufunc(np.remainder, "remainder(a, b)")
-fmod: Binary = _ufunc(np.fmod, "fmod(a, b)")
-power: Binary = _library(np.power, "pow")
-maximum: Binary = _ufunc(np.maximum, "maximum(a, b)")
-minimum: Binary = _ufunc(np.minimum, "minimum(a, b)")
-arctan2: Binary = _library(np.arctan2, "atan2")
-hypot: Binary = _library(np.hypot, "hypot")
-copysign: Binary = _ufunc(np.copysign, "copysign(a, b)")
-logaddexp: Binary = _ufunc(
-    np.logaddexp, "where(a == b, a + 0.6931471805599453, maximum(a, b) + libm('log1p', exp(-abs(a - b))))"
+add = _ufunc(_binary, np.add, {"b": "a | b", "iuf": "a + b"})
+subtract = _ufunc(_binary, np.subtract, "a - b")
+multiply = _ufunc(_binary, np.multiply, {"b": "a & b", "iuf": "a * b"})
+divide = _ufunc(_binary, np.divide, "a / b")
+floor_divide = _ufunc(_binary, np.floor_divide, "floor_divide(a, b)")
+remainder = _ufunc(_binary, np.remainder, "remainder(a, b)")
+fmod = _ufunc(_binary, np.fmod, "fmod(a, b)")
+power = _library(_binary, np.power, "pow")
+maximum = _ufunc(_binary, np.maximum, "maximum(a, b)")
+minimum = _ufunc(_binary, np.minimum, "minimum(a, b)")
+arctan2 = _library(_binary, np.arctan2, "atan2")
+hypot = _library(_binary, np.hypot, "hypot")
+copysign = _ufunc(_binary, np.copysign, "copysign(a, b)")
+logaddexp = _ufunc(
+    _binary,
+    np.logaddexp,
+    "where(a == b, a + 0.6931471805599453, maximum(a, b) + libm('log1p', exp(-abs(a - b))))",
 )
 
-equal: Binary = _ufunc(np.equal, "a == b")
-not_equal: Binary = _ufunc(np.not_equal, "a != b")
-less: Binary = _ufunc(np.less, "a < b")
-less_equal: Binary = _ufunc(np.less_equal, "a <= b")
-greater: Binary = _ufunc(np.greater, "a > b")
-greater_equal: Binary = _ufunc(np.greater_equal, "a >= b")
-logical_and: Binary = _ufunc(np.logical_and, "(a != 0) & (b != 0)")
-logical_or: Binary = _ufunc(np.logical_or, "(a != 0) | (b != 0)")
-logical_xor: Binary = _ufunc(np.logical_xor, "(a != 0) ^ (b != 0)")
-logical_not: Unary = _ufunc(np.logical_not, "a == 0")
-bitwise_and: Binary = _ufunc(np.bitwise_and, "a & b")
-bitwise_or: Binary = _ufunc(np.bitwise_or, "a | b")
-bitwise_xor: Binary = _ufunc(np.bitwise_xor, "a ^ b")
-invert: Unary = _ufunc(np.invert, "~a")
-left_shift: Binary = _ufunc(np.left_shift, "shift_left(a, b)")
-right_shift: Binary = _ufunc(np.right_shift, "shift_right(a, b)")
-isnan: Unary = _ufunc(np.isnan, "a != a")
-isinf: Unary = _ufunc(np.isinf, {"f": "abs(a) == inf", "biu": "a != a"})
-isfinite: Unary = _ufunc(np.isfinite, {"f": "abs(a) < inf", "biu": "a == a"})
+equal = _ufunc(_binary, np.equal, "a == b")
+not_equal = _ufunc(_binary, np.not_equal, "a != b")
+less = _ufunc(_binary, np.less, "a < b")
+less_equal = _ufunc(_binary, np.less_equal, "a <= b")
+greater = _ufunc(_binary, np.greater, "a > b")
+greater_equal = _ufunc(_binary, np.greater_equal, "a >= b")
+logical_and = _ufunc(_binary, np.logical_and, "(a != 0) & (b != 0)")
+logical_or = _ufunc(_binary, np.logical_or, "(a != 0) | (b != 0)")
+logical_xor = _ufunc(_binary, np.logical_xor, "(a != 0) ^ (b != 0)")
+logical_not = _ufunc(_unary, np.logical_not, "a == 0")
+bitwise_and = _ufunc(_binary, np.bitwise_and, "a & b")
+bitwise_or = _ufunc(_binary, np.bitwise_or, "a | b")
+bitwise_xor = _ufunc(_binary, np.bitwise_xor, "a ^ b")
+invert = _ufunc(_unary, np.invert, "~a")
+left_shift = _ufunc(_binary, np.left_shift, "shift_left(a, b)")
+right_shift = _ufunc(_binary, np.right_shift, "shift_right(a, b)")
+isnan = _ufunc(_unary, np.isnan, "a != a")
+isinf = _ufunc(_unary, np.isinf, {"f": "abs(a) == inf", "biu": "a != a"})
+isfinite = _ufunc(_unary, np.isfinite, {"f": "abs(a) < inf", "biu": "a == a"})
 
-negative: Unary = _ufunc(np.negative, "-a")
-positive: Unary = _ufunc(np.positive, "a")
-absolute: Unary = _ufunc(np.absolute, "abs(a)")
-sign: Unary = _ufunc(np.sign, "sign(a)")
-square: Unary = _ufunc(np.square, "a * a")
-reciprocal: Unary = _ufunc(np.reciprocal, {"f": "1 / a"})
-sqrt: Unary = _ufunc(np.sqrt, "sqrt(a)")
-cbrt: Unary = _library(np.cbrt, "cbrt")
-floor: Unary = _ufunc(np.floor, {"f": "floor(a)", "biu": "a"})
-ceil: Unary = _ufunc(np.ceil, {"f": "ceil(a)", "biu": "a"})
-trunc: Unary = _ufunc(np.trunc, {"f": "trunc(a)", "biu": "a"})
-rint: Unary = _ufunc(np.rint, "rint(a)")
-exp: Unary = _ufunc(np.exp, "exp(a)")
-exp2: Unary = _library(np.exp2, "exp2")
-expm1: Unary = _library(np.expm1, "expm1")
-log: Unary = _ufunc(np.log, "log(a)")
-log2: Unary = _library(np.log2, "log2")
-log10: Unary = _library(np.log10, "log10")
-log1p: Unary = _library(np.log1p, "log1p")
-sin: Unary = _ufunc(np.sin, "sin(a)")
-cos: Unary = _ufunc(np.cos, "cos(a)")
-tan: Unary = _library(np.tan, "tan")
-arcsin: Unary = _library(np.arcsin, "asin")
-arccos: Unary = _library(np.arccos, "acos")
-arctan: Unary = _library(np.arctan, "atan")
-sinh: Unary = _library(np.sinh, "sinh")
-cosh: Unary = _library(np.cosh, "cosh")
-tanh: Unary = _ufunc(np.tanh, "tanh(a)")
-arcsinh: Unary = _library(np.arcsinh, "asinh")
-arccosh: Unary = _library(np.arccosh, "acosh")
-arctanh: Unary = _library(np.arctanh, "atanh")
+negative = _ufunc(_unary, np.negative, "-a")
+positive = _ufunc(_unary, np.positive, "a")
+absolute = _ufunc(_unary, np.absolute, "abs(a)")
+sign = _ufunc(_unary, np.sign, "sign(a)")
+square = _ufunc(_unary, np.square, "a * a")
+reciprocal = _ufunc(_unary, np.reciprocal, {"f": "1 / a"})
+sqrt = _ufunc(_unary, np.sqrt, "sqrt(a)")
+cbrt = _library(_unary, np.cbrt, "cbrt")
+floor = _ufunc(_unary, np.floor, {"f": "floor(a)", "biu": "a"})
+ceil = _ufunc(_unary, np.ceil, {"f": "ceil(a)", "biu": "a"})
+trunc = _ufunc(_unary, np.trunc, {"f": "trunc(a)", "biu": "a"})
+rint = _ufunc(_unary, np.rint, "rint(a)")
+exp = _ufunc(_unary, np.exp, "exp(a)")
+exp2 = _library(_unary, np.exp2, "exp2")
+expm1 = _library(_unary, np.expm1, "expm1")
+log = _ufunc(_unary, np.log, "log(a)")
+log2 = _library(_unary, np.log2, "log2")
+log10 = _library(_unary, np.log10, "log10")
+log1p = _library(_unary, np.log1p, "log1p")
+sin = _ufunc(_unary, np.sin, "sin(a)")
+cos = _ufunc(_unary, np.cos, "cos(a)")
+tan = _library(_unary, np.tan, "tan")
+arcsin = _library(_unary, np.arcsin, "asin")
+arccos = _library(_unary, np.arccos, "acos")
+arctan = _library(_unary, np.arctan, "atan")
+sinh = _library(_unary, np.sinh, "sinh")
+cosh = _library(_unary, np.cosh, "cosh")
+tanh = _ufunc(_unary, np.tanh, "tanh(a)")
+arcsinh = _library(_unary, np.arcsinh, "asinh")
+arccosh = _library(_unary, np.arccosh, "acosh")
+arctanh = _library(_unary, np.arctanh, "atanh")
 
 
 def _common(*given: Any) -> list[np.dtype]:

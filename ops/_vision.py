@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from . import _mxnet_regions  # noqa: F401 (defines ops, as do the modules that it imports)
 from ._checks import expect_shape, floating, integer, working
 from ._elementwise import sqrt
 from ._indexing import pad, take
