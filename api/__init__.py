@@ -3,13 +3,13 @@
 Everything but the engine loads on first use, so a program that only pushes tasks imports no NumPy.
 """
 
+import typing as _typing
 from importlib import import_module as _import
-from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from treadle import engine
 from treadle.engine import profile
 
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from treadle import aio, nd, onnx_backend, ops, optim, random, subgraph, sym
     from treadle._model import Model, load
     from treadle._symbol import Symbol
@@ -48,12 +48,14 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> object:
-    if name not in __all__:
-        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-    module = _import(f"treadle.{_HOMES.get(name, name)}")
-    globals()[name] = value = getattr(module, name) if name in _HOMES else module
-    return value
+if not _typing.TYPE_CHECKING:  # a checker would let any misspelt name through
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+        module = _import(f"treadle.{_HOMES.get(name, name)}")
+        globals()[name] = value = getattr(module, name) if name in _HOMES else module
+        return value
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from ._indexing import pad_into
 from ._layout import channels_last
 from ._linalg import converted
 from ._products import Epilogue, Product, multiply, pack, plain_rows
-from ._registry import apply, define
+from ._registry import F, apply, define, shown_as
 
 _FEW_CHANNELS = 16  # with fewer, the taps along a line are read as one run
 
@@ -132,22 +132,25 @@ def _lower(lowering: Any, x: Any, weight: Any, bias: Any = None, **attrs: Any) -
     return converted(convolve(lowering, x, weight, bias, Epilogue(), winograd=False, **attrs), dtype)
 
 
-class Convolution(Protocol):
-    def __call__(
-        self,
-        x: Any,
-        weight: Any,
-        bias: Any = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: int = 1,
-        *,
-        name: str | None = None,
-    ) -> Any: ...
+def _conv(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    name: str | None = None,
+) -> Any:
+    """Cross-correlate data (batch, channels, ...) with a weight (out, in / groups, ...).
+
+    `stride`, `padding` and `dilation` are one integer or one for each spatial axis. An axis's padding
+    may also be a (before, after) pair.
+    """
 
 
-def _convolution(rank: int) -> Convolution:
+def _convolution(look: F, rank: int) -> F:
     def function(
         x: Any,
         weight: Any,
@@ -159,17 +162,11 @@ def _convolution(rank: int) -> Convolution:
         *,
         name: str | None = None,
     ) -> Any:
-        """Cross-correlate data (batch, channels, ...) with a weight (out, in / groups, ...).
-
-        `stride`, `padding` and `dilation` are one integer or one for each spatial axis. An axis's padding
-        may also be a (before, after) pair.
-        """
         attrs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         return apply(function.__name__, x, weight, bias, name=name, **attrs)
 
-    function.__name__ = function.__qualname__ = f"conv{rank}d"
     rules = {"shape": functools.partial(_shape, rank), "dtype": floating, "parameters": _parameters}
-    return define(reference=_reference, lower=_lower, **rules)(function)
+    return define(reference=_reference, lower=_lower, **rules)(shown_as(look, f"conv{rank}d", function))
 
 
-conv1d, conv2d, conv3d = _convolution(1), _convolution(2), _convolution(3)
+conv1d, conv2d, conv3d = _convolution(_conv, 1), _convolution(_conv, 2), _convolution(_conv, 3)

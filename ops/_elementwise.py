@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from treadle.graph import Op, as_dtype
 
 from ._checks import broadcast, working
 from ._loops import Formula
-from ._registry import F, add_op, apply, get
+from ._registry import F, add_op, apply, get, shown_as
 
 _BOOL = np.dtype(bool)
 
@@ -75,10 +75,7 @@ def _binary(x1: Any, x2: Any, /, out: Any = None, *, name: str | None = None) ->
 
 
 def _ufunc(look: F, ufunc: np.ufunc, scalar: str | Mapping[str, str]) -> F:
-    """Define the op of a NumPy ufunc, with that ufunc's own rules of promotion.
-
-    Editors and type checkers, which run nothing, show the signature and the docstring of `look` for it.
-    """
+    """Define the op of a NumPy ufunc, with that ufunc's own rules of promotion."""
     op = ufunc.__name__
 
     @functools.cache
@@ -109,10 +106,8 @@ def _ufunc(look: F, ufunc: np.ufunc, scalar: str | Mapping[str, str]) -> F:
     def binary(x1: Any, x2: Any, /, out: Any = None, *, name: str | None = None) -> Any:
         return _into(out, apply(op, x1, x2, name=name))
 
-    function = unary if ufunc.nin == 1 else binary
-    function.__name__ = function.__qualname__ = op
-    function.__doc__ = look.__doc__
-    return elementwise(ufunc, scalar, operands, lambda *dtypes: loop(*dtypes)[-1])(cast(F, function))
+    function = shown_as(look, op, unary if ufunc.nin == 1 else binary)
+    return elementwise(ufunc, scalar, operands, lambda *dtypes: loop(*dtypes)[-1])(function)
 
 
 def _within(number: int, dtype: np.dtype) -> bool:

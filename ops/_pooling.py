@@ -1,7 +1,7 @@
 """Max and average pooling."""
 
 import functools
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ._geometry import Geometry, per_axis, slide
 from ._layout import channels_last
 from ._linalg import converted
 from ._products import Epilogue
-from ._registry import apply, define
+from ._registry import F, apply, define, shown_as
 
 
 def pool_geometry(
@@ -75,36 +75,37 @@ def _lower(mode: str, lowering: Any, x: Any, **attrs: Any) -> Any:
     return converted(y, x.dtype)
 
 
-class MaxPool(Protocol):
-    def __call__(
-        self,
-        x: Any,
-        kernel: Any,
-        stride: Any = None,
-        padding: Any = 0,
-        ceil_mode: bool = False,
-        dilation: Any = 1,
-        *,
-        name: str | None = None,
-    ) -> Any: ...
+def _max_pool(
+    x: Any,
+    kernel: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    dilation: Any = 1,
+    *,
+    name: str | None = None,
+) -> Any:
+    """Take the largest value of each window of data (batch, channels, ...).
+
+    `stride` defaults to `kernel`. With `ceil_mode`, a last window may reach past the padding.
+    """
 
 
-class AveragePool(Protocol):
-    def __call__(
-        self,
-        x: Any,
-        kernel: Any,
-        stride: Any = None,
-        padding: Any = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        dilation: Any = 1,
-        *,
-        name: str | None = None,
-    ) -> Any: ...
+def _avg_pool(
+    x: Any,
+    kernel: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    dilation: Any = 1,
+    *,
+    name: str | None = None,
+) -> Any:
+    """Take the mean of each window of data (batch, channels, ...). By default, padding counts too."""
 
 
-def _pools(rank: int) -> tuple[MaxPool, AveragePool]:
+def _max_pool_of(look: F, rank: int) -> F:
     def largest(
         x: Any,
         kernel: Any,
@@ -115,13 +116,16 @@ def _pools(rank: int) -> tuple[MaxPool, AveragePool]:
         *,
         name: str | None = None,
     ) -> Any:
-        """Take the largest value of each window of data (batch, channels, ...).
-
-        `stride` defaults to `kernel`. With `ceil_mode`, a last window may reach past the padding.
-        """
         attrs = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
         return apply(largest.__name__, x, ceil_mode=ceil_mode, name=name, **attrs)
 
+    rules = {"shape": functools.partial(_shape, rank), "lower": functools.partial(_lower, "max")}
+    return define(dtype=_numeric, reference=_max_reference, **rules)(
+        shown_as(look, f"max_pool{rank}d", largest)
+    )
+
+
+def _avg_pool_of(look: F, rank: int) -> F:
     def average(
         x: Any,
         kernel: Any,
@@ -133,23 +137,16 @@ def _pools(rank: int) -> tuple[MaxPool, AveragePool]:
         *,
         name: str | None = None,
     ) -> Any:
-        """Take the mean of each window of data (batch, channels, ...). By default, padding counts too."""
         attrs = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
         counting = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
         return apply(average.__name__, x, name=name, **attrs, **counting)
 
-    largest.__name__ = largest.__qualname__ = f"max_pool{rank}d"
-    average.__name__ = average.__qualname__ = f"avg_pool{rank}d"
-    shape = functools.partial(_shape, rank)
-    define(shape=shape, dtype=_numeric, reference=_max_reference, lower=functools.partial(_lower, "max"))(
-        largest
+    rules = {"shape": functools.partial(_shape, rank), "lower": functools.partial(_lower, "mean")}
+    return define(dtype=floating, reference=_mean_reference, **rules)(
+        shown_as(look, f"avg_pool{rank}d", average)
     )
-    define(shape=shape, dtype=floating, reference=_mean_reference, lower=functools.partial(_lower, "mean"))(
-        average
-    )
-    return largest, average
 
 
-max_pool1d, avg_pool1d = _pools(1)
-max_pool2d, avg_pool2d = _pools(2)
-max_pool3d, avg_pool3d = _pools(3)
+max_pool1d, avg_pool1d = _max_pool_of(_max_pool, 1), _avg_pool_of(_avg_pool, 1)
+max_pool2d, avg_pool2d = _max_pool_of(_max_pool, 2), _avg_pool_of(_avg_pool, 2)
+max_pool3d, avg_pool3d = _max_pool_of(_max_pool, 3), _avg_pool_of(_avg_pool, 3)

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from treadle.graph import Op
 
@@ -31,6 +31,16 @@ def define(**rules: Any) -> Callable[[F], F]:
         return function
 
     return decorate
+
+
+def shown_as(look: F, name: str, function: Callable[..., Any]) -> F:
+    """Name a function that a factory made, and give it the docstring of `look`, which has its signature.
+
+    Editors and type checkers run no factory, so they show `look` in its place.
+    """
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = look.__doc__
+    return cast(F, function)
 
 
 def get(name: str) -> Op:
