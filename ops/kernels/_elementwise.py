@@ -11,7 +11,7 @@ from ._target import Target
 from ._trace import invoke, pointer_to, traced, unpacker, words
 
 
-def _compute(values: list[Vec], instructions: Any) -> None:
+def compute(values: list[Vec], instructions: Any) -> None:
     """Append each instruction's result to `values`. float16 is computed in float32 and rounded each time."""
     for expression, operands, dtype in instructions:
         cast = [values[index].astype(wanted) for index, wanted in operands]
@@ -57,7 +57,7 @@ def rows(unit: Target, inputs: Any, instructions: Any, outputs: Any) -> Any:
             next(hoisted) if one else memory.gather(start, step, lanes, left)
             for (_, one), (memory, step) in zip(inputs, places, strict=False)
         ]
-        _compute(values, instructions)
+        compute(values, instructions)
         for (index, _), (memory, step) in zip(outputs, places[len(inputs) :], strict=True):
             memory.scatter(start, step, values[index], left)
 

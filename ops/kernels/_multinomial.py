@@ -22,7 +22,7 @@ from ._tree_layout import FAN, LOOK_UP_BATCH, TABLE_HEAD, TABLE_TAIL
 
 # float64 weights are multiplied by 1 / _RESCALE, 1 or _RESCALE, whichever puts their total in this range.
 # Then no sum overflows, and no fraction of the total is subnormal. Narrower floats are always in range.
-_SMALLEST, _LARGEST, _RESCALE = 2.0**-900, 2.0**900, 2.0**200
+SMALLEST, LARGEST, _RESCALE = 2.0**-900, 2.0**900, 2.0**200
 
 _floats, _masks = pointer_to("float64"), pointer_to("uint16")
 
@@ -76,14 +76,16 @@ def _replace_child(level: Vec, count: Vec, child: Vec, value: Vec) -> Vec:
     return where(constant(range(FAN), "int64") == child - first, value, siblings).fold(operator.add)
 
 
-@traced
-def _next_scale(total: Vec, scale: Vec) -> Vec:
+def next_scale(total: Vec, scale: Vec) -> Vec:
     """Return the scale to try after one that gave a total out of range, or 0 if the row is bad."""
-    larger = where((total < _SMALLEST) & (scale < _RESCALE), scale * _RESCALE, 0.0)
-    return where((total > _LARGEST) & (scale == 1), scale / _RESCALE, larger)
+    larger = where((total < SMALLEST) & (scale < _RESCALE), scale * _RESCALE, 0.0)
+    return where((total > LARGEST) & (scale == 1), scale / _RESCALE, larger)
 
 
-def _widened(weights: Vec, scale: Vec) -> Vec:
+_next_scale = traced(next_scale)
+
+
+def widened(weights: Vec, scale: Vec) -> Vec:
     if weights.dtype == np.float64:
         return where(weights < 0, math.nan, weights) * scale
     weights = weights.astype("float32")
@@ -93,7 +95,7 @@ def _widened(weights: Vec, scale: Vec) -> Vec:
 def _leaf_reader(dtype: str) -> Any:
     @traced
     def read(row: Vec, size: Vec, leaf: Vec, scale: Vec) -> Vec:
-        return _widened(Memory(row, dtype).load(leaf * FAN, FAN, size - leaf * FAN), scale)
+        return widened(Memory(row, dtype).load(leaf * FAN, FAN, size - leaf * FAN), scale)
 
     return read
 
@@ -119,13 +121,11 @@ def _leaf_summer(dtype: str) -> Any:
 
         def eight(number: Vec) -> None:
             leaf = first + 8 * number
-            sums.store(
-                leaf, _totals([_widened(weights.load((leaf + i) * FAN, FAN), scale) for i in range(8)])
-            )
+            sums.store(leaf, _totals([widened(weights.load((leaf + i) * FAN, FAN), scale) for i in range(8)]))
 
         def one(number: Vec) -> None:
             leaf = first + 8 * eights + number
-            sums[leaf] = _widened(weights.load(leaf * FAN, FAN, size - leaf * FAN), scale).fold(operator.add)
+            sums[leaf] = widened(weights.load(leaf * FAN, FAN, size - leaf * FAN), scale).fold(operator.add)
 
         repeat(eights, eight)
         repeat(end - first - 8 * eights, one)
@@ -174,7 +174,7 @@ def descend(unit: Target, dtype: str, replacement: bool) -> Any:
             scale, total, summed = 1.0, 0.0, trees != 0
             built = False
             for draw in range(index * draws, (index + 1) * draws):
-                while not _SMALLEST <= total <= _LARGEST:
+                while not SMALLEST <= total <= LARGEST:
                     if built:
                         scale = _next_scale(total, scale)
                         if scale == 0 or not rescales:
@@ -240,7 +240,7 @@ def tabulate(unit: Target, dtype: str) -> Any:
             table = tables + 8 * index * (TABLE_HEAD + leaves + TABLE_TAIL)
             sums, guide = _floats(table + 8 * TABLE_HEAD), words(guides + 8 * index * (leaves + 2))
             scale, total = 1.0, accumulate(sums, leaves)
-            while not _SMALLEST <= total <= _LARGEST:
+            while not SMALLEST <= total <= LARGEST:
                 scale = _next_scale(total, scale)
                 if scale == 0 or not rescales:
                     return 1

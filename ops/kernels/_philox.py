@@ -38,7 +38,7 @@ def _stream_state(key: Vec, stream: Vec) -> list[Vec]:
     return philox([run, run >> 32, number, number >> 32], [seed, seed >> 32])
 
 
-def _fractions(block: Sequence[Vec], double: bool) -> list[Vec]:
+def fractions(block: Sequence[Vec], double: bool) -> list[Vec]:
     """Return a block as float64 in [0, 1): two of 53 bits, or four of 32."""
     if double:
         pairs = block[:2], block[2:]
@@ -76,7 +76,7 @@ def fill(unit: Target, distribution: str, dtype: str) -> Any:
     def write(out: Vec, start: Vec, left: Vec, state: Any, line: Any, bounds: Any) -> None:
         counter = constant(range(blocks), "uint64") + start // per_block
         upper = [word.splat(blocks) for word in state[2:]]
-        numbers = _fractions(philox([counter, counter >> 32, *upper], state[:2]), double)
+        numbers = fractions(philox([counter, counter >> 32, *upper], state[:2]), double)
         if distribution == "normal":
             pairs = zip(numbers[::2], numbers[1::2], strict=True)
             numbers = [x.astype(np.float64) for pair in pairs for x in _box_muller(*pair, working)]
