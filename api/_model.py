@@ -26,15 +26,15 @@ class Model:
     def __init__(self, symbol: Symbol, params: Mapping[str, Any] | None = None, **named: Any) -> None:
         if not isinstance(symbol, Symbol):
             raise TypeError(f"expected a Symbol, got {type(symbol).__name__}; td.load reads a model's file")
-        given = by_name(params, list(symbol.declared), named, "parameter")
+        given = by_name(params, list(symbol._declared), named, "parameter")
         self._symbol = symbol
         self._params = {
             name: _parameter(name, given[name], type)
-            for name, type in symbol.declared.items()
+            for name, type in symbol._declared.items()
             if name in given
         }
         self._types = self._stated(symbol, {}, {})
-        self._inputs = [name for name in symbol.declared if name not in given]
+        self._inputs = [name for name in symbol._declared if name not in given]
         self._executor: Executor | None = None
         self._lock = threading.Lock()
 
@@ -58,7 +58,7 @@ class Model:
         """Each input's `.dtype`, and its `.shape` as far as the model states it."""
         types = self._types
         if any(types[name].dtype is None for name in self._inputs):
-            types = infer(self._symbol, types).declared
+            types = infer(self._symbol, types)._declared
         return {name: TensorType(types[name].dtype, self._types[name].shape) for name in self._inputs}
 
     @property
@@ -91,7 +91,7 @@ class Model:
         symbol = self._accepting(sizes)
         types = self._stated(symbol, sizes, kinds)
         if not all(types[name].known for name in self._inputs):
-            types = infer(symbol, types).declared
+            types = infer(symbol, types)._declared
         if unknown := [f"{name!r}, {types[name]}" for name in self._inputs if not types[name].known]:
             raise ValueError(f"missing the shape of input {'; '.join(unknown)}")
         blanks = {name: zeros(types[name].shape, types[name].dtype) for name in self._inputs}
@@ -110,8 +110,8 @@ class Model:
         """Return the symbol without the stated batch sizes that these shapes change, as any run may."""
         freed = {}
         for value in self._symbol.inputs:
-            dtype, stated = self._symbol.declared[value.name]
-            if stated and not value.pinned and shapes.get(value.name) is not None:
+            dtype, stated = self._symbol._declared[value.name]
+            if stated and not value._pinned and shapes.get(value.name) is not None:
                 with about(f"input {value.name!r}"):
                     if stated[0] not in (None, *as_shape(shapes[value.name])[:1]):
                         freed[value.name] = TensorType(dtype, (None, *stated[1:]))
@@ -168,7 +168,7 @@ def _example(name: str, value: Any, dtype: Any) -> NDArray:
 
 
 def _assemble(graph: Graph, params: Mapping[str, NDArray]) -> Model:
-    return Model(Symbol(graph.outputs, graph.inputs, graph.states, graph.list_outputs()), params)
+    return Model(Symbol(graph.outputs, graph.inputs, graph._states, graph.list_outputs()), params)
 
 
 def _restore(document: Any, constants: Mapping[str, np.ndarray], params: Mapping[str, NDArray]) -> Model:

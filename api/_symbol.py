@@ -7,8 +7,8 @@ from typing import Any, Self
 from treadle.engine import Engine
 from treadle.executor import Executor, by_name, check_names, stated_types, zero_arrays
 from treadle.graph import infer
-from treadle.ops import Expression
-from treadle.subgraph import optimize, resolve_backend
+from treadle.ops._internal import Expression
+from treadle.subgraph._internal import optimize, resolve_backend
 
 from . import _drawing
 
@@ -102,9 +102,9 @@ class Symbol(Expression):
 
 def Variable(name: str, shape: Any = None, dtype: Any = None) -> Symbol:
     """Make a named input. It is float32 unless told or inferred; None in `shape` is a size to be inferred."""
-    return Symbol.variable(name, shape, dtype)
+    return Symbol._variable(name, shape, dtype)
 
 
 def Group(symbols: Iterable[Symbol]) -> Symbol:
     """Join the outputs of several symbols into one."""
-    return Symbol.group(symbols)
+    return Symbol._group(symbols)

@@ -10,8 +10,8 @@ from treadle.executor import from_dlpack as from_dlpack
 from treadle.executor import full as full
 from treadle.executor import ones as ones
 from treadle.executor import zeros as zeros
-from treadle.ops import registered as _registered
-from treadle.ops.functions import *  # noqa: F403
+from treadle.ops._functions import *  # noqa: F403
+from treadle.ops._internal import registered as _registered
 
 if not _typing.TYPE_CHECKING:  # a checker would let any misspelt name through
 

@@ -40,7 +40,7 @@ def prepare(model: Any, device: str = "CPU", **options: Any) -> PreparedModel:
     if not supports_device(device):
         raise ValueError(f"expected the device 'CPU', got {device!r}")
     graph, params = translate(model)
-    symbol = Symbol(graph.outputs, graph.inputs, graph.states, graph.list_outputs())
+    symbol = Symbol(graph.outputs, graph.inputs, graph._states, graph.list_outputs())
     return PreparedModel(Model(symbol, params))
 
 

@@ -6,10 +6,10 @@ from typing import Any as _Any
 import numpy as _np
 
 from treadle.graph import as_dtype as _as_dtype
-from treadle.ops import functions as _functions
-from treadle.ops import get as _get
-from treadle.ops import registered as _registered
-from treadle.ops.functions import *  # noqa: F403
+from treadle.ops._functions import *  # noqa: F403
+from treadle.ops._internal import functions as _functions
+from treadle.ops._internal import get as _get
+from treadle.ops._internal import registered as _registered
 
 from ._symbol import Group as Group
 from ._symbol import Symbol as Symbol

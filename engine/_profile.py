@@ -45,7 +45,7 @@ class Profile:
     """Records every task of every engine that starts inside its `with` block."""
 
     def __init__(self) -> None:
-        self.spans: list[Span] = []
+        self._spans: list[Span] = []
         self._lanes: dict[int, str] = {}
         self._origin = perf_counter_ns()
 
@@ -75,12 +75,12 @@ class Profile:
         if thread_id not in self._lanes:
             names = {thread.ident: thread.name for thread in threading.enumerate()}
             self._lanes[thread_id] = names.get(thread_id, f"thread {thread_id}")
-        self.spans.append(Span(name, int(start_ns), int(end_ns), int(thread_id), category, op or name))
+        self._spans.append(Span(name, int(start_ns), int(end_ns), int(thread_id), category, op or name))
 
     def rows(self) -> list[Row]:
         """Return the time by op, the most costly first. A task's time includes that of its steps."""
         groups: dict[tuple[str, str], list[float]] = defaultdict(list)
-        for span in self.spans[:]:
+        for span in self._spans[:]:
             groups[span.op, span.category].append((span.end_ns - span.start_ns) / 1e9)
         rows = [Row(*key, len(times), sum(times), max(times)) for key, times in groups.items()]
         return sorted(rows, key=lambda row: -row.total)
@@ -88,7 +88,7 @@ class Profile:
     def trace(self) -> dict[str, Any]:
         """Return the spans in the Trace Event Format, which Perfetto and chrome://tracing open."""
         # Of two spans that start together the outer must come first, or viewers do not nest them.
-        spans = sorted(self.spans, key=lambda span: (span.start_ns, -span.end_ns, span.category != "task"))
+        spans = sorted(self._spans, key=lambda span: (span.start_ns, -span.end_ns, span.category != "task"))
         lanes = {
             thread: lane for lane, thread in enumerate(sorted(self._lanes, key=self._lanes.__getitem__), 1)
         }

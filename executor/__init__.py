@@ -1,4 +1,4 @@
-"""Ops onto the engine: arrays, binding, the memory plan and native replay."""
+"""Ops onto the engine: arrays, binding, the memory plan and native replay. Not public."""
 
 from ._binding import by_name, check_names, stated_types, zero_arrays
 from ._executor import Executor

@@ -72,8 +72,8 @@ def by_name(
 
 def stated_types(graph: Graph, shapes: Mapping[str, Any], dtypes: Mapping[str, Any]) -> dict[str, TensorType]:
     """Add stated shapes and dtypes to the declared ones, which they must not contradict."""
-    check_names([*shapes, *dtypes], graph.declared)
-    types = dict(graph.declared)
+    check_names([*shapes, *dtypes], graph._declared)
+    types = dict(graph._declared)
     for name in {**shapes, **dtypes}:
         dtype, shape = types[name]
         with about(f"argument {name!r}"):
@@ -89,12 +89,12 @@ def stated_types(graph: Graph, shapes: Mapping[str, Any], dtypes: Mapping[str, A
 
 def bind_arrays(graph: Graph, given: Mapping[str, Any]) -> dict[str, NDArray]:
     """Return an NDArray for each input: the given one, or a copy of the given NumPy array."""
-    check_names(given, graph.declared)
-    if missing := [name for name in graph.declared if name not in given]:
-        kind = "auxiliary state" if graph.states.issuperset(missing) else "argument"
+    check_names(given, graph._declared)
+    if missing := [name for name in graph._declared if name not in given]:
+        kind = "auxiliary state" if graph._states.issuperset(missing) else "argument"
         raise ValueError(f"missing {kind} {_listing(missing)}; got {_listing(given)}")
     arrays = {}
-    for name, declared in graph.declared.items():
+    for name, declared in graph._declared.items():
         array = given[name]
         if not isinstance(array, NDArray):
             with about(f"argument {name!r}"):
@@ -123,7 +123,7 @@ def zero_arrays(graph: Graph, types: Mapping[str, TensorType]) -> dict[str, NDAr
 def check_new_shape(variable: Value, declared: TensorType, shape: tuple[int, ...]) -> None:
     """Hold a new shape to the declared one. Its first size, the batch, is free unless the graph is pinned."""
     expected = declared.shape
-    if expected and not variable.pinned:
+    if expected and not variable._pinned:
         expected = (None, *expected[1:])
     try:
         merge_shapes(expected, shape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.engine import Engine
 from treadle.graph import Op, TensorType, as_scalar, blame, result_types, scalar_dtypes
-from treadle.ops import Formula, Lowering, Source, View, dense_strides
+from treadle.ops._internal import Formula, Lowering, Source, View, dense_strides
 from treadle.ops.kernels import target
 
 from ._arrays import allocate, element_strides

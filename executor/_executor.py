@@ -9,7 +9,7 @@ import numpy as np
 from treadle import engine as engines
 from treadle.engine import Engine
 from treadle.graph import Graph, about, as_shape
-from treadle.subgraph import resolve_backend
+from treadle.subgraph._internal import resolve_backend
 
 from ._arrays import checked, converted, snapshot
 from ._binding import BoundArrays, bind_arrays, by_name, check_names, gradient_requests
@@ -180,7 +180,7 @@ class Executor:
             if type(value) is NDArray:
                 shared[name] = value = value if value._data.flags.aligned else value.copy()
                 value = value._data
-            elif name in self._graph.states or not value.flags.aligned:
+            elif name in self._graph._states or not value.flags.aligned:
                 value = value.copy()
             elif not borrow:
                 value = snapshot(value)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from treadle.engine import Engine, _profiling
-from treadle.ops import Source, Step, View, aligned_empty
+from treadle.ops._internal import Source, Step, View, aligned_empty
 from treadle.ops.kernels import CORES
 from treadle.ops.kernels import control as at
 

@@ -10,7 +10,7 @@ import numpy as np
 from treadle import engine as engines
 from treadle.engine import Var, _holds
 from treadle.graph import Op, as_dtype, as_shape, freeze
-from treadle.ops import Tensor, get, registry, run_plain_operands_as
+from treadle.ops._internal import Tensor, get, registry, run_plain_operands_as
 
 from ._arrays import checked, snapshot
 from ._eager import EXACT_UFUNCS, SMALL, adapt_numbers, check_fit, launch, quietly

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from treadle import engine as engines
 from treadle.graph import Graph, TensorType
-from treadle.ops import Expression, Formula, Lowering, functions
+from treadle.ops._internal import Expression, Formula, Lowering, functions
 
 from ._eager import Layout
 from ._executor import Executor
@@ -77,13 +77,13 @@ class _Optimizer:
             ]
             views += [lowering.input(_keys(other)[1], *Layout.of(gradients[other]._data)) for other in others]
             views += [lowering.input(key, TensorType(np.dtype(np.float64), ()), ()) for key in settings]
-            symbols = [Expression.variable(str(i), view.shape, view.dtype) for i, view in enumerate(views)]
+            symbols = [Expression._variable(str(i), view.shape, view.dtype) for i, view in enumerate(views)]
             operands = [symbol.astype(wide) for symbol in symbols]
             named = dict(zip(settings, operands[-len(settings) :], strict=True))
             weight, total, *states = operands[: 2 + self._states]
             total = sum(operands[2 + self._states : -len(settings)], total)
-            results = [result.value for result in self._update(weight, total, *states, **named)]
-            known = {symbol.value: view for symbol, view in zip(symbols, views, strict=True)}
+            results = [result._value for result in self._update(weight, total, *states, **named)]
+            known = {symbol._value: view for symbol, view in zip(symbols, views, strict=True)}
             formula, numbers = Formula.of_nodes(lowering, Graph(results).nodes, known)  # type: ignore[misc]
             goals = [views[0], *views[2 : 2 + self._states]]
             formula.run(

@@ -11,8 +11,9 @@ import numpy as np
 
 from treadle.engine import Engine
 from treadle.graph import Graph, Node, infer
-from treadle.ops import Lowering, Recipe, Source, View
-from treadle.subgraph import Property, is_built_in, optimize
+from treadle.ops._internal import Lowering, Recipe, Source, View
+from treadle.subgraph import Property
+from treadle.subgraph._internal import is_built_in, optimize
 
 from ._eager import Layout
 from ._helpers import side_by_side
@@ -79,7 +80,7 @@ class Plan:
             binding.graph, types, contents=lambda name: self.consulted.setdefault(name, contents(name))
         )
         for node in typed.nodes:
-            if node.deferred:
+            if node._deferred:
                 raise ValueError(f"{node.op} (node {node.name!r}) has an attribute that is not known at bind")
         self._binding, self.mutated = binding, typed.mutated
         # Fusion would hide intermediates from a monitor.

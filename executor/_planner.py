@@ -49,7 +49,7 @@ class Planner:
         graph = self.binding.graph
         for variable in graph.inputs:
             if variable.name in shapes:
-                check_new_shape(variable, graph.declared[variable.name], shapes[variable.name])
+                check_new_shape(variable, graph._declared[variable.name], shapes[variable.name])
 
     def _key(self, layouts: Hashable, fed: Mapping[str, Any]) -> Hashable:
         if not self._consulted:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from treadle.engine import Engine
-from treadle.ops import ALIGNMENT, Buffer, Source, Step, View
+from treadle.ops._internal import ALIGNMENT, Buffer, Source, Step, View
 
 from ._frame import Frame
 from ._memory import MemoryPlan, Placement

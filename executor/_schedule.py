@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from treadle.ops import Buffer, Source, Step
+from treadle.ops._internal import Buffer, Source, Step
 
 
 class Access(NamedTuple):

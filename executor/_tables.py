@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from treadle.ops import Source, View
+from treadle.ops._internal import Source, View
 from treadle.ops.kernels import CORES, Kernel, control
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ import numpy as np
 
 from treadle.engine import Engine
 from treadle.graph import differentiate, flatten, for_training
-from treadle.ops import Formula, Lowering, Source, View, dense_strides, get
-from treadle.subgraph import is_built_in, optimize
+from treadle.ops._internal import Formula, Lowering, Source, View, dense_strides, get
+from treadle.subgraph._internal import is_built_in, optimize
 
 from ._frame import Frame
 from ._plan import Plan
@@ -30,7 +30,7 @@ class TrainingPlan(Plan):
         self.mutated = training.mutated
 
         properties = [owner for owner in self._backend if not owner.inference_only]
-        whole = type(typed)([*training.outputs, *backward.saved], training.inputs, training.states)
+        whole = type(typed)([*training.outputs, *backward.saved], training.inputs, training._states)
         self.graph = optimize(whole, properties)
         named = dict(zip([value.name for value in typed.inputs], inputs, strict=True))
         for name in self.mutated.union(requests):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import Graph, Node, Value, as_dtype
-from treadle.ops import Expression
+from treadle.ops._internal import Expression
 
 from ._files import Source, checked_file
 from ._json import FAULTS, brief, check_results, listing, parse
@@ -91,12 +91,12 @@ def _usual_dtype(symbol: SymbolFile, arrays: Mapping[str, np.ndarray]) -> Any:
 
 def _variable(record: Record, arrays: Mapping[str, np.ndarray], usual: Any) -> Expression:
     if (array := arrays.get(record.name)) is not None:
-        return Expression.variable(record.name, array.shape, array.dtype)
+        return Expression._variable(record.name, array.shape, array.dtype)
     # An input's __shape__ is only a default in MXNet, so it does not bind here.
     code = record.attrs.get("__dtype__", "-1")
     if code != "-1" and code not in _DTYPE_CODES:
         raise ValueError(f"its __dtype__ {brief(code)} is not supported")
-    return Expression.variable(record.name, None, as_dtype(_DTYPE_CODES.get(code, usual)))
+    return Expression._variable(record.name, None, as_dtype(_DTYPE_CODES.get(code, usual)))
 
 
 def _apply(record: Record, inputs: Sequence[Expression]) -> list[Expression]:
@@ -106,15 +106,15 @@ def _apply(record: Record, inputs: Sequence[Expression]) -> list[Expression]:
     results = answer if isinstance(answer, list) else [answer]
 
     # The node behind the result takes MXNet's name for it, so that get_internals() finds it by that name.
-    given = {x.value for x in inputs}
+    given = {x._value for x in inputs}
     made: dict[Node, None] = {}
-    stack = [result.value for result in results]
+    stack = [result._value for result in results]
     while stack:
         value = stack.pop()
         if value.node is not None and value not in given and value.node not in made:
             made[value.node] = None
             stack += value.node.inputs
-    main = results[0].value.node
+    main = results[0]._value.node
     for index, node in enumerate(made):
         node.name = record.name if node is main else f"{record.name}_{node.op}{index}"
         node.origin = None
@@ -154,9 +154,9 @@ def _translate(symbol: SymbolFile, arrays: Mapping[str, np.ndarray]) -> Graph:
                 f"{'variable' if record.op == 'null' else record.op} {brief(record.name)}: {error}"
             ) from None
 
-    outputs: list[Value] = [result(entry).value for entry in symbol.heads]
+    outputs: list[Value] = [result(entry)._value for entry in symbol.heads]
     names = [_output_name(symbol.records[number], i, len(results[number])) for number, i in symbol.heads]
-    graph = Graph(outputs, [x.value for x in variables.values()], names=names)
+    graph = Graph(outputs, [x._value for x in variables.values()], names=names)
     if symbol.has_scalars and (node := next((n for n in graph.nodes if n.op == "mx_at_least_1d"), None)):
         raise ValueError(
             f"node {brief(node.name)} is not supported in a graph saved under NumPy's shape rules"

@@ -3,8 +3,8 @@
 import functools
 from typing import Any, Literal
 
-from treadle.ops import apply
-from treadle.ops import functions as f
+from treadle.ops._internal import apply
+from treadle.ops._internal import functions as f
 
 from ._mxnet_layers import checked_bias, deconvolution
 from ._mxnet_operator import Floats, Ints, cast, constant, counting, later, operator, size_of, stated

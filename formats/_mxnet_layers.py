@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from treadle.ops import functions as f
+from treadle.ops._internal import functions as f
 
 from ._mxnet_operator import Axis, Ints, along, cast, constant, later, operator, stated, typed
 
@@ -198,7 +198,7 @@ def batch_norm(
     axis: Axis = 1,
 ) -> Any:
     moved = x if axis == 1 else f.moveaxis(x, axis, 1)
-    if fix_gamma and gamma.value.type.known:
+    if fix_gamma and gamma._value.type.known:
         gamma = f.broadcast_to(constant(1, gamma.dtype), gamma.shape)
     elif fix_gamma:
         gamma = typed(f.ones_like(along(moved, gamma, 1)), gamma.dtype).ravel()

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-from treadle.ops import functions as f
+from treadle.ops._internal import functions as f
 
 from ._mxnet_operator import Axis, DType, Ints, cast, constant, later, operator, size_of, typed
 
@@ -65,7 +65,9 @@ def _mod(a: Any, b: Any) -> Any:
 def _power(a: Any, b: Any) -> Any:
     if a.dtype.kind != "f":
         return f.power(cast(a, "float64"), b)
-    return f.square(a) if b.value.data is not None and b.shape == () and b.value.data == 2 else f.power(a, b)
+    return (
+        f.square(a) if b._value.data is not None and b.shape == () and b._value.data == 2 else f.power(a, b)
+    )
 
 
 # MXNet's word for the operation: its function, and its names beyond those that follow from the word.

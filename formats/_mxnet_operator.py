@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import numpy as np
 
 from treadle.graph import TensorType, about, as_shape, merge_shapes
-from treadle.ops import Expression, apply, functions
+from treadle.ops._internal import Expression, apply, functions
 
 from ._json import brief
 
@@ -116,7 +116,7 @@ def _choices(kind: Any) -> str:
 
 def typed(x: Any, dtype: Any) -> Any:
     """State the dtype of a result that is worked out at bind. Translations rely on knowing every dtype."""
-    x.value.type = TensorType(np.dtype(dtype), x.shape)
+    x._value.type = TensorType(np.dtype(dtype), x.shape)
     return x
 
 
@@ -156,6 +156,6 @@ def stated(x: Any, what: str, *shape: int | None) -> Any:
     if x is not None:
         with about(f"{what} {brief(x.name)}"):
             merged = merge_shapes(as_shape(shape), x.shape)
-        if x.value.is_variable:
-            x.value.type = TensorType(x.dtype, merged)
+        if x._value.is_variable:
+            x._value.type = TensorType(x.dtype, merged)
     return x

@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import Any, Literal
 
-from treadle.ops import functions as f
+from treadle.ops._internal import functions as f
 
 from ._mxnet_operator import (
     Axis,

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.graph import Value
-from treadle.ops import Expression, apply
 from treadle.ops._control import encode_body, outside_values
+from treadle.ops._internal import Expression, apply
 
 from ._onnx_table import Setting, Tensor, constant, scalar_of, translates, typed
 
@@ -27,11 +27,11 @@ class Subgraph(NamedTuple):
 
 def stand_in(dtype: Any) -> Expression:
     """Return a variable for a body to read."""
-    return Expression.variable("stand_in", None, dtype)
+    return Expression._variable("stand_in", None, dtype)
 
 
 def _values(symbols: Sequence[Tensor]) -> list[Value]:
-    return [symbol.value for symbol in symbols]
+    return [symbol._value for symbol in symbols]
 
 
 def _operands(values: Sequence[Value], captured: dict[Value, Tensor]) -> list[Tensor]:
@@ -73,7 +73,7 @@ def loop(rounds: Setting = None, condition: Setting = None, *initial: Tensor, bo
     _check_alike("the values carried round", initial, outputs[: len(initial)])
     formals = _values([*state, counter])
     needed = outside_values(
-        [*_values(outputs), constant(0).value], formals
+        [*_values(outputs), constant(0)._value], formals
     )  # never none: it makes the counter
     results = apply(
         "counted_loop",

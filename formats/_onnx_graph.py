@@ -11,7 +11,7 @@ from onnx import FunctionProto, NodeProto, TypeProto, helper
 from onnx.shape_inference import InferenceError
 
 from treadle.graph import Graph, Value, freeze
-from treadle.ops import Expression
+from treadle.ops._internal import Expression
 
 from . import _onnx_layers, _onnx_math, _onnx_quantized, _onnx_recurrent, _onnx_shapes, _onnx_signals  # noqa: F401 - they fill the table
 from ._loaded import Loaded, ModelFileError
@@ -83,14 +83,14 @@ class _Translator:
         """Return a variable that has `array` as its parameter."""
         self.params[_text(name)] = array
         self.variable_names.add(name)
-        return Expression.variable(name, array.shape, array.dtype)
+        return Expression._variable(name, array.shape, array.dtype)
 
     def stored(self, name: str, array: np.ndarray, is_weight: bool) -> Expression:
         """Return a tensor that the file fixes: a parameter, or a constant, which can fold and fuse."""
         if array.size <= _SMALL and not is_weight:
             return constant(array)
         symbol = self.parameter(_unused(name, self.variable_names), array)
-        self.fixed[symbol.value] = array
+        self.fixed[symbol._value] = array
         return symbol
 
     def initializers(self, graph: Any, scope: _Scope, replaceable: Sequence[str] = ()) -> None:
@@ -110,7 +110,7 @@ class _Translator:
 
     def setting(self, x: Any) -> Any:
         """Return an input as plain numbers if the file fixes it."""
-        data = None if x is None else self.fixed.get(x.value, x.value.data)
+        data = None if x is None else self.fixed.get(x._value, x._value.data)
         return x if data is None or data.size > _MAX_SETTING else freeze(data)
 
     # Nodes
@@ -191,9 +191,9 @@ class _Translator:
         values, captured = {}, {}
         for name in captures(graph):
             values[name] = outer = _lookup(name, scope)
-            if outer is not None and outer.value.data is None:
+            if outer is not None and outer._value.data is None:
                 values[name] = stand_in(outer.dtype)
-                captured[values[name].value] = outer
+                captured[values[name]._value] = outer
         inner = scope._replace(values=values, prefix=f"{scope.prefix}{label(node)}/", depth=scope.depth + 1)
 
         def translate(inputs: Sequence[Any]) -> list[Expression]:
@@ -227,7 +227,7 @@ class _Translator:
 
     def name_nodes(self, results: Sequence[Any], name: str) -> None:
         """Give the nodes just made the name of the ONNX node, so that errors and profiles show it."""
-        stack = [result.value for result in reversed(results) if result is not None]
+        stack = [result._value for result in reversed(results) if result is not None]
         while stack:
             node = stack.pop().node
             if node is not None and node not in self.named:
@@ -298,13 +298,13 @@ def translate_model(model: Any, path: Path | None) -> Loaded:
         if info.name not in initialized:
             with _blaming(f"input {info.name!r}"):
                 dtype, shape = declared_type(info)
-                data[info.name] = scope.values[info.name] = Expression.variable(info.name, shape, dtype)
+                data[info.name] = scope.values[info.name] = Expression._variable(info.name, shape, dtype)
     # Up to IR version 3 every initializer had to be listed as an input, so that meant nothing.
     translator.initializers(graph, scope, [info.name for info in graph.input if model.ir_version > 3])
     names = [_text(info.name) for info in graph.output]
-    outputs = [result.value for result in translator.run(graph.node, names, scope)]
+    outputs = [result._value for result in translator.run(graph.node, names, scope)]
 
     used = [value for value in Graph(outputs).inputs if value.name not in data]
-    inputs = [*(symbol.value for symbol in data.values()), *used]
+    inputs = [*(symbol._value for symbol in data.values()), *used]
     params = {value.name: translator.params[value.name] for value in used}
     return Loaded(Expression(outputs, inputs, names=names), params)

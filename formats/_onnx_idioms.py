@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from treadle.graph import Value
-from treadle.ops import Expression
-from treadle.ops import functions as f
+from treadle.ops._internal import Expression
+from treadle.ops._internal import functions as f
 
 from ._onnx_table import Tensor, typed
 
@@ -65,7 +65,7 @@ def _match(pattern: Any, value: Value, found: dict[str, Any]) -> dict[str, Any] 
 
 def as_layer_norm(total: Tensor) -> Tensor:
     """Return a sum as `layer_norm` if it ends one over the last axis."""
-    found = _match(_LAYER_NORM, total.value, {})
+    found = _match(_LAYER_NORM, total._value, {})
     if not found or not _is_scalar(found["eps"]) or not found["eps"].data >= 0:
         return total
     x, gamma, beta = (Expression([found[name]]) for name in ("x", "gamma", "beta"))
@@ -77,13 +77,13 @@ def as_layer_norm(total: Tensor) -> Tensor:
 
 def log_softmax_parts(difference: Tensor) -> tuple[Tensor, Any] | None:
     """Return the operand and the axes if a difference ends a log-softmax."""
-    found = _match(_LOG_SOFTMAX, difference.value, {})
+    found = _match(_LOG_SOFTMAX, difference._value, {})
     return (Expression([found["x"]]), found[_AXES]) if found else None
 
 
 def as_gelu(product: Tensor) -> Tensor:
     """Return a product as `gelu` if it ends one."""
     for pattern in _GELUS:
-        if found := _match(pattern, product.value, {}):
+        if found := _match(pattern, product._value, {}):
             return f.gelu(Expression([found["x"]]))
     return product

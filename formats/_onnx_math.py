@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ops import apply
-from treadle.ops import functions as f
+from treadle.ops._internal import apply
+from treadle.ops._internal import functions as f
 
 from ._onnx_idioms import as_gelu, as_layer_norm, log_softmax_parts
 from ._onnx_table import Setting, Tensor, cast, choice, dtype_of, scalar_of, translates, typed

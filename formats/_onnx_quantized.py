@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ops import apply
-from treadle.ops import functions as f
+from treadle.ops._internal import apply
+from treadle.ops._internal import functions as f
 
 from ._onnx_layers import conv
 from ._onnx_table import Tensor, cast, dtype_of, translates, typed

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ops import apply
-from treadle.ops import functions as f
+from treadle.ops._internal import apply
+from treadle.ops._internal import functions as f
 
 from ._onnx_table import Setting, Tensor, cast, choice, constant, dtype_of, translates, typed
 
@@ -142,8 +142,8 @@ def strided_slice(
 
 @translates("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    if indices.value.data is not None and indices.shape == () and 0 <= axis < 32:
-        return x[(*itertools.repeat(slice(None), axis), indices.value.data.item())]  # a view, not a copy
+    if indices._value.data is not None and indices.shape == () and 0 <= axis < 32:
+        return x[(*itertools.repeat(slice(None), axis), indices._value.data.item())]  # a view, not a copy
     return f.take(x, indices, axis)
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import numpy as np
 
 from treadle.graph import TensorType, as_dtype
-from treadle.ops import Expression
+from treadle.ops._internal import Expression
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -69,13 +69,13 @@ def constant(data: Any, dtype: Any = None) -> Expression:
 
 def scalar_of(x: Tensor) -> Any:
     """Return the number that `x` holds if it is a constant scalar, and otherwise None."""
-    return x.value.data.item() if x.value.data is not None and x.shape == () else None
+    return x._value.data.item() if x._value.data is not None and x.shape == () else None
 
 
 def typed(x: Tensor, dtype: Any) -> Tensor:
     """State the dtype of a new node's result, where its op would only tell at bind."""
     if x.dtype is None:
-        x.value.type = TensorType(np.dtype(dtype), x.shape)
+        x._value.type = TensorType(np.dtype(dtype), x.shape)
     return x
 
 

@@ -66,7 +66,7 @@ def _read(file: Any) -> Loaded:
         raise ValueError(f"missing parameters: {listing(missing)}")
     params = {name: tensor(name) for name in names}
     for name, array in params.items():
-        dtype, shape = graph.declared[name]
+        dtype, shape = graph._declared[name]
         with about(f"parameter {brief(name)}"):
             merge_shapes(shape, array.shape)
             if dtype is not None and dtype != array.dtype:

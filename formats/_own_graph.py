@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
 from treadle.graph import (
     FromInput,
     Graph,
@@ -22,6 +21,7 @@ from treadle.graph import (
     make_node,
     variable,
 )
+from treadle.ops._internal import get, registry
 
 from ._json import brief, check_results, expect, field, listing, position
 
@@ -67,7 +67,7 @@ class _Encoder:
     def _place(self, value: Value, ports: Mapping[str, Any], results: Mapping[Value, Any]) -> Any:
         if value.data is None:
             return ports[value.name] if value.is_variable else results[value]
-        if value.is_weak:
+        if value._is_weak:
             return ["number", _encode_attribute(value.data)]
         if value not in self._places:
             key = f"constant:{len(self.constants)}"
@@ -99,11 +99,11 @@ def encode(graph: Graph, params: Collection[str]) -> tuple[dict[str, Any], dict[
     """Return the JSON of a graph, and its constants under keys that no parameter has."""
     encoder, inputs = _Encoder(params), []
     for value in graph.inputs:
-        dtype, shape = graph.declared[value.name]
+        dtype, shape = graph._declared[value.name]
         marks = {
             "parameter": value.name in params,
-            "state": value.name in graph.states,
-            "pinned": value.pinned,
+            "state": value.name in graph._states,
+            "pinned": value._pinned,
         }
         stated = {
             "dtype": None if dtype is None else dtype.name,
@@ -174,7 +174,7 @@ class _Decoder:
         raise ValueError("expected a value as an input, a node's result, a tensor or a number")
 
     def add(self, record: Any) -> Node:
-        op, name = ops.get(record["op"]), record["name"]
+        op, name = get(record["op"]), record["name"]
         with about(f"{op.name} (node {brief(name)})"):
             inputs = [self.value(place) for place in field(record, "inputs", list)]
             attrs = {key: _decode_attribute(attr) for key, attr in field(record, "attrs", dict).items()}
@@ -191,7 +191,7 @@ def _check_ops(records: Sequence[Any]) -> None:
     unknown: dict[str, list[str]] = {}
     for record in records:
         op, name = field(record, "op", str), field(record, "name", str)
-        if op not in ops.registry:
+        if op not in registry:
             unknown.setdefault(op, []).append(name)
     if unknown:
         found = "; ".join(f"{brief(op)} at {listing(names)}" for op, names in unknown.items())

@@ -1,4 +1,4 @@
-"""The typed IR: values, nodes, graphs and the passes that need no particular op."""
+"""The typed IR: values, nodes, graphs and the passes that need no particular op. Not public."""
 
 from ._evaluate import evaluate, run_reference
 from ._gradients import differentiate, flatten, for_training

@@ -41,13 +41,13 @@ def evaluate(
             continue
         if value.node is None:
             known[value] = contents(value.name) if value.is_variable else value.data
-        elif value.node.deferred:
+        elif value.node._deferred:
             raise NotKnown
         else:
             needed.add(value.node)
             stack += value.node.inputs
-    for node in sorted(needed, key=lambda node: node.serial):
+    for node in sorted(needed, key=lambda node: node._serial):
         arrays = [known[value] for value in node.inputs]
-        results = run_reference(node.definition, arrays, node.attrs, [value.type for value in node.outputs])
+        results = run_reference(node._definition, arrays, node.attrs, [value.type for value in node.outputs])
         known.update(zip(node.outputs, results, strict=True))
     return [known[value] for value in values]

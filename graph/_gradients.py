@@ -23,7 +23,7 @@ def flatten(graph: G) -> G:
             made.update(zip(node.outputs, results, strict=True))
         return [made.get(value, value) for value in inner.outputs]
 
-    return graph.derive(inline(graph, graph.inputs), graph.inputs)
+    return graph._derive(inline(graph, graph.inputs), graph.inputs)
 
 
 def for_training(graph: G) -> G:
@@ -33,13 +33,13 @@ def for_training(graph: G) -> G:
     kind = type(graph)
     for node in graph.nodes:
         operands = [made.get(value, value) for value in node.inputs]
-        if rule := node.definition.training:
+        if rule := node._definition.training:
             result, *effects = rule(*[kind([value]) for value in operands], name=node.name, **node.attrs)
             made[node.outputs[0]] = result.outputs[0]
             updates += [effect.outputs[0] for effect in effects]
         else:
             made.update(zip(node.outputs, copy_node(node, operands).outputs, strict=True))
-    return kind([*(made.get(value, value) for value in graph.outputs), *updates], graph.inputs, graph.states)
+    return kind([*(made.get(value, value) for value in graph.outputs), *updates], graph.inputs, graph._states)
 
 
 class Backward(NamedTuple):
@@ -86,7 +86,7 @@ def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str])
 
     named = {value.name: value for value in graph.inputs}
     results = [total(named[name]).outputs[0] for name in wanted]
-    read = Graph(results).declared
+    read = Graph(results)._declared
     kept = [value for value, stand_in in stand_ins.items() if stand_in.name in read]
     for value in kept:
         if value.is_variable and value.name in graph.mutated:
@@ -104,7 +104,7 @@ def _active(graph: Graph, wanted: Collection[str]) -> set[Value]:
 
 
 def _apply_rule(node: Node, gradients: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[Value, Any]]:
-    op, count = node.definition, len(node.outputs)
+    op, count = node._definition, len(node.outputs)
     if op.gradient is None:
         raise ValueError("this op has no gradient; set grad_req to 'null' for the arguments before it")
     own = (gradients, values[:count]) if op.outputs else (gradients[0], values[0])

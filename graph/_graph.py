@@ -27,12 +27,12 @@ class Graph:
     ) -> None:
         self.outputs = tuple(outputs)
         self._inputs = inputs
-        self._states = frozenset(states)
+        self._stated = frozenset(states)
         self._names = names
 
-    def derive(self, outputs: Iterable[Value], inputs: Sequence[Value]) -> Self:
+    def _derive(self, outputs: Iterable[Value], inputs: Sequence[Value]) -> Self:
         """Return a rewritten form of this graph, of the same class and with the same interface."""
-        return type(self)(outputs, inputs, self.states, self.list_outputs())
+        return type(self)(outputs, inputs, self._states, self.list_outputs())
 
     @cached_property
     def _walk(self) -> tuple[list[Node], list[Value]]:
@@ -47,7 +47,7 @@ class Graph:
             elif value.node not in nodes:
                 nodes.add(value.node)
                 stack += value.node.inputs[::-1]
-        return sorted(nodes, key=attrgetter("serial")), list(variables)
+        return sorted(nodes, key=attrgetter("_serial")), list(variables)
 
     @property
     def nodes(self) -> list[Node]:
@@ -61,12 +61,12 @@ class Graph:
             return tuple(self._inputs)
         named: dict[str, Value] = {}
         for value in self._walk[1]:
-            if value.pinned or value.name not in named:  # one pinned use pins the name
+            if value._pinned or value.name not in named:  # one pinned use pins the name
                 named[value.name] = value
         return tuple(named.values())
 
     @cached_property
-    def declared(self) -> dict[str, TensorType]:
+    def _declared(self) -> dict[str, TensorType]:
         """Each input's type, combining all the variables of its name."""
         types = {value.name: value.type for value in self.inputs}
         for value in self._walk[1]:
@@ -88,13 +88,13 @@ class Graph:
         return frozenset(value.name for node in self._walk[0] for value in node.mutated)
 
     @cached_property
-    def states(self) -> frozenset[str]:
+    def _states(self) -> frozenset[str]:
         """The names of the auxiliary states."""
-        names = set(self._states | self.mutated)
+        names = set(self._stated | self.mutated)
         for node in self._walk[0]:
-            positions: Iterable[int] = node.definition.aux
+            positions: Iterable[int] = node._definition.aux
             if (inner := node.subgraph) is not None:
-                positions = [i for i, port in enumerate(inner.inputs) if port.name in inner.states]
+                positions = [i for i, port in enumerate(inner.inputs) if port.name in inner._states]
             names.update(node.inputs[i].name for i in positions if node.inputs[i].is_variable)
         return frozenset(names)
 
@@ -126,11 +126,11 @@ class Graph:
 
     def list_arguments(self) -> list[str]:
         """Return the names of the inputs that are not auxiliary states."""
-        return [value.name for value in self.inputs if value.name not in self.states]
+        return [value.name for value in self.inputs if value.name not in self._states]
 
     def list_auxiliary_states(self) -> list[str]:
         """Return the names of the auxiliary states, such as batch norm's running mean and variance."""
-        return [value.name for value in self.inputs if value.name in self.states]
+        return [value.name for value in self.inputs if value.name in self._states]
 
     def list_outputs(self) -> list[str]:
         """Return the names of the outputs."""

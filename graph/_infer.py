@@ -51,15 +51,15 @@ def make_node(
 def copy_node(node: Node, inputs: Sequence[Value]) -> Node:
     """Make `node` again on inputs of the same types."""
     types = [value.type for value in node.outputs]
-    return Node(node.definition, inputs, node.attrs, types, node.name, node.origin)
+    return Node(node._definition, inputs, node.attrs, types, node.name, node.origin)
 
 
 def _adapt_numbers(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
-    if not any(value.is_weak for value in inputs) or any(value.dtype is None for value in inputs):
+    if not any(value._is_weak for value in inputs) or any(value.dtype is None for value in inputs):
         return inputs
-    dtypes = scalar_dtypes(op, [value.data if value.is_weak else value.dtype for value in inputs])
+    dtypes = scalar_dtypes(op, [value.data if value._is_weak else value.dtype for value in inputs])
     pairs = zip(inputs, dtypes, strict=True)
-    return [constant(as_scalar(value.data, dtype)) if value.is_weak else value for value, dtype in pairs]
+    return [constant(as_scalar(value.data, dtype)) if value._is_weak else value for value, dtype in pairs]
 
 
 def _retype_region(inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -89,7 +89,7 @@ def infer(
         contents: Gives the array of an input on which a shape or another attribute depends.
         pin: Mark the inputs, so that the result cannot be run on other shapes.
     """
-    current = {name: (types or {}).get(name, declared) for name, declared in graph.declared.items()}
+    current = {name: (types or {}).get(name, declared) for name, declared in graph._declared.items()}
     while True:
         attempt = _Inference(graph, current, complete, contents, pin)
         result = attempt.run()
@@ -112,7 +112,7 @@ class _Inference:
         self.graph = graph
         self.complete = complete
         self.contents = contents
-        self.variables = {v.name: variable(v.name, types[v.name], pin or v.pinned) for v in graph.inputs}
+        self.variables = {v.name: variable(v.name, types[v.name], pin or v._pinned) for v in graph.inputs}
         self.consumed: set[Value] = set()
         self.learned_late = False  # an input's type grew after a node was typed from it
         self.evaluated: dict[Value, Any] = {}
@@ -135,12 +135,12 @@ class _Inference:
             if self.complete and value.dtype is None:
                 value.type = TensorType(_FLOAT32, value.shape)
         outputs = [lookup(value) for value in self.graph.outputs]
-        outputs = [constant(np.asarray(value.data)) if value.is_weak else value for value in outputs]
-        return self.graph.derive(outputs, list(self.variables.values()))
+        outputs = [constant(np.asarray(value.data)) if value._is_weak else value for value in outputs]
+        return self.graph._derive(outputs, list(self.variables.values()))
 
     def _learn(self, node: Node, inputs: Sequence[Value]) -> None:
         """Fill in what `node` says about the types of the variables that it reads."""
-        op = node.definition
+        op = node._definition
         hints: dict[int, TensorType] = {}
         if (inner := node.subgraph) is not None:
             given = {port.name: value.type for port, value in zip(inner.inputs, inputs, strict=True)}
@@ -151,7 +151,7 @@ class _Inference:
             with contextlib.suppress(NotKnown, IndexError):  # a wrong rank is the shape rule's to report
                 shapes = op.parameters(*[for_rule(value.shape) for value in inputs], **node.attrs)
                 hints = {index: TensorType(None, as_shape(shape)) for index, shape in shapes.items()}
-        floats = (v.dtype for v in inputs if v.dtype is not None and v.dtype.kind == "f" and not v.is_weak)
+        floats = (v.dtype for v in inputs if v.dtype is not None and v.dtype.kind == "f" and not v._is_weak)
         usual = next(floats, _FLOAT32)
         for index, value in enumerate(inputs):
             if not value.is_variable or value.type.known:
@@ -167,8 +167,8 @@ class _Inference:
             self.consumed.add(value)
 
     def _remake(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        op, attrs = node.definition, node.attrs
-        if node.deferred:
+        op, attrs = node._definition, node.attrs
+        if node._deferred:
             with contextlib.suppress(NotKnown):
                 inputs, attrs = self._settle(inputs, attrs)
                 if op.expand:
@@ -191,11 +191,11 @@ class _Inference:
         return self.contents(name)
 
     def _expand(self, node: Node, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
-        op: Any = node.definition
+        op: Any = node._definition
         kind = type(self.graph)
         if all(value.type.known for value in inputs):
             results = op.results(op.expand(*[kind([value]) for value in inputs], **attrs))
-            if any(inner.deferred for inner in _made_since(results, inputs)):
+            if any(inner._deferred for inner in _made_since(results, inputs)):
                 return self._expand_again(results, inputs)
             return [result.outputs[0] for result in results]
         # The node stays until all is known. Trials on stand-ins tell what they can of the results' types.
@@ -216,7 +216,7 @@ class _Inference:
     ) -> list[TensorType] | None:
         """Return the types that `op` expands to on inputs of these shapes, or None if it does not."""
         stand_ins = [
-            value if value.is_weak else variable("", TensorType(value.dtype, shape))
+            value if value._is_weak else variable("", TensorType(value.dtype, shape))
             for value, shape in zip(inputs, shapes, strict=True)
         ]
         with contextlib.suppress(Exception):
@@ -243,4 +243,4 @@ def _made_since(results: Sequence[Graph], inputs: Sequence[Value]) -> list[Node]
         if value not in stop and value.node is not None and value.node not in nodes:
             nodes.add(value.node)
             stack += value.node.inputs
-    return sorted(nodes, key=lambda node: node.serial)
+    return sorted(nodes, key=lambda node: node._serial)

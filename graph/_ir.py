@@ -29,14 +29,14 @@ class Value:
     a Python number has no dtype of its own yet: as in NumPy, it adapts to the other operands.
     """
 
-    __slots__ = ("_name", "data", "index", "node", "pinned", "type")
+    __slots__ = ("_name", "_pinned", "data", "index", "node", "type")
 
     def __init__(self, type: TensorType, node: "Node | None" = None, index: int = 0) -> None:
         self.type = type
         self.node = node
         self.index = index
         self.data: Any = None
-        self.pinned = False  # the graph was specialised for exactly this variable's shape
+        self._pinned = False  # the graph was specialised for exactly this variable's shape
         self._name = "constant"
 
     @property
@@ -62,7 +62,7 @@ class Value:
         return self.node is None and self.data is None
 
     @property
-    def is_weak(self) -> bool:
+    def _is_weak(self) -> bool:
         """Whether the value is a Python number."""
         return type(self.data) in (int, float)
 
@@ -74,7 +74,7 @@ def variable(name: str, type: TensorType, pinned: bool = False) -> Value:
     """Make a variable."""
     value = Value(type)
     value._name = name
-    value.pinned = pinned
+    value._pinned = pinned
     return value
 
 
@@ -97,7 +97,7 @@ class Node:
     in which updates of a state and reads of it take effect.
     """
 
-    __slots__ = ("attrs", "definition", "inputs", "name", "origin", "outputs", "serial")
+    __slots__ = ("_definition", "_serial", "attrs", "inputs", "name", "origin", "outputs")
 
     def __init__(
         self,
@@ -108,18 +108,18 @@ class Node:
         name: str,
         origin: Origin,
     ) -> None:
-        self.definition = definition
+        self._definition = definition
         self.inputs = tuple(inputs)
         self.attrs = attrs
         self.name = name
         self.origin = origin
-        self.serial = next(_serials)
+        self._serial = next(_serials)
         self.outputs = tuple([Value(type, self, index) for index, type in enumerate(types)])
 
     @property
     def op(self) -> str:
         """The op's name."""
-        return self.definition.name
+        return self._definition.name
 
     @property
     def subgraph(self) -> Any:
@@ -130,7 +130,7 @@ class Node:
     def mutated(self) -> list[Value]:
         """The variables that the node updates in place."""
         if (inner := self.subgraph) is None:
-            return [self.inputs[index] for index in self.definition.mutates]
+            return [self.inputs[index] for index in self._definition.mutates]
         pairs = zip(inner.inputs, self.inputs, strict=True)
         return [value for port, value in pairs if port.name in inner.mutated] if inner.mutated else []
 
@@ -139,12 +139,12 @@ class Node:
         """Whether equal inputs always give equal results, with nothing else changed."""
         if (inner := self.subgraph) is not None:
             return self.attrs["runner"] is None and all(node.pure for node in inner.nodes)
-        return self.definition.pure and not self.definition.mutates
+        return self._definition.pure and not self._definition.mutates
 
     @property
-    def deferred(self) -> bool:
+    def _deferred(self) -> bool:
         """Whether the node takes its final form only at bind."""
-        return self.definition.expand is not None or any(type(a) is FromInput for a in self.attrs.values())
+        return self._definition.expand is not None or any(type(a) is FromInput for a in self.attrs.values())
 
     def __repr__(self) -> str:
         return f"<node {self.name}: {self.op}>"

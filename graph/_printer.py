@@ -29,7 +29,7 @@ def describe_attrs(node: Node, label: Callable[[Value], str]) -> list[str]:
     for name, attr in node.attrs.items():
         if isinstance(attr, FromInput):
             shown.append(f"{name}={label(node.inputs[attr.index])}")
-        elif node.definition.defaults.get(name, ...) != attr:
+        elif node._definition.defaults.get(name, ...) != attr:
             shown.append(f"{name}={attr if isinstance(attr, np.dtype) else repr(attr)}")
     return shown
 

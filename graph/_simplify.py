@@ -24,7 +24,7 @@ def simplify(graph: G) -> G:
             outputs: Sequence[Value] = copy_node(node, inputs).outputs
         else:
             # repr tells 1 from 1.0 and 0.0 from -0.0, which equality does not.
-            key = (node.definition, *map(_identity, inputs), repr(node.attrs), *node.attrs.values())
+            key = (node._definition, *map(_identity, inputs), repr(node.attrs), *node.attrs.values())
             try:
                 hash(key)
             except TypeError:  # a user's op may take any attribute; then the node is merged with no other
@@ -33,11 +33,11 @@ def simplify(graph: G) -> G:
                 seen[key] = _fold(node, inputs) or copy_node(node, inputs).outputs
             outputs = seen[key]
         made.update(zip(node.outputs, outputs, strict=True))
-    return graph.derive([made.get(value, value) for value in graph.outputs], graph.inputs)
+    return graph._derive([made.get(value, value) for value in graph.outputs], graph.inputs)
 
 
 def _identity(value: Value) -> Any:
-    if value.is_weak:
+    if value._is_weak:
         return repr(value.data)
     if value.data is not None and value.data.size <= _MAX_COMPARED:
         return value.type, value.data.tobytes()
@@ -46,11 +46,11 @@ def _identity(value: Value) -> Any:
 
 def _fold(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
     types = [value.type for value in node.outputs]
-    if any(v.data is None or v.is_weak for v in inputs) or not all(type.known for type in types):
+    if any(v.data is None or v._is_weak for v in inputs) or not all(type.known for type in types):
         return None
     limit = max(_MAX_FOLDED, sum(value.data.size for value in inputs))
-    if node.definition.reference and sum(math.prod(value.shape) for value in node.outputs) <= limit:
+    if node._definition.reference and sum(math.prod(value.shape) for value in node.outputs) <= limit:
         with contextlib.suppress(ValueError, IndexError):  # bad values are reported when the graph runs
-            results = run_reference(node.definition, [value.data for value in inputs], node.attrs, types)
+            results = run_reference(node._definition, [value.data for value in inputs], node.attrs, types)
             return [constant(result) for result in results]
     return None

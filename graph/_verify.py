@@ -16,8 +16,8 @@ def verify(graph: Graph, typed: bool = True) -> None:
                 raise ValueError(f"{node} reads {value}, which is neither an input nor an earlier result")
         if node.subgraph is not None:
             verify(node.subgraph, typed)
-        if not node.deferred:
-            again = make_node(node.definition, node.inputs, node.attrs, node.name)
+        if not node._deferred:
+            again = make_node(node._definition, node.inputs, node.attrs, node.name)
             if [value.type for value in again.outputs] != [value.type for value in node.outputs]:
                 raise ValueError(f"{node} has results {node.outputs}, but its rule gives {again.outputs}")
         defined.update(node.outputs)

@@ -1,49 +1,6 @@
-"""The op set. `register` adds a user's op; the rest serves backends and the layers above."""
+"""`register` adds an op of your own. The layers above import the rest from `treadle.ops._internal`."""
 
-from treadle.graph import Op
+from . import _internal  # noqa: F401 (it defines the built-in ops)
+from ._user import register
 
-from . import _training, functions  # noqa: F401 (_training adds the gradient rules)
-from ._convolution import convolve, is_depthwise
-from ._expression import Expression
-from ._layout import dense_strides
-from ._linalg import product
-from ._loops import Formula, expression
-from ._lowering import Lowering
-from ._products import Epilogue
-from ._region import REGION, Lowered
-from ._registry import apply, define, get, registry, run_plain_operands_as
-from ._steps import ALIGNMENT, Buffer, Recipe, Source, Step, aligned_empty
-from ._tensor import Tensor
-from ._user import register, registered
-from ._view import View
-
-__all__ = [
-    "ALIGNMENT",
-    "REGION",
-    "Buffer",
-    "Epilogue",
-    "Expression",
-    "Formula",
-    "Lowered",
-    "Lowering",
-    "Op",
-    "Recipe",
-    "Source",
-    "Step",
-    "Tensor",
-    "View",
-    "aligned_empty",
-    "apply",
-    "convolve",
-    "define",
-    "dense_strides",
-    "expression",
-    "functions",
-    "get",
-    "is_depthwise",
-    "product",
-    "register",
-    "registered",
-    "registry",
-    "run_plain_operands_as",
-]
+__all__ = ["register"]

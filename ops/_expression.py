@@ -48,7 +48,7 @@ class Expression(Tensor, Graph):
     _grouped = False
 
     @classmethod
-    def variable(cls, name: str, shape: Any = None, dtype: Any = None) -> Self:
+    def _variable(cls, name: str, shape: Any = None, dtype: Any = None) -> Self:
         """Make a named input. None in `shape` is a size to be inferred."""
         if not isinstance(name, str) or not name:
             raise TypeError(f"expected a variable's name as a string that is not empty, got {name!r}")
@@ -63,7 +63,7 @@ class Expression(Tensor, Graph):
         return cls([constant(data)])
 
     @classmethod
-    def group(cls, members: Iterable["Expression"], names: Sequence[str] | None = None) -> Self:
+    def _group(cls, members: Iterable["Expression"], names: Sequence[str] | None = None) -> Self:
         """Join the outputs of several symbols into one."""
         members = list(members)
         if not members or not all(isinstance(member, Graph) for member in members):
@@ -74,7 +74,7 @@ class Expression(Tensor, Graph):
         return result
 
     @property
-    def value(self) -> Value:
+    def _value(self) -> Value:
         """The only output."""
         if len(self.outputs) != 1:
             raise TypeError(f"expected a symbol with one output, got {len(self.outputs)}: pick one by index")
@@ -89,12 +89,12 @@ class Expression(Tensor, Graph):
     @property
     def shape(self) -> Any:  # type: ignore[override]
         """The sizes as far as they are known so far, or None."""
-        return self.value.shape
+        return self._value.shape
 
     @property
     def dtype(self) -> Any:  # type: ignore[override]
         """The dtype, or None if it is not known yet."""
-        return self.value.dtype
+        return self._value.dtype
 
     def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
         if name is not None and not isinstance(name, str):
@@ -105,7 +105,7 @@ class Expression(Tensor, Graph):
             for key, attr in attrs.items():
                 if isinstance(attr, Expression):
                     frozen[key] = FromInput(len(inputs))
-                    inputs.append(attr.value)
+                    inputs.append(attr._value)
                 else:
                     frozen[key] = freeze(attr)
         node = make_node(op, inputs, frozen, name or f"{op.name}{next(_counters[op.name])}", _origin())
@@ -116,7 +116,7 @@ class Expression(Tensor, Graph):
     def get_internals(self) -> Self:
         """Return a group of every variable and every node's results."""
         values = [*self.inputs, *(value for node in self.nodes for value in node.outputs)]
-        return self.group(type(self)([value]) for value in values)
+        return self._group(type(self)([value]) for value in values)
 
     def __len__(self) -> int:
         return len(self.outputs)
@@ -137,7 +137,7 @@ class Expression(Tensor, Graph):
         if not self._grouped and len(self.outputs) == 1:
             return super().__getitem__(index)
         if isinstance(index, slice):
-            return self.group(list(self)[index])
+            return self._group(list(self)[index])
         if not isinstance(index, int | np.integer):
             raise TypeError(f"expected an output's position or name, or a slice, got {index!r}")
         if not -len(self) <= index < len(self):
@@ -159,7 +159,7 @@ class Expression(Tensor, Graph):
 
 def _as_value(operand: Any) -> Value:
     if isinstance(operand, Expression):
-        return operand.value
+        return operand._value
     if operand is None or isinstance(operand, str):
         raise TypeError(f"expected a symbol, an array or a number as an operand, got {operand!r}")
     return constant(operand if type(operand) in (int, float) else np.array(operand))

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from . import functions as f
+from . import _functions as f
 from ._registry import set_gradient
 
 

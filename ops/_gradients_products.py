@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle.graph import Shape
 
-from . import functions as f
+from . import _functions as f
 from ._checks import expect_rank, floating, integer, working
 from ._convolution import is_depthwise
 from ._geometry import Geometry

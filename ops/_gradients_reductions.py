@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from . import functions as f
+from . import _functions as f
 from ._checks import some_axes
 from ._registry import apply, define, set_gradient
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import functions as f
+from . import _functions as f
 from ._checks import one_axis
 from ._indexing import decode_index, pad_widths
 from ._registry import apply, define, get, set_gradient

@@ -51,7 +51,7 @@ class Formula:
         operands: list[Sequence[Any]] = []  # by node: values, and keys of arranged operands
         for node in nodes:
             keys: Sequence[Any] = node.inputs
-            if arrange := node.definition.arrange:
+            if arrange := node._definition.arrange:
                 if not made.isdisjoint(keys[1:]):
                     return None
                 later = [lowering.view_of(value, views) for value in keys[1:]]
@@ -66,7 +66,7 @@ class Formula:
         numbers = {key: number for number, key in enumerate(outside)}
         for node, keys in zip(nodes, operands, strict=True):
             number = formula.add(
-                node.definition, [numbers[key] for key in keys], node.attrs, node.outputs[0].dtype
+                node._definition, [numbers[key] for key in keys], node.attrs, node.outputs[0].dtype
             )
             if number is None:
                 return None

@@ -296,7 +296,7 @@ class Lowering:
         """Lower `nodes`, reading their operands from `views` and adding their results to it."""
         outer = self._node, self._op
         for node in nodes:
-            op = node.definition
+            op = node._definition
             self._node, self._op = node, node.attrs["by"] if node.subgraph is not None else op.name
             operands = [self.view_of(value, views) for value in node.inputs]
             # Only cheap nodes are worked out ahead of time: a run is never answered from a cache.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from . import _functions as f
 from . import _gradients_elementwise, _gradients_products, _gradients_reductions  # noqa: F401
-from . import functions as f
 from ._checks import expect_shape, working
 from ._elementwise import lower_elementwise
 from ._registry import add_op, apply, define, get, set_gradient
@@ -88,7 +88,7 @@ def _batch_norm(
     x: Any, gamma: Any, beta: Any, mean: Any, var: Any, eps: float, momentum: float, name: str
 ) -> Any:
     """Normalise by the batch's statistics, and move the running ones towards them."""
-    if any(s.value.node is not None for s in (mean, var)):  # computed statistics are not running ones
+    if any(s._value.node is not None for s in (mean, var)):  # computed statistics are not running ones
         return [f.batch_norm(x, gamma, beta, mean, var, eps, momentum, name=name)]
     count = x.size // max(x.shape[1], 1)
     if count < 2:
@@ -102,7 +102,7 @@ def _batch_norm(
     dtype = np.result_type(*[operand.dtype for operand in (x, gamma, beta, mean, var)])
     pairs = (mean, batch_mean), (var, batch_var * (count / (count - 1)))
     updates = [
-        assign(old, old + (new - old) * float(momentum)) for old, new in pairs if old.value.is_variable
+        assign(old, old + (new - old) * float(momentum)) for old, new in pairs if old._value.is_variable
     ]
     return [y if y.dtype == dtype else y.astype(dtype), *updates]
 

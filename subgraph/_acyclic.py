@@ -13,7 +13,7 @@ from treadle.graph import Graph, Node
 
 def _is_impure(node: Node) -> bool:
     inner = node.subgraph
-    return not node.definition.pure if inner is None else any(map(_is_impure, inner.nodes))
+    return not node._definition.pure if inner is None else any(map(_is_impure, inner.nodes))
 
 
 def _predecessors(graph: Graph) -> list[set[int]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.graph import Node, Value
-from treadle.ops import Formula, Lowered, Lowering, View, expression
+from treadle.ops._internal import Formula, Lowered, Lowering, View, expression
 
 from ._interface import Property, Selector
 
@@ -14,12 +14,12 @@ MAX_NODES = 32  # in one loop, which bounds the time to compile it
 
 def is_elementwise(node: Node) -> bool:
     """Whether a node can be part of a generated loop, as far as its types are known."""
-    if node.definition.scalar is None:  # first, since a wide node is asked about once for each input
+    if node._definition.scalar is None:  # first, since a wide node is asked about once for each input
         return False
     dtypes = [value.dtype for value in node.inputs]
     if any(dtype is None for dtype in dtypes):
         return True
-    return expression(node.definition, dtypes, node.attrs) is not None
+    return expression(node._definition, dtypes, node.attrs) is not None
 
 
 class _SameShape(Selector):

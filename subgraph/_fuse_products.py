@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import Node, Value
-from treadle.ops import Epilogue, Formula, Lowered, Lowering, View, convolve, functions, is_depthwise, product
+from treadle.ops._internal import (
+    Epilogue,
+    Formula,
+    Lowered,
+    Lowering,
+    View,
+    convolve,
+    functions,
+    is_depthwise,
+    product,
+)
 
 from ._fuse_elementwise import emit_loop
 from ._interface import Property, Selector
@@ -27,7 +37,7 @@ class _Tail(Selector):
         return node.op in (*_CONVOLUTIONS, "linear", "matmul")
 
     def select_output(self, node: Node, consumer: Node) -> bool:
-        follows = consumer.definition.scalar is not None
+        follows = consumer._definition.scalar is not None
         if not (follows and self._room and consumer.outputs[0].type == self._head.outputs[0].type):
             return False
         self._room -= 1

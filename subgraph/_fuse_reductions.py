@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.graph import Node
-from treadle.ops import Formula, Lowered, Lowering, View
+from treadle.ops._internal import Formula, Lowered, Lowering, View
 
 from ._fuse_elementwise import MAX_NODES, is_elementwise
 from ._interface import Property, Selector
@@ -57,7 +57,7 @@ def _emit(lowering: Lowering, subgraph: Any, inputs: Sequence[View]) -> list[Vie
     if built is None:
         return None
     types = [value.type for value in reduction.outputs]
-    views = lowering.lower(reduction.definition, [built[0]], reduction.attrs, types)  # type: ignore[list-item]
+    views = lowering.lower(reduction._definition, [built[0]], reduction.attrs, types)  # type: ignore[list-item]
     results = dict(zip(reduction.outputs, views, strict=True))
     return [results[value] for value in subgraph.outputs]
 

@@ -52,7 +52,7 @@ def filtered(owner: Property, candidate: Candidate, strict: bool = True) -> list
 
 def _unavailable(graph: Graph) -> set[Node]:
     """Return the regions, and the nodes that only take their final form at bind."""
-    return {node for node in graph.nodes if node.subgraph is not None or node.deferred}
+    return {node for node in graph.nodes if node.subgraph is not None or node._deferred}
 
 
 def candidates(graph: Graph, owner: Property) -> list[Candidate]:
@@ -101,4 +101,4 @@ def _grow(
                 members.add(other)
                 queue.append(other)
                 retried += worn
-    return sorted(members, key=attrgetter("serial"))
+    return sorted(members, key=attrgetter("_serial"))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from treadle.graph import Graph, Node, Value, copy_node, infer, make_node, merge_shapes, simplify, variable
-from treadle.ops import REGION, Lowered
+from treadle.ops._internal import REGION, Lowered
 
 from ._acyclic import order_groups
 from ._grow import Candidate, PropertyError, ask, candidates, filtered
@@ -45,7 +45,9 @@ def partition(graph: G, owner: Property) -> G:
         for node in nodes:
             copy = copy_node(node, [made.get(value, value) for value in node.inputs])
             made.update(zip(node.outputs, copy.outputs, strict=True))
-    return graph.derive([made.get(value, value) for value in graph.outputs], graph.inputs) if count else graph
+    return (
+        graph._derive([made.get(value, value) for value in graph.outputs], graph.inputs) if count else graph
+    )
 
 
 def _settle(graph: Graph, owner: Property, found: list[Candidate]) -> list[tuple[list[Node], bool]]:
@@ -105,9 +107,9 @@ def _checked(owner: Property, subgraph: Graph, runner: Any) -> Any:
 
 def _as_body(subgraph: Graph, replacement: Graph) -> Graph:
     """Type a replacement over exactly the region's inputs, and hold it to the region's outputs."""
-    if strangers := [name for name in replacement.declared if name not in subgraph.declared]:
-        raise ValueError(f"expected inputs among {list(subgraph.declared)}, got {strangers[0]!r}")
-    body = infer(type(subgraph)(replacement.outputs, subgraph.inputs), subgraph.declared, complete=False)
+    if strangers := [name for name in replacement._declared if name not in subgraph._declared]:
+        raise ValueError(f"expected inputs among {list(subgraph._declared)}, got {strangers[0]!r}")
+    body = infer(type(subgraph)(replacement.outputs, subgraph.inputs), subgraph._declared, complete=False)
     if len(body.outputs) != len(subgraph.outputs):
         raise ValueError(f"expected {len(subgraph.outputs)} outputs, got {len(body.outputs)}")
     if body.mutated != subgraph.mutated:

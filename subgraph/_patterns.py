@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.graph import Graph, Node, Value, constant, copy_node
-from treadle.ops import functions
+from treadle.ops._internal import functions
 
 from ._fuse_elementwise import FuseElementwise
 from ._interface import Property, Selector

@@ -108,7 +108,7 @@ def reduction(name: str, operand: Pattern, output: int = 0, **attrs: Any) -> Pat
         reshapes = [value.node] if value.node and _only_adds_axes(value.node) else []
         result = reshapes[0].inputs[0] if reshapes else value
         node = result.node
-        if node is None or node.op != name or result.index != output or node.deferred:
+        if node is None or node.op != name or result.index != output or node._deferred:
             return
         shape, axis = node.inputs[0].shape, node.attrs["axis"]
         if not shape or value.shape is None or any(node.attrs[key] != attrs[key] for key in attrs):

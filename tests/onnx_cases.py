@@ -17,7 +17,7 @@ from onnx.backend.test.loader import load_model_tests
 from treadle.formats import ModelFileError
 from treadle.formats._onnx import translate
 from treadle.graph import TensorType, evaluate, infer, simplify
-from treadle.ops import Expression
+from treadle.ops._internal import Expression
 
 DOCS = Path(__file__).parents[1] / "docs" / "onnx.md"
 REFUSALS = (ModelFileError, NotImplementedError)
@@ -121,7 +121,7 @@ def operator_kinds():
         if len(model.graph.node) == 1:
             ran.add(model.graph.node[0].op_type)
             nodes = simplify(typed_for(loaded, inputs)[0]).nodes
-            if any(step.definition.lower is None for step in nodes):
+            if any(step._definition.lower is None for step in nodes):
                 in_numpy.add(model.graph.node[0].op_type)
     kinds = {schema.name: "Not supported" for schema in onnx.defs.get_all_schemas() if not schema.domain}
     kinds |= dict.fromkeys(ran & kinds.keys(), "Compiled, from ONNX's function body")

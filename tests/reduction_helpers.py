@@ -4,7 +4,7 @@ import numpy as np
 
 import treadle as td
 from treadle.graph import TensorType
-from treadle.ops import Lowering, Source
+from treadle.ops._internal import Lowering, Source
 
 
 def layouts(x):

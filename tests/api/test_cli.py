@@ -23,7 +23,7 @@ def files(tmp_path, monkeypatch):
     np.save("x.npy", DATA.astype(np.float64))
     table, ids = td.sym.Variable("table", (3, 2)), td.sym.Variable("ids", (None,), "int64")
     rows = td.sym.take(table, ids, 0)
-    td.Model(td.Symbol.group([rows, rows], ["file", "file"])).save("two.safetensors")
+    td.Model(td.Symbol._group([rows, rows], ["file", "file"])).save("two.safetensors")
     np.savez("two.npz", table=normal(3, 2), ids=np.array([2, 0]), unrelated=np.ones(1))
 
 

@@ -86,8 +86,8 @@ def test_the_steps_of_a_native_replay_lie_inside_its_task(engine):
     executor = (td.sym.tanh(x) @ td.sym.Variable("w")).simple_bind({"x": (256, 256), "w": (256, 256)})
     with profile() as recorded:
         executor.forward()
-    steps = [span for span in recorded.spans if span.category == "step"]
-    tasks = [span for span in recorded.spans if span.category == "task"]
+    steps = [span for span in recorded._spans if span.category == "step"]
+    tasks = [span for span in recorded._spans if span.category == "task"]
     assert any("matmul" in span.op for span in steps) and any("tanh" in span.op for span in steps)
     for step in steps:
         assert any(task.start_ns <= step.start_ns <= step.end_ns <= task.end_ns for task in tasks)

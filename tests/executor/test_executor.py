@@ -261,7 +261,7 @@ def test_a_replay_releases_the_gil_and_uses_the_workers():
     with td.engine.ThreadedEngine(workers=2), td.profile() as profile:
         for _ in range(5):
             executor.run()
-    threads = {span.thread_id for span in profile.spans if span.category == "step"}
+    threads = {span.thread_id for span in profile._spans if span.category == "step"}
     assert min(2, td.ops.kernels.CORES) <= len(threads) <= 3
 
 

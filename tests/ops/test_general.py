@@ -5,7 +5,7 @@ import pytest
 
 import treadle as td
 from treadle.graph import evaluate, infer
-from treadle.ops import apply
+from treadle.ops._internal import apply
 
 rng = np.random.default_rng(0)
 

@@ -6,7 +6,7 @@ from support import normal
 
 import treadle as td
 from treadle import sym as s
-from treadle.ops import apply
+from treadle.ops._internal import apply
 
 INDICES = np.array([[2, -1], [0, 0]])
 
@@ -113,7 +113,7 @@ DOMAINS = {
     **dict.fromkeys(["arcsin", "arccos", "arctanh"], s.tanh),
     "arccosh": lambda x: abs(x) + 1,
 }
-for name, op in td.ops.registry.items():
+for name, op in td.ops._internal.registry.items():
     if op.scalar and op.gradient and name not in CASES:
         inside, count = DOMAINS.get(name, lambda x: x), getattr(op.reference, "nin", 1)
         CASES[name] = [
@@ -134,7 +134,9 @@ def makes_floats_from_floats(op):
 
 
 def test_no_op_is_missed():
-    built_in = {name: op for name, op in td.ops.registry.items() if name not in td.ops.registered}
+    built_in = {
+        name: op for name, op in td.ops._internal.registry.items() if name not in td.ops._internal.registered
+    }
     public = [op for name, op in built_in.items() if hasattr(s, name) and not op.expand]
     assert [op.name for op in public if makes_floats_from_floats(op) and not op.gradient] == []
     assert [name for name, op in built_in.items() if op.gradient and name not in CASES] == []

@@ -90,7 +90,7 @@ def test_convolution(width):
         attrs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         assert_close(run(lambda *v: op(*v, **attrs), x, w, b), expected)
         assert_close(op(x, w, b, **attrs), expected)
-        assert_close(td.ops.get(op.__name__).reference(x, w, b, **attrs), expected)
+        assert_close(td.ops._internal.get(op.__name__).reference(x, w, b, **attrs), expected)
 
     check()
 
@@ -128,7 +128,7 @@ def test_transposed_convolution_is_the_adjoint(stride, padding, extra, dilation,
         "dilation": dilation,
         "groups": groups,
     }
-    assert_close(td.ops.get("conv_transpose").reference(x, w, **attrs), y)
+    assert_close(td.ops._internal.get("conv_transpose").reference(x, w, **attrs), y)
     for seed in range(3):
         probe = normal(*y.shape, seed=seed)
         back = direct_convolution(probe, w, (stride,) * 2, [(padding, padding)] * 2, (dilation,) * 2, groups)

@@ -9,7 +9,7 @@ from treadle.sym import Variable, batch_norm, conv2d, linear, relu
 def steps(executor, **inputs):
     with td.profile() as profile:
         executor.run(inputs)
-    return len({span.name for span in profile.spans if span.category == "step"})
+    return len({span.name for span in profile._spans if span.category == "step"})
 
 
 def test_batch_norm_residual_and_activation_cost_no_step_and_no_memory():

@@ -10,7 +10,8 @@ from support import assert_close, assert_same, normal, python
 
 import treadle as td
 from treadle.graph import infer, verify
-from treadle.subgraph import OpNames, Property, PropertyError, Selector, optimize, resolve_backend
+from treadle.subgraph import OpNames, Property, PropertyError, Selector
+from treadle.subgraph._internal import optimize, resolve_backend
 from treadle.sym import Group, Variable, cos, exp, sin
 
 
@@ -154,7 +155,7 @@ def test_any_selection_on_any_graph_gives_numpys_values_on_both_engines(seed, si
     rng = random.Random(seed)
     symbol, inputs, expected = random_graph(rng, size)
     backend = [Using(selector=lambda: Arbitrary(rng)) for _ in range(2)] + ["cpu"] * fuse
-    partitioned = infer(symbol, {name: td.sym.constant(a).value.type for name, a in inputs.items()})
+    partitioned = infer(symbol, {name: td.sym.constant(a)._value.type for name, a in inputs.items()})
     for owner in resolve_backend(backend):
         partitioned = optimize(partitioned, [owner])
         verify(partitioned)

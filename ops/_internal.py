@@ -1,0 +1,49 @@
+"""What the layers above use of the ops: the registry, symbolic tensors and lowering. None of it is public."""
+
+from treadle.graph import Op
+
+from . import _functions as functions
+from . import _training  # noqa: F401 (it adds the gradient rules)
+from ._convolution import convolve, is_depthwise
+from ._expression import Expression
+from ._layout import dense_strides
+from ._linalg import product
+from ._loops import Formula, expression
+from ._lowering import Lowering
+from ._products import Epilogue
+from ._region import REGION, Lowered
+from ._registry import apply, define, get, registry, run_plain_operands_as
+from ._steps import ALIGNMENT, Buffer, Recipe, Source, Step, aligned_empty
+from ._tensor import Tensor
+from ._user import registered
+from ._view import View
+
+__all__ = [
+    "ALIGNMENT",
+    "REGION",
+    "Buffer",
+    "Epilogue",
+    "Expression",
+    "Formula",
+    "Lowered",
+    "Lowering",
+    "Op",
+    "Recipe",
+    "Source",
+    "Step",
+    "Tensor",
+    "View",
+    "aligned_empty",
+    "apply",
+    "convolve",
+    "define",
+    "dense_strides",
+    "expression",
+    "functions",
+    "get",
+    "is_depthwise",
+    "product",
+    "registered",
+    "registry",
+    "run_plain_operands_as",
+]
