@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -13,6 +12,7 @@ from numba.extending import intrinsic, models, register_model
 from numba.np.numpy_support import as_dtype, from_dtype
 
 from ._memory import Memory
+from ._pipeline import translate
 from ._simd import Vec, builders, llvm_type
 
 _I64 = ir.IntType(64)
@@ -89,6 +89,24 @@ def traced(function: Callable[..., Any]) -> Any:
         finally:
             builders.pop()
 
+    return _callable(function, result_type, emit)
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function with loops or branches for use inside kernels."""
+    translated = functools.cache(functools.partial(translate, function))
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        callee = translated(signature.args)
+        context.add_linking_libs([callee.library])
+        return context.call_internal(builder, callee.fndesc, signature, values)
+
+    return _callable(function, lambda kinds: translated(kinds).signature.return_type, emit)
+
+
+def _callable(function: Callable[..., Any], result_type: Callable[..., Any], emit: Any) -> Any:
+    """Return what numba code calls in the place of `function`."""
+
     def declare(typing_context: Any, *given: Any) -> Any:
         kinds = tuple(map(types.unliteral, given))
         return result_type(kinds)(*kinds), emit
@@ -98,12 +116,6 @@ def traced(function: Callable[..., Any]) -> Any:
     declare.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     declare.__name__ = function.__name__
     return intrinsic(declare)
-
-
-def helper(function: Callable[..., Any]) -> Any:
-    """Compile a function with loops or branches for use inside kernels."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "boundscheck": False}
-    return numba.njit(error_model="numpy", forceinline=True, **options)(function)
 
 
 @functools.cache
