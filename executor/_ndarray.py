@@ -44,6 +44,8 @@ class NDArray(Tensor):
     _precedence = 1
 
     def __init__(self, data: np.ndarray, var: Var | None = None) -> None:
+        if not isinstance(data, np.ndarray) or not data.dtype.isnative:
+            raise TypeError("make an NDArray with td.array or td.asarray")
         self._data = data
         self._var = var or Var()
         self._is_small_float = data.size <= SMALL and data.dtype.kind == "f" and data.flags.writeable
@@ -57,6 +59,16 @@ class NDArray(Tensor):
     def dtype(self) -> np.dtype:  # type: ignore[override]
         """The type of the elements."""
         return self._data.dtype
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element."""
+        return self._data.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all the elements."""
+        return self._data.nbytes
 
     @property
     def version(self) -> int:
@@ -234,6 +246,14 @@ class NDArray(Tensor):
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":  # NumPy asks this of any index, so it must not wait
+            raise TypeError(f"expected one integer, got an array of {self.dtype}{list(self.shape)}")
+        return self.item()
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
 
     def __contains__(self, value: Any) -> bool:
         return value in self.numpy()

@@ -115,9 +115,11 @@ def _keys(name: str) -> list[tuple[str, int]]:
 
 
 def _checked(what: str, number: float, below: float = np.inf) -> float:
-    if not 0 <= number < below:
+    if not hasattr(number, "__float__"):
+        raise TypeError(f"expected a number for {what}, got {number!r}")
+    if not 0 <= float(number) < below:
         raise ValueError(f"expected {what} to be at least 0 and below {below}, got {number}")
-    return number
+    return float(number)
 
 
 class SGD(_Optimizer):
@@ -175,6 +177,8 @@ class Adam(_Optimizer):
         self._steps += 1
 
     def _settings(self) -> Mapping[str, float]:
+        if np.shape(self.betas) != (2,):
+            raise TypeError(f"expected a pair of numbers for betas, got {self.betas!r}")
         first, second = (_checked("each of betas", beta, 1) for beta in self.betas)
         return {
             "rate": _checked("lr", self.lr) / (1 - first ** (self._steps + 1)),

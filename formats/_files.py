@@ -13,6 +13,12 @@ from ._loaded import Loaded, ModelFileError
 Source = str | os.PathLike[str]
 
 _FOREIGN = (".json", ".onnx", ".params")
+_ARCHIVES = {
+    b"PK\x03\x04": "a zip archive; unpack it, or if it is PyTorch's or Keras's, export the model to ONNX",
+    b"\x1f\x8b\x08": "compressed with gzip; unpack it first",
+    b"\x89HDF\r\n": "an HDF5 file; export the model to ONNX",
+    b"\x93NUMPY": "a NumPy array, not a model",
+}
 
 
 def checked_file(source: Source) -> Path:
@@ -28,6 +34,9 @@ def checked_file(source: Source) -> Path:
         raise ModelFileError(f"{path}: this is a Git LFS pointer; fetch the real file with `git lfs pull`")
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise ModelFileError(f"{path}: this is a web page, probably saved in place of a download")
+    for magic, kind in _ARCHIVES.items():
+        if start.startswith(magic) and start[8:9] != b"{":  # safetensors starts with any length
+            raise ModelFileError(f"{path}: this is {kind}")
     return path
 
 

@@ -10,12 +10,16 @@ import numpy as np
 
 from ._ir import FromInput, Node, Value
 
-_PLAIN = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
+_PLAIN = re.compile(r"[^\W\d][\w.]*")
 
 
 def quote(name: str) -> str:
-    """Return a user's name as it is if it is plain, otherwise quoted and escaped."""
-    return name if _PLAIN.fullmatch(name) else json.dumps(name)
+    """Return a user's name as it is if it is plain, otherwise quoted, with what cannot be seen escaped."""
+    if _PLAIN.fullmatch(name):
+        return name
+    return "".join(
+        c if c.isprintable() else json.dumps(c)[1:-1] for c in json.dumps(name, ensure_ascii=False)
+    )
 
 
 def describe_constant(value: Value) -> str:

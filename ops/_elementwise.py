@@ -11,7 +11,7 @@ from treadle.graph import Op, as_dtype
 
 from ._checks import broadcast, working
 from ._loops import Formula
-from ._registry import F, add_op, apply, get, shown_as
+from ._registry import F, add_op, apply, get, into, shown_as
 
 _BOOL = np.dtype(bool)
 
@@ -59,13 +59,6 @@ def elementwise(
     return decorate
 
 
-def _into(out: Any, result: Any) -> Any:
-    if out is None:
-        return result
-    out._receive(result)
-    return out
-
-
 def _unary(x: Any, /, out: Any = None, *, name: str | None = None) -> Any:
     """As NumPy's ufunc of this name, elementwise."""
 
@@ -101,10 +94,10 @@ def _ufunc(look: F, ufunc: np.ufunc, scalar: str | Mapping[str, str]) -> F:
         return tuple(dtypes)
 
     def unary(x: Any, /, out: Any = None, *, name: str | None = None) -> Any:
-        return _into(out, apply(op, x, name=name))
+        return into(out, apply(op, x, name=name))
 
     def binary(x1: Any, x2: Any, /, out: Any = None, *, name: str | None = None) -> Any:
-        return _into(out, apply(op, x1, x2, name=name))
+        return into(out, apply(op, x1, x2, name=name))
 
     function = shown_as(look, op, unary if ufunc.nin == 1 else binary)
     return elementwise(ufunc, scalar, operands, lambda *dtypes: loop(*dtypes)[-1])(function)

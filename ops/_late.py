@@ -208,6 +208,16 @@ def triangle(x: Any, k: Any, upper: bool) -> Any:
     return apply("where", columns >= edge if upper else columns <= edge, x, np.zeros((), x.dtype))
 
 
+def tril(x: Any, k: int = 0, *, name: str | None = None) -> Any:
+    """Zero what lies above diagonal `k` of each matrix."""
+    return apply("triangle", x, k=k, upper=False, name=name)
+
+
+def triu(x: Any, k: int = 0, *, name: str | None = None) -> Any:
+    """Zero what lies below diagonal `k` of each matrix."""
+    return apply("triangle", x, k=k, upper=True, name=name)
+
+
 @late
 def one_hot(indices: Any, depth: Any, axis: int) -> Any:
     """Return bools along a new axis, true at each index. One below zero counts from the end."""

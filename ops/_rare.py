@@ -9,7 +9,7 @@ from treadle.graph import Op, Shape, as_dtype
 from ._checks import expect_shape, floating, integer, one_axis, working
 from ._indexing import take
 from ._late import counting, late, number
-from ._registry import add_op, apply, define
+from ._registry import add_op, apply, define, into
 from ._shapes import ravel
 
 
@@ -19,9 +19,10 @@ def _axis_shape(x: Shape, axis: int) -> Shape:
 
 
 @define(shape=_axis_shape, dtype=lambda x, axis: np.cumprod(np.ones(1, x)).dtype, reference=np.cumprod)
-def cumprod(x: Any, axis: int | None = None, *, name: str | None = None) -> Any:
+def cumprod(x: Any, axis: int | None = None, *, out: Any = None, name: str | None = None) -> Any:
     """As `numpy.cumprod`."""
-    return apply("cumprod", ravel(x) if axis is None else x, axis=axis or 0, name=name)
+    result = apply("cumprod", ravel(x) if axis is None else x, axis=axis or 0, name=name)
+    return into(out, result, broadcast=False)
 
 
 def _det_shape(x: Shape) -> Shape:

@@ -8,14 +8,15 @@ import numpy as np
 from . import _reduce_lowering as lower
 from . import _reduce_rules as rules
 from ._normalising import layer_norm, log_softmax, softmax
-from ._registry import apply, define
-from ._scans import cumsum, topk
+from ._registry import apply, define, into
+from ._scans import argsort, cumsum, sort, topk
 
 __all__ = [
     "all",
     "any",
     "argmax",
     "argmin",
+    "argsort",
     "cumsum",
     "layer_norm",
     "log_softmax",
@@ -26,6 +27,7 @@ __all__ = [
     "norm",
     "prod",
     "softmax",
+    "sort",
     "std",
     "sum",
     "topk",
@@ -38,10 +40,17 @@ def _named(dtype: Any) -> str | None:
     return None if dtype is None else np.dtype(dtype).name
 
 
-def _correction(correction: float, ddof: float | None) -> float:
+def _reduce(op: str, x: Any, out: Any, name: str | None, **attrs: Any) -> Any:
+    return into(out, apply(op, x, name=name, **attrs), broadcast=False)
+
+
+def _spread(x: Any, axis: Any, correction: float, ddof: float | None, keepdims: bool, dtype: Any) -> Any:
+    """Return the attributes of a variance."""
+    if isinstance(x, str):  # MXNet's `var` makes a variable
+        raise TypeError(f"var is the variance; to make an input, call td.sym.Variable({x!r})")
     if ddof and correction:
         raise ValueError(f"expected either correction or ddof, got both: {correction} and {ddof}")
-    return ddof or correction
+    return {"axis": axis, "correction": ddof or correction, "keepdims": keepdims, "dtype": _named(dtype)}
 
 
 @define(
@@ -51,10 +60,16 @@ def _correction(correction: float, ddof: float | None) -> float:
     lower=partial(lower.total, "sum"),
 )
 def sum(
-    x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, *, name: str | None = None
+    x: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    *,
+    out: Any = None,
+    name: str | None = None,
 ) -> Any:
     """As `numpy.sum`."""
-    return apply("sum", x, axis=axis, dtype=_named(dtype), keepdims=keepdims, name=name)
+    return _reduce("sum", x, out, name, axis=axis, dtype=_named(dtype), keepdims=keepdims)
 
 
 @define(
@@ -64,30 +79,42 @@ def sum(
     lower=partial(lower.total, "prod"),
 )
 def prod(
-    x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, *, name: str | None = None
+    x: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    *,
+    out: Any = None,
+    name: str | None = None,
 ) -> Any:
     """As `numpy.prod`."""
-    return apply("prod", x, axis=axis, dtype=_named(dtype), keepdims=keepdims, name=name)
+    return _reduce("prod", x, out, name, axis=axis, dtype=_named(dtype), keepdims=keepdims)
 
 
 @define(shape=rules.reduced_shape, dtype=rules.mean_dtype, reference=rules.mean, lower=lower.mean)
 def mean(
-    x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, *, name: str | None = None
+    x: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    *,
+    out: Any = None,
+    name: str | None = None,
 ) -> Any:
     """As `numpy.mean`."""
-    return apply("mean", x, axis=axis, dtype=_named(dtype), keepdims=keepdims, name=name)
+    return _reduce("mean", x, out, name, axis=axis, dtype=_named(dtype), keepdims=keepdims)
 
 
 @define(shape=rules.extreme_shape, reference=np.min, lower=partial(lower.extreme, "min"))
-def min(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+def min(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None, name: str | None = None) -> Any:
     """As `numpy.min`."""
-    return apply("min", x, axis=axis, keepdims=keepdims, name=name)
+    return _reduce("min", x, out, name, axis=axis, keepdims=keepdims)
 
 
 @define(shape=rules.extreme_shape, reference=np.max, lower=partial(lower.extreme, "max"))
-def max(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+def max(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None, name: str | None = None) -> Any:
     """As `numpy.max`."""
-    return apply("max", x, axis=axis, keepdims=keepdims, name=name)
+    return _reduce("max", x, out, name, axis=axis, keepdims=keepdims)
 
 
 @define(
@@ -96,9 +123,11 @@ def max(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = 
     reference=np.argmin,
     lower=partial(lower.extreme, "argmin"),
 )
-def argmin(x: Any, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+def argmin(
+    x: Any, axis: int | None = None, keepdims: bool = False, *, out: Any = None, name: str | None = None
+) -> Any:
     """As `numpy.argmin`: the first NaN, or else the first of the smallest."""
-    return apply("argmin", x, axis=axis, keepdims=keepdims, name=name)
+    return _reduce("argmin", x, out, name, axis=axis, keepdims=keepdims)
 
 
 @define(
@@ -107,9 +136,11 @@ def argmin(x: Any, axis: int | None = None, keepdims: bool = False, *, name: str
     reference=np.argmax,
     lower=partial(lower.extreme, "argmax"),
 )
-def argmax(x: Any, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+def argmax(
+    x: Any, axis: int | None = None, keepdims: bool = False, *, out: Any = None, name: str | None = None
+) -> Any:
     """As `numpy.argmax`: the first NaN, or else the first of the largest."""
-    return apply("argmax", x, axis=axis, keepdims=keepdims, name=name)
+    return _reduce("argmax", x, out, name, axis=axis, keepdims=keepdims)
 
 
 @define(
@@ -118,9 +149,9 @@ def argmax(x: Any, axis: int | None = None, keepdims: bool = False, *, name: str
     reference=np.any,
     lower=partial(lower.truth, "max"),
 )
-def any(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+def any(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None, name: str | None = None) -> Any:
     """As `numpy.any`."""
-    return apply("any", x, axis=axis, keepdims=keepdims, name=name)
+    return _reduce("any", x, out, name, axis=axis, keepdims=keepdims)
 
 
 @define(
@@ -129,9 +160,9 @@ def any(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = 
     reference=np.all,
     lower=partial(lower.truth, "min"),
 )
-def all(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+def all(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None, name: str | None = None) -> Any:
     """As `numpy.all`."""
-    return apply("all", x, axis=axis, keepdims=keepdims, name=name)
+    return _reduce("all", x, out, name, axis=axis, keepdims=keepdims)
 
 
 @define(
@@ -145,13 +176,11 @@ def var(
     *,
     ddof: float | None = None,
     dtype: Any = None,
+    out: Any = None,
     name: str | None = None,
 ) -> Any:
     """Return the sum of squared deviations over `count - correction`. `ddof` is `correction`'s other name."""
-    correction = _correction(correction, ddof)
-    return apply(
-        "var", x, axis=axis, correction=correction, keepdims=keepdims, dtype=_named(dtype), name=name
-    )
+    return _reduce("var", x, out, name, **_spread(x, axis, correction, ddof, keepdims, dtype))
 
 
 @define(
@@ -168,13 +197,11 @@ def std(
     *,
     ddof: float | None = None,
     dtype: Any = None,
+    out: Any = None,
     name: str | None = None,
 ) -> Any:
     """Return the square root of `var`, even where `var` itself would leave the dtype's range."""
-    correction = _correction(correction, ddof)
-    return apply(
-        "std", x, axis=axis, correction=correction, keepdims=keepdims, dtype=_named(dtype), name=name
-    )
+    return _reduce("std", x, out, name, **_spread(x, axis, correction, ddof, keepdims, dtype))
 
 
 @define(
@@ -198,10 +225,7 @@ def var_mean(
     name: str | None = None,
 ) -> Any:
     """Return the variance and the mean, from one pass over `x`."""
-    correction = _correction(correction, ddof)
-    return apply(
-        "var_mean", x, axis=axis, correction=correction, keepdims=keepdims, dtype=_named(dtype), name=name
-    )
+    return apply("var_mean", x, name=name, **_spread(x, axis, correction, ddof, keepdims, dtype))
 
 
 @define(shape=rules.norm_shape, dtype=rules.real_dtype, reference=rules.norm, lower=lower.norm)

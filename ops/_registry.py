@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from treadle.graph import Op
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -81,3 +83,19 @@ def apply(op: str, /, *operands: Any, name: str | None = None, **attrs: Any) -> 
         if precedence > highest:
             leader, highest = candidate, precedence
     return (_default[0] if leader is None else leader)._apply(get(op), operands, attrs, name)
+
+
+def into(out: Any, result: Any, broadcast: bool = True) -> Any:
+    """Serve NumPy's `out=`: return `result`, or store it in `out` and return that. A NumPy array waits."""
+    if out is None:
+        return result
+    if not hasattr(result, "_receive") or not (hasattr(out, "_receive") or isinstance(out, np.ndarray)):
+        kinds = f"{type(out).__name__} for a {type(result).__name__}"
+        raise TypeError(f"out= takes an NDArray or a NumPy array, and only for ops on arrays; got {kinds}")
+    if not broadcast and out.shape != result.shape:
+        raise ValueError(f"expected out to have the result's shape {result.shape}, got {out.shape}")
+    if isinstance(out, np.ndarray):
+        np.copyto(out, np.asarray(result))
+    else:
+        out._receive(result)
+    return out

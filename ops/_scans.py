@@ -1,4 +1,4 @@
-"""Ops that go along one axis in order: cumsum and topk."""
+"""Ops that go along one axis in order: cumsum, topk and sorting."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from ._checks import integer, one_axis, working
 from ._linalg import converted
 from ._reduce_lowering import for_totals
 from ._reduce_steps import Elements, Worker, scan
-from ._registry import apply, define
+from ._registry import apply, define, into
 from ._shapes import ravel
 from .kernels import Kernel
 
@@ -38,11 +38,14 @@ def _lower_cumsum(lowering: Any, x: Any, axis: int, dtype: Any) -> Any:
 
 
 @define(shape=_cumsum_shape, dtype=rules.total_dtype, reference=_cumsum_reference, lower=_lower_cumsum)
-def cumsum(x: Any, axis: int | None = None, dtype: Any = None, *, name: str | None = None) -> Any:
+def cumsum(
+    x: Any, axis: int | None = None, dtype: Any = None, *, out: Any = None, name: str | None = None
+) -> Any:
     """As `numpy.cumsum`. Floats are carried in float64."""
     if axis is None:
         x, axis = ravel(x), 0
-    return apply("cumsum", x, axis=axis, dtype=None if dtype is None else np.dtype(dtype).name, name=name)
+    named = None if dtype is None else np.dtype(dtype).name
+    return into(out, apply("cumsum", x, axis=axis, dtype=named, name=name), broadcast=False)
 
 
 def _topk_shape(x: Shape, k: int, axis: int, largest: bool, sorted: bool) -> list[Shape]:
@@ -92,3 +95,21 @@ def topk(
     NaN counts as the largest value, and ties go to the lower index. `sorted=False` allows any order.
     """
     return apply("topk", x, k=k, axis=axis, largest=largest, sorted=sorted, name=name)
+
+
+def _ascending(x: Any, axis: int | None) -> Any:
+    if axis is None:
+        x, axis = ravel(x), 0
+    return topk(x, x.shape[one_axis(axis, x.ndim)], axis, largest=False)
+
+
+@define(expand=lambda x, axis: _ascending(x, axis)[0])
+def sort(x: Any, axis: int | None = -1, *, name: str | None = None) -> Any:
+    """As `numpy.sort`: ascending, with NaNs last."""
+    return apply("sort", x, axis=axis, name=name)
+
+
+@define(expand=lambda x, axis: _ascending(x, axis)[1])
+def argsort(x: Any, axis: int | None = -1, *, name: str | None = None) -> Any:
+    """As `numpy.argsort`, and stable."""
+    return apply("argsort", x, axis=axis, name=name)

@@ -56,9 +56,6 @@ class Tensor:
         """Return a tensor of this kind that holds a NumPy array."""
         raise NotImplementedError
 
-    def _receive(self, result: Any) -> None:
-        raise TypeError(f"out= takes an NDArray, got {type(self).__name__}")
-
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method != "__call__" or kwargs or ufunc.__name__ not in registry:
             return NotImplemented
@@ -86,6 +83,11 @@ class Tensor:
         """The tensor with its axes reversed."""
         return _shapes.transpose(self)
 
+    @property
+    def mT(self) -> Self:
+        """The tensor with its last two axes exchanged."""
+        return _shapes.swapaxes(self, -1, -2)
+
     __add__, __radd__ = _operator("add")
     __sub__, __rsub__ = _operator("subtract")
     __mul__, __rmul__ = _operator("multiply")
@@ -106,7 +108,7 @@ class Tensor:
     __neg__, __pos__ = _method("negative"), _method("positive")
     __abs__, __invert__ = _method("absolute"), _method("invert")
 
-    astype, clip, copy, dot = _method("astype"), _method("clip"), _method("copy"), _method("dot")
+    clip, copy, cumprod, dot = _method("clip"), _method("copy"), _method("cumprod"), _method("dot")
     squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
     take, repeat = _method("take"), _method("repeat")
     sum, prod, mean, cumsum = _method("sum"), _method("prod"), _method("mean"), _method("cumsum")
@@ -115,6 +117,18 @@ class Tensor:
 
     def __getitem__(self, index: Any) -> Self:
         return _indexing.getitem(self, index)
+
+    def __divmod__(self, other: Any) -> tuple[Self, Self]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Self, Self]:
+        return other // self, other % self
+
+    def astype(self, dtype: Any, *, copy: bool = True, name: str | None = None) -> Self:
+        """Convert to `dtype`. Without `copy`, a tensor that has it already is returned itself."""
+        if not copy and self.dtype is not None and self.dtype == dtype:
+            return self
+        return _elementwise.astype(self, dtype, name=name)
 
     def reshape(self, *shape: Any) -> Self:
         """Give the tensor a new shape. One size may be -1."""

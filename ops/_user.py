@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.graph import Op
+from treadle.graph import Op, as_shape
 
+from . import _functions
 from ._checks import broadcast, integer, promoted
 from ._registry import add_op, apply, registry
 
@@ -15,7 +16,7 @@ def register(
     name: str | Callable[..., Any] | None = None,
     function: Callable[..., Any] | None = None,
     *,
-    shape: Callable[..., Any] | None = None,
+    shape: Any = None,
     dtype: Any = None,
     outputs: int | None = None,
     gradient: Callable[..., Any] | None = None,
@@ -30,7 +31,7 @@ def register(
         name: The op's name; by default, the function's.
         function: `function(*arrays, **attrs)` returns the result. The arrays are read-only, and valid only
             during the call.
-        shape: `shape(*shapes, **attrs)` gives the result's shape. By default the operands broadcast.
+        shape: The result's shape, or `shape(*shapes, **attrs)`. By default the operands broadcast.
         dtype: A dtype, or `dtype(*dtypes, **attrs)`. By default the operands are promoted.
         outputs: The number of results, if `function` and the rules return sequences.
         gradient: `gradient(g, y, *operands, **attrs)` gets symbols for the result `y`, its gradient `g` and
@@ -44,11 +45,16 @@ def register(
     if function is None:
         options: Any = {"shape": shape, "dtype": dtype, "outputs": outputs, "mutates": mutates, "pure": pure}
         return lambda decorated: register(name, decorated, gradient=gradient, **options)
-    op = name or function.__name__
+    op = name or getattr(function, "__name__", None)
     if not callable(function) or not isinstance(op, str) or not op.isidentifier():
         raise TypeError(f"expected an identifier and a function for an op, got {op!r} and {function!r}")
-    if op in registry and op not in registered:
+    if op not in registered and (op in registry or hasattr(_functions, op)):
         raise ValueError(f"{op!r} is a built-in op; choose another name")
+    if gradient is not None and not callable(gradient):
+        raise TypeError(f"{op}: expected a function for gradient, got {gradient!r}")
+    if not isinstance(mutates, Sequence):
+        raise TypeError(f"{op}: expected a list of positions for mutates, got {mutates!r}")
+    fixed = None if shape is None or callable(shape) else as_shape(shape)
     count = None if outputs is None else integer(outputs, "outputs", 1)
 
     def each(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,7 +70,7 @@ def register(
     is_rule = callable(dtype) and not isinstance(dtype, type)
     record = Op(
         op,
-        shape=shape or each(broadcast),
+        shape=shape if callable(shape) else each(broadcast if fixed is None else lambda *shapes: fixed),
         dtype=dtype if is_rule else each(promoted if dtype is None else lambda *dtypes: dtype),
         reference=function,
         gradient=gradient,

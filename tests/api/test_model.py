@@ -1,5 +1,6 @@
 """td.Model: binding on first use, inputs, and the sharing of parameters."""
 
+import gzip
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,3 +143,19 @@ def test_loading_imports_nothing_heavy():
         print([name for name in ("numba", "llvmlite", "onnx", "trio", "safetensors") if name in sys.modules])
     """
     assert python(code) == "[]"
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.pt", "model-symbol.json"])
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda file: np.savez(file, w=[1]), "zip archive"),
+        (lambda file: file.write(gzip.compress(b"model")), "gzip"),
+        (lambda file: np.save(file, [1]), "NumPy array"),
+    ],
+)
+def test_a_file_of_another_kind_is_named_as_such(name, write, cause, tmp_path):
+    with (tmp_path / name).open("wb") as file:
+        write(file)
+    with pytest.raises(td.ModelFileError, match=cause):
+        td.load(tmp_path / name)

@@ -1,3 +1,4 @@
+import functools
 from xml.etree import ElementTree
 
 import numpy as np
@@ -153,3 +154,37 @@ def test_a_pure_op_may_take_any_attribute():
 def test_mistakes_with_symbols_name_their_cause(mistake, message):
     with pytest.raises((TypeError, ValueError, IndexError), match=message):
         mistake(Variable("x"))
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [("输入", "输入"), ("Досо µm ✅", '"Досо µm ✅"'), ("a\x1b\n\u202e\ud800", r'"a\u001b\n\u202e\ud800"')],
+)
+def test_names_are_printed_as_typed_unless_they_cannot_be_seen(name, shown):
+    y = -Variable(name)
+    assert f"negative(%{shown})" in str(y)
+    assert "输入" in (y + Variable("输入")).draw().source
+
+
+def test_mxnets_var_points_to_variable():
+    with pytest.raises(TypeError, match=r"td\.sym\.Variable\('data'\)"):
+        td.sym.var("data")
+
+
+def test_an_op_may_have_a_fixed_shape():
+    assert td.ops.register("middle", np.median, shape=())(td.array([1.0, 9.0, 2.0])).item() == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"name": "abs"}, ValueError, "built-in"),
+        ({"gradient": 3}, TypeError, "function for gradient"),
+        ({"mutates": 0}, TypeError, "list of positions"),
+        ({"shape": "wide"}, TypeError, "shape of integers"),
+        ({"name": None, "function": functools.partial(np.sin)}, TypeError, "an identifier"),
+    ],
+)
+def test_a_wrong_registration(arguments, error, message):
+    with pytest.raises(error, match=message):
+        td.ops.register(**{"name": "wrong", "function": np.sin, **arguments})

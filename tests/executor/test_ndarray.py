@@ -180,3 +180,76 @@ def test_empty_lists_membership_and_formats_are_as_in_numpy():
     assert 3 in a
     assert 7 not in a
     assert f"{a.sum():.2f}" == "10.00"
+
+
+@pytest.mark.parametrize("make", [td.array, np.array])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sum",
+        "prod",
+        "mean",
+        "min",
+        "max",
+        "argmin",
+        "argmax",
+        "any",
+        "all",
+        "var",
+        "std",
+        "cumsum",
+        "cumprod",
+    ],
+)
+def test_reductions_fill_out(name, make):
+    data = normal(3, 4)
+    expected = getattr(np, name)(data, axis=0)
+    for function in (getattr(np, name), getattr(td.nd, name)):
+        out = make(np.zeros_like(expected))
+        assert function(td.array(data), axis=0, out=out) is out
+        np.testing.assert_allclose(np.asarray(out), expected, rtol=1e-5, strict=True)
+
+
+def test_out_may_be_a_part_of_the_operand():
+    data = normal(3, 4)
+    a = td.array(data)
+    a.sum(axis=0, out=a[1])
+    assert_close(a, [data[0], data.sum(axis=0), data[2]])
+
+
+def test_an_out_that_does_not_fit():
+    a, x = td.nd.ones((3, 4)), td.sym.Variable("x")
+    with pytest.raises(ValueError, match=r"result's shape \(4,\), got \(3, 4\)"):
+        a.sum(axis=0, out=a)
+    with pytest.raises(TypeError, match="stored as int32"):
+        a.mean(out=td.nd.zeros((), "int32"))
+    for call in (lambda: a.sum(out=[0]), lambda: td.nd.sin(a, out=x), lambda: x.sum(out=a)):
+        with pytest.raises(TypeError, match="out= takes an NDArray or a NumPy array"):
+            call()
+
+
+def test_small_habits_of_numpy_arrays():
+    data = np.arange(1, 13, dtype="int16").reshape(2, 2, 3)
+    for habit in [
+        lambda a: (a.nbytes, a.itemsize),
+        lambda a: a.mT,
+        lambda a: divmod(a, 5),
+        lambda a: divmod(50, a),
+        lambda a: a.cumprod(axis=2),
+        lambda a: a.astype("int16", copy=False) is a,
+        lambda a: a.astype("int16") is a,
+        lambda a: a.astype(float, copy=False),
+        lambda a: list(range(a.argmax())),
+        lambda a: a[: a.min()],
+        lambda a: np.arange(20)[a],
+        lambda a: round(a.mean() / 3, 2),
+    ]:
+        assert_same(habit(td.array(data)), np.asarray(habit(data)))
+    with pytest.raises(TypeError, match="one integer"):
+        range(td.array(2.0))
+
+
+@pytest.mark.parametrize("data", [[1, 2], np.ones(2, np.dtype("f4").newbyteorder())])
+def test_the_class_points_to_the_functions_that_make_arrays(data):
+    with pytest.raises(TypeError, match=r"td\.array"):
+        td.NDArray(data)

@@ -282,3 +282,11 @@ def test_bound_arrays_take_augmented_assignment_but_no_replacement():
     assert executor.grad_dict["w"].tolist() == [0, 0]
     with pytest.raises(TypeError, match="cannot be replaced"):
         executor.arg_dict["w"] = np.ones(2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"lr": "0.1"}, "number for lr"), ({"betas": 0.9}, "pair of numbers")]
+)
+def test_settings_that_are_not_numbers(settings, message):
+    with pytest.raises(TypeError, match=message):
+        td.optim.Adam((s.Variable("w") * 2).simple_bind(w=3, grad_req="write"), **settings)

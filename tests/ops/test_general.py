@@ -95,3 +95,10 @@ def test_scatters_and_gathers_check_their_indices(index):
 def test_bad_attributes_are_refused(op, attrs, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         computed(lambda x: apply(op, x, **attrs), np.ones((2, 3)))
+
+
+@pytest.mark.parametrize("name", ["tril", "triu"])
+@pytest.mark.parametrize("k", [-1, 0, 2])
+def test_triangles(name, k):
+    x = np.arange(1, 25, dtype="float32").reshape(2, 3, 4)
+    np.testing.assert_array_equal(getattr(td.nd, name)(x, k).numpy(), getattr(np, name)(x, k), strict=True)

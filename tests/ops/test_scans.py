@@ -105,3 +105,13 @@ def test_scan_errors():
         td.nd.topk(normal(2, 5), -1)
     with pytest.raises(np.exceptions.AxisError):
         td.nd.cumsum(normal(2, 5), 2)
+
+
+@pytest.mark.parametrize("axis", [0, -1, None])
+@pytest.mark.parametrize("shape", [(5, 300), (0, 3), (3, 0)])
+def test_sorting_is_stable_with_nans_last(shape, axis):
+    x = np.random.default_rng(0).choice(np.float32([-np.inf, -1, 0, 2, 3, np.nan]), shape)
+    for name in ("sort", "argsort"):
+        expected = getattr(np, name)(x, axis, kind="stable")
+        assert_same(getattr(td.nd, name)(x, axis), expected)
+        assert_same(getattr(td.sym, name)(td.sym.Variable("x"), axis).bind(x=x).run()[0], expected)
