@@ -1,5 +1,6 @@
 """Planning 3x3 convolution by Winograd's minimal filtering, which needs up to four times fewer products."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from ._checks import parts
 from ._geometry import Geometry
+from ._linalg import matmul
 from ._products import Epilogue, choose_tile, padded_columns
-from ._registry import apply
+from ._registry import get
 from ._tasks import CACHED_BYTES, Costs, cut, weight_time
 from .kernels import Kernel, target
 
@@ -16,6 +18,9 @@ from .kernels import Kernel, target
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _FLOPS_PER_BYTE = 6  # what a core computes while a byte of weights arrives from memory
 _TRANSFORM = 12  # one position's transform costs as much as this many more channels on the other side
+
+# The product that transforms filters. Not by BLAS, whose rounding depends on how many threads it has.
+_FILTERS = dataclasses.replace(get(matmul.__name__), reference=functools.partial(np.einsum, "pk,bkn->bpn"))
 
 
 @functools.cache
@@ -74,7 +79,8 @@ def convolve(
     tile = choose_tile(y.dtype, outer, stable=True)
     filters = padded_columns(weight.transpose(2, 3, 1, 0), tile.width).reshape(9, inner, -1, tile.width)
     filters = filters.transpose(2, 0, 1, 3).reshape(-1, 9, inner * tile.width)
-    weights = lowering.prepared(apply("matmul", np.kron(to_filter, to_filter).astype(np.float32), filters))
+    transform = np.kron(to_filter, to_filter).astype(np.float32)
+    weights = lowering.prepared(lowering.apply(_FILTERS, [transform, filters], {}))
 
     patches, panel_bytes = _patches(y, square), 4 * positions * inner * tile.width
     vectors = tile.height * positions / target().lanes(y.dtype)  # in a strip, for each channel

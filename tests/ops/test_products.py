@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
-from support import assert_close, assert_same, normal, run
+from support import assert_close, assert_same, normal, python, run
 
 import treadle as td
 from treadle.ops.kernels import target
@@ -193,3 +193,13 @@ def test_a_vector_unit_that_the_processor_lacks(monkeypatch):
 
 def test_an_empty_intermediate():
     assert_same(run(lambda x, w: x @ abs(w), normal(2, 0), normal(0, 3)), np.zeros((2, 3), np.float32))
+
+
+def test_the_threads_of_blas_change_no_bit_of_a_convolution():
+    code = """
+        import hashlib, numpy as np, treadle as td
+        x, w = (np.random.default_rng(0).random((n, 128, s, s), "f4") for n, s in [(8, 28), (128, 3)])
+        y = td.sym.conv2d(td.sym.Variable("x"), td.sym.Variable("w")).bind(x=x, w=w).run()[0]
+        print(hashlib.sha256(y.tobytes()).hexdigest())
+    """
+    assert python(code, OPENBLAS_NUM_THREADS=1) == python(code, OPENBLAS_NUM_THREADS=2)
