@@ -15,6 +15,8 @@ from treadle.graph import Graph, TensorType, about, as_shape, infer, quote
 
 from ._symbol import Named, Symbol
 
+Inputs = Named | np.ndarray | NDArray  # an array alone, for a model of one input
+
 
 class Model:
     """A symbol and its parameters. The variables that `params` leaves out are the inputs.
@@ -66,12 +68,12 @@ class Model:
         """The names of the outputs, in the order that `run` returns them."""
         return self._symbol.list_outputs()
 
-    def run(self, inputs: Named = None, /, **named: Any) -> list[np.ndarray]:
+    def run(self, inputs: Inputs = None, /, **named: Any) -> list[np.ndarray]:
         """Return the outputs as new NumPy arrays. The first call binds; many threads may call at once."""
         given = self._complete(inputs, named)
         return (self._executor or self._bind_for(given)).run(given)
 
-    async def run_async(self, inputs: Named = None, /, **named: Any) -> list[np.ndarray]:
+    async def run_async(self, inputs: Inputs = None, /, **named: Any) -> list[np.ndarray]:
         """As `run`, under trio or asyncio. The first call holds up the loop while it binds."""
         given = self._complete(inputs, named)
         return await (self._executor or self._bind_for(given)).run_async(given)
@@ -117,19 +119,23 @@ class Model:
                         freed[value.name] = TensorType(dtype, (None, *stated[1:]))
         return infer(self._symbol, freed, complete=False) if freed else self._symbol
 
-    def _complete(self, inputs: Named, named: Mapping[str, Any]) -> dict[str, Any]:
+    def _complete(self, inputs: Inputs, named: Mapping[str, Any]) -> dict[str, Any]:
         """Check that every input is given: none may fall back on what an earlier run was given."""
+        if len(self._inputs) == 1 and hasattr(inputs, "__array__"):
+            inputs = [inputs]
         given = by_name(inputs, self._inputs, named, "input")
         check_names([name for name in given if name not in self._params], self._inputs, "input")
         if missing := [name for name in self._inputs if name not in given]:
             raise ValueError(f"missing input {', '.join(map(repr, missing))}")
         return given
 
-    def _bound_to(self, given: Mapping[str, Any], backend: Any = None) -> Executor:
+    def _bound_to(
+        self, given: Mapping[str, Any], backend: Any = None, engine: Engine | None = None
+    ) -> Executor:
         """Bind copies of real inputs, not zeros, since one may hold a shape or an axis."""
         copies = {name: _example(name, given[name], type.dtype) for name, type in self.input_types.items()}
         symbol = self._accepting({name: value.shape for name, value in copies.items()})
-        return symbol.bind({**self._params, **copies}, backend=backend)
+        return symbol.bind({**self._params, **copies}, backend=backend, engine=engine)
 
     def _bind_for(self, given: Mapping[str, Any]) -> Executor:
         with self._lock:
@@ -138,8 +144,7 @@ class Model:
             return self._executor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Travel as plain data: the ops' rules and the executor cannot be pickled."""
-        return _restore, (*formats.encode(self._symbol, self._params), self._params)
+        return type(self), (self._symbol, self._params)  # without the executor, which is bound again
 
     def __repr__(self) -> str:
         count = sum(value.size for value in self._params.values())
@@ -169,10 +174,6 @@ def _example(name: str, value: Any, dtype: Any) -> NDArray:
 
 def _assemble(graph: Graph, params: Mapping[str, NDArray]) -> Model:
     return Model(Symbol(graph.outputs, graph.inputs, graph._states, graph.list_outputs()), params)
-
-
-def _restore(document: Any, constants: Mapping[str, np.ndarray], params: Mapping[str, NDArray]) -> Model:
-    return _assemble(formats.decode(document, constants.__getitem__)[0], params)
 
 
 def load(path: str | PathLike[str], params: str | PathLike[str] | Mapping[str, Any] | None = None) -> Model:

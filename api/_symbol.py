@@ -11,6 +11,7 @@ from treadle.ops._internal import Expression
 from treadle.subgraph._internal import optimize, resolve_backend
 
 from . import _drawing
+from ._pickling import as_tables, from_tables
 
 Named = Mapping[str, Any] | list[Any] | None
 
@@ -95,6 +96,9 @@ class Symbol(Expression):
             return infer(self)
         except (TypeError, ValueError, IndexError, OverflowError):
             return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_tables, as_tables(self), {"_grouped": self._grouped}
 
     def __str__(self) -> str:
         return Expression.__str__(self._shown())

@@ -2,6 +2,5 @@
 
 from ._files import read, write
 from ._loaded import Loaded, ModelFileError
-from ._own_graph import decode, encode
 
-__all__ = ["Loaded", "ModelFileError", "decode", "encode", "read", "write"]
+__all__ = ["Loaded", "ModelFileError", "read", "write"]

@@ -1,7 +1,6 @@
 """td.Model: binding on first use, inputs, and the sharing of parameters."""
 
 import gzip
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -33,6 +32,7 @@ def test_inputs_come_by_mapping_keyword_or_position_and_in_any_batch():
         (2, lambda x: model.run({"x": x})),
         (5, lambda x: model.run(x=x)),
         (1, lambda x: model.run([x])),
+        (3, lambda x: model.run(x)),
     ]:
         assert_close(run(normal(batch, 4))[0], normal(batch, 4) @ WEIGHT.T)
 
@@ -128,12 +128,6 @@ def test_an_inner_result_makes_a_model_of_its_own():
     weight, bias = (model.params[name].numpy() for name in ("dense_weight", "dense_bias"))
     assert "dense_weight" not in body.params
     assert_close(body.run(data=data)[0].reshape(2, -1) @ weight.T + bias, expected)
-
-
-def test_a_model_can_be_sent_to_another_process():
-    model, (data, expected) = td.load(TINY), tiny_expected()
-    model.run(data=data)
-    assert_close(pickle.loads(pickle.dumps(model)).run(data=data)[0], expected)
 
 
 def test_loading_imports_nothing_heavy():

@@ -1,0 +1,59 @@
+"""Graphs as flat tables, for pickle, which would otherwise recurse once for each node of a chain."""
+
+import copyreg
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.graph import Graph, Node, Op, Value, constant, variable
+from treadle.ops import _internal as ops
+
+
+def as_tables(graph: Graph) -> tuple[Any, ...]:
+    """Return the arguments of `from_tables`. Values are numbered: variables and constants, then results."""
+    nodes = graph.nodes
+    read = [*graph.inputs, *(value for node in nodes for value in node.inputs), *graph.outputs]
+    leaves = [value for value in dict.fromkeys(read) if value.node is None]
+    results = [value for node in nodes for value in node.outputs]
+    numbers = {value: number for number, value in enumerate(leaves + results)}
+
+    def numbered(values: Sequence[Value]) -> list[int]:
+        return [numbers[value] for value in values]
+
+    return (
+        type(graph),
+        [(value.data, value.name, value.type, value._pinned) for value in leaves],
+        [
+            (n._definition, numbered(n.inputs), dict(n.attrs), [v.type for v in n.outputs], n.name, n.origin)
+            for n in nodes
+        ],
+        numbered(graph.outputs),
+        numbered(graph.inputs),
+        graph._states,
+        graph.list_outputs(),
+    )
+
+
+def from_tables(
+    kind: type[Graph],
+    leaves: Sequence[Any],
+    nodes: Sequence[Any],
+    outputs: Sequence[int],
+    inputs: Sequence[int],
+    states: frozenset[str],
+    names: Sequence[str],
+) -> Graph:
+    """Make a graph again, with its nodes in the same order."""
+    values = [variable(*declared) if data is None else constant(data) for data, *declared in leaves]
+    for op, operands, *rest in nodes:
+        values += Node(op, [values[number] for number in operands], *rest).outputs
+    return kind([values[number] for number in outputs], [values[number] for number in inputs], states, names)
+
+
+def _op_named(name: str) -> Op:
+    if name != ops.REGION.name and name not in ops.registry:
+        raise ValueError(f"unknown op {name!r}. Register your own with td.ops.register before unpickling")
+    return ops.registry.get(name, ops.REGION)
+
+
+# An op travels by name, as a function does: its rules are closures.
+copyreg.pickle(Op, lambda op: (_op_named, (op.name,)))
