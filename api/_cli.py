@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from tqdm import tqdm
 
+from treadle._errors import EXPECTED
 from treadle._stress import stress
 from treadle.engine import NaiveEngine, ThreadedEngine
 
@@ -122,9 +123,12 @@ def _model_options(parser: argparse.ArgumentParser, *shared: str) -> None:
 
 def _run_options(parser: argparse.ArgumentParser) -> None:
     _model_options(parser, "input", "backend")
-    parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="a .npz file, or .npy for one output"
-    )
+    add = parser.add_argument
+    text = "run once for each of these .npy or .npz files, or for each one in a folder"
+    add("--each", type=Path, nargs="+", action="extend", default=[], metavar="FILE", help=text)
+    text = "a .npz file, or .npy for one output; with --each, a folder to fill with .npz files"
+    add("-o", "--output", type=Path, metavar="PATH", help=text)
+    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, such as tcp://10.0.0.1:8786")
 
 
 def _inspect_options(parser: argparse.ArgumentParser) -> None:
@@ -192,7 +196,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"treadle {options.command}: interrupted", file=sys.stderr)
         return 130
-    except (ArithmeticError, ImportError, IndexError, MemoryError, OSError, TypeError, ValueError) as error:
+    except EXPECTED as error:
         print(f"treadle {options.command}: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
     return result.status

@@ -5,7 +5,7 @@ import statistics
 import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,10 @@ from treadle.graph import TensorType, infer, quote
 from treadle.ops.kernels import cache_folder, compiling
 
 from ._cli import Result
-from ._commands_arrays import check_target, read_inputs, write_outputs
+from ._commands_arrays import check_target, pair_with_targets, read_arrays, read_inputs, write_outputs
+from ._errors import blaming
 from ._model import Model, load
+from .dask import _implementation
 
 
 @contextlib.contextmanager
@@ -56,14 +58,34 @@ def _summary(array: np.ndarray) -> list[str]:
         return [f"{float(x):.6g}" for x in (array.min(), array.mean(dtype=np.float64), array.max())]
 
 
+def _results(
+    model: Model, batches: Iterable[tuple[str, Any]], options: Namespace
+) -> Generator[list[np.ndarray], None, None]:
+    """Run named batches in order, here or on a cluster."""
+    if options.scheduler is not None:
+        yield from _implementation("predict").predict(
+            model, batches, options.scheduler, None, options.backend
+        )
+        return
+    executor = None
+    for name, batch in batches:
+        with blaming(name), _showing_compilation(options):
+            inputs = model._complete(batch, {})
+            executor = executor or model._bound_to(inputs, options.backend)
+            results = executor.run(inputs)
+        yield results
+
+
 def run(options: Namespace) -> Result:
-    """Run a model once."""
+    """Run a model once, or once for each of many files."""
     model = load(options.model, options.params)
-    inputs = model._complete(read_inputs(options.input, model.input_names), {})
+    inputs = read_inputs(options.input, model.input_names)
+    if options.each:
+        return _run_each(model, inputs, options)
+    inputs = model._complete(inputs, {})
     if options.output:
         check_target(options.output, model.output_names)
-    with _showing_compilation(options):
-        results = model._bound_to(inputs, options.backend).run(inputs)
+    (results,) = _results(model, [(", ".join(options.input) or options.model, inputs)], options)
     outputs = list(zip(model.output_names, results, strict=True))
     rows = [(quote(name), TensorType(array.dtype, array.shape), *_summary(array)) for name, array in outputs]
     text = _table([("output", "type", "min", "mean", "max"), *rows])
@@ -71,6 +93,25 @@ def run(options: Namespace) -> Result:
         write_outputs(options.output, outputs)
         text += f"\nwrote {options.output}"
     return Result(text, {"outputs": _described(outputs), "file": options.output and str(options.output)})
+
+
+def _run_each(model: Model, shared: Mapping[str, np.ndarray], options: Namespace) -> Result:
+    """Write each file's outputs to a file of the same stem. `shared` goes into every run."""
+    if options.output is None:
+        raise ValueError("--each needs --output FOLDER, for a file of outputs from each run")
+    if not (wanted := [name for name in model.input_names if name not in shared]):
+        raise ValueError("--each has no input left to give; --input is for those that all runs share")
+    sources = pair_with_targets(options.each, options.output)
+    options.output.mkdir(parents=True, exist_ok=True)
+    batches = ((str(path), {**shared, **read_arrays(path, wanted)}) for path in sources.values())
+    with (
+        contextlib.closing(_results(model, batches, options)) as results,
+        tqdm(results, total=len(sources), unit=" files", leave=False, disable=options.json) as progress,
+    ):
+        for target, arrays in zip(sources, progress, strict=True):
+            write_outputs(target, list(zip(model.output_names, arrays, strict=True)))
+    files = [{"input": str(source), "output": str(target)} for target, source in sources.items()]
+    return Result(f"wrote {len(files):,} file{'s' * (len(files) > 1)} to {options.output}", {"files": files})
 
 
 def _input_types(model: Model, stated: Sequence[tuple[str | None, tuple[int, ...]]]) -> dict[str, TensorType]:

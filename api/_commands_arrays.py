@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.executor import check_names
 
+_SUFFIXES = (".npy", ".npz")
 _DAMAGED = (
     ValueError,
     EOFError,
@@ -21,7 +22,7 @@ _DAMAGED = (
 )
 
 
-def _read(path: Path, wanted: Collection[str]) -> dict[str, np.ndarray]:
+def read_arrays(path: Path, wanted: Collection[str]) -> dict[str, np.ndarray]:
     """Return the wanted arrays of a file. One that is alone in it needs no name if only one is wanted."""
     with path.open("rb") as file:
         if not file.read(6).startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
@@ -52,23 +53,48 @@ def read_inputs(given: Sequence[str], names: Sequence[str]) -> dict[str, np.ndar
         name, equals, path = text.partition("=")
         if equals and not Path(text).exists():
             check_names([name], names, "input")
-            arrays = _read(Path(path).expanduser(), [name])  # a shell leaves a ~ after = alone
+            arrays = read_arrays(Path(path).expanduser(), [name])  # a shell leaves a ~ after = alone
         else:
-            arrays = _read(Path(text), names)
+            arrays = read_arrays(Path(text), names)
         if twice := inputs.keys() & arrays.keys():
-            raise ValueError(f"input {min(twice)!r} is given twice")
+            raise ValueError(
+                f"input {min(twice)!r} is given twice; for a run on each of many files, use --each"
+            )
         inputs |= arrays
     return inputs
 
 
 def check_target(path: Path, names: Sequence[str]) -> None:
     """Refuse, before any long work, a file that the outputs cannot go to."""
-    if path.suffix.lower() not in (".npy", ".npz"):
+    if path.suffix.lower() not in _SUFFIXES:
         raise ValueError(f"expected an output file that ends in .npy or .npz, got {path}")
     if path.suffix.lower() == ".npy" and len(names) > 1:
         raise ValueError(f"a .npy file holds one array, but the model has {len(names)} outputs: use .npz")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def pair_with_targets(given: Sequence[Path], folder: Path) -> dict[Path, Path]:
+    """Return the files of --each, by the file in `folder` that each one's outputs go to."""
+    paths: list[Path] = []
+    for path in given:
+        if not path.exists():
+            raise FileNotFoundError(f"there is no file or folder {path}")
+        # Not the hidden ones: macOS puts a ._NAME beside each file that it copies to another system's disk.
+        found = sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in _SUFFIXES)
+        if path.is_dir() and not found:
+            raise ValueError(f"there are no .npy or .npz files in {path}")
+        paths += found or [path]
+    if folder.is_file() or folder.suffix.lower() in _SUFFIXES:
+        raise ValueError(f"with --each, expected a folder for --output, got {folder}")
+    if folder.resolve() in {path.parent.resolve() for path in paths}:
+        raise ValueError(f"outputs would overwrite or mix with the inputs in {folder}: choose another folder")
+    sources: dict[Path, Path] = {}
+    for path in paths:
+        if (target := folder / f"{path.stem}.npz") in sources:
+            raise ValueError(f"the outputs of both {sources[target]} and {path} would go to {target}")
+        sources[target] = path
+    return sources
 
 
 def write_outputs(path: Path, outputs: Sequence[tuple[str, np.ndarray]]) -> None:

@@ -5,7 +5,7 @@ from ._executor import Executor
 from ._memory import MemoryPlan, Placement
 from ._ndarray import NDArray, array, asarray, from_dlpack, full, ones, zeros
 from ._optimizers import SGD, Adam
-from ._random import seed
+from ._random import drawing_with, next_key, seed
 
 __all__ = [
     "SGD",
@@ -18,8 +18,10 @@ __all__ = [
     "asarray",
     "by_name",
     "check_names",
+    "drawing_with",
     "from_dlpack",
     "full",
+    "next_key",
     "ones",
     "seed",
     "stated_types",

@@ -1,8 +1,11 @@
 """The generator's state: a seed, and a count of the runs that drew from it."""
 
+import contextlib
 import itertools
 import operator
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -15,6 +18,7 @@ class _Stream:
 
 
 _current: list[_Stream] = []
+_given: ContextVar[np.ndarray | None] = ContextVar("key", default=None)
 
 
 def seed(seed: int | None = None) -> None:
@@ -29,10 +33,22 @@ def seed(seed: int | None = None) -> None:
 
 def next_key() -> np.ndarray:
     """Return the two words that set one run's numbers apart from all others'."""
+    if (key := _given.get()) is not None:
+        return key
     if not _current:
         seed()
     stream = _current[0]
     return np.array([stream.key, next(stream.runs)], np.uint64)
+
+
+@contextlib.contextmanager
+def drawing_with(key: np.ndarray | None) -> Iterator[None]:
+    """Have the run that is pushed inside draw with a key that another process took from `next_key`."""
+    token = _given.set(key)
+    try:
+        yield
+    finally:
+        _given.reset(token)
 
 
 def _after_fork() -> None:

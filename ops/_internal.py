@@ -10,6 +10,7 @@ from ._layout import dense_strides
 from ._linalg import product
 from ._loops import Formula, expression
 from ._lowering import Lowering
+from ._partial_states import PARTIAL_MOMENTS, PARTIAL_TOTAL
 from ._products import Epilogue
 from ._region import REGION, Lowered
 from ._registry import apply, define, get, registry, run_plain_operands_as
@@ -20,6 +21,8 @@ from ._view import View
 
 __all__ = [
     "ALIGNMENT",
+    "PARTIAL_MOMENTS",
+    "PARTIAL_TOTAL",
     "REGION",
     "Buffer",
     "Epilogue",

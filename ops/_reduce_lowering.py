@@ -48,7 +48,7 @@ def run(
     finds = name.startswith("arg")
     result = x.dtype if name in ("max", "min") else _LONG if finds or dtype.kind != "f" else _DOUBLE
     kernel = Kernel("_reduce", "reduce", name, dtype.name, fields)
-    worker = Worker(kernel, fields, cost * dtype.itemsize / 4, [float(divisor), int(root)], [result] * 4)
+    worker = Worker(kernel, fields, cost * dtype.itemsize / 4, [float(divisor), int(root)], [result] * 5)
 
     shape = rules.reduced_shape(x.shape, tuple(axes), True)
     order = lowering.natural_order(shape, x.views)

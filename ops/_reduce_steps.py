@@ -23,7 +23,7 @@ _TILES = 64  # a reduction with fewer results than fill this many tiles also cut
 _STAGED = 4096  # elements in a block that a loader writes, which stays in the first cache level
 _LANES = 64  # states are padded to the widest vector
 _OPTIONS = 8
-_RESULTS = 4  # that a worker may finish
+_RESULTS = 5  # that a worker may finish
 _WORKERS_OWN = 2048  # bytes at the start of the scratch memory
 
 

@@ -1,5 +1,7 @@
 """Layouts and inspection for the tests of reductions."""
 
+from fractions import Fraction
+
 import numpy as np
 
 import treadle as td
@@ -40,3 +42,28 @@ def lowered(op, x, **attrs):
 def temporary_bytes(steps):
     buffers = {buffer for step in steps for buffer in step.writes if buffer.source is Source.TEMPORARY}
     return sum(buffer.high for buffer in buffers) + max(step.scratch for step in steps)
+
+
+def exact_variance(x):
+    values, counts = np.unique(x, return_counts=True)
+    pairs = [(Fraction(value), count) for value, count in zip(values.tolist(), counts.tolist(), strict=True)]
+    mean = sum(value * count for value, count in pairs) / len(x)
+    return sum((value - mean) ** 2 * count for value, count in pairs) / len(x)
+
+
+def awkward_samples(dtype):
+    info, rng = np.finfo(dtype), np.random.default_rng(0)
+    steps = rng.integers(-50, 50, 300_000)
+    offset = (1 + steps * float(info.eps)).astype(dtype)
+    yield "offset", offset
+    yield "ascending", np.sort(offset)
+    for name, place in (("first", 0), ("last", -1)):
+        nearly_constant = np.full(1_000_000, 1.7, dtype)
+        nearly_constant[place] = np.nextafter(nearly_constant[0], 2)
+        yield f"one step, {name}", nearly_constant
+        outlier = offset.copy()
+        outlier[place] = 1e9
+        yield f"outlier, {name}", outlier
+    yield "squares overflow", (steps * (float(info.max) ** 0.5 / 40)).astype(dtype)
+    yield "squares underflow", (steps * float(info.smallest_normal) ** 0.5).astype(dtype)
+    yield "growing", np.repeat(np.logspace(-18, 18, 300), 100).astype(dtype)

@@ -25,7 +25,7 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     exec(
         compile("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), page, "exec"),
-        {"__name__": "page"},
+        {"__name__": "__main__"},
     )
 
 

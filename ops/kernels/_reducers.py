@@ -125,8 +125,10 @@ class Sum(Reducer):
         return _add_pairs(a, b) if self.double else [a[0] + b[0]]
 
     def finish(self, state: Vecs, divisor: Vec, root: Vec) -> Vecs:
+        """Return the sum over `divisor`, and for float64 what rounding the sum has lost."""
         total = _rounded(*state) if self.double else state[0]
-        return when(divisor != 1, lambda x: [x / divisor], [total]) if self.dtype.kind == "f" else [total]
+        result = when(divisor != 1, lambda x: [x / divisor], [total]) if self.dtype.kind == "f" else [total]
+        return [*result, state[0] - total + state[1]] if self.double else result
 
 
 class Product(Reducer):
@@ -253,12 +255,16 @@ class Moments(Reducer):
         return [count, *means, a[3] + gained]
 
     def finish(self, state: Vecs, divisor: Vec, root: Vec) -> Vecs:
-        """Return the variance or its root, the mean, and what rounding the mean has lost."""
+        """Return the variance or its root, the mean, and what rounding the mean has lost.
+
+        For float64, the variance in the state's unit and that unit follow: they are always in range.
+        """
         unit = state[5] if self.double else constant(1, _WIDE, state[0].lanes)
         variance = (state[3] + state[4] if self.double else state[3]) / divisor
         (spread,) = when(root, lambda _: [sqrt(variance)], [variance * unit])
         mean = _rounded(state[1], state[2])
-        return [spread * unit, mean * unit, (state[1] - mean + state[2]) * unit]
+        results = [spread * unit, mean * unit, (state[1] - mean + state[2]) * unit]
+        return [*results, variance, unit] if self.double else results
 
 
 class Length(Reducer):

@@ -54,6 +54,21 @@ def test_run_takes_inputs_from_an_npz_and_loses_no_output_to_its_name(treadle):
         assert_same(stored["file_1"], normal(3, 2)[[2, 0]])
 
 
+def test_run_each_takes_files_and_folders_and_shares_the_other_inputs(treadle):
+    os.mkdir("more")
+    np.save("first.npy", [1])
+    np.savez("more/second.npz", ids=[2, 0])
+    for stray in ("more/notes.txt", "more/._second.npz"):
+        open(stray, "w").close()
+    arguments = ["two.safetensors", "-i", "table=two.npz", "--each", "first.npy", "more", "-o", "new/out"]
+    assert treadle("run", *arguments) == "wrote 2 files to new/out\n"
+    files = treadle("run", *arguments, "--json")["files"]
+    assert [file["input"] for file in files] == ["first.npy", "more/second.npz"]
+    for file, ids in zip(files, [[1], [2, 0]], strict=True):
+        with np.load(file["output"]) as stored:
+            assert_same(stored["file"], normal(3, 2)[ids])
+
+
 def test_inspect_shows_the_graph_its_regions_and_its_memory(treadle):
     text = treadle("inspect", TINY, "--shape", "data=2,3,7,7")
     for part in ("float32[2, 4, 7, 7]", "conv2d batch_norm relu", "arena", "153 parameters"):
@@ -120,6 +135,14 @@ def test_a_first_run_shows_compilation_and_the_cache_can_be_listed_and_cleared(
         ("run two.safetensors -i table=two.npz -i ids=floats.npy", "expected int64, got float64"),
         ("run two.safetensors -i table=two.npz -i ids=far.npy --json", "out of range"),
         ("run two.safetensors -i two.npz -o out.npy", "use .npz"),
+        ("run TINY --each x.npy", "--output FOLDER"),
+        ("run TINY --each x.npy -o out.npz", "expected a folder"),
+        ("run TINY --each x.npy -o .", "choose another folder"),
+        ("run TINY --each x.npy absent.npy -o out", "no file or folder absent.npy"),
+        ("run TINY --each cut.npy cut.npz -o out", "both cut.npy and cut.npz"),
+        ("run TINY --each x.npy -i x.npy -o out", "no input left"),
+        ("run TINY --each x.npy floats.npy -o out --json", "run: floats.npy: "),
+        ("run TINY --each x.npy cut.npy -o out --json", "run: cut.npy: "),
         ("bench TINY", "add --shape data="),
         ("inspect TINY --shape data=1,5,7,7", "channels"),
         ("inspect two.safetensors --shape 3", "NAME=SIZES"),

@@ -5,17 +5,10 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from reduction_helpers import lowered, temporary_bytes
+from reduction_helpers import awkward_samples, exact_variance, lowered, temporary_bytes
 from support import assert_same, normal
 
 import treadle as td
-
-
-def exact_variance(x):
-    values, counts = np.unique(x, return_counts=True)
-    pairs = [(Fraction(value), count) for value, count in zip(values.tolist(), counts.tolist(), strict=True)]
-    mean = sum(value * count for value, count in pairs) / len(x)
-    return sum((value - mean) ** 2 * count for value, count in pairs) / len(x)
 
 
 def both_ways(op, x):
@@ -58,24 +51,6 @@ def test_a_broadcast_view_past_32_bits():
     assert td.nd.mean(td.asarray(floats)).numpy() == 1
     assert temporary_bytes(lowered("sum", integers)) < 2**20
     assert temporary_bytes(lowered("var", floats)) < 2**20
-
-
-def awkward_samples(dtype):
-    info, rng = np.finfo(dtype), np.random.default_rng(0)
-    steps = rng.integers(-50, 50, 300_000)
-    offset = (1 + steps * float(info.eps)).astype(dtype)
-    yield "offset", offset
-    yield "ascending", np.sort(offset)
-    for name, place in (("first", 0), ("last", -1)):
-        nearly_constant = np.full(1_000_000, 1.7, dtype)
-        nearly_constant[place] = np.nextafter(nearly_constant[0], 2)
-        yield f"one step, {name}", nearly_constant
-        outlier = offset.copy()
-        outlier[place] = 1e9
-        yield f"outlier, {name}", outlier
-    yield "squares overflow", (steps * (float(info.max) ** 0.5 / 40)).astype(dtype)
-    yield "squares underflow", (steps * float(info.smallest_normal) ** 0.5).astype(dtype)
-    yield "growing", np.repeat(np.logspace(-18, 18, 300), 100).astype(dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -1,0 +1,102 @@
+"""td.dask on a local cluster of one-thread workers: how `predict` scales, and `var` beside dask.array's."""
+
+import argparse
+import contextlib
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import dask.array as da
+import numpy as np
+from distributed import Client, LocalCluster, wait
+from harness import PAUSE, THREADS, duration, race, table
+
+import treadle as td
+
+BATCH, BATCHES, ROUNDS = 8, 48, 3
+SHAPE, CHUNKS = (16384, 16384), (2048, 4096)  # 1 GiB of float32, in 32 chunks
+
+
+@contextlib.contextmanager
+def cluster(workers):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=workers, threads_per_worker=1, **options) as started,
+        Client(started, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def job(results, expected):
+    """Return the seconds to the first result, the images a second from then on, and the seconds in all."""
+    time.sleep(PAUSE)
+    start, stamps = time.perf_counter(), []
+    for index, (logits,) in enumerate(results()):
+        stamps.append(time.perf_counter())
+        assert np.array_equal(logits, expected[index % len(expected)])
+    whole = time.perf_counter() - start
+    # Workers finish side by side, so the clock starts when each has given a result.
+    steady = stamps[THREADS - 1 :]
+    return stamps[0] - start, BATCH * (len(steady) - 1) / (steady[-1] - steady[0]), whole
+
+
+def predict():
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    import classify_image
+
+    model = td.Model(classify_image.resnet18(), classify_image.load_weights())
+    distinct = np.random.default_rng(0).standard_normal((4, BATCH, 3, 224, 224), np.float32)
+    expected = [model.run(batch)[0] for batch in distinct]
+    batches = [distinct[index % len(distinct)] for index in range(BATCHES)]
+    with cluster(1) as one, cluster(THREADS) as many:
+        for client in (one, many):  # the workers import Treadle and load its kernels
+            job(lambda client=client: td.dask.predict(model, batches[: 2 * THREADS], client), expected)
+        contestants = {
+            "1 worker": lambda: td.dask.predict(model, batches, one),
+            f"{THREADS} workers": lambda: td.dask.predict(model, batches, many),
+            f"no Dask, {THREADS} threads": lambda: map(model.run, batches),
+        }
+        rounds = [[job(results, expected) for results in contestants.values()] for _ in range(ROUNDS)]
+    medians = np.median(rounds, axis=0)
+    gains = [statistics.median(row[i][1] / row[0][1] for row in rounds) for i in range(len(contestants))]
+    table(
+        [f"ResNet-18, {BATCHES} batches of {BATCH}", "images/s", "speed-up", "first result", "whole job"],
+        [
+            (name, f"{rate:.1f}", f"{gain:.2f}", duration(first), duration(whole))
+            for name, (first, rate, whole), gain in zip(contestants, medians, gains, strict=True)
+        ],
+    )
+
+
+def reduction_rows(scheduler, x):
+    exact = x.astype(np.float64)
+    for op, axis in (("var", None), ("var", 0), ("var", 1), ("mean", None)):
+        lazy = {"Treadle": getattr(td.dask, op)(x, axis), "dask.array": getattr(x, op)(axis)}
+        expected = getattr(exact, op)(axis).compute(scheduler=scheduler)
+        calls = {name: lambda y=y: y.compute(scheduler=scheduler) for name, y in lazy.items()}
+        errors = [np.abs(call() / expected - 1).max() for call in calls.values()]
+        assert errors[0] < 1e-7, errors
+        ours, theirs = race(calls).values()
+        times = duration(ours), duration(theirs), f"{theirs / ours:.1f}"
+        yield f"{op}, axis={axis}", *times, *[f"{error:.0e}" for error in errors]
+
+
+def reductions():
+    x = da.random.default_rng(0).standard_normal(SHAPE, CHUNKS, dtype=np.float32) + 100
+    columns = ["Treadle", "dask.array", "speed-up", "Treadle's error", "dask.array's error"]
+    with cluster(THREADS) as client:
+        held = client.persist(x)
+        wait(held)
+        table([f"float32{list(SHAPE)}, {THREADS} workers", *columns], reduction_rows(client, held))
+        del held
+
+
+PARTS = {"predict": predict, "reductions": reductions}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=PARTS, help="(default: both)")
+    chosen = parser.parse_args().part
+    for part in [chosen] if chosen else PARTS:
+        PARTS[part]()
