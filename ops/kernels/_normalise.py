@@ -108,7 +108,7 @@ def layer_norm(unit: Target, dtype_name: str) -> Any:
 
         unused = constant(0, "int64")
         state, count = moments.summarise(x, unused, unused), x.size.astype("float64")
-        variance, mean, mean_low = moments.finish(state, count, constant(False, bool))
+        variance, mean, mean_low, *_ = moments.finish(state, count, constant(False, bool))
         deviation = sqrt(variance + eps)
         if moments.double:  # the variance may be out of range though its root is not
             alone = moments.finish(state, count, constant(True, bool))[0]
