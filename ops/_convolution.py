@@ -8,9 +8,9 @@ import numpy as np
 
 from treadle.graph import UNKNOWN, Shape
 
-from . import _winograd
+from . import _depthwise, _winograd
 from ._checks import expect_rank, expect_shape, floating, integer, working
-from ._geometry import Geometry, slide
+from ._geometry import Geometry, in_pixels, pixel_step
 from ._indexing import pad_into
 from ._layout import channels_last
 from ._linalg import converted
@@ -64,7 +64,7 @@ def _reference(
 
 
 def is_depthwise(weight: Shape, groups: int) -> bool:
-    """Whether each channel is filtered by itself. Such a convolution's epilogue can only clip."""
+    """Whether each channel is filtered by itself. Such a convolution's epilogue has no residual."""
     return groups > 1 and weight[:2] == (groups, 1)
 
 
@@ -77,21 +77,24 @@ def convolve(
     *,
     winograd: bool,
     groups: int,
+    y: Any = None,
     **attrs: Any,
 ) -> Any:
-    """Emit a convolution and its epilogue, on float32 or float64 views that are not empty."""
+    """Emit a convolution and its epilogue, on float32 or float64 views that are not empty.
+
+    `y`, if given, takes the result. Its pixels are rows of channels.
+    """
     geometry, order = Geometry.of(weight.shape[2:], **attrs), channels_last(x.ndim)
-    y = lowering.empty((x.shape[0], weight.shape[0], *geometry.output(x.shape[2:])), x.dtype, order)
+    if y is None:
+        y = lowering.empty((x.shape[0], weight.shape[0], *geometry.output(x.shape[2:])), x.dtype, order)
     bias = None if bias is None else lowering.prepared(bias)
     if epilogue.residual is not None:
-        epilogue = epilogue._replace(residual=lowering.dense(epilogue.residual, order))
+        epilogue = epilogue._replace(residual=in_pixels(lowering, epilogue.residual))
     if winograd and groups == 1 and (square := _winograd.best_square(lowering, weight, y, geometry)):
-        _winograd.convolve(lowering, lowering.dense(x, order), weight, bias, y, geometry, epilogue, square)
+        _winograd.convolve(lowering, in_pixels(lowering, x), weight, bias, y, geometry, epilogue, square)
         return y
     if is_depthwise(weight.shape, groups):
-        weights = lowering.prepared(weight.transpose(*range(1, x.ndim), 0))
-        start = lowering.constant(np.zeros(groups, x.dtype)) if bias is None else bias
-        slide(lowering, "weighted", lowering.dense(x, order), y, geometry, [weights, start], epilogue)
+        _depthwise.convolve(lowering, in_pixels(lowering, x), weight, bias, y, geometry, epilogue)
         return y
 
     item, columns, run = x.dtype.itemsize, weight.shape[0] // groups, weight.shape[1]
@@ -104,9 +107,9 @@ def convolve(
         window = geometry._replace(padding=(*geometry.padding[:-1], (0, 0))).window(lowering, x)
         window, run = window._replace(column_taps=1), run * geometry.kernel[-1]
     else:
-        x = lowering.dense(x, order)
+        x = in_pixels(lowering, x)
         pointwise = set(geometry.kernel + geometry.stride) == {1} and y.shape[2:] == x.shape[2:]
-        window = plain_rows(lowering, rows, x.shape[1] * item) if pointwise else geometry.window(lowering, x)
+        window = plain_rows(lowering, rows, pixel_step(x)) if pointwise else geometry.window(lowering, x)
     job = Product(
         x=x,
         window=window,
@@ -116,8 +119,8 @@ def convolve(
         rows=rows,
         columns=columns,
         run=run,
-        y_step=weight.shape[0] * item,
-        residual_step=weight.shape[0] * item,
+        y_step=pixel_step(y),
+        residual_step=0 if epilogue.residual is None else pixel_step(epilogue.residual),
         offsets=(group * weight.shape[1], group * columns, group * columns, group * columns),
     )
     multiply(lowering, job, epilogue)

@@ -9,9 +9,9 @@ import numpy as np
 
 from treadle.graph import Shape
 
-from ._checks import integer, parts
-from ._products import Epilogue, Window
-from .kernels import Kernel
+from ._checks import integer
+from ._layout import channels_last, reshaped_strides
+from ._products import Window
 
 _LARGEST = 2**24  # the most that a stride, a dilation, a padding or the taps of a window may be
 
@@ -109,19 +109,16 @@ class Geometry(NamedTuple):
         return Window(lines, lines.shape[1], counts[-1], *last, x.shape[-1], x.strides[-1] * item)
 
 
-def slide(
-    lowering: Any, mode: str, x: Any, y: Any, geometry: Geometry, extras: Any, epilogue: Epilogue
-) -> None:
-    """Emit the kernel that keeps channels apart, on channels-last views. `extras`: its weights and bias."""
-    channels, taps = y.shape[1], math.prod(geometry.kernel)
-    pixels = y.size // channels
-    tile_pixels = max(1, 2**16 // (taps * max(channels, 16)))
-    sizes = [channels * y.dtype.itemsize, channels, pixels, tile_pixels]
-    lowering.step(
-        Kernel("_windows", "slide", y.dtype.name, mode),
-        [x, *extras, y, *sizes, float(epilogue.low), float(epilogue.high), *geometry.window(lowering, x)],
-        [y],
-        tiles=parts(pixels, tile_pixels),
-        cost=pixels * taps * (1 + 0.03 * channels),
-        scratch=16 * (taps + 1),
-    )
+def pixel_step(image: Any) -> int:
+    """Return the bytes between pixels, or 0 unless each is a row of channels and all are evenly spaced."""
+    order, channels = channels_last(image.ndim), image.shape[1]
+    shape, strides = (tuple(items[axis] for axis in order) for items in (image.shape, image.strides))
+    steps = reshaped_strides(shape, strides, (image.size // channels, channels))
+    if steps is None or (channels > 1 and steps[1] != 1):
+        return 0
+    return image.dtype.itemsize * (channels if image.size == channels else max(steps[0], 0))
+
+
+def in_pixels(lowering: Any, image: Any) -> Any:
+    """Return `image` if it has a `pixel_step`, or else a copy that has."""
+    return image if pixel_step(image) else lowering.dense(image, channels_last(image.ndim))

@@ -24,6 +24,7 @@ from treadle.graph import (
 )
 
 from . import _loops
+from ._joins import Joins
 from ._layout import dense_strides
 from ._steps import Buffer, Recipe, Source, Step
 from ._view import View
@@ -52,6 +53,7 @@ class Lowering:
         self._key: View | None = None
         self._streams = 0
         self._paused = False
+        self._joins = Joins()
         self._returned: frozenset[Value] = frozenset()
 
     # Views
@@ -93,6 +95,10 @@ class Lowering:
         """Return new memory for one result of the op being lowered."""
         type: Any = self.types[index]
         return self.empty(type.shape, type.dtype, order)
+
+    def home(self, op: str) -> View | None:
+        """If the node being lowered is an `op` whose image gets concatenated, return the place for it."""
+        return self._joins.home(self, self._node) if self._node and self._node.op == op else None
 
     def natural_order(self, shape: Shape, operands: Iterable[View]) -> Sequence[int] | None:
         """Return the layout for a result that has no preference: that of its largest operand."""
@@ -319,7 +325,7 @@ class Lowering:
     def inline(self, graph: Graph, inputs: Sequence[View], outermost: bool = False) -> list[View]:
         """Lower a typed graph on views of its inputs, and return those of its outputs."""
         if outermost:
-            self._returned = frozenset(graph.outputs)
+            self._returned, self._joins = frozenset(graph.outputs), Joins(graph.nodes)
         views = dict(zip(graph.inputs, inputs, strict=True))
         self.nodes(graph.nodes, views)
         return [self.view_of(value, views) for value in graph.outputs]

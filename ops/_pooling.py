@@ -1,18 +1,19 @@
 """Max and average pooling."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from treadle.graph import Shape
 
-from ._checks import expect_rank, floating, working
-from ._geometry import Geometry, per_axis, slide
+from ._checks import expect_rank, floating, parts, working
+from ._geometry import Geometry, in_pixels, per_axis, pixel_step
 from ._layout import channels_last
 from ._linalg import converted
-from ._products import Epilogue
 from ._registry import F, apply, define, shown_as
+from .kernels import Kernel
 
 
 def pool_geometry(
@@ -69,9 +70,30 @@ def divisor_tables(lowering: Any, x: Any, geometry: Geometry, attrs: Any) -> lis
 
 def _lower(mode: str, lowering: Any, x: Any, **attrs: Any) -> Any:
     geometry, order = pool_geometry(x.ndim - 2, **attrs), channels_last(x.ndim)
-    y = lowering.empty(lowering.types[0].shape, working(x.dtype), order)
-    extras = divisor_tables(lowering, x, geometry, attrs) if mode == "mean" else [0, 0]
-    slide(lowering, mode, lowering.dense(x, order, y.dtype), y, geometry, extras, Epilogue())
+    dtype, name = working(x.dtype), f"{'max' if mode == 'max' else 'avg'}_pool{x.ndim - 2}d"
+    if dtype != x.dtype or (y := lowering.home(name)) is None:
+        y = lowering.empty(lowering.types[0].shape, dtype, order)
+    source = in_pixels(lowering, x) if dtype == x.dtype else lowering.dense(x, order, dtype)
+    divisors = divisor_tables(lowering, x, geometry, attrs) if mode == "mean" else [0, 0]
+    channels, taps = y.shape[1], math.prod(geometry.kernel)
+    pixels, tile_pixels = y.size // channels, max(1, 2**16 // (taps * max(channels, 16)))
+    lowering.step(
+        Kernel("_windows", "slide", dtype.name, mode),
+        [
+            source,
+            *divisors,
+            y,
+            pixel_step(y),
+            channels,
+            pixels,
+            tile_pixels,
+            *geometry.window(lowering, source),
+        ],
+        [y],
+        tiles=parts(pixels, tile_pixels),
+        cost=pixels * taps * (1 + 0.03 * channels),
+        scratch=8 * (taps + 1),
+    )
     return converted(y, x.dtype)
 
 

@@ -67,9 +67,9 @@ def _tiles(dtype: np.dtype, stable: bool) -> dict[Tile, float]:
     """
     unit = target()
     shapes = (
-        [(4, 6, 1.0), (2, 8, 0.9), (3, 8, 0.97), (1, 8, 0.6)]
+        [(4, 6, 1.0), (2, 8, 0.9), (3, 8, 0.97), (5, 5, 0.95), (1, 8, 0.6)]
         if unit.registers >= 32
-        else [(2, 6, 1.0), (1, 8, 0.7)]
+        else [(2, 6, 1.0), (1, 8, 0.7), (3, 4, 0.97), (5, 2, 0.9)]
     )
     return {
         Tile(

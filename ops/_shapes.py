@@ -199,10 +199,12 @@ def _concatenate_shape(*shapes: Shape, axis: int) -> Shape:
 
 
 def _lower_concatenate(lowering: Any, *views: Any, axis: int) -> Any:
-    result = lowering.output(order=lowering.natural_order(lowering.types[0].shape, views))
+    if (result := lowering.home("concatenate")) is None:
+        result = lowering.output(order=lowering.natural_order(lowering.types[0].shape, views))
     along, start = axis % result.ndim, 0
     for view in views:
-        lowering.copy(view, result.narrow(along, start, view.shape[along]))
+        if not view.same_elements(goal := result.narrow(along, start, view.shape[along])):
+            lowering.copy(view, goal)
         start += view.shape[along]
     return result
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ._checks import parts
-from ._geometry import Geometry
+from ._geometry import Geometry, pixel_step
 from ._linalg import matmul
 from ._products import Epilogue, choose_tile, padded_columns
 from ._registry import get
@@ -73,7 +73,7 @@ def best_square(lowering: Any, weight: Any, y: Any, geometry: Geometry) -> int |
 def convolve(
     lowering: Any, x: Any, weight: Any, bias: Any, y: Any, geometry: Geometry, epilogue: Epilogue, square: int
 ) -> None:
-    """Emit the convolution. `x`, `y` and the residual are dense, with channels last."""
+    """Emit the convolution. The pixels of `x`, `y` and the residual are rows of channels."""
     (outer, inner), positions = weight.shape[:2], (square + 2) ** 2
     to_filter = _matrices(square)[1]
     tile = choose_tile(y.dtype, outer, stable=True)
@@ -106,6 +106,7 @@ def convolve(
     args += [float(epilogue.low), float(epilogue.high), epilogue.activation or 0, tile.kernel, tile.width]
     args += [*x.shape[2:], inner, *y.shape[2:], outer, *(before for before, _ in geometry.padding)]
     args += [patches, task_patches, task_panels, downs, acrosses, *steps, x_step, y_step]
+    args += [0 if image is None else pixel_step(image) for image in (x, y, residual)]
     lowering.step(
         _kernel(square),
         args,

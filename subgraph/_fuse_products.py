@@ -82,7 +82,7 @@ class _Fused:
         self.value = head.outputs[0]
         self.convolves = head.op in _CONVOLUTIONS
         self.axis = 1 if self.convolves else len(self.value.shape) - 1
-        self.only_clips = self.convolves and is_depthwise(self.weight.shape, head.attrs["groups"])  # type: ignore[union-attr]
+        self.depthwise = self.convolves and is_depthwise(self.weight.shape, head.attrs["groups"])  # type: ignore[union-attr]
         self.epilogue = Epilogue()
 
     def _per_channel(self, view: View) -> Any:
@@ -136,7 +136,7 @@ class _Fused:
             node.op == "add"
             and others[0].shape == self.value.shape
             and self.epilogue.residual is None
-            and not self.only_clips
+            and not self.depthwise
         ):
             self.epilogue = self.epilogue._replace(residual=others[0])
             return True
@@ -148,20 +148,17 @@ class _Fused:
             self.epilogue = self.epilogue._replace(low=bounds[0], high=bounds[1])
             return True
         stand_in = self.lowering.empty(self.value.shape, self.value.dtype)
-        built = (
-            None
-            if self.only_clips
-            else Formula.of_nodes(self.lowering, nodes, {**self.views, self.value: stand_in})
-        )
+        built = Formula.of_nodes(self.lowering, nodes, {**self.views, self.value: stand_in})
         kernel = built and built[0].in_place_kernel(self.lowering, built[1][nodes[-1].outputs[0]])
         self.epilogue = self.epilogue._replace(activation=kernel)
         return kernel is not None
 
-    def emit(self) -> View:
+    def emit(self, last: bool) -> View:
+        """Emit the product, whose result is the region's if it comes `last`."""
         if self.convolves:
-            return convolve(
-                self.lowering, self.x, self.weight, self.bias, self.epilogue, winograd=True, **self.head.attrs
-            )
+            operands = self.x, self.weight, self.bias, self.epilogue
+            y = self.lowering.home("region") if last else None
+            return convolve(self.lowering, *operands, winograd=True, y=y, **self.head.attrs)
         weight: Any = self.weight
         return product(
             self.lowering, self.x, weight.T if self.head.op == "linear" else weight, self.bias, self.epilogue
@@ -199,10 +196,10 @@ def _emit(lowering: Lowering, subgraph: Any, inputs: Sequence[View]) -> list[Vie
     fused = _Fused(lowering, head, views)
     while rest and len(subgraph.consumers(fused.value)) == 1 and fused.absorb_affine(rest[0]):
         fused.value = rest.pop(0).outputs[0]
-    if rest and fused.absorb_activation(rest):
-        return [fused.emit()]
-    views[fused.value] = fused.emit()
-    if rest and not emit_loop(lowering, rest, subgraph.outputs, views):
+    if not rest or fused.absorb_activation(rest):
+        return [fused.emit(last=True)]
+    views[fused.value] = fused.emit(last=False)
+    if not emit_loop(lowering, rest, subgraph.outputs, views):
         lowering.nodes(rest, views)
     return [views[subgraph.outputs[0]]]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ._math import VOCABULARY
 from ._memory import Memory
-from ._simd import Vec, shuffle
+from ._simd import Vec, branch, shuffle
 from ._target import Target
 from ._trace import invoke, pointer_to, traced, unpacker, words
 
@@ -96,6 +96,19 @@ def move(unit: Target, dtype: str) -> Any:
         for i, row in enumerate(square):
             Memory(y + i * y_row, dtype).store(0, row)
 
+    @traced
+    def interleave(x: Vec, x_row: Vec, y: Vec, count: Vec) -> None:
+        """Write a vector from each of 2, 3 or 4 rows, element by element in turn."""
+
+        def among(ways: int) -> None:
+            a, b, c, d = (Memory(x + min(i, ways - 1) * x_row, dtype).load(0, side) for i in range(4))
+            pairs = shuffle(a, b, range(2 * side)), shuffle(c, d, range(2 * side))
+            Memory(y, dtype).store(
+                0, shuffle(*pairs, [i % ways * side + i // ways for i in range(ways * side)])
+            )
+
+        branch(count == 4, lambda: among(4), lambda: branch(count == 3, lambda: among(3), lambda: among(2)))
+
     def kernel(args: Any, tile: int, scratch: int) -> int:
         length, count, x, x_step, x_row, y, y_step, y_row = unpack(args)
         if x_step != 1 and x_row == item and y_step == 1 and min(length, count) >= side:
@@ -103,6 +116,11 @@ def move(unit: Target, dtype: str) -> Any:
                 for left in range(0, length, side):
                     i, j = min(top, count - side), min(left, length - side)
                     transpose(x + (i + j * x_step) * item, x_step, y + i * y_row + j * item, y_row)
+            return 0
+        if x_step == 1 and y_row == item and y_step == count and 2 <= count <= 4 and length >= side:
+            for left in range(0, length, side):
+                j = min(left, length - side)
+                interleave(x + j * item, x_row, y + j * count * item, count)
             return 0
         for row in range(count):
             source, goal = elements(x + row * x_row), elements(y + row * y_row)

@@ -21,19 +21,22 @@ def _point(table: Any, pitch: int, x: int, zeros: int, first: int, count: int, w
     """Fill `table[tap * pitch + row]` with the address of each tap of `count` pixels from `first` on."""
     lines, line_taps, across, column_taps, stride, dilation, padding, size, pixel_step = window
     line, column = divmod(first, across)
-    for row in range(pitch):
-        at = row
+    row = 0
+    while row < count:  # a stretch of one line at a time
+        length, at = min(count - row, across - column), row
         for i in range(line_taps):
             offset = words(lines)[line * line_taps + i]
+            limit = np.uint64(size if offset >= 0 else 0)
             for j in range(column_taps):
                 position = column * stride + j * dilation - padding
-                inside = (offset >= 0) & (position >= 0) & (position < size)
-                table[at] = x + offset + position * pixel_step if inside else zeros
+                for k in range(at, at + length):
+                    table[k] = x + offset + position * pixel_step if np.uint64(position) < limit else zeros
+                    position += stride
                 at += pitch
-        if row + 1 < count:
-            column += 1
-            if column == across:
-                line, column = line + 1, 0
+        row, line, column = row + length, line + 1, 0
+    for at in range(0, line_taps * column_taps * pitch, pitch):
+        for k in range(at + count, at + pitch):
+            table[k] = table[at + count - 1]
 
 
 def multiply(unit: Target) -> Any:

@@ -56,13 +56,25 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Any
         low, high = (bound.astype(dtype).splat(lanes) for bound in bounds)
         results = [[at_most(at_least(total, low), high) for total in row] for row in sums]
 
-        def write(whole: bool) -> None:
+        def write(vector: int, mask: Vec | None) -> None:
             for r, row in enumerate(results):
-                memory = row_of(address, step, r, rows)
-                for start, result in zip(starts, row, strict=True):
-                    memory.store_where(start, result, None if whole else first_lanes(columns - start, lanes))
+                row_of(address, step, r, rows).store_where(starts[vector], row[vector], mask)
 
-        branch(columns >= vectors * lanes, lambda: write(True), lambda: write(False))
+        def write_from(vector: int) -> None:
+            """Only a vector that the edge cuts is masked, which is slow on some processors."""
+            left = columns - starts[vector]
+
+            def whole() -> None:
+                write(vector, None)
+                if vector + 1 < vectors:
+                    write_from(vector + 1)
+
+            def part() -> None:
+                branch(left <= 0, lambda: None, lambda: write(vector, first_lanes(left, lanes)))
+
+            branch(left >= lanes, whole, part)
+
+        write_from(0)
 
     @helper
     def tile(left: Any, right: Any, start: Any, out: Any, bounds: Any) -> None:
@@ -93,7 +105,10 @@ def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Any:
     Other kernels call this one, so it is compiled once for them all.
     """
     dtype = np.dtype(dtype_name)
-    tall, medium, short = (_fixed_height(dtype, rows, vectors, unit.lanes(dtype)) for rows in (height, 4, 2))
+    middle, least = (4, 2) if height > 4 else (height // 2, 1)
+    tall, medium, short = (
+        _fixed_height(dtype, n, vectors, unit.lanes(dtype)) for n in (height, middle, least)
+    )
     unpack, row_bytes = unpacker(17), vectors * unit.width
 
     def kernel(args: Any, tile: int, scratch: int) -> int:
@@ -109,9 +124,9 @@ def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Any:
             right = (weights, weight_step, ahead, ahead_step)
             start = (bias, addend + row * addend_step if addend else 0, addend_step)
             out = (result + row * result_step, result_step, rows - row, columns)
-            if rows - row > 4:
+            if rows - row > middle:
                 tall(left, right, start, out, bounds)
-            elif rows - row > 2:
+            elif rows - row > least:
                 medium(left, right, start, out, bounds)
             else:
                 short(left, right, start, out, bounds)

@@ -54,7 +54,7 @@ def _point(table: Any, size: int, image: int, top: int, left: int, shape: Any, o
 def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
     """Return the float32 kernel. Both numbers of channels are multiples of the lanes."""
     lanes, patch, square = unit.width // 4, len(to_patch), len(to_output)
-    unpack, positions = unpacker(28), patch * patch
+    unpack, positions = unpacker(31), patch * patch
 
     def pixel(table: Vec, number: int) -> Memory:
         return Memory(Memory(table, "int64")[number], np.float32)
@@ -83,9 +83,8 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
         values = unpack(args)
         x, weights, bias, residual, y, zeros, low, high, activation, strips, width = values[:11]
         x_height, x_width, inner, y_height, y_width, outer, pad_top, pad_left = values[11:19]
-        patches, task_patches, task_panels, downs, acrosses, down_step, across_step, x_step, y_step = values[
-            19:
-        ]
+        patches, task_patches, task_panels, downs, acrosses, down_step, across_step = values[19:26]
+        x_step, y_step, x_pixel, y_pixel, residual_pixel = values[26:]
         down, across = (y_height + square - 1) // square, (y_width + square - 1) // square
         first = tile // down_step % downs * task_patches
         count = min(task_patches, patches - first)
@@ -99,8 +98,8 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
         for row in range(count):
             image, place = divmod(first + row, down * across)
             top, left = place // across * square - pad_top, place % across * square - pad_left
-            start = x + 4 * image * x_height * x_width * inner
-            _point(words(pixels), patch, start, top, left, (x_height, x_width, 4 * inner), zeros)
+            start = x + image * x_height * x_width * x_pixel
+            _point(words(pixels), patch, start, top, left, (x_height, x_width, x_pixel), zeros)
             for channel in range(0, inner, lanes):
                 transform_input(pixels, channel, words(rows)[row], x_step)
 
@@ -118,22 +117,17 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
             for row in range(count):
                 image, place = divmod(first + row, down * across)
                 top, left = place // across * square, place % across * square
-                start, shape = 4 * image * y_height * y_width * outer + offset, (y_height, y_width, 4 * outer)
-                _point(words(pixels), square, y + start, top, left, shape, spill)
-                _point(
-                    words(addends),
-                    square,
-                    residual + start,
-                    top if residual else y_height,
-                    left,
-                    shape,
-                    zeros,
-                )
+                before = image * y_height * y_width
+                start, shape = y + before * y_pixel + offset, (y_height, y_width, y_pixel)
+                _point(words(pixels), square, start, top, left, shape, spill)
+                if residual or row == 0:
+                    start, height = residual + before * residual_pixel + offset, y_height if residual else 0
+                    _point(words(addends), square, start, top, left, (height, y_width, residual_pixel), zeros)
                 for channel in range(0, columns, lanes):
                     source, bounds = products + 4 * (row * width + channel), (as_float(low), as_float(high))
                     transform_output(source, y_step, (pixels, addends), channel, bias + offset, bounds)
                 for i in range(min(square, y_height - top) if activation else 0):
-                    line = (words(pixels)[i * square], 1, 4 * outer)
+                    line = (words(pixels)[i * square], 1, y_pixel)
                     invoke_with(activation, (columns, min(square, y_width - left), line, line))
         return 0
 

@@ -116,6 +116,49 @@ def test_large_3x3_convolution_with_its_epilogue(width, batch, inner, outer, siz
 
 
 @pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "dilation", "dtype"),
+    [
+        (37, 3, 1, 1, "float32"),
+        (16, 3, 2, 1, "float32"),
+        (21, 5, 2, 1, "float32"),
+        (19, 7, 1, 1, "float64"),
+        (3, 3, 1, 1, "float32"),
+        (18, 3, 1, 2, "float32"),
+        (18, 2, 3, 1, "float32"),
+        (18, 9, 2, 1, "float32"),
+    ],
+)
+def test_depthwise_convolution_with_an_activation(width, channels, kernel, stride, dilation, dtype):
+    for size, padding in [(9, 0), (14, kernel // 2), (30, kernel + 8)]:
+        shapes = (2, channels, 9, size), (channels, 1, kernel, kernel), (channels,)
+        x, w, b = (normal(*shape).astype(dtype) for shape in shapes)
+        y = direct_convolution(x, w, (stride,) * 2, [(padding, padding)] * 2, (dilation,) * 2, channels)
+        attrs = stride, padding, dilation, channels
+        actual = run(lambda *v, attrs=attrs: td.sym.tanh(td.sym.conv2d(*v, *attrs)), x, w, b)
+        assert_close(actual, np.tanh(y + b[:, None, None]))
+
+
+@pytest.mark.parametrize("columns", [24, 34, 40, 68, 80, 100])
+def test_every_tile_at_every_edge(width, columns):
+    w = normal(19, columns)
+    executor = (td.sym.Variable("x") @ td.sym.Variable("w")).bind(x=normal(2, 19), w=w)
+    for rows in range(2, 18):
+        assert_close(executor.run(x=normal(rows, 19))[0], normal(rows, 19).astype(np.float64) @ w)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "float16"])
+@pytest.mark.parametrize("groups", [2, 3, 4, 5])
+def test_channel_shuffle(width, dtype, groups):
+    def shuffled(x):
+        image = x.transpose(0, 3, 1, 2)
+        return image.reshape(2, groups, -1, 3, 5).swapaxes(1, 2).reshape(2, -1, 3, 5).transpose(0, 2, 3, 1)
+
+    for each in (7, 16, 37, 150):
+        x = (20 * abs(normal(2, 3, 5, groups * each))).astype(dtype)
+        assert_same(run(shuffled, x), shuffled(x))
+
+
+@pytest.mark.parametrize(
     ("stride", "padding", "extra", "dilation", "groups"), [(1, 0, 0, 1, 1), (2, 1, 1, 1, 2), (3, 2, 0, 2, 4)]
 )
 def test_transposed_convolution_is_the_adjoint(stride, padding, extra, dilation, groups):
