@@ -54,9 +54,8 @@ class Resident(WorkerPlugin):
             return self._executor
 
 
-def run_batch(job: str, packed: bytes) -> list[np.ndarray]:
+def run_batch(job: str, inputs: dict[str, np.ndarray], key: np.ndarray | None) -> list[np.ndarray]:
     """The task for one batch. Its random key comes with it, so that any worker gives the same answer."""
-    inputs, key = pickle.loads(packed)
     executor = get_worker().plugins[job].executor(inputs)
     with drawing_with(key):
         return executor.run(inputs)

@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-import pickle
 import uuid
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -99,10 +98,11 @@ def _submitted(
     is_random = not all(node.pure for node in model.symbol.nodes)
     for index, (name, batch) in enumerate(batches):
         with blaming(name):
-            # Pickled now, since the source may fill the same buffer again while Dask is still sending.
-            packed = pickle.dumps((model._complete(batch, {}), next_key() if is_random else None), protocol=5)
+            # Copies, since the source may fill the same buffer again while Dask is still sending it.
+            inputs = {n: np.array(value, subok=True) for n, value in model._complete(batch, {}).items()}
+        key = next_key() if is_random else None
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": 2**62}):
-            submitted = client.submit(run_batch, job, packed, key=(job, index), fifo_timeout="0s")
+            submitted = client.submit(run_batch, job, inputs, key, key=(job, index), fifo_timeout="0s")
         yield name, submitted
         del submitted
 

@@ -1,7 +1,7 @@
 """td.dask on a local cluster of one-thread workers: how `predict` scales, and `var` beside dask.array's."""
 
 import argparse
-import contextlib
+import logging
 import statistics
 import sys
 import time
@@ -14,18 +14,15 @@ from harness import PAUSE, THREADS, duration, race, table
 
 import treadle as td
 
-BATCH, BATCHES, ROUNDS = 8, 48, 3
+BATCH, BATCHES, ROUNDS = 8, 36, 3
 SHAPE, CHUNKS = (16384, 16384), (2048, 4096)  # 1 GiB of float32, in 32 chunks
 
 
-@contextlib.contextmanager
-def cluster(workers):
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(n_workers=workers, threads_per_worker=1, **options) as started,
-        Client(started, set_as_default=False) as client,
-    ):
-        yield client
+def local_cluster():
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.ERROR}
+    return LocalCluster(
+        n_workers=THREADS, threads_per_worker=1, scheduler_kwargs={"dashboard": False}, **options
+    )
 
 
 def job(results, expected):
@@ -49,15 +46,21 @@ def predict():
     distinct = np.random.default_rng(0).standard_normal((4, BATCH, 3, 224, 224), np.float32)
     expected = [model.run(batch)[0] for batch in distinct]
     batches = [distinct[index % len(distinct)] for index in range(BATCHES)]
-    with cluster(1) as one, cluster(THREADS) as many:
-        for client in (one, many):  # the workers import Treadle and load its kernels
-            job(lambda client=client: td.dask.predict(model, batches[: 2 * THREADS], client), expected)
+    with local_cluster() as cluster, Client(cluster) as client:
+
+        def on(workers):
+            cluster.scale(workers)
+            while len(client.nthreads()) != workers:
+                time.sleep(0.1)
+            list(td.dask.predict(model, batches[: 2 * workers]))  # a new worker imports Treadle
+            return job(lambda: td.dask.predict(model, batches), expected)
+
         contestants = {
-            "1 worker": lambda: td.dask.predict(model, batches, one),
-            f"{THREADS} workers": lambda: td.dask.predict(model, batches, many),
-            f"no Dask, {THREADS} threads": lambda: map(model.run, batches),
+            "1 worker": lambda: on(1),
+            f"{THREADS} workers": lambda: on(THREADS),
+            f"no Dask, {THREADS} threads": lambda: job(lambda: map(model.run, batches), expected),
         }
-        rounds = [[job(results, expected) for results in contestants.values()] for _ in range(ROUNDS)]
+        rounds = [[turn() for turn in contestants.values()] for _ in range(ROUNDS)]
     medians = np.median(rounds, axis=0)
     gains = [statistics.median(row[i][1] / row[0][1] for row in rounds) for i in range(len(contestants))]
     table(
@@ -69,12 +72,12 @@ def predict():
     )
 
 
-def reduction_rows(scheduler, x):
+def reduction_rows(x):
     exact = x.astype(np.float64)
     for op, axis in (("var", None), ("var", 0), ("var", 1), ("mean", None)):
         lazy = {"Treadle": getattr(td.dask, op)(x, axis), "dask.array": getattr(x, op)(axis)}
-        expected = getattr(exact, op)(axis).compute(scheduler=scheduler)
-        calls = {name: lambda y=y: y.compute(scheduler=scheduler) for name, y in lazy.items()}
+        expected = getattr(exact, op)(axis).compute()
+        calls = {name: y.compute for name, y in lazy.items()}
         errors = [np.abs(call() / expected - 1).max() for call in calls.values()]
         assert errors[0] < 1e-7, errors
         ours, theirs = race(calls).values()
@@ -85,11 +88,10 @@ def reduction_rows(scheduler, x):
 def reductions():
     x = da.random.default_rng(0).standard_normal(SHAPE, CHUNKS, dtype=np.float32) + 100
     columns = ["Treadle", "dask.array", "speed-up", "Treadle's error", "dask.array's error"]
-    with cluster(THREADS) as client:
+    with local_cluster() as cluster, Client(cluster) as client:
         held = client.persist(x)
         wait(held)
-        table([f"float32{list(SHAPE)}, {THREADS} workers", *columns], reduction_rows(client, held))
-        del held
+        table([f"float32{list(SHAPE)}, {THREADS} workers", *columns], reduction_rows(held))
 
 
 PARTS = {"predict": predict, "reductions": reductions}
