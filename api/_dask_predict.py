@@ -21,6 +21,14 @@ from ._model import Model
 
 _PER_THREAD = 3  # batches in flight: one running, one waiting on the worker, one on its way there or back
 
+# The sampling that feeds Dask's dashboard takes several percent of each core, even if there is no dashboard.
+WITHOUT_DASHBOARD = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
+
 Results = Generator[list[np.ndarray], None, None]
 
 
@@ -62,13 +70,14 @@ def _connected(given: Any) -> Iterator[Client]:
 
 def _local_cluster() -> LocalCluster:
     processes, threads = nprocesses_nthreads(engine.get().workers)
-    return LocalCluster(
-        n_workers=processes,
-        threads_per_worker=threads,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",  # the scheduler serves HTTP even with no dashboard
-        scheduler_kwargs={"dashboard": False},
-    )
+    with dask.config.set(WITHOUT_DASHBOARD):
+        return LocalCluster(
+            n_workers=processes,
+            threads_per_worker=threads,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",  # the scheduler serves HTTP even with no dashboard
+            scheduler_kwargs={"dashboard": False},
+        )
 
 
 @contextlib.contextmanager

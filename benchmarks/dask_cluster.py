@@ -7,14 +7,16 @@ import sys
 import time
 from pathlib import Path
 
+import dask
 import dask.array as da
 import numpy as np
 from distributed import Client, LocalCluster, wait
 from harness import PAUSE, THREADS, duration, race, table
 
 import treadle as td
+from treadle._dask_predict import WITHOUT_DASHBOARD
 
-BATCH, BATCHES, ROUNDS = 8, 36, 3
+JOBS, ROUNDS = [(8, 36), (32, 18)], 3  # a job is the images in a batch, and the batches
 SHAPE, CHUNKS = (16384, 16384), (2048, 4096)  # 1 GiB of float32, in 32 chunks
 
 
@@ -35,17 +37,22 @@ def job(results, expected):
     whole = time.perf_counter() - start
     # Workers finish side by side, so the clock starts when each has given a result.
     steady = stamps[THREADS - 1 :]
-    return stamps[0] - start, BATCH * (len(steady) - 1) / (steady[-1] - steady[0]), whole
+    return stamps[0] - start, len(logits) * (len(steady) - 1) / (steady[-1] - steady[0]), whole
 
 
 def predict():
+    for size, count in JOBS:
+        scaling(size, count)
+
+
+def scaling(size, count):
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     import classify_image
 
     model = td.Model(classify_image.resnet18(), classify_image.load_weights())
-    distinct = np.random.default_rng(0).standard_normal((4, BATCH, 3, 224, 224), np.float32)
+    distinct = np.random.default_rng(0).standard_normal((4, size, 3, 224, 224), np.float32)
     expected = [model.run(batch)[0] for batch in distinct]
-    batches = [distinct[index % len(distinct)] for index in range(BATCHES)]
+    batches = [distinct[index % len(distinct)] for index in range(count)]
     with local_cluster() as cluster, Client(cluster) as client:
 
         def on(workers):
@@ -64,7 +71,7 @@ def predict():
     medians = np.median(rounds, axis=0)
     gains = [statistics.median(row[i][1] / row[0][1] for row in rounds) for i in range(len(contestants))]
     table(
-        [f"ResNet-18, {BATCHES} batches of {BATCH}", "images/s", "speed-up", "first result", "whole job"],
+        [f"ResNet-18, {count} batches of {size}", "images/s", "speed-up", "first result", "whole job"],
         [
             (name, f"{rate:.1f}", f"{gain:.2f}", duration(first), duration(whole))
             for name, (first, rate, whole), gain in zip(contestants, medians, gains, strict=True)
@@ -100,5 +107,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=PARTS, help="(default: both)")
     chosen = parser.parse_args().part
+    dask.config.set(WITHOUT_DASHBOARD)  # as on the cluster that `predict` starts, for every contestant
     for part in [chosen] if chosen else PARTS:
         PARTS[part]()
