@@ -63,7 +63,7 @@ class Plan:
 
     Attributes:
         parameters: The inputs from which something is derived ahead of the run.
-        consulted: The contents of the inputs that gave a shape or another attribute.
+        consulted: The inputs whose contents gave a shape or another attribute.
     """
 
     def __init__(
@@ -73,15 +73,17 @@ class Plan:
         contents: Callable[[str], np.ndarray],
         monitor: Monitor | None,
     ) -> None:
-        self.consulted: dict[str, np.ndarray] = {}
+        consulted: dict[str, np.ndarray] = {}
         layouts = {name: fed.get(name) or Layout.of(array._data) for name, array in binding.arrays.items()}
         types = {name: layout.type for name, layout in layouts.items()}
-        typed = infer(
-            binding.graph, types, contents=lambda name: self.consulted.setdefault(name, contents(name))
-        )
+        typed = infer(binding.graph, types, contents=lambda name: consulted.setdefault(name, contents(name)))
+        self.consulted = frozenset(consulted)
         for node in typed.nodes:
             if node._deferred:
-                raise ValueError(f"{node.op} (node {node.name!r}) has an attribute that is not known at bind")
+                cause = (
+                    "a shape or an attribute that is not known at bind, as one that is drawn at random is not"
+                )
+                raise ValueError(f"{node.op} (node {node.name!r}) has {cause}")
         self._binding, self.mutated = binding, typed.mutated
         # Fusion would hide intermediates from a monitor.
         self._backend = [owner for owner in binding.backend if not (monitor and is_built_in(owner))]

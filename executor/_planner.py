@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,7 +55,8 @@ class Planner:
     def _key(self, layouts: Hashable, fed: Mapping[str, Any]) -> Hashable:
         if not self._consulted:
             return layouts
-        return layouts, *[self._contents(name, fed).tobytes() for name in self._consulted]
+        # A digest, since all the weights in front of a detector's boxes may be among them.
+        return layouts, *[sha256(self._contents(name, fed).tobytes()).digest() for name in self._consulted]
 
     def _contents(self, name: str, fed: Mapping[str, Any]) -> np.ndarray:
         return np.array(fed.get(name, self.binding.arrays[name]))

@@ -13,7 +13,15 @@ from onnx.shape_inference import InferenceError
 from treadle.graph import Graph, Value, freeze
 from treadle.ops._internal import Expression
 
-from . import _onnx_layers, _onnx_math, _onnx_quantized, _onnx_recurrent, _onnx_shapes, _onnx_signals  # noqa: F401 - they fill the table
+from . import (  # noqa: F401 - they fill the table
+    _onnx_detection,
+    _onnx_layers,
+    _onnx_math,
+    _onnx_quantized,
+    _onnx_recurrent,
+    _onnx_shapes,
+    _onnx_signals,
+)
 from ._loaded import Loaded, ModelFileError
 from ._onnx_control import Subgraph, stand_in
 from ._onnx_schema import Signature, attribute_value

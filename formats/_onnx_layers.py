@@ -24,7 +24,8 @@ def padding_of(auto_pad: str, pads: Any) -> Any:
     return tuple(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
 
 
-def _check_kernel(weight: Tensor, kernel_shape: Any) -> None:
+def check_kernel(weight: Tensor, kernel_shape: Any) -> None:
+    """Refuse a `kernel_shape` that is not the weight's."""
     sizes = weight.shape and weight.shape[2:]
     if sizes and kernel_shape and None not in sizes and sizes != kernel_shape:
         raise ValueError(f"expected a kernel_shape of {sizes}, as the weight has, got {kernel_shape}")
@@ -43,7 +44,7 @@ def conv(
     pads: Any = None,
     strides: Any = None,
 ) -> Tensor:
-    _check_kernel(weight, kernel_shape)
+    check_kernel(weight, kernel_shape)
     padding = padding_of(auto_pad, pads)
     rank = len(kernel_shape or (weight.shape or ())[2:])
     op = f"conv{rank}d" if 1 <= rank <= 3 and not isinstance(padding, str) else "conv_any"
@@ -67,7 +68,7 @@ def conv_transpose(
     pads: Any = None,
     strides: Any = None,
 ) -> Tensor:
-    _check_kernel(weight, kernel_shape)
+    check_kernel(weight, kernel_shape)
     padding = padding_of(auto_pad, None if output_shape else pads)  # an output_shape overrides the pads
     attrs: Any = {"stride": strides or 1, "dilation": dilations or 1, "output_padding": output_padding or 0}
     if not output_shape and not isinstance(padding, str):
@@ -163,6 +164,20 @@ def max_unpool(
 ) -> Tensor:
     padding = padding_of("NOTSET", pads)
     return apply("unpool", x, indices, kernel=kernel_shape, stride=strides or 1, padding=padding, shape=shape)
+
+
+@translates("Col2Im")
+def col2im(
+    x: Tensor,
+    sizes: Setting,
+    kernel: Setting,
+    *,
+    dilations: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+) -> Tensor:
+    window = {"stride": strides or 1, "padding": padding_of("NOTSET", pads), "dilation": dilations or 1}
+    return apply("overlap_add", x, sizes=sizes, kernel=kernel, **window)
 
 
 @translates("GlobalAveragePool")

@@ -157,6 +157,24 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return apply("gather_tuples", x, indices, batch_axes=batch_dims)
 
 
+@translates("NonZero")
+def non_zero(x: Tensor) -> Tensor:
+    return apply("nonzero_places", x)
+
+
+@translates("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    return f.take(x, f.squeeze(non_zero(condition), 0), axis)
+
+
+@translates("Unique")
+def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> Any:
+    if axis is None:
+        x, axis = typed(x.ravel(), x.dtype), 0
+    first, which, counts = apply("distinct_places", x, axis=axis, ascending=bool(sorted))
+    return f.take(x, first, axis), first, which, counts
+
+
 @translates("Scatter")
 @translates("ScatterElements")
 def scatter_elements(

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ._evaluate import evaluate
+from ._evaluate import evaluate, run_reference
 from ._graph import Graph
 from ._ir import FromInput, Node, Origin, Value, constant, variable
 from ._op import Op
@@ -171,6 +171,10 @@ class _Inference:
         if node._deferred:
             with contextlib.suppress(NotKnown):
                 inputs, attrs = self._settle(inputs, attrs)
+                if op.by_values:
+                    arrays = evaluate(inputs, self._contents, self.evaluated)
+                    unknown = [TensorType()] * len(node.outputs)
+                    return [constant(result) for result in run_reference(op, arrays, attrs, unknown)]
                 if op.expand:
                     return self._expand(node, inputs, attrs)
         return make_node(op, inputs, attrs, node.name, node.origin).outputs

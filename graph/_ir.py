@@ -144,7 +144,8 @@ class Node:
     @property
     def _deferred(self) -> bool:
         """Whether the node takes its final form only at bind."""
-        return self._definition.expand is not None or any(type(a) is FromInput for a in self.attrs.values())
+        op = self._definition
+        return op.expand is not None or op.by_values or any(type(a) is FromInput for a in self.attrs.values())
 
     def __repr__(self) -> str:
         return f"<node {self.name}: {self.op}>"

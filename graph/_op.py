@@ -26,6 +26,8 @@ class Op:
             to leave this case to the reference.
         expand: Defines the op by other ops, in place of all the rules above. It is called at bind, on
             symbols whose types are known.
+        by_values: The results' shapes depend on the operands' values, so at bind the reference turns them
+            into constants. There is no shape rule.
         outputs: The number of results, from the attributes.
         operands: The dtypes that the operands are computed in, from their dtypes or Python scalars.
         scalar: Makes the op elementwise: from the last operand's computing dtype and the attributes, a
@@ -50,6 +52,7 @@ class Op:
     reference: Callable[..., Any] | None = None
     lower: Callable[..., Any] | None = None
     expand: Callable[..., Any] | None = None
+    by_values: bool = False
     outputs: Callable[..., int] | None = None
     operands: Callable[..., Any] | None = None
     scalar: Callable[..., str | None] | None = None

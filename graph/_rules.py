@@ -26,7 +26,7 @@ def count_outputs(op: Op, attrs: Mapping[str, Any]) -> int:
 def result_types(op: Op, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> list[TensorType]:
     """Return as much of the results' types as the operands' types settle."""
     dtypes = shapes = [None] * count_outputs(op, attrs)
-    if all(type.shape is not None for type in types):
+    if not op.by_values and all(type.shape is not None for type in types):
         with contextlib.suppress(NotKnown):
             answer = op.shape(*[for_rule(type.shape) for type in types], **attrs)
             shapes = [as_shape(shape) for shape in op.results(answer)]

@@ -10,4 +10,5 @@ from . import (  # noqa: F401 (importing them defines the ops)
     _recurrent,
     _resampling,
     _scatter,
+    _selecting,
 )

@@ -7,12 +7,13 @@ import numpy as np
 
 from treadle.graph import Op, Shape
 
-from ._checks import expect_rank, parts
+from ._checks import expect_rank, expect_shape, integer, parts
 from ._conv_transpose import conv_transpose
 from ._geometry import Geometry, per_axis
 from ._indexing import pad
-from ._late import late, pad_or_crop
+from ._late import full, integers, late, pad_or_crop
 from ._registry import add_op, apply
+from ._shapes import broadcast_to, stack
 
 
 def _spatial_rank(x: Shape) -> int:
@@ -93,6 +94,57 @@ def conv_transpose_to(
         return y
     expect_rank("a bias", bias.shape, 1)
     return y + bias.reshape(-1, *[1] * rank)
+
+
+def _tap_positions(geometry: Geometry, counts: Shape) -> np.ndarray:
+    """Return the input position of each tap of each window, as [axis, tap, *window]."""
+    rank = len(counts)
+    places = np.indices((*geometry.kernel, *counts)).reshape(2 * rank, -1, *counts)
+    return np.stack([geometry.positions(i, counts[i])[places[rank + i], places[i]] for i in range(rank)])
+
+
+@late
+def overlap_add(x: Any, *, sizes: Any, kernel: Any, **window: Any) -> Any:
+    """Add windows, given as (batch, channels * taps, windows), into the images that they were cut from."""
+    sizes = integers(sizes, "each size")
+    geometry = Geometry.of(per_axis(kernel, len(sizes), "kernel"), **window)
+    counts, taps, pixels = geometry.output(sizes), math.prod(geometry.kernel), math.prod(sizes)
+    expect_rank("windows", x.shape, 3)
+    batch, channels = x.shape[0], x.shape[1] // taps
+    expect_shape("windows", x.shape, (batch, channels * taps, math.prod(counts)))
+    at = _tap_positions(geometry, counts).reshape(len(sizes), -1)
+    inside = np.flatnonzero(((at >= 0) & (sizes > at.T).T).all(axis=0))
+    places = np.ravel_multi_index(tuple(at[:, inside]), sizes)[:, None]
+    terms = x.reshape(batch * channels, at.shape[1]).T.take(inside, 0)
+    blank = full(x, (pixels, batch * channels), 0)
+    return apply("scatter_tuples", blank, places, terms, reduction="add").T.reshape(batch, channels, *sizes)
+
+
+@late
+def deformed_conv(
+    x: Any, weight: Any, offsets: Any, bias: Any, mask: Any = None, *, groups: int, fields: int, **window: Any
+) -> Any:
+    """Convolve with taps moved by `offsets` and scaled by `mask`, one set for each of `fields` groups."""
+    geometry = _geometry(x.shape, weight.shape[2:], **window)
+    (batch, channels), sizes, rank = x.shape[:2], x.shape[2:], x.ndim - 2
+    counts, taps = geometry.output(sizes), math.prod(geometry.kernel)
+    if channels % integer(fields, "the number of offset groups", 1):
+        raise ValueError(f"expected channels that divide into {fields} offset groups, got {channels}")
+    expect_shape("offsets", offsets.shape, (batch, fields * taps * rank, *counts))
+    moves = offsets.astype("float64").reshape(batch * fields, taps, rank, *counts)
+    at = _tap_positions(geometry, counts)
+    shares = [(2 * (moves[:, :, axis] + at[axis]) + 1) / sizes[axis] - 1 for axis in reversed(range(rank))]
+    grid = stack(shares, -1).reshape(batch * fields, taps * counts[0], *counts[1:], rank)
+    images = x.reshape(batch * fields, channels // fields, *sizes)
+    seen = apply("grid_sample", images, grid, mode="linear", padding="zeros", align_corners=False)
+    if mask is not None:
+        expect_shape("a mask", mask.shape, (batch, fields * taps, *counts))
+        seen = seen * mask.reshape(batch * fields, 1, *grid.shape[1:-1])
+    flat = weight.reshape(weight.shape[0], weight.shape[1] * taps, *[1] * rank)
+    seen = seen.reshape(batch, channels * taps, *counts)
+    return conv_any(
+        seen, flat, broadcast_to(bias, flat.shape[:1]), groups=groups, stride=1, padding=0, dilation=1
+    )
 
 
 def _indices_shape(x: Shape, column_major: bool, **attrs: Any) -> Shape:

@@ -29,7 +29,8 @@ def in_numpy(shape: Callable[..., Any], outputs: int | None = None) -> Callable[
     return decorate
 
 
-def _corners(boxes: np.ndarray, format: str) -> np.ndarray:
+def as_corners(boxes: np.ndarray, format: str) -> np.ndarray:
+    """Return boxes as two corners, from that "corner" format or from a "center" and sizes."""
     if format == "corner":
         return boxes
     return np.concatenate([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], -1)
@@ -47,7 +48,7 @@ def _overlap(a: np.ndarray, b: np.ndarray, pixel: int = 0) -> np.ndarray:
     return np.where(shared > 0, shared / (first + second - shared), 0)
 
 
-def _suppress(
+def suppress(
     boxes: np.ndarray, classes: Any, clashes: Callable[[Any], Any], pixel: int = 0, most: float = math.inf
 ) -> np.ndarray:
     """Return the positions of the boxes, given best first, that no surviving better box clashes with."""
@@ -61,7 +62,8 @@ def _suppress(
     return np.array(kept, np.int64)
 
 
-def _best_first(scores: np.ndarray) -> np.ndarray:
+def best_first(scores: np.ndarray) -> np.ndarray:
+    """Return the order of falling scores, with ties as they come."""
     return np.argsort(-scores, kind="stable")
 
 
@@ -74,7 +76,9 @@ def _iou_shape(a: Shape, b: Shape, format: str) -> Shape:
 @in_numpy(_iou_shape)
 def mx_box_iou(a: np.ndarray, b: np.ndarray, format: str) -> np.ndarray:
     """Return the overlap of every box of `a` with every box of `b`."""
-    return _overlap(_corners(a, format).reshape(*a.shape[:-1], *[1] * (b.ndim - 1), 4), _corners(b, format))
+    return _overlap(
+        as_corners(a, format).reshape(*a.shape[:-1], *[1] * (b.ndim - 1), 4), as_corners(b, format)
+    )
 
 
 def _nms_shape(x: Shape, *, coord_start: int, score_index: int, id_index: int, **attrs: Any) -> Shape:
@@ -109,12 +113,14 @@ def mx_box_nms(
         if id_index >= 0:
             valid &= x[item][:, id_index] != background_id
         rows = x[item][valid]
-        rows = rows[_best_first(rows[:, score_index])[: topk if topk > 0 else None]]
+        rows = rows[best_first(rows[:, score_index])[: topk if topk > 0 else None]]
         classes = None if force_suppress or id_index < 0 else np.trunc(rows[:, id_index])
-        rows = rows[_suppress(_corners(rows[:, place], in_format), classes, lambda iou: iou > overlap_thresh)]
+        rows = rows[
+            suppress(as_corners(rows[:, place], in_format), classes, lambda iou: iou > overlap_thresh)
+        ]
         if in_format != out_format:
             boxes = rows[:, place]
-            changed = _centres(boxes) if in_format == "corner" else _corners(boxes, in_format)
+            changed = _centres(boxes) if in_format == "corner" else as_corners(boxes, in_format)
             rows[:, place] = np.where(boxes[:, :1] < 0, boxes, changed)  # MXNet takes these for padding
         result[item][: len(rows)] = rows
     return result
@@ -135,7 +141,7 @@ def mx_multibox_prior(x: Any, sizes: Any, ratios: Any, clip: bool, steps: Any, o
         boxes[..., 0] = ((np.arange(width) + offsets[1]) * step_x)[:, None]
         boxes[..., 1] = ((np.arange(height) + offsets[0]) * step_y)[:, None, None]
         boxes[..., 2:] = [(s * height / width * math.sqrt(r), s / math.sqrt(r)) for s, r in kinds]
-        anchors = _corners(boxes, "center").reshape(1, -1, 4)
+        anchors = as_corners(boxes, "center").reshape(1, -1, 4)
         return x._constant((anchors.clip(0, 1) if clip else anchors).astype(x.dtype))
 
 
@@ -171,15 +177,13 @@ def mx_multibox_detection(
     result = np.full((len(scores), scores.shape[2], 6), -1, scores.dtype)
     for goal, table, shift in zip(result, scores[:, 1:], shifts, strict=True):
         scaled = shift.reshape(-1, 4) * np.array(variances, shift.dtype)
-        boxes = _corners(_shifted(_centres(anchors[0]), scaled), "center")
+        boxes = as_corners(_shifted(_centres(anchors[0]), scaled), "center")
         rows = np.column_stack([table.argmax(0), table.max(0), boxes.clip(0, 1) if clip else boxes])
         rows = rows[table.max(0) >= threshold].astype(goal.dtype)
         goal[: len(rows)] = rows
         if 0 < nms_threshold <= 1:
-            best = rows[_best_first(rows[:, 1])[: nms_topk if nms_topk > 0 else None]]
-            kept = _suppress(
-                best[:, 2:], None if force_suppress else best[:, 0], lambda o: o >= nms_threshold
-            )
+            best = rows[best_first(rows[:, 1])[: nms_topk if nms_topk > 0 else None]]
+            kept = suppress(best[:, 2:], None if force_suppress else best[:, 0], lambda o: o >= nms_threshold)
             goal[: len(best)] = best
             goal[:, 0] = -1
             goal[kept, 0] = best[kept, 0]
@@ -233,7 +237,9 @@ def mx_proposal(
     for item, (image_height, image_width, scale) in enumerate(images):
         shift = shifts[item].transpose(1, 2, 0).reshape(anchors.shape)
         boxes = (
-            _corners(anchors, "center") + shift if iou_loss else _corners(_shifted(anchors, shift), "center")
+            as_corners(anchors, "center") + shift
+            if iou_loss
+            else as_corners(_shifted(anchors, shift), "center")
         )
         boxes = (boxes + edge).clip(0, np.array([image_width, image_height] * 2) - 1).reshape(-1, 4)
         inside = np.logical_and.outer(
@@ -243,7 +249,7 @@ def mx_proposal(
         small = (boxes[:, 2:] - boxes[:, :2] + 1 < min_size * scale).any(-1)
         boxes[small] -= edge * min_size * scale
         score[small] = -1
-        best = _best_first(score)[: before if before > 0 else None]
-        kept = np.resize(best[_suppress(boxes[best], None, lambda iou: iou > threshold, 1, after)], after)
+        best = best_first(score)[: before if before > 0 else None]
+        kept = np.resize(best[suppress(boxes[best], None, lambda iou: iou > threshold, 1, after)], after)
         rows[item] = np.column_stack([np.full(after, item), boxes[kept], score[kept]])
     return [rows[..., :5].reshape(-1, 5), rows[..., 5].reshape(-1, 1)]

@@ -116,12 +116,13 @@ def operator_kinds():
     """Return, for each standard operator, the row of the docs' table in which it belongs."""
     from treadle.formats._onnx_table import TRANSLATIONS
 
-    ran, in_numpy = set(), set()
+    ran, in_numpy = set(), {"MaxRoiPool"}  # ONNX has no case of that one
     for _, model, loaded, inputs, _ in accepted_cases():
         if len(model.graph.node) == 1:
             ran.add(model.graph.node[0].op_type)
             nodes = simplify(typed_for(loaded, inputs)[0]).nodes
-            if any(step._definition.lower is None for step in nodes):
+            by_values = any(step._definition.by_values for step in loaded.graph.nodes)
+            if by_values or any(step._definition.lower is None for step in nodes):
                 in_numpy.add(model.graph.node[0].op_type)
     kinds = {schema.name: "Not supported" for schema in onnx.defs.get_all_schemas() if not schema.domain}
     kinds |= dict.fromkeys(ran & kinds.keys(), "Compiled, from ONNX's function body")

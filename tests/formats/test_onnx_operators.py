@@ -387,7 +387,7 @@ def test_the_backend_interface():
     assert_same([outputs[0], outputs["sum"]], [x + x, x + x])
     model = single("Relu", x)
     assert backend.supports_device("CPU") and backend.is_compatible(model)
-    assert not backend.supports_device("CUDA") and not backend.is_compatible(single("NonZero", x))
+    assert not backend.supports_device("CUDA") and not backend.is_compatible(single("Optional", x))
     with pytest.raises(ValueError, match="expected the device 'CPU'"):
         backend.prepare(model, "CUDA")
     with pytest.raises(TypeError, match=r"td\.load reads a file"):
