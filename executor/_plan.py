@@ -80,9 +80,7 @@ class Plan:
         self.consulted = frozenset(consulted)
         for node in typed.nodes:
             if node._deferred:
-                cause = (
-                    "a shape or an attribute that is not known at bind, as one that is drawn at random is not"
-                )
+                cause = "a shape or an attribute that is not known at bind; is it drawn at random?"
                 raise ValueError(f"{node.op} (node {node.name!r}) has {cause}")
         self._binding, self.mutated = binding, typed.mutated
         # Fusion would hide intermediates from a monitor.

@@ -112,11 +112,10 @@ def survey(nodes: Sequence[Any], opsets: Opsets, functions: Functions, depth: in
     count = found.walk(nodes, opsets, depth)
     if found.unsupported:
         listed = [f"{repr(op)[1:-1]} ({_listing(names)})" for op, names in sorted(found.unsupported.items())]
+        message = f"unsupported operator{'s' * (len(listed) > 1)}: {'; '.join(listed)}"
         if any(op.startswith("com.microsoft.") for op in found.unsupported):
-            listed.append(
-                "ONNX Runtime's optimiser adds those of com.microsoft, so try the model as it was exported"
-            )
-        raise ModelFileError(f"unsupported operator{'s' * (len(found.unsupported) > 1)}: {'; '.join(listed)}")
+            message += ". ONNX Runtime's optimiser adds com.microsoft's, so try the model as it was exported"
+        raise ModelFileError(message)
     if functions and count - len(nodes) > MAX_INLINED:
         raise ModelFileError(f"expected functions that inline to at most {MAX_INLINED} nodes, got {count}")
 
