@@ -19,7 +19,7 @@ def non_max_suppression(
     *,
     center_point_box: int,
 ) -> Tensor:
-    limits = {"most": 0 if most is None else most, "overlap": 0 if overlap is None else overlap}
+    limits: Any = {"most": 0 if most is None else most, "overlap": 0 if overlap is None else overlap}
     return apply("surviving_boxes", boxes, scores, centred=bool(center_point_box), floor=floor, **limits)
 
 
