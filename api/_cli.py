@@ -1,37 +1,25 @@
 """The `treadle` command.
 
-To add a subcommand, write a function that declares its options and one that runs it, and list them in
-`COMMANDS`. The second returns a `Result`; `main` does the printing and turns errors into one line.
+To add a subcommand, declare its options here, list it in `COMMANDS`, and write a function of its name that
+returns a `Result`. `main` does the printing and turns errors into one line.
 """
 
 import argparse
-import dataclasses
 import json
-import random
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
-from tqdm import tqdm
-
+from treadle import __version__
 from treadle._errors import EXPECTED
-from treadle._stress import stress
-from treadle.engine import NaiveEngine, ThreadedEngine
-
-
-class Result(NamedTuple):
-    """What a subcommand has to say: as text, as data for `--json`, and as an exit status."""
-
-    text: str
-    data: dict[str, Any]
-    status: int = 0
 
 
 class Command(NamedTuple):
     summary: str
     add_options: Callable[[argparse.ArgumentParser], None]
-    run: Callable[[argparse.Namespace], Result]
+    module: str = "_commands"  # imported only to run it, so that --help does not wait for NumPy and numba
 
 
 def _count(text: str) -> int:
@@ -67,33 +55,6 @@ def _stress_options(parser: argparse.ArgumentParser) -> None:
     add("--variables", type=_up_to(1_000_000), default=100, help="(default: %(default)s)")
     add("--pushers", type=_up_to(1024), default=3, help="threads that push (default: %(default)s)")
     add("--duration", type=_seconds, metavar="SECONDS", help="stop pushing after this long")
-
-
-def _stress(options: argparse.Namespace) -> Result:
-    seed = random.randrange(2**32) if options.seed is None else options.seed
-    tasks = options.tasks or (None if options.duration else 100_000)
-    engine = NaiveEngine() if options.engine == "naive" else ThreadedEngine(options.workers)
-    with tqdm(total=tasks, desc=f"seed {seed}", unit="task", unit_scale=True, disable=options.json) as bar:
-        report = stress(
-            engine,
-            seed,
-            tasks,
-            options.variables,
-            options.pushers,
-            options.duration,
-            progress=lambda pushed: bar.update(pushed - bar.n),
-        )
-    again = (
-        f"treadle stress --seed {seed} --engine {options.engine} --workers {engine.workers} "
-        f"--tasks {max(report.tasks, 1)} --variables {options.variables} --pushers {options.pushers}"
-    )
-    data = {**dataclasses.asdict(report), "ok": report.problem is None, "command": again}
-    if report.problem is not None:
-        return Result(f"FAILED: {report.problem}\nto reproduce: {again}", data, status=1)
-    engine.close()
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in sorted(report.kinds.items()))
-    summary = f"{report.tasks:,} tasks on {engine!r} matched the serial run in {report.seconds:.1f} s"
-    return Result(f"ok: {summary} (seed {seed})\nwith {kinds}", data)
 
 
 def _shape(text: str) -> tuple[str | None, tuple[int, ...]]:
@@ -160,19 +121,15 @@ def _cache_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _on_models(options: argparse.Namespace) -> Result:
-    from treadle import _commands  # not before it is needed: it imports NumPy
-
-    return getattr(_commands, options.command)(options)
-
-
 COMMANDS = {
-    "run": Command("run a model on arrays from files", _run_options, _on_models),
-    "inspect": Command("show a model's typed graph, regions and memory plan", _inspect_options, _on_models),
-    "bench": Command("time a model, on random inputs unless given some", _bench_options, _on_models),
-    "convert": Command("write a model in Treadle's own format", _convert_options, _on_models),
-    "cache": Command("show or clear the cache of compiled kernels", _cache_options, _on_models),
-    "stress": Command("check the engine against a serial run of a random workload", _stress_options, _stress),
+    "run": Command("run a model on arrays from files", _run_options),
+    "inspect": Command("show a model's typed graph, regions and memory plan", _inspect_options),
+    "bench": Command("time a model, on random inputs unless given some", _bench_options),
+    "convert": Command("write a model in Treadle's own format", _convert_options),
+    "cache": Command("show or clear the cache of compiled kernels", _cache_options),
+    "stress": Command(
+        "check the engine against a serial run of a random workload", _stress_options, "_commands_stress"
+    ),
 }
 
 
@@ -184,6 +141,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return the exit status."""
     parser = _Parser(prog="treadle", description="An asynchronous dependency engine and graph executor.")
+    parser.add_argument("--version", action="version", version=f"treadle {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.summary, description=command.summary)
@@ -191,7 +149,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.add_argument("--json", action="store_true", help="print the result as JSON")
     options = parser.parse_args(argv)
     try:
-        result = COMMANDS[options.command].run(options)
+        module = import_module(f"treadle.{COMMANDS[options.command].module}")
+        result = getattr(module, options.command)(options)
         print(json.dumps(result.data) if options.json else result.text)
     except KeyboardInterrupt:
         print(f"treadle {options.command}: interrupted", file=sys.stderr)

@@ -17,8 +17,8 @@ from treadle.executor import check_names
 from treadle.graph import TensorType, infer, quote
 from treadle.ops.kernels import cache_folder, compiling
 
-from ._cli import Result
 from ._commands_arrays import check_target, pair_with_targets, read_arrays, read_inputs, write_outputs
+from ._commands_result import Result
 from ._errors import blaming
 from ._model import Model, load
 from .dask import _implementation

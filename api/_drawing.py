@@ -18,7 +18,9 @@ def draw(graph: Graph, path: str | PathLike[str] | None) -> Any:
     try:
         import graphviz
     except ImportError:
-        raise ImportError("drawing a graph needs Treadle's `graphviz` extra: pip install graphviz") from None
+        raise ImportError(
+            "drawing a graph needs the graphviz package: pip install 'treadle[graphviz]'"
+        ) from None
     font = {"fontname": "Helvetica", "fontsize": "11"}
     picture = graphviz.Digraph(
         graph_attr={**font, "ranksep": "0.3"},

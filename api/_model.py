@@ -172,7 +172,8 @@ def _example(name: str, value: Any, dtype: Any) -> NDArray:
         return NDArray(np.array(data, dtype, order="C"))
 
 
-def _assemble(graph: Graph, params: Mapping[str, NDArray]) -> Model:
+def assemble(graph: Graph, params: Mapping[str, Any]) -> Model:
+    """Return the model of what a reader found."""
     return Model(Symbol(graph.outputs, graph.inputs, graph._states, graph.list_outputs()), params)
 
 
@@ -185,6 +186,6 @@ def load(path: str | PathLike[str], params: str | PathLike[str] | Mapping[str, A
     if isinstance(params, Mapping):
         params = {name: np.array(value, order="C") for name, value in params.items()}
     graph, arrays = formats.read(path, params)
-    return _assemble(
+    return assemble(
         graph, {name: NDArray(np.require(data, None, ["C", "A", "W"])) for name, data in arrays.items()}
     )

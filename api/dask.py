@@ -82,5 +82,4 @@ def _implementation(part: str) -> Any:
     try:
         return import_module(f"treadle._dask_{part}")
     except ModuleNotFoundError as error:
-        advice = "pip install 'dask[array,distributed]'"
-        raise ImportError(f"running on Dask needs Treadle's `dask` extra: {advice}") from error
+        raise ImportError("running on Dask needs its packages: pip install 'treadle[dask]'") from error

@@ -8,8 +8,7 @@ import numpy as np
 from treadle.formats import ModelFileError
 from treadle.formats._onnx import require_onnx, translate
 
-from ._model import Model
-from ._symbol import Symbol
+from ._model import Model, assemble
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -39,9 +38,7 @@ def prepare(model: Any, device: str = "CPU", **options: Any) -> PreparedModel:
         raise TypeError(f"expected an onnx.ModelProto, got {type(model).__name__}; td.load reads a file")
     if not supports_device(device):
         raise ValueError(f"expected the device 'CPU', got {device!r}")
-    graph, params = translate(model)
-    symbol = Symbol(graph.outputs, graph.inputs, graph._states, graph.list_outputs())
-    return PreparedModel(Model(symbol, params))
+    return PreparedModel(assemble(*translate(model)))
 
 
 def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:

@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
+from ._arguments import check_task
 from ._default import get
-from ._engine import Engine, check_task, last_writer
+from ._engine import Engine, last_writer
 from ._errors import record
 from ._order import end
 from ._profile import profiling

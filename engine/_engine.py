@@ -7,12 +7,11 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from inspect import CO_COROUTINE
-from numbers import Integral, Real
 from sys import _getframe
-from types import FrameType, FunctionType, TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Self, TypeVar
 
+from ._arguments import check_task, positive
 from ._errors import INSIDE_TREADLE, DeadlockError, take_unseen
 from ._order import add_wait, end, place, upstream
 from ._running import abandon, execute, hand_over, nothing, run_deferred
@@ -389,25 +388,3 @@ def last_writer(var: Var) -> Task | None:
         if writer is None and var._failure is not None:
             raise var._failure.see()
         return writer
-
-
-def check_task(fn: object, priority: object, name: object, coroutine: bool = False) -> None:
-    """Refuse, at the push, arguments that could only fail later on another thread."""
-    if type(fn) is FunctionType:
-        if fn.__code__.co_flags & CO_COROUTINE and not coroutine:
-            raise TypeError(f"{fn.__name__} is an async function; push it in a treadle.aio.open_scope()")
-    elif not callable(fn):
-        raise TypeError(f"a task must be a function, got {type(fn).__name__}; pass `f`, not `f()`")
-    if type(priority) is not int and (not isinstance(priority, Real) or priority != priority):
-        raise TypeError(f"priority must be a number, got {priority!r}")
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"name must be a string or None, got {type(name).__name__}")
-
-
-def positive(argument: str, value: object) -> int:
-    """Return `value` if it is a whole number of at least 1."""
-    if not isinstance(value, Integral) or isinstance(value, bool):
-        raise TypeError(f"{argument} must be a whole number, got {value!r}")
-    if value < 1:
-        raise ValueError(f"{argument} must be at least 1, got {value}")
-    return int(value)

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from heapq import heappop, heappush
 from queue import SimpleQueue
 
-from ._engine import MAX_PENDING, Engine, Vars, positive
+from ._arguments import positive
+from ._engine import MAX_PENDING, Engine, Vars
 from ._order import end, wake
 from ._running import abandon, execute, hand_over, run_deferred, run_here
 from ._state import LOCAL, LOCK, READY, RUNNING, ThreadState

@@ -1,7 +1,7 @@
 """Factor a matrix in place, tile by tile, with plain SciPy calls and no lock.
 
 The loops are those of the serial algorithm. Each call says which tiles it reads and writes, and the engine
-runs at once whatever that allows.
+runs at once whatever that allows. Needs the `examples` extra.
 
     python examples/cholesky.py [--size 4096] [--tile 512] [--trace trace.json]
 """

@@ -49,7 +49,10 @@ def main() -> None:
     parser.add_argument("--top-k", type=int, default=5)
     parser.add_argument("--seed", type=int)
     options = parser.parse_args()
-    text = options.file.read_text(encoding="utf-8") if options.file else TEXT
+    try:
+        text = options.file.read_text(encoding="utf-8-sig") if options.file else TEXT
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read {options.file} as UTF-8 text: {error}")
     if not (text.split() and options.temperature > 0 and options.top_k > 0):
         parser.error("expected some words, a positive temperature and a positive top-k")
 

@@ -1,7 +1,7 @@
 """Find the sentences closest in meaning to a question, with all-MiniLM-L6-v2 read from its ONNX file.
 
-The first run downloads the model (90 MB) from Hugging Face. Pooling is added to the loaded graph, so it is
-compiled and planned together with the model.
+Needs the `examples` extra. The first run downloads the model (90 MB) from Hugging Face. Pooling is added to
+the loaded graph, so it is compiled and planned together with the model.
 
     python examples/sentence_search.py ["a question" ...] [--corpus lines.txt] [--top 3]
 """
@@ -56,7 +56,10 @@ def main() -> None:
     parser.add_argument("--corpus", type=Path, help="a UTF-8 file to search, one sentence a line")
     parser.add_argument("--top", type=int, default=2, help="sentences to show for each question")
     options = parser.parse_args()
-    lines = options.corpus.read_text(encoding="utf-8-sig").splitlines() if options.corpus else SENTENCES
+    try:
+        lines = options.corpus.read_text(encoding="utf-8-sig").splitlines() if options.corpus else SENTENCES
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read {options.corpus} as UTF-8 text: {error}")
     sentences = [line.strip() for line in lines if line.strip()]
     if not sentences:
         parser.error(f"{options.corpus} holds no sentences")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import Graph, Node, Value, as_dtype
+from treadle.graph import Graph, Value, as_dtype, nodes_between
 from treadle.ops._internal import Expression
 
 from ._files import Source, checked_file
@@ -106,14 +106,7 @@ def _apply(record: Record, inputs: Sequence[Expression]) -> list[Expression]:
     results = answer if isinstance(answer, list) else [answer]
 
     # The node behind the result takes MXNet's name for it, so that get_internals() finds it by that name.
-    given = {x._value for x in inputs}
-    made: dict[Node, None] = {}
-    stack = [result._value for result in results]
-    while stack:
-        value = stack.pop()
-        if value.node is not None and value not in given and value.node not in made:
-            made[value.node] = None
-            stack += value.node.inputs
+    made = nodes_between([x._value for x in inputs], [x._value for x in results])
     main = results[0]._value.node
     for index, node in enumerate(made):
         node.name = record.name if node is main else f"{record.name}_{node.op}{index}"

@@ -6,8 +6,9 @@ from typing import Any, Literal
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
+from ._dtypes import cast
 from ._mxnet_layers import checked_bias, deconvolution
-from ._mxnet_operator import Floats, Ints, cast, constant, counting, later, operator, size_of, stated
+from ._mxnet_operator import Floats, Ints, constant, counting, later, operator, size_of, stated
 
 BoxFormat = Literal["corner", "center"]
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from treadle.ops._internal import functions as f
 
-from ._mxnet_operator import Axis, Ints, along, cast, constant, later, operator, stated, typed
+from ._dtypes import cast, typed
+from ._mxnet_operator import Axis, Ints, along, constant, later, operator, stated
 
 Layout = Literal["NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC"]
 FloatType = Literal["float16", "float32", "float64"]

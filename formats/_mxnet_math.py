@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from treadle.ops._internal import functions as f
 
-from ._mxnet_operator import Axis, DType, Ints, cast, constant, later, operator, size_of, typed
+from ._dtypes import cast, typed
+from ._mxnet_operator import Axis, DType, Ints, constant, later, operator, size_of
 
 
 def _round(x: Any) -> Any:

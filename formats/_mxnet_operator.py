@@ -17,6 +17,7 @@ import numpy as np
 from treadle.graph import TensorType, about, as_shape, merge_shapes
 from treadle.ops._internal import Expression, apply, functions
 
+from ._dtypes import typed
 from ._json import brief
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -114,20 +115,9 @@ def _choices(kind: Any) -> str:
     return ""
 
 
-def typed(x: Any, dtype: Any) -> Any:
-    """State the dtype of a result that is worked out at bind. Translations rely on knowing every dtype."""
-    x._value.type = TensorType(np.dtype(dtype), x.shape)
-    return x
-
-
 def later(op: str, x: Any, /, *others: Any, **attrs: Any) -> Any:
     """Apply an op that takes its form at bind, and whose result has the dtype of `x`."""
     return typed(apply(op, x, *others, **attrs), x.dtype)
-
-
-def cast(x: Any, dtype: Any) -> Any:
-    """Return `x` in `dtype`."""
-    return x if x.dtype == dtype else x.astype(dtype)
 
 
 def constant(data: Any, dtype: Any) -> Any:

@@ -6,20 +6,8 @@ from typing import Any, Literal
 
 from treadle.ops._internal import functions as f
 
-from ._mxnet_operator import (
-    Axis,
-    DType,
-    Ints,
-    along,
-    cast,
-    constant,
-    counting,
-    later,
-    operator,
-    size_of,
-    stated,
-    typed,
-)
+from ._dtypes import cast, typed
+from ._mxnet_operator import Axis, DType, Ints, along, constant, counting, later, operator, size_of, stated
 
 Bounds = tuple[int | None, ...]
 

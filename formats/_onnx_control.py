@@ -9,7 +9,8 @@ from treadle.graph import Value
 from treadle.ops._control import encode_body, outside_values
 from treadle.ops._internal import Expression, apply
 
-from ._onnx_table import Setting, Tensor, constant, scalar_of, translates, typed
+from ._dtypes import typed
+from ._onnx_table import Setting, Tensor, constant, scalar_of, translates
 
 
 class Subgraph(NamedTuple):

@@ -5,8 +5,9 @@ from typing import Any
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
+from ._dtypes import cast
 from ._onnx_layers import check_kernel, padding_of
-from ._onnx_table import Setting, Tensor, cast, choice, constant, translates
+from ._onnx_table import Setting, Tensor, choice, constant, translates
 
 
 @translates("NonMaxSuppression")

@@ -22,6 +22,7 @@ from . import (  # noqa: F401 - they fill the table
     _onnx_shapes,
     _onnx_signals,
 )
+from ._dtypes import cast, typed
 from ._loaded import Loaded, ModelFileError
 from ._onnx_control import Subgraph, stand_in
 from ._onnx_schema import Signature, attribute_value
@@ -36,7 +37,7 @@ from ._onnx_survey import (
     opsets_of,
     survey,
 )
-from ._onnx_table import CODES, TRANSLATIONS, Translation, cast, constant, typed
+from ._onnx_table import CODES, TRANSLATIONS, Translation, constant
 from ._onnx_tensors import TensorReader, declared_type
 
 _SMALL = 64  # elements of a tensor that is taken for a shape or the like, not for a weight

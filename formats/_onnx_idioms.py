@@ -7,7 +7,8 @@ from treadle.graph import Value
 from treadle.ops._internal import Expression
 from treadle.ops._internal import functions as f
 
-from ._onnx_table import Tensor, typed
+from ._dtypes import typed
+from ._onnx_table import Tensor
 
 # A pattern is a name, which stands for one value throughout; a number, for a scalar constant close to it;
 # or a tuple of an op and its operands' patterns.

@@ -7,7 +7,8 @@ import numpy as np
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
-from ._onnx_table import Setting, Tensor, cast, choice, dtype_of, scalar_of, translates, typed
+from ._dtypes import cast, typed
+from ._onnx_table import Setting, Tensor, choice, dtype_of, scalar_of, translates
 
 _AUTO_PAD = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same_upper", "SAME_LOWER": "same_lower"}
 

@@ -8,8 +8,9 @@ import numpy as np
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
+from ._dtypes import cast, typed
 from ._onnx_idioms import as_gelu, as_layer_norm, log_softmax_parts
-from ._onnx_table import Setting, Tensor, cast, choice, dtype_of, scalar_of, translates, typed
+from ._onnx_table import Setting, Tensor, choice, dtype_of, scalar_of, translates
 
 _SAME_MEANING = {
     "Abs": "absolute",

@@ -7,8 +7,9 @@ import numpy as np
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
+from ._dtypes import cast, typed
 from ._onnx_layers import conv
-from ._onnx_table import Tensor, cast, dtype_of, translates, typed
+from ._onnx_table import Tensor, dtype_of, translates
 
 
 def _aligned(values: Tensor, x: Tensor, dtype: Any, axis: int, block: int = 0) -> Tensor:

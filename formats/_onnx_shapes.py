@@ -8,7 +8,8 @@ import numpy as np
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
-from ._onnx_table import Setting, Tensor, cast, choice, constant, dtype_of, translates, typed
+from ._dtypes import cast, typed
+from ._onnx_table import Setting, Tensor, choice, constant, dtype_of, translates
 
 # Shapes
 

@@ -7,7 +7,8 @@ import numpy as np
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
-from ._onnx_table import Setting, Tensor, cast, constant, dtype_of, translates, typed
+from ._dtypes import cast, typed
+from ._onnx_table import Setting, Tensor, constant, dtype_of, translates
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 

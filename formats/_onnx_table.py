@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from treadle.graph import TensorType, as_dtype
+from treadle.graph import as_dtype
 from treadle.ops._internal import Expression
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -70,19 +70,6 @@ def constant(data: Any, dtype: Any = None) -> Expression:
 def scalar_of(x: Tensor) -> Any:
     """Return the number that `x` holds if it is a constant scalar, and otherwise None."""
     return x._value.data.item() if x._value.data is not None and x.shape == () else None
-
-
-def typed(x: Tensor, dtype: Any) -> Tensor:
-    """State the dtype of a new node's result, where its op would only tell at bind."""
-    if x.dtype is None:
-        x._value.type = TensorType(np.dtype(dtype), x.shape)
-    return x
-
-
-def cast(x: Tensor, dtype: Any) -> Tensor:
-    """Return `x` in `dtype`, adding no node if it has that already."""
-    known = x.dtype is not None and x.dtype == dtype
-    return x if known else typed(x.astype(dtype), dtype)
 
 
 def choice(what: str, value: str, options: dict[str, Any]) -> Any:

@@ -2,14 +2,14 @@
 
 from ._evaluate import evaluate, run_reference
 from ._gradients import differentiate, flatten, for_training
-from ._graph import Graph
+from ._graph import Graph, nodes_between
 from ._infer import copy_node, freeze, infer, make_node
 from ._ir import FromInput, Node, Origin, Value, constant, variable
 from ._op import Op
 from ._printer import describe_attrs, describe_constant, quote
 from ._rules import about, as_scalar, blame, result_types, scalar_dtypes
 from ._simplify import simplify
-from ._types import UNKNOWN, NotKnown, PartialShape, Shape, TensorType, as_dtype, as_shape, merge_shapes
+from ._types import UNKNOWN, NotKnown, Shape, TensorType, as_dtype, as_shape, merge_shapes
 from ._verify import verify
 
 __all__ = [
@@ -20,7 +20,6 @@ __all__ = [
     "NotKnown",
     "Op",
     "Origin",
-    "PartialShape",
     "Shape",
     "TensorType",
     "Value",
@@ -41,6 +40,7 @@ __all__ = [
     "infer",
     "make_node",
     "merge_shapes",
+    "nodes_between",
     "quote",
     "result_types",
     "run_reference",

@@ -138,3 +138,15 @@ class Graph:
 
     def __str__(self) -> str:
         return render(self)
+
+
+def nodes_between(inputs: Iterable[Value], results: Iterable[Value]) -> list[Node]:
+    """Return the nodes that lead from `inputs` to `results`, in order."""
+    stop, stack = set(inputs), list(results)
+    nodes: set[Node] = set()
+    while stack:
+        value = stack.pop()
+        if value not in stop and value.node is not None and value.node not in nodes:
+            nodes.add(value.node)
+            stack += value.node.inputs
+    return sorted(nodes, key=attrgetter("_serial"))

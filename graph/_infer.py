@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ._evaluate import evaluate, run_reference
-from ._graph import Graph
+from ._graph import Graph, nodes_between
 from ._ir import FromInput, Node, Origin, Value, constant, variable
 from ._op import Op
 from ._rules import about, as_scalar, blame, count_outputs, for_rule, result_types, scalar_dtypes
@@ -198,10 +198,10 @@ class _Inference:
         op: Any = node._definition
         kind = type(self.graph)
         if all(value.type.known for value in inputs):
-            results = op.results(op.expand(*[kind([value]) for value in inputs], **attrs))
-            if any(inner._deferred for inner in _made_since(results, inputs)):
-                return self._expand_again(results, inputs)
-            return [result.outputs[0] for result in results]
+            answer = op.expand(*[kind([value]) for value in inputs], **attrs)
+            results = [result.outputs[0] for result in op.results(answer)]
+            nodes = nodes_between(inputs, results)
+            return self._expand_again(nodes, results) if any(inner._deferred for inner in nodes) else results
         # The node stays until all is known. Trials on stand-ins tell what they can of the results' types.
         types = None
         if all(value.shape is not None for value in inputs):
@@ -229,22 +229,9 @@ class _Inference:
             return [TensorType(value.dtype, value.shape and as_shape(value.shape)) for value in results]
         return None
 
-    def _expand_again(self, results: Sequence[Graph], inputs: Sequence[Value]) -> Sequence[Value]:
+    def _expand_again(self, nodes: Sequence[Node], results: Sequence[Value]) -> Sequence[Value]:
         made: dict[Value, Value] = {}
-        for node in _made_since(results, inputs):
+        for node in nodes:
             remade = self._remake(node, [made.get(value, value) for value in node.inputs])
             made.update(zip(node.outputs, remade, strict=True))
-        return [made.get(result.outputs[0], result.outputs[0]) for result in results]
-
-
-def _made_since(results: Sequence[Graph], inputs: Sequence[Value]) -> list[Node]:
-    """Return the nodes between `inputs` and `results`, in order."""
-    stop = set(inputs)
-    nodes: set[Node] = set()
-    stack = [result.outputs[0] for result in results]
-    while stack:
-        value = stack.pop()
-        if value not in stop and value.node is not None and value.node not in nodes:
-            nodes.add(value.node)
-            stack += value.node.inputs
-    return sorted(nodes, key=lambda node: node._serial)
+        return [made.get(value, value) for value in results]

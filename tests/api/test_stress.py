@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from treadle import _cli
+from treadle import _cli, _commands_stress
 from treadle._stress import RATES, InjectedError, stress
 from treadle.engine import NaiveEngine, ThreadedEngine
 
@@ -89,7 +89,7 @@ def test_a_duration_ends_the_run(capsys):
 
 
 def test_a_failure_prints_a_command_that_reproduces_it(monkeypatch, capsys):
-    monkeypatch.setattr(_cli, "ThreadedEngine", ForgetsOneRead)
+    monkeypatch.setattr(_commands_stress, "ThreadedEngine", ForgetsOneRead)
     assert _cli.main(["stress", "--workers", "2"]) == 1
     failure, again = capsys.readouterr().out.splitlines()
     assert failure.startswith("FAILED: ")

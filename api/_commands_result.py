@@ -1,0 +1,11 @@
+"""What a subcommand hands back to `_cli.main`."""
+
+from typing import Any, NamedTuple
+
+
+class Result(NamedTuple):
+    """What a subcommand has to say: as text, as data for `--json`, and as an exit status."""
+
+    text: str
+    data: dict[str, Any]
+    status: int = 0
