@@ -10,7 +10,7 @@ from treadle import engine
 from treadle.engine import profile
 
 if _typing.TYPE_CHECKING:
-    from treadle import aio, dask, nd, onnx_backend, ops, optim, random, subgraph, sym
+    from treadle import aio, cuda, dask, nd, onnx_backend, ops, optim, random, subgraph, sym
     from treadle._model import Model, load
     from treadle._symbol import Symbol
     from treadle.executor import Executor, NDArray, array, asarray, from_dlpack
@@ -26,6 +26,7 @@ __all__ = [
     "aio",
     "array",
     "asarray",
+    "cuda",
     "dask",
     "engine",
     "from_dlpack",

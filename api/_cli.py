@@ -79,7 +79,7 @@ def _model_options(parser: argparse.ArgumentParser, *shared: str) -> None:
         )
         add("--shape", type=_shape, action="append", default=[], metavar="[NAME=]SIZES", help=text)
     if "backend" in shared:
-        add("--backend", help="cpu, none or a registered name (default: TREADLE_SUBGRAPH_BACKEND, or cpu)")
+        add("--backend", help="cpu, cuda, none or another name (default: TREADLE_SUBGRAPH_BACKEND, or cpu)")
 
 
 def _run_options(parser: argparse.ArgumentParser) -> None:

@@ -11,18 +11,11 @@ import statistics
 
 import numpy as np
 import torch
+from cases import DRAWS, check_draws, draw_weights
 from harness import THREADS, duration, race, table
 
 import treadle as td
 
-CASES = [
-    ((64, 50257), 1, True),
-    ((1, 50257), 1, True),
-    ((1, 10**6), 10**6, True),
-    ((65536, 16), 1, True),
-    ((64, 50257), 50, False),
-    ((1, 10**6), 1000, False),
-]
 RNG = np.random.default_rng(0)
 
 
@@ -40,23 +33,8 @@ def with_numpy(weights: np.ndarray, draws: int, replacement: bool) -> np.ndarray
     return (running > targets).argmax(axis=1, keepdims=True)
 
 
-def check(name: str, call, weights: np.ndarray, draws: int, replacement: bool) -> None:
-    """Hold a contestant to the shape, to positive weights, and to the mean weight of a draw."""
-    picked = []
-    while sum(part.size for part in picked) < 1000:
-        picks = np.asarray(call())
-        assert picks.shape == (len(weights), draws), name
-        assert replacement or all(len(set(row)) == draws for row in picks.tolist()), name
-        picked.append(np.take_along_axis(weights, picks, 1).ravel())
-    sample, wide = np.concatenate(picked), weights.astype(np.float64)
-    expected = ((wide**2).sum(axis=1) / wide.sum(axis=1)).mean()
-    assert sample.min() > 0, name
-    assert abs(sample.mean() - expected) < 5 * sample.std() / sample.size**0.5, name
-
-
 def measure(shape: tuple[int, int], draws: int, replacement: bool) -> dict[str, float]:
-    weights = RNG.random(shape, np.float32)
-    weights[:, ::7] = 0
+    weights = draw_weights(shape)
     array, tensor = td.asarray(weights), torch.from_numpy(weights)
     executor = td.sym.multinomial(td.sym.Variable("weights"), draws, replacement).bind({"weights": array})
     contestants = {
@@ -66,13 +44,13 @@ def measure(shape: tuple[int, int], draws: int, replacement: bool) -> dict[str, 
         "NumPy": lambda: with_numpy(weights, draws, replacement),
     }
     for name, call in contestants.items():
-        check(name, call, weights, draws, replacement)
+        check_draws(name, call, weights, draws, replacement)
     return race(contestants, rounds=2, seconds=0.2)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", type=int, default=range(len(CASES)))
+    parser.add_argument("cases", nargs="*", type=int, default=range(len(DRAWS)))
     torch.set_num_threads(THREADS)
     td.random.seed(0)
     ratios: dict[str, list[float]] = {"td.nd": [], "graph": []}
@@ -86,7 +64,7 @@ def main() -> None:
 
     header = ["weights", "draws", "replacement", "td.nd", "graph", "PyTorch", "NumPy"]
     cases = parser.parse_args().cases
-    table([*header, "td.nd speed-up", "graph speed-up"], (row(*CASES[case]) for case in cases))
+    table([*header, "td.nd speed-up", "graph speed-up"], (row(*DRAWS[case]) for case in cases))
     table(
         [f"speed-up on {THREADS} threads", "geometric mean", "lowest"],
         ([name, f"{statistics.geometric_mean(x):.1f}", f"{min(x):.1f}"] for name, x in ratios.items()),

@@ -18,37 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 import torch
+from cases import REDUCTIONS
 from harness import THREADS, duration, race, table
 
 import treadle as td
 
-LARGE = [
-    ((2**26,), None),
-    ((8192, 8192), 0),
-    ((8192, 8192), 1),
-    ((64, 256, 56, 56), (0, 2, 3)),
-    ((2**22, 16), 0),
-    ((2**22, 16), 1),
-]
-PARTS = {
-    "var": [("var", *case) for case in (*LARGE, ((256, 1024), 1))],
-    "sum": [("sum", *case) for case in LARGE],
-    "layers": [
-        ("softmax", (12, 128, 128), -1),
-        ("softmax", (64, 50257), -1),
-        ("layer_norm", (128, 384), -1),
-        ("layer_norm", (4096, 1024), -1),
-        ("mean", (1, 7, 7, 2048), (1, 2)),
-        ("mean", (32, 7, 7, 2048), (1, 2)),
-    ],
-    "others": [
-        ("max", (4096, 4096), 0),
-        ("argmax", (4096, 4096), 1),
-        ("logsumexp", (4096, 4096), 1),
-        ("cumsum", (2048, 2048), 1),
-        ("topk", (64, 50257), -1),
-    ],
-}
 K = 50
 POOL = ThreadPoolExecutor(THREADS)
 
@@ -137,12 +111,14 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"expected parts among {', '.join(PARTS)}, got {', '.join(unknown)}")
+    if unknown := set(options.parts) - set(REDUCTIONS):
+        parser.error(f"expected parts among {', '.join(REDUCTIONS)}, got {', '.join(unknown)}")
     torch.set_num_threads(THREADS)
     header = ["op", "shape", "axis", "Treadle", "NumPy", "PyTorch", "JAX", "speed-up", "bandwidth"]
     for part in options.parts:
-        cases = [case for i, case in enumerate(PARTS[part]) if options.cases is None or i in options.cases]
+        cases = [
+            case for i, case in enumerate(REDUCTIONS[part]) if options.cases is None or i in options.cases
+        ]
         table(header, rows(cases, options.rounds))
 
 

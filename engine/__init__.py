@@ -16,6 +16,7 @@ from ._state import holds as _holds  # noqa: F401
 from ._task import Task
 from ._threaded import ThreadedEngine
 from ._var import Var
+from ._waiting import aside as _aside  # noqa: F401
 
 __all__ = [
     "CancelledError",

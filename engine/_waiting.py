@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
@@ -174,6 +174,12 @@ def wait(task: Task, until: Condition, deadline: float | None = None) -> bool:
             return sleep(task, until, deadline)
         with me.pool._replaced():
             return sleep(task, until, deadline)
+
+
+def aside() -> AbstractContextManager[None]:
+    """Return a block in which this thread, if it is a worker, does not count as one: it waits on a device."""
+    pool = LOCAL.me.pool
+    return nullcontext() if pool is None else pool._replaced()
 
 
 async def wait_async(task: Task, until: Condition) -> None:

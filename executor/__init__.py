@@ -1,6 +1,9 @@
 """Ops onto the engine: arrays, binding, the memory plan and native replay. Not public."""
 
 from ._binding import by_name, check_names, stated_types, zero_arrays
+from ._device_array import DeviceArray
+from ._device_array import array as device_array
+from ._device_array import asarray as device_asarray
 from ._executor import Executor
 from ._memory import MemoryPlan, Placement
 from ._ndarray import NDArray, array, asarray, from_dlpack, full, ones, zeros
@@ -10,6 +13,7 @@ from ._random import drawing_with, next_key, seed
 __all__ = [
     "SGD",
     "Adam",
+    "DeviceArray",
     "Executor",
     "MemoryPlan",
     "NDArray",
@@ -18,6 +22,8 @@ __all__ = [
     "asarray",
     "by_name",
     "check_names",
+    "device_array",
+    "device_asarray",
     "drawing_with",
     "from_dlpack",
     "full",

@@ -11,6 +11,8 @@ def checked(data: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarra
     """Return `data` as an array of a dtype and rank that Treadle supports."""
     if isinstance(data, np.ma.MaskedArray):
         raise TypeError("expected a plain array, got a masked one: fill or drop the masked entries first")
+    if not hasattr(data, "_var") and hasattr(data, "__cuda_array_interface__"):
+        raise TypeError("expected an array on the host, got one on the GPU: pass those to a run")
     array = np.asarray(data) if dtype is None else np.asarray(data, as_dtype(dtype))
     as_shape(array.shape)
     return np.array(array, as_dtype(array.dtype), copy=copy)

@@ -30,9 +30,9 @@ _quiet = contextvars.Context()
 _quiet.run(np.seterr, all="ignore")
 
 
-def quietly(function: Callable[..., object], *args: Any) -> None:
+def quietly(function: Callable[..., Any], *args: Any) -> Any:
     """Call NumPy with its floating-point warnings off, as they are in kernels. `errstate` costs more."""
-    _quiet.copy().run(function, *args)
+    return _quiet.copy().run(function, *args)
 
 
 class Layout(NamedTuple):

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from treadle import engine as engines
-from treadle.engine import Engine
+from treadle.engine import Engine, Task
 from treadle.graph import Graph, about, as_shape
 from treadle.subgraph._internal import resolve_backend
 
 from ._arrays import checked, converted, snapshot
 from ._binding import BoundArrays, bind_arrays, by_name, check_names, gradient_requests
+from ._device_array import DeviceArray, device_empty
+from ._device_array import asarray as device_asarray
 from ._memory import MemoryPlan
 from ._ndarray import NDArray, zeros
-from ._plan import Binding, Monitor, Plan
+from ._plan import Binding, DevicePlan, Monitor, Plan
 from ._planner import Planner
 from ._trainer import Trainer
 from ._training import TrainingPlan
@@ -140,7 +142,7 @@ class Executor:
         engine = self._engine or engines.get()
         plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=False)
         await engine._room()
-        return await engine._submit(functools.partial(plan.execute, engine, arrays), reads, writes, "run")
+        return await self._push(engine, plan, arrays, None, reads, writes, "run")
 
     def forward(self, inputs: Any = None, /, is_train: bool = False, **named: Any) -> list[NDArray]:
         """Push a run and return its outputs at once, as new NDArrays.
@@ -149,15 +151,35 @@ class Executor:
         may follow.
         """
         engine = self._engine or engines.get()
-        plan, arrays, reads, writes, fed = self._prepare(inputs, named, borrow=False, training=bool(is_train))
+        kind = TrainingPlan if is_train else Plan
+        plan, arrays, reads, writes, fed = self._prepare(inputs, named, borrow=False, kind=kind)
         outputs = [NDArray(np.empty(*result)) for result in plan.outputs[: len(self._graph.outputs)]]
         filled, writes = [output._data for output in outputs], (*writes, *[output._var for output in outputs])
         if isinstance(plan, TrainingPlan):
             self._trainer.forward(engine, plan, arrays, filled, reads, writes, fed)
         else:
-            engine._submit(functools.partial(plan.execute, engine, arrays, filled), reads, writes, "forward")
+            self._push(engine, plan, arrays, filled, reads, writes, "forward")
         self._outputs = outputs
         return list(outputs)
+
+    def forward_on_device(self, inputs: Any = None, /, **named: Any) -> list[DeviceArray]:
+        """As `forward` for inference, but the outputs are new arrays on the GPU."""
+        engine = self._engine or engines.get()
+        plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=False, kind=DevicePlan)
+        outputs = [device_empty(*result) for result in plan.outputs]
+        filled, writes = (
+            [each._window.memory for each in outputs],
+            (*writes, *[each._var for each in outputs]),
+        )
+        self._push(engine, plan, arrays, filled, reads, writes, "forward")
+        return outputs
+
+    def _push(
+        self, engine: Engine, plan: Plan, arrays: list[Any], outputs: Any, reads: Any, writes: Any, name: str
+    ) -> Task:
+        lane = (next(self._planner.binding.lanes),) if plan.program.uses_device else ()
+        work = functools.partial(plan.execute, engine, arrays, outputs)
+        return engine._submit(work, reads, writes + lane, name, lane)
 
     def backward(self, out_grads: Any = None) -> None:
         """Push the gradients of the last training forward into `grad_dict`, and return at once.
@@ -167,15 +189,22 @@ class Executor:
         self._trainer.backward(self._engine or engines.get(), out_grads)
 
     def _prepare(
-        self, inputs: Any, named: Mapping[str, Any], borrow: bool, training: bool = False
+        self, inputs: Any, named: Mapping[str, Any], borrow: bool, kind: type[Plan] = Plan
     ) -> tuple[Plan, list[Any], Any, Any, Mapping[str, Any]]:
         """Check the inputs. Return their plan, its arrays, the variables read and written, and the inputs."""
         if type(inputs) is not dict or named:
             inputs = by_name(inputs, self._graph.list_arguments(), named) if inputs is not None else named
-        fed, shared = {}, {}
-        key: list[Any] = [training]
+        fed: dict[str, Any] = {}
+        shared: dict[str, Any] = {}
+        key: list[Any] = [kind]
         for name, value in inputs.items():
             if type(value) is not np.ndarray or value.dtype is not self._dtypes.get(name):
+                # Not hasattr on our own arrays: reading their interface would wait for them.
+                if type(value) is DeviceArray or hasattr(value, "__cuda_array_interface__"):
+                    shared[name] = value = self._conform_on_device(name, value, kind)
+                    fed[name] = value._window.memory
+                    key += name, DeviceArray, value.shape, value._strides
+                    continue
                 value = self._conform(name, value)
             if type(value) is NDArray:
                 shared[name] = value = value if value._data.flags.aligned else value.copy()
@@ -187,7 +216,7 @@ class Executor:
             fed[name] = value
             key += name, value.shape, value.strides
         given = {**fed, **shared} if shared else fed
-        plan, reads, writes = self._planner.route(tuple(key), given, training)
+        plan, reads, writes = self._planner.route(tuple(key), given, kind)
         if shared:
             updated = [array for name, array in shared.items() if name in plan.mutated]
             if not all(array._data.flags.writeable for array in updated):
@@ -195,6 +224,18 @@ class Executor:
             writes = tuple({*writes, *(array._var for array in updated)})
             reads = tuple({*reads, *(array._var for array in shared.values())}.difference(writes))
         return plan, plan.arrays(fed), reads, writes, given
+
+    def _conform_on_device(self, name: str, value: Any, kind: type[Plan]) -> DeviceArray:
+        check_names([name], self._arrays)
+        with about(f"argument {name!r}"):
+            if kind is TrainingPlan or name in self._graph._states:
+                raise TypeError(
+                    "expected an array on the host for training or for a state, got one on the GPU"
+                )
+            array = device_asarray(value)
+            if array.dtype != self._dtypes[name]:
+                raise TypeError(f"expected {self._dtypes[name]}, got {array.dtype} on the GPU")
+        return array
 
     def _conform(self, name: str, value: Any) -> Any:
         check_names([name], self._arrays)

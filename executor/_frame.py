@@ -11,16 +11,18 @@ import numpy as np
 
 from treadle.engine import Engine, _profiling
 from treadle.ops._internal import Source, Step, View, aligned_empty
+from treadle.ops.cuda import Window, gpu
 from treadle.ops.kernels import CORES
 from treadle.ops.kernels import control as at
 
+from ._device_array import device_turn
 from ._helpers import side_by_side
 from ._tables import Stage, replay_kernel
 
 if TYPE_CHECKING:
     from ._program import Program
 
-Arrays = tuple[np.ndarray, ...]
+Arrays = tuple[Any, ...]  # NumPy's, and device memory
 
 _BUDGET = 20_000_000  # nanoseconds between returns to Python, where Ctrl-C is noticed
 _crowd = aligned_empty(at.LINE).view(np.int64)
@@ -34,6 +36,7 @@ class Frame:
     def __init__(self, program: "Program") -> None:
         tables = program.tables
         self._arena = aligned_empty(program.memory.arena_bytes)
+        self._device_arena: Any = program.memory.device and gpu().allocate(program.memory.device.arena_bytes)
         self._scratch = aligned_empty(tables.scratch * tables.seats)
         self._counters = aligned_empty(tables.counter_bytes)
         self._words = tables.words.copy()
@@ -75,7 +78,11 @@ class Frame:
         trace = np.zeros((len(program.steps), len(self._threads), 2), np.int64) if profile else None
         self._control[at.TRACE] = 0 if trace is None else trace.ctypes.data
         for stage in program.tables.stages[stages or slice(None)]:
-            if not stage.units:
+            if program.steps[stage.steps.start].on_device:
+                with device_turn():
+                    for index in stage.steps:
+                        self._call(program, program.steps[index], arrays)
+            elif not stage.units:
                 steps = [program.steps[index] for index in stage.steps]
                 side_by_side(engine, [functools.partial(self._call, program, step, arrays) for step in steps])
             elif stage.threads > 1 and engine.workers > 1:
@@ -138,9 +145,14 @@ class Frame:
             self._call(program, step, arrays)
         raise RuntimeError(f"the kernel of {step.op} (node {step.name!r}) failed")
 
-    def _array(self, program: "Program", view: View, step: Step, arrays: Arrays) -> np.ndarray:
-        """Return a view's memory as a NumPy array, which keeps that memory alive."""
+    def _array(self, program: "Program", view: View, step: Step, arrays: Arrays) -> Any:
+        """Return a view's memory as a NumPy array or a device's Window, which keeps that memory alive."""
         buffer, item = view.buffer, view.dtype.itemsize
+        if buffer.on_device:
+            memory = (
+                self._device_arena if buffer in program.offsets else arrays[program.tables.slot_of[buffer]]
+            )
+            return Window(memory, program.offsets.get(buffer, 0), buffer.high, view.dtype, view.offset)
         if buffer in program.offsets:
             owner, offset = self._arena, program.offsets[buffer]
         else:

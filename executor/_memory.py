@@ -32,12 +32,14 @@ class MemoryPlan:
         lower_bound_bytes: The largest sum of live bytes at any step, which no placement can beat.
         unshared_bytes: What they would take with no reuse.
         buffers: The pieces of the arena, in the order of their first steps.
+        device: The plan of the arena on the GPU, if the graph uses one.
     """
 
     arena_bytes: int
     lower_bound_bytes: int
     unshared_bytes: int
     buffers: tuple[Placement, ...]
+    device: "MemoryPlan | None" = None
 
     def draw(self, path: str | PathLike[str]) -> None:
         """Write an SVG picture of offset against lifetime."""
@@ -63,4 +65,6 @@ class MemoryPlan:
             lines.append(f"{piece.offset:>12,} {piece.size:>12,} {f'{piece.first}-{piece.last}':>11}  {held}")
         if len(self.buffers) > _LISTED:
             lines.append(f"... and {len(self.buffers) - _LISTED} more")
+        if self.device:
+            lines.append(f"on the GPU: {self.device}")
         return "\n".join(lines)

@@ -1,6 +1,7 @@
 """A graph made ready for inputs of given layouts: typed, partitioned, lowered and compiled."""
 
 import functools
+import itertools
 import os
 import threading
 import weakref
@@ -9,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from treadle.engine import Engine
+from treadle.engine import Engine, Var
 from treadle.graph import Graph, Node, infer
-from treadle.ops._internal import Lowering, Recipe, Source, View
+from treadle.ops._internal import Buffer, Lowering, Source, View
+from treadle.ops.cuda import offload
 from treadle.subgraph import Property
 from treadle.subgraph._internal import is_built_in, optimize
 
-from ._eager import Layout
+from ._device_array import DeviceLayout, device_turn
+from ._eager import Layout, quietly
 from ._helpers import side_by_side
 from ._ndarray import NDArray
 from ._program import Program
@@ -28,10 +31,12 @@ Monitor = Callable[[str, np.ndarray], object]
 class _Derived:
     """An array made from parameters, such as packed weights, and the versions that it was made from."""
 
-    def __init__(self, recipe: Recipe, bound: Mapping[str, NDArray]) -> None:
-        self._recipe = recipe
+    def __init__(self, buffer: Buffer, bound: Mapping[str, NDArray]) -> None:
+        recipe = buffer.origin
+        self.on_device = buffer.on_device
+        self._make = functools.partial(quietly, recipe.cook) if buffer.on_device else recipe.serve
         self._parameters = {name: bound[name] for name in recipe.parameters}
-        self._made: tuple[list[int], Any] = ([], None)
+        self._made: tuple[list[int] | None, Any] = (None, None)
         self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
 
     def current(self) -> np.ndarray:
@@ -39,7 +44,7 @@ class _Derived:
         versions = [array.version for array in self._parameters.values()]
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._made[0] != versions:
-                self._made = (versions, self._recipe.serve(lambda name: self._parameters[name]._data))
+                self._made = (versions, self._make(lambda name: self._parameters[name]._data))
             return self._made[1]
 
 
@@ -56,6 +61,8 @@ class Binding:
         self.graph, self.arrays, self.backend = graph, arrays, backend
         self.requests = requests  # "write" or "add", for each argument that has a gradient
         self.derived: weakref.WeakValueDictionary[Hashable, _Derived] = weakref.WeakValueDictionary()
+        # A pushed run that uses the GPU writes the next of these, so that two at most hold an arena there.
+        self.lanes = itertools.cycle([Var(), Var()])
 
 
 class Plan:
@@ -89,7 +96,9 @@ class Plan:
         lowering = Lowering()
         lowering.observer = monitor and functools.partial(_observe, lowering, monitor)
         views = [
-            lowering.input(
+            offload().input(lowering, v.name, *layouts[v.name])
+            if isinstance(layouts[v.name], DeviceLayout)
+            else lowering.input(
                 v.name, *layouts[v.name], stable=v.name not in fed, mutable=v.name in typed.mutated
             )
             for v in typed.inputs
@@ -109,20 +118,23 @@ class Plan:
         self._key_slots = [slot for slot, b in enumerate(slots) if b.source is Source.RANDOM_KEY]
         bound = {name: array._data for name, array in binding.arrays.items()}
         self._template: list[Any] = [bound.get(b.origin) if b.source is Source.INPUT else None for b in slots]
-        recipes = {slot: b.origin for slot, b in enumerate(slots) if b.source is Source.DERIVED}
+        derived = {slot: b for slot, b in enumerate(slots) if b.source is Source.DERIVED}
         self._derived = {
-            slot: binding.derived.setdefault(recipe.key, _Derived(recipe, binding.arrays))
-            for slot, recipe in recipes.items()
+            slot: binding.derived.setdefault(b.origin.key, _Derived(b, binding.arrays))
+            for slot, b in derived.items()
         }
-        self.parameters = frozenset().union(*[recipe.parameters for recipe in recipes.values()])
+        self.parameters = frozenset().union(*[b.origin.parameters for b in derived.values()])
         self._watched = [binding.arrays[name]._var for name in self.parameters]
-        self._seen: tuple[list[int], list[tuple[int, np.ndarray]]] = ([], [])
+        self._seen: tuple[list[int] | None, list[tuple[int, Any]]] = (None, [])
         aligned = all(array.flags.aligned for array in self._template if array is not None)
         self._run = self.program.run if aligned else self.program.run_on_any
 
     def _lower(self, lowering: Lowering, typed: Any, inputs: Sequence[View]) -> list[View]:
         self.graph = optimize(typed, self._backend)
-        return lowering.own(lowering.inline(self.graph, inputs, outermost=True))
+        return self._own(lowering, lowering.inline(self.graph, inputs, outermost=True))
+
+    def _own(self, lowering: Lowering, results: Sequence[View]) -> list[View]:
+        return lowering.own(results)
 
     def arrays(self, fed: Mapping[str, np.ndarray]) -> list[Any]:
         """Return what a run reads. Call this at the push, which is when random numbers are settled."""
@@ -138,13 +150,17 @@ class Plan:
         """Fill the slots of what is derived from parameters, making again what is out of date."""
         versions = [var.version for var in self._watched]
         if versions != self._seen[0]:
-            made = side_by_side(engine, [derived.current for derived in self._derived.values()])
-            self._seen = (versions, list(zip(self._derived, made, strict=True)))
+            here = {slot: each.current for slot, each in self._derived.items() if not each.on_device}
+            made = list(zip(here, side_by_side(engine, list(here.values())), strict=True))
+            if len(here) < len(self._derived):
+                with device_turn():
+                    made += [(slot, each.current()) for slot, each in self._derived.items() if each.on_device]
+            self._seen = (versions, made)
         for slot, array in self._seen[1]:
             arrays[slot] = array
 
     def execute(
-        self, engine: Engine, arrays: list[Any], outputs: list[np.ndarray] | None = None
+        self, engine: Engine, arrays: list[Any], outputs: list[Any] | None = None
     ) -> list[np.ndarray]:
         """Run inside an engine task that holds the bound arrays' variables."""
         if self._derived:
@@ -153,6 +169,13 @@ class Plan:
             outputs = [np.empty(shape, dtype) for shape, dtype in self.outputs]
         self._run(engine, (*arrays, *outputs))
         return outputs
+
+
+class DevicePlan(Plan):
+    """A plan whose outputs stay on the GPU."""
+
+    def _own(self, lowering: Lowering, results: Sequence[View]) -> list[View]:
+        return offload().outputs(lowering, results)
 
 
 def _observe(lowering: Lowering, monitor: Monitor, node: Node, views: Sequence[View]) -> None:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.engine import Var
+from treadle.graph import TensorType
 
 from ._binding import check_new_shape
+from ._device_array import DeviceArray, DeviceLayout
 from ._eager import Layout
 from ._ndarray import NDArray
 from ._plan import Binding, Monitor, Plan
@@ -26,7 +28,9 @@ class Route(NamedTuple):
     writes: tuple[Var, ...]
 
 
-def _layout(array: Any) -> Layout:
+def _layout(array: Any) -> Any:
+    if isinstance(array, DeviceArray):
+        return DeviceLayout(TensorType(array.dtype, array.shape), array._strides)
     return Layout.of(array._data if isinstance(array, NDArray) else array)
 
 
@@ -38,8 +42,8 @@ class Planner:
         self.routes: OrderedDict[Hashable, Route] = OrderedDict()
         self._monitor: Monitor | None = None
         self._consulted: tuple[str, ...] = ()  # the inputs whose values decide shapes
-        self.bound_training = self._plan({}, training=True) if binding.requests else None
-        self.bound = self._plan({}, training=False)
+        self.bound_training = self._plan({}, TrainingPlan) if binding.requests else None
+        self.bound = self._plan({}, Plan)
 
     def watch(self, monitor: Monitor | None) -> None:
         """Plan with this monitor from now on."""
@@ -61,13 +65,13 @@ class Planner:
     def _contents(self, name: str, fed: Mapping[str, Any]) -> np.ndarray:
         return np.array(fed.get(name, self.binding.arrays[name]))
 
-    def route(self, layouts: Hashable, fed: Mapping[str, Any], training: bool) -> Route:
-        """Return the route for the arrays in `fed`. `layouts` stands for them all, and for `training`."""
+    def route(self, layouts: Hashable, fed: Mapping[str, Any], kind: type[Plan]) -> Route:
+        """Return the route for the arrays in `fed`. `layouts` stands for them all, and for `kind`."""
         if route := self.routes.get(self._key(layouts, fed)):
             return route
-        plan = self.bound_training if training else self.bound
+        plan = {Plan: self.bound, TrainingPlan: self.bound_training}.get(kind)
         if plan is None or not self._suits(plan, fed):
-            plan = self._plan(fed, training)
+            plan = self._plan(fed, kind)
         bound = {name: array._var for name, array in self.binding.arrays.items() if name not in fed}
         writes = {var for name, var in bound.items() if name in plan.mutated}
         route, key = Route(plan, tuple(set(bound.values()) - writes), tuple(writes)), self._key(layouts, fed)
@@ -80,14 +84,13 @@ class Planner:
     def _suits(self, bound: Plan, fed: Mapping[str, Any]) -> bool:
         if self._monitor or self._consulted or not bound.parameters.isdisjoint(fed):
             return False
+        if any(isinstance(array, DeviceArray) for array in fed.values()):
+            return False
         return all(_layout(array) == _layout(self.binding.arrays[name]) for name, array in fed.items())
 
-    def _plan(self, fed: Mapping[str, Any], training: bool) -> Plan:
+    def _plan(self, fed: Mapping[str, Any], kind: type[Plan]) -> Plan:
         self.check_shapes({name: array.shape for name, array in fed.items()})
-        layouts, kind = (
-            {name: _layout(array) for name, array in fed.items()},
-            TrainingPlan if training else Plan,
-        )
+        layouts = {name: _layout(array) for name, array in fed.items()}
         try:
             plan = kind(self.binding, layouts, lambda name: self._contents(name, fed), self._monitor)
         except (ValueError, IndexError) as error:

@@ -1,5 +1,6 @@
 """A program: lowered steps with an order, a memory plan, and compiled kernels."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from treadle.ops._internal import ALIGNMENT, Buffer, Source, Step, View
 from ._frame import Frame
 from ._memory import MemoryPlan, Placement
 from ._placement import extent, lower_bound, place, reuses
-from ._schedule import Access, live_steps, schedule
+from ._schedule import Access, Lifetime, live_steps, schedule
 from ._tables import Tables
 
 
@@ -22,7 +23,7 @@ class Program:
         slots: The buffers whose arrays each run supplies: inputs and the like, then the outputs.
         needs: For each step, those that must be done before it starts. Reuse of memory is among them.
         pause: The number of stages before the pause.
-        offsets: The place in the arena of each buffer that lives there.
+        offsets: The place of each buffer that lives in an arena, the host's or the device's.
     """
 
     def __init__(self, steps: Sequence[Step], outputs: Sequence[View], keep_bytes: float = np.inf) -> None:
@@ -34,9 +35,7 @@ class Program:
             return tuple([numbers.setdefault(buffer, len(numbers)) for buffer in buffers])
 
         accesses = tuple(
-            Access(
-                number(s.reads), number(s.writes), tuple(map(number, s.overwrites)), s.kernel is None, s.late
-            )
+            Access(number(s.reads), number(s.writes), tuple(map(number, s.overwrites)), s.place, s.late)
             for s in steps
         )
         buffers, returned = list(numbers), set(results)
@@ -47,27 +46,40 @@ class Program:
         self.pause = sum(not self.steps[stage.start].late for stage in plan.stages)
         self.slots = [b for b in buffers if b.source not in (Source.TEMPORARY, Source.CONSTANT)] + results
 
-        pieces = [[buffers[index] for index in life.buffers] for life in plan.lifetimes]
-        sizes = [max(-(-piece[0].high // ALIGNMENT), 1) * ALIGNMENT for piece in pieces]
-        offsets = place(plan.lifetimes, sizes)
-        self.offsets = {
-            buffer: offset for piece, offset in zip(pieces, offsets, strict=True) for buffer in piece
-        }
+        self.offsets: dict[Buffer, int] = {}
         self.needs = [set(needed) for needed in plan.needs]
-        for later, earlier in reuses(offsets, sizes):
-            self.needs[plan.lifetimes[later].first].update(plan.lifetimes[earlier].users)
-        self.memory = MemoryPlan(
-            arena_bytes=extent(offsets, sizes),
-            lower_bound_bytes=lower_bound(plan.lifetimes, sizes),
-            unshared_bytes=sum(size * len(piece) for size, piece in zip(sizes, pieces, strict=True)),
-            buffers=tuple(
-                Placement(piece[0].origin, offset, size, life.start, life.end, tuple(b.origin for b in piece))
-                for piece, offset, size, life in zip(pieces, offsets, sizes, plan.lifetimes, strict=True)
-            ),
+        host, device = (
+            self._arena(
+                [life for life in plan.lifetimes if buffers[life.buffers[0]].on_device is side], buffers
+            )
+            for side in (False, True)
         )
+        self.uses_device = any(step.on_device for step in steps)
+        self.memory = dataclasses.replace(host, device=device) if self.uses_device else host
+        for step in steps:
+            if load := getattr(step.function, "load", None):  # the GPU's kernels compile at bind too
+                load()
         self.tables = Tables(self)
         self._idle: list[Frame] = []
         self._keeps_frames = self.memory.arena_bytes <= keep_bytes
+
+    def _arena(self, lifetimes: Sequence[Lifetime], buffers: Sequence[Buffer]) -> MemoryPlan:
+        """Place the lifetimes of one arena, and order the steps that reuse its bytes."""
+        pieces = [[buffers[index] for index in life.buffers] for life in lifetimes]
+        sizes = [max(-(-piece[0].high // ALIGNMENT), 1) * ALIGNMENT for piece in pieces]
+        offsets = place(lifetimes, sizes)
+        self.offsets |= {buffer: at for piece, at in zip(pieces, offsets, strict=True) for buffer in piece}
+        for later, earlier in reuses(offsets, sizes):
+            self.needs[lifetimes[later].first].update(lifetimes[earlier].users)
+        return MemoryPlan(
+            arena_bytes=extent(offsets, sizes),
+            lower_bound_bytes=lower_bound(lifetimes, sizes),
+            unshared_bytes=sum(size * len(piece) for size, piece in zip(sizes, pieces, strict=True)),
+            buffers=tuple(
+                Placement(piece[0].origin, offset, size, life.start, life.end, tuple(b.origin for b in piece))
+                for piece, offset, size, life in zip(pieces, offsets, sizes, lifetimes, strict=True)
+            ),
+        )
 
     def run(self, engine: Engine, arrays: tuple[np.ndarray, ...]) -> None:
         """Run on this thread, with one array for each slot, laid out as its buffer was."""
@@ -91,7 +103,7 @@ class Program:
 
         With a `frame`, run only some `stages` in it.
         """
-        copies = tuple([array if array.flags.aligned else array.copy() for array in arrays])
+        copies = tuple([a.copy() if isinstance(a, np.ndarray) and not a.flags.aligned else a for a in arrays])
         if frame is None:
             self.run(engine, copies)
         else:

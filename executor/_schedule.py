@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from treadle.ops._internal import Buffer, Source, Step
+from treadle.ops._internal import Buffer, Place, Source, Step
 
 
 class Access(NamedTuple):
@@ -17,7 +17,7 @@ class Access(NamedTuple):
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     overwrites: tuple[tuple[int, int], ...]
-    in_python: bool
+    place: Place
     late: bool = False
 
 
@@ -35,7 +35,7 @@ class Schedule(NamedTuple):
     """Steps in the order of a serial run. Every other field counts steps in that order."""
 
     order: tuple[int, ...]
-    stages: tuple[range, ...]  # each is a run of kernels, or Python steps that may all run at once
+    stages: tuple[range, ...]  # each is a run of kernels or of device steps, or Python steps side by side
     needs: tuple[frozenset[int], ...]
     lifetimes: tuple[Lifetime, ...]
 
@@ -67,17 +67,15 @@ def _dependencies(accesses: Sequence[Access]) -> list[set[int]]:
 
 
 def _stages(accesses: Sequence[Access]) -> list[int]:
-    """Give each step the earliest stage that it can have: even for kernels, odd for Python."""
+    """Give each step the earliest stage that it can have. The stages go round the places in turn."""
     stages: list[int] = []
     effects: set[int] = set()  # steps that write nothing, such as a monitor's, go one at a time and in order
     for access, needed in zip(accesses, _dependencies(accesses), strict=True):
         if not access.writes:
             needed, effects = needed | effects, {len(stages)}
-        earliest = 4 * len(accesses) if access.late else 0  # past any stage before the pause
-        if access.in_python:
-            stages.append(max([earliest, *(stages[step] + 1 for step in needed)]) | 1)
-        else:
-            stages.append(max([earliest, *(stages[step] + stages[step] % 2 for step in needed)]))
+        earliest = 2 * len(Place) * len(accesses) if access.late else 0  # past any stage before the pause
+        earliest = max([earliest, *(stages[step] + (access.place is Place.PYTHON) for step in needed)])
+        stages.append(earliest + (access.place - earliest) % len(Place))
     return stages
 
 
@@ -92,7 +90,9 @@ def schedule(accesses: tuple[Access, ...], managed: frozenset[int]) -> Schedule:
         start = stages[-1].stop if stages else 0
         stages.append(range(start, start + len(list(members))))
     # The Python steps of one stage count as one moment, so that reuse never orders them.
-    moment = [stage.start if ordered[step].in_python else step for stage in stages for step in stage]
+    moment = [
+        stage.start if ordered[step].place is Place.PYTHON else step for stage in stages for step in stage
+    ]
 
     last_use = {b: step for step, access in enumerate(ordered) for b in access.reads + access.writes}
     piece_of: dict[int, int] = {}
@@ -118,7 +118,7 @@ def schedule(accesses: tuple[Access, ...], managed: frozenset[int]) -> Schedule:
     def aliased(buffers: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(piece_of.get(buffer, buffer) for buffer in buffers)
 
-    needs = _dependencies([Access(aliased(a.reads), aliased(a.writes), (), a.in_python) for a in ordered])
+    needs = _dependencies([Access(aliased(a.reads), aliased(a.writes), (), a.place) for a in ordered])
     lifetimes = [
         Lifetime(
             tuple(members), first[piece], tuple(users[piece]), moment[first[piece]], moment[users[piece][-1]]

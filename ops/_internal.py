@@ -12,9 +12,9 @@ from ._loops import Formula, expression
 from ._lowering import Lowering
 from ._partial_states import PARTIAL_MOMENTS, PARTIAL_TOTAL
 from ._products import Epilogue
-from ._region import REGION, Lowered
+from ._region import REGION, Lowered, OnDevice
 from ._registry import apply, define, get, registry, run_plain_operands_as
-from ._steps import ALIGNMENT, Buffer, Recipe, Source, Step, aligned_empty
+from ._steps import ALIGNMENT, Buffer, Place, Recipe, Source, Step, aligned_empty
 from ._tensor import Tensor
 from ._user import registered
 from ._view import View
@@ -30,7 +30,9 @@ __all__ = [
     "Formula",
     "Lowered",
     "Lowering",
+    "OnDevice",
     "Op",
+    "Place",
     "Recipe",
     "Source",
     "Step",

@@ -10,6 +10,7 @@ from treadle.graph import Node, Op, Value
 
 from ._checks import parts
 from ._layout import merge_axes
+from ._steps import Source
 from .kernels import Kernel
 
 if TYPE_CHECKING:
@@ -130,12 +131,16 @@ class Formula:
 
     def run(self, lowering: "Lowering", outputs: Sequence[tuple[int, "View"]]) -> None:
         """Emit the step that writes the numbered values into views, all of one shape."""
+        if lowering.device:
+            return lowering.device.loop(lowering, self, outputs)
         kernel = self.kernel((number, view.dtype) for number, view in outputs)
         _launch(lowering, kernel, self.inputs, [view for _, view in outputs], self.cost)
 
 
 def copy(lowering: "Lowering", source: "View", goal: "View") -> None:
     """Emit the step that broadcasts and converts `source` into `goal`."""
+    if lowering.device and goal.buffer.source is Source.TEMPORARY and goal.fills_buffer:
+        return Formula([source]).run(lowering, [(0, goal)])
     if source.dtype == goal.dtype:
         kernel = Kernel("_elementwise", "move", f"uint{8 * goal.dtype.itemsize}")  # every dtype of a size
     else:

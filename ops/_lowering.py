@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,9 @@ class Lowering:
     Attributes:
         types: The types of the results of the op being lowered.
         observer: If set, called with each node and its results' views, inside regions too.
+        device: If set, takes the elementwise loops, reductions and draws in the place of the CPU.
+        twins: The device's copy of each host buffer that has a current one.
+        lasting: The recipe of each parameter's and constant's whole buffer.
     """
 
     def __init__(self) -> None:
@@ -47,6 +51,9 @@ class Lowering:
         self.types: Sequence[TensorType] = ()
         self.observer: Callable[[Node, Sequence[View]], None] | None = None
         self.spare_kernels: list[Kernel] = []  # loaded now because other shapes would need them
+        self.device: Any = None
+        self.twins: dict[Buffer, Buffer] = {}
+        self.lasting: dict[Buffer, Recipe] = {}
         self._node: Node | None = None
         self._op = ""
         self.mutable: set[Buffer] = set()
@@ -71,7 +78,7 @@ class Lowering:
         if mutable:
             self.mutable.add(view.buffer)
         elif stable:
-            view.recipe = Recipe(name, None, parameters=frozenset([name]))
+            view.recipe = self.lasting[view.buffer] = Recipe(name, None, parameters=frozenset([name]))
         return view
 
     def constant(self, data: Any, dtype: Any = None) -> View:
@@ -80,7 +87,7 @@ class Lowering:
         strides = tuple(stride // array.itemsize for stride in array.strides)
         view = self._view_of(Source.CONSTANT, array, TensorType(array.dtype, array.shape), strides)
         key = (view.type, array.tobytes() if array.nbytes <= _MAX_COMPARED else id(array))
-        view.recipe = Recipe(key, lambda: array)
+        view.recipe = self.lasting[view.buffer] = Recipe(key, lambda: array)
         return view
 
     def empty(self, shape: Sequence[int], dtype: Any, order: Sequence[int] | None = None) -> View:
@@ -160,6 +167,8 @@ class Lowering:
 
     def _add(self, touched: Iterable[Any], writes: Sequence[View], **fields: Any) -> None:
         written = dict.fromkeys(view.buffer for view in writes)
+        for buffer in written:
+            self.twins.pop(buffer, None)
         read: dict[Buffer, None] = {}
         for view in touched:
             if isinstance(view, View):
@@ -204,21 +213,37 @@ class Lowering:
             in_place: (result, operand) pairs for which the kernel is right if they are the same memory.
         """
         views = [arg for arg in args if isinstance(arg, View)]
-        overwrites = [
-            (result.buffer, operand.buffer)
-            for result, operand in in_place
-            if operand.buffer.source is Source.TEMPORARY
-            and result.same_layout(operand)
-            and result.fills_buffer
-            and operand.buffer.high == result.buffer.high
-            and all(view.same_layout(operand) for view in views if view.buffer is operand.buffer)
-        ]
-        fields = {"tiles": tiles, "cost": cost, "scratch": scratch, "overwrites": overwrites}
+        fields = {
+            "tiles": tiles,
+            "cost": cost,
+            "scratch": scratch,
+            "overwrites": _overwrites(in_place, views),
+        }
         self._add([*views, *about], writes, kernel=kernel, args=args, function=explain, views=about, **fields)
 
     def host(self, function: Callable[..., object], views: Sequence[View], writes: Sequence[View]) -> None:
         """Call a Python function on the arrays of `views`, of which only those in `writes` are writable."""
         self._add(views, writes, function=function, views=views)
+
+    def device_step(
+        self,
+        function: Callable[..., object],
+        views: Sequence[View],
+        writes: Sequence[View],
+        in_place: Sequence[tuple[View, View]] = (),
+    ) -> None:
+        """As `host`, for a function that starts work on the GPU. It gets a Window for each view there."""
+        fields = {"function": function, "views": views, "overwrites": _overwrites(in_place, views)}
+        self._add(views, writes, on_device=True, **fields)
+
+    @contextmanager
+    def on(self, device: Any) -> Iterator[None]:
+        """Lower for a device inside the block, or with None for the CPU."""
+        outer, self.device = self.device, device
+        try:
+            yield
+        finally:
+            self.device = outer
 
     def pause(self) -> None:
         """End the first part of the program. The steps from here on run in a second call."""
@@ -329,6 +354,19 @@ class Lowering:
         views = dict(zip(graph.inputs, inputs, strict=True))
         self.nodes(graph.nodes, views)
         return [self.view_of(value, views) for value in graph.outputs]
+
+
+def _overwrites(in_place: Sequence[tuple[View, View]], views: Sequence[View]) -> list[tuple[Buffer, Buffer]]:
+    """Return the pairs whose result fits exactly over an operand that the step sees in one way only."""
+    return [
+        (result.buffer, operand.buffer)
+        for result, operand in in_place
+        if operand.buffer.source is Source.TEMPORARY
+        and result.same_layout(operand)
+        and result.fills_buffer
+        and operand.buffer.high == result.buffer.high
+        and all(view.same_layout(operand) for view in views if view.buffer is operand.buffer)
+    ]
 
 
 def _run_on_host(op: Op, attrs: Mapping[str, Any], types: Sequence[TensorType], *arrays: np.ndarray) -> None:

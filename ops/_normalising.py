@@ -69,7 +69,7 @@ def _either(lowering: Any, x: View, how: _RowKernel | None, general: Callable[[]
     """
     before = len(lowering.steps)
     fallback = general()
-    if how is None:
+    if how is None or lowering.device:
         return fallback
     words = [word for step in lowering.steps[before:] for word in (step.kernel, *step.args)]
     lowering.spare_kernels += [how.kernel, *(word for word in words if isinstance(word, Kernel))]

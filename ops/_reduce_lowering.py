@@ -57,7 +57,10 @@ def run(
     if finds:
         numbering = dense_strides(tuple(size if i in axes else 1 for i, size in enumerate(x.shape)))
         positions = tuple(step if i in axes else 0 for i, step in enumerate(numbering))
-    reduce(lowering, x, axes, worker, outputs, positions)
+    if lowering.device:
+        lowering.device.reduce(lowering, name, x, axes, outputs, positions, (divisor, root))
+    else:
+        reduce(lowering, x, axes, worker, outputs, positions)
     return [view for _, view in outputs]
 
 

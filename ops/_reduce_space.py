@@ -48,11 +48,17 @@ class Piece(NamedTuple):
 
 
 def normalise(
-    shape: Shape, axes: Collection[int], strides: Sequence[Shape], lead: int = 0, in_order: bool = False
+    shape: Shape,
+    axes: Collection[int],
+    strides: Sequence[Shape],
+    lead: int = 0,
+    in_order: bool = False,
+    for_vectors: bool = True,
 ) -> Space:
     """Return the fewest loops that visit `shape` as operand number `lead` lies in memory.
 
-    With `in_order`, each reduced axis is walked from its start.
+    With `in_order`, each reduced axis is walked from its start. `for_vectors` lets a long axis lead
+    short ones that lie closer in memory.
     """
     offsets = [0] * len(strides)
     steps = [list(operand) for operand in strides]
@@ -78,7 +84,7 @@ def normalise(
     # The two leading axes make a block. If that is tiny, longer axes lead, first where strides cost nothing.
     for group, enough in ((between, _SHORT), (along, 4 * _SHORT)):
         longer = [i for i, (size, _) in enumerate(group) if size >= enough]
-        if longer and kept[0][0] * reduced[0][0] < _SHORT**2:
+        if for_vectors and longer and kept[0][0] * reduced[0][0] < _SHORT**2:
             group.insert(0, group.pop(longer[0]))
     sizes, by_axis = zip(*kept, *reduced, strict=True)
     return Space(sizes, len(kept), tuple(zip(*by_axis, strict=True)), tuple(offsets), columns)

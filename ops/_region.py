@@ -20,6 +20,13 @@ class Lowered:
     emit: Callable[[Any, Any, Sequence[Any]], Sequence[Any] | None]
 
 
+@dataclass(frozen=True)
+class OnDevice(Lowered):
+    """Runs a region, whether through `emit` or node by node, on what `device()` returns."""
+
+    device: Callable[[], Any]
+
+
 def _call(function: Callable[..., Any], by: str, subgraph: Graph, arrays: Sequence[np.ndarray]) -> list[Any]:
     answer = function(*arrays)
     results = [np.asarray(item) for item in (answer if isinstance(answer, list | tuple) else [answer])]
@@ -68,8 +75,9 @@ def _lower(lowering: Any, *views: Any, subgraph: Graph, by: str, runner: Any) ->
         lowering.host(step, [*views, *results], [*results, *updated])
         return results
     # Under a monitor, regions are opened up so that it sees every intermediate.
-    answer = runner.emit(lowering, subgraph, views) if runner and not lowering.observer else None
-    return lowering.inline(subgraph, views) if answer is None else answer
+    with lowering.on(runner.device() if isinstance(runner, OnDevice) else lowering.device):
+        answer = runner.emit(lowering, subgraph, views) if runner and not lowering.observer else None
+        return lowering.inline(subgraph, views) if answer is None else answer
 
 
 REGION = Op(

@@ -154,12 +154,16 @@ def _lower_multinomial(lowering: Any, weights: View, num_samples: int, replaceme
     out = lowering.output()
     if not out.size:
         return out
+    explain = functools.partial(check_weights, num_samples=num_samples, replacement=replacement)
+    if lowering.device:
+        rows = weights.spread((1, *weights.shape)[-2:])
+        lowering.device.multinomial(lowering, rows, out, bool(replacement), explain)
+        return out
     if weights.strides[-1] != 1:
         weights = lowering.dense(weights)
     weights = weights.spread((1, *weights.shape)[-2:])
     # Each pick takes the place of the uniform number that decides it.
     fill_uniform(lowering, View(lowering, out.buffer, np.dtype(np.float64), out.shape, out.strides))
-    explain = functools.partial(check_weights, num_samples=num_samples, replacement=replacement)
     failure = {"explain": explain, "about": [weights]}
     if replacement and num_samples >= _MANY:
         _draw_from_tables(lowering, weights, out, failure)

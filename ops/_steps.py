@@ -18,6 +18,14 @@ def aligned_empty(nbytes: int) -> np.ndarray:
     return raw[-raw.ctypes.data % ALIGNMENT :][:nbytes]
 
 
+class Place(enum.IntEnum):
+    """What runs a step."""
+
+    KERNEL = 0
+    PYTHON = 1
+    DEVICE = 2
+
+
 class Source(enum.Enum):
     """Where a buffer's memory comes from."""
 
@@ -36,6 +44,7 @@ class Buffer:
     origin: Any
     high: int
     low: int = 0
+    on_device: bool = False  # then an INPUT or DERIVED is device memory, and a TEMPORARY is in its arena
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -43,12 +52,12 @@ class Recipe:
     """How NumPy computes an array from parameters and constants alone. Equal keys give equal arrays."""
 
     key: Hashable
-    function: Callable[..., np.ndarray] | None  # None: the parameter whose name is `key`
+    function: Callable[..., Any] | None  # None: the parameter whose name is `key`
     ingredients: tuple["Recipe", ...] = ()
     parameters: frozenset[str] = frozenset()
     size: int = 1
 
-    def cook(self, parameter: Callable[[Any], np.ndarray]) -> np.ndarray:
+    def cook(self, parameter: Callable[[Any], np.ndarray]) -> Any:
         """Compute the array, given a way to read parameters by name."""
         if self.function is None:
             return parameter(self.key)
@@ -85,3 +94,8 @@ class Step:
     overwrites: Sequence[tuple[Buffer, Buffer]] = ()  # (result, operand whose place it may take)
     node: Any = None
     late: bool = False  # runs after the program's pause
+    on_device: bool = False  # `function` starts a kernel or a copy on the GPU
+
+    @property
+    def place(self) -> Place:
+        return Place.KERNEL if self.kernel else Place.DEVICE if self.on_device else Place.PYTHON

@@ -3,12 +3,15 @@
 import os
 from typing import Any
 
+from treadle.ops.cuda import gpu
+
 from ._cpu import CPU
+from ._cuda import CUDA
 from ._interface import Backend, Property
 
 _VARIABLE = "TREADLE_SUBGRAPH_BACKEND"
 _GROUP = "treadle.backends"
-_BUILT_IN: dict[str, tuple[Property, ...]] = {"cpu": CPU, "none": ()}
+_BUILT_IN: dict[str, tuple[Property, ...]] = {"cpu": CPU, "cuda": CUDA, "none": ()}
 _registered = dict(_BUILT_IN)
 
 
@@ -39,6 +42,8 @@ def list_backends() -> list[str]:
 
 
 def _named(name: str, source: str) -> tuple[Property, ...]:
+    if name.lower() == "cuda":
+        gpu()  # raises if there is none, even for a graph that would leave it idle
     if name.lower() in _BUILT_IN:
         return _BUILT_IN[name.lower()]
     if name not in _registered:

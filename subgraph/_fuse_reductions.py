@@ -1,6 +1,6 @@
 """A reduction together with the elementwise nodes that only it reads."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from treadle.graph import Node
@@ -14,7 +14,7 @@ _NAMES = "sum prod mean min max argmin argmax any all var std var_mean norm logs
 _REDUCTIONS = frozenset(_NAMES.split())
 
 
-def _needs_whole_operand(node: Node) -> bool:
+def needs_whole_operand(node: Node) -> bool:
     """Whether this may be a matrix norm that takes singular values."""
     axis = node.attrs.get("axis")
     axes = node.inputs[0].shape if axis is None else axis if isinstance(axis, tuple) else (axis,)
@@ -24,12 +24,12 @@ def _needs_whole_operand(node: Node) -> bool:
 class _Producers(Selector):
     """Grows from a reduction towards the inputs, over nodes whose results have its operand's shape."""
 
-    def __init__(self, room: int) -> None:
-        self._room = room
+    def __init__(self, room: int, ops: Collection[str]) -> None:
+        self._room, self._ops = room, ops
 
     def select(self, node: Node) -> bool:
         self._reduction = node
-        return node.op in _REDUCTIONS and not _needs_whole_operand(node)
+        return node.op in self._ops and not needs_whole_operand(node)
 
     def select_input(self, node: Node, producer: Node) -> bool:
         same_shape = producer.outputs[0].shape == self._reduction.inputs[0].shape
@@ -65,13 +65,13 @@ def _emit(lowering: Lowering, subgraph: Any, inputs: Sequence[View]) -> list[Vie
 class FuseReductions(Property):
     """Computes a reduction's elementwise producers inside it, so that their results are never stored.
 
-    The option `max_nodes` caps the producers of one region.
+    The option `max_nodes` caps the producers of one region, and `ops` names the reductions to take.
     """
 
     name = "reduction"
 
     def selector(self) -> Selector:
-        return _Producers(self.options.get("max_nodes", MAX_NODES))
+        return _Producers(self.options.get("max_nodes", MAX_NODES), self.options.get("ops", _REDUCTIONS))
 
     def replace(self, subgraph: Any) -> Lowered:
         return Lowered(_emit)

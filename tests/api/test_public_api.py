@@ -23,7 +23,7 @@ MADE_FOR_USERS = {
     *RETURNED,
     *(td.Executor, td.NDArray, td.Symbol, td.aio.Scope, td.onnx_backend.PreparedModel),
     *(td.engine.Engine, td.engine.Operator, td.engine.Profile, td.engine.Statistics),
-    *(td.engine.Task, td.engine.Var),
+    *(td.engine.Task, td.engine.Var, td.cuda.DeviceArray),
 }
 
 

@@ -1,0 +1,18 @@
+"""Arrays on the GPU, for executors bound with `backend="cuda"`."""
+
+from treadle.executor import DeviceArray
+from treadle.executor import device_array as array
+from treadle.executor import device_asarray as asarray
+from treadle.ops.cuda import CudaUnavailableError
+from treadle.ops.cuda import gpu as _gpu
+
+__all__ = ["CudaUnavailableError", "DeviceArray", "array", "asarray", "is_available"]
+
+
+def is_available() -> bool:
+    """Return whether `backend="cuda"` can run here."""
+    try:
+        _gpu()
+    except CudaUnavailableError:
+        return False
+    return True
