@@ -117,7 +117,7 @@ def test_a_first_run_shows_compilation_and_the_cache_can_be_listed_and_cleared(
     ("arguments", "cause"),
     [
         ("run absent.onnx", "absent.onnx"),
-        ("run x.npy", "expected .safetensors, .onnx or -symbol.json"),
+        ("run x.npy", "this is a NumPy array, not a model"),
         ("run TINY", "missing input 'data'"),
         ("run TINY -i date=x.npy", "did you mean 'data'"),
         ("run TINY -i data=absent.npy", "absent.npy"),

@@ -241,7 +241,7 @@ def test_selectors_see_types_and_backends_apply_in_order(monkeypatch):
     monkeypatch.setenv("TREADLE_SUBGRAPH_BACKEND", "wide_first")
     assert regions(check(symbol, None, x=normal(9), y=normal(3))) == [["sin"], ["cos"], ["sin", "cos"]]
     monkeypatch.setenv("TREADLE_SUBGRAPH_BACKEND", "tpu")
-    with pytest.raises(ValueError, match=r"TREADLE_SUBGRAPH_BACKEND is 'tpu'.*cpu, none"):
+    with pytest.raises(ValueError, match=r"TREADLE_SUBGRAPH_BACKEND is 'tpu'.*cpu, cuda, none"):
         symbol.simple_bind(x=(1,), y=(1,))
 
 
