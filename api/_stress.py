@@ -248,7 +248,10 @@ class _Workload:
     def read_inline(self, number: int, pattern: _Pattern) -> None:
         """Read on this thread, as `NDArray.numpy()` does: it must see just the writes pushed so far."""
         if self.failed.isdisjoint(pattern.sources):
-            seen = self.engine._call(partial(pattern.load, self.cells), pattern.reads, (), "inline")
+            try:
+                seen = self.engine._call(partial(pattern.load, self.cells), pattern.reads, (), "inline")
+            except (InjectedError, CancelledError) as error:
+                seen = error
             if seen != pattern.load(self.values):
                 self.fail(f"a blocking read before task {number} did not see what a serial run does")
 
