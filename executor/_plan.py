@@ -118,7 +118,9 @@ class Plan:
         self._key_slots = [slot for slot, b in enumerate(slots) if b.source is Source.RANDOM_KEY]
         bound = {name: array._data for name, array in binding.arrays.items()}
         self._template: list[Any] = [bound.get(b.origin) if b.source is Source.INPUT else None for b in slots]
-        derived = {slot: b for slot, b in enumerate(slots) if b.source is Source.DERIVED}
+        # The largest are made first, so that the rest take the memory that their temporaries leave.
+        largest_first = sorted(enumerate(slots), key=lambda pair: -pair[1].high)
+        derived = {slot: b for slot, b in largest_first if b.source is Source.DERIVED}
         self._derived = {
             slot: binding.derived.setdefault(b.origin.key, _Derived(b, binding.arrays))
             for slot, b in derived.items()
