@@ -125,7 +125,7 @@ def row(name, logits, theirs, shape, classes, params=None, checked=None):
         name,
         *map(duration, times.values()),
         f"{ratios[-1]:.2f}",
-        *(f"{peak / 2**20:.1f}" for peak in peaks),
+        *(f"{peak / 2**20:.2f}" for peak in peaks),
     )
 
 

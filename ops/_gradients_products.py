@@ -35,7 +35,8 @@ def _matmul(g: Any, y: Any, a: Any, b: Any) -> Any:
 
 @set_gradient("linear")
 def _linear(g: Any, y: Any, x: Any, weight: Any, bias: Any = None) -> Any:
-    return g @ weight, _matrix(g).T @ _matrix(x), g
+    for_weight = _matrix(g).T @ _matrix(x)  # first, so that its scratch is free before the data's is made
+    return g @ weight, for_weight, g
 
 
 def _weights_shape(x: Shape, g: Shape, kernel: Shape, groups: int, **attrs: Any) -> Shape:

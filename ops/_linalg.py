@@ -20,8 +20,10 @@ from ._products import (
     plain_rows,
 )
 from ._registry import apply, define
+from ._tasks import CACHED_BYTES
 
 _FEWEST = 16  # rows that are worth a register as columns
+_NARROW = 256  # up to this many columns, a transposed left operand is used too little to repay a copy
 
 
 def converted(view: Any, dtype: np.dtype) -> Any:
@@ -31,6 +33,22 @@ def converted(view: Any, dtype: np.dtype) -> Any:
 
 def _in_rows(lowering: Any, view: Any) -> Any:
     return view if view.strides[-1] == 1 or view.shape[-1] == 1 else lowering.dense(view)
+
+
+def _read_by_columns(left: Any, columns: int) -> bool:
+    """Whether a left operand lies by columns, and is small enough to be read so in place."""
+    small = math.prod(left.shape[-2:]) * left.dtype.itemsize <= CACHED_BYTES and columns <= _NARROW
+    return left.recipe is None and left.strides[-2] == 1 and small
+
+
+def _better_transposed(a: Any, b: Any) -> bool:
+    """Whether `(b.T @ a.T).T` moves less memory. A right operand that changes is packed in every run."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    # The result lies by columns, which may cost whoever reads it a copy.
+    saves = _FEWEST <= rows <= columns // 2 and depth * (columns - rows) > rows * columns
+    if b.recipe or not saves:
+        return False
+    return b.strides[0] == 1 or (a.strides[0] == 1 and _read_by_columns(b.T, rows))
 
 
 def product(lowering: Any, a: Any, b: Any, bias: Any = None, epilogue: Epilogue = Epilogue()) -> Any:  # noqa: B008
@@ -49,14 +67,15 @@ def product(lowering: Any, a: Any, b: Any, bias: Any = None, epilogue: Epilogue 
             flat_residual = None if residual is None else residual.reshape(flat[0], -1)
             result = product(lowering, a.reshape(flat), b, bias, epilogue._replace(residual=flat_residual))
             return result.reshape(shape)
-    if len(shape) == 2 and b.recipe is None and b.strides[0] == 1 and _FEWEST <= shape[0] <= shape[1] // 2:
-        # The right operand is packed in every run, so let that be the smaller one.
+    if len(shape) == 2 and _better_transposed(a, b):
         if bias is not None:
             residual = bias.spread(shape) if residual is None else residual + bias
         turned = epilogue._replace(residual=None if residual is None else residual.T)
         return product(lowering, b.T, a.restride(a.shape[::-1], a.strides[::-1]), None, turned).T
     batch, (rows, columns), item = shape[:-2], shape[-2:], a.dtype.itemsize
-    a = _in_rows(lowering, a).spread((*batch, *a.shape[-2:]))
+    if not _read_by_columns(a, columns):
+        a = _in_rows(lowering, a)
+    a = a.spread((*batch, *a.shape[-2:]))
     residual = None if residual is None else _in_rows(lowering, residual)
     y = lowering.empty(shape, a.dtype)
     offsets = [0 if view is None else batch_offsets(view, len(batch)) for view in (a, None, residual, y)]
@@ -72,6 +91,7 @@ def product(lowering: Any, a: Any, b: Any, bias: Any = None, epilogue: Epilogue 
         y_step=columns * item,
         residual_step=0 if residual is None else residual.strides[-2] * item,
         offsets=tuple(offsets),  # type: ignore[arg-type]
+        run_step=a.strides[-1],
     )
     multiply(lowering, job, epilogue._replace(residual=residual))
     return y

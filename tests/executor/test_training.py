@@ -290,3 +290,11 @@ def test_bound_arrays_take_augmented_assignment_but_no_replacement():
 def test_settings_that_are_not_numbers(settings, message):
     with pytest.raises(TypeError, match=message):
         td.optim.Adam((s.Variable("w") * 2).simple_bind(w=3, grad_req="write"), **settings)
+
+
+def test_a_small_batch_trains_without_a_copy_of_any_weight():
+    x = td.sym.Variable("x")
+    for layer in range(3):
+        x = td.sym.relu(td.sym.linear(x, td.sym.Variable(f"w{layer}", (256, 256))))
+    executor = x.sum().simple_bind({"x": (16, 256)}, grad_req="write")
+    assert executor.memory.arena_bytes < executor.arg_dict["w0"].numpy().nbytes

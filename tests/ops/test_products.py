@@ -59,6 +59,23 @@ def test_matmul_edges(width, m, k, n):
     assert_close(td.asarray(np.asfortranarray(a)) @ td.asarray(np.asfortranarray(b)), expected)
 
 
+LAYOUTS = {
+    "rows": np.ascontiguousarray,
+    "columns": np.asfortranarray,
+    "columns, backwards": lambda a: np.asfortranarray(a[:, ::-1])[:, ::-1],
+    "one column, repeated": lambda a: np.broadcast_to(a[:, :1].copy(), a.shape),
+}
+
+
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize("right", LAYOUTS)
+def test_matmul_of_changing_operands_in_any_layout(left, right):
+    for m, k, n in [(33, 150, 301), (20, 3, 70), (290, 600, 600), (70, 50, 9), (1, 9, 5), (9, 1, 5)]:
+        a, b = LAYOUTS[left](normal(m, k)), LAYOUTS[right](normal(k, n, seed=1))
+        executor = (td.sym.Variable("a") @ td.sym.Variable("b")).simple_bind(a=a.shape, b=b.shape)
+        assert_close(executor.run(a=a, b=b)[0], a.astype(np.float64) @ b)
+
+
 @pytest.mark.parametrize(
     "shapes",
     [((5,), (5,)), ((5,), (2, 5, 3)), ((2, 3, 5), (5,)), ((2, 1, 9, 5), (3, 5, 32)), ((4, 40, 8), (8, 20))],
