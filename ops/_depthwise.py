@@ -8,6 +8,7 @@ import numpy as np
 from ._checks import parts
 from ._geometry import Geometry, pixel_step
 from ._products import Epilogue
+from ._tasks import STREAMED_BYTES
 from .kernels import Kernel, target
 
 _BLOCK = 7  # pixels: their sums, the weights of the longest run and one input fit 16 registers
@@ -32,6 +33,7 @@ def convolve(
     args = [x, lowering.prepared(weight.transpose(*range(1, x.ndim), 0)), zeros if bias is None else bias, y]
     args += [zeros, pixel_step(y), channels, blocks, tile_blocks, slot_step, table_start]
     args += [float(epilogue.low), float(epilogue.high), epilogue.activation or 0, *window]
+    args.append(int(x.size * item > STREAMED_BYTES))
     lowering.step(
         Kernel("_depthwise", "depthwise", y.dtype.name, lanes, _BLOCK, run, stride),
         args,

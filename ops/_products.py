@@ -7,7 +7,7 @@ import numpy as np
 
 from ._checks import parts
 from ._registry import apply
-from ._tasks import CACHED_BYTES, Costs, cut, weight_time
+from ._tasks import CACHED_BYTES, STREAMED_BYTES, Costs, cut, weight_time
 from .kernels import Kernel, target
 
 _CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the strips of a task pass
@@ -191,7 +191,10 @@ def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
     args += [tasks.strips * height, tasks.panels, groups, tasks.downs, tasks.acrosses, *steps]
     args += [chunk_taps, chunk_run]
     args += [float(epilogue.low), float(epilogue.high), epilogue.activation or 0]
-    args += [*panels.tile, item, run_step]
+    # Where the rows come from main memory and the weights do not, fetch the next task's rows instead.
+    streams = taps == groups == run_step == window.stride == 1 and weight_bytes <= CACHED_BYTES
+    streams &= rows * run * item > STREAMED_BYTES
+    args += [*panels.tile, item, run_step, parts(height * item, tasks.panels) if streams else 0]
     lowering.step(
         Kernel("_matmul", "multiply"),
         args,

@@ -11,6 +11,7 @@ from ._checks import parts
 from .kernels import CORES
 
 CACHED_BYTES = 2**19  # what one core's second-level cache can be trusted to keep
+STREAMED_BYTES = 2**22  # larger data is taken to come from main memory, and is prefetched
 
 _CLAIM = 250  # nanoseconds to claim and set up a task
 _LONGEST = 2e6  # nanoseconds: longer tasks would hold up Ctrl-C

@@ -18,7 +18,7 @@ def depthwise(unit: Target, dtype_name: str, lanes: int, block: int, taps: int, 
     pixel p multiplies slot `p * stride + tap`. Scratch lists, for each run that is not on a line of padding,
     the address of each slot and then that of the weights.
     """
-    dtype, unpack = np.dtype(dtype_name), unpacker(23)
+    dtype, unpack = np.dtype(dtype_name), unpacker(24)
     item, slots = dtype.itemsize, (block - 1) * stride + taps
     entry_bytes = 8 * (slots + 1)
 
@@ -44,6 +44,12 @@ def depthwise(unit: Target, dtype_name: str, lanes: int, block: int, taps: int, 
         return sums
 
     @traced
+    def fetch(start: Vec, channel: Vec) -> None:
+        """Prefetch this vector's share of a block of pixels, in the order of memory."""
+        for line in range(0, block * lanes * item, 64):
+            Memory(start + channel * (block * item), "uint8").prefetch(line)
+
+    @traced
     def store(sums: Any, out: Vec, step: Vec, count: Vec, spill: Vec, channel: Vec, bounds: Any) -> None:
         low, high = (bound.astype(dtype).splat(lanes) for bound in bounds)
         for pixel, total in enumerate(sums):
@@ -54,7 +60,7 @@ def depthwise(unit: Target, dtype_name: str, lanes: int, block: int, taps: int, 
         values = unpack(args)
         x, weights, bias, y, zeros, y_step, channels, blocks, tile_blocks, slot_step = values[:10]
         table_start, low, high, activation, lines, line_taps, across, column_taps = values[10:18]
-        pixel_stride, dilation, padding, size, step = values[18:]
+        pixel_stride, dilation, padding, size, step, streams = values[18:]
         table, bounds = scratch + table_start, (as_float(low), as_float(high))
         line, column = divmod(tile * tile_blocks, (across + block - 1) // block)
         column *= block
@@ -68,7 +74,14 @@ def depthwise(unit: Target, dtype_name: str, lanes: int, block: int, taps: int, 
                     words(end)[slots] = weights + (i * column_taps + j) * channels * item
                     end += entry_bytes
             out, count = y + (line * across + column) * y_step, min(block, across - column)
+            # The block walks across its pixels, which hides from the processor that it reads in order.
+            newest = words(max(table, end - entry_bytes))[taps - 1] + block * stride * step
             for start in range(0, channels, lanes):
+                if streams:
+                    fetch(out + block * y_step, start)
+                    for down in range(stride):
+                        for part in range(stride):
+                            fetch(newest + (part * block - down * size) * step, start)
                 channel = min(start, channels - lanes)  # the last vector overlaps its neighbour
                 sums, entry = begin(bias, channel), table
                 while entry < end:

@@ -56,12 +56,14 @@ def multiply(unit: Target) -> Any:
         )
         chunk_taps, chunk_run, low, high, activation, strips, height, width, item = nine(skip(args, 31))
         taps, run_step = window[1] * window[3], args[40]
+        ahead_step = args[41]
 
         offsets = words(group_table + 40 * (tile // group_step % groups))
         top = tile // down_step % downs * task_rows
         count = min(task_rows, rows - top)
         pitch = (count + height - 1) // height * height
         _point(words(scratch), pitch, x + offsets[0], zeros, top, count, window)
+        ahead = x + offsets[0] + (top + count) * window[8]  # the next task's rows, if `ahead_step` is not 0
 
         first_panel = tile // across_step % acrosses * task_panels
         for panel in range(first_panel, min(first_panel + task_panels, (columns + width - 1) // width)):
@@ -85,7 +87,8 @@ def multiply(unit: Target) -> Any:
                     weights,
                     weight_step,
                 )
-                invoke_with(strips, (chunk, start, out, bounds))
+                invoke_with(strips, (chunk, start, out, bounds, (ahead, ahead_step)))
+                ahead += pitch // height * (last - first) * ahead_step
                 weights += tap_count * (last - first) * weight_step
                 start = (zeros, result, y_step)
                 tap, first = (tap + tap_count, 0) if last == run else (tap, last)

@@ -102,6 +102,7 @@ def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Any:
 
     The left operand's rows are found through a table of pointers, `[tap, row]`. The chunk's weights serve
     all the strips while the next chunk, which follows them in memory, is fetched a little at each step.
+    The caller may name other memory to fetch, and its bytes for each step.
     Other kernels call this one, so it is compiled once for them all.
     """
     dtype = np.dtype(dtype_name)
@@ -109,15 +110,16 @@ def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Any:
     tall, medium, short = (
         _fixed_height(dtype, n, vectors, unit.lanes(dtype)) for n in (height, middle, least)
     )
-    unpack, row_bytes = unpacker(17), vectors * unit.width
+    unpack, row_bytes = unpacker(19), vectors * unit.width
 
     def kernel(args: Any, tile: int, scratch: int) -> int:
         values = unpack(args)
         table, pitch, taps, first, last, k_step, weights, weight_step, bias = values[:9]
-        addend, addend_step, result, result_step, rows, columns, low, high = values[9:]
+        addend, addend_step, result, result_step, rows, columns, low, high, ahead, ahead_step = values[9:]
         length = taps * (last - first)
-        ahead = weights + length * weight_step
-        ahead_step = min(128, np.int32(row_bytes * height) // np.int32(pitch) + 1)
+        if not ahead_step:
+            ahead = weights + length * weight_step
+            ahead_step = min(128, np.int32(row_bytes * height) // np.int32(pitch) + 1)
         bounds = as_float(low), as_float(high)
         for row in range(0, rows, height):
             left = (table + 8 * row, 8 * pitch, taps, first, last, k_step)

@@ -112,7 +112,7 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
                 )
                 chunk = (rows, task_patches, 1, k, k + inner, 1, matrix, 4 * width)
                 out = (products + position * y_step, 4 * width, count, width)
-                invoke_with(strips, (chunk, (zeros, 0, 0), out, UNBOUNDED))
+                invoke_with(strips, (chunk, (zeros, 0, 0), out, UNBOUNDED, (0, 0)))
             offset, columns = 4 * panel * width, min(width, outer - panel * width)
             for row in range(count):
                 image, place = divmod(first + row, down * across)

@@ -88,6 +88,13 @@ def test_matmul_ranks_and_dtypes(shapes, dtype):
         assert_close(actual, expected, 2e-3 if dtype == "float16" else 1e-5)
 
 
+@pytest.mark.parametrize(("kernel", "stride", "groups"), [(1, 1, 1), (3, 1, 20), (3, 2, 20)])
+def test_convolution_of_data_large_enough_to_be_prefetched(width, kernel, stride, groups):
+    x, w = normal(2, 20, 165, 163), normal(20, 20 // groups, kernel, kernel)
+    y = run(lambda *v: td.sym.conv2d(*v, None, stride, kernel // 2, 1, groups), x, w)
+    assert_close(y, direct_convolution(x, w, (stride,) * 2, [(kernel // 2,) * 2] * 2, (1, 1), groups))
+
+
 def test_convolution(width):
     @settings(max_examples=40, deadline=None, derandomize=True, database=None)
     @given(st.data())
