@@ -77,7 +77,7 @@ def test_the_arena_is_close_to_the_lower_bound(kind, backend):
     executor = getattr(Network(), kind)(Variable("x")).simple_bind(x=(1, 3, 128, 128), backend=backend)
     memory = executor.memory
     assert memory.arena_bytes <= 1.05 * memory.lower_bound_bytes
-    assert memory.lower_bound_bytes < memory.unshared_bytes / 2
+    assert memory.lower_bound_bytes <= memory.arena_bytes < memory.unshared_bytes / 2
     assert clashes(executor) == []
 
 
