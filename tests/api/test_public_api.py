@@ -1,7 +1,7 @@
 """Every public name and signature is a promise, so `public_api.txt` pins them.
 
-After adding to the API, renew that file with `python tests/api/test_public_api.py`. A line that the renewal
-removes or changes is a promise broken.
+After adding to the API, renew that file with `python tests/api/test_public_api.py`. The renewal cannot hide a
+broken promise, since `test_released_api.py` compares that file with the released one.
 """
 
 import dataclasses
@@ -82,7 +82,7 @@ def public_api():
 
 def test_the_public_api_is_the_pinned_one():
     pinned, now = set(PINNED.read_text(encoding="utf-8").splitlines()), set(public_api())
-    assert not sorted(pinned - now), "these promises are broken"
+    assert not sorted(pinned - now), f"these are gone or changed: undo that, or run `python {__file__}`"
     assert not sorted(now - pinned), f"these are new: make them private, or run `python {__file__}`"
 
 
