@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from treadle.graph import Value
-from treadle.ops._internal import Expression
+from treadle.ops._internal import Expression, apply
 from treadle.ops._internal import functions as f
 
 from ._dtypes import typed
@@ -46,7 +46,8 @@ def _match(pattern: Any, value: Value, found: dict[str, Any]) -> dict[str, Any] 
     if isinstance(pattern, str):
         return {**found, pattern: value} if found.get(pattern, value) is value else None
     if isinstance(pattern, float):
-        return found if _is_scalar(value) and math.isclose(value.data, pattern, rel_tol=1e-7) else None
+        tolerance = 1e-15 if value.dtype == "float64" else 1e-7
+        return found if _is_scalar(value) and math.isclose(value.data, pattern, rel_tol=tolerance) else None
     node, (op, *operands) = value.node, pattern
     if node is None or node.op != op or node.attrs.keys() != _ATTRIBUTES.get(op, {}).keys():
         return None
@@ -73,13 +74,14 @@ def as_layer_norm(total: Tensor) -> Tensor:
     vectors = gamma.shape == beta.shape and gamma.shape and gamma.ndim == 1 and (gamma.shape[0] or 0) > 1
     if not vectors or x.dtype.kind != "f" or (x.shape and x.shape[-1] == 1):
         return total
-    return typed(f.layer_norm(x, gamma, beta, eps=float(found["eps"].data)), x.dtype)
+    op = "layer_norm" if x.shape and x.shape[-1] is not None else "broadcast_layer_norm"
+    return typed(apply(op, x, gamma, beta, eps=float(found["eps"].data)), x.dtype)
 
 
 def log_softmax_parts(difference: Tensor) -> tuple[Tensor, Any] | None:
     """Return the operand and the axes if a difference ends a log-softmax."""
     found = _match(_LOG_SOFTMAX, difference._value, {})
-    return (Expression([found["x"]]), found[_AXES]) if found else None
+    return (Expression([found["x"]]), found[_AXES]) if found and found[_AXES] else None
 
 
 def as_gelu(product: Tensor) -> Tensor:

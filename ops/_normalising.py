@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.graph import Shape
+from treadle.graph import Op, Shape
 
 from . import _reduce_rules as rules
 from ._checks import expect_shape, floating, parts, some_axes, working
@@ -16,7 +16,7 @@ from ._linalg import converted
 from ._loops import Formula
 from ._reduce_lowering import as_floats, run
 from ._reduce_steps import Elements
-from ._registry import apply, define, get
+from ._registry import add_op, apply, define, get
 from ._view import View
 from .kernels import Kernel
 
@@ -89,22 +89,48 @@ def _chain(lowering: Any, x: View, dtype: np.dtype, ops: Sequence[tuple[str, Vie
     return result
 
 
-def _softmax_shape(x: Shape, axis: Any) -> Shape:
+def _softmax_shape(x: Shape, axis: Any, unshifted: bool = False) -> Shape:
     some_axes(axis, len(x))
     return x
 
 
-def _softmax_reference(x: np.ndarray, axis: Any) -> np.ndarray:
+def _softmax_reference(x: np.ndarray, axis: Any, unshifted: bool = False) -> np.ndarray:
     weights = np.exp(rules.shifted(x, axis))
-    return weights / np.sum(weights, axis, keepdims=True)
+    result = weights / np.sum(weights, axis, keepdims=True)
+    return np.where(x < _outweighed_below(x, axis), 0, result) if unshifted else result
 
 
-def _log_softmax_reference(x: np.ndarray, axis: Any) -> np.ndarray:
+def _log_softmax_reference(x: np.ndarray, axis: Any, unshifted: bool = False) -> np.ndarray:
     shifted = rules.shifted(x, axis)
-    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+    result = shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+    return np.where(x < _outweighed_below(x, axis), -np.inf, result) if unshifted else result
 
 
-def _lower_softmax(logarithm: bool, lowering: Any, x: View, axis: Any) -> View:
+def _outweighed_below(x: np.ndarray, axis: Any) -> np.ndarray:
+    """Return +inf for each row whose maximum is +inf, and -inf for the others."""
+    return np.where(np.max(x, axis, keepdims=True, initial=-np.inf) == np.inf, np.inf, -np.inf)
+
+
+def _without_outweighed(lowering: Any, x: View, axes: Sequence[int], result: View, nothing: float) -> View:
+    """Put `nothing` in the place of the entries that share a row with +inf."""
+    operands = x, x.max(axes, keepdims=True), result
+    formula = Formula([*operands, *(lowering.constant(number, result.dtype) for number in (np.inf, nothing))])
+    entry, peak, share, infinity, no_share = range(5)
+
+    def add(op: str, *numbers: Any) -> Any:
+        return formula.add(get(op), numbers, {}, result.dtype if op == "where" else np.dtype(bool))
+
+    outweighed = add("bitwise_and", add("equal", peak, infinity), add("less", entry, infinity))
+    mended = lowering.output(order=result.order)
+    formula.run(lowering, [(add("where", outweighed, no_share, share), mended)])
+    return mended
+
+
+def _lower_softmax(logarithm: bool, lowering: Any, x: View, axis: Any, unshifted: bool = False) -> View:
+    """Subtracting the maximum turns a row that holds +inf into NaN throughout.
+
+    An `unshifted` op stands for a formula that does not subtract it, in which the other entries get no share.
+    """
     axes, elements = some_axes(axis, x.ndim), as_floats(Elements(x), lowering.types[0].dtype)
     dtype = elements.dtype
 
@@ -116,7 +142,10 @@ def _lower_softmax(logarithm: bool, lowering: Any, x: View, axis: Any) -> View:
 
     kernel = Kernel("_normalise", "softmax", dtype.name, logarithm)
     how = _RowKernel(kernel, sorted(x.order, key=axes.__contains__), len(axes), 0.06)
-    return _either(lowering, x, how if dtype == x.dtype else None, general)
+    result = _either(lowering, x, how if dtype == x.dtype else None, general)
+    return (
+        _without_outweighed(lowering, x, axes, result, -np.inf if logarithm else 0) if unshifted else result
+    )
 
 
 @define(
@@ -197,3 +226,16 @@ def _lower_layer_norm(lowering: Any, x: View, gamma: View, beta: View | None = N
 def layer_norm(x: Any, gamma: Any, beta: Any = None, eps: float = 1e-5, *, name: str | None = None) -> Any:
     """Bring the trailing axes that `gamma` has to mean 0 and variance 1, then scale and shift."""
     return apply("layer_norm", x, gamma, beta, eps=eps, name=name)
+
+
+def _broadcast_layer_norm(x: Any, gamma: Any, beta: Any, *, eps: float) -> Any:
+    """Layer norm over a last axis that is only known at bind, and may have size 1 where gamma has more.
+
+    Repeating that one value changes neither its mean nor its variance.
+    """
+    if x.ndim and x.shape[-1] == 1:
+        x = apply("broadcast_to", x, shape=(*x.shape[:-1], *gamma.shape))
+    return layer_norm(x, gamma, beta, eps)
+
+
+add_op(Op("broadcast_layer_norm", expand=_broadcast_layer_norm))

@@ -105,9 +105,10 @@ def _average_bins(x: Any, axis: int, count: int) -> Any:
     size, bins = x.shape[axis], np.arange(count)[:, None]
     starts, ends = bins * size // count, -(-(bins + 1) * size // count)
     at = starts + np.arange((ends - starts).max())
-    # A bin that is shorter than the longest repeats its last pixel, with no weight.
-    weights = ((at < ends) / (ends - starts)).astype(x.dtype).reshape(*at.shape, *[1] * (3 - axis))
-    return (take(x, np.minimum(at, ends - 1), axis) * weights).sum(axis=axis + 1)
+    # A short bin repeats its last pixel. That is masked, since a weight of 0 would turn an infinity into NaN.
+    inside = (at < ends).reshape(*at.shape, *[1] * (3 - axis))
+    weights = (1 / (ends - starts)).astype(x.dtype).reshape(count, *[1] * (4 - axis))
+    return apply("where", inside, take(x, np.minimum(at, ends - 1), axis) * weights, 0).sum(axis=axis + 1)
 
 
 def _adaptive_avg_pool2d(x: Any, size: Any) -> Any:

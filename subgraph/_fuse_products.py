@@ -24,6 +24,9 @@ from ._interface import Property, Selector
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _FOLLOWERS = 16  # the most nodes that a region takes after its product
+# A constant scale goes into the weights only if it lies between these. A larger one could make the terms of a
+# sum overflow, giving NaN where the scaled sum is infinite, and a smaller one could round weights to zero.
+_LEAST_CONSTANT, _MOST_CONSTANT = 2.0**-12, 1.0
 
 
 class _Tail(Selector):
@@ -92,6 +95,11 @@ class _Fused:
             return None
         return functions.broadcast_to(view.reshape(-1), self.value.shape[self.axis])
 
+    def _is_moderate(self, scale: View) -> bool:
+        """Whether a scale is fit to go into the weights, as far as that is known at bind."""
+        known = self.lowering.literal(scale)
+        return known is None or bool(np.all((abs(known) >= _LEAST_CONSTANT) & (abs(known) <= _MOST_CONSTANT)))
+
     def _scale(self, factor: Any) -> bool:
         """Fold a factor into the weights. That pays only if it is done ahead of the run."""
         weight: Any = self.weight
@@ -131,7 +139,7 @@ class _Fused:
         if vector is not None and node.op in ("add", "subtract"):
             return self._shift(vector if node.op == "add" else -vector)
         if vector is not None and node.op == "multiply":
-            return self._scale(vector)
+            return self._is_moderate(others[0]) and self._scale(vector)
         if (
             node.op == "add"
             and others[0].shape == self.value.shape

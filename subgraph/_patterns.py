@@ -1,5 +1,6 @@
 """Softmax, layer norm and GELU, recognised when they are written out."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,12 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.graph import Graph, Node, Value, constant, copy_node
-from treadle.ops._internal import functions
+from treadle.ops._internal import apply, functions
 
 from ._fuse_elementwise import FuseElementwise
 from ._interface import Property, Selector
 from ._partition import optimize
-from ._patterns_match import Match, Pattern, any_number, anything, either, number, op, product, reduction
+from ._patterns_match import (
+    Match,
+    Pattern,
+    any_number,
+    anything,
+    either,
+    flagged,
+    number,
+    op,
+    product,
+    reduction,
+)
 
 _REACH = 8  # the most nodes from an anchor to the end of its pattern
 _NOTHING = Match(frozenset(), {})
@@ -27,13 +39,24 @@ def _softmax_spellings() -> tuple[Pattern, Pattern]:
     def total(exponent: Pattern) -> Pattern:
         return reduction("sum", op("exp", exponent))
 
-    log_total = either(reduction("logsumexp", _x), op("add", largest, op("log", total(shifted))))
+    unshifted_total = flagged("unshifted", total(_x))
+    log_total = either(
+        flagged("unshifted", reduction("logsumexp", _x)),
+        op("add", largest, op("log", total(shifted))),
+        op("log", unshifted_total),
+    )
     log_softmax = either(
         op("subtract", shifted, either(op("log", total(shifted)), reduction("logsumexp", shifted))),
-        op("subtract", _x, either(log_total, op("log", total(_x)))),
+        op("subtract", _x, log_total),
     )
-    quotients = [product(op("exp", exponent), (total(exponent), -1)) for exponent in (shifted, _x)]
+    quotients = [
+        product(op("exp", e), (sum_, -1)) for e, sum_ in ((shifted, total(shifted)), (_x, unshifted_total))
+    ]
     return either(*quotients, op("exp", log_softmax)), log_softmax
+
+
+def _softmax(op_name: str, x: Any, axes: tuple[int, ...], name: str, **unshifted: bool) -> Any:
+    return apply(op_name, x, axis=axes, name=name, **unshifted)
 
 
 def _one_over_count(match: Match) -> float | None:
@@ -201,12 +224,8 @@ class RecogniseSoftmax(_Recognise):
 
     name = "softmax"
     rules = (
-        _Rule(_TOTAL, _SOFTMAX, lambda x, axes, name: functions.softmax(x, axes, name=name)),
-        _Rule(
-            _TOTAL,
-            _LOG_SOFTMAX,
-            lambda x, axes, name: functions.log_softmax(x, axes, name=name),
-        ),
+        _Rule(_TOTAL, _SOFTMAX, functools.partial(_softmax, "softmax")),
+        _Rule(_TOTAL, _LOG_SOFTMAX, functools.partial(_softmax, "log_softmax")),
     )
 
 

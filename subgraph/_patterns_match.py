@@ -75,6 +75,11 @@ def either(*patterns: Pattern) -> Pattern:
     return lambda value, match: (found for pattern in patterns for found in pattern(value, match))
 
 
+def flagged(name: str, pattern: Pattern) -> Pattern:
+    """Match `pattern`, and let `name` stand for True, which tells this spelling from the others."""
+    return lambda value, match: (done for found in pattern(value, match) for done in found.naming(name, True))
+
+
 def _each(patterns: Sequence[Pattern], values: Sequence[Value], match: Match) -> Iterator[Match]:
     for found in patterns[0](values[0], match):
         yield from _each(patterns[1:], values[1:], found) if patterns[1:] else [found]
