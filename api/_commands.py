@@ -12,12 +12,20 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from treadle import engine
+from treadle import engine, formats
 from treadle.executor import check_names
 from treadle.graph import TensorType, infer, quote
 from treadle.ops.kernels import cache_folder, compiling
 
-from ._commands_arrays import check_target, pair_with_targets, read_arrays, read_inputs, write_outputs
+from ._commands_arrays import (
+    check_not_read,
+    check_target,
+    input_files,
+    pair_with_targets,
+    read_arrays,
+    read_inputs,
+    write_outputs,
+)
 from ._commands_result import Result
 from ._errors import blaming
 from ._model import Model, load
@@ -76,15 +84,23 @@ def _results(
         yield results
 
 
+def _load(options: Namespace) -> tuple[Model, list[Path]]:
+    """Return the model, and all the files that it and the --input options are read from."""
+    with formats.listing_reads() as files:
+        model = load(options.model, options.params)
+    return model, [*files, *input_files(getattr(options, "input", []))]
+
+
 def run(options: Namespace) -> Result:
     """Run a model once, or once for each of many files."""
-    model = load(options.model, options.params)
+    model, read = _load(options)
     inputs = read_inputs(options.input, model.input_names)
     if options.each:
-        return _run_each(model, inputs, options)
+        return _run_each(model, inputs, read, options)
     inputs = model._complete(inputs, {})
     if options.output:
         check_target(options.output, model.output_names)
+        check_not_read([options.output], read)
     (results,) = _results(model, [(", ".join(options.input) or options.model, inputs)], options)
     outputs = list(zip(model.output_names, results, strict=True))
     rows = [(quote(name), TensorType(array.dtype, array.shape), *_summary(array)) for name, array in outputs]
@@ -95,13 +111,16 @@ def run(options: Namespace) -> Result:
     return Result(text, {"outputs": _described(outputs), "file": options.output and str(options.output)})
 
 
-def _run_each(model: Model, shared: Mapping[str, np.ndarray], options: Namespace) -> Result:
+def _run_each(
+    model: Model, shared: Mapping[str, np.ndarray], read: Sequence[Path], options: Namespace
+) -> Result:
     """Write each file's outputs to a file of the same stem. `shared` goes into every run."""
     if options.output is None:
         raise ValueError("--each needs --output FOLDER, for a file of outputs from each run")
     if not (wanted := [name for name in model.input_names if name not in shared]):
         raise ValueError("--each has no input left to give; --input is for those that all runs share")
     sources = pair_with_targets(options.each, options.output)
+    check_not_read(sources, [*read, *sources.values()])
     options.output.mkdir(parents=True, exist_ok=True)
     batches = ((str(path), {**shared, **read_arrays(path, wanted)}) for path in sources.values())
     with (
@@ -200,7 +219,10 @@ def _bench_inputs(model: Model, options: Namespace) -> dict[str, np.ndarray]:
 def bench(options: Namespace) -> Result:
     """Time a model, from NumPy arrays to NumPy arrays."""
     start = time.perf_counter()
-    model = load(options.model, options.params)
+    model, read = _load(options)
+    if options.profile:
+        formats.check_folder(Path(options.profile))
+        check_not_read([Path(options.profile)], read)
     inputs = _bench_inputs(model, options)
     with _showing_compilation(options):
         executor = model._bound_to(inputs, options.backend)
@@ -228,14 +250,17 @@ def bench(options: Namespace) -> Result:
     if options.profile:
         with engine.profile() as profile:
             executor.run(inputs)
-        profile.save(options.profile)
+        with formats.replacing(Path(options.profile)) as draft:
+            profile.save(draft)
         text += f"\n\n{profile}\nwrote {options.profile}"
     return Result(text, data)
 
 
 def convert(options: Namespace) -> Result:
     """Write a model in Treadle's own format."""
-    load(options.model, options.params).save(options.out)
+    model, read = _load(options)
+    check_not_read([Path(options.out)], read)
+    model.save(options.out)
     size = Path(options.out).stat().st_size
     return Result(f"wrote {options.out} ({size:,} bytes)", {"file": options.out, "bytes": size})
 

@@ -1,24 +1,40 @@
 """Choosing the reader for a file. Each is imported only when it is needed."""
 
+import contextlib
+import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
 
 from treadle.graph import Graph
 
+from . import _stand_ins as stand_ins
 from ._loaded import Loaded, ModelFileError
 
 Source = str | os.PathLike[str]
 
 _FOREIGN = (".json", ".onnx", ".params")
-_ARCHIVES = {
-    b"PK\x03\x04": "a zip archive; unpack it, or if it is PyTorch's or Keras's, export the model to ONNX",
-    b"\x1f\x8b\x08": "compressed with gzip; unpack it first",
-    b"\x89HDF\r\n": "an HDF5 file; export the model to ONNX",
-    b"\x93NUMPY": "a NumPy array, not a model",
-}
+_reads: ContextVar[list[Path]] = ContextVar("reads")
+
+
+@contextlib.contextmanager
+def listing_reads() -> Iterator[list[Path]]:
+    """Collect the files that models are read from inside the block, parameters and external data too."""
+    token = _reads.set([])
+    try:
+        yield _reads.get()
+    finally:
+        _reads.reset(token)
+
+
+def start_of(path: Path) -> bytes:
+    """Return the first bytes of a file that a model is about to be read from."""
+    _reads.get([]).append(path)
+    with path.open("rb") as file:
+        return file.read(stand_ins.START)
 
 
 def checked_file(source: Source) -> Path:
@@ -26,24 +42,36 @@ def checked_file(source: Source) -> Path:
     path = Path(source)
     if path.exists() and not path.is_file() and not path.is_dir():
         raise ModelFileError(f"{path}: expected a regular file, got a pipe or a device")
-    with path.open("rb") as file:
-        start = file.read(64)
+    start = start_of(path)
     if not start:
         raise ModelFileError(f"{path}: the file is empty")
-    if start.startswith(b"version https://git-lfs"):
-        raise ModelFileError(f"{path}: this is a Git LFS pointer; fetch the real file with `git lfs pull`")
-    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        raise ModelFileError(f"{path}: this is a web page, probably saved in place of a download")
-    for magic, kind in _ARCHIVES.items():
-        if start.startswith(magic) and start[8:9] != b"{":  # safetensors starts with any length
-            raise ModelFileError(f"{path}: this is {kind}")
+    if start[8:9] == b"{" and b"\0" in start[:8]:  # safetensors starts with any length
+        return path
+    is_json = stand_ins.as_text(start).startswith(("{", "["))  # its reader says more
+    if (
+        kind := stand_ins.placeholder(start)
+        or stand_ins.archive(start)
+        or (not is_json and stand_ins.message(start))
+    ):
+        raise ModelFileError(f"{path}: this is {kind}")
     return path
+
+
+def _graph_of_prefix(source: Source) -> Path | None:
+    """Return MXNet's PREFIX-symbol.json, whose ending may be in any case."""
+    usual = Path(f"{os.fspath(source)}-symbol.json")
+    if usual.is_file():
+        return usual
+    pattern = (
+        glob.escape(usual.name.removesuffix("-symbol.json")) + "-[sS][yY][mM][bB][oO][lL].[jJ][sS][oO][nN]"
+    )
+    return max(filter(Path.is_file, usual.parent.glob(pattern)), default=None)
 
 
 def read(source: Source, params: Source | Mapping[str, np.ndarray] | None = None) -> Loaded:
     """Read a model in the format that its suffix names. `params` is for MXNet's graphs only."""
-    path, by_prefix = Path(source), Path(f"{os.fspath(source)}-symbol.json")
-    path = checked_file(by_prefix if not path.is_file() and by_prefix.is_file() else path)
+    path = Path(source)
+    path = checked_file(path if path.is_file() else _graph_of_prefix(source) or path)
     suffix = path.suffix.lower()
     if suffix == ".json":
         from ._mxnet import load_mxnet

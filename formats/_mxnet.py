@@ -45,11 +45,11 @@ def load_mxnet(path: Path, params: Source | Mapping[str, np.ndarray] | None = No
 
 
 def _prefix(path: Path) -> str:
-    return path.stem.removesuffix("-symbol")
+    return re.sub(r"(?i)-symbol$", "", path.stem)
 
 
 def _newest_params(path: Path) -> Path | None:
-    pattern = re.compile(re.escape(_prefix(path)) + r"(?:-([0-9]+))?\.params")
+    pattern = re.compile(re.escape(_prefix(path)) + r"(?:-([0-9]+))?\.(?i:params)")
     matches = filter(None, (pattern.fullmatch(other.name) for other in path.parent.iterdir()))
     newest = max(matches, key=lambda match: (int(match[1] or -1), match[0]), default=None)
     return newest and path.with_name(newest[0])

@@ -34,6 +34,10 @@ class _Reader:
                 f"and {self._left:,} are left"
             )
 
+    def expect_end(self) -> None:
+        if self._left:
+            raise ValueError(f"the file is too long or damaged: {self._left:,} bytes follow its last name")
+
     def array(self, shape: tuple[int, ...], dtype: Any, what: str) -> np.ndarray:
         self.need(math.prod(shape) * np.dtype(dtype).itemsize, what)
         result = np.empty(as_shape(shape), dtype)
@@ -80,7 +84,9 @@ def _contents(reader: _Reader) -> tuple[list[str], list[np.ndarray | None]]:
     if named not in (0, count):
         raise ValueError(f"the file is damaged: it has {named:,} names for {count:,} arrays")
     texts = (reader.array(reader.numbers("<Q", "a name"), np.uint8, "a name") for _ in range(named))
-    return [bytes(text).decode() for text in texts], arrays
+    names = [bytes(text).decode() for text in texts]
+    reader.expect_end()
+    return names, arrays
 
 
 def read_arrays(path: Path) -> tuple[list[str], list[np.ndarray | None]]:

@@ -11,9 +11,9 @@ from onnx import TensorProto, numpy_helper
 
 from treadle.graph import TensorType, as_shape
 
+from . import _stand_ins as stand_ins
+from ._files import start_of
 from ._onnx_table import dtype_of
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def declared_type(info: Any) -> TensorType:
@@ -39,7 +39,8 @@ class TensorReader:
         dtype, shape = dtype_of(tensor.data_type), as_shape(tensor.dims)
         size = math.prod(shape) * dtype.itemsize
         if tensor.data_location == TensorProto.EXTERNAL:
-            data: Any = self._external({entry.key: entry.value for entry in tensor.external_data}, size)
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            data: Any = self._external(entries, size, dtype)
         elif tensor.HasField("raw_data"):
             data = tensor.raw_data
         else:
@@ -68,7 +69,7 @@ class TensorReader:
             raise ValueError(f"its external data file {location!r} is missing")
         return path
 
-    def _external(self, entries: dict[str, str], size: int) -> np.ndarray:
+    def _external(self, entries: dict[str, str], size: int, dtype: np.dtype) -> np.ndarray:
         location = entries.get("location", "")
         path = self._locate(location)
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
@@ -79,10 +80,15 @@ class TensorReader:
             shared.flags.writeable = False
             return shared
         available = path.stat().st_size
+        start, fits = start_of(path), 0 <= offset <= available - size
+        kind = stand_ins.placeholder(start)
+        # The data has no header of its own, but may lie behind one, and a tensor of bytes may hold anything.
+        if not fits or (offset < len(start) and dtype.itemsize > 1):
+            kind = kind or stand_ins.message(start) or (None if fits and offset else stand_ins.archive(start))
+        if kind:
+            raise ValueError(f"its external data file {location!r} is {kind}")
         with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ValueError(f"{location!r} is a Git LFS pointer; fetch it with `git lfs pull`")
-            if offset < 0 or offset + size > available:
+            if not fits:
                 raise ValueError(
                     f"expected bytes {offset} to {offset + size} of {location!r}, which has {available}; "
                     "is it truncated?"

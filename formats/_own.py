@@ -2,24 +2,47 @@
 
 import functools
 import json
-import os
-import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from treadle.graph import Graph, about, merge_shapes
 
 from ._json import FAULTS, brief, listing, parse
 from ._loaded import Loaded, ModelFileError
 from ._own_graph import decode, encode
+from ._writing import replacing
 
 _KEY = "treadle"
 _DTYPES = ("BOOL", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "F32", "F64")
+_LONGEST_HEADER = 100_000_000  # bytes: safetensors reads no longer one
+
+
+def save_file(tensors: Mapping[str, np.ndarray], path: Path, metadata: Mapping[str, str]) -> None:
+    """Write C-ordered arrays as safetensors: the header's length, the header as JSON, and their bytes.
+
+    The library's function of this name makes a temporary file of its own, which outlives a killed process.
+    """
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))  # which aligns them all
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for key, array in ordered:
+        start, end = end, end + array.nbytes
+        dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        header[key] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LONGEST_HEADER:
+        raise ValueError(f"expected a graph of at most {_LONGEST_HEADER:,} bytes as JSON, got {len(text):,}")
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, array in ordered:
+            file.write(
+                array.astype(array.dtype.newbyteorder("<"), copy=False).reshape(-1).view(np.uint8).data
+            )
 
 
 def save_own(path: Path, graph: Graph, params: Mapping[str, np.ndarray]) -> None:
@@ -28,23 +51,10 @@ def save_own(path: Path, graph: Graph, params: Mapping[str, np.ndarray]) -> None
         raise ValueError("safetensors reserves the name '__metadata__', so no parameter may have it")
     document, constants = encode(graph, params)
     tensors = {key: np.asarray(array, order="C") for key, array in {**params, **constants}.items()}
-    target = path.resolve()  # a link stays a link
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    if target.exists() and not target.is_file():
+    if path.exists() and not path.is_file():
         raise OSError(f"cannot write {path}: it is there already, and is not a regular file")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".treadle-") as folder:
-        draft = Path(folder, "draft")
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode  # safetensors would make it private
-        try:
-            save_file(tensors, draft, {_KEY: json.dumps(document, separators=(",", ":"), allow_nan=False)})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
+    with replacing(path) as draft:
+        save_file(tensors, draft, {_KEY: json.dumps(document, separators=(",", ":"), allow_nan=False)})
 
 
 def _tensor(file: Any, keys: Collection[str], key: str) -> np.ndarray:
@@ -83,7 +93,7 @@ def load_own(path: Path) -> Loaded:
     except SafetensorError as error:
         named = path.suffix.lower() == ".safetensors"
         cause = (
-            "it is cut short, damaged or not safetensors"
+            "it is cut short, too long, damaged or not safetensors"
             if named
             else "expected .safetensors, .onnx or -symbol.json"
         )
