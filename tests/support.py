@@ -30,12 +30,27 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(np.asarray(actual), expected, strict=True)
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    """Equal shapes, and values within `tolerance` of the largest expected one."""
+def assert_close(actual, expected, tolerance=1e-5, terms=0):
+    """Equal shapes, and each value within `tolerance` of its own expected size.
+
+    Where a value is a sum that may cancel, `terms` gives the size of what was summed, which counts too:
+    `abs(a) @ abs(b)` for `a @ b`. No value gets more room than the largest one has.
+    """
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * float(scale))
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    got, wanted = actual[finite].astype(np.float64), expected[finite].astype(np.float64)
+    sizes = abs(wanted) + np.broadcast_to(terms, expected.shape)[finite]
+    wrong = ~(abs(got - wanted) <= float(tolerance) * np.minimum(sizes, abs(wanted).max(initial=0)))
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {actual.size} differ: got {got[wrong]}, expected {wanted[wrong]}"
+    )
+
+
+def assert_close_to_scale(actual, expected, tolerance=1e-5):
+    """Within `tolerance` of the largest expected value. Only for sums whose terms are not at hand."""
+    assert_close(actual, expected, tolerance, terms=np.inf)
 
 
 def start_python(code, **environment):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from cuda_cases import bind, needs_gpu, steps
 from random_graphs import random_graph
-from support import assert_close, assert_same, normal, python
+from support import assert_close, assert_close_to_scale, assert_same, normal, python
 
 import treadle as td
 from treadle.ops.cuda import Window, gpu
@@ -238,7 +238,7 @@ def test_training_runs_its_forward_pass_on_the_device():
         executor.forward(is_train=True)
         executor.backward()
         gradient = (x / np.cosh(x * w) ** 2).sum(0)
-        assert_close(executor.grad_dict["v1"], gradient)
+        assert_close_to_scale(executor.grad_dict["v1"], gradient)
         executor.arg_dict["v1"] -= executor.grad_dict["v1"]
         w = w - gradient
 

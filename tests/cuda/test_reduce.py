@@ -19,6 +19,16 @@ def reference(op, x, axis):
     return getattr(np if hasattr(np, op) else scipy.special, op)(wide, axis=axis)
 
 
+def terms_of(op, x, axis):
+    """The sizes that an op's rounding is relative to, besides that of its result."""
+    if op == "softmax":  # an exponent's rounding grows with it, and weights below the normal range may be 0
+        limits = np.finfo(x.dtype)
+        return reference(op, x, axis) * -reference("log_softmax", x, axis) + float(limits.tiny / limits.eps)
+    if op == "log_softmax":  # the logarithm of a sum that is near 1
+        return 1
+    return reference(op, abs(x), axis) if op in ("sum", "mean") else 0
+
+
 @pytest.mark.parametrize(("op", "dtype"), REDUCTIONS)
 def test_every_reduction_matches_numpy_and_the_cpu(op, dtype):
     for shape, axis in ((2, 301), 1), ((70, 5), 0), ((3, 4), 1):
@@ -31,7 +41,12 @@ def test_every_reduction_matches_numpy_and_the_cpu(op, dtype):
         assert actual.dtype == cpu.dtype
         if actual.dtype.kind == "f":
             for wanted in cpu, reference(op, x, axis):
-                assert_close(actual, wanted, 8 * np.finfo(actual.dtype).eps)
+                assert_close(
+                    actual,
+                    wanted,
+                    8 * np.finfo(actual.dtype).eps,
+                    terms=terms_of(op, x, axis),
+                )
         else:
             assert_same(actual, reference(op, x, axis))
 
@@ -101,7 +116,7 @@ def test_layer_norm():
     expected = (wide - wide.mean(1, keepdims=True)) / np.sqrt(
         wide.var(1, keepdims=True) + 1e-5
     ) * gamma + beta
-    assert_close(on_gpu(td.sym.layer_norm, x, gamma, beta)[0], expected, 1e-6)
+    assert_close(on_gpu(td.sym.layer_norm, x, gamma, beta)[0], expected, 1e-6, terms=abs(gamma) + abs(beta))
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((1, 9000), 1), ((700, 33), 0), ((9, 300), 1)])

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import assert_close, assert_same, normal, python
+from support import assert_close, assert_close_to_scale, assert_same, normal, python
 
 import treadle as td
 from treadle.ops.kernels import compiling
@@ -42,7 +42,7 @@ def test_eight_threads_each_get_their_serial_answer(engine):
         results = list(pool.map(lambda x: executor.run(x=x)[0], batches))
     for x, result in zip(batches, results, strict=True):
         assert_same(result, reference.run(x=x)[0])
-        assert_close(result, expected(x))
+        assert_close_to_scale(result, expected(x))
 
 
 def test_forward_takes_its_inputs_at_once_and_never_changes_earlier_results(engine):
@@ -53,8 +53,8 @@ def test_forward_takes_its_inputs_at_once_and_never_changes_earlier_results(engi
     (second,) = executor.forward(x=x)
     assert executor.outputs[0] is second
     assert not second.numpy().any()
-    assert_close(first, wanted)
-    assert_close(executor.run()[0], expected(normal(300, 200)))  # what is fed is not bound
+    assert_close_to_scale(first, wanted)
+    assert_close_to_scale(executor.run()[0], expected(normal(300, 200)))  # what is fed is not bound
 
 
 def test_changed_parameters_are_seen_in_order(engine):
@@ -64,9 +64,9 @@ def test_changed_parameters_are_seen_in_order(engine):
         results += executor.forward(x=x)
         executor.arg_dict["w1"][...] *= 0.5
     executor.copy_params_from(w2=-WEIGHTS["w2"].astype(np.float64))
-    assert_close(executor.run()[0], -expected(x.numpy(), WEIGHTS["w1"] / 8))
+    assert_close_to_scale(executor.run()[0], -expected(x.numpy(), WEIGHTS["w1"] / 8))
     for halvings, result in enumerate(results):
-        assert_close(result, expected(x.numpy(), WEIGHTS["w1"] / 2**halvings))
+        assert_close_to_scale(result, expected(x.numpy(), WEIGHTS["w1"] / 2**halvings))
 
 
 def test_ndarrays_are_shared_and_numpy_arrays_copied():
@@ -83,7 +83,7 @@ def test_new_shapes_compile_nothing_and_share_packed_weights():
     loaded = len(td.ops.kernels._cache._addresses)
     with compiling(compiled.append):
         for batch in (0, 1, 5, 1000, *range(10, 40)):
-            assert_close(executor.run(x=normal(batch, 200))[0], expected(normal(batch, 200)))
+            assert_close_to_scale(executor.run(x=normal(batch, 200))[0], expected(normal(batch, 200)))
     assert not compiled
     assert len(td.ops.kernels._cache._addresses) == loaded
     assert len(executor._planner.routes) <= 16
@@ -98,11 +98,11 @@ def test_reshape_shares_the_parameters():
 
 
 async def test_run_async_under_trio(engine):
-    assert_close((await bound().run_async(x=normal(3, 200)))[0], expected(normal(3, 200)))
+    assert_close_to_scale((await bound().run_async(x=normal(3, 200)))[0], expected(normal(3, 200)))
 
 
 def test_run_async_under_asyncio(engine):
-    assert_close(asyncio.run(bound().run_async(x=normal(3, 200)))[0], expected(normal(3, 200)))
+    assert_close_to_scale(asyncio.run(bound().run_async(x=normal(3, 200)))[0], expected(normal(3, 200)))
 
 
 def test_a_failed_run_leaves_the_executor_usable(engine):
@@ -156,7 +156,11 @@ def test_the_monitor_sees_every_intermediate_in_order(engine):
     executor.set_monitor_callback(seen.__setitem__)
     (result,) = executor.run()
     assert list(seen) == [f"{node.name}_output" for node in executor._graph.nodes]
-    assert_close(seen["hidden_output"], normal(300, 200) @ WEIGHTS["w1"].T)
+    assert_close(
+        seen["hidden_output"],
+        normal(300, 200) @ WEIGHTS["w1"].T,
+        terms=abs(normal(300, 200)) @ abs(WEIGHTS["w1"].T),
+    )
     assert_same(list(seen.values())[-1], result)
     seen.clear()
     executor.set_monitor_callback(None)
@@ -192,8 +196,8 @@ def test_inputs_in_any_layout():
         x.tolist(),
         td.asarray(packed["x"]),
     ):
-        assert_close(executor.run(x=odd)[0], expected(x))
-    assert_close(network().bind(x=td.asarray(packed["x"]), **WEIGHTS).run()[0], expected(x))
+        assert_close_to_scale(executor.run(x=odd)[0], expected(x))
+    assert_close_to_scale(network().bind(x=td.asarray(packed["x"]), **WEIGHTS).run()[0], expected(x))
 
 
 @pytest.mark.parametrize(

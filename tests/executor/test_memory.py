@@ -101,6 +101,7 @@ def test_a_slow_reader_is_not_overtaken_by_an_overwrite():
     assert_close(
         (dawdle(value) - td.sym.tanh(value * 2)).bind(x=x, backend="none").run()[0],
         np.exp(x) - np.tanh(np.exp(x) * 2),
+        terms=np.exp(x),
     )
 
 

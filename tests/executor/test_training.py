@@ -5,7 +5,7 @@ import onnx
 import pytest
 from memory_checker import clashes
 from model_helpers import TINY, tiny_expected
-from support import assert_close, assert_same, normal
+from support import assert_close, assert_close_to_scale, assert_same, normal
 
 import treadle as td
 from treadle import sym as s
@@ -59,7 +59,7 @@ def test_no_partition_changes_the_gradients():
     for executor in [*executors, bound(network().optimize_for("cpu"))]:
         assert clashes(executor) == []
         for name, gradient in gradients(executor).items():
-            assert_close(gradient, expected[name], 1e-4)
+            assert_close_to_scale(gradient, expected[name], 1e-4)
 
 
 def test_training_is_bit_identical_on_every_engine():
@@ -103,7 +103,7 @@ def test_a_new_batch_size_and_inference_in_between():
     executor.run()
     executor.backward()
     for name, gradient in executor.grad_dict.items():
-        assert_close(gradient, expected[name], 1e-4)
+        assert_close_to_scale(gradient, expected[name], 1e-4)
 
 
 def test_batch_norm_and_dropout_in_training():
@@ -111,10 +111,10 @@ def test_batch_norm_and_dropout_in_training():
     symbol = s.batch_norm(*map(Variable, ["x", "gamma", "beta", "mean", "var"]), momentum=0.25)
     executor = symbol.bind([x, *statistics], statistics[::-1])
     mean, var = x.mean((0, 2), keepdims=True), x.var((0, 2), keepdims=True)
-    assert_close(executor.forward(is_train=True)[0], (x - mean) / np.sqrt(var + 1e-5))
+    assert_close(executor.forward(is_train=True)[0], (x - mean) / np.sqrt(var + 1e-5), terms=1)
     mean, var = mean[0] / 4, 0.75 + x.var((0, 2), ddof=1)[:, None] / 4
     assert_close(executor.aux_dict["mean"], mean.ravel())
-    assert_close(executor.run()[0], (x - mean) / np.sqrt(var + 1e-5))
+    assert_close(executor.run()[0], (x - mean) / np.sqrt(var + 1e-5), terms=1)
 
     executor = s.dropout(Variable("x"), 0.75).bind(x=np.ones(10_000))
     first, second = (executor.forward(is_train=True)[0].numpy() for _ in range(2))
@@ -191,7 +191,7 @@ def test_optimisers_follow_their_formulas_and_never_block(kind, options, rule):
             optimizer.step()
             w = rule(w, 2 * w * x, state, step)
         gate.set()
-        assert_close(executor.arg_dict["w"], w, 1e-4)
+        assert_close_to_scale(executor.arg_dict["w"], w, 1e-4)
         assert_same(executor.arg_dict["x"], x)  # it was given to the run, so it is data
     with pytest.raises(ValueError, match="lr"):
         getattr(td.optim, kind)(executor, lr=-1)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from model_helpers import FIXTURES, in_numpy, operator_cases
-from support import assert_close
+from support import assert_close_to_scale
 
 import treadle as td
 from treadle.formats._mxnet_operator import OPERATORS
@@ -25,7 +25,9 @@ def load(case, folder):
 def check(results, case):
     assert [result.dtype for result in results] == [result.dtype for result in case.results]
     for result, expected in zip(results, case.results, strict=True):
-        assert_close(result.astype(float), expected.astype(float), 2e-3 if expected.dtype == "f2" else 1e-5)
+        assert_close_to_scale(
+            result.astype(float), expected.astype(float), 2e-3 if expected.dtype == "f2" else 1e-5
+        )
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.line[:70])
@@ -67,4 +69,4 @@ def test_channels_last_equals_the_transposed_channels_first_case(op, tmp_path):
     params = {name: np.moveaxis(a, 1, -1) if a.ndim == 4 else a for name, a in case.params.items()}
     model = load(case._replace(graph=graph, params=params), tmp_path)
     (result,) = in_numpy(model, {"a": np.moveaxis(case.inputs["a"], 1, -1)})
-    assert_close(np.moveaxis(result, -1, 1), case.results[0])
+    assert_close_to_scale(np.moveaxis(result, -1, 1), case.results[0])

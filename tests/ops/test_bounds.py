@@ -6,7 +6,7 @@ import signal
 
 import numpy as np
 import pytest
-from support import assert_close, normal, run, start_python
+from support import assert_close_to_scale, normal, run, start_python
 
 import treadle as td
 
@@ -53,7 +53,7 @@ def compare_cases(at_end):
         with pytest.MonkeyPatch.context() as patch:
             for module in ("treadle.executor._frame", "treadle.ops._steps"):
                 patch.setattr(f"{module}.aligned_empty", lambda nbytes: fenced(nbytes, at_end, 64))
-            assert_close(run(function, *map(fenced_copy, arrays)), expected, 1e-4)
+            assert_close_to_scale(run(function, *map(fenced_copy, arrays)), expected, 1e-4)
 
 
 def outcome(request, statement):

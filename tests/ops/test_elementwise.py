@@ -87,8 +87,9 @@ def test_activations():
         (lambda v: v.clip(-1, 2), wide.clip(-1, 2)),
         (lambda v: v**2 + abs(v) ** 0.5 + 2**v, wide**2 + abs(wide) ** 0.5 + 2**wide),
     ]
-    for function, expected in cases:
-        assert_close(run(function, x), expected, 1e-6)
+    for index, (function, expected) in enumerate(cases):
+        is_gelu = index in (1, 2)  # x / 2 + x / 2 * curve, which cancels for negative x
+        assert_close(run(function, x), expected, 1e-6, terms=abs(wide) * is_gelu)
     assert np.isnan(td.nd.relu(np.float32("nan")).item())
 
 

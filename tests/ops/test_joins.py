@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, normal
+from support import assert_close_to_scale, normal
 
 import treadle as td
 from treadle.sym import Group, Variable, avg_pool2d, concatenate, conv2d, max_pool2d, relu
@@ -71,7 +71,7 @@ def by_reference(symbol, arrays):
 def test_results(name, backend):
     executor, arrays = bound(GRAPHS[name], backend=backend)
     for actual, expected in zip(executor.run(), by_reference(executor.symbol, arrays), strict=True):
-        assert_close(actual, expected, 2e-3 if name == "half" else 3e-5)
+        assert_close_to_scale(actual, expected, 2e-3 if name == "half" else 3e-5)
 
 
 @pytest.mark.parametrize("graph", [inception, dense])
@@ -89,4 +89,4 @@ def test_gradients_do_not_depend_on_it():
         executor.forward(is_train=True)
         executor.backward()
         gradients.append(executor.grad_dict["x"].numpy())
-    assert_close(*gradients, 1e-4)
+    assert_close_to_scale(*gradients, 1e-4)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
-from support import assert_close, assert_same, normal, python, run
+from support import assert_close, assert_close_to_scale, assert_same, normal, python, run
 
 import treadle as td
 from treadle.ops.kernels import target
@@ -54,9 +54,11 @@ def test_matmul_edges(width, m, k, n):
     a, b = normal(m, k), normal(k, n, seed=1)
     expected = a.astype(np.float64) @ b
     executor = (td.sym.Variable("a") @ td.sym.Variable("b")).bind({"a": a, "b": b})
-    assert_close(executor.run()[0], expected)
-    assert_close(executor.run(b=b)[0], expected)  # packed during the run
-    assert_close(td.asarray(np.asfortranarray(a)) @ td.asarray(np.asfortranarray(b)), expected)
+    assert_close(executor.run()[0], expected, terms=abs(a) @ abs(b))
+    assert_close(executor.run(b=b)[0], expected, terms=abs(a) @ abs(b))  # packed during the run
+    assert_close(
+        td.asarray(np.asfortranarray(a)) @ td.asarray(np.asfortranarray(b)), expected, terms=abs(a) @ abs(b)
+    )
 
 
 LAYOUTS = {
@@ -73,7 +75,7 @@ def test_matmul_of_changing_operands_in_any_layout(left, right):
     for m, k, n in [(33, 150, 301), (20, 3, 70), (290, 600, 600), (70, 50, 9), (1, 9, 5), (9, 1, 5)]:
         a, b = LAYOUTS[left](normal(m, k)), LAYOUTS[right](normal(k, n, seed=1))
         executor = (td.sym.Variable("a") @ td.sym.Variable("b")).simple_bind(a=a.shape, b=b.shape)
-        assert_close(executor.run(a=a, b=b)[0], a.astype(np.float64) @ b)
+        assert_close(executor.run(a=a, b=b)[0], a.astype(np.float64) @ b, terms=abs(a) @ abs(b))
 
 
 @pytest.mark.parametrize(
@@ -83,16 +85,25 @@ def test_matmul_of_changing_operands_in_any_layout(left, right):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int32"])
 def test_matmul_ranks_and_dtypes(shapes, dtype):
     a, b = ((3 * normal(*shape)).astype(dtype) for shape in shapes)
-    for actual, expected in [(run(td.sym.matmul, a, b), a @ b), (td.nd.dot(a, b), np.dot(a, b))]:
+    for actual, function in [(run(td.sym.matmul, a, b), np.matmul), (td.nd.dot(a, b), np.dot)]:
         assert actual.dtype == dtype
-        assert_close(actual, expected, 2e-3 if dtype == "float16" else 1e-5)
+        assert_close(
+            actual,
+            function(a, b),
+            2e-3 if dtype == "float16" else 1e-5,
+            terms=function(abs(a).astype(float), abs(b)),
+        )
 
 
 @pytest.mark.parametrize(("kernel", "stride", "groups"), [(1, 1, 1), (3, 1, 20), (3, 2, 20)])
 def test_convolution_of_data_large_enough_to_be_prefetched(width, kernel, stride, groups):
     x, w = normal(2, 20, 165, 163), normal(20, 20 // groups, kernel, kernel)
     y = run(lambda *v: td.sym.conv2d(*v, None, stride, kernel // 2, 1, groups), x, w)
-    assert_close(y, direct_convolution(x, w, (stride,) * 2, [(kernel // 2,) * 2] * 2, (1, 1), groups))
+    assert_close(
+        y,
+        direct_convolution(x, w, (stride,) * 2, [(kernel // 2,) * 2] * 2, (1, 1), groups),
+        terms=direct_convolution(abs(x), abs(w), (stride,) * 2, [(kernel // 2,) * 2] * 2, (1, 1), groups),
+    )
 
 
 def test_convolution(width):
@@ -110,10 +121,13 @@ def test_convolution(width):
         )
         w, b = normal(groups * outer, inner, *kernel), normal(groups * outer)
         expected = direct_convolution(x, w, stride, padding, dilation, groups) + b.reshape(-1, *[1] * rank)
+        terms = direct_convolution(abs(x), abs(w), stride, padding, dilation, groups) + abs(b).reshape(
+            -1, *[1] * rank
+        )
         op = getattr(td.sym, f"conv{rank}d")
         attrs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-        assert_close(run(lambda *v: op(*v, **attrs), x, w, b), expected)
-        assert_close(op(x, w, b, **attrs), expected)
+        assert_close(run(lambda *v: op(*v, **attrs), x, w, b), expected, terms=terms)
+        assert_close(op(x, w, b, **attrs), expected, terms=terms)
         assert_close(td.ops._internal.get(op.__name__).reference(x, w, b, **attrs), expected)
 
     check()
@@ -133,8 +147,8 @@ def test_large_3x3_convolution_with_its_epilogue(width, batch, inner, outer, siz
     product = direct_convolution(x, w, (1, 1), [(padding, padding)] * 2, (1, 1), 1) + b[:, None, None]
     r = normal(*product.shape, seed=2)
     actual = run(lambda x, w, b, r: td.sym.relu(td.sym.conv2d(x, w, b, padding=padding) + r), x, w, b, r)
-    assert_close(actual, np.maximum(product + r, 0), 3e-5)
-    assert_close(
+    assert_close_to_scale(actual, np.maximum(product + r, 0), 3e-5)
+    assert_close_to_scale(
         run(lambda *v: td.sym.tanh(td.sym.conv2d(*v, padding=padding)), x, w, b), np.tanh(product), 2e-4
     )
 
@@ -159,7 +173,14 @@ def test_depthwise_convolution_with_an_activation(width, channels, kernel, strid
         y = direct_convolution(x, w, (stride,) * 2, [(padding, padding)] * 2, (dilation,) * 2, channels)
         attrs = stride, padding, dilation, channels
         actual = run(lambda *v, attrs=attrs: td.sym.tanh(td.sym.conv2d(*v, *attrs)), x, w, b)
-        assert_close(actual, np.tanh(y + b[:, None, None]))
+        assert_close(
+            actual,
+            np.tanh(y + b[:, None, None]),
+            terms=direct_convolution(
+                abs(x), abs(w), (stride,) * 2, [(padding, padding)] * 2, (dilation,) * 2, channels
+            )
+            + abs(b)[:, None, None],
+        )
 
 
 @pytest.mark.parametrize("columns", [24, 34, 40, 68, 80, 100])
@@ -167,7 +188,11 @@ def test_every_tile_at_every_edge(width, columns):
     w = normal(19, columns)
     executor = (td.sym.Variable("x") @ td.sym.Variable("w")).bind(x=normal(2, 19), w=w)
     for rows in range(2, 18):
-        assert_close(executor.run(x=normal(rows, 19))[0], normal(rows, 19).astype(np.float64) @ w)
+        assert_close(
+            executor.run(x=normal(rows, 19))[0],
+            normal(rows, 19).astype(np.float64) @ w,
+            terms=abs(normal(rows, 19)) @ abs(w),
+        )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "float16"])
@@ -195,7 +220,7 @@ def test_transposed_convolution_is_the_adjoint(stride, padding, extra, dilation,
         "dilation": dilation,
         "groups": groups,
     }
-    assert_close(td.ops._internal.get("conv_transpose").reference(x, w, **attrs), y)
+    assert_close_to_scale(td.ops._internal.get("conv_transpose").reference(x, w, **attrs), y)
     for seed in range(3):
         probe = normal(*y.shape, seed=seed)
         back = direct_convolution(probe, w, (stride,) * 2, [(padding, padding)] * 2, (dilation,) * 2, groups)
@@ -210,9 +235,17 @@ def test_pooling(width, kernel, stride, padding):
     largest = windows(x, *shape, -np.inf).max((-1, -2)).astype(np.float32)
     assert_same(run(lambda v: td.sym.max_pool2d(v, kernel, stride, padding), x), largest)
     total = windows(x, *shape).sum((-1, -2))
-    assert_close(td.nd.avg_pool2d(x, kernel, stride, padding), total / kernel**2)
+    assert_close(
+        td.nd.avg_pool2d(x, kernel, stride, padding),
+        total / kernel**2,
+        terms=windows(abs(x), *shape).mean((-1, -2)),
+    )
     counts = windows(np.ones_like(x), *shape).sum((-1, -2))
-    assert_close(td.nd.avg_pool2d(x, kernel, stride, padding, count_include_pad=False), total / counts)
+    assert_close(
+        td.nd.avg_pool2d(x, kernel, stride, padding, count_include_pad=False),
+        total / counts,
+        terms=windows(abs(x), *shape).sum((-1, -2)) / counts,
+    )
 
 
 def test_pooling_with_ceil_mode():
@@ -226,7 +259,11 @@ def test_batch_norm_and_the_loss():
     x, (gamma, beta, mean, var) = normal(4, 6, 5), normal(4, 6)
     shaped = [s[:, None] for s in (gamma, beta, mean, var**2)]
     expected = (x - shaped[2]) / np.sqrt(shaped[3] + 1e-3) * shaped[0] + shaped[1]
-    assert_close(run(lambda *v: td.sym.batch_norm(*v, eps=1e-3), x, gamma, beta, mean, var**2), expected)
+    assert_close(
+        run(lambda *v: td.sym.batch_norm(*v, eps=1e-3), x, gamma, beta, mean, var**2),
+        expected,
+        terms=abs(shaped[1]),
+    )
     logits, labels = normal(4, 6), np.array([0, 5, 2, 2])
     probabilities = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     assert_close(run(td.sym.cross_entropy, logits, labels), -np.log(probabilities[range(4), labels]).mean())

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.special
 from reduction_helpers import layouts
-from support import assert_close, assert_same, normal, run
+from support import assert_close, assert_close_to_scale, assert_same, normal, run
 
 import treadle as td
 
@@ -43,7 +43,8 @@ def test_softmax_of_other_dtypes(dtype, result):
     x = (4 * normal(5, 40)).astype(dtype)
     actual = td.nd.softmax(x).numpy()
     assert actual.dtype == result
-    assert_close(actual, scipy.special.softmax(x.astype("f8"), -1), np.finfo(result).eps * 2)
+    expected, limits = scipy.special.softmax(x.astype("f8"), -1), np.finfo(result)
+    assert_close(actual, expected, limits.eps * 2, terms=expected + limits.tiny)  # SciPy rounds too
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -65,7 +66,12 @@ def test_empty_operands():
 def test_layer_norm_with_a_large_offset(dtype, offset, tolerance):
     for length in LENGTHS:
         x, (gamma, beta) = normal(11, length, dtype=dtype) + offset, normal(2, length, dtype=dtype)
-        assert_close(td.nd.layer_norm(x, gamma, beta), layer_norm(x, gamma, beta), tolerance)
+        assert_close(
+            td.nd.layer_norm(x, gamma, beta),
+            layer_norm(x, gamma, beta),
+            tolerance,
+            terms=abs(gamma) + abs(beta),
+        )
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [("float32", 2.0**100), ("float64", 2.0**700)])
@@ -73,14 +79,20 @@ def test_layer_norm_where_squares_leave_the_range(dtype, scale):
     x, (gamma, beta) = normal(5, 40, dtype=dtype), normal(2, 40, dtype=dtype)
     for factor, eps in ((scale, 1e-5), (1 / scale, 0)):
         for view in (x * factor, np.asfortranarray(x * factor)):
-            assert_close(td.nd.layer_norm(td.asarray(view), gamma, beta, eps), layer_norm(x, gamma, beta, 0))
+            assert_close(
+                td.nd.layer_norm(td.asarray(view), gamma, beta, eps),
+                layer_norm(x, gamma, beta, 0),
+                terms=abs(gamma) + abs(beta),
+            )
 
 
 def test_layer_norm_keeps_rows_apart():
     x, (gamma, beta) = normal(20, 40), normal(2, 40)
     x[3], x[4, 7], x[9, 0] = 5, np.nan, np.inf
     with np.errstate(invalid="ignore"):
-        assert_close(td.nd.layer_norm(x, gamma, beta), layer_norm(x, gamma, beta), 1e-6)
+        assert_close(
+            td.nd.layer_norm(x, gamma, beta), layer_norm(x, gamma, beta), 1e-6, terms=abs(gamma) + abs(beta)
+        )
 
 
 def test_layer_norm_on_any_layout_and_trailing_axes():
@@ -89,15 +101,15 @@ def test_layer_norm_on_any_layout_and_trailing_axes():
         for rank in (1, 2, 3):
             gamma, beta = normal(2, *x.shape[-rank:])
             actual = td.nd.layer_norm(td.asarray(view), gamma, beta, eps=0.1)
-            assert_close(actual, layer_norm(x, gamma, beta, 0.1), 1e-6)
-    assert_close(td.nd.layer_norm(x, x[0, 0]), layer_norm(x, x[0, 0], 0), 1e-6)
+            assert_close(actual, layer_norm(x, gamma, beta, 0.1), 1e-6, terms=abs(gamma) + abs(beta))
+    assert_close(td.nd.layer_norm(x, x[0, 0]), layer_norm(x, x[0, 0], 0), 1e-6, terms=abs(x[0, 0]))
 
 
 def test_layer_norm_of_float16():
     x, (gamma, beta) = 300 * normal(7, 50, dtype="float16"), normal(2, 50, dtype="float16")
     actual = td.nd.layer_norm(x, gamma, beta).numpy()
     assert actual.dtype == np.float16
-    assert_close(actual, layer_norm(x, gamma, beta), 1e-3)
+    assert_close(actual, layer_norm(x, gamma, beta), 1e-3, terms=abs(gamma) + abs(beta))
 
 
 def test_layer_norm_infers_and_checks_its_parameters():
@@ -118,6 +130,6 @@ def test_results_take_their_operands_place():
 
     x, gamma = normal(300, 100), normal(100)
     inner = layer_norm(scipy.special.softmax(2 * x.astype("f8"), -1), gamma, gamma)
-    assert_close(run(chain, x, gamma), scipy.special.log_softmax(inner, -1) + 1)
+    assert_close_to_scale(run(chain, x, gamma), scipy.special.log_softmax(inner, -1) + 1)
     executor = chain(td.sym.Variable("x"), td.sym.Variable("gamma")).bind({"x": x, "gamma": gamma})
     assert executor.memory.arena_bytes < 1.1 * x.nbytes

@@ -29,7 +29,7 @@ def test_instance_norm(dtype, tolerance):
         ]
     result = td.nd.instance_norm(x, gamma, beta, 0.1).numpy()
     assert result.dtype == dtype
-    assert_close(result, expected, tolerance)
+    assert_close(result, expected, tolerance, terms=(abs(gamma) + abs(beta))[:, None, None])
 
 
 def test_instance_norm_infers_its_parameters():
@@ -43,7 +43,11 @@ def test_resize_bilinear(size, align_corners):
     x = normal(1, 2, 4, 5)
     zoom = (1, 1, size[0] / 4, size[1] / 5)
     expected = ndimage.zoom(x, zoom, order=1, mode="nearest", grid_mode=not align_corners)
-    assert_close(td.nd.resize_bilinear(x, size, align_corners), expected)
+    assert_close(
+        td.nd.resize_bilinear(x, size, align_corners),
+        expected,
+        terms=ndimage.zoom(abs(x), zoom, order=1, mode="nearest", grid_mode=not align_corners),
+    )
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 5), (4, 2), (7, 6)])

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import assert_close, normal, run
+from support import assert_close, assert_close_to_scale, normal, run
 
 import treadle as td
 from treadle.sym import Variable, batch_norm, conv2d, linear, relu
@@ -24,8 +24,8 @@ def test_batch_norm_residual_and_activation_cost_no_step_and_no_memory():
     ]
     assert len(fused.memory.buffers) == 1  # the channels-last result, before it is put in C order
     expected = symbol.bind(arrays, backend="none").run()[0]
-    assert_close(fused.run()[0], expected)
-    assert_close(fused.run(arrays)[0], expected)  # nothing can be folded ahead of this run
+    assert_close_to_scale(fused.run()[0], expected)
+    assert_close_to_scale(fused.run(arrays)[0], expected)  # nothing can be folded ahead of this run
 
 
 TAILS = {
@@ -62,7 +62,7 @@ def test_every_tail_equals_the_unfused_graph(head, tail):
     fused, plain = (
         run(lambda x, w, v, r: TAILS[tail](function(x, w), v, r), *arrays, backend=b) for b in ("cpu", "none")
     )
-    assert_close(fused, plain)
+    assert_close_to_scale(fused, plain)
 
 
 def test_a_dag_with_broadcasting_and_two_results_is_one_loop():
@@ -72,7 +72,7 @@ def test_a_dag_with_broadcasting_and_two_results_is_one_loop():
     assert steps(executor) == len(executor.symbol.nodes) == 1
     assert executor.memory.arena_bytes == 0
     total, flags = executor.run()
-    assert_close(total, np.exp(normal(5, 40)) * normal(40) + normal(5, 40))
+    assert_close(total, np.exp(normal(5, 40)) * normal(40) + normal(5, 40), terms=abs(normal(5, 40)))
     assert (flags == (np.exp(normal(5, 40)) * normal(40) > 1)).all()
 
 
@@ -104,11 +104,17 @@ def test_a_product_whose_large_weight_comes_with_the_run():
     arrays = {"x": normal(20, 9), "w": normal(70, 9), "b": normal(70), "r": normal(20, 70)}
     y = linear(Variable("x"), Variable("w"), Variable("b"))
     expected = arrays["x"] @ arrays["w"].T + arrays["b"]
+    terms = abs(arrays["x"]) @ abs(arrays["w"].T) + abs(arrays["b"])
     assert_close(
         relu(y).bind(x=arrays["x"], w=arrays["w"], b=arrays["b"]).run(w=arrays["w"])[0],
         np.maximum(expected, 0),
+        terms=terms,
     )
-    assert_close(td.sym.tanh(y + Variable("r")).bind(arrays).run(arrays)[0], np.tanh(expected + arrays["r"]))
+    assert_close(
+        td.sym.tanh(y + Variable("r")).bind(arrays).run(arrays)[0],
+        np.tanh(expected + arrays["r"]),
+        terms=terms,
+    )
 
 
 def test_a_node_with_many_inputs_is_not_read_once_for_each(monkeypatch):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import scipy.special
-from support import assert_close, normal, run
+from support import assert_close, assert_close_to_scale, normal, run
 
 import treadle as td
 from treadle.subgraph import _patterns, _patterns_match
@@ -260,7 +260,7 @@ def test_the_cpu_backend_gives_numpys_values(approximate):
 
     arrays = normal(37, 50), normal(50, 50) / 7, normal(50)
     expected = block(NUMPY, *[array.astype(np.float64) for array in arrays])
-    assert_close(run(lambda *symbols: block(td.sym, *symbols), *arrays), expected)
+    assert_close_to_scale(run(lambda *symbols: block(td.sym, *symbols), *arrays), expected)
 
 
 def test_a_graph_partitioned_before_its_batch_is_known():
