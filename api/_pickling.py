@@ -1,11 +1,13 @@
 """Graphs as flat tables, for pickle, which would otherwise recurse once for each node of a chain."""
 
 import copyreg
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from treadle.graph import Graph, Node, Op, Value, constant, variable
 from treadle.ops import _internal as ops
+from treadle.ops._user import UserOp
 
 
 def as_tables(graph: Graph) -> tuple[Any, ...]:
@@ -55,5 +57,19 @@ def _op_named(name: str) -> Op:
     return ops.registry.get(name, ops.REGION)
 
 
+# The users' ops that were pickled here. A pickle that comes back gets the very op that it left with.
+_tokens: dict[Op, str] = {}
+
+
+def _users_op(name: str, token: str) -> Op:
+    return next((op for op, known in _tokens.copy().items() if known == token), None) or _op_named(name)
+
+
+def _reduce_users_op(op: UserOp) -> tuple[Any, ...]:
+    op.check_current()
+    return _users_op, (op.name, _tokens.setdefault(op, os.urandom(16).hex()))
+
+
 # An op travels by name, as a function does: its rules are closures.
 copyreg.pickle(Op, lambda op: (_op_named, (op.name,)))
+copyreg.pickle(UserOp, _reduce_users_op)

@@ -22,6 +22,7 @@ from treadle.graph import (
     variable,
 )
 from treadle.ops._internal import get, registry
+from treadle.ops._user import UserOp
 
 from ._json import brief, check_results, expect, field, listing, position
 
@@ -90,6 +91,8 @@ class _Encoder:
 
     def _add(self, node: Node, operands: list[Any]) -> list[Any]:
         with about(f"{node.op} (node {node.name!r}) cannot be saved"):
+            if isinstance(node._definition, UserOp):
+                node._definition.check_current()
             attrs = {key: _encode_attribute(attr) for key, attr in node.attrs.items()}
         self.nodes.append({"op": node.op, "name": node.name, "inputs": operands, "attrs": attrs})
         return [["node", len(self.nodes) - 1, index] for index in range(len(node.outputs))]

@@ -70,10 +70,11 @@ def run_plain_operands_as(kind: Any) -> None:
     _default[:] = [kind]
 
 
-def apply(op: str, /, *operands: Any, name: str | None = None, **attrs: Any) -> Any:
-    """Apply an op to tensors, NumPy arrays and numbers. Trailing operands that are None are left out.
+def apply(op: str | Op, /, *operands: Any, name: str | None = None, **attrs: Any) -> Any:
+    """Apply an op, by name or by record, to tensors, NumPy arrays and numbers.
 
-    Among symbols, an attribute may be a symbol too; its value is then worked out at bind.
+    Trailing operands that are None are left out. Among symbols, an attribute may be a symbol too;
+    its value is then worked out at bind.
     """
     while operands and operands[-1] is None:
         operands = operands[:-1]
@@ -82,7 +83,8 @@ def apply(op: str, /, *operands: Any, name: str | None = None, **attrs: Any) -> 
         precedence = getattr(candidate, "_precedence", 0)
         if precedence > highest:
             leader, highest = candidate, precedence
-    return (_default[0] if leader is None else leader)._apply(get(op), operands, attrs, name)
+    record = op if isinstance(op, Op) else get(op)
+    return (_default[0] if leader is None else leader)._apply(record, operands, attrs, name)
 
 
 def into(out: Any, result: Any, broadcast: bool = True) -> Any:

@@ -1,15 +1,40 @@
 """Users' own ops."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from treadle.graph import Op, as_shape
 
 from . import _functions
 from ._checks import broadcast, integer, promoted
 from ._registry import add_op, apply, registry
+from ._sameness import same_definition
 
 registered: dict[str, Callable[..., Any]] = {}
+
+
+@dataclass(eq=False, repr=False)
+class UserOp(Op):
+    """One registration. Its function and its nodes keep this record when the name is registered again.
+
+    Attributes:
+        definition: What `register` was given.
+    """
+
+    definition: tuple[Any, ...] = ()
+
+    def check_current(self) -> None:
+        """Raise unless the name, which is all that a file or a pickle holds, still means this op."""
+        current = registry.get(self.name, self)
+        if current is not self and not same_definition(self.definition, getattr(current, "definition", None)):
+            raise ValueError(
+                f"op {self.name!r} was registered again, with another definition, so that name would bring "
+                "back a different op; build the graph again, or give each op a name of its own"
+            )
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
 
 def register(
@@ -26,6 +51,7 @@ def register(
     """Make an op from a NumPy or numba function. Return a function that applies it to symbols or arrays.
 
     It also works as a decorator, with or without arguments. The op appears in `td.sym` and `td.nd`.
+    Registering a name again changes what it means there, but not the functions and graphs made before.
 
     Args:
         name: The op's name; by default, the function's.
@@ -63,12 +89,12 @@ def register(
     def public(*operands: Any, name: str | None = None, **attrs: Any) -> Any:
         if "subgraph" in attrs:
             raise TypeError(f"{op}: the attribute name 'subgraph' is kept for regions; choose another")
-        return apply(op, *operands, name=name, **attrs)
+        return apply(record, *operands, name=name, **attrs)
 
     public.__name__ = public.__qualname__ = op
     public.__doc__ = function.__doc__
     is_rule = callable(dtype) and not isinstance(dtype, type)
-    record = Op(
+    record = UserOp(
         op,
         shape=shape if callable(shape) else each(broadcast if fixed is None else lambda *shapes: fixed),
         dtype=dtype if is_rule else each(promoted if dtype is None else lambda *dtypes: dtype),
@@ -78,6 +104,7 @@ def register(
         mutates=tuple(integer(index, "each position in mutates", 0) for index in mutates),
         pure=pure,
         function=public,
+        definition=(function, shape, dtype, outputs, gradient, tuple(mutates), pure),
     )
     add_op(record, replace=op in registered)  # a notebook cell may run twice
     registered[op] = public
