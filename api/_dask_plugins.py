@@ -3,14 +3,13 @@
 import asyncio
 import io
 import pickle
-import threading
 from typing import Any
 
 import cloudpickle
 import numpy as np
 from distributed import SchedulerPlugin, WorkerPlugin, get_worker
 
-from treadle.engine import ThreadedEngine
+from treadle.engine import ThreadedEngine, _ProcessLock
 from treadle.executor import Executor, drawing_with
 from treadle.ops import _internal as ops
 
@@ -36,7 +35,7 @@ class Resident(WorkerPlugin):
     def setup(self, worker: Any) -> None:
         # The worker's threads share this engine, so one batch may use them all and many use one each.
         self._engine = ThreadedEngine(worker.state.nthreads)
-        self._lock = threading.Lock()
+        self._lock = _ProcessLock()
         self._model: tuple[Model, Any] | None = None
         self._executor: Executor | None = None
 
@@ -45,7 +44,7 @@ class Resident(WorkerPlugin):
 
     def executor(self, inputs: dict[str, Any]) -> Executor:
         """Unpack and bind on first use. In `setup`, that would hold up the worker's heartbeats."""
-        with self._lock:
+        with self._lock():
             if self._model is None:
                 self._model, self._packed = pickle.loads(self._packed), b""
             if self._executor is None:

@@ -1,6 +1,6 @@
 """Models: a symbol together with values for its parameters."""
 
-import threading
+import contextlib
 from collections.abc import Mapping
 from os import PathLike
 from types import MappingProxyType
@@ -9,8 +9,19 @@ from typing import Any
 import numpy as np
 
 from treadle import formats
-from treadle.engine import Engine
-from treadle.executor import Executor, NDArray, array, by_name, check_names, stated_types, zeros
+from treadle.engine import Engine, _current_task, _ProcessLock
+from treadle.executor import (
+    Executor,
+    NDArray,
+    Together,
+    array,
+    by_name,
+    check_names,
+    read_together,
+    snapshot_of,
+    stated_types,
+    zeros,
+)
 from treadle.graph import Graph, TensorType, about, as_shape, infer, quote
 
 from ._symbol import Named, Symbol
@@ -38,7 +49,7 @@ class Model:
         self._types = self._stated(symbol, {}, {})
         self._inputs = [name for name in symbol._declared if name not in given]
         self._executor: Executor | None = None
-        self._lock = threading.Lock()
+        self._lock = _ProcessLock()
 
     @property
     def symbol(self) -> Symbol:
@@ -100,8 +111,11 @@ class Model:
         return symbol.bind({**self._params, **blanks}, None, grad_req, backend, engine)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the graph and the parameters to one .safetensors file, atomically."""
-        formats.write(path, self._symbol, {n: np.asarray(a, copy=False) for n, a in self._params.items()})
+        """Write the graph and the parameters to one .safetensors file, atomically.
+
+        The parameters are those of one moment: writes that are pushed meanwhile wait until the file is whole.
+        """
+        read_together(self._params, lambda values: formats.write(path, self._symbol, values), "save")
 
     def _stated(self, symbol: Symbol, shapes: Any, dtypes: Any) -> dict[str, TensorType]:
         shapes = {**{name: value.shape for name, value in self._params.items()}, **shapes}
@@ -138,13 +152,20 @@ class Model:
         return symbol.bind({**self._params, **copies}, backend=backend, engine=engine)
 
     def _bind_for(self, given: Mapping[str, Any]) -> Executor:
-        with self._lock:
+        # Binding may wait for a task that writes an input, so a task must not wait for whoever is binding.
+        with contextlib.nullcontext() if _current_task() else self._lock():
             if self._executor is None:
                 self._executor = self._bound_to(given)
             return self._executor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._symbol, self._params)  # without the executor, which is bound again
+        return type(self), (
+            self._symbol,
+            Together(self._params),
+        )  # without the executor, which is bound again
+
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + sum(value.nbytes for value in self._params.values())
 
     def __repr__(self) -> str:
         count = sum(value.size for value in self._params.values())
@@ -154,7 +175,7 @@ class Model:
 
 def _parameter(name: str, value: Any, declared: TensorType) -> NDArray:
     if isinstance(value, NDArray):
-        return value
+        return value._as_storage()
     with about(f"parameter {name!r}"):
         result = array(value)
         rounds = declared.dtype is not None and declared.dtype.kind == result.dtype.kind == "f"
@@ -184,7 +205,11 @@ def load(path: str | PathLike[str], params: str | PathLike[str] | Mapping[str, A
     with the highest number beside the graph. A file that cannot be used raises `ModelFileError`.
     """
     if isinstance(params, Mapping):
-        params = {name: np.array(value, order="C") for name, value in params.items()}
+        values = snapshot_of({name: value for name, value in params.items() if isinstance(value, NDArray)})
+        params = {
+            name: values[name] if name in values else np.array(value, order="C")
+            for name, value in params.items()
+        }
     graph, arrays = formats.read(path, params)
     return assemble(
         graph, {name: NDArray(np.require(data, None, ["C", "A", "W"])) for name, data in arrays.items()}

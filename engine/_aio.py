@@ -14,6 +14,7 @@ from ._engine import Engine, last_writer
 from ._errors import record
 from ._order import end
 from ._profile import profiling
+from ._recovery import raise_notices
 from ._running import abandon, hand_over, must_skip, nothing, run_deferred
 from ._state import COROUTINE, LOCAL, LOCK, RUNNING
 from ._task import PinnedTask, Task, name_of
@@ -34,19 +35,21 @@ async def push(
     engine: Engine | None = None,
 ) -> Task:
     """Like `Engine.push`, but wait for room without blocking the event loop."""
-    engine = engine or get()
-    await engine._room()
-    return engine.push(fn, reads, writes, priority, name)
+    reads, writes = accesses(reads, writes)
+    await (engine or get())._room(reads + writes)
+    return (engine or get()).push(fn, reads, writes, priority, name)
 
 
 async def wait_for_var(var: Any) -> None:
     """Like `Engine.wait_for_var`, without blocking the event loop."""
-    writer = last_writer(as_var(var))
+    var = as_var(var)
+    writer = last_writer(var)
     if writer is None:
         await checkpoint()
     else:
         await wait_async(writer, writer._has_ended)
         writer._outcome()
+    raise_notices([var])
 
 
 async def wait_for_all(*, engine: Engine | None = None) -> None:

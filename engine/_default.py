@@ -2,7 +2,8 @@
 
 import os
 
-from ._engine import ENTERED, Engine
+from . import _blocks
+from ._engine import Engine
 from ._naive import NaiveEngine
 from ._state import LOCAL, LOCK
 from ._threaded import ThreadedEngine
@@ -15,8 +16,6 @@ _KINDS: dict[str, type[Engine]] = {
     "ThreadedEnginePerDevice": ThreadedEngine,
 }
 
-_default: Engine | None = None
-
 
 def get() -> Engine:
     """Return the default engine.
@@ -24,20 +23,21 @@ def get() -> Engine:
     That is the first of: this thread's innermost `with engine:` block, the running task's engine, another
     thread's latest block, and the engine that the environment asks for, made on first use.
     """
-    global _default
     me = LOCAL.me
     if me.engines:
         return me.engines[-1]
     if me.task is not None:
         return me.task._engine
-    if not ENTERED and _default is not None and not _default._closed:
-        return _default
+    default = _blocks.default
+    if not _blocks.OPEN and default is not None and not default._closed:
+        return default
     with LOCK:
-        if ENTERED:
-            return ENTERED[-1][0]
-        if _default is None or _default._closed:
-            _default = _kind_from_environment()()
-        return _default
+        if (borrowed := _blocks.borrow()) is not None:
+            return borrowed
+        if _blocks.default is None or _blocks.default._closed:
+            _blocks.default = _kind_from_environment()()
+        _blocks.default._lent = True
+        return _blocks.default
 
 
 def _kind_from_environment() -> type[Engine]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import CodeType
 from typing import TYPE_CHECKING
 
 from ._state import LOCK
 
 if TYPE_CHECKING:
-    from ._engine import Engine
     from ._task import Task
+
+
+MAX_LISTED = 10  # tasks or errors that one message names
 
 
 class DeadlockError(RuntimeError):
@@ -28,14 +31,16 @@ class Failure:
     def see(self) -> BaseException:
         """Return the error for raising; from now on it counts as seen."""
         with LOCK:
+            NOTICED.pop(self, None)
             UNSEEN.pop(self, None)
         # Each raise lengthens an exception's traceback, so each starts from the original one.
         return self.error.with_traceback(self._traceback)
 
 
-# The errors that nobody has been given yet, each with its task's number and engine. The engine does not
-# keep them itself, or they would be lost with one that is dropped before exit.
-UNSEEN: dict[Failure, tuple[int, Engine]] = {}
+# The errors that nobody has been given yet, each with its task. The engine does not keep them itself, or they
+# would be lost with one that is dropped before exit.
+UNSEEN: dict[Failure, Task] = {}
+NOTICED: dict[Failure, None] = {}  # those of them that made a variable miss an update: see `_recovery`
 
 
 def record(task: Task, error: BaseException) -> Failure:
@@ -47,15 +52,28 @@ def record(task: Task, error: BaseException) -> Failure:
             notes.append(note)
     failure = Failure(error)
     with LOCK:
-        UNSEEN[failure] = task._number, task._engine
+        UNSEEN[failure] = task
     return failure
 
 
-def take_unseen(engine: Engine) -> list[BaseException]:
-    """Return the errors that nobody has seen, in the order their tasks were pushed, and mark them seen."""
+def take_unseen(wanted: Callable[[Task], bool]) -> list[BaseException]:
+    """Return the wanted tasks' errors that nobody has seen, in push order, and mark them seen."""
     with LOCK:
-        numbers = {failure: number for failure, (number, owner) in UNSEEN.items() if owner is engine}
+        numbers = {failure: task._number for failure, task in UNSEEN.items() if wanted(task)}
         return [failure.see() for failure in sorted(numbers, key=numbers.__getitem__)]
+
+
+def raise_together(errors: list[BaseException]) -> None:
+    """Raise the first error, if there is any, with the others in its notes."""
+    if not errors:
+        return
+    first, *others = errors
+    for error in others[:MAX_LISTED]:
+        where = "".join(f" ({note})" for note in getattr(error, "__notes__", [])[-1:])
+        first.add_note(f"also failed: {error!r}{where}")
+    if len(others) > MAX_LISTED:
+        first.add_note(f"and {len(others) - MAX_LISTED} more tasks failed")
+    raise first
 
 
 class _Inside(dict[object, bool]):

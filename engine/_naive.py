@@ -31,5 +31,8 @@ class NaiveEngine(Engine):
         heappush(LOCAL.me.deferred, (-task._priority, task._number, task))
         task._state = READY
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.max_pending, self.max_pending_bytes)
+
     def __repr__(self) -> str:
         return "NaiveEngine()"

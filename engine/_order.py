@@ -11,11 +11,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ._errors import NOTICED
+from ._recovery import pass_on_notices, recover
 from ._state import ENDED, NEW, READY, WAITING
 
 if TYPE_CHECKING:
     from ._engine import Engine
     from ._task import Task
+    from ._var import Var
 
 
 def place(task: Task, retry: bool = True) -> None:
@@ -62,13 +65,19 @@ def end(task: Task, retry: bool = True) -> None:
         if task._state == ENDED:
             return
         failure = task._failure
+        spared: tuple[Var, ...] = ()
+        if failure is not None and task._recovery is not None:
+            failure, spared = recover(task._recovery, failure)
+        if NOTICED:
+            pass_on_notices(task)
         for var in task._reads:
             var._readers.pop(task, None)
         for var in task._writes:
             if var._ended_by != task._number:
                 var._ended_by = task._number
                 var._version += task._version_step
-            var._failure = failure
+            if var not in spared:
+                var._failure = failure
             if var._writer is task:
                 var._writer = None
         for follower in task._followers or ():
@@ -94,6 +103,8 @@ def end(task: Task, retry: bool = True) -> None:
         task._state = ENDED
         task._reads = task._writes = task._overwrites = ()
         task._followers = None
+        if task._caller is None:  # a caller has yet to apply it to the variables that it holds
+            task._recovery = None
     except BaseException:
         if retry:
             end(task, retry=False)

@@ -8,13 +8,14 @@ import time
 import traceback
 from contextlib import suppress
 
+from . import _blocks
 from ._engine import ENGINES, OWED
-from ._errors import UNSEEN, Failure
+from ._errors import MAX_LISTED, NOTICED, UNSEEN, Failure
 from ._order import end
 from ._running import nothing
 from ._state import ENDED, LOCAL, LOCK, READY, RUNNING
 from ._task import Task
-from ._waiting import MAX_LISTED, wait
+from ._waiting import wait
 
 GRACE = 5.0  # seconds that exit waits for a `done()` which only a daemon thread could still call
 
@@ -43,6 +44,8 @@ def _after_fork() -> None:
     me.pool = None
     me.deferred.clear()
     UNSEEN.clear()  # they are the parent's to report
+    NOTICED.clear()
+    _blocks.OPEN[:] = [block for block in _blocks.OPEN if block.opener is me]  # the others would never end
     for engine in ENGINES:
         engine._forget_workers()
         engine._calls.clear()
@@ -52,6 +55,7 @@ def _after_fork() -> None:
     for task in tasks:
         task._wakers = None
         task._state = RUNNING  # so that ending one does not queue the next
+        task._recovery = None
         if task not in own and task._failure is None:
             message = f"task {task._describe()}, was pending at fork, and runs only in the parent"
             task._failure = Failure(RuntimeError(message))
@@ -76,7 +80,7 @@ def _finish_pending(grace: float) -> list[Task]:
         OWED.update((task, None) for engine in engines for task in engine._pending)
     if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
         for engine in engines:
-            engine._cancel_pending()
+            engine._cancel_pending(guests_too=True)
     moved = time.monotonic()
     while True:
         with LOCK:

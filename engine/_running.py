@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from . import _state
 from ._errors import Failure, record
 from ._order import end
+from ._recovery import after_raising
 from ._state import ENDED, LOCAL, LOCK, NEW, READY, RUNNING, ThreadState
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def execute(task: Task, me: ThreadState) -> bool:
     except BaseException as error:
         if is_ctrl_c(error):
             raise
+        task._recovery = after_raising(task._recovery)
         task._failure = record(task, error)
     finally:
         # The function's references go first: a finalizer that they set off still counts as in the task.
@@ -97,6 +99,7 @@ def abandon(task: Task) -> None:
         if task._state == RUNNING:
             # What it writes may be half done.
             if task._failure is None:
+                task._recovery = None
                 task._failure = Failure(CancelledError(f"task {task._describe()} was interrupted"))
             end(task)
         elif task._state not in (NEW, ENDED):

@@ -24,7 +24,7 @@ NEW, WAITING, READY, RUNNING, ENDED = range(5)
 class ThreadState:
     """One thread's part in the engines. Only that thread changes it."""
 
-    __slots__ = ("deferred", "depth", "engines", "pool", "scopes", "task")
+    __slots__ = ("borrowed", "deferred", "depth", "engines", "pool", "scopes", "task")
 
     def __init__(self) -> None:
         self.task: Task | None = None  # the innermost task running here
@@ -32,6 +32,7 @@ class ThreadState:
         self.pool: ThreadedEngine | None = None  # the engine whose worker this is
         self.deferred: list[tuple[float, int, Task]] = []  # a heap of naive tasks that this thread readied
         self.engines: list[Engine] = []  # the `with engine:` blocks open here
+        self.borrowed: list[Engine] = []  # those of other threads' blocks that it has been a guest of
         self.scopes = 0  # the trio scopes open here
 
 
@@ -62,6 +63,22 @@ def current_task() -> Task | None:
 def is_free(me: ThreadState) -> bool:
     """Return whether no task depends on this thread: it is no worker, is in no task and has no scope."""
     return me.task is None and me.pool is None and not me.scopes and current_task() is None
+
+
+def is_inner() -> bool:
+    """Return whether this thread is running a task as part of another, whose variables it then holds too."""
+    task = LOCAL.me.task
+    return task is not None and task._caller is not None
+
+
+def held() -> dict[Var, str]:
+    """Return `holds` for every variable that the running task declared."""
+    found: dict[Var, str] = {}
+    task = current_task()
+    while task is not None:
+        found = dict.fromkeys(task._reads, "read") | dict.fromkeys(task._writes, "write") | found
+        task = task._caller
+    return found
 
 
 def holds(var: Var) -> str | None:

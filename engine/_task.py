@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError
 from functools import partial
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ._errors import Failure, locate, record
 from ._order import end, upstream, wake
@@ -17,9 +17,10 @@ from ._waiting import Wakers, deadline_of, timed_out, wait, wait_async
 
 if TYPE_CHECKING:
     from ._engine import Engine
+    from ._recovery import Recovery
     from ._var import Var
 
-_NUMBERS = itertools.count()
+next_number = itertools.count().__next__
 _NO_BLOCKERS: dict[Task, None] = {}  # shared, and always empty
 
 
@@ -34,6 +35,7 @@ class Task:
         "_failure",
         "_fn",
         "_followers",
+        "_guest",
         "_name",
         "_number",
         "_offset",
@@ -41,6 +43,7 @@ class Task:
         "_pinned",
         "_priority",
         "_reads",
+        "_recovery",
         "_result",
         "_state",
         "_wakers",
@@ -62,6 +65,7 @@ class Task:
         name: str | None,
         overwrites: tuple[Var, ...] = (),
         priority: float = 0,
+        recovery: Recovery | None = None,
     ) -> None:
         self._engine = engine
         self._fn = fn
@@ -70,7 +74,9 @@ class Task:
         self._name = name
         self._overwrites = overwrites  # the writes whose earlier failure does not matter
         self._priority = priority
-        self._number = next(_NUMBERS)
+        self._recovery = recovery
+        self._guest: ThreadState | None = None  # its pusher, if that is a guest: see `_blocks`
+        self._number = next_number()
         self._state = NEW
         self._pinned = False  # whether its pusher is to run it, not the engine
         # Many tasks need none of these three containers, so each is made when it is first needed.
@@ -136,6 +142,9 @@ class Task:
             state = "running" if self._state == RUNNING else "pending"
         return f"<Task {self._describe()}: {state}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"task {self.name!r} cannot be copied or pickled; take its result() instead")
+
     def _outcome(self) -> Any:
         if self._failure is not None:
             raise self._failure.see()
@@ -173,7 +182,13 @@ class Housekeeping(Task):
     _version_step = 0
 
 
-class PinnedTask(Task):
+class Work(Task):
+    """A task of the layers above, such as an op. Unlike a user's, it never waits for whoever pushed it."""
+
+    __slots__ = ()
+
+
+class PinnedTask(Work):
     """A task that its pusher runs. When its turn comes the pusher is woken, and no queue sees it."""
 
     __slots__ = ("_caller", "_host")
@@ -197,8 +212,12 @@ class Done:
         with LOCK:
             if self._called:
                 raise RuntimeError(f"done() was called twice for task {self._task._describe()}")
-            self._called = True
-            self._finish(error)
+            try:
+                self._called = True
+                self._finish(error)
+            except KeyboardInterrupt:
+                self._finish(error)  # nobody will call again
+                raise
         run_deferred(LOCAL.me)
 
     def _start(self, fn: Callable[[Done], object]) -> object:

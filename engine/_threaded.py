@@ -5,19 +5,24 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from heapq import heappop, heappush
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from ._arguments import positive
-from ._engine import MAX_PENDING, Engine, Vars
+from ._backlog import MAX_PENDING_BYTES
+from ._engine import MAX_PENDING, Engine
 from ._order import end, wake
 from ._running import abandon, execute, hand_over, run_deferred, run_here
 from ._state import LOCAL, LOCK, READY, RUNNING, ThreadState
 from ._task import Task
 from ._waiting import sleep
+
+# Seconds after which a parked worker ends. A task, or an error's traceback, may keep a dropped engine alive.
+IDLE = 10.0
 
 
 def default_workers() -> int:
@@ -33,10 +38,15 @@ def default_workers() -> int:
 class ThreadedEngine(Engine):
     """Runs ready tasks on up to `workers` threads, which start on demand and sleep when idle."""
 
-    def __init__(self, workers: int | None = None, max_pending: int = MAX_PENDING) -> None:
+    def __init__(
+        self,
+        workers: int | None = None,
+        max_pending: int = MAX_PENDING,
+        max_pending_bytes: int = MAX_PENDING_BYTES,
+    ) -> None:
         self.workers = default_workers() if workers is None else positive("workers", workers)
         self._forget_workers()
-        super().__init__(max_pending)
+        super().__init__(max_pending, max_pending_bytes)
 
     def _forget_workers(self) -> None:
         # The ready queue. It may hold tasks that were claimed or cancelled since; `_take` drops those.
@@ -44,7 +54,7 @@ class ThreadedEngine(Engine):
         self._ranked: list[tuple[float, int, Task]] = []
         self._invitations: deque[Callable[[], object]] = deque()
         self._threads: dict[threading.Thread, None] = {}
-        self._bell: SimpleQueue[None] = SimpleQueue()  # each item wakes one parked worker
+        self._bell: SimpleQueue[object] = SimpleQueue()  # each item wakes one parked worker
         self._launching = 0  # workers that are not yet in `_threads`
         self._parked = 0
         self._awake = 0  # workers neither parked nor blocked in a task's wait
@@ -60,10 +70,7 @@ class ThreadedEngine(Engine):
             self._wake_workers()
         task._state = READY
 
-    def _submit_brief(
-        self, fn: Callable[[], object], reads: Vars, writes: Vars, name: str | None, overwrites: Vars = ()
-    ) -> Task:
-        task = Task(self, fn, reads, writes, name, overwrites)
+    def _admit_brief(self, task: Task) -> Task:
         if LOCK._is_owned():
             return self._admit(task)
         me, task._pinned = LOCAL.me, True
@@ -106,7 +113,7 @@ class ThreadedEngine(Engine):
 
     def _launch(self, name: str) -> None:
         try:
-            threading.Thread(target=self._work, name=name, daemon=True).start()
+            threading.Thread(target=_work, args=([self],), name=name, daemon=True).start()
         except RuntimeError as error:
             self._launch_failed(error)
 
@@ -130,18 +137,20 @@ class ThreadedEngine(Engine):
                 return task
         return None
 
-    def _work(self) -> None:
-        me = LOCAL.me
-        thread = threading.current_thread()
+    def _join_pool(self) -> None:
         with LOCK:
-            me.pool = self
-            self._threads[thread] = None
+            self._threads[threading.current_thread()] = None
             self._launching -= 1
             wake(self)
-        while self._work_until_idle(me):
-            self._bell.get()
+
+    def _leave_pool(self, parked: bool) -> bool:
+        """Return whether this worker has left. A parked one cannot if the bell has just been rung for it."""
         with LOCK:
-            self._threads.pop(thread, None)
+            if parked and not self._parked:
+                return False
+            self._parked -= parked
+            self._threads.pop(threading.current_thread(), None)
+            return True
 
     def _work_until_idle(self, me: ThreadState) -> bool:
         """Run tasks and invitations while there are any. Return True to park, or False to end the thread."""
@@ -226,5 +235,35 @@ class ThreadedEngine(Engine):
             if thread is not threading.current_thread():
                 thread.join()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.workers, self.max_pending, self.max_pending_bytes)
+
     def __repr__(self) -> str:
         return f"ThreadedEngine(workers={self.workers}, max_pending={self.max_pending})"
+
+
+def _work(handed: list[ThreadedEngine]) -> None:
+    """Be a worker. A parked one refers to its engine only weakly, so an engine that is dropped goes away."""
+    me, engine = LOCAL.me, handed.pop()
+    bell = engine._bell
+    reference = weakref.ref(engine, bell.put)
+    engine._join_pool()
+    rung = True
+    while True:
+        me.pool = engine
+        if rung and not engine._work_until_idle(me):
+            engine._leave_pool(parked=False)
+            return
+        if not rung and engine._leave_pool(parked=True):
+            return
+        me.pool = None
+        del engine
+        try:
+            bell.get(timeout=IDLE)
+            rung = True
+        except Empty:
+            rung = False
+        if (alive := reference()) is None:
+            return
+        engine = alive
+        del alive

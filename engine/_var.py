@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from ._state import holds
+
 if TYPE_CHECKING:
     from ._errors import Failure
     from ._task import Task
@@ -18,6 +20,7 @@ class Var:
         "_deleted",
         "_ended_by",
         "_failure",
+        "_notices",
         "_readers",
         "_version",
         "_writer",
@@ -31,6 +34,7 @@ class Var:
         self._readers: dict[Task, None] = {}  # the reads pushed after that write, until each ends
         self._ended_by = -1  # the number of the last write that ended
         self._failure: Failure | None = None
+        self._notices: tuple[Failure, ...] = ()  # errors that made it miss an update
         self._deleted = False
 
     @property
@@ -40,9 +44,12 @@ class Var:
 
     @property
     def _last_write(self) -> int:
-        """The number of the last write pushed, whether or not it has ended."""
+        """The number of the last write that comes before the running code, whether or not it has ended."""
         writer = self._writer
-        return self._ended_by if writer is None else writer._number
+        return self._ended_by if writer is None or holds(self) else writer._number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Var, (self.name,), (None, {"_version": self._version})  # a copy has none of the tasks
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f" {self.name!r}"

@@ -11,7 +11,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
-from ._errors import DeadlockError
+from ._errors import MAX_LISTED, DeadlockError
 from ._order import add_wait, upstream
 from ._running import hand_over, run_here
 from ._state import LOCAL, LOCK, READY, RUNNING, current_task, is_free
@@ -24,7 +24,6 @@ Wakers = dict[Callable[[], object], None]
 Condition = Callable[[], bool]
 
 MAX_DEPTH = 16  # waits that may run tasks on one stack; past it a fresh thread's stack takes over
-MAX_LISTED = 10  # tasks or errors that one message names
 
 
 def deadline_of(timeout: float | None) -> float | None:
@@ -67,19 +66,28 @@ def sleep(awaited: Task | Engine, until: Condition, deadline: float | None = Non
             _stop_listening(awaited, waker)
 
 
-async def suspend(awaited: Task | Engine, until: Condition) -> None:
+async def suspend(awaited: Task | Engine, until: Condition, deadline: float | None = None) -> None:
     """Like `sleep`, for a coroutine. No thread waits: whoever ends the task calls into the event loop."""
     while True:
         with LOCK:
-            if until():
+            if until() or (deadline is not None and time.monotonic() >= deadline):
                 return
             waker, woken = _loop_event()
             _listen(awaited, waker)
         try:
-            await woken()
+            await (woken() if deadline is None else _at_most(deadline - time.monotonic(), woken))
         finally:
             with LOCK:
                 _stop_listening(awaited, waker)
+
+
+async def _at_most(seconds: float, woken: Callable[[], Awaitable[object]]) -> None:
+    if _in_trio():
+        with sys.modules["trio"].move_on_after(max(seconds, 0)):
+            await woken()
+    else:
+        with suppress(TimeoutError):
+            await sys.modules["asyncio"].wait_for(woken(), seconds)
 
 
 def _in_trio() -> bool:
@@ -182,17 +190,17 @@ def aside() -> AbstractContextManager[None]:
     return nullcontext() if pool is None else pool._replaced()
 
 
-async def wait_async(task: Task, until: Condition) -> None:
-    """Suspend until `task` meets the condition."""
+async def wait_async(task: Task, until: Condition, deadline: float | None = None) -> None:
+    """Suspend until `task` meets the condition, or until the deadline."""
     if until():
         await checkpoint()
         return
     hand_over(LOCAL.me)
     if current_task() is None:
-        await suspend(task, until)
+        await suspend(task, until, deadline)
     else:
-        with _waiting_for(task, blocking=False):
-            await suspend(task, until)
+        with _waiting_for(task, blocking=False, timed=deadline is not None):
+            await suspend(task, until, deadline)
 
 
 def timed_out(timeout: float | None, what: str, tasks: Collection[Task]) -> TimeoutError:

@@ -9,6 +9,7 @@ from ._memory import MemoryPlan, Placement
 from ._ndarray import NDArray, array, asarray, from_dlpack, full, ones, zeros
 from ._optimizers import SGD, Adam
 from ._random import drawing_with, next_key, seed
+from ._snapshots import Together, read_together, snapshot_of
 
 __all__ = [
     "SGD",
@@ -18,6 +19,7 @@ __all__ = [
     "MemoryPlan",
     "NDArray",
     "Placement",
+    "Together",
     "array",
     "asarray",
     "by_name",
@@ -29,7 +31,9 @@ __all__ = [
     "full",
     "next_key",
     "ones",
+    "read_together",
     "seed",
+    "snapshot_of",
     "stated_types",
     "zero_arrays",
     "zeros",

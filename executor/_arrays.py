@@ -51,8 +51,3 @@ def snapshot(array: np.ndarray) -> np.ndarray:
         return array.copy(order="K")
     distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
     return np.broadcast_to(distinct.copy(order="K"), array.shape)
-
-
-def allocate(shape: Shape, dtype: np.dtype, strides: Shape) -> np.ndarray:
-    """Return a new array with gapless `strides`, in elements."""
-    return np.ndarray(shape, dtype, strides=[stride * dtype.itemsize for stride in strides])

@@ -10,6 +10,7 @@ from treadle.graph import Graph, TensorType, Value, about, as_dtype, as_shape, i
 
 from ._arrays import checked, converted
 from ._ndarray import NDArray, zeros
+from ._snapshots import Together
 
 _LISTED = 12
 
@@ -33,6 +34,9 @@ class BoundArrays(Mapping[str, NDArray]):
 
     def __len__(self) -> int:
         return len(self._arrays)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BoundArrays, (Together(self._arrays),)
 
     def __repr__(self) -> str:
         return repr(self._arrays)
@@ -104,7 +108,7 @@ def bind_arrays(graph: Graph, given: Mapping[str, Any]) -> dict[str, NDArray]:
                 )
         if name in graph.mutated and not array._data.flags.writeable:
             raise ValueError(f"state {name!r} is updated by the graph, but its array is read-only")
-        arrays[name] = array
+        arrays[name] = array._as_storage()
     stated_types(graph, {n: a.shape for n, a in arrays.items()}, {n: a.dtype for n, a in arrays.items()})
     return arrays
 

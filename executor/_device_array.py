@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle import engine as engines
-from treadle.engine import Var, _aside, _holds
+from treadle.engine import _aside, _holds, _MemoryVar
 from treadle.graph import Shape, TensorType, as_dtype, as_shape
 from treadle.ops._internal import dense_strides
 from treadle.ops.cuda import Memory, Window, gpu, span
@@ -49,7 +49,7 @@ class DeviceArray:
     def __init__(self, memory: Memory, shape: Shape, dtype: np.dtype, strides: Shape) -> None:
         before, count = _reach(shape, strides)
         self._window = Window(memory, 0, count * dtype.itemsize, dtype, before)
-        self._shape, self._strides, self._var = shape, strides, Var()
+        self._shape, self._strides, self._var = shape, strides, _MemoryVar(count * dtype.itemsize)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,11 +80,9 @@ class DeviceArray:
         return self._numpy_async().__await__()
 
     async def _numpy_async(self) -> np.ndarray:
-        engine = engines.get()
-        await engine._room()
-        return np.array(
-            await engine._submit(self._download, (self._var,), (), "download"), order="C", copy=None
-        )
+        await engines.get()._room()
+        values = await engines.get()._call_async(self._download, (self._var,), (), "download")
+        return np.array(values, order="C", copy=None)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -101,6 +99,9 @@ class DeviceArray:
             "stream": None,  # a task ends only when the GPU has
             "version": 3,
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return array, (self.numpy(),)
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype}{list(self._shape)}>"

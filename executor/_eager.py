@@ -2,19 +2,20 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.engine import Engine
-from treadle.graph import Op, TensorType, as_scalar, blame, result_types, scalar_dtypes
+from treadle.graph import Op, TensorType, as_scalar, blame, cached_property, result_types, scalar_dtypes
 from treadle.ops._internal import Formula, Lowering, Source, View, dense_strides
 from treadle.ops.kernels import target
 
-from ._arrays import allocate, element_strides
+from ._arrays import element_strides
 from ._program import Program
 from ._random import next_key
+from ._recent import Recent
 
 SMALL = 2**14  # elements: below this, one call of NumPy costs less than a replay
 _BRIEF = 25_000  # nanoseconds: about what it takes to wake a worker
@@ -68,18 +69,25 @@ class Launch:
         # Results that are windows on the operand need no work: the reference makes them without reading it.
         self.is_view = op.view and all(view.buffer is views[0].buffer for view in results)
         self.results = lowering.own(results, any_order=True)
+        self._layouts = [
+            (v.shape, v.dtype, tuple(n * v.dtype.itemsize for n in v.strides)) for v in self.results
+        ]
         self._steps = lowering.steps
         self.is_brief = sum(step.cost if step.kernel else _BRIEF for step in self._steps) < _BRIEF
 
-    @functools.cached_property
+    @cached_property
     def _program(self) -> Program:
         return Program(self._steps, self.results, _KEPT_ARENA)
+
+    def new_results(self) -> list[np.ndarray]:
+        """Return arrays for the results, laid out as the op leaves them."""
+        return [np.ndarray(shape, dtype, None, 0, strides) for shape, dtype, strides in self._layouts]
 
     def task(
         self, engine: Engine, operands: Sequence[np.ndarray]
     ) -> tuple[Callable[[], None], list[np.ndarray]]:
         """Return the work to push, and the arrays that it will fill."""
-        results = [allocate(view.shape, view.dtype, view.strides) for view in self.results]
+        results = self.new_results()
         sources = self._program.slots[: len(self._program.slots) - len(results)]
         arrays = [operands[b.origin] if b.source is Source.INPUT else next_key() for b in sources]
         return functools.partial(self._program.run_on_any, engine, (*arrays, *results)), results
@@ -106,7 +114,7 @@ def check_fit(value: Any, goal: Any, casting: Any) -> None:
         raise TypeError(f"expected a result that can be stored as {goal.dtype}, got {value.dtype}")
 
 
-_launches: dict[Hashable, Launch] = {}
+_launches: Recent[Launch] = Recent(_KEPT)
 
 
 def launch(
@@ -117,16 +125,13 @@ def launch(
     layouts = [(array.dtype, array.shape, array.strides, array.flags.aligned) for array in arrays]
     key: Any = (op, into is None, target(), repr(attrs), *attrs.values(), *layouts)  # repr tells 1 from 1.0
     try:
-        return _launches[key]
+        if found := _launches.get(key):
+            return found
     except TypeError:  # a user's op may take any attribute
         key = None
-    except KeyError:
-        pass
     made = Launch(op, attrs, [*map(Layout.of, operands)], None if into is None else Layout.of(into))
     if key is not None:
-        if len(_launches) >= _KEPT:
-            _launches.clear()
-        _launches[key] = made
+        _launches.put(key, made)
     return made
 
 

@@ -1,13 +1,14 @@
 """A graph bound to arrays."""
 
+import copy
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from treadle import engine as engines
-from treadle.engine import Engine, Task
+from treadle.engine import Engine, Var, _current_task, _MemoryVar, _Recovery
 from treadle.graph import Graph, about, as_shape
 from treadle.subgraph._internal import resolve_backend
 
@@ -16,9 +17,10 @@ from ._binding import BoundArrays, bind_arrays, by_name, check_names, gradient_r
 from ._device_array import DeviceArray, device_empty
 from ._device_array import asarray as device_asarray
 from ._memory import MemoryPlan
-from ._ndarray import NDArray, zeros
+from ._ndarray import NDArray, assign_together, zeros
 from ._plan import Binding, DevicePlan, Monitor, Plan
 from ._planner import Planner
+from ._snapshots import Together
 from ._trainer import Trainer
 from ._training import TrainingPlan
 
@@ -96,13 +98,13 @@ class Executor:
                 raise ValueError(
                     f"argument {name!r}: expected shape {self._arrays[name].shape}, got {value.shape}"
                 )
-        # A source that is also overwritten here, as in a swap, is read first.
-        written = {self._arrays[name]._var for name in values}
-        for name, value in values.items():
-            if isinstance(value, NDArray) and value._var in written and value is not self._arrays[name]:
-                values[name] = value.copy()
-        for name, value in values.items():
-            self._arrays[name][...] = value
+        goals = {
+            name: self._arrays[name] for name, value in values.items() if value is not self._arrays[name]
+        }
+        for name, goal in goals.items():
+            if not goal._data.flags.writeable:
+                raise ValueError(f"argument {name!r}: this array is read-only")
+        assign_together(self._engine or engines.get(), [(goal, values[name]) for name, goal in goals.items()])
 
     def reshape(self, shapes: Mapping[str, Any] | None = None, /, **named: Any) -> "Executor":
         """Return an executor with zeros of new shapes for some inputs, sharing all the other arrays."""
@@ -129,6 +131,29 @@ class Executor:
             raise TypeError(f"expected a function of a name and an array, or None, got {callback!r}")
         self._planner.watch(callback)
 
+    def __copy__(self) -> "Executor":
+        other = object.__new__(Executor)
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Executor":
+        """Bind the same graph to copies of the arrays and of the gradients."""
+        trainer, old = self._trainer, self._planner.binding
+        originals = Together(self._arrays)
+        originals.update({(name,): gradient for name, gradient in trainer.gradients.items()})
+        copies = copy.deepcopy(originals, memo)
+        other, arrays = object.__new__(Executor), {name: copies[name] for name in self._arrays}
+        other._start(Binding(self._graph, arrays, old.backend, old.requests), self._engine)
+        other._trainer.gradients.update({name: copies[name,] for name in trainer.gradients})
+        other._trainer.fed = trainer.fed
+        other._planner.watch(self._planner.monitor)
+        return other
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an executor cannot be pickled; pickle its symbol and arg_dict, or a Model, and bind again"
+        )
+
     # Running
 
     def run(self, inputs: Any = None, /, **named: Any) -> list[np.ndarray]:
@@ -139,10 +164,11 @@ class Executor:
 
     async def run_async(self, inputs: Any = None, /, **named: Any) -> list[np.ndarray]:
         """As `run`, under trio or asyncio."""
-        engine = self._engine or engines.get()
         plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=False)
-        await engine._room()
-        return await self._push(engine, plan, arrays, None, reads, writes, "run")
+        await (self._engine or engines.get())._room()
+        engine = self._engine or engines.get()  # another coroutine's `with` block may have ended meanwhile
+        work = functools.partial(plan.execute, engine, arrays)
+        return await engine._call_async(work, reads, writes + (lane := self._lane(plan)), "run", lane)
 
     def forward(self, inputs: Any = None, /, is_train: bool = False, **named: Any) -> list[NDArray]:
         """Push a run and return its outputs at once, as new NDArrays.
@@ -150,36 +176,36 @@ class Executor:
         With `is_train`, batch norm uses and records the batch's statistics, dropout drops, and `backward`
         may follow.
         """
-        engine = self._engine or engines.get()
         kind = TrainingPlan if is_train else Plan
-        plan, arrays, reads, writes, fed = self._prepare(inputs, named, borrow=False, kind=kind)
+        plan, arrays, reads, states, fed = self._prepare(inputs, named, borrow=False, kind=kind)
         outputs = [NDArray(np.empty(*result)) for result in plan.outputs[: len(self._graph.outputs)]]
-        filled, writes = [output._data for output in outputs], (*writes, *[output._var for output in outputs])
         if isinstance(plan, TrainingPlan):
-            self._trainer.forward(engine, plan, arrays, filled, reads, writes, fed)
+            self._trainer.forward(self._engine or engines.get(), plan, arrays, outputs, reads, states, fed)
         else:
-            self._push(engine, plan, arrays, filled, reads, writes, "forward")
+            self._push(plan, arrays, {output._var: output._data for output in outputs}, reads, states)
         self._outputs = outputs
         return list(outputs)
 
     def forward_on_device(self, inputs: Any = None, /, **named: Any) -> list[DeviceArray]:
         """As `forward` for inference, but the outputs are new arrays on the GPU."""
-        engine = self._engine or engines.get()
-        plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=False, kind=DevicePlan)
+        plan, arrays, reads, states, _ = self._prepare(inputs, named, borrow=False, kind=DevicePlan)
         outputs = [device_empty(*result) for result in plan.outputs]
-        filled, writes = (
-            [each._window.memory for each in outputs],
-            (*writes, *[each._var for each in outputs]),
-        )
-        self._push(engine, plan, arrays, filled, reads, writes, "forward")
+        self._push(plan, arrays, {output._var: output._window.memory for output in outputs}, reads, states)
         return outputs
 
     def _push(
-        self, engine: Engine, plan: Plan, arrays: list[Any], outputs: Any, reads: Any, writes: Any, name: str
-    ) -> Task:
-        lane = (next(self._planner.binding.lanes),) if plan.program.uses_device else ()
-        work = functools.partial(plan.execute, engine, arrays, outputs)
-        return engine._submit(work, reads, writes + lane, name, lane)
+        self, plan: Plan, arrays: list[Any], outputs: Mapping[Any, Any], reads: Any, states: Any
+    ) -> None:
+        """Push an inference run that fills `outputs`, which holds each one's memory by its variable."""
+        engine, lane = self._engine or engines.get(), self._lane(plan)
+        work = functools.partial(plan.execute, engine, arrays, list(outputs.values()))
+        recovery = _Recovery(states, contains=True) if states else None
+        engine._submit(work, reads, (*states, *outputs, *lane), "forward", lane, recovery)
+
+    def _lane(self, plan: Plan) -> tuple[Var, ...]:
+        """Return the variable that limits runs on the GPU; none in a task, whose followers may hold it."""
+        is_limited = plan.program.uses_device and _current_task() is None
+        return (next(self._planner.binding.lanes),) if is_limited else ()
 
     def backward(self, out_grads: Any = None) -> None:
         """Push the gradients of the last training forward into `grad_dict`, and return at once.
@@ -197,6 +223,7 @@ class Executor:
         fed: dict[str, Any] = {}
         shared: dict[str, Any] = {}
         key: list[Any] = [kind]
+        copied = 0  # the bytes of NumPy arrays that a pushed run keeps alive
         for name, value in inputs.items():
             if type(value) is not np.ndarray or value.dtype is not self._dtypes.get(name):
                 # Not hasattr on our own arrays: reading their interface would wait for them.
@@ -213,6 +240,8 @@ class Executor:
                 value = value.copy()
             elif not borrow:
                 value = snapshot(value)
+            if not borrow and name not in shared:
+                copied += value.nbytes
             fed[name] = value
             key += name, value.shape, value.strides
         given = {**fed, **shared} if shared else fed
@@ -221,9 +250,14 @@ class Executor:
             updated = [array for name, array in shared.items() if name in plan.mutated]
             if not all(array._data.flags.writeable for array in updated):
                 raise ValueError("a state that the graph updates was given as a read-only array")
+            for name in plan.mutated.intersection(shared):
+                if shared[name] is not inputs[name]:
+                    raise TypeError(
+                        f"state {name!r} is updated in place: expected aligned {self._dtypes[name]}"
+                    )
             writes = tuple({*writes, *(array._var for array in updated)})
             reads = tuple({*reads, *(array._var for array in shared.values())}.difference(writes))
-        return plan, plan.arrays(fed), reads, writes, given
+        return plan, plan.arrays(fed), (*reads, _MemoryVar(copied)) if copied else reads, writes, given
 
     def _conform_on_device(self, name: str, value: Any, kind: type[Plan]) -> DeviceArray:
         check_names([name], self._arrays)

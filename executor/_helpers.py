@@ -1,8 +1,8 @@
 """Python functions side by side, from inside a task."""
 
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from treadle.engine import Engine
 
@@ -10,26 +10,46 @@ T = TypeVar("T")
 
 
 def side_by_side(engine: Engine, functions: Sequence[Callable[[], T]]) -> list[T]:
-    """Call the functions here and on whichever workers are idle. Raise the first one's error that has any."""
+    """Call the functions here and on whichever workers are idle. Raise the first one's error that has any.
+
+    However this ends, Ctrl-C included, none of them is still running, since they use the run's memory.
+    """
     if len(functions) == 1:
         return [functions[0]()]
-    outcomes: list[Future[T]] = [Future() for _ in functions]
-    unclaimed = iter(list(zip(functions, outcomes, strict=True)))
+    results: list[Any] = [None] * len(functions)
+    errors: dict[int, BaseException] = {}
+    unclaimed = list(enumerate(functions))[::-1]
+    helping: list[threading.Lock] = []  # one for each helper, held while it is at work
 
-    def work() -> None:
-        for function, outcome in unclaimed:
-            if outcome.set_running_or_notify_cancel():
-                try:
-                    outcome.set_result(function())
-                except BaseException as error:
-                    outcome.set_exception(error)
-                    for other in outcomes[outcomes.index(outcome) :]:
-                        other.cancel()
+    def work(caught: type[BaseException]) -> None:
+        while not errors:
+            try:
+                index, function = unclaimed.pop()
+            except IndexError:
+                return
+            try:
+                results[index] = function()
+            except caught as error:
+                errors[index] = error
 
-    engine._invite(work, len(functions) - 1)
-    work()
-    # Wait for all that started before raising, since they use the run's memory.
-    for error in [outcome.exception() for outcome in outcomes if not outcome.cancelled()]:
-        if error is not None:
-            raise error
-    return [outcome.result() for outcome in outcomes]
+    def join() -> None:
+        with (lock := threading.Lock()):
+            helping.append(lock)
+            work(BaseException)
+
+    def dismiss() -> None:
+        unclaimed.clear()
+        for lock in helping:
+            with lock:
+                pass
+
+    try:
+        engine._invite(join, len(functions) - 1)
+        work(Exception)
+        dismiss()
+    except BaseException:
+        dismiss()
+        raise
+    if errors:
+        raise errors[min(errors)]
+    return results

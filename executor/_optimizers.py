@@ -1,13 +1,13 @@
 """Optimisers: each step is one engine task that updates all the parameters in place."""
 
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from treadle import engine as engines
+from treadle.engine import _Recovery
 from treadle.graph import Graph, TensorType
 from treadle.ops._internal import Expression, Formula, Lowering, functions
 
@@ -28,12 +28,18 @@ class _Optimizer:
             raise ValueError("no argument has a gradient: bind with grad_req='write'")
         self._executor = executor
         self._var = engines.Var()  # stands for all the states
+        self._steps = 0  # those that have run: one that a bad batch skips does not count
         self._kept: dict[str, list[np.ndarray]] = {}
         self._programs: dict[tuple[str, ...], Program] = {}
 
     def _settings(self) -> Mapping[str, float]:
-        """Return this step's numbers, under the names that `_update` takes."""
+        """Return the numbers for a step that is pushed now."""
         raise NotImplementedError
+
+    @staticmethod
+    def _at_step(settings: Mapping[str, float], step: int) -> Mapping[str, float]:
+        """Return what `_update` takes, from the settings and the step's number, counted from 1."""
+        return settings
 
     @staticmethod
     def _update(weight: Any, gradient: Any, *states: Any, **settings: Any) -> Sequence[Any]:
@@ -47,20 +53,31 @@ class _Optimizer:
         names = tuple(name for name in gradients if name not in executor._trainer.fed)
         settings = self._settings()
         if names not in self._programs:
-            self._programs[names] = self._lower(names, list(settings))
+            self._programs[names] = self._lower(names, list(self._at_step(settings, 1)))
         program = self._programs[names]
-        given: dict[Any, Any] = {key: np.array(number, np.float64) for key, number in settings.items()}
+        given: dict[Any, Any] = {}
         for name in names:
             arrays = [weights[name]._data, gradients[name]._data, *self._kept.get(name, ())]
             given.update(zip(_keys(name), arrays, strict=False))
         engine = executor._engine or engines.get()
-        work = functools.partial(
-            program.run_on_any, engine, tuple(given[slot.origin] for slot in program.slots)
-        )
+
+        def update() -> None:
+            numbers = self._at_step(settings, self._steps + 1)
+            given.update({key: np.array(number, np.float64) for key, number in numbers.items()})
+            program.run_on_any(engine, tuple(given[slot.origin] for slot in program.slots))
+            self._steps += 1
+
         writes = (self._var, *{weights[name]._var for name in names})
-        # A step that is skipped leaves the states as they were, so its failure need not stay on them.
         reads = tuple(gradients[name]._var for name in names)
-        engine._submit(work, reads, writes, type(self).__name__, (self._var,))
+        # The states' variable only orders steps: a user could not mend it, so no failure may stay on it.
+        engine._submit(
+            update, reads, writes, type(self).__name__, (self._var,), _Recovery(writes, contains=True)
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an optimiser cannot be copied or pickled; make a new one for the copy of its executor"
+        )
 
     def _lower(self, names: Sequence[str], settings: Sequence[str]) -> Program:
         lowering = Lowering()
@@ -168,25 +185,30 @@ class Adam(_Optimizer):
     ) -> None:
         super().__init__(executor)
         self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
-        self._steps = 0
         self._settings()
-
-    def step(self) -> None:
-        """Push the update and return at once."""
-        super().step()
-        self._steps += 1
 
     def _settings(self) -> Mapping[str, float]:
         if np.shape(self.betas) != (2,):
             raise TypeError(f"expected a pair of numbers for betas, got {self.betas!r}")
         first, second = (_checked("each of betas", beta, 1) for beta in self.betas)
         return {
-            "rate": _checked("lr", self.lr) / (1 - first ** (self._steps + 1)),
-            "unbias": 1 / (1 - second ** (self._steps + 1)),
-            "first": 1 - first,
-            "second": 1 - second,
+            "lr": _checked("lr", self.lr),
+            "first": first,
+            "second": second,
             "eps": _checked("eps", self.eps),
             "weight_decay": _checked("weight_decay", self.weight_decay),
+        }
+
+    @staticmethod
+    def _at_step(settings: Mapping[str, float], step: int) -> Mapping[str, float]:
+        first, second = settings["first"], settings["second"]
+        return {
+            "rate": settings["lr"] / (1 - first**step),
+            "unbias": 1 / (1 - second**step),
+            "first": 1 - first,
+            "second": 1 - second,
+            "eps": settings["eps"],
+            "weight_decay": settings["weight_decay"],
         }
 
     @staticmethod

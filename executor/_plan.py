@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import os
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -12,40 +10,20 @@ import numpy as np
 
 from treadle.engine import Engine, Var
 from treadle.graph import Graph, Node, infer
-from treadle.ops._internal import Buffer, Lowering, Source, View
+from treadle.ops._internal import Constants, Lowering, Source, View
 from treadle.ops.cuda import offload
 from treadle.subgraph import Property
 from treadle.subgraph._internal import is_built_in, optimize
 
-from ._device_array import DeviceLayout, device_turn
-from ._eager import Layout, quietly
-from ._helpers import side_by_side
+from ._derived import Derived, DerivedSlots, Parameter
+from ._device_array import DeviceLayout
+from ._eager import Layout
 from ._ndarray import NDArray
 from ._program import Program
 from ._random import next_key
 from ._tables import replay_kernel
 
 Monitor = Callable[[str, np.ndarray], object]
-
-
-class _Derived:
-    """An array made from parameters, such as packed weights, and the versions that it was made from."""
-
-    def __init__(self, buffer: Buffer, bound: Mapping[str, NDArray]) -> None:
-        recipe = buffer.origin
-        self.on_device = buffer.on_device
-        self._make = functools.partial(quietly, recipe.cook) if buffer.on_device else recipe.serve
-        self._parameters = {name: bound[name] for name in recipe.parameters}
-        self._made: tuple[list[int] | None, Any] = (None, None)
-        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
-
-    def current(self) -> np.ndarray:
-        """Return the array. The caller's task reads the parameters, so no version can move meanwhile."""
-        versions = [array.version for array in self._parameters.values()]
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if self._made[0] != versions:
-                self._made = (versions, self._make(lambda name: self._parameters[name]._data))
-            return self._made[1]
 
 
 class Binding:
@@ -60,7 +38,9 @@ class Binding:
     ) -> None:
         self.graph, self.arrays, self.backend = graph, arrays, backend
         self.requests = requests  # "write" or "add", for each argument that has a gradient
-        self.derived: weakref.WeakValueDictionary[Hashable, _Derived] = weakref.WeakValueDictionary()
+        self.parameters = {name: Parameter(array) for name, array in arrays.items()}
+        self.derived: weakref.WeakValueDictionary[Hashable, Derived] = weakref.WeakValueDictionary()
+        self.constants = Constants()
         # A pushed run that uses the GPU writes the next of these, so that two at most hold an arena there.
         self.lanes = itertools.cycle([Var(), Var()])
 
@@ -93,7 +73,7 @@ class Plan:
         # Fusion would hide intermediates from a monitor.
         self._backend = [owner for owner in binding.backend if not (monitor and is_built_in(owner))]
 
-        lowering = Lowering()
+        lowering = Lowering(binding.constants)
         lowering.observer = monitor and functools.partial(_observe, lowering, monitor)
         views = [
             offload().input(lowering, v.name, *layouts[v.name])
@@ -121,13 +101,13 @@ class Plan:
         # The largest are made first, so that the rest take the memory that their temporaries leave.
         largest_first = sorted(enumerate(slots), key=lambda pair: -pair[1].high)
         derived = {slot: b for slot, b in largest_first if b.source is Source.DERIVED}
-        self._derived = {
-            slot: binding.derived.setdefault(b.origin.key, _Derived(b, binding.arrays))
+        self.parameters: frozenset[str] = frozenset().union(*[b.origin.parameters for b in derived.values()])
+        shared = {
+            slot: binding.derived.setdefault(b.origin.key, Derived(b, binding.parameters))
             for slot, b in derived.items()
         }
-        self.parameters = frozenset().union(*[b.origin.parameters for b in derived.values()])
-        self._watched = [binding.arrays[name]._var for name in self.parameters]
-        self._seen: tuple[list[int] | None, list[tuple[int, Any]]] = (None, [])
+        watched = {name: binding.parameters[name] for name in self.parameters}
+        self._derived = DerivedSlots(shared, watched) if shared else None
         aligned = all(array.flags.aligned for array in self._template if array is not None)
         self._run = self.program.run if aligned else self.program.run_on_any
 
@@ -148,25 +128,12 @@ class Plan:
             arrays[slot] = next_key()
         return arrays
 
-    def add_derived(self, engine: Engine, arrays: list[Any]) -> None:
-        """Fill the slots of what is derived from parameters, making again what is out of date."""
-        versions = [var.version for var in self._watched]
-        if versions != self._seen[0]:
-            here = {slot: each.current for slot, each in self._derived.items() if not each.on_device}
-            made = list(zip(here, side_by_side(engine, list(here.values())), strict=True))
-            if len(here) < len(self._derived):
-                with device_turn():
-                    made += [(slot, each.current()) for slot, each in self._derived.items() if each.on_device]
-            self._seen = (versions, made)
-        for slot, array in self._seen[1]:
-            arrays[slot] = array
-
     def execute(
         self, engine: Engine, arrays: list[Any], outputs: list[Any] | None = None
     ) -> list[np.ndarray]:
         """Run inside an engine task that holds the bound arrays' variables."""
         if self._derived:
-            self.add_derived(engine, arrays)
+            self._derived.fill(engine, arrays)
         if outputs is None:
             outputs = [np.empty(shape, dtype) for shape, dtype in self.outputs]
         self._run(engine, (*arrays, *outputs))

@@ -1,29 +1,78 @@
 """One variable for each block of memory, however many arrays view it."""
 
-import os
-import threading
 import weakref
-from typing import NamedTuple
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from treadle.engine import Var
+from treadle.engine import _MemoryVar, _ProcessLock
+
+_LOW, _HIGH = attrgetter("low"), attrgetter("high")
 
 
-class _Block(NamedTuple):
-    array: weakref.ref[np.ndarray]
+@dataclass(slots=True)
+class _Block:
+    """Addresses that overlapping arrays cover. They are of one allocation, which any of them keeps alive."""
+
     low: int
     high: int
-    var: Var
+    var: _MemoryVar
+    arrays: list[weakref.ref[np.ndarray]]
+
+    def is_alive(self) -> bool:
+        while self.arrays and self.arrays[-1]() is None:
+            self.arrays.pop()
+        return bool(self.arrays)
 
 
-# By the id of the outermost array. Two arrays that own their memory never overlap, so only borrowed
-# memory (from a buffer, a file or another library) has to be compared by address.
-_owned: dict[int, _Block] = {}
-_borrowed: dict[int, _Block] = {}
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+class _Blocks:
+    """The blocks that have been wrapped or handed out, in the order of their addresses.
+
+    Dead ones are dropped in batches, and not by callbacks, since Python ignores a Ctrl-C that lands in one.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[_Block] = []
+        self._until_sweep = 0
+        self._lock = _ProcessLock()
+
+    def _meeting(self, low: int, high: int) -> slice:
+        return slice(bisect_right(self._blocks, low, key=_HIGH), bisect_left(self._blocks, high, key=_LOW))
+
+    def find(self, low: int, high: int) -> list[_Block]:
+        """Return the live blocks that meet these addresses."""
+        with self._lock():
+            return [block for block in self._blocks[self._meeting(low, high)] if block.is_alive()]
+
+    def add(self, root: np.ndarray, var: _MemoryVar) -> _MemoryVar:
+        """Note an array, and return the variable of its block: `var`, if the block is new."""
+        low, high = byte_bounds(root)
+        with self._lock():
+            block, *others = self.find(low, high) or [_Block(low, high, var, [])]
+            if others:
+                raise ValueError(
+                    "this memory spans several arrays that are ordered apart; wrap the whole first"
+                )
+            if not block.arrays or block.arrays[-1]() is not root:
+                block.arrays.append(weakref.ref(root))
+                self._until_sweep -= 1
+            low, high = min(low, block.low), max(high, block.high)
+            self._blocks[self._meeting(low, high)] = [_Block(low, high, block.var, block.arrays)]
+            if self._until_sweep < 0:
+                self._sweep()
+            return block.var
+
+    def _sweep(self) -> None:
+        for block in self._blocks:
+            block.arrays[:] = {id(array): array for array in block.arrays if array() is not None}.values()
+        self._blocks = [block for block in self._blocks if block.arrays]
+        self._until_sweep = 64 + sum(len(block.arrays) for block in self._blocks)
+
+
+_blocks = _Blocks()
 
 
 def outermost(array: np.ndarray) -> np.ndarray:
@@ -33,30 +82,16 @@ def outermost(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def variable_of(array: np.ndarray, var: Var | None = None) -> Var:
+def variable_of(array: np.ndarray, var: _MemoryVar) -> _MemoryVar:
     """Return the variable that orders the memory behind `array`. If there is none yet, `var` becomes it."""
     root = outermost(array)
-    blocks, key = _owned if root.flags.owndata else _borrowed, id(root)
-    with _lock:
-        if key in blocks:
-            return blocks[key].var
-        low, high = byte_bounds(root)
-        rivals = [*_borrowed.values()] if root.flags.owndata else [*_borrowed.values(), *_owned.values()]
-        found = {block.var for block in rivals if block.low < high and low < block.high}
-        if len(found) > 1:
-            raise ValueError("this memory spans several arrays that are ordered apart; wrap the whole first")
-        var = found.pop() if found else var or Var()
-        blocks[key] = _Block(weakref.ref(root, lambda _: blocks.pop(key, None)), low, high, var)
-        return var
+    return _blocks.add(root, var) if root.size else var
 
 
 def is_all_of(array: np.ndarray) -> bool:
     """Whether writing every element of `array` leaves nothing old under its variable."""
     root = outermost(array)
-    if array.nbytes != root.nbytes:
-        return False
-    block = _borrowed.get(id(root))
-    if block is None:
-        return True
-    others = [*_owned.values(), *_borrowed.values()]
-    return all(block.low <= b.low and b.high <= block.high for b in others if b.var is block.var)
+    if array.nbytes != root.nbytes or root.flags.owndata:
+        return array.nbytes == root.nbytes
+    low, high = byte_bounds(root)
+    return all(low <= block.low and block.high <= high for block in _blocks.find(low, high))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.engine import Engine, Var
+from treadle.engine import Engine, Var, _Recovery
 from treadle.graph import about
 
 from ._arrays import checked, converted
@@ -46,9 +46,9 @@ class Trainer:
         engine: Engine,
         plan: TrainingPlan,
         arrays: list[Any],
-        outputs: Sequence[np.ndarray],
+        outputs: Sequence[NDArray],
         reads: Any,
-        writes: Any,
+        states: Any,
         fed: Mapping[str, Any],
     ) -> None:
         """Push a training forward."""
@@ -58,9 +58,9 @@ class Trainer:
             plan, arrays, {name: (var, var._last_write) for name, var in shared.items()}, frozenset(fed)
         )
         own = (self._activations,)
-        engine._submit(
-            functools.partial(plan.forward, engine, arrays, outputs), reads, (*writes, *own), "forward", own
-        )
+        work = functools.partial(plan.forward, engine, arrays, [output._data for output in outputs])
+        writes = (*states, *[output._var for output in outputs], *own)
+        engine._submit(work, reads, writes, "forward", own, _Recovery(states, contains=True, rolls_back=True))
         self._tape = tape
 
     def backward(self, engine: Engine, out_grads: Any) -> None:
@@ -84,7 +84,8 @@ class Trainer:
         replaced = tuple(
             self.gradients[name]._var for name, request in requests.items() if request == "write"
         )
-        engine._submit(work, tuple(reads), writes, "backward", replaced)
+        totals = tuple(self.gradients[name]._var for name, request in requests.items() if request == "add")
+        engine._submit(work, tuple(reads), writes, "backward", replaced, _Recovery(totals, contains=True))
         tape.used = True
 
     def _unchanged(self, tape: _Tape) -> set[Var]:

@@ -62,15 +62,24 @@ class TrainingPlan(Plan):
         return lowering.own([*outputs, *(gradients[name] for name in self._written)])
 
     def forward(self, engine: Engine, arrays: list[Any], outputs: Sequence[np.ndarray]) -> None:
-        """Run up to the pause, leaving in the frame what the backward pass needs."""
+        """Run up to the pause, leaving in the frame what backward needs. An error changes no state."""
         self._frame = self._frame or Frame(self.program)
-        self.add_derived(engine, arrays)
+        if self._derived:
+            self._derived.fill(engine, arrays)
         slots = (
             *[_UNUSED if array is None else array for array in arrays],
             *outputs,
             *[_UNUSED] * len(self._written),
         )
-        self.program.run_on_any(engine, slots, self._frame, slice(self.program.pause))
+        states = [
+            (arrays[slot], arrays[slot].copy()) for name, slot in self.slot_of.items() if name in self.mutated
+        ]
+        try:
+            self.program.run_on_any(engine, slots, self._frame, slice(self.program.pause))
+        except Exception:
+            for state, before in states:
+                np.copyto(state, before)
+            raise
 
     def backward(
         self,

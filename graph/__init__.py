@@ -1,5 +1,6 @@
 """The typed IR: values, nodes, graphs and the passes that need no particular op. Not public."""
 
+from ._cached import cached_property
 from ._evaluate import evaluate, run_reference
 from ._gradients import differentiate, flatten, for_training
 from ._graph import Graph, nodes_between
@@ -28,6 +29,7 @@ __all__ = [
     "as_scalar",
     "as_shape",
     "blame",
+    "cached_property",
     "constant",
     "copy_node",
     "describe_attrs",

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from operator import attrgetter
 from typing import Self
 
+from ._cached import cached_property
 from ._ir import Node, Value
 from ._printer import render
 from ._types import TensorType, merge_shapes

@@ -3,8 +3,9 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
+
+from ._cached import cached_property
 
 
 def _first(first: Any, *others: Any, **attrs: Any) -> Any:

@@ -212,6 +212,10 @@ def where(condition: Any, x: Any, y: Any, /, *, name: str | None = None) -> Any:
 @elementwise(lambda x, low, high: np.minimum(np.maximum(x, low), high), "minimum(maximum(a, b), c)", _common)
 def clip(x: Any, min: Any = None, max: Any = None, *, name: str | None = None) -> Any:
     """Limit `x` to the interval from `min` to `max`. Either may be None."""
+    if isinstance(dtype := getattr(x, "dtype", None), np.dtype) and dtype.kind in "iu":
+        # As in NumPy, a Python integer that no element can pass is no limit, even if the dtype lacks it.
+        min = None if type(min) is int and min < np.iinfo(dtype).min else min
+        max = None if type(max) is int and max > np.iinfo(dtype).max else max
     if max is None:
         return positive(x, name=name) if min is None else maximum(x, min, name=name)
     return minimum(x, max, name=name) if min is None else apply("clip", x, min, max, name=name)

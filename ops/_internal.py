@@ -4,6 +4,7 @@ from treadle.graph import Op
 
 from . import _functions as functions
 from . import _training  # noqa: F401 (it adds the gradient rules)
+from ._constants import Constants
 from ._convolution import convolve, is_depthwise
 from ._expression import Expression
 from ._layout import dense_strides
@@ -15,7 +16,7 @@ from ._products import Epilogue
 from ._region import REGION, Lowered, OnDevice
 from ._registry import apply, define, get, registry, run_plain_operands_as
 from ._steps import ALIGNMENT, Buffer, Place, Recipe, Source, Step, aligned_empty
-from ._tensor import Tensor
+from ._tensor import Tensor, has_own_ufuncs, op_of_ufunc
 from ._user import registered
 from ._view import View
 
@@ -25,6 +26,7 @@ __all__ = [
     "PARTIAL_TOTAL",
     "REGION",
     "Buffer",
+    "Constants",
     "Epilogue",
     "Expression",
     "Formula",
@@ -46,7 +48,9 @@ __all__ = [
     "expression",
     "functions",
     "get",
+    "has_own_ufuncs",
     "is_depthwise",
+    "op_of_ufunc",
     "product",
     "registered",
     "registry",

@@ -25,6 +25,7 @@ from treadle.graph import (
 )
 
 from . import _loops
+from ._constants import Constants
 from ._joins import Joins
 from ._layout import dense_strides
 from ._steps import Buffer, Recipe, Source, Step
@@ -32,7 +33,6 @@ from ._view import View
 from .kernels import Kernel
 
 _MAX_RECIPE = 64  # operations in one recipe
-_MAX_COMPARED = 4096  # bytes of a constant that is known by its contents
 
 
 class Lowering:
@@ -46,7 +46,8 @@ class Lowering:
         lasting: The recipe of each parameter's and constant's whole buffer.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, constants: Constants | None = None) -> None:
+        self._constants = constants or Constants()
         self.steps: list[Step] = []
         self.types: Sequence[TensorType] = ()
         self.observer: Callable[[Node, Sequence[View]], None] | None = None
@@ -83,10 +84,9 @@ class Lowering:
 
     def constant(self, data: Any, dtype: Any = None) -> View:
         """Return a view of a NumPy array that will not change."""
-        array = np.asarray(data, dtype)
+        array, key = self._constants.identify(np.asarray(data, dtype))
         strides = tuple(stride // array.itemsize for stride in array.strides)
         view = self._view_of(Source.CONSTANT, array, TensorType(array.dtype, array.shape), strides)
-        key = (view.type, array.tobytes() if array.nbytes <= _MAX_COMPARED else id(array))
         view.recipe = self.lasting[view.buffer] = Recipe(key, lambda: array)
         return view
 
@@ -132,7 +132,7 @@ class Lowering:
         if recipe is None or (view.buffer.source is not Source.TEMPORARY and view.is_dense()):
             return self.dense(view)
         if not recipe.parameters:
-            return self.constant(recipe.serve({}.__getitem__))
+            return self.constant(self._constants.made(recipe.key, lambda: recipe.serve({}.__getitem__)))
         result = self._view_of(Source.DERIVED, recipe, view.type, dense_strides(view.shape))
         result.recipe = recipe
         return result

@@ -1,17 +1,53 @@
 """The operators and methods that symbols, arrays and views share."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
+
+import numpy as np
 
 from treadle.graph import Op
 
 from . import _elementwise, _indexing, _shapes
 from ._registry import apply, get, registry
 
+_SCIPYS = ("cbrt", "erf", "exp2", "expm1", "log1p")  # ufuncs of scipy.special that are ops, on floats
+_NUMPYS_OWN = np.ndarray.__array_ufunc__
 
-def _forward(op: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: apply(op, self, other)
+
+def op_of_ufunc(ufunc: Any, operands: Sequence[Any]) -> str | None:
+    """Return the op that computes just what this ufunc does. Its name proves nothing: anyone can make one."""
+    name = ufunc.__name__
+    if name in _SCIPYS and ufunc is getattr(sys.modules.get("scipy.special"), name, None):
+        dtype = getattr(operands[0], "dtype", None)
+        return name if dtype is None or dtype in (np.float32, np.float64) else None
+    is_op = name in registry and (registry[name].reference is ufunc or ufunc is np.matmul)
+    return name if is_op and ufunc is getattr(np, name, None) else None
+
+
+def has_own_ufuncs(operand: Any) -> bool:
+    """Return whether an operand is another library's array that overrides or refuses NumPy's ufuncs."""
+    handler = getattr(type(operand), "__array_ufunc__", _NUMPYS_OWN)
+    return handler is not _NUMPYS_OWN and not isinstance(operand, Tensor)
+
+
+def _forward(op: str, compute: Callable[[Any, Any], Any] | None = None) -> Callable[[Any, Any], Any]:
+    """Make an operator that gives the other operand its say, as NumPy's do."""
+    compute = compute or partial(apply, op)
+
+    def operator(self: Any, other: Any) -> Any:
+        if type(other) in (int, float) or isinstance(other, Tensor):
+            return compute(self, other)
+        if has_own_ufuncs(other):
+            return NotImplemented if other.__array_ufunc__ is None else getattr(np, op)(self, other)
+        is_sparse = hasattr(other, "__array_priority__") and not hasattr(other, "__array__")
+        if is_sparse or isinstance(other, np.matrix):  # whose operators mean something else
+            return NotImplemented
+        return compute(self, other)
+
+    return operator
 
 
 def _operator(op: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
@@ -19,8 +55,9 @@ def _operator(op: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], 
 
 
 def _comparison(op: str) -> Any:
+    compare = _forward(op)
     return lambda self, other: (
-        NotImplemented if other is None or isinstance(other, str) else apply(op, self, other)
+        NotImplemented if other is None or isinstance(other, str) else compare(self, other)
     )
 
 
@@ -57,9 +94,8 @@ class Tensor:
         raise NotImplementedError
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if method != "__call__" or kwargs or ufunc.__name__ not in registry:
-            return NotImplemented
-        return apply(ufunc.__name__, *inputs)
+        op = op_of_ufunc(ufunc, inputs) if method == "__call__" and not kwargs else None
+        return NotImplemented if op is None else apply(op, *inputs)
 
     @property
     def ndim(self) -> int:
@@ -100,7 +136,7 @@ class Tensor:
     __xor__, __rxor__ = _operator("bitwise_xor")
     __lshift__, __rlshift__ = _operator("left_shift")
     __rshift__, __rrshift__ = _operator("right_shift")
-    __pow__, __rpow__ = _elementwise.raised, _operator("power")[1]
+    __pow__, __rpow__ = _forward("power", _elementwise.raised), _operator("power")[1]
     __lt__, __le__ = _forward("less"), _forward("less_equal")
     __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
     __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")

@@ -6,7 +6,7 @@ import threading
 import pytest
 from engine_helpers import PATIENCE, eventually, in_threads, nothing
 
-from treadle.engine import NaiveEngine, ThreadedEngine, _default, get
+from treadle.engine import NaiveEngine, ThreadedEngine, _blocks, get
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def environment(monkeypatch):
     """Give a function that sets variables and returns a default engine made afresh."""
     for name in ("TREADLE_ENGINE", "MXNET_ENGINE_TYPE", "TREADLE_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(_default, "_default", None)
+    monkeypatch.setattr(_blocks, "default", None)
 
     def make(**variables):
         for name, value in variables.items():

@@ -46,7 +46,7 @@ def test_overlapping_operands_give_numpys_results(size):
 
 def test_views_share_memory_and_version():
     a = td.array(np.zeros((3, 4)))
-    row, element = a[1], a.T[0, 2]
+    row, element = a[1], a.T[0, 2, ...]
     row += 1
     element[...] = 5
     a[0, 1:3] += 2

@@ -1,0 +1,143 @@
+"""The bound on the memory that pending tasks keep alive.
+
+A variable may stand for so many bytes. They count against an engine while the variable has a pending task and
+was made after the engine's oldest pending task was pushed. Older memory, such as a model's weights, would be
+there however far the pusher ran ahead, so updating it in place never waits.
+
+Only pushers keep this account, so ending a task costs nothing. The total is therefore too high until it is
+counted again, which happens when it reaches the bound.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ._errors import DeadlockError
+from ._order import upstream
+from ._state import ENDED, LOCAL, LOCK, RUNNING, ThreadState
+from ._task import Task, Work, next_number
+from ._var import Var
+from ._waiting import deadline_of, wait, wait_async
+
+if TYPE_CHECKING:
+    from ._engine import Vars
+
+MAX_PENDING_BYTES = 64 * 2**20
+_SMALLEST = 4096  # bytes: `max_pending` is bound enough for less
+_PATIENCE = 0.5  # seconds between looks at work that a pusher is waiting for
+
+last_made = -1  # when the latest variable that counts was made, on the clock that numbers tasks
+
+
+class MemoryVar(Var):
+    """A variable that stands for a block of memory."""
+
+    __slots__ = ("_bytes", "_made", "_shared")
+
+    def __init__(self, nbytes: int) -> None:
+        global last_made
+        Var.__init__(self)
+        self._bytes = nbytes
+        self._shared = False  # whether code that holds no variable can write the memory
+        if nbytes < _SMALLEST:
+            self._made = -1
+        else:
+            self._made = last_made = next_number()
+
+
+class Backlog:
+    """One engine's account. A thread waits only for work that it pushed itself, so it cannot be starved."""
+
+    def __init__(self, pending: dict[Task, None]) -> None:
+        self._pending = pending
+        self._pushers: dict[MemoryVar, ThreadState] = {}  # the variables that count, oldest first
+        self._total = 0
+        self.horizon = -1  # no variable that was made before this counts
+        # While a user's task holds everything up, the bound is raised by `_allowance`.
+        self._holdup: Task | None = None
+        self._allowance = 0
+
+    def admit(self, variables: Vars, limit: int) -> None:
+        """Wait until there is room for a task on these variables, and count them."""
+        if new := self._uncounted(variables):
+            for task in self._awaited(variables, limit):
+                try:
+                    wait(task, task._has_ended, deadline_of(_PATIENCE))
+                except DeadlockError:
+                    self._allow_more(task, limit)
+            self._count(new)
+
+    async def admit_async(self, variables: Vars, limit: int) -> None:
+        """As `admit`, without blocking the event loop."""
+        if new := self._uncounted(variables):
+            for task in self._awaited(variables, limit):
+                try:
+                    await wait_async(task, task._has_ended, deadline_of(_PATIENCE))
+                except DeadlockError:
+                    self._allow_more(task, limit)
+            self._count(new)
+
+    def _uncounted(self, variables: Vars) -> list[MemoryVar]:
+        with LOCK:
+            if not self._pending:
+                self._pushers, self._total, self._holdup, self._allowance = {}, 0, None, 0
+                self.horizon = next_number()
+                return []
+            self.horizon = horizon = next(iter(self._pending))._number
+            young = [var for var in variables if isinstance(var, MemoryVar) and var._made > horizon]
+            return [var for var in young if var not in self._pushers]
+
+    def _count(self, variables: list[MemoryVar]) -> None:
+        with LOCK:
+            self._pushers.update(dict.fromkeys(variables, LOCAL.me))
+            self._total += sum(var._bytes for var in set(variables))
+
+    def _recount(self) -> None:
+        self.horizon = next(iter(self._pending))._number if self._pending else next_number()
+        self._pushers = {
+            var: pusher
+            for var, pusher in self._pushers.items()
+            if var._made > self.horizon and (var._writer is not None or var._readers)
+        }
+        self._total = sum(var._bytes for var in self._pushers)
+        if self._holdup is not None and self._holdup._state == ENDED:
+            self._holdup, self._allowance = None, 0
+
+    def _awaited(self, variables: Vars, limit: int) -> Iterator[Task]:
+        """Yield tasks to wait a while for, until there is room."""
+        if self._total < limit:
+            return
+        me, last_look = LOCAL.me, None
+        while True:
+            with LOCK:
+                self._recount()
+                # The new task's own operands stay alive whether or not it waits.
+                others = [var for var in self._pushers if var not in variables]
+                own = [var for var in others if self._pushers[var] is me]
+                # Stopping well short of the bound keeps recounts, and wake-ups, rare.
+                if not own or 4 * sum(var._bytes for var in others) < 3 * (limit + self._allowance):
+                    return
+                middle = own[(len(own) - 1) // 2]
+                task = next(reversed(middle._readers), middle._writer)
+                assert task is not None
+            yield task
+            with LOCK:
+                look = None if task._state == ENDED else self._stall(task)
+                if look is not None and look == last_look:
+                    self._allow_more(task, limit)
+                    look = None
+                last_look = look
+
+    def _stall(self, task: Task) -> list[Task] | None:
+        """Return what must end before `task` does, unless an op is working towards that."""
+        needed = upstream(task)
+        running = [each for each in needed if each._state == RUNNING]
+        running = running or [each for each in self._pending if each._state == RUNNING]
+        return None if any(isinstance(each, Work) and each._host is None for each in running) else needed
+
+    def _allow_more(self, task: Task, limit: int) -> None:
+        """Let the pusher go on a little: the user's task that holds this one up may be waiting for it."""
+        with LOCK:
+            self._holdup = next((each for each in upstream(task) if each._state == RUNNING), task)
+            self._allowance += max([limit, _SMALLEST, *(var._bytes for var in self._pushers)])

@@ -1,0 +1,92 @@
+"""Arrays made from parameters ahead of a run, such as packed weights, and when they are made again."""
+
+import functools
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from treadle.engine import Engine, _held, _is_inner, _ProcessLock
+from treadle.ops._internal import Buffer
+
+from ._device_array import device_turn
+from ._eager import quietly
+from ._helpers import side_by_side
+from ._ndarray import NDArray
+
+
+class Parameter:
+    """Tells whether a bound array's contents have changed."""
+
+    def __init__(self, array: NDArray) -> None:
+        self.array = array
+        self._last: tuple[bytearray, object] | None = None  # the contents at the last look, and their stamp
+        self._lock = _ProcessLock()
+
+    def stamp(self, is_being_written: bool) -> Hashable:
+        """Return something that is equal at two runs only if the contents are.
+
+        The version does for that, unless the memory can change while the version stays: because NumPy or
+        another library shares it, or because the run is inside a task that writes it.
+        """
+        var = self.array._var
+        if not (is_being_written or var._shared):
+            self._last = None
+            return var._version
+        contents = self.array._data.ravel("K").view(np.uint8).data
+        with self._lock():
+            if self._last is None or self._last[0] != contents:
+                self._last = bytearray(contents), object()
+            return self._last[1]
+
+
+class Derived:
+    """One derived array, which all plans that need it share, and the stamps that it was made from."""
+
+    def __init__(self, buffer: Buffer, parameters: Mapping[str, Parameter]) -> None:
+        recipe = buffer.origin
+        self.on_device = buffer.on_device
+        self._make = functools.partial(quietly, recipe.cook) if buffer.on_device else recipe.serve
+        self._arrays = {name: parameters[name].array._data for name in recipe.parameters}
+        self._made: tuple[list[Hashable] | None, object] = (None, None)
+        self._lock = _ProcessLock()
+
+    def current(self, stamps: Mapping[str, Hashable]) -> object:
+        """Return the array. The caller's task reads the parameters, so they cannot change meanwhile."""
+        wanted = [stamps[name] for name in self._arrays]
+        with self._lock():
+            if self._made[0] != wanted:
+                self._made = (wanted, self._make(self._arrays.__getitem__))
+            return self._made[1]
+
+
+class DerivedSlots:
+    """The derived arrays of one plan, by slot."""
+
+    def __init__(self, derived: Mapping[int, Derived], parameters: Mapping[str, Parameter]) -> None:
+        self._derived, self._parameters = derived, parameters
+        self._vars = [parameter.array._var for parameter in parameters.values()]
+        self._filled: tuple[list[Hashable] | None, list[tuple[int, object]]] = (None, [])
+
+    def fill(self, engine: Engine, arrays: list[object]) -> None:
+        """Put the arrays into their slots, making again those that are out of date."""
+        stamps, made = self._filled
+        if [None if var._shared else var._version for var in self._vars] != stamps or _is_inner():
+            made = self._refresh(engine)
+        for slot, array in made:
+            arrays[slot] = array
+
+    def _refresh(self, engine: Engine) -> list[tuple[int, object]]:
+        held = _held()
+        stamps = {
+            name: each.stamp(held.get(each.array._var) == "write") for name, each in self._parameters.items()
+        }
+        filled = self._filled
+        if filled[0] != [*stamps.values()]:
+            makers = {slot: functools.partial(each.current, stamps) for slot, each in self._derived.items()}
+            here = [slot for slot, each in self._derived.items() if not each.on_device]
+            made = list(zip(here, side_by_side(engine, [makers.pop(slot) for slot in here]), strict=True))
+            if makers:
+                with device_turn():
+                    made += [(slot, make()) for slot, make in makers.items()]
+            self._filled = filled = ([*stamps.values()], made)
+        return filled[1]

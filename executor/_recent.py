@@ -1,0 +1,34 @@
+"""A cache that keeps what was used last."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    """The `size` most recently used items. Threads may share it, and it has no lock for a fork to copy."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._items: OrderedDict[Hashable, T] = OrderedDict()
+
+    def get(self, key: Hashable) -> T | None:
+        """Return the item, which counts as a use, or None."""
+        try:
+            self._items.move_to_end(key)
+            return self._items[key]
+        except KeyError:
+            return None
+
+    def put(self, key: Hashable, item: T) -> None:
+        """Keep an item, in the place of the one that has gone unused the longest."""
+        self._items[key] = item
+        with contextlib.suppress(KeyError):  # other threads are dropping items too
+            while len(self._items) > self._size:
+                self._items.popitem(last=False)
+
+    def __len__(self) -> int:
+        return len(self._items)
