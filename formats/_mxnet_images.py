@@ -175,7 +175,8 @@ def proposal(
 ) -> Any:
     anchors: Any = {"scales": scales, "ratios": ratios, "stride": feature_stride, "iou_loss": iou_loss}
     kept: Any = {"before": rpn_pre_nms_top_n, "after": rpn_post_nms_top_n, "min_size": rpn_min_size}
-    return list(apply("mx_proposal", cls_prob, bbox_pred, im_info, threshold=threshold, **anchors, **kept))
+    results = apply("mx_proposal", cls_prob, bbox_pred, im_info, threshold=threshold, **anchors, **kept)
+    return [f.stop_gradient(result) for result in results]
 
 
 @operator("_contrib_MultiBoxPrior MultiBoxPrior")
@@ -207,7 +208,7 @@ def multibox_detection(
 ) -> Any:
     decoding: Any = {"clip": clip, "threshold": threshold, "variances": variances}
     nms: Any = {"nms_threshold": nms_threshold, "force_suppress": force_suppress, "nms_topk": nms_topk}
-    return apply("mx_multibox_detection", cls_prob, loc_pred, anchor, **decoding, **nms)
+    return f.stop_gradient(apply("mx_multibox_detection", cls_prob, loc_pred, anchor, **decoding, **nms))
 
 
 @operator("_contrib_box_nms _contrib_box_non_maximum_suppression", output="output{}")
@@ -254,4 +255,4 @@ def box_decode(
     middle = x[..., :2] * constant([std0, std1], x.dtype) * sizes + centres
     growth = x[..., 2:] * constant([std2, std3], x.dtype)
     half = f.exp(f.minimum(growth, clip) if clip > 0 else growth) * sizes / 2
-    return f.concatenate([middle - half, middle + half], -1)
+    return f.stop_gradient(f.concatenate([middle - half, middle + half], -1))

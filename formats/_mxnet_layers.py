@@ -1,4 +1,4 @@
-"""MXNet's layers: products, pooling, normalisation, activations and outputs."""
+"""MXNet's layers: products, pooling, normalisation and activations."""
 
 import functools
 import math
@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
 from ._dtypes import cast, typed
@@ -156,6 +157,7 @@ def pooling(
     x = functools.reduce(f.multiply, [x] * power)
     if global_pool:
         y = later("mx_reduce_others", x, op=mode, kept=(0, 1), keepdims=True)
+        y = apply("mx_ties", y, winners="first") if mode == "max" else y
     else:
         window = kernel, stride or (1,) * len(kernel), pad or (0,) * len(kernel)
         y = _pool(x, mode, pooling_convention, *window, count_include_pad is not False)
@@ -184,7 +186,7 @@ def pooling_v1(
 
 @operator(
     "BatchNorm BatchNorm_v1 CuDNNBatchNorm _contrib_SyncBatchNorm",
-    unused="use_global_stats output_mean_var ndev key min_calib_range max_calib_range",
+    unused="output_mean_var ndev key min_calib_range max_calib_range",
 )
 def batch_norm(
     x: Any,
@@ -196,6 +198,7 @@ def batch_norm(
     eps: float = 1e-3,
     momentum: float = 0.9,
     fix_gamma: bool = True,
+    use_global_stats: bool = False,
     axis: Axis = 1,
 ) -> Any:
     moved = x if axis == 1 else f.moveaxis(x, axis, 1)
@@ -203,7 +206,11 @@ def batch_norm(
         gamma = f.broadcast_to(constant(1, gamma.dtype), gamma.shape)
     elif fix_gamma:
         gamma = typed(f.ones_like(along(moved, gamma, 1)), gamma.dtype).ravel()
-    y = f.batch_norm(moved, gamma, beta, moving_mean, moving_var, eps, round(1 - momentum, 9))
+    training: Any = {
+        "momentum": round(1 - momentum, 9),
+        "running": "frozen" if use_global_stats else "biased",
+    }
+    y = apply("batch_norm", moved, gamma, beta, moving_mean, moving_var, eps=eps, **training)
     y = cast(y, x.dtype)  # float16 networks keep their statistics in float32
     return y if axis == 1 else f.moveaxis(y, 1, axis)
 
@@ -242,9 +249,9 @@ def lrn(x: Any, *, nsize: int, alpha: float = 1e-4, beta: float = 0.75, knorm: f
     return later("lrn", x, size=nsize, alpha=alpha, beta=beta, bias=knorm)
 
 
-@operator("Dropout", unused="axes")
-def dropout(x: Any, *, p: float = 0.5, mode: Literal["training"] = "training") -> Any:
-    return f.dropout(x, p)
+@operator("Dropout")
+def dropout(x: Any, *, p: float = 0.5, mode: Literal["training"] = "training", axes: Ints = ()) -> Any:
+    return apply("dropout", x, p=p, axes=axes) if axes else f.dropout(x, p)
 
 
 @operator("Activation")
@@ -255,7 +262,8 @@ def activation(x: Any, *, act_type: Literal["relu", "sigmoid", "tanh", "softrelu
 
 
 def _elu(x: Any, slope: float) -> Any:
-    return f.where(x > 0, x, f.expm1(x) * slope)
+    # An exponential that overflowed on the side not taken would still make the gradient NaN.
+    return f.where(x > 0, x, f.expm1(f.where(x > 0, 0, x)) * slope)
 
 
 @operator("LeakyReLU", output="output mask")
@@ -280,8 +288,9 @@ def leaky_relu(
         case "gelu":
             return f.gelu(x)
         case "rrelu":
-            slope = (lower_bound + upper_bound) / 2
-            return [f.leaky_relu(x, slope), typed(f.full_like(x, slope), x.dtype)]
+            mean = constant((lower_bound + upper_bound) / 2, x.dtype)
+            slopes = apply("mx_random_slopes", x, mean, low=lower_bound, high=upper_bound)
+            return [f.leaky_relu(x, slopes), slopes]
     return f.leaky_relu(x, slope)
 
 
@@ -327,25 +336,3 @@ def log_softmax(
 @operator("SoftmaxActivation")
 def softmax_activation(x: Any, *, mode: Literal["instance", "channel"] = "instance") -> Any:
     return f.softmax(x, 1 if mode == "channel" else -1)
-
-
-@operator(
-    "SoftmaxOutput Softmax", unused="grad_scale ignore_label use_ignore normalization out_grad smooth_alpha"
-)
-def softmax_output(
-    x: Any, label: Any = None, *, multi_output: bool = False, preserve_shape: bool = False
-) -> Any:
-    if multi_output or preserve_shape:
-        return f.softmax(x, 1 if multi_output else -1)
-    return later("mx_reshape_like", f.softmax(f.flatten(x)), x)
-
-
-@operator("LogisticRegressionOutput", unused="grad_scale")
-def logistic_output(x: Any, label: Any = None) -> Any:
-    return f.sigmoid(x)
-
-
-@operator("LinearRegressionOutput MAERegressionOutput", unused="grad_scale")
-@operator("SVMOutput", unused="margin regularization_coefficient use_linear")
-def plain_output(x: Any, label: Any = None) -> Any:
-    return x[...]

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
+from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
 from ._dtypes import cast, typed
@@ -32,9 +33,10 @@ _SAME_NAME = (
 _UNARY: dict[str, Callable[[Any], Any]] = {
     **{name: getattr(f, name) for name in _SAME_NAME.split()},
     "fix": f.trunc,
-    "round _contrib_round_ste": _round,
+    "round": _round,
+    "_contrib_round_ste": lambda x: apply("mx_straight_through", x, _round(x)),
     "rint": _rint,
-    "_contrib_sign_ste": f.sign,
+    "_contrib_sign_ste": lambda x: apply("mx_straight_through", x, f.sign(x)),
     "rsqrt": lambda x: 1 / f.sqrt(x),
     "rcbrt": lambda x: 1 / f.cbrt(x),
     "degrees": lambda x: x * (180 / math.pi),
@@ -79,8 +81,8 @@ _BINARY: dict[str, tuple[Callable[[Any, Any], Any], str]] = {
     "div": (_divide, "elemwise_div"),
     "mod": (_mod, ""),
     "power": (_power, ""),
-    "maximum": (f.maximum, ""),
-    "minimum": (f.minimum, ""),
+    "maximum": (functools.partial(apply, "mx_maximum"), ""),
+    "minimum": (functools.partial(apply, "mx_minimum"), ""),
     "hypot": (f.hypot, ""),
     "equal": (f.equal, ""),
     "not_equal": (f.not_equal, ""),
@@ -128,7 +130,7 @@ def clip(x: Any, *, a_min: float, a_max: float) -> Any:
 
 @operator("hard_sigmoid")
 def hard_sigmoid(x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
-    return f.clip(x * alpha + beta, 0, 1)
+    return apply("mx_open_clip", x * alpha + beta, 0, 1)
 
 
 @operator("smooth_l1", unused="is_int")
@@ -164,6 +166,7 @@ def _reduce(op: str, x: Any, axis: Ints | None, keepdims: bool, exclude: bool = 
         y = later("mx_reduce_others", wide, op=op, kept=axis, keepdims=keepdims)
     else:
         y = getattr(wide, op)(axis=axis or None, keepdims=keepdims)
+    y = apply("mx_ties", y, winners="all") if op in ("max", "min") else y
     return _vector(cast(y, x.dtype), keepdims)
 
 

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 
 from treadle.graph import about
 
-from . import _mxnet_images, _mxnet_layers, _mxnet_math, _mxnet_tensors  # noqa: F401 (they fill OPERATORS)
+from . import (  # noqa: F401 (they fill OPERATORS)
+    _mxnet_images,
+    _mxnet_layers,
+    _mxnet_losses,
+    _mxnet_math,
+    _mxnet_tensors,
+)
 from ._json import brief, expect, field, listing, position
 from ._mxnet_operator import OPERATORS
 

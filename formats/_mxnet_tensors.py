@@ -4,6 +4,7 @@ import itertools
 import math
 from typing import Any, Literal
 
+from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
 from ._dtypes import cast, typed
@@ -12,14 +13,19 @@ from ._mxnet_operator import Axis, DType, Ints, along, constant, counting, later
 Bounds = tuple[int | None, ...]
 
 
-@operator("_copy identity BlockGrad stop_gradient _CrossDeviceCopy")
-@operator("make_loss", output="loss")
-@operator("MakeLoss", unused="grad_scale valid_thresh normalization")
-@operator("IdentityAttachKLSparseReg", unused="sparseness_target penalty momentum")
-@operator("_contrib_gradientmultiplier", unused="scalar is_int")
-def identity(x: Any, label: Any = None) -> Any:
-    """The regulariser's running average is, like a label, read only in training."""
+@operator("_copy identity _CrossDeviceCopy")
+def identity(x: Any) -> Any:
     return x[...]  # a view, so that the result is there under its own name
+
+
+@operator("BlockGrad stop_gradient")
+def block_grad(x: Any) -> Any:
+    return f.stop_gradient(x)
+
+
+@operator("_contrib_gradientmultiplier", unused="is_int")
+def gradient_multiplier(x: Any, *, scalar: float = 1.0) -> Any:
+    return apply("mx_scale_gradient", x, factor=scalar)
 
 
 def _reshape(x: Any, *codes: int) -> Any:

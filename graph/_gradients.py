@@ -1,6 +1,6 @@
 """Training as passes on a typed graph: the training form of its ops, and reverse-mode differentiation."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,15 @@ def for_training(graph: G) -> G:
     return kind([*(made.get(value, value) for value in graph.outputs), *updates], graph.inputs, graph._states)
 
 
+class LossGradient(NamedTuple):
+    """A gradient rule that starts a gradient, and so applies even where none reaches its op's result."""
+
+    rule: Callable[..., Any]
+
+    def __call__(self, *values: Any, **attrs: Any) -> Any:
+        return self.rule(*values, **attrs)
+
+
 class Backward(NamedTuple):
     """A graph from head gradients and saved values, in that order, to the gradients of some variables."""
 
@@ -74,7 +83,8 @@ def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str])
     for value, head in zip(outputs, heads, strict=True):
         accumulate(value, kind([head]))
     for node in reversed(graph.nodes):
-        if any(value in gradients for value in node.outputs):
+        is_loss = isinstance(node._definition.gradient, LossGradient)
+        if any(value in (active if is_loss else gradients) for value in node.outputs):
             try:
                 given = _apply_rule(
                     node, [*map(total, node.outputs)], [*map(saved, node.outputs + node.inputs)]
@@ -95,10 +105,10 @@ def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str])
 
 
 def _active(graph: Graph, wanted: Collection[str]) -> set[Value]:
-    """Return the float values that depend on a wanted variable."""
+    """Return the float values that depend on a wanted variable, other than through `stop_gradient`."""
     active = {value for value in graph.inputs if value.name in wanted}
     for node in graph.nodes:
-        if not active.isdisjoint(node.inputs):
+        if node.op != "stop_gradient" and not active.isdisjoint(node.inputs):
             active.update(value for value in node.outputs if value.dtype.kind == "f")
     return active
 

@@ -84,7 +84,12 @@ from ._elementwise import (
 from ._einsum import einsum as einsum
 from ._indexing import getitem as getitem, pad as pad, take as take, take_along_axis as take_along_axis
 from ._late import tril as tril, triu as triu
-from ._layers import batch_norm as batch_norm, cross_entropy as cross_entropy, dropout as dropout
+from ._layers import (
+    batch_norm as batch_norm,
+    cross_entropy as cross_entropy,
+    dropout as dropout,
+    stop_gradient as stop_gradient,
+)
 from ._linalg import dot as dot, linear as linear, matmul as matmul
 from ._pooling import (
     avg_pool1d as avg_pool1d,

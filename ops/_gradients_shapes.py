@@ -78,7 +78,13 @@ def _lower_placed(lowering: Any, g: Any, shape: Any, index: Any) -> Any:
     return result
 
 
-@define(shape=_placed_shape, lower=_lower_placed)
+def _placed(g: np.ndarray, shape: Any, index: Any) -> np.ndarray:
+    result = np.zeros(shape, g.dtype)
+    result[decode_index(index)] = g
+    return result
+
+
+@define(shape=_placed_shape, reference=_placed, lower=_lower_placed)
 def getitem_gradient(g: Any, shape: Any, index: Any) -> Any:
     """Return zeros of `shape` with `g` at an encoded basic index."""
     return apply("getitem_gradient", g, shape=shape, index=index)

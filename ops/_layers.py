@@ -1,20 +1,24 @@
-"""Batch normalisation, dropout and the loss."""
+"""Batch normalisation, dropout, stop_gradient and the loss."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from treadle.graph import Shape
+from treadle.graph import Op, Shape
 
-from ._checks import expect_shape, floating, working
+from ._checks import expect_shape, floating, some_axes, working
 from ._elementwise import lower_elementwise
 from ._indexing import check_range, gather_along
 from ._linalg import converted
-from ._registry import apply, define, get
+from ._registry import add_op, apply, define, get
 
 
-def _batch_norm_shape(x: Shape, *statistics: Shape, eps: float, momentum: float) -> Shape:
+def _batch_norm_shape(
+    x: Shape, *statistics: Shape, eps: float, momentum: float, running: str = "unbiased"
+) -> Shape:
+    if running not in ("unbiased", "biased", "frozen"):
+        raise ValueError(f"expected running statistics that are unbiased, biased or frozen, got {running!r}")
     if len(x) < 2:
         raise ValueError(f"expected data (batch, channels, ...), got shape {x}")
     if not float(eps) >= 0:
@@ -24,28 +28,55 @@ def _batch_norm_shape(x: Shape, *statistics: Shape, eps: float, momentum: float)
     return x
 
 
-def _batch_norm_reference(x: np.ndarray, *statistics: np.ndarray, eps: float, momentum: float) -> np.ndarray:
+def _batch_norm_reference(x: np.ndarray, *statistics: np.ndarray, eps: float, **training: Any) -> np.ndarray:
     gamma, beta, mean, var = (s.astype(np.float64).reshape(-1, *[1] * (x.ndim - 2)) for s in statistics)
     return (x - mean) / np.sqrt(var + eps) * gamma + beta
 
 
-def _arrange_statistics(lowering: Any, rank: int, *statistics: Any, eps: float, momentum: float) -> list[Any]:
+def _arrange_statistics(lowering: Any, rank: int, *statistics: Any, eps: float, **training: Any) -> list[Any]:
     gamma, beta, mean, var = (s.reshape(-1, *[1] * (rank - 2)) for s in statistics)
     spread = apply("sqrt", converted(var, working(var.dtype)) + float(eps))
     return [mean, lowering.prepared(gamma / spread), beta]
 
 
-@define(
-    shape=_batch_norm_shape,
-    dtype=floating,
-    reference=_batch_norm_reference,
-    lower=functools.partial(lower_elementwise, "batch_norm"),
-    operands=lambda *dtypes: [working(np.result_type(*dtypes))] * len(dtypes),
-    scalar=lambda dtype, **attrs: "(a - b) * c + d",
-    arrange=_arrange_statistics,
-    parameters=lambda x, *statistics, **attrs: dict.fromkeys(range(1, 5), (x[1],)),
-    aux=(3, 4),
+def batch_norm_with(
+    x: Any,
+    gamma: Any,
+    beta: Any,
+    mean: Any,
+    var: Any,
+    eps: float = 1e-5,
+    momentum: float = 0.1,
+    running: str = "unbiased",
+    *,
+    name: str | None = None,
+) -> Any:
+    """`batch_norm` with the attribute that only model readers set.
+
+    `running` says what training does with the running statistics: it moves the variance towards the batch's
+    "unbiased" or "biased" one, or normalises by them and leaves them "frozen".
+    """
+    stated: Any = {} if running == "unbiased" else {"running": running}
+    return apply("batch_norm", x, gamma, beta, mean, var, eps=eps, momentum=momentum, name=name, **stated)
+
+
+add_op(
+    Op(
+        "batch_norm",
+        function=batch_norm_with,
+        shape=_batch_norm_shape,
+        dtype=floating,
+        reference=_batch_norm_reference,
+        lower=functools.partial(lower_elementwise, "batch_norm"),
+        operands=lambda *dtypes: [working(np.result_type(*dtypes))] * len(dtypes),
+        scalar=lambda dtype, **attrs: "(a - b) * c + d",
+        arrange=_arrange_statistics,
+        parameters=lambda x, *statistics, **attrs: dict.fromkeys(range(1, 5), (x[1],)),
+        aux=(3, 4),
+    )
 )
+
+
 def batch_norm(
     x: Any,
     gamma: Any,
@@ -58,19 +89,43 @@ def batch_norm(
     name: str | None = None,
 ) -> Any:
     """Normalise axis 1 by its running `mean` and `var`, which are auxiliary states, then scale and shift."""
-    return apply("batch_norm", x, gamma, beta, mean, var, eps=eps, momentum=momentum, name=name)
+    return batch_norm_with(x, gamma, beta, mean, var, eps, momentum, name=name)
 
 
-def _dropout_shape(x: Shape, p: float) -> Shape:
+def draws(like: Any, shape: Shape) -> Any:
+    """Return a symbol of the class of `like` that draws float32 evenly from 0 up to 1."""
+    return like._apply(get("uniform"), (), {"low": 0.0, "high": 1.0, "size": shape, "dtype": "float32"}, None)
+
+
+def _dropout_shape(x: Shape, p: float, axes: Shape = ()) -> Shape:
+    """Model readers may set `axes`, along which all elements are dropped or kept together."""
+    some_axes(axes, len(x))
     if not 0 <= p <= 1:
         raise ValueError(f"expected a probability p from 0 to 1, got {p}")
     return x
 
 
-@define(shape=_dropout_shape, reference=lambda x, p: x, lower=lambda lowering, x, p: x, view=True)
+@define(
+    shape=_dropout_shape,
+    reference=lambda x, p, axes=(): x,
+    lower=lambda lowering, x, p, axes=(): x,
+    view=True,
+)
 def dropout(x: Any, p: float = 0.5, *, name: str | None = None) -> Any:
     """Mark where training drops a share `p` of the elements. In inference, `x` passes unchanged."""
     return apply("dropout", x, p=p, name=name)
+
+
+@define(
+    shape=lambda x: x,
+    reference=lambda x: x,
+    lower=lambda lowering, x: x,
+    gradient=lambda g, y, x: None,
+    view=True,
+)
+def stop_gradient(x: Any, *, name: str | None = None) -> Any:
+    """Return `x` as a value that differentiation takes for a constant."""
+    return apply("stop_gradient", x, name=name)
 
 
 def _loss_shape(logits: Shape, labels: Shape) -> Shape:

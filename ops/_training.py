@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from . import _functions as f
-from . import _gradients_elementwise, _gradients_products, _gradients_reductions  # noqa: F401
-from ._checks import expect_shape, working
+from . import _gradients_elementwise, _gradients_products, _gradients_reductions, _mxnet_gradients  # noqa: F401
+from ._checks import expect_shape, some_axes, working
 from ._elementwise import lower_elementwise
+from ._layers import batch_norm_with, draws
 from ._registry import add_op, apply, define, get, set_gradient
 
 
@@ -53,7 +54,7 @@ def _sums(g: Any, x: Any, mean: Any, var: Any, eps: float) -> tuple[Any, Any, An
 
 @set_gradient("batch_norm")
 def _given_statistics(
-    g: Any, y: Any, x: Any, gamma: Any, beta: Any, mean: Any, var: Any, eps: float, momentum: float
+    g: Any, y: Any, x: Any, gamma: Any, beta: Any, mean: Any, var: Any, eps: float, **training: Any
 ) -> Any:
     _, scale, for_gamma, for_beta = _sums(g, x, mean, var, eps)
     gain = gamma.reshape(scale.shape) * scale
@@ -85,13 +86,23 @@ add_op(
 
 
 def _batch_norm(
-    x: Any, gamma: Any, beta: Any, mean: Any, var: Any, eps: float, momentum: float, name: str
+    x: Any,
+    gamma: Any,
+    beta: Any,
+    mean: Any,
+    var: Any,
+    eps: float,
+    momentum: float,
+    name: str,
+    running: str = "unbiased",
 ) -> Any:
     """Normalise by the batch's statistics, and move the running ones towards them."""
-    if any(s._value.node is not None for s in (mean, var)):  # computed statistics are not running ones
-        return [f.batch_norm(x, gamma, beta, mean, var, eps, momentum, name=name)]
+    computed = any(s._value.node is not None for s in (mean, var))  # then they are not running ones
+    if computed or running == "frozen":
+        return [batch_norm_with(x, gamma, beta, mean, var, eps, momentum, running, name=name)]
     count = x.size // max(x.shape[1], 1)
-    if count < 2:
+    degrees = count - (running == "unbiased")
+    if degrees < 1:
         raise ValueError(
             f"batch_norm (node {name!r}) needs more than one value a channel to train, got {x.shape}"
         )
@@ -100,18 +111,19 @@ def _batch_norm(
         "batch_norm_training", x, gamma, beta, batch_mean, batch_var, eps=eps, momentum=momentum, name=name
     )
     dtype = np.result_type(*[operand.dtype for operand in (x, gamma, beta, mean, var)])
-    pairs = (mean, batch_mean), (var, batch_var * (count / (count - 1)))
+    pairs = (mean, batch_mean), (var, batch_var * (count / degrees))
     updates = [
         assign(old, old + (new - old) * float(momentum)) for old, new in pairs if old._value.is_variable
     ]
     return [y if y.dtype == dtype else y.astype(dtype), *updates]
 
 
-def _dropout(x: Any, p: float, name: str) -> Any:
+def _dropout(x: Any, p: float, name: str, axes: Any = ()) -> Any:
     if p == 0:
         return [x]
-    draws = x._apply(get("uniform"), (), {"low": 0.0, "high": 1.0, "size": x.shape, "dtype": "float32"}, None)
-    return [f.where(draws >= float(p), x * (1 / (1 - p) if p < 1 else 0.0), 0, name=name)]
+    shared = some_axes(axes, x.ndim)
+    kept = draws(x, tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))) >= float(p)
+    return [f.where(kept, x * (1 / (1 - p) if p < 1 else 0.0), 0, name=name)]
 
 
 get("batch_norm").training = _batch_norm

@@ -25,6 +25,7 @@ class Case(NamedTuple):
     params: dict
     outputs: list
     results: list
+    training: list  # heads and results by number, then gradients and states by name; empty if MXNet has none
 
 
 @functools.cache
@@ -40,7 +41,8 @@ def operator_cases():
         params = {name: array(*place) for name, place in record["arrays"].items()}
         inputs = {name: params.pop(name) for name in record["inputs"]}
         results = [array(*place) for place in record["results"]]
-        cases.append(Case(record["line"], record["graph"], inputs, params, record["outputs"], results))
+        step = [{key: array(*place) for key, place in part.items()} for part in record["training"]]
+        cases.append(Case(record["line"], record["graph"], inputs, params, record["outputs"], results, step))
     return cases
 
 

@@ -107,6 +107,18 @@ for rank in (1, 2, 3):
         CASES[name] = [(lambda x, name=name, options=options: getattr(s, name)(x, 3, **options), shape)]
 CASES["avg_pool2d"].append((lambda x: s.avg_pool2d(x, 2, 1, 1, count_include_pad=False), (1, 2, 3, 3)))
 
+# By design these gradients are not derivatives. tests/formats/test_mxnet_training.py holds them to MXNet's.
+NOT_DERIVATIVES = (
+    "stop_gradient",
+    "mx_make_loss",
+    "mx_prediction_only",
+    "mx_scale_gradient",
+    "mx_straight_through",
+)
+CASES["mx_maximum"] = [(lambda a, b: apply("mx_maximum", a, b), (3, 4), (4,))]
+CASES["mx_minimum"] = [(lambda a, b: apply("mx_minimum", a, b), (3, 4), (4,))]
+CASES["mx_open_clip"] = [(lambda x: apply("mx_open_clip", x, 0, 1), (3, 4))]
+
 # The other elementwise ops need only operands in their domains.
 DOMAINS = {
     **dict.fromkeys(["sqrt", "log", "log2", "log10", "log1p"], abs),
@@ -114,7 +126,7 @@ DOMAINS = {
     "arccosh": lambda x: abs(x) + 1,
 }
 for name, op in td.ops._internal.registry.items():
-    if op.scalar and op.gradient and name not in CASES:
+    if op.scalar and op.gradient and name not in {*CASES, *NOT_DERIVATIVES}:
         inside, count = DOMAINS.get(name, lambda x: x), getattr(op.reference, "nin", 1)
         CASES[name] = [
             (lambda x, *rest, op=op, inside=inside: op.function(inside(x), *rest), *[(3, 4), (4,)][:count])
@@ -141,7 +153,9 @@ def test_no_op_is_missed():
     }
     public = [op for name, op in built_in.items() if hasattr(s, name) and not op.expand]
     assert [op.name for op in public if makes_floats_from_floats(op) and not op.gradient] == []
-    assert [name for name, op in built_in.items() if op.gradient and name not in CASES] == []
+    assert [
+        name for name, op in built_in.items() if op.gradient and name not in {*CASES, *NOT_DERIVATIVES}
+    ] == []
 
 
 @pytest.mark.parametrize(
@@ -166,6 +180,16 @@ def test_against_finite_differences(case):
             moves = zip(heads, outputs(**{name: array + step}), outputs(**{name: array - step}), strict=True)
             change = sum(np.vdot(head, above - below) for head, above, below in moves) / 2
             assert np.vdot(gradient, step) == pytest.approx(change, rel=1e-5, abs=1e-13), name
+
+
+def test_stop_gradient_makes_a_constant_even_of_what_has_no_gradient():
+    x, values = s.Variable("x"), np.float32([1, 2, 3])
+    opaque = apply("scatter_tuples", x, np.array([[0]]), x[1:2], reduction="add")
+    executor = (x * s.stop_gradient(opaque)).bind({"x": values}, grad_req="write")
+    assert executor.forward(is_train=True)[0].tolist() == [3, 4, 9]
+    executor.backward()
+    assert executor.grad_dict["x"].tolist() == [3, 2, 3]
+    assert td.nd.stop_gradient(td.nd.array(values)).tolist() == [1, 2, 3]
 
 
 def test_ties_have_one_gradient_between_them():
