@@ -18,3 +18,8 @@ def cast(x: Any, dtype: Any) -> Any:
     """Return `x` in `dtype`, adding no node if it has that already."""
     known = x.dtype is not None and x.dtype == dtype
     return x if known else typed(x.astype(dtype), dtype)
+
+
+def widened(x: Any) -> Any:
+    """Return `x` in float32 if it is float16."""
+    return cast(x, np.float32) if x.dtype == np.float16 else x

@@ -1,12 +1,14 @@
 """MXNet's operators for segmentation and detection: resampling, warping, regions and boxes."""
 
 import functools
+import math
 from typing import Any, Literal
 
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
 from ._dtypes import cast
+from ._loaded import ModelFileError
 from ._mxnet_layers import checked_bias, deconvolution
 from ._mxnet_operator import Floats, Ints, constant, counting, later, operator, size_of, stated
 
@@ -23,10 +25,10 @@ def upsampling(
     multi_input_mode: Literal["concat", "sum"] = "concat",
 ) -> Any:
     if scale < 1:
-        raise ValueError(f"expected a scale of at least 1, got {scale}")
+        raise ModelFileError(f"expected a scale of at least 1, got {scale}")
     if sample_type == "bilinear":  # whatever its weights are, they are stored
         if len(others) != 1:
-            raise ValueError(f"expected data and a weight, got {1 + len(others)} inputs")
+            raise ModelFileError(f"expected data and a weight, got {1 + len(others)} inputs")
         window: Any = {
             "kernel": (2 * scale - scale % 2,) * 2,
             "stride": (scale,) * 2,
@@ -87,7 +89,7 @@ def grid_generator(x: Any, *, transform_type: Literal["affine", "warp"], target_
         pairs = (across, size_of(x, 3)), (down, size_of(x, 2))
         return f.stack([at / (cast(size - 1, x.dtype) / 2) - 1 for at, size in pairs], 1)
     if len(target_shape) != 2 or min(target_shape) < 2:
-        raise ValueError(f"expected a target_shape of two sizes above 1, got {target_shape}")
+        raise ModelFileError(f"expected a target_shape of two sizes above 1, got {target_shape}")
     down, across = (counting(size, x.dtype, start=-1, step=2 / (size - 1)) for size in target_shape)
     matrix = later("mx_reshape", x, codes=(0, 2, 3, 1, 1))
     return matrix[:, :, 0] * across + matrix[:, :, 1] * down[:, None] + matrix[:, :, 2]
@@ -152,7 +154,7 @@ def roi_align(
     position_sensitive: bool = False,
     aligned: bool = False,
 ) -> Any:
-    groups = pooled_size[0] * pooled_size[1] if position_sensitive else 1
+    groups = math.prod(pooled_size) if position_sensitive else 1
     sampling: Any = {"samples": sample_ratio, "groups": groups, "aligned": aligned}
     return apply("mx_roi_align", x, rois, size=pooled_size, scale=spatial_scale, **sampling)
 

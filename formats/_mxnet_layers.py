@@ -10,6 +10,7 @@ from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
 from ._dtypes import cast, typed
+from ._loaded import ModelFileError
 from ._mxnet_operator import Axis, Ints, along, constant, later, operator, stated
 
 Layout = Literal["NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC"]
@@ -18,7 +19,7 @@ FloatType = Literal["float16", "float32", "float64"]
 
 def _spatial(name: str, kernel: Ints) -> Any:
     if not 1 <= len(kernel) <= 3:
-        raise ValueError(f"expected a kernel of one to three sizes, got {kernel}")
+        raise ModelFileError(f"expected a kernel of one to three sizes, got {kernel}")
     return getattr(f, f"{name}{len(kernel)}d")
 
 
@@ -38,7 +39,7 @@ def _filters(weight: Any, layout: str | None, first: Any, second: Any, kernel: I
 def checked_bias(bias: Any, no_bias: bool, size: int) -> Any:
     """Return the bias of a product, or None if it has none."""
     if bias is None and not no_bias:
-        raise ValueError("expected a bias among the inputs, since no_bias is False")
+        raise ModelFileError("expected a bias among the inputs, since no_bias is False")
     return None if no_bias else stated(bias, "bias", size)
 
 
@@ -81,7 +82,7 @@ def deconvolution(
     layout: Layout | None = None,
 ) -> Any:
     if num_group < 1 or num_filter % num_group:
-        raise ValueError(f"expected num_group to divide {num_filter} filters, got {num_group}")
+        raise ModelFileError(f"expected num_group to divide {num_filter} filters, got {num_group}")
     x, bias = _channels_first(x, layout), checked_bias(bias, no_bias, num_filter)
     weight = _filters(weight, layout, None, num_filter // num_group, kernel)
     window: Any = {"stride": stride or 1, "dilation": dilate or 1, "groups": num_group}
@@ -105,10 +106,10 @@ def fully_connected(
 def _pool(x: Any, mode: str, convention: str, kernel: Ints, stride: Ints, pad: Ints, counts_pad: bool) -> Any:
     largest, average = _spatial("max_pool", kernel), _spatial("avg_pool", kernel)
     if not len(kernel) == len(stride) == len(pad):
-        raise ValueError(f"expected a stride and a pad for each size of {kernel}, got {stride} and {pad}")
+        raise ModelFileError(f"expected a stride and a pad for each size of {kernel}, got {stride} and {pad}")
     if convention == "same":
         if mode != "max" or len(kernel) != 1 or any(pad):
-            raise ValueError(
+            raise ModelFileError(
                 "MXNet has the convention 'same' only for max pooling in one dimension, with no pad"
             )
         return largest(x, kernel, stride, [(0, kernel[0] - 1)])
@@ -153,7 +154,7 @@ def pooling(
     x, mode = _channels_first(x, layout), {"avg": "mean", "lp": "sum"}.get(pool_type, pool_type)
     power = p_value if pool_type == "lp" else 1
     if power not in (1, 2, 3):
-        raise ValueError(f"expected a p_value of 1, 2 or 3, got {p_value}")
+        raise ModelFileError(f"expected a p_value of 1, 2 or 3, got {p_value}")
     x = functools.reduce(f.multiply, [x] * power)
     if global_pool:
         y = later("mx_reduce_others", x, op=mode, kept=(0, 1), keepdims=True)
@@ -245,7 +246,7 @@ def l2_normalization(
 @operator("LRN")
 def lrn(x: Any, *, nsize: int, alpha: float = 1e-4, beta: float = 0.75, knorm: float = 2.0) -> Any:
     if nsize % 2 == 0:
-        raise ValueError(f"expected an odd nsize, got {nsize}")
+        raise ModelFileError(f"expected an odd nsize, got {nsize}")
     return later("lrn", x, size=nsize, alpha=alpha, beta=beta, bias=knorm)
 
 
@@ -278,7 +279,7 @@ def leaky_relu(
 ) -> Any:
     match act_type:
         case "prelu" if gamma is None:
-            raise ValueError("expected the slopes of prelu as a second input")
+            raise ModelFileError("expected the slopes of prelu as a second input")
         case "prelu":
             return f.leaky_relu(x, along(x, gamma, 1))
         case "elu":
@@ -313,7 +314,7 @@ def softmax(
     if not use_length:
         return f.softmax(x, axis)
     if length is None:
-        raise ValueError("expected lengths as a second input, since use_length is True")
+        raise ModelFileError("expected lengths as a second input, since use_length is True")
     x = f.moveaxis(x, axis, -1)
     inside = later("mx_arange_like", cast(x, "int64"), axis=-1) < cast(length, "int64")[..., None]
     return f.moveaxis(f.where(inside, f.softmax(f.where(inside, x, -math.inf)), 0), -1, axis)

@@ -12,6 +12,7 @@ from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
 from ._dtypes import cast, typed
+from ._loaded import ModelFileError
 from ._mxnet_operator import Axis, DType, Ints, constant, later, operator, size_of
 
 
@@ -136,6 +137,8 @@ def hard_sigmoid(x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
 @operator("smooth_l1", unused="is_int")
 def smooth_l1(x: Any, *, scalar: float = 1.0) -> Any:
     square = scalar * scalar
+    if square == 0:
+        raise ModelFileError(f"expected a scalar whose square is not 0, got {scalar}")
     return f.where(abs(x) > 1 / square, abs(x) - 0.5 / square, x * x * (0.5 * square))
 
 

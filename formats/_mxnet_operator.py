@@ -2,6 +2,7 @@
 
 A translation is a function. Its positional parameters are the operator's inputs, and its keyword-only ones
 the attributes, whose annotations say how their text is read. An attribute that it lacks is an error.
+It refuses by raising ModelFileError.
 """
 
 import inspect
@@ -19,6 +20,7 @@ from treadle.ops._internal import Expression, apply, functions
 
 from ._dtypes import typed
 from ._json import brief
+from ._refusals import translating
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -40,12 +42,17 @@ class Operator:
     """A translation, and the attributes that it has no use for: they matter in training only."""
 
     def __init__(self, translate: Callable[..., Any], unused: str, output: str | None) -> None:
-        self.translate, self._unused, self.output = translate, unused.split(), output
+        self.function, self._unused, self.output = translate, unused.split(), output
+
+    def translate(self, *inputs: Any, **attrs: Any) -> Any:
+        """Return a node's result, or a list of its results."""
+        with translating():
+            return self.function(*inputs, **attrs)
 
     @cached_property
     def signature(self) -> inspect.Signature:
         """The translation's inputs and attributes."""
-        return inspect.signature(self.translate)
+        return inspect.signature(self.function)
 
     @cached_property
     def inputs(self) -> list[str]:

@@ -8,6 +8,7 @@ from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
 from ._dtypes import cast, typed
+from ._loaded import ModelFileError
 from ._mxnet_operator import Axis, DType, Ints, along, constant, counting, later, operator, size_of, stated
 
 Bounds = tuple[int | None, ...]
@@ -37,7 +38,7 @@ def reshape(
     x: Any, *, shape: Ints = (), reverse: bool = False, target_shape: Ints = (), keep_highest: bool = False
 ) -> Any:
     if not shape and not target_shape:
-        raise ValueError("expected a shape or a target_shape")
+        raise ModelFileError("expected a shape or a target_shape")
     if not shape:  # the older spelling, in which 0 is the size to infer
         codes = [size or -1 for size in target_shape]
         return _reshape(x, 0 if keep_highest else codes[0], *codes[1:])
@@ -106,7 +107,7 @@ def space_to_depth(x: Any, *, block_size: int) -> Any:
 @operator("slice crop")
 def slice_(x: Any, *, begin: Bounds, end: Bounds, step: Bounds = ()) -> Any:
     if len(begin) != len(end) or len(step) not in (0, len(begin)):
-        raise ValueError(f"expected as many ends and steps as beginnings, got {begin}, {end} and {step}")
+        raise ModelFileError(f"expected as many ends and steps as beginnings, got {begin}, {end} and {step}")
     return x[tuple(itertools.starmap(slice, itertools.zip_longest(begin, end, step)))]
 
 
@@ -140,7 +141,7 @@ def split(x: Any, *, num_outputs: int, axis: Axis = 1, squeeze_axis: bool = Fals
 @operator("_split_v2")
 def split_v2(x: Any, *, indices: Ints, axis: Axis = 1, squeeze_axis: bool = False, sections: int = 0) -> Any:
     if sections <= 0 and indices[:1] != (0,):
-        raise ValueError(f"expected indices that start with 0, got {indices}")
+        raise ModelFileError(f"expected indices that start with 0, got {indices}")
     return _parts(x, sections if sections > 0 else indices[1:], axis, squeeze_axis)
 
 
@@ -169,7 +170,7 @@ def pad(
     x: Any, *, mode: Literal["constant", "edge", "reflect"], pad_width: Ints, constant_value: float = 0.0
 ) -> Any:
     if len(pad_width) % 2:
-        raise ValueError(f"expected two widths for each axis, got {pad_width}")
+        raise ModelFileError(f"expected two widths for each axis, got {pad_width}")
     return f.pad(x, list(zip(pad_width[::2], pad_width[1::2], strict=True)), mode, constant_value)
 
 
@@ -244,7 +245,7 @@ def size_array(x: Any) -> Any:
 @operator("_full")
 def full(*, shape: Ints, value: float, dtype: DType = "float32") -> Any:
     if not shape or min(shape) < 1:
-        raise ValueError(f"expected every size to be stated, got shape {shape}")
+        raise ModelFileError(f"expected every size to be stated, got shape {shape}")
     return f.broadcast_to(constant(value, dtype), shape)
 
 
@@ -270,8 +271,10 @@ def arange(
 ) -> Any:
     if stop is None:
         if infer_range:
-            raise ValueError("expected a stop: infer_range is not supported")
+            raise ModelFileError("expected a stop: infer_range is not supported")
         start, stop = 0.0, start
+    if step == 0 or not math.isfinite((stop - start) / step):
+        raise ModelFileError(f"expected a finite range, got one from {start} to {stop} by {step}")
     return counting(math.ceil((stop - start) / step) * repeat, dtype, start=start, step=step, repeats=repeat)
 
 

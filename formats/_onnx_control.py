@@ -10,6 +10,7 @@ from treadle.ops._control import encode_body, outside_values
 from treadle.ops._internal import Expression, apply
 
 from ._dtypes import typed
+from ._loaded import ModelFileError
 from ._onnx_table import Setting, Tensor, constant, scalar_of, translates
 
 
@@ -46,7 +47,7 @@ def _typed_like(results: Any, models: Sequence[Tensor]) -> list[Tensor]:
 def _check_alike(what: str, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
     dtypes = [[x.dtype.name for x in symbols] for symbols in (first, second)]
     if dtypes[0] != dtypes[1]:
-        raise TypeError(f"expected {what} to be {dtypes[0]}, got {dtypes[1]}")
+        raise ModelFileError(f"expected {what} to be {dtypes[0]}, got {dtypes[1]}")
 
 
 @translates("If")
@@ -68,9 +69,13 @@ def branch(condition: Setting, *, then_branch: Subgraph, else_branch: Subgraph) 
 @translates("Loop")
 def loop(rounds: Setting = None, condition: Setting = None, *initial: Tensor, body: Subgraph) -> Any:
     counter, state = stand_in(np.int64), [stand_in(x.dtype) for x in initial]
-    again, *outputs = body.translate([counter, constant(True), *state])
+    again, *outputs = body.translate([counter, constant(True), *state]) or [None]
+    if again is None:
+        raise ModelFileError("expected a body that gives a condition, got one with no outputs")
     if rounds is None or scalar_of(again) is not True:
-        raise ValueError("expected a loop with a trip count, got one that decides when to stop as it runs")
+        raise ModelFileError(
+            "expected a loop with a trip count, got one that decides when to stop as it runs"
+        )
     _check_alike("the values carried round", initial, outputs[: len(initial)])
     formals = _values([*state, counter])
     needed = outside_values(
@@ -92,7 +97,7 @@ def loop(rounds: Setting = None, condition: Setting = None, *initial: Tensor, bo
 def _walks(count: int, axes: Any, directions: Any) -> tuple[tuple[int, bool], ...]:
     axes, directions = axes or (0,) * count, directions or (0,) * count
     if not len(axes) == len(directions) == count:
-        raise ValueError(f"expected {count} axes and directions, got {axes} and {directions}")
+        raise ModelFileError(f"expected {count} axes and directions, got {axes} and {directions}")
     return tuple(zip(axes, map(bool, directions), strict=True))
 
 
@@ -108,9 +113,9 @@ def scan(
     version: int,
 ) -> Any:
     if version < 9:
-        raise ValueError(f"expected opset 9 or later, where Scan has no batch axis, got {version}")
+        raise ModelFileError(f"expected opset 9 or later, where Scan has no batch axis, got {version}")
     if not 1 <= num_scan_inputs <= len(inputs):
-        raise ValueError(f"expected num_scan_inputs from 1 to {len(inputs)}, got {num_scan_inputs}")
+        raise ModelFileError(f"expected num_scan_inputs from 1 to {len(inputs)}, got {num_scan_inputs}")
     carried, formals = len(inputs) - num_scan_inputs, [stand_in(x.dtype) for x in inputs]
     outputs = body.translate(formals)
     _check_alike("the values carried round", inputs[:carried], outputs[:carried])

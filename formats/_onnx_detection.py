@@ -5,7 +5,7 @@ from typing import Any
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
-from ._dtypes import cast
+from ._dtypes import cast, widened
 from ._onnx_layers import check_kernel, padding_of
 from ._onnx_table import Setting, Tensor, choice, constant, translates
 
@@ -40,7 +40,7 @@ def roi_align(
     choice("mode", mode, {"avg": None})
     mappings = {"half_pixel": True, "output_half_pixel": False}
     aligned = choice("coordinate_transformation_mode", coordinate_transformation_mode, mappings)
-    regions = f.concatenate([cast(items, "float32")[:, None], cast(corners, "float32")], 1)
+    regions = f.concatenate([cast(items, widened(corners).dtype)[:, None], widened(corners)], 1)
     attrs: Any = {"size": (output_height, output_width), "scale": spatial_scale, "samples": sampling_ratio}
     return cast(apply("mx_roi_align", x, regions, groups=1, aligned=aligned, **attrs), x.dtype)
 
@@ -50,7 +50,7 @@ def max_roi_pool(x: Tensor, regions: Tensor, *, pooled_shape: Any, spatial_scale
     return apply("mx_roi_pool", x, regions, size=pooled_shape, scale=spatial_scale)
 
 
-@translates("DeformConv")
+@translates("DeformConv", widens=True)
 def deform_conv(
     x: Tensor,
     weight: Tensor,

@@ -22,7 +22,8 @@ from . import (  # noqa: F401 - they fill the table
     _onnx_shapes,
     _onnx_signals,
 )
-from ._dtypes import cast, typed
+from ._dtypes import cast, typed, widened
+from ._json import FAULTS
 from ._loaded import Loaded, ModelFileError
 from ._onnx_control import Subgraph, stand_in
 from ._onnx_schema import Signature, attribute_value
@@ -39,6 +40,7 @@ from ._onnx_survey import (
 )
 from ._onnx_table import CODES, TRANSLATIONS, Translation, constant
 from ._onnx_tensors import TensorReader, declared_type
+from ._refusals import translating
 
 _SMALL = 64  # elements of a tensor that is taken for a shape or the like, not for a weight
 _MAX_SETTING = 2**16
@@ -55,11 +57,12 @@ class _Scope(NamedTuple):
 
 
 @contextlib.contextmanager
-def _blaming(subject: str) -> Iterator[None]:
+def _parsing() -> Iterator[None]:
+    """Read a tensor or a type. Whatever does not parse is the file's fault."""
     try:
         yield
-    except (TypeError, ValueError, IndexError, ArithmeticError) as error:
-        raise ModelFileError(f"{subject}: {error}") from None
+    except FAULTS as error:
+        raise ModelFileError(str(error)) from None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,6 +91,11 @@ class _Translator:
 
     # Values
 
+    def read(self, tensor: Any) -> np.ndarray:
+        """Return a TensorProto's array."""
+        with _parsing():
+            return self.reader.read(tensor)
+
     def parameter(self, name: str, array: np.ndarray) -> Expression:
         """Return a variable that has `array` as its parameter."""
         self.params[_text(name)] = array
@@ -109,8 +117,8 @@ class _Translator:
         inputs = set(replaceable)
         for tensor in graph.initializer:
             name = _text(tensor.name)
-            with _blaming(f"initializer {name!r}"):
-                array = self.reader.read(tensor)
+            with translating(f"initializer {name!r}"):
+                array = self.read(tensor)
                 if name in inputs:
                     scope.values[name] = self.parameter(name, array)
                 else:
@@ -127,19 +135,19 @@ class _Translator:
     def run(self, nodes: Sequence[Any], outputs: Sequence[str], scope: _Scope) -> list[Expression]:
         """Translate the nodes of a graph or a function, and return its outputs."""
         if scope.depth > MAX_DEPTH:
-            raise ValueError(f"expected functions and subgraphs to nest at most {MAX_DEPTH} deep")
+            raise ModelFileError(f"expected functions and subgraphs to nest at most {MAX_DEPTH} deep")
         for node in in_order(nodes):
-            with _blaming(f"{node.op_type} (node {label(node)!r})"):
+            with translating(f"{node.op_type} (node {label(node)!r})"):
                 inputs = [_lookup(name, scope) if name else None for name in node.input]
                 results = self.node(node, inputs, scope)
                 for index, name in enumerate(node.output):
                     if name and (index >= len(results) or results[index] is None):
-                        raise ValueError(f"its output {index}, {name!r}, is not supported")
+                        raise ModelFileError(f"its output {index}, {name!r}, is not supported")
                     if name:
                         scope.values[name] = results[index]
         results = [_lookup(name, scope) for name in outputs]
         if any(result is None for result in results):
-            raise ValueError("a subgraph returns an input that its function was not given")
+            raise ModelFileError("a subgraph returns an input that its function was not given")
         return results
 
     def node(self, node: Any, inputs: list[Any], scope: _Scope) -> Sequence[Any]:
@@ -163,36 +171,53 @@ class _Translator:
         dtypes = signature.output_dtypes(inputs, len(node.output))
         if node.op_type == "Constant":
             return [self.stored(scope.prefix + _text(node.output[0]), self.literal(given), False)]
-        if domain or node.op_type not in TRANSLATIONS:
+        translation = None if domain else TRANSLATIONS.get(node.op_type)
+        # One operator is rounded once, so no step inside it may overflow float16.
+        widens = translation.widens if translation else all(dtype is not None for dtype in dtypes)
+        if widens:
+            inputs = [None if x is None else widened(x) for x in inputs]
+        if translation:
+            results = self.translated(translation, signature, node, inputs, given, scope)
+        else:
             body = _body(signature.schema, version, node, inputs, given)
             survey(body.node, scope.opsets | opsets_of(body), {}, scope.depth)
-            return self.call(body, node, inputs, signature.defaults | given, scope)
+            results = self.call(body, node, inputs, signature.defaults | given, scope)
+        for index, (result, dtype) in enumerate(zip(results, dtypes, strict=False)):
+            if result is not None and dtype is not None:
+                is_wider = widens and dtype == np.float16
+                results[index] = cast(result if is_wider else typed(result, dtype), dtype)
+        self.name_nodes(results, scope.prefix + label(node))
+        return results
 
-        translation = TRANSLATIONS[node.op_type]
+    def translated(
+        self,
+        translation: Translation,
+        signature: Signature,
+        node: Any,
+        inputs: list[Any],
+        given: Any,
+        scope: _Scope,
+    ) -> list[Any]:
+        """Return the results of a node that has a translation."""
         keywords = self.keywords(translation, signature, given)
         keywords |= {name: self.subgraph(a.g, node, scope) for name, a in given.items() if a.HasField("g")}
-        context = {"version": version, "outputs": len(node.output)}
+        context = {"version": scope.opsets[""], "outputs": len(node.output)}
         keywords |= {key: value for key, value in context.items() if key in translation.keywords}
         operands = [self.setting(x) if i in translation.settings else x for i, x in enumerate(inputs)]
         answer = translation.function(*operands, **keywords)
-        results = list(answer) if isinstance(answer, list | tuple) else [answer]
-        for index, (result, dtype) in enumerate(zip(results, dtypes, strict=False)):
-            if result is not None and dtype is not None:
-                results[index] = cast(typed(result, dtype), dtype)
-        self.name_nodes(results, scope.prefix + label(node))
-        return results
+        return list(answer) if isinstance(answer, list | tuple) else [answer]
 
     def keywords(self, translation: Translation, signature: Signature, given: Mapping[str, Any]) -> Any:
         """Return the attributes for a translation. One that it does not know must have its default."""
         keywords = {}
         for name, attribute in {**signature.defaults, **given}.items():
-            value = attribute_value(attribute, self.reader.read)
+            value = attribute_value(attribute, self.read)
             if name in translation.keywords:
                 keywords[name] = value
             elif name not in signature.defaults or value != attribute_value(
                 signature.defaults[name], np.array
             ):
-                raise ValueError(f"the attribute {name}={value!r} is not supported")
+                raise ModelFileError(f"the attribute {name}={value!r} is not supported")
         return keywords
 
     def subgraph(self, graph: Any, node: Any, scope: _Scope) -> Subgraph:
@@ -207,7 +232,7 @@ class _Translator:
 
         def translate(inputs: Sequence[Any]) -> list[Expression]:
             if len(inputs) != len(graph.input):
-                raise ValueError(f"expected a subgraph with {len(inputs)} inputs, got {len(graph.input)}")
+                raise ModelFileError(f"expected a subgraph with {len(inputs)} inputs, got {len(graph.input)}")
             self.initializers(graph, inner)
             values.update(zip([info.name for info in graph.input], inputs, strict=True))
             return self.run(graph.node, [info.name for info in graph.output], inner)
@@ -217,17 +242,17 @@ class _Translator:
     def literal(self, given: Mapping[str, Any]) -> np.ndarray:
         """Return what a Constant node holds."""
         if len(given) != 1:
-            raise ValueError(f"expected one attribute, got {len(given)}")
+            raise ModelFileError(f"expected one attribute, got {len(given)}")
         ((name, attribute),) = given.items()
         if name in ("sparse_value", "value_string", "value_strings"):
-            raise TypeError(f"expected dense numbers, got a {name}")
+            raise ModelFileError(f"expected dense numbers, got a {name}")
         dtype = None if name == "value" else np.int64 if "int" in name else np.float32
-        return np.asarray(attribute_value(attribute, self.reader.read), dtype)
+        return np.asarray(attribute_value(attribute, self.read), dtype)
 
     def call(self, function: Any, node: Any, inputs: list[Any], attributes: Any, scope: _Scope) -> Any:
         """Inline a function. Inputs that the call leaves out stay absent in its body."""
         if len(inputs) > len(function.input):
-            raise ValueError(f"expected at most {len(function.input)} inputs, got {len(inputs)}")
+            raise ModelFileError(f"expected at most {len(function.input)} inputs, got {len(inputs)}")
         values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         opsets, prefix = scope.opsets | opsets_of(function), f"{scope.prefix}{label(node)}/"
         inner = _Scope(values, opsets, attributes, prefix, scope.depth + 1)
@@ -282,11 +307,11 @@ def _body(schema: Any, version: int, node: Any, inputs: Sequence[Any], attribute
                 chosen, call.SerializeToString(), [type.SerializeToString() for type in types]
             )
         except (RuntimeError, InferenceError) as error:
-            raise ValueError(" ".join(str(error).split())) from None
+            raise ModelFileError(" ".join(str(error).split())) from None
     else:
         text = schema.get_function_with_opset_version(chosen)
     if not text:
-        raise ValueError("ONNX gives no definition of the operator for these inputs and attributes")
+        raise ModelFileError("ONNX gives no definition of the operator for these inputs and attributes")
     return FunctionProto.FromString(text)
 
 
@@ -305,7 +330,7 @@ def translate_model(model: Any, path: Path | None) -> Loaded:
     data = {}
     for info in graph.input:
         if info.name not in initialized:
-            with _blaming(f"input {info.name!r}"):
+            with translating(f"input {info.name!r}"), _parsing():
                 dtype, shape = declared_type(info)
                 data[info.name] = scope.values[info.name] = Expression._variable(info.name, shape, dtype)
     # Up to IR version 3 every initializer had to be listed as an input, so that meant nothing.

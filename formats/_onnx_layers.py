@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
-from ._dtypes import cast, typed
+from ._dtypes import cast, typed, widened
+from ._loaded import ModelFileError
 from ._onnx_table import Setting, Tensor, choice, dtype_of, scalar_of, translates
 
 _AUTO_PAD = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same_upper", "SAME_LOWER": "same_lower"}
@@ -17,11 +16,11 @@ def padding_of(auto_pad: str, pads: Any) -> Any:
     """Return the padding as a (before, after) pair for each axis, as 0, or as the name of a rule."""
     automatic = choice("auto_pad", auto_pad, _AUTO_PAD)
     if automatic is not None and any(pads or ()):
-        raise ValueError(f"expected either auto_pad or pads, got {auto_pad} and {pads}")
+        raise ModelFileError(f"expected either auto_pad or pads, got {auto_pad} and {pads}")
     if automatic is not None or not pads:
         return automatic or 0
     if len(pads) % 2:
-        raise ValueError(f"expected two pads for each axis, got {pads}")
+        raise ModelFileError(f"expected two pads for each axis, got {pads}")
     return tuple(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
 
 
@@ -29,7 +28,7 @@ def check_kernel(weight: Tensor, kernel_shape: Any) -> None:
     """Refuse a `kernel_shape` that is not the weight's."""
     sizes = weight.shape and weight.shape[2:]
     if sizes and kernel_shape and None not in sizes and sizes != kernel_shape:
-        raise ValueError(f"expected a kernel_shape of {sizes}, as the weight has, got {kernel_shape}")
+        raise ModelFileError(f"expected a kernel_shape of {sizes}, as the weight has, got {kernel_shape}")
 
 
 @translates("Conv")
@@ -123,7 +122,7 @@ def average_pool(
 ) -> Tensor:
     window = _window(kernel_shape, strides, dilations, padding_of(auto_pad, pads), ceil_mode)
     if ceil_mode and count_include_pad and max(dilations or (1,)) > 1:
-        raise ValueError(
+        raise ModelFileError(
             "ceil_mode with count_include_pad and dilations has no settled meaning: "
             "ONNX's reference counts what a window overhangs, and ONNX Runtime does not"
         )
@@ -132,11 +131,11 @@ def average_pool(
 
 def _root(total: Tensor, p: int) -> Tensor:
     if p < 1:
-        raise ValueError(f"expected p to be at least 1, got {p}")
+        raise ModelFileError(f"expected p to be at least 1, got {p}")
     return total if p == 1 else f.sqrt(total) if p == 2 else f.power(total, 1 / p)
 
 
-@translates("LpPool")
+@translates("LpPool", widens=True)
 def lp_pool(
     x: Tensor,
     *,
@@ -149,8 +148,7 @@ def lp_pool(
     strides: Any = None,
 ) -> Tensor:
     window = _window(kernel_shape, strides, dilations, padding_of(auto_pad, pads), ceil_mode)
-    wide = cast(x, np.promote_types(x.dtype, np.float32))
-    return cast(_root(typed(apply("sum_pool", abs(wide) ** p, **window), wide.dtype), p), x.dtype)
+    return _root(typed(apply("sum_pool", abs(x) ** p, **window), x.dtype), p)
 
 
 @translates("MaxUnpool")
@@ -167,7 +165,7 @@ def max_unpool(
     return apply("unpool", x, indices, kernel=kernel_shape, stride=strides or 1, padding=padding, shape=shape)
 
 
-@translates("Col2Im")
+@translates("Col2Im", widens=True)
 def col2im(
     x: Tensor,
     sizes: Setting,
@@ -191,10 +189,9 @@ def global_max_pool(x: Tensor) -> Tensor:
     return apply("global_pool", x, op="max")
 
 
-@translates("GlobalLpPool")
+@translates("GlobalLpPool", widens=True)
 def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
-    wide = cast(x, np.promote_types(x.dtype, np.float32))
-    return cast(_root(typed(apply("global_pool", abs(wide) ** p, op="sum"), wide.dtype), p), x.dtype)
+    return _root(typed(apply("global_pool", abs(x) ** p, op="sum"), x.dtype), p)
 
 
 # Normalisations
@@ -212,17 +209,22 @@ def batch_normalization(
     momentum: float,
     training_mode: int = 0,
 ) -> Any:
-    if not training_mode:
-        y = f.batch_norm(x, scale, bias, mean, var, eps=epsilon, momentum=1 - momentum)
-        return y if x.dtype == scale.dtype == mean.dtype else cast(y, x.dtype)
-    channels = apply("as_matrix", f.swapaxes(x, 0, 1), axis=1)
-    batch_mean, batch_var = channels.mean(axis=1), channels.var(axis=1)
-    y = f.batch_norm(x, scale, bias, batch_mean, batch_var, eps=epsilon)
-    running = [old * momentum + new * (1 - momentum) for old, new in ((mean, batch_mean), (var, batch_var))]
-    return cast(y, x.dtype), *(cast(statistic, mean.dtype) for statistic in running)
+    # A vector is a batch of one channel.
+    may_be_vector = x.ndim == 1 if x.shape is not None else scale.shape in (None, (None,), (1,))
+    batch = typed(apply("with_channels", x), x.dtype) if may_be_vector else x
+    if training_mode:
+        channels = apply("as_matrix", f.swapaxes(widened(batch), 0, 1), axis=1)
+        own = channels.mean(axis=1), channels.var(axis=1)
+        y = f.batch_norm(batch, scale, bias, *own, eps=epsilon)
+        pairs = zip((mean, var), own, strict=True)
+        running = [cast(widened(old) * momentum + new * (1 - momentum), old.dtype) for old, new in pairs]
+    else:
+        y, running = f.batch_norm(batch, scale, bias, mean, var, eps=epsilon, momentum=1 - momentum), []
+    y = cast(y, x.dtype)
+    return apply("shaped_like", y, x) if may_be_vector else y, *running
 
 
-@translates("InstanceNormalization")
+@translates("InstanceNormalization", widens=True)
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
     return f.instance_norm(x, scale, bias, eps=epsilon)
 
@@ -236,13 +238,16 @@ def layer_normalization(
     return y, typed(mean, dtype_of(stash_type)), typed(inverse, dtype_of(stash_type))
 
 
-@translates("LRN")
+@translates("LRN", widens=True)
 def lrn(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
     return f.lrn(x, size, alpha, beta, bias)
 
 
 @translates("Dropout")
-def dropout(x: Tensor, ratio: Setting = 0.5, training_mode: Tensor = None, *, seed: int = 0) -> Any:
+def dropout(
+    x: Tensor, ratio: Setting = 0.5, training_mode: Tensor = None, *, seed: int = 0, version: int
+) -> Any:
+    mask = f.ones_like(x, bool if version >= 10 else x.dtype)
     if training_mode is not None and scalar_of(training_mode) is not False:
         x = apply("without_dropout", x, p=0.5 if ratio is None else ratio, training=training_mode)
-    return x, f.ones_like(x, bool)
+    return x, mask

@@ -8,9 +8,10 @@ import numpy as np
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
-from ._dtypes import cast, typed
+from ._dtypes import cast, typed, widened
+from ._loaded import ModelFileError
 from ._onnx_idioms import as_gelu, as_layer_norm, log_softmax_parts
-from ._onnx_table import Setting, Tensor, choice, dtype_of, scalar_of, translates
+from ._onnx_table import Setting, Tensor, choice, constant, dtype_of, scalar_of, translates
 
 _SAME_MEANING = {
     "Abs": "absolute",
@@ -45,7 +46,6 @@ _SAME_MEANING = {
     "Neg": "negative",
     "Not": "logical_not",
     "Or": "logical_or",
-    "PRelu": "leaky_relu",
     "Reciprocal": "reciprocal",
     "Relu": "relu",
     "Round": "rint",
@@ -101,21 +101,31 @@ def mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     return f.fmod(a, b) if fmod else a % b
 
 
+def _whole_power(x: Tensor, y: Tensor) -> Tensor:
+    """A negative power rounds towards zero, which leaves only those of 1 and -1."""
+    # Unsigned arithmetic wraps to the same bits as signed, and takes every exponent. Only parity matters to
+    # the negative ones, and the cast keeps that.
+    whole = cast(f.power(cast(x, np.uint64), cast(y, np.uint64)), x.dtype)
+    return f.where((y < 0) & (abs(x) != 1), 0, whole)
+
+
 @translates("Pow")
 def power(x: Tensor, y: Tensor) -> Tensor:
     if x.dtype.kind == "f" and scalar_of(y) in (2, 3):
         return f.square(x) if scalar_of(y) == 2 else f.square(x) * x
-    if x.dtype == y.dtype or x.dtype.kind == y.dtype.kind == "i":
+    if x.dtype.kind != "f" and y.dtype.kind != "f":
+        return _whole_power(x, y)
+    if x.dtype == y.dtype:
         return f.power(x, y)
     return cast(f.power(cast(x, np.float64), cast(y, np.float64)), x.dtype)
 
 
 @translates("Sum")
 def total(*terms: Tensor) -> Tensor:
-    return functools.reduce(f.add, terms)
+    return functools.reduce(f.add, map(widened, terms) if len(terms) > 2 else terms)
 
 
-@translates("Mean")
+@translates("Mean", widens=True)
 def mean(*terms: Tensor) -> Tensor:
     return total(*terms) / len(terms)
 
@@ -171,29 +181,59 @@ def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
     return f.leaky_relu(x, alpha)
 
 
+@translates("PRelu")
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return f.leaky_relu(x, slope) if x.dtype.kind == "f" else f.where(x < 0, x * slope, x)
+
+
 @translates("Gelu")
 def gelu(x: Tensor, *, approximate: str) -> Tensor:
     return f.gelu(x, approximate)
 
 
-@translates("Elu")
+@translates("Elu", widens=True)
 def elu(x: Tensor, *, alpha: float) -> Tensor:
-    return f.where(x < 0, f.expm1(x) * alpha, x)
+    # An exponential that overflowed on the side not taken would still make the gradient NaN.
+    return f.where(x > 0, x, f.expm1(f.where(x > 0, 0, x)) * alpha)
 
 
-@translates("Selu")
+@translates("Celu", widens=True)
+def celu(x: Tensor, *, alpha: float) -> Tensor:
+    return f.where(x > 0, x, f.expm1(f.where(x > 0, 0, x) / alpha) * alpha)
+
+
+def _factor(number: float, x: Tensor) -> Any:
+    """Return a float attribute for arithmetic with `x`. A whole one keeps integers out of floats."""
+    is_whole = x.dtype.kind != "f" and number.is_integer() and abs(number) < 2**63
+    return constant(np.int64(number).astype(x.dtype)) if is_whole else number
+
+
+@translates("Shrink", widens=True)
+def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    shift = _factor(bias, x)
+    return f.where(x < -lambd, x + shift, f.where(x > lambd, x - shift, 0))
+
+
+@translates("Selu", widens=True)
 def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
     return elu(x, alpha=alpha) * gamma
 
 
-@translates("HardSigmoid")
+@translates("HardSigmoid", widens=True)
 def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
     return f.clip(x * alpha + beta, 0, 1)
 
 
-@translates("HardSwish")
+@translates("HardSwish", widens=True)
 def hard_swish(x: Tensor) -> Tensor:
     return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
+
+
+def _as_if_float16(x: Tensor) -> Tensor:
+    """Round positive float32 to float16, but for those that are too large or too small for its 11 bits."""
+    limits = np.finfo(np.float16)
+    fits = (x >= float(limits.smallest_normal)) & (x <= float(limits.max))
+    return f.where(fits, x.astype(np.float16).astype(np.float32), x)
 
 
 # Before opset 13, these three treat the axes from `axis` on as one.
@@ -201,10 +241,10 @@ def hard_swish(x: Tensor) -> Tensor:
 
 @translates("Softmax")
 def softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
-    if version >= 13 and x.dtype == np.float16:  # rounded at each step, as ONNX's definition is
-        shifted = x - _reduce("max", x, (axis,), keepdims=1, noop=0)
-        weights = f.exp(shifted.astype(np.float32)).astype(np.float16)
-        return weights / weights.sum(axis=axis, keepdims=True)
+    if version >= 13 and x.dtype == np.float16:  # ONNX's own cases expect these two roundings
+        wide = widened(x)
+        weights = _as_if_float16(f.exp(wide - _reduce("max", wide, (axis,), keepdims=1, noop=0)))
+        return cast(weights / _as_if_float16(weights.sum(axis=axis, keepdims=True)), x.dtype)
     if version >= 13 or axis == -1:
         return f.softmax(x, axis)
     return apply("trailing_softmax", x, start=axis)
@@ -246,13 +286,15 @@ def gemm(
     c = None if beta == 0 else c
     if transB and alpha == beta == 1 and c is not None and b.shape and b.shape[0] and c.shape == b.shape[:1]:
         return f.linear(a, b, c)
+    if alpha != 1 or c is not None:
+        a, b, c = (None if x is None else widened(typed(x, dtype)) for x in (a, b, c))
     y = f.linear(a, b) if transB else a @ b
-    y = y if alpha == 1 else y * alpha
-    y = y if c is None else y + (c if beta == 1 else c * beta)
-    return y if dtype.kind == "f" else cast(y, dtype)
+    y = y if alpha == 1 else y * _factor(alpha, a)
+    y = y if c is None else y + (c if beta == 1 else c * _factor(beta, c))
+    return y if dtype in (np.float32, np.float64) else cast(y, dtype)
 
 
-@translates("Einsum")
+@translates("Einsum", widens=True)
 def einsum(*operands: Tensor, equation: str) -> Tensor:
     return f.einsum(equation, *operands)
 
@@ -266,11 +308,22 @@ def _reduce(op: str, x: Tensor, axes: Any, keepdims: int, noop: int) -> Tensor:
     return apply("reduce_axes", x, op=op, axes=axes, keepdims=bool(keepdims), none_is_all=not noop)
 
 
+def _whole_mean(x: Tensor, *over: Any) -> Tensor:
+    """The mean of 64-bit integers, towards zero. Neither a float nor their sum would hold it."""
+    ones, (axes, _, noop) = typed(f.ones_like(x), x.dtype), over
+    each, count = _reduce("sum", ones, axes, 1, noop), _reduce("sum", ones, *over)
+    rest = _reduce("sum", x % each, *over)
+    floor = _reduce("sum", x // each, *over) + rest // count
+    return f.where((floor < 0) & (rest % count != 0), floor + 1, floor)
+
+
 def _reduction(op_type: str, op: str, before: Any = None, after: Any = None) -> None:
-    @translates(op_type)
+    @translates(op_type, widens=bool(before or after))
     def reduction(x: Tensor, axes: Setting = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
-        # A sum of squares outgrows float16 long before its root does.
-        wide = cast(x, np.float32) if after and x.dtype == np.float16 else x
+        if op == "mean" and x.dtype in (np.int64, np.uint64):
+            return _whole_mean(x, axes, keepdims, noop_with_empty_axes)
+        # A sum outgrows the integers long before its root or its logarithm does.
+        wide = cast(x, np.float64) if after and x.dtype.kind != "f" else x
         y = _reduce(op, before(wide) if before else wide, axes, keepdims, noop_with_empty_axes)
         y = after(y) if after else y
         return y if wide is x and x.dtype.kind == "f" else cast(y, x.dtype)
@@ -300,7 +353,7 @@ _position("ArgMin", "argmin")
 
 
 def _running(op_type: str, op: str) -> None:
-    @translates(op_type)
+    @translates(op_type, widens=True)
     def running(x: Tensor, axis: Setting, *, exclusive: int, reverse: int) -> Tensor:
         return apply("accumulate", x, op=op, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))
 
@@ -312,11 +365,13 @@ _running("CumProd", "cumprod")
 @translates("TopK")
 def top_k(x: Tensor, k: Setting, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
     # Where `sorted` is 0, any order will do, so the sorted one does.
+    if isinstance(k, tuple) and len(k) != 1:
+        raise ModelFileError(f"expected one number for k, got {len(k)}")
     count = k if isinstance(k, int) else k[0]
     return list(f.topk(x, count, axis=axis, largest=bool(largest)))
 
 
-@translates("LpNormalization")
+@translates("LpNormalization", widens=True)
 def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
     norm = typed(f.norm(x, choice("p", str(p), {"1": 1, "2": 2}), axis, keepdims=True), x.dtype)
-    return f.where(norm == 0, 0, x / norm)
+    return f.where(norm == 0, 0, x / f.where(norm == 0, 1, norm))

@@ -8,6 +8,7 @@ from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
 from ._dtypes import cast, typed
+from ._loaded import ModelFileError
 from ._onnx_layers import conv
 from ._onnx_table import Tensor, dtype_of, translates
 
@@ -38,7 +39,7 @@ def quantize(
 ) -> Tensor:
     dtype = dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8) if zero is None else zero.dtype
     if dtype.kind not in "iu" or (zero is not None and zero.dtype != dtype):
-        raise TypeError(f"expected an integer output_dtype that the zero point has too, got {dtype}")
+        raise ModelFileError(f"expected an integer output_dtype that the zero point has too, got {dtype}")
     working = dtype_of(precision) if precision else scale.dtype
     ratio = cast(x, working) / _aligned(scale, x, working, axis, block_size)
     wide = np.promote_types(working, np.float32)
@@ -75,9 +76,14 @@ def _product(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Tensor:
     return left @ (right if b_zero is None else right - cast(b_zero, np.float64))
 
 
+def _wrapped(total: Tensor) -> Tensor:
+    """Return an exact sum as an int32 accumulator would hold it."""
+    return cast(cast(total, np.int64), np.int32)
+
+
 @translates("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None) -> Tensor:
-    return cast(_product(a, b, a_zero, b_zero), np.int32)
+    return _wrapped(_product(a, b, a_zero, b_zero))
 
 
 @translates("QLinearMatMul")
@@ -106,7 +112,7 @@ def _convolution(
 def conv_integer(
     x: Tensor, weight: Tensor, x_zero: Tensor = None, w_zero: Tensor = None, **attrs: Any
 ) -> Tensor:
-    return cast(_convolution(x, weight, x_zero, w_zero, None, attrs), np.int32)
+    return _wrapped(_convolution(x, weight, x_zero, w_zero, None, attrs))
 
 
 @translates("QLinearConv", attributes_of=conv)

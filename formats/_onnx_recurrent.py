@@ -8,6 +8,7 @@ import numpy as np
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
+from ._loaded import ModelFileError
 from ._onnx_table import Tensor, choice, constant, translates
 
 # The defaults of alpha and beta, for the activations that take them.
@@ -62,7 +63,7 @@ def _layer(
     if r.shape and (
         r.shape[0] not in (None, len(ways)) or (hidden_size and r.shape[-1] not in (None, hidden_size))
     ):
-        raise ValueError(
+        raise ModelFileError(
             f"expected weights for {direction} with a hidden_size of {hidden_size}, got {r.shape}"
         )
     functions = _activations(activations or usual * len(ways), activation_alpha, activation_beta)
@@ -93,18 +94,18 @@ def _layer(
     return [f.stack(y, 1), f.stack(last_h), f.stack(last_c)]
 
 
-@translates("RNN", attributes_of=_layer)
+@translates("RNN", attributes_of=_layer, widens=True)
 def rnn(*inputs: Tensor, **attrs: Any) -> Any:
     return _layer("plain", ("tanh",), *inputs, **attrs)[:2]
 
 
-@translates("GRU", attributes_of=_layer)
+@translates("GRU", attributes_of=_layer, widens=True)
 def gru(*inputs: Tensor, linear_before_reset: int, **attrs: Any) -> Any:
     return _layer("gru_reset_after" if linear_before_reset else "gru", ("sigmoid", "tanh"), *inputs, **attrs)[
         :2
     ]
 
 
-@translates("LSTM", attributes_of=_layer)
+@translates("LSTM", attributes_of=_layer, widens=True)
 def lstm(*inputs: Tensor, input_forget: int, **attrs: Any) -> Any:
     return _layer("lstm_coupled" if input_forget else "lstm", ("sigmoid", "tanh", "tanh"), *inputs, **attrs)

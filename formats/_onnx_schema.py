@@ -8,6 +8,7 @@ from onnx import AttributeProto, TensorProto, defs, helper
 
 from treadle.graph import freeze
 
+from ._loaded import ModelFileError
 from ._onnx_table import DTYPES
 
 _NAMED = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in DTYPES.items()}
@@ -20,8 +21,8 @@ def attribute_value(attribute: Any, read: Callable[[Any], np.ndarray]) -> Any:
     if kind == AttributeProto.TENSOR:
         return read(value)
     if kind == AttributeProto.STRINGS:
-        return tuple(item.decode() for item in value)
-    return value.decode() if kind == AttributeProto.STRING else freeze(value)
+        return tuple(item.decode(errors="replace") for item in value)
+    return value.decode(errors="replace") if kind == AttributeProto.STRING else freeze(value)
 
 
 class Signature:
@@ -42,13 +43,13 @@ class Signature:
         for name, attribute in attributes.items():
             if name not in self._attributes:
                 known = ", ".join(sorted(self._attributes)) or "none"
-                raise ValueError(f"unknown attribute {name!r}; this version of the operator has {known}")
+                raise ModelFileError(f"unknown attribute {name!r}; this version of the operator has {known}")
             expected, kind = self._attributes[name].type, AttributeProto.AttributeType.Name(attribute.type)
             if attribute.type != int(expected):
-                raise TypeError(f"expected {expected.name} for the attribute {name!r}, got {kind}")
+                raise ModelFileError(f"expected {expected.name} for the attribute {name!r}, got {kind}")
         for name, formal in self._attributes.items():
             if formal.required and name not in attributes:
-                raise ValueError(f"the attribute {name!r} is missing")
+                raise ModelFileError(f"the attribute {name!r} is missing")
 
     def output_dtypes(self, inputs: Sequence[Any], count: int) -> list[Any]:
         """Check the inputs, and return the dtype of each output. It is None where attributes decide."""
@@ -59,17 +60,17 @@ class Signature:
         ):
             if not low <= given <= high:
                 bound = f"at least {low}" if given < low else f"at most {high}"
-                raise ValueError(f"expected {bound} {what}s, got {given}")
+                raise ModelFileError(f"expected {bound} {what}s, got {given}")
         bound_to: dict[str, np.dtype] = {}
         for index, x in enumerate(inputs):
             formal = self._inputs[min(index, len(self._inputs) - 1)]
             if x is None:
                 if formal.option != _OPTION.Optional:
-                    raise ValueError(f"the input {formal.name} is missing")
+                    raise ModelFileError(f"the input {formal.name} is missing")
             elif x.dtype not in self._allowed[formal.type_str]:
-                raise TypeError(f"the input {formal.name} cannot be {x.dtype}")
+                raise ModelFileError(f"the input {formal.name} cannot be {x.dtype}")
             elif formal.is_homogeneous and bound_to.setdefault(formal.type_str, x.dtype) != x.dtype:
-                raise TypeError(f"expected {bound_to[formal.type_str]} for {formal.name}, got {x.dtype}")
+                raise ModelFileError(f"expected {bound_to[formal.type_str]} for {formal.name}, got {x.dtype}")
         for name, allowed in self._allowed.items():
             if len(allowed) == 1:
                 bound_to.setdefault(name, *allowed)  # type: ignore[arg-type]

@@ -8,7 +8,8 @@ import numpy as np
 from treadle.ops._internal import apply
 from treadle.ops._internal import functions as f
 
-from ._dtypes import cast, typed
+from ._dtypes import cast, typed, widened
+from ._loaded import ModelFileError
 from ._onnx_table import Setting, Tensor, choice, constant, dtype_of, translates
 
 # Shapes
@@ -75,7 +76,9 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 def split(
     x: Tensor, split: Setting = None, *, axis: int, outputs: int, num_outputs: int | None = None
 ) -> Any:
-    return list(apply("split_sizes", x, sizes=split, count=num_outputs or outputs, axis=axis))
+    if num_outputs not in (None, outputs):
+        raise ModelFileError(f"expected num_outputs to be the node's {outputs}, got {num_outputs}")
+    return list(apply("split_sizes", x, sizes=split, count=outputs, axis=axis))
 
 
 @translates("DepthToSpace")
@@ -105,7 +108,7 @@ def pad(
 def constant_of_shape(shape: Setting, *, value: np.ndarray | None = None) -> Tensor:
     fill = np.zeros((), np.float32) if value is None else value
     if fill.size != 1:
-        raise ValueError(f"expected a value of one element, got {fill.size}")
+        raise ModelFileError(f"expected a value of one element, got {fill.size}")
     return typed(f.broadcast_to(constant(fill.reshape(())), shape), fill.dtype)
 
 
@@ -128,6 +131,8 @@ def trilu(x: Tensor, k: Setting = 0, *, upper: int) -> Tensor:
 
 @translates("OneHot")
 def one_hot(indices: Tensor, depth: Setting, values: Tensor, *, axis: int) -> Tensor:
+    # A huge unsigned index must not wrap round to one that counts from the end.
+    indices = f.minimum(indices, 2**62) if indices.dtype == np.uint64 else indices
     return f.where(apply("one_hot", cast(indices, np.int64), depth=depth, axis=axis), values[1], values[0])
 
 
@@ -176,17 +181,23 @@ def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> Any:
     return f.take(x, first, axis), first, which, counts
 
 
+def _scatter(op: str, x: Tensor, indices: Tensor, updates: Tensor, **attrs: Any) -> Tensor:
+    if attrs["reduction"] in ("add", "mul") and x.dtype == np.float16:  # rounded once, not at each update
+        return cast(apply(op, widened(x), indices, widened(updates), **attrs), x.dtype)
+    return apply(op, x, indices, updates, **attrs)
+
+
 @translates("Scatter")
 @translates("ScatterElements")
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
 ) -> Tensor:
-    return apply("scatter_along_axis", x, indices, updates, axis=axis, reduction=reduction)
+    return _scatter("scatter_along_axis", x, indices, updates, axis=axis, reduction=reduction)
 
 
 @translates("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return apply("scatter_tuples", x, indices, updates, reduction=reduction)
+    return _scatter("scatter_tuples", x, indices, updates, reduction=reduction)
 
 
 @translates("TensorScatter")

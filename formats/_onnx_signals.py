@@ -67,7 +67,7 @@ def dft(x: Tensor, length: Setting = None, axis: Setting = -2, *, inverse: int, 
     return apply("fourier", x, axis=axis, length=length, inverse=bool(inverse), onesided=bool(onesided))
 
 
-@translates("STFT")
+@translates("STFT", widens=True)
 def stft(x: Tensor, step: Setting, window: Tensor = None, length: Setting = None, *, onesided: int) -> Tensor:
     return dft(apply("frames", x, window, step=step, length=length), inverse=0, onesided=onesided)
 
@@ -95,6 +95,6 @@ def random_normal_like(x: Tensor, *, mean: float, scale: float, dtype: int | Non
     return typed(f.normal(mean, scale, f.shape(x), drawn), drawn)
 
 
-@translates("Multinomial")
+@translates("Multinomial", widens=True)
 def multinomial(logits: Tensor, *, dtype: int, sample_size: int) -> Tensor:
     return cast(f.multinomial(f.softmax(logits), sample_size, replacement=True), dtype_of(dtype))

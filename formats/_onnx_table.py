@@ -3,6 +3,7 @@
 A translation is a function of the node's inputs, in order, and of its attributes, as keywords with the
 schema's defaults filled in. It may also ask for `version`, the opset, and `outputs`, how many the node has.
 Every input that it gets has a known dtype. Its shape, even its rank, may be unknown until bind.
+It refuses by raising ModelFileError.
 """
 
 import inspect
@@ -13,6 +14,8 @@ import numpy as np
 
 from treadle.graph import as_dtype
 from treadle.ops._internal import Expression
+
+from ._loaded import ModelFileError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,24 +31,29 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class Translation(NamedTuple):
-    """A function, the keywords that it takes, and the positions of its settings."""
+    """A function, its keywords, the positions of its settings, and whether it widens float16."""
 
     function: Callable[..., Any]
     keywords: frozenset[str]
     settings: frozenset[int]
+    widens: bool
 
 
 TRANSLATIONS: dict[str, Translation] = {}
 
 
-def translates(op_type: str, attributes_of: Any = None) -> Callable[[F], F]:
-    """Make the decorated function an operator's translation. It may pass attributes on to another."""
+def translates(op_type: str, attributes_of: Any = None, widens: bool = False) -> Callable[[F], F]:
+    """Make the decorated function an operator's translation. It may pass attributes on to another.
+
+    One that `widens` gets float32 in the place of float16, and its results are rounded back. That is for
+    translations of several steps, whose intermediates could overflow or lose digits.
+    """
 
     def decorate(function: F) -> F:
         parameters = inspect.signature(function).parameters
         settings = frozenset(i for i, p in enumerate(parameters.values()) if p.annotation is Setting)
         passed_on = inspect.signature(attributes_of).parameters if attributes_of else {}
-        TRANSLATIONS[op_type] = Translation(function, frozenset([*parameters, *passed_on]), settings)
+        TRANSLATIONS[op_type] = Translation(function, frozenset([*parameters, *passed_on]), settings, widens)
         return function
 
     return decorate
@@ -58,7 +66,7 @@ def dtype_of(code: int) -> np.dtype:
 
         known = code in TensorProto.DataType.values()
         name = TensorProto.DataType.Name(code).lower() if known else f"type number {code}"
-        raise TypeError(f"expected bool, integer, float16, float32 or float64 elements, got {name}")
+        raise ModelFileError(f"expected bool, integer, float16, float32 or float64 elements, got {name}")
     return DTYPES[code]
 
 
@@ -75,5 +83,5 @@ def scalar_of(x: Tensor) -> Any:
 def choice(what: str, value: str, options: dict[str, Any]) -> Any:
     """Return what an attribute's value stands for."""
     if value not in options:
-        raise ValueError(f"expected {what} to be one of {', '.join(options)}, got {value!r}")
+        raise ModelFileError(f"expected {what} to be one of {', '.join(options)}, got {value!r}")
     return options[value]

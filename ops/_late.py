@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.graph import UNKNOWN, NotKnown, Op
 
-from ._checks import broadcast, expect_rank, expect_shape, integer, one_axis, parts, some_axes
+from ._checks import broadcast, expect_rank, expect_shape, integer, one_axis, parts, some_axes, working
 from ._indexing import pad, take_along_axis
 from ._registry import add_op, apply, get
 from ._shapes import broadcast_to, expand_dims, flatten, flip, split
@@ -86,6 +86,18 @@ def as_matrix(x: Any, axis: int) -> Any:
 def vector_as_column(x: Any) -> Any:
     """Stand a vector up, to give one value for each row of a matrix. Leave anything else as it is."""
     return x[:, None] if x.ndim == 1 and x.size > 1 else x
+
+
+@late
+def with_channels(x: Any) -> Any:
+    """Make a vector a batch with one channel. Leave anything else as it is."""
+    return x[:, None] if x.ndim == 1 else x
+
+
+@late
+def shaped_like(x: Any, like: Any) -> Any:
+    """Reshape to the shape of `like`, adding no node where `x` has that already."""
+    return x if x.shape == like.shape else x.reshape(like.shape)
 
 
 @late
@@ -323,7 +335,9 @@ def trailing_norm(x: Any, gamma: Any, beta: Any = None, *, start: int, eps: floa
     start = one_axis(start, x.ndim)
     inner, beta = x.shape[start:], full(x, (), 0) if beta is None else beta
     if max(gamma.ndim, beta.ndim) > len(inner):
-        return trailing_norm(x, full(x, (), 1), start=start, eps=eps) * gamma + beta
+        wide = x.astype(working(x.dtype)) if x.dtype == np.float16 else x
+        y = trailing_norm(wide, full(wide, (), 1), start=start, eps=eps) * gamma + beta
+        return y if wide is x else y.astype(x.dtype)
     gamma, beta = (
         v if v.shape == (math.prod(inner),) else broadcast_to(v, inner).ravel() for v in (gamma, beta)
     )

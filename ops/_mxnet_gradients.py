@@ -36,6 +36,7 @@ def _add_view(name: str, check: Any, **rules: Any) -> None:
 def _add_variant(name: str, of: str, **rules: Any) -> None:
     """Define an op that computes and fuses as the elementwise op `of` does, but for the given rules."""
     lower = functools.partial(lower_elementwise, name)
+    rules.setdefault("reference", lambda a, b, *rest: get(of).reference(a, b, *rest))  # type: ignore[misc]
     add_op(dataclasses.replace(get(of), name=name, lower=lower, function=None, **rules))
 
 

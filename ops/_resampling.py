@@ -167,7 +167,9 @@ def resample(
     for beyond in outside:
         x = apply("where", beyond, np.asarray(fill).astype(x.dtype), x)
     if x.dtype != dtype and dtype.kind in "iu":
-        x = apply("rint", x).clip(float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
+        # The largest 64-bit integers round up, as floats, to one that is out of range.
+        top = np.nextafter(float(np.iinfo(dtype).max), 0) if dtype.itemsize == 8 else np.iinfo(dtype).max
+        x = apply("rint", x).clip(float(np.iinfo(dtype).min), float(top))
     return x if x.dtype == dtype else x.astype(dtype)
 
 

@@ -64,7 +64,7 @@ def _given_statistics(
 
 
 def _own_statistics(
-    g: Any, y: Any, x: Any, gamma: Any, beta: Any, mean: Any, var: Any, eps: float, momentum: float
+    g: Any, y: Any, x: Any, gamma: Any, beta: Any, mean: Any, var: Any, eps: float, **training: Any
 ) -> Any:
     """The statistics are those of `x`, so their share is in its gradient already."""
     mean, scale, for_gamma, for_beta = _sums(g, x, mean, var, eps)

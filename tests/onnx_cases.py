@@ -1,6 +1,6 @@
 """Small ONNX models, ONNX's own node cases, and the docs' table of operators.
 
-Run as a script, it writes that table into docs/onnx.md.
+Run as a script, it writes that table into docs/onnx.md, and pins which cases pass and which are refused.
 """
 
 import collections
@@ -20,6 +20,7 @@ from treadle.graph import TensorType, evaluate, infer, simplify
 from treadle.ops._internal import Expression
 
 DOCS = Path(__file__).parents[1] / "docs" / "onnx.md"
+OUTCOMES = Path(__file__).parent / "formats" / "fixtures" / "onnx_outcomes.txt"
 REFUSALS = (ModelFileError, NotImplementedError)
 node = helper.make_node
 
@@ -97,19 +98,33 @@ def contents(case):
 
 
 @functools.cache
+def accepted(name):
+    """Return (case, model, loaded, inputs, outputs), or None if the case is refused. A bug raises."""
+    case = node_cases()[name]
+    try:
+        model, inputs, outputs = contents(case)
+        loaded = translate(model)
+        inputs = {name: as_array(value) for name, value in inputs.items()}
+        typed_for(loaded, inputs)
+    except REFUSALS:
+        return None
+    return case, model, loaded, inputs, outputs
+
+
 def accepted_cases():
-    """Return (case, model, loaded, inputs, outputs) for each case that is not refused."""
-    accepted = []
-    for case in node_cases().values():
-        try:
-            model, inputs, outputs = contents(case)
-            loaded = translate(model)
-            inputs = {name: as_array(value) for name, value in inputs.items()}
-            typed_for(loaded, inputs)
-        except REFUSALS:
-            continue
-        accepted.append((case, model, loaded, inputs, outputs))
-    return accepted
+    return list(filter(None, map(accepted, node_cases())))
+
+
+@functools.cache
+def pinned_outcomes():
+    """Return the release of onnx whose cases are pinned, and "passes" or "refused" by their names."""
+    (_, release), *lines = map(str.split, OUTCOMES.read_text().splitlines())
+    return release, dict(lines)
+
+
+def write_outcomes():
+    lines = [f"{name} {'passes' if accepted(name) else 'refused'}\n" for name in sorted(node_cases())]
+    OUTCOMES.write_text("".join([f"onnx {onnx.__version__}\n", *lines]))
 
 
 def operator_kinds():
@@ -148,3 +163,4 @@ def write_table():
 
 if __name__ == "__main__":
     write_table()
+    write_outcomes()

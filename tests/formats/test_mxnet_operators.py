@@ -55,9 +55,9 @@ def test_the_fixture_is_up_to_date():
 def test_every_translation_has_a_case(tmp_path):
     load(CASES[0], tmp_path)
     used = {
-        OPERATORS[node["op"]].translate for c in CASES for node in c.graph["nodes"] if node["op"] != "null"
+        OPERATORS[node["op"]].function for c in CASES for node in c.graph["nodes"] if node["op"] != "null"
     }
-    assert [name for name, operator in OPERATORS.items() if operator.translate not in used] == []
+    assert [name for name, operator in OPERATORS.items() if operator.function not in used] == []
 
 
 @pytest.mark.parametrize("op", ["Convolution", "Deconvolution"])
