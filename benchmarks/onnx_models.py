@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import table
 from onnx import numpy_helper
 
 LIGHT = (
@@ -122,6 +121,8 @@ def _compare(name: str, folder: str):
 
 def main() -> None:
     import tempfile
+
+    from harness import table
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"among {', '.join(LIGHT)} and minilm")

@@ -1,13 +1,28 @@
-"""ONNX's own node cases. All are translated and run in NumPy; a sample also runs compiled."""
+"""ONNX's own node cases: exactly the pinned ones are refused, and the rest are right in NumPy and compiled.
 
-import random
+After a change in what is supported, or for a new release of onnx, run `python tests/onnx_cases.py`.
+"""
+
+import collections
 
 import onnx
 import pytest
-from onnx_cases import accepted_cases, assert_same, documented_kinds, operator_kinds, run_in_numpy
+from onnx_cases import (
+    DOCS,
+    accepted,
+    accepted_cases,
+    assert_same,
+    documented_kinds,
+    node_cases,
+    operator_kinds,
+    pinned_outcomes,
+    run_in_numpy,
+)
 
 import treadle as td
 from treadle import formats
+
+PARTS = 12  # so that workers can share the compiling, and no test comes near its time limit
 
 
 def failures(cases, run):
@@ -20,20 +35,36 @@ def failures(cases, run):
     return failed
 
 
-def test_each_case_is_refused_or_right():
-    assert len(accepted_cases()) >= 1100
+def test_exactly_the_pinned_cases_are_refused():
+    """Another release of onnx may add cases or drop a few, but a pinned case never changes its outcome."""
+    release, pinned = pinned_outcomes()
+    found = {name: "passes" if accepted(name) else "refused" for name in node_cases()}
+    shared = found.keys() & pinned.keys()
+    assert {name: found[name] for name in shared if found[name] != pinned[name]} == {}
+    assert found.keys() == pinned.keys() if onnx.__version__ == release else len(shared) > 0.98 * len(pinned)
+
+
+def test_each_accepted_case_is_right_in_numpy():
     assert failures(accepted_cases(), lambda model, loaded, inputs: run_in_numpy(loaded, inputs)) == {}
 
 
-def test_a_sample_is_right_through_the_backend():
-    sample = random.Random(0).sample(accepted_cases(), 60)
-    assert failures(sample, lambda model, loaded, inputs: td.onnx_backend.run_model(model, inputs)) == {}
+@pytest.mark.parametrize("part", range(PARTS))
+def test_each_accepted_case_is_right_compiled(part):
+    names = sorted(node_cases())  # neighbours share their kernels
+    cases = list(
+        filter(None, map(accepted, names[len(names) * part // PARTS : len(names) * (part + 1) // PARTS]))
+    )
+    assert cases
+    assert failures(cases, lambda model, loaded, inputs: td.onnx_backend.run_model(model, inputs)) == {}
 
 
-def test_empty_operands_are_right_through_the_backend():
-    empty = [item for item in accepted_cases() if "empty_set" in item[0].name or "empty_feat" in item[0].name]
-    assert empty
-    assert failures(empty, lambda model, loaded, inputs: td.onnx_backend.run_model(model, inputs)) == {}
+def test_the_counts_in_the_docs_are_the_pinned_ones():
+    release, pinned = pinned_outcomes()
+    counts = collections.Counter(pinned.values())
+    assert (
+        f"Of the {len(pinned):,} node cases in onnx {release.rpartition('.')[0]}, {counts['passes']:,} pass "
+        f"and the other {counts['refused']:,} are refused"
+    ) in DOCS.read_text()
 
 
 def test_every_operator_survives_saving(tmp_path):
