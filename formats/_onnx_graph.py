@@ -58,7 +58,7 @@ class _Scope(NamedTuple):
 
 @contextlib.contextmanager
 def _parsing() -> Iterator[None]:
-    """Read a tensor or a type. Whatever does not parse is the file's fault."""
+    """Read a tensor, an attribute or a type. Whatever does not parse is the file's fault."""
     try:
         yield
     except FAULTS as error:
@@ -91,10 +91,10 @@ class _Translator:
 
     # Values
 
-    def read(self, tensor: Any) -> np.ndarray:
-        """Return a TensorProto's array."""
+    def attribute(self, attribute: Any) -> Any:
+        """Return an AttributeProto's value."""
         with _parsing():
-            return self.reader.read(tensor)
+            return attribute_value(attribute, self.reader.read)
 
     def parameter(self, name: str, array: np.ndarray) -> Expression:
         """Return a variable that has `array` as its parameter."""
@@ -118,7 +118,8 @@ class _Translator:
         for tensor in graph.initializer:
             name = _text(tensor.name)
             with translating(f"initializer {name!r}"):
-                array = self.read(tensor)
+                with _parsing():
+                    array = self.reader.read(tensor)
                 if name in inputs:
                     scope.values[name] = self.parameter(name, array)
                 else:
@@ -200,7 +201,7 @@ class _Translator:
     ) -> list[Any]:
         """Return the results of a node that has a translation."""
         keywords = self.keywords(translation, signature, given)
-        keywords |= {name: self.subgraph(a.g, node, scope) for name, a in given.items() if a.HasField("g")}
+        keywords |= {name: self.subgraph(a.g, node, scope) for name, a in given.items() if a.type == a.GRAPH}
         context = {"version": scope.opsets[""], "outputs": len(node.output)}
         keywords |= {key: value for key, value in context.items() if key in translation.keywords}
         operands = [self.setting(x) if i in translation.settings else x for i, x in enumerate(inputs)]
@@ -211,7 +212,7 @@ class _Translator:
         """Return the attributes for a translation. One that it does not know must have its default."""
         keywords = {}
         for name, attribute in {**signature.defaults, **given}.items():
-            value = attribute_value(attribute, self.read)
+            value = self.attribute(attribute)
             if name in translation.keywords:
                 keywords[name] = value
             elif name not in signature.defaults or value != attribute_value(
@@ -247,7 +248,7 @@ class _Translator:
         if name in ("sparse_value", "value_string", "value_strings"):
             raise ModelFileError(f"expected dense numbers, got a {name}")
         dtype = None if name == "value" else np.int64 if "int" in name else np.float32
-        return np.asarray(attribute_value(attribute, self.read), dtype)
+        return np.asarray(self.attribute(attribute), dtype)
 
     def call(self, function: Any, node: Any, inputs: list[Any], attributes: Any, scope: _Scope) -> Any:
         """Inline a function. Inputs that the call leaves out stay absent in its body."""
@@ -293,7 +294,8 @@ def _body(schema: Any, version: int, node: Any, inputs: Sequence[Any], attribute
     )
     chosen = max((v for v in versions if v <= version), default=min(versions))
     if dependent:
-        call = NodeProto(op_type=node.op_type, domain=node.domain, output=node.output)
+        call = NodeProto(op_type=node.op_type, domain=node.domain)
+        call.output.extend(f"output{index}" if name else "" for index, name in enumerate(node.output))
         call.input.extend("" if x is None else f"input{index}" for index, x in enumerate(inputs))
         for name, attribute in attributes.items():
             call.attribute.append(attribute)
