@@ -14,6 +14,7 @@ from treadle.graph import Node, Value
 
 _TOLERANCE = {2: 1e-3, 4: 1e-6, 8: 1e-14}  # relative, by item size: a constant's last digit may differ
 _MAX_PRODUCT = 6  # nodes in one product
+_PLAIN_REDUCTION = frozenset({"axis", "keepdims", "dtype", "correction"})
 _POWERS = {"multiply": (1, 1), "divide": (1, -1), "reciprocal": (-1,), "square": (2,), "sqrt": (0.5,)}
 
 
@@ -114,6 +115,8 @@ def reduction(name: str, operand: Pattern, output: int = 0, **attrs: Any) -> Pat
         result = reshapes[0].inputs[0] if reshapes else value
         node = result.node
         if node is None or node.op != name or result.index != output or node._deferred:
+            return
+        if len(node.inputs) != 1 or node.attrs.keys() - _PLAIN_REDUCTION:  # it may skip or add elements
             return
         shape, axis = node.inputs[0].shape, node.attrs["axis"]
         if not shape or value.shape is None or any(node.attrs[key] != attrs[key] for key in attrs):
