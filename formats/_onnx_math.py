@@ -31,7 +31,6 @@ _SAME_MEANING = {
     "Cosh": "cosh",
     "Det": "det",
     "Equal": "equal",
-    "Erf": "erf",
     "Exp": "exp",
     "Expm1": "expm1",
     "Floor": "floor",
@@ -138,6 +137,11 @@ def largest(*operands: Tensor) -> Tensor:
 @translates("Min")
 def smallest(*operands: Tensor) -> Tensor:
     return functools.reduce(f.minimum, operands)
+
+
+@translates("Erf")
+def erf(x: Tensor) -> Tensor:
+    return f.erf(x) if x.dtype.kind == "f" else cast(f.erf(cast(x, np.float64)), x.dtype)
 
 
 @translates("BitShift")

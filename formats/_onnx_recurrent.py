@@ -88,7 +88,9 @@ def _layer(
                 reverse=reverse,
             )
         )
-    y, last_h, last_c = zip(*results, strict=True)
+    y, last_h, last_c = map(list, zip(*results, strict=True))
+    if lengths is not None:  # as in ONNX Runtime, an empty sequence ends in zeros, not in its first state
+        last_h, last_c = ([f.where(lengths[:, None] > 0, s, 0) for s in last] for last in (last_h, last_c))
     if layout:
         return [f.transpose(f.stack(y), (2, 1, 0, 3)), f.stack(last_h, 1), f.stack(last_c, 1)]
     return [f.stack(y, 1), f.stack(last_h), f.stack(last_c)]

@@ -215,7 +215,7 @@ def triangle(x: Any, k: Any, upper: bool) -> Any:
     """Keep the part of each matrix on and above, or on and below, diagonal `k`."""
     if x.ndim < 2:
         raise ValueError(f"expected matrices, got shape {x.shape}")
-    edge = counting(x, x.shape[-2], 1) + integer(number(k, "k"), "k")
+    edge = counting(x, x.shape[-2], 1) + integer(max(-(2**62), min(number(k, "k"), 2**62)), "k")
     columns = counting(x, x.shape[-1])
     return apply("where", columns >= edge if upper else columns <= edge, x, np.zeros((), x.dtype))
 

@@ -57,6 +57,15 @@ def check(case, results, gradients, states):
             )
 
 
+def check_compiled(case, executor):
+    results = executor.forward(is_train=True)
+    executor.backward(list(case.training[0].values()))
+    gradients, states = (
+        {n: a.numpy() for n, a in d.items()} for d in (executor.grad_dict, executor.aux_dict)
+    )
+    check(case, [result.numpy() for result in results], gradients, states)
+
+
 @pytest.mark.parametrize("case", trained("|", without=DEPARTURES + REFUSED + KERNELS_ONLY))
 def test_a_step_matches_mxnet(case, tmp_path):
     heads, _, gradients, _ = case.training
@@ -72,13 +81,7 @@ def test_a_step_matches_mxnet(case, tmp_path):
 
 @pytest.mark.parametrize("case", trained(*COMPILED))
 def test_a_compiled_step_matches_mxnet(case, tmp_path):
-    executor = bind(case, tmp_path)
-    results = executor.forward(is_train=True)
-    executor.backward(list(case.training[0].values()))
-    gradients, states = (
-        {n: a.numpy() for n, a in d.items()} for d in (executor.grad_dict, executor.aux_dict)
-    )
-    check(case, [result.numpy() for result in results], gradients, states)
+    check_compiled(case, bind(case, tmp_path))
 
 
 @pytest.mark.parametrize("case", trained(*REFUSED, without=["SparseReg"]))
@@ -136,6 +139,14 @@ def test_rrelu_draws_a_slope_for_each_element(tmp_path):
     positive, negative = random_step(symbol, np.repeat(np.float32([[2], [-2]]), 1000, 1))
     assert (positive == 1).all()
     assert 0.25 <= negative.min() < 0.26 and 0.49 < negative.max() <= 0.5
+
+
+@pytest.mark.parametrize("case", trained("BlockGrad(MakeLoss", "Group([max(a), max", "a, use_global_stats"))
+def test_a_partitioned_graph_trains_alike(case, tmp_path):
+    model = load(case, tmp_path)
+    arrays = {**model.params, **case.inputs}
+    symbol = model.symbol.optimize_for("cpu", {name: array.shape for name, array in arrays.items()})
+    check_compiled(case, symbol.bind(arrays, grad_req="write"))
 
 
 def test_running_statistics_stay_auxiliary_states():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import defs, helper
 from onnx.reference import ReferenceEvaluator
@@ -15,10 +16,11 @@ from onnx_cases import (
     run_in_numpy,
     typed_for,
 )
+from support import normal
 
 import treadle as td
 from treadle.formats._onnx import translate
-from treadle.formats._onnx_table import TRANSLATIONS
+from treadle.formats._onnx_graph import TRANSLATIONS  # importing that module fills the table
 
 BIG = 2**53 + 1  # the first integer that float64 lacks
 NAMED = {"tensor(float16)": "f2", "tensor(double)": "f8", "tensor(int32)": "i4", "tensor(uint64)": "u8"}
@@ -98,6 +100,8 @@ def test_float16_is_rounded_once(op, arrays, options):
         named("ReduceL2", [np.int32([300_000, 400_000])], [500_000]),
         named("Shrink", [[-6, 0, 3]], [-4, 0, 1], bias=1.5, lambd=1.5),
         named("Shrink", [np.uint64([1, 2**64 - 1])], [0, 2**64 - 3], bias=2.0, lambd=1.5),
+        named("Erf", [np.int8([3, -7])], [0, -1], opset=9),
+        named("Trilu", [[[1, 2]], 2**63 - 1], [[1, 2]], upper=0),
         named("OneHot", [np.uint64([2**64 - 1, 1]), 2, np.uint64([0, 1])], [[0, 0], [0, 1]]),
     ],
 )
@@ -126,6 +130,13 @@ def test_batch_norm_takes_a_vector_for_one_channel(shape, training, ranked):
 @pytest.mark.parametrize(("opset", "dtype"), [(7, "f2"), (9, "f2"), (10, bool), (13, bool)])
 def test_dropouts_mask_has_its_opsets_dtype(opset, dtype):
     assert_same(compiled("Dropout", half(1, 2), opset=opset, outputs=2), [half(1, 2), np.ones(2, dtype)])
+
+
+def test_an_empty_sequence_ends_as_in_onnx_runtime():
+    x, w, r, bias, h = (normal(*shape) for shape in ((3, 2, 2), (1, 8, 2), (1, 8, 2), (1, 16), (1, 2, 2)))
+    model, inputs = model_for("LSTM", x, w, r, bias, np.int32([0, 2]), h, h, hidden_size=2, outputs=3)
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
+    assert_same(run_in_numpy(translate(model), inputs), expected)
 
 
 def test_celu_keeps_a_scalars_shape():
@@ -166,6 +177,10 @@ def retyped(case, history):
     for schema in (schema for schema in history if schema.name == step.op_type and not schema.domain):
         if not step.input or len(step.input) > schema.max_input:
             continue
+        known = node(step.op_type, step.input, step.output)
+        known.attribute.extend(
+            attribute for attribute in step.attribute if attribute.name in schema.attributes
+        )
         formals = [schema.inputs[min(i, len(schema.inputs) - 1)] for i in range(len(step.input))]
         alike = {
             name for name, x in zip(step.input, formals, strict=True) if x.type_str == formals[0].type_str
@@ -173,7 +188,7 @@ def retyped(case, history):
         for text in sorted(formals[0].types & NAMED.keys()):
             arrays = {n: np.ones(x.shape, NAMED[text]) if n in alike else x for n, x in inputs.items()}
             names = [name for name in step.output if name]
-            yield model_of([step], arrays, names, opset=max(schema.since_version, 7), symbolic=True), arrays
+            yield model_of([known], arrays, names, opset=max(schema.since_version, 7), symbolic=True), arrays
 
 
 def test_every_output_has_the_dtype_that_onnx_infers():
