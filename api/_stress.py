@@ -3,7 +3,7 @@
 Each variable guards one cell of a list. A task hashes the cells that it reads into the one that it writes, so
 any wrong order changes every later value. Beside the engine, a serial model works out what each task must
 give. Pushers take turns at this program, which makes its order known; between turns they race each other
-with tasks whose order does not matter.
+with tasks whose order does not matter, and play the scenarios of `_stress_arrays`.
 """
 
 import random
@@ -20,6 +20,8 @@ import numpy as np
 
 import treadle as td
 from treadle.engine import CancelledError, Engine, Task, Var
+
+from ._stress_arrays import Scenarios
 
 BUSY = None  # what a cell holds while it is being written
 TURN = 50  # tasks that a pusher adds to the program before another has a go
@@ -39,6 +41,14 @@ RATES = {
     "replay": 0.0005,
 }
 UNUSUAL = sum(RATES.values())
+
+SCENARIOS = {
+    "ops in a task": Scenarios.in_task,
+    "ops in a coroutine": Scenarios.in_coroutine,
+    "save during writes": Scenarios.save,
+    "other engines": Scenarios.other_engines,
+}
+SCENARIO_EVERY = 1000  # tasks; the scenarios take turns
 
 
 class InjectedError(Exception):
@@ -171,6 +181,7 @@ class _Workload:
     def push(self, pusher: int) -> None:
         """Be one of the pushing threads."""
         own_random = random.Random(f"{self.seed}/{pusher}")
+        scenarios = None
         try:
             while not self.stopped:
                 raced = own_random.sample(range(COUNTERS), 2)  # listed in either order
@@ -180,8 +191,21 @@ class _Workload:
                     for index in raced:
                         self.expected_counts[index] += 1
                     self.take_turn()
+                    scenario = self.due_scenario()
+                if scenario is not None:
+                    scenarios = scenarios or Scenarios(self.engine, f"{self.seed}/{pusher}")
+                    if problem := SCENARIOS[scenario](scenarios):
+                        self.fail(problem)
         except Exception as error:
             self.fail(f"a pusher got {error!r}")
+
+    def due_scenario(self) -> str | None:
+        played = sum(self.kinds[name] for name in SCENARIOS)
+        if self.pushed < (played + 1) * SCENARIO_EVERY:
+            return None
+        name = list(SCENARIOS)[(self.seed + played) % len(SCENARIOS)]
+        self.kinds[name] += 1
+        return name
 
     def take_turn(self) -> None:
         self.patterns[self.random.randrange(PATTERNS)] = self.draw_pattern()

@@ -2,15 +2,18 @@
 
 import contextlib
 import json
+import re
 import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from treadle import _cli, _commands_stress
-from treadle._stress import RATES, InjectedError, stress
-from treadle.engine import NaiveEngine, ThreadedEngine
+import treadle as td
+from treadle import _cli, _commands_stress, _model
+from treadle._stress import RATES, SCENARIOS, InjectedError, stress
+from treadle.engine import NaiveEngine, ThreadedEngine, _engine
 
 
 @pytest.mark.parametrize("workers", ["naive", 1, 2, 8])
@@ -18,7 +21,7 @@ def test_ten_thousand_tasks_over_a_hundred_variables(workers):
     with NaiveEngine() if workers == "naive" else ThreadedEngine(workers) as engine:
         report = stress(engine, seed=1, tasks=10_000, variables=100)
     assert (report.problem, report.tasks) == (None, 10_000)
-    assert set(report.kinds) == {*RATES, "racing"}
+    assert set(report.kinds) == {*RATES, *SCENARIOS, "racing"}
 
 
 @pytest.mark.parametrize(("variables", "pushers", "max_pending"), [(1, 1, 1000), (2, 8, 1), (2000, 4, 16)])
@@ -57,6 +60,41 @@ def test_a_planted_ordering_bug_is_caught(broken, workers):
 def test_a_planted_bug_in_the_way_of_errors_is_caught():
     with ErrorsDoNotTravel(2) as engine:
         assert "serial run" in stress(engine, seed=1, tasks=200_000).problem
+
+
+def queue_inner_ops(patch):
+    patch.setattr(_engine, "_meets_held", lambda variables: False)
+
+
+def save_without_holding(patch):
+    def read(arrays, function, name):
+        return function({key: np.asarray(array, copy=False) for key, array in arrays.items()})
+
+    patch.setattr(_model, "read_together", read)
+    patch.setattr(_model, "Together", dict)
+
+
+def fail_on_a_borrowed_engine(patch):
+    def refuse(self):
+        raise self._closed_error()
+
+    patch.setattr(td.engine.Engine, "_successor", refuse)
+
+
+@pytest.mark.parametrize(
+    ("plant", "scenario", "problem"),
+    [
+        (queue_inner_ops, "ops in a task", "a task did not see its own writes|Deadlock"),
+        (queue_inner_ops, "ops in a coroutine", "a coroutine did not see its own writes|Deadlock"),
+        (save_without_holding, "save during writes", "during writes is torn"),
+        (fail_on_a_borrowed_engine, "other engines", "is closed"),
+    ],
+)
+def test_a_planted_bug_above_the_engine_is_caught(plant, scenario, problem, monkeypatch):
+    plant(monkeypatch)
+    monkeypatch.setattr("treadle._stress.SCENARIOS", {scenario: SCENARIOS[scenario]})
+    with ThreadedEngine(2) as engine:
+        assert re.search(problem, stress(engine, seed=1, tasks=200_000).problem)
 
 
 def test_a_hang_is_caught():
