@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from treadle.engine import Engine, _held, _is_inner, _ProcessLock
-from treadle.ops._internal import Buffer
+from treadle.ops._internal import Buffer, ShortcutFailed
 
 from ._device_array import device_turn
 from ._eager import quietly
@@ -51,12 +52,21 @@ class Derived:
         self._lock = _ProcessLock()
 
     def current(self, stamps: Mapping[str, Hashable]) -> object:
-        """Return the array. The caller's task reads the parameters, so they cannot change meanwhile."""
+        """Return the array, or a ShortcutFailed. The caller's task reads the parameters, so none changes."""
         wanted = [stamps[name] for name in self._arrays]
         with self._lock():
             if self._made[0] != wanted:
-                self._made = (wanted, self._make(self._arrays.__getitem__))
+                try:
+                    self._made = (wanted, self._make(self._arrays.__getitem__))
+                except ShortcutFailed as failure:
+                    self._made = (wanted, ShortcutFailed(failure.key))  # without the traceback and its arrays
             return self._made[1]
+
+
+class _Filled(NamedTuple):
+    stamps: list[Hashable] | None
+    made: list[tuple[int, object]]
+    failed: frozenset[Hashable]
 
 
 class DerivedSlots:
@@ -65,17 +75,21 @@ class DerivedSlots:
     def __init__(self, derived: Mapping[int, Derived], parameters: Mapping[str, Parameter]) -> None:
         self._derived, self._parameters = derived, parameters
         self._vars = [parameter.array._var for parameter in parameters.values()]
-        self._filled: tuple[list[Hashable] | None, list[tuple[int, object]]] = (None, [])
+        self._filled = _Filled(None, [], frozenset())
 
-    def fill(self, engine: Engine, arrays: list[object]) -> None:
-        """Put the arrays into their slots, making again those that are out of date."""
-        stamps, made = self._filled
+    def fill(self, engine: Engine, arrays: list[object]) -> frozenset[Hashable]:
+        """Put the arrays into their slots, making again those that are out of date.
+
+        Return the keys of the shortcuts that failed. If there are any, the plan must not run.
+        """
+        stamps, made, failed = self._filled
         if [None if var._shared else var._version for var in self._vars] != stamps or _is_inner():
-            made = self._refresh(engine)
+            _, made, failed = self._refresh(engine)
         for slot, array in made:
             arrays[slot] = array
+        return failed
 
-    def _refresh(self, engine: Engine) -> list[tuple[int, object]]:
+    def _refresh(self, engine: Engine) -> _Filled:
         held = _held()
         stamps = {
             name: each.stamp(held.get(each.array._var) == "write") for name, each in self._parameters.items()
@@ -88,5 +102,6 @@ class DerivedSlots:
             if makers:
                 with device_turn():
                     made += [(slot, make()) for slot, make in makers.items()]
-            self._filled = filled = ([*stamps.values()], made)
-        return filled[1]
+            failed = frozenset(item.key for _, item in made if isinstance(item, ShortcutFailed))
+            self._filled = filled = _Filled([*stamps.values()], made, failed)
+        return filled

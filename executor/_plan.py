@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.engine import Engine, Var
 from treadle.graph import Graph, Node, infer
-from treadle.ops._internal import Constants, Lowering, Source, View
+from treadle.ops._internal import Constants, Lowering, ShortcutFailed, Shortcuts, Source, View
 from treadle.ops.cuda import offload
 from treadle.subgraph import Property
 from treadle.subgraph._internal import is_built_in, optimize
@@ -21,6 +21,7 @@ from ._eager import Layout
 from ._ndarray import NDArray
 from ._program import Program
 from ._random import next_key
+from ._recent import Recent
 from ._tables import replay_kernel
 
 Monitor = Callable[[str, np.ndarray], object]
@@ -59,6 +60,7 @@ class Plan:
         fed: Mapping[str, Layout],
         contents: Callable[[str], np.ndarray],
         monitor: Monitor | None,
+        failed: frozenset[Hashable] = frozenset(),
     ) -> None:
         consulted: dict[str, np.ndarray] = {}
         layouts = {name: fed.get(name) or Layout.of(array._data) for name, array in binding.arrays.items()}
@@ -74,6 +76,13 @@ class Plan:
         self._backend = [owner for owner in binding.backend if not (monitor and is_built_in(owner))]
 
         lowering = Lowering(binding.constants)
+        inner = (
+            n for node in typed.nodes for n in ([node] if node.subgraph is None else node.subgraph.nodes)
+        )
+        repeatable = not monitor and all(node.pure for node in inner)
+        lowering.shortcuts = Shortcuts(before_run=True, during_run=repeatable, failed=failed)
+        self._failed, self._fallbacks = failed, Recent[Plan](2)
+        self._plan_without = functools.partial(type(self), binding, fed, consulted.__getitem__, monitor)
         lowering.observer = monitor and functools.partial(_observe, lowering, monitor)
         views = [
             offload().input(lowering, v.name, *layouts[v.name])
@@ -132,12 +141,29 @@ class Plan:
         self, engine: Engine, arrays: list[Any], outputs: list[Any] | None = None
     ) -> list[np.ndarray]:
         """Run inside an engine task that holds the bound arrays' variables."""
-        if self._derived:
-            self._derived.fill(engine, arrays)
+        failed = self._derived.fill(engine, arrays) if self._derived else None
         if outputs is None:
             outputs = [np.empty(shape, dtype) for shape, dtype in self.outputs]
-        self._run(engine, (*arrays, *outputs))
-        return outputs
+        if not failed:
+            try:
+                self._run(engine, (*arrays, *outputs))
+                return outputs
+            except ShortcutFailed as failure:
+                failed = frozenset([failure.key])
+        return self._fall_back(failed, engine, arrays, outputs)
+
+    def _fall_back(
+        self, failed: frozenset[Hashable], engine: Engine, arrays: list[Any], outputs: list[Any]
+    ) -> list[np.ndarray]:
+        """Run the plan that lacks these shortcuts, on the same inputs and the same random key."""
+        if (plan := self._fallbacks.get(failed)) is None:
+            self._fallbacks.put(failed, plan := self._plan_without(self._failed | failed))
+        same = plan._template.copy()
+        for name in plan.slot_of.keys() & self.slot_of.keys():
+            same[plan.slot_of[name]] = arrays[self.slot_of[name]]
+        for slot, source in zip(plan._key_slots, self._key_slots, strict=True):
+            same[slot] = arrays[source]
+        return plan.execute(engine, same, outputs)
 
 
 class DevicePlan(Plan):

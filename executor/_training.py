@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle.engine import Engine
 from treadle.graph import differentiate, flatten, for_training
-from treadle.ops._internal import Formula, Lowering, Source, View, dense_strides, get
+from treadle.ops._internal import Formula, Lowering, Shortcuts, Source, View, dense_strides, get
 from treadle.subgraph._internal import is_built_in, optimize
 
 from ._frame import Frame
@@ -24,6 +24,7 @@ class TrainingPlan(Plan):
 
     def _lower(self, lowering: Lowering, typed: Any, inputs: Sequence[View]) -> list[View]:
         count, requests = len(typed.outputs), self._binding.requests
+        lowering.shortcuts = Shortcuts()  # no second program could share the frame
         self.repeatable = not typed.mutated
         training = for_training(flatten(typed))
         backward = differentiate(training, training.outputs[:count], list(requests))

@@ -15,6 +15,7 @@ from ._partial_states import PARTIAL_MOMENTS, PARTIAL_TOTAL
 from ._products import Epilogue
 from ._region import REGION, Lowered, OnDevice
 from ._registry import apply, define, get, registry, run_plain_operands_as
+from ._shortcuts import ShortcutFailed, Shortcuts, scaled_weight
 from ._steps import ALIGNMENT, Buffer, Place, Recipe, Source, Step, aligned_empty
 from ._tensor import Tensor, has_own_ufuncs, op_of_ufunc
 from ._user import registered
@@ -36,6 +37,8 @@ __all__ = [
     "Op",
     "Place",
     "Recipe",
+    "ShortcutFailed",
+    "Shortcuts",
     "Source",
     "Step",
     "Tensor",
@@ -55,4 +58,5 @@ __all__ = [
     "registered",
     "registry",
     "run_plain_operands_as",
+    "scaled_weight",
 ]

@@ -28,6 +28,7 @@ from . import _loops
 from ._constants import Constants
 from ._joins import Joins
 from ._layout import dense_strides
+from ._shortcuts import Shortcuts
 from ._steps import Buffer, Recipe, Source, Step
 from ._view import View
 from .kernels import Kernel
@@ -52,6 +53,7 @@ class Lowering:
         self.types: Sequence[TensorType] = ()
         self.observer: Callable[[Node, Sequence[View]], None] | None = None
         self.spare_kernels: list[Kernel] = []  # loaded now because other shapes would need them
+        self.shortcuts = Shortcuts()
         self.device: Any = None
         self.twins: dict[Buffer, Buffer] = {}
         self.lasting: dict[Buffer, Recipe] = {}

@@ -11,11 +11,13 @@ from ._geometry import Geometry, pixel_step
 from ._linalg import matmul
 from ._products import Epilogue, choose_tile, padded_columns
 from ._registry import get
+from ._shortcuts import fail
 from ._tasks import CACHED_BYTES, Costs, cut, weight_time
 from .kernels import Kernel, target
 
 # Interpolation points by the side of the output square. These round less than the usual 0, 1, -1, 2, -2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_KEY = "winograd"  # one for all layers, since an infinity that one meets goes on to the next
 _FLOPS_PER_BYTE = 6  # what a core computes while a byte of weights arrives from memory
 _TRANSFORM = 12  # one position's transform costs as much as this many more channels on the other side
 
@@ -55,7 +57,13 @@ def best_square(lowering: Any, weight: Any, y: Any, geometry: Geometry) -> int |
     outer, inner = weight.shape[:2]
     lanes = target().lanes(y.dtype)
     plain = geometry.kernel == (3, 3) and set(geometry.stride + geometry.dilation) == {1}
-    if not plain or y.dtype != np.float32 or inner % lanes or outer % lanes:
+    if (
+        not plain
+        or y.dtype != np.float32
+        or inner % lanes
+        or outer % lanes
+        or _KEY in lowering.shortcuts.failed
+    ):
         return None
     lowering.spare_kernels += [Kernel("_matmul", "multiply"), *map(_kernel, _POINTS)]
     passes = 1 if weight.recipe else 4  # over the weights, which are otherwise transformed in every run
@@ -107,12 +115,14 @@ def convolve(
     args += [*x.shape[2:], inner, *y.shape[2:], outer, *(before for before, _ in geometry.padding)]
     args += [patches, task_patches, task_panels, downs, acrosses, *steps, x_step, y_step]
     args += [0 if image is None else pixel_step(image) for image in (x, y, residual)]
+    args.append(int(lowering.shortcuts.during_run))
     lowering.step(
         _kernel(square),
         args,
         [y],
         tiles=downs * acrosses,
         cost=cost,
+        explain=functools.partial(fail, _KEY),
         scratch=1088 + 8 * task_patches + positions * (x_step + y_step) + 4 * tile.width,
         in_place=[(y, residual)] if residual is not None and residual.buffer is not x.buffer else [],
     )

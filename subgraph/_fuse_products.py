@@ -17,6 +17,7 @@ from treadle.ops._internal import (
     functions,
     is_depthwise,
     product,
+    scaled_weight,
 )
 
 from ._fuse_elementwise import emit_loop
@@ -101,18 +102,13 @@ class _Fused:
         return known is None or bool(np.all((abs(known) >= _LEAST_CONSTANT) & (abs(known) <= _MOST_CONSTANT)))
 
     def _scale(self, factor: Any) -> bool:
-        """Fold a factor into the weights. That pays only if it is done ahead of the run."""
-        weight: Any = self.weight
-        if (
-            factor is None
-            or factor.recipe is None
-            or weight.recipe is None
-            or self.epilogue.residual is not None
-        ):
+        """Fold a factor into the weights, if that pays and holds."""
+        if factor is None or self.epilogue.residual is not None:
             return False
-        self.weight = weight * (
-            factor if self.head.op == "matmul" else factor.reshape(-1, *[1] * (weight.ndim - 1))
-        )
+        weight = scaled_weight(self.lowering, self.weight, factor, -1 if self.head.op == "matmul" else 0)
+        if weight is None:
+            return False
+        self.weight = weight
         self.bias = None if self.bias is None else self.bias * factor
         return True
 

@@ -54,7 +54,7 @@ def _point(table: Any, size: int, image: int, top: int, left: int, shape: Any, o
 def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
     """Return the float32 kernel. Both numbers of channels are multiples of the lanes."""
     lanes, patch, square = unit.width // 4, len(to_patch), len(to_output)
-    unpack, positions = unpacker(31), patch * patch
+    unpack, positions = unpacker(32), patch * patch
 
     def pixel(table: Vec, number: int) -> Memory:
         return Memory(Memory(table, "int64")[number], np.float32)
@@ -67,24 +67,31 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
         _sandwich(to_patch, lambda number: pixel(table, number).load(channel, lanes), store)
 
     @traced
-    def transform_output(source: Vec, step: Vec, tables: Any, channel: Vec, bias: Vec, bounds: Any) -> None:
+    def transform_output(source: Vec, step: Vec, tables: Any, channel: Vec, bias: Vec, bounds: Any) -> Vec:
+        """Return nonzero if a product is not finite. Each of them is a term of one corner at least."""
+        corners = []
         low, high = (bound.astype("float32").splat(lanes) for bound in bounds)
         shift = Memory(bias, np.float32).load(channel, lanes)
 
         def store(number: int, value: Vec) -> None:
+            if number in (0, square - 1, square * (square - 1), square * square - 1):
+                corners.append(value)
             total = value + shift + pixel(tables[1], number).load(channel, lanes)
             pixel(tables[0], number).store(channel, at_most(at_least(total, low), high))
 
         _sandwich(
             to_output, lambda position: Memory(source + position * step, np.float32).load(0, lanes), store
         )
+        probe = (corners[0] + corners[1]) + (corners[2] + corners[3])
+        return (probe - probe != 0).bits()
 
     def kernel(args: Any, tile: int, scratch: int) -> int:
         values = unpack(args)
         x, weights, bias, residual, y, zeros, low, high, activation, strips, width = values[:11]
         x_height, x_width, inner, y_height, y_width, outer, pad_top, pad_left = values[11:19]
         patches, task_patches, task_panels, downs, acrosses, down_step, across_step = values[19:26]
-        x_step, y_step, x_pixel, y_pixel, residual_pixel = values[26:]
+        x_step, y_step, x_pixel, y_pixel, residual_pixel, is_checked = values[26:]
+        not_finite = 0
         down, across = (y_height + square - 1) // square, (y_width + square - 1) // square
         first = tile // down_step % downs * task_patches
         count = min(task_patches, patches - first)
@@ -125,10 +132,13 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
                     _point(words(addends), square, start, top, left, (height, y_width, residual_pixel), zeros)
                 for channel in range(0, columns, lanes):
                     source, bounds = products + 4 * (row * width + channel), (as_float(low), as_float(high))
-                    transform_output(source, y_step, (pixels, addends), channel, bias + offset, bounds)
+                    not_finite |= transform_output(
+                        source, y_step, (pixels, addends), channel, bias + offset, bounds
+                    )
                 for i in range(min(square, y_height - top) if activation else 0):
                     line = (words(pixels)[i * square], 1, y_pixel)
                     invoke_with(activation, (columns, min(square, y_width - left), line, line))
-        return 0
+        # The transforms spread an infinity or a NaN over a whole square, and turn infinities into NaN.
+        return is_checked if not_finite else 0
 
     return kernel

@@ -112,3 +112,75 @@ def test_nodes_merge_only_if_their_numbers_are_the_same_in_every_way():
         expected = formulas(np, x, k)
     for actual, wanted in zip(run(lambda *v: formulas(td.sym, *v), x, k), expected, strict=True):
         assert_same(actual, wanted)
+
+
+SCALED = {
+    "matmul": lambda f, x, w, s: (x @ w + 1e-40) * s,
+    "twice": lambda f, x, w, s: (x @ w) * 0.5 * s,
+    "linear": lambda f, x, w, s: (x @ w.T if f is np else f.linear(x, w)) * s,
+    "batch norm": lambda f, x, w, s: (
+        (x @ w) * s if f is np else f.batch_norm(x @ w, s, *np.float32([[0], [0], [1]]).repeat(8, 1), 0.0)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_a_folded_parameter_may_change_to_any_value_and_back(name):
+    executor = SCALED[name](td.sym, *map(td.sym.Variable, "xws")).bind(x=X, w=W, s=normal(8))
+    assert len(executor._planner.bound.program.steps) == 1
+    cases = [
+        (1, 1, 2),
+        (1, 1, np.inf),
+        (1e30, 1e-20, 1e-30),
+        (1e-30, 1e37, 1e3),
+        (1e30, 1, 1e30),
+        (1, 1, 0.5),
+    ]
+    for for_x, for_w, for_s in cases:
+        x, w, s = X * for_x, W * for_w, np.float32([1, 1, for_s, -for_s, 1, 1, 1, 1])
+        executor.copy_params_from(w=w, s=s)
+        for result in (executor.run(x=x)[0], executor.forward(x=x)[0].numpy()):
+            assert_as_written(result, SCALED[name], np, x, w, s)
+
+
+def test_one_negligible_weight_does_not_stop_a_fold():
+    x, w, s = map(td.sym.Variable, "xws")
+    weight = W.copy()
+    weight[0, 0] = 1e-44
+    executor = ((x @ w) * s).bind(x=X, w=weight, s=normal(8) / 8)
+    assert_as_written(executor.run()[0], lambda: X @ weight * (normal(8) / 8))
+    assert executor._planner.bound._derived.fill(td.engine.get(), [None] * 9) == frozenset()
+
+
+def test_falling_back_draws_the_same_numbers_and_training_needs_no_fallback():
+    x, w, s = map(td.sym.Variable, "xws")
+    symbol, draws = td.sym.Group([(x @ w) * s, td.sym.uniform(size=3)]), []
+    for scale in (1, np.inf):
+        arrays = {"x": X, "w": W, "s": np.full(8, scale, np.float32)}
+        td.random.seed(0)
+        executor = symbol.bind(arrays)
+        draws.append([executor.run()[1], executor.run()[1]])
+        trained = symbol[0].bind(arrays, grad_req={"x": "write"}).forward(is_train=True)[0].numpy()
+        assert_as_written(trained, lambda x, w, s: x @ w * s, *arrays.values())
+    assert_same(*map(np.array, draws))
+
+
+@pytest.mark.parametrize("special", [np.inf, np.nan])
+def test_winograds_method_does_not_spread_what_is_not_finite(special):
+    x, w = abs(normal(1, 32, 16, 16)), abs(normal(32, 32, 3, 3)) / 9
+    executor = td.sym.relu(td.sym.conv2d(*map(td.sym.Variable, "xw"), padding=1)).bind(x=x, w=w)
+    assert any(
+        step.kernel and step.function for step in executor._planner.bound.program.steps
+    )  # it is checked
+
+    def direct(x):
+        padded = np.pad(x.astype(float), [(0, 0), (0, 0), (1, 1), (1, 1)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+        return np.einsum("nchwij,ocij->nohw", windows, w).astype(np.float32)
+
+    (before,) = executor.run()
+    for row, column in [(0, 0), (3, 4), (6, 5), (15, 8)]:
+        image = x.copy()
+        image[0, 7, row, column] = special
+        assert_as_written(executor.run(x=image)[0], direct, image)
+    assert_same(executor.run()[0], before)
