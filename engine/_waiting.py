@@ -7,8 +7,6 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from ._errors import MAX_LISTED, DeadlockError
@@ -50,17 +48,22 @@ def _stop_listening(awaited: Task | Engine, waker: Callable[[], object]) -> None
 
 def sleep(awaited: Task | Engine, until: Condition, deadline: float | None = None) -> bool:
     """Block until the condition holds, looking at each `wake(awaited)`. Return False at the deadline."""
-    bell: SimpleQueue[None] = SimpleQueue()
-    waker = partial(bell.put, None)
+    # Not a SimpleQueue: its `get` waits for ever if the timeout runs out at the wrong moment.
+    bell = threading.Lock()
+
+    def waker() -> None:
+        if bell.locked():  # wakers are called under LOCK, so one at a time
+            bell.release()
+
     try:
         while True:
             with LOCK:
                 if until():
                     return True
+                bell.acquire(blocking=False)
                 _listen(awaited, waker)
-            bell.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
-    except Empty:
-        return until()
+            if not bell.acquire(timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0)):
+                return until()
     finally:
         with LOCK:
             _stop_listening(awaited, waker)

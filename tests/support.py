@@ -1,6 +1,8 @@
 """What many tests share."""
 
+import contextlib
 import os
+import queue
 import subprocess
 import sys
 import textwrap
@@ -69,3 +71,14 @@ def finish(process):
 
 def python(code, **environment):
     return finish(start_python(code, **environment))
+
+
+@contextlib.contextmanager
+def held_back(*arrays):
+    """Keep everything that is pushed on these arrays from starting until the block ends."""
+    callbacks = queue.SimpleQueue()
+    td.engine.get().push_async(callbacks.put, writes=arrays, name="held back")
+    try:
+        yield
+    finally:
+        callbacks.get(timeout=30)()

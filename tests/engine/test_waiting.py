@@ -180,3 +180,11 @@ def test_a_task_may_wait_for_what_it_reads_with_a_writer_behind_it(engine, hold)
     engine.push(nothing, writes=[var])
     release()
     assert reader.result() == 1
+
+
+def test_a_timeout_that_is_all_but_over_still_ends_the_wait(engine, hold):
+    var = Var()
+    hold(writes=[var])
+    for number in range(3000):
+        with pytest.raises(TimeoutError):
+            engine.wait_for_var(var, timeout=number % 30 * 1e-6)
