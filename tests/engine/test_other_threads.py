@@ -129,5 +129,5 @@ def test_idle_workers_end_and_come_back(monkeypatch):
         for number in range(300):
             tasks = [engine.push(threading.current_thread) for _ in range(number % 5)]
             workers = [task.result(PATIENCE) for task in tasks]
-        eventually(lambda: not any(worker.is_alive() for worker in workers) and not engine._threads)
-        assert (engine._parked, engine._awake, engine._seeking) == (0, 0, 0)
+        eventually(lambda: not any(worker.is_alive() for worker in workers))
+        eventually(lambda: not (engine._threads or engine._parked or engine._awake or engine._seeking))

@@ -183,7 +183,7 @@ def test_a_task_may_wait_for_what_it_reads_with_a_writer_behind_it(engine, hold)
 
 
 def test_a_timeout_that_is_all_but_over_still_ends_the_wait(engine, hold):
-    var = Var()
+    var = engine.new_var()
     hold(writes=[var])
     for number in range(3000):
         with pytest.raises(TimeoutError):
