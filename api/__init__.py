@@ -7,6 +7,7 @@ import typing as _typing
 from importlib import import_module as _import
 
 from treadle import engine
+from treadle._host import fork as _fork
 from treadle.engine import profile
 
 if _typing.TYPE_CHECKING:
@@ -15,6 +16,10 @@ if _typing.TYPE_CHECKING:
     from treadle._symbol import Symbol
     from treadle.executor import Executor, NDArray, array, asarray, from_dlpack
     from treadle.formats import ModelFileError
+
+# After the engine's hook, so that a fork waits for a compiler before it takes the engine's lock, which a
+# finalizer on the compiler's thread may need.
+_fork.install()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from heapq import heappop, heappush
 from queue import Empty, SimpleQueue
 
+from treadle._host.cores import usable_cores
+
 from ._arguments import positive
 from ._backlog import MAX_PENDING_BYTES
 from ._engine import MAX_PENDING, Engine
@@ -29,7 +31,7 @@ def default_workers() -> int:
     """Return TREADLE_NUM_THREADS, or else the number of cores that this process may use."""
     text = os.environ.get("TREADLE_NUM_THREADS", "").strip()
     if not text:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return usable_cores()
     if not text.isdecimal() or len(text) > 6 or int(text) < 1:
         raise ValueError(f"TREADLE_NUM_THREADS must be a whole number from 1 to 999999, got {text!r}")
     return int(text)

@@ -3,7 +3,6 @@
 import functools
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,11 +12,13 @@ import numpy as np
 from llvmlite import ir
 from numba import cuda
 
+from ..kernels._exclusive import once
 from ._memory import Memory, Window
 from ._writer import Source
 
 _POOLED = 2**28  # bytes of freed blocks that are kept, since allocating costs more than a small kernel
 _GRAIN = 512  # blocks come in multiples of this, so that similar sizes share them
+_LARGE_GRID = 128  # numba warns of fewer blocks
 
 
 class Gpu:
@@ -33,7 +34,7 @@ class Gpu:
     def __init__(self) -> None:
         self.resident = self._resident()
         self._free: dict[int, list[tuple[Any, int]]] = {}
-        self._compiled: dict[Source, Any] = {}
+        self._compiled = once(self._compile_on_device)
         self._configured = functools.lru_cache(maxsize=1024)(self._configure)
         self._reset_lock()
         os.register_at_fork(after_in_child=self._reset_lock)
@@ -106,18 +107,18 @@ class Gpu:
 
     def load(self, source: Source) -> Any:
         """Return a kernel, compiled the first time."""
-        if source not in self._compiled:
-            with cuda.gpus[0]:
-                self._compiled[source] = self._compile(source)
-        return self._compiled[source]
+        return self._compiled(source)
+
+    def _compile_on_device(self, source: Source) -> Any:
+        with cuda.gpus[0]:
+            return self._compile(source)
 
     def _compile(self, source: Source) -> Any:
-        return cuda.jit(signature(source))(python_function(source))
+        # The options are named, or NUMBA_CUDA_DEBUGINFO and NUMBA_OPT would choose them.
+        return cuda.jit(signature(source), debug=False, opt=True)(python_function(source))
 
     def _configure(self, source: Source, blocks: int, threads: int) -> Any:
-        kernel = self.load(source)
-        with warnings.catch_warnings(action="ignore"):  # numba warns of any grid under 128 blocks
-            return kernel[blocks, threads]
+        return configure(self.load(source), blocks, threads)
 
     def launch(self, source: Source, blocks: int, threads: int, args: Sequence[Window | int]) -> None:
         """Start a kernel, during a turn."""
@@ -129,6 +130,17 @@ class Gpu:
                 for arg in args
             ]
         )
+
+
+def configure(kernel: Any, blocks: int, threads: int) -> Any:
+    """Return `kernel[blocks, threads]`, without numba's warning that a grid is small.
+
+    Warning filters and numba's settings belong to the whole process. So this asks for a large grid, past
+    numba's cache of configurations, and then shrinks it.
+    """
+    configured = kernel.configure.__wrapped__(kernel, _LARGE_GRID, threads)
+    configured.griddim = (blocks, 1, 1)
+    return configured
 
 
 def signature(source: Source) -> Any:

@@ -1,15 +1,13 @@
 """Finding the GPU, or saying why there is none."""
 
-import functools
-import threading
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+from ..kernels._exclusive import once
 
 if TYPE_CHECKING:
     from ._hardware import Gpu
     from ._offload import Offload
-
-_finding = threading.Lock()
 
 
 class CudaUnavailableError(RuntimeError):
@@ -20,11 +18,10 @@ class CudaUnavailableError(RuntimeError):
 
 def gpu() -> "Gpu":
     """Return the first visible GPU, or numba's simulator under NUMBA_ENABLE_CUDASIM=1."""
-    with _finding:
-        return _find()
+    return _find()
 
 
-@functools.cache
+@once
 def _find() -> "Gpu":
     if find_spec("numba_cuda") is None:
         raise CudaUnavailableError('the cuda backend needs numba-cuda: pip install "treadle[cuda]"')
@@ -45,6 +42,11 @@ def _find() -> "Gpu":
 def offload() -> "Offload":
     """Return what `Lowering.on` takes to put work on the GPU. Raise if there is none."""
     gpu()
+    return _import_offload()
+
+
+@once
+def _import_offload() -> "Offload":
     from ._offload import OFFLOAD
 
     return OFFLOAD

@@ -4,6 +4,7 @@ import ctypes
 import ctypes.util
 import dataclasses
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -11,12 +12,16 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from treadle._host.fork import hold_across_fork
+
 from ._hardware import Gpu
 from ._memory import Memory, Window
 from ._writer import Source, stored_as
 
 _LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
 _boards: dict[int, np.ndarray] = {}
+_launching = threading.RLock()  # the simulator keeps the running kernel in its globals
+hold_across_fork(_launching)
 _OWN: dict[str, Callable[..., Any]] = {
     "fmul_rn": np.multiply,
     "dmul_rn": np.multiply,
@@ -89,12 +94,14 @@ class Simulator(Gpu):
         body = source.define({name: _OWN.get(name) or _from_libm(name) for name in source.calls}, cuda)
         # The simulator replaces `cuda` among the globals of the function that it is given, so share them.
         body.__globals__.update(np=np, body=body, shared=_shared)
-        return cuda.jit(FunctionType(_quietly.__code__, body.__globals__))
+        return cuda.jit(FunctionType(_quietly.__code__, body.__globals__), debug=False)
 
     def launch(self, source: Source, blocks: int, threads: int, args: Sequence[Window | int]) -> None:
         words = [_Pointer(arg) if isinstance(arg, Window) else np.int64(arg) for arg in args]
-        _boards.clear()
-        self.load(source)[blocks, threads](*words)
+        kernel = self.load(source)
+        with _launching:
+            _boards.clear()
+            kernel[blocks, threads](*words)
 
 
 def _quietly(*args: Any) -> None:

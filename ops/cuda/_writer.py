@@ -9,7 +9,6 @@ sign, and every result is cast, so that the compiler and the simulator agree. `o
     p1[i32(v3)] = v5
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,8 +17,8 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core.compiler_lock import global_compiler_lock
 
+from ..kernels._exclusive import once
 from ..kernels._simd import Vec, builders, constant, llvm_type, where
 
 _CASTS: dict[str, Any] = {
@@ -314,15 +313,14 @@ class _Phi(_Name):
 def kernel(write: Callable[..., None]) -> Callable[..., Source]:
     """Make `write(writer, *options)` into a function of the options that returns the kernel's source."""
 
-    @functools.cache
+    @once
     def source(*options: Any) -> Source:
         writer = Writer()
-        with global_compiler_lock:  # which guards `builders`
-            builders.append(writer)
-            try:
-                write(writer, *options)
-            finally:
-                builders.pop()
+        builders.append(writer)
+        try:
+            write(writer, *options)
+        finally:
+            builders.pop()
         return writer.source(write.__name__.lstrip("_"))
 
     return source

@@ -5,25 +5,24 @@ import contextvars
 import functools
 import hashlib
 import os
-import re
+import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
+from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ._exclusive import exclusively
+from ._symbols import missing_symbols
 from ._target import Target, target
 
-_SOURCES = Path(__file__).parent
-_RELATIVE_IMPORT = re.compile(r"^from \.(\w+) import|^from \. import (\w+)", re.MULTILINE)
+_Key = tuple[str, str, Target, tuple[Any, ...]]  # module, factory, target, options
+
 _DIGEST = hashlib.sha256().digest_size
 
-_addresses: dict[tuple[Any, ...], int] = {}
+_addresses: dict[_Key, int] = {}
 _listener: contextvars.ContextVar[Callable[[str], object] | None] = contextvars.ContextVar("", default=None)
-
-# A fork must not copy a compiler that is halfway through, with its own locks held.
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Kernel:
@@ -42,10 +41,10 @@ class Kernel:
     @property
     def address(self) -> int:
         """The machine code's address, which stays valid for the life of the process."""
-        if self.key not in _addresses:
-            with _lock:
-                if self.key not in _addresses:
-                    _addresses[self.key] = _load(*self.key)
+        if self.key not in _addresses and not exclusively(_load, self.key):
+            if listener := _listener.get():
+                listener(self.key[1])
+            exclusively(_compile, self.key)
         return _addresses[self.key]
 
 
@@ -66,42 +65,66 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TREADLE_CACHE_DIR") or platformdirs.user_cache_path("treadle"))
 
 
-def _load(module: str, factory: str, unit: Target, options: tuple[Any, ...]) -> int:
+def _load(key: _Key) -> bool:
+    """Link a kernel from the disk, if it is there and this process has all that it calls. Return whether."""
+    if key not in _addresses:
+        name = _name(key)
+        code = _read(name)
+        if code is None or missing_symbols(code):
+            return False
+        _addresses[key] = _link(name, code)
+    return True
+
+
+def _compile(key: _Key) -> None:
+    if _load(key):  # another thread or process was quicker
+        return
+    from ._compiler import compile_kernel
+
+    name = _name(key)
+    code = compile_kernel(*key, name)
+    if _installation() == _first_installation():  # or else an upgrade came between the name and the code
+        _write(name, code)
+    _addresses[key] = _link(name, code)
+
+
+def _name(key: _Key) -> str:
+    identity = repr((key, _first_installation()))
+    return f"{key[1]}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+
+
+def _installation() -> str:
+    """Hash all that machine code depends on, apart from a kernel's own key.
+
+    The source is this whole package, and an import contract lets the rest of Treadle in only through
+    options. numba's settings are not here, because `_pipeline` lets none of them have an effect.
+    """
+    import llvmlite
+    import llvmlite.binding as llvm
+    import numpy as np
+
+    numba: Any = find_spec("numba")  # importing it takes longer than all the rest of a warm start
+    files = [*sorted(Path(__file__).parent.rglob("[!.]*.py")), Path(numba.origin).with_name("_version.py")]
+    parts = (
+        [hashlib.sha256(path.read_bytes()).digest() for path in files],
+        # The replay kernel reads tuples and arrays, whose layouts differ between builds of Python.
+        (sys.hexversion, EXTENSION_SUFFIXES[0], object.__basicsize__, tuple.__basicsize__),
+        np.__version__,  # which also fits the polynomials
+        (llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple()),
+    )
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+_first_installation = functools.cache(_installation)
+
+
+def _link(name: str, code: bytes) -> int:
     import llvmlite.binding as llvm
 
-    identity = repr(
-        (factory, unit, options, _source_digest(module), _source_digest("_compiler"), _versions())
-    )
-    name = f"{factory}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-    code = _read(name)
-    if code is None:
-        if listener := _listener.get():
-            listener(factory)
-        from ._compiler import compile_kernel
-
-        code = compile_kernel(module, factory, unit, options, name)
-        _write(name, code)
     linker = _linker()
     linker.add_object_file(llvm.ObjectFileRef.from_data(code))
     linker.finalize_object()
     return linker.get_function_address(name)
-
-
-@functools.cache
-def _source_digest(module: str) -> str:
-    """Hash a module's text with that of every module of this package that it imports."""
-    text = (_SOURCES / f"{module}.py").read_text(encoding="utf-8")
-    imported = sorted(first or second for first, second in _RELATIVE_IMPORT.findall(text))
-    return hashlib.sha256("".join([text, *map(_source_digest, imported)]).encode()).hexdigest()
-
-
-@functools.cache
-def _versions() -> tuple[str, ...]:
-    from importlib.metadata import version
-
-    import llvmlite.binding as llvm
-
-    return version("numba"), version("llvmlite"), llvm.get_process_triple()
 
 
 @functools.cache

@@ -1,12 +1,13 @@
 """Turning a kernel's Python function into an object file that loads without numba."""
 
-import ctypes
 import importlib
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from ._float16 import CONVERSIONS, conversions_module
 from ._pipeline import kernel_modules
+from ._symbols import missing_symbols, undefined_symbols
 from ._target import Target
 
 
@@ -17,9 +18,7 @@ def compile_kernel(module: str, factory: str, unit: Target, options: tuple[Any, 
     for other in others:
         code.link_in(other)
     code.verify()
-    for symbol in (*code.functions, *code.global_variables):
-        if symbol.name != name and not symbol.is_declaration:
-            symbol.linkage = "internal"
+    _hide_all_but(code, name)
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=unit.cpu, features=unit.features, opt=3, jit=True
     )
@@ -30,13 +29,21 @@ def compile_kernel(module: str, factory: str, unit: Target, options: tuple[Any, 
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(code, passes)
 
-    # A symbol that only numba's runtime supplies would crash the first process that loads this from disk.
-    process = ctypes.CDLL(None)
-    for symbol in code.functions:
-        if (
-            symbol.is_declaration
-            and not symbol.name.startswith("llvm.")
-            and not hasattr(process, symbol.name)
-        ):
-            raise RuntimeError(f"kernel {factory} needs {symbol.name}: it may not allocate")
-    return machine.emit_object(code)
+    # Only the object file shows every call: code generation adds one for each instruction that is lacking.
+    result = machine.emit_object(code)
+    if wanted := sorted(undefined_symbols(result) & CONVERSIONS.keys()):
+        conversions = llvm.parse_assembly(conversions_module(wanted))
+        conversions.data_layout, conversions.triple = code.data_layout, code.triple
+        code.link_in(conversions)
+        _hide_all_but(code, name)
+        result = machine.emit_object(code)
+    # numba's runtime does not count, since the next process will load the file without it.
+    if missing := missing_symbols(result):
+        raise RuntimeError(f"kernel {factory} calls {', '.join(missing)}, which the C library does not have")
+    return result
+
+
+def _hide_all_but(code: Any, name: str) -> None:
+    for symbol in (*code.functions, *code.global_variables):
+        if symbol.name != name and not symbol.is_declaration:
+            symbol.linkage = "internal"

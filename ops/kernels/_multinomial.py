@@ -282,7 +282,7 @@ def look_up(unit: Target, dtype: str) -> Any:
         found = words(scratch)
         while start < end:
             index = start // draws
-            count = min(LOOK_UP_BATCH, end - start, (index + 1) * draws - start)
+            count = min(LOOK_UP_BATCH, min(end, (index + 1) * draws) - start)
             row, table = weights + index * row_step, tables + 8 * index * (TABLE_HEAD + leaves + TABLE_TAIL)
             sums, guide = _floats(table + 8 * TABLE_HEAD), words(guides + 8 * index * (leaves + 2))
             scale, density, total = _floats(table)[0], _floats(table)[1], sums[leaves - 1]

@@ -2,33 +2,86 @@
 
 numba's own way optimises each function and makes machine code of it, then does both again in every caller.
 Here LLVM sees a kernel once, with its helpers. The passes for arrays, closures and objects are left out.
+
+None of numba's settings changes the code: its optimiser and its `jit`, which obey them, never see a kernel.
 """
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import compiler, typed_passes, untyped_passes
+from numba.core import compiler, lowering, typed_passes, untyped_passes
+from numba.core import ir as numba_ir
 from numba.core.codegen import CodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import PassManager
+from numba.core.compiler_machinery import FunctionPass, PassManager, register_pass
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
+from numba.extending import intrinsic
 
 _TYPING, _MACHINE = cpu_target.typing_context, cpu_target.target_context
 _ARGUMENTS = (types.CPointer(types.int64), types.int64, types.int64)
+
+
+def _extreme(beats: Callable[[Any, Any], Any]) -> Any:
+    """Return `min` or `max` of two numbers."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        compare = context.get_function(beats, types.boolean(*signature.args))
+        return builder.select(compare(builder, values[::-1]), values[1], values[0])
+
+    def extreme(typing_context: Any, first: Any, second: Any) -> Any:
+        kind = typing_context.unify_types(types.unliteral(first), types.unliteral(second))
+        return kind(kind, kind), emit
+
+    return intrinsic(extreme)
+
+
+# numba writes these in Python and compiles them with `jit`, which NUMBA_DISABLE_JIT turns off.
+_BUILT_INS: dict[Any, Any] = {min: _extreme(operator.lt), max: _extreme(operator.gt)}
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _ReplaceBuiltIns(FunctionPass):
+    _name = f"{__name__}.replace_built_ins"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        for block in state.func_ir.blocks.values():
+            for statement in block.find_insts(numba_ir.Assign):
+                found = statement.value
+                if isinstance(found, numba_ir.Global) and isinstance(found.value, Hashable):
+                    found.value = _BUILT_INS.get(found.value, found.value)
+        return True
+
+
+class _QuietLower(lowering.Lower):
+    def debug_print(self, message: str) -> None:
+        """Emit nothing, where NUMBA_DEBUG_JIT would put a printf before each statement."""
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Lowering(typed_passes.NativeLowering):
+    _name = f"{__name__}.lowering"
+    lowering_class = _QuietLower
+
+
 _PASSES = (
     untyped_passes.TranslateByteCode,
     untyped_passes.FixupArgs,
     untyped_passes.IRProcessing,
     untyped_passes.DeadBranchPrune,
     untyped_passes.GenericRewrites,
+    _ReplaceBuiltIns,
     untyped_passes.ReconstructSSA,
     typed_passes.NopythonTypeInference,
     typed_passes.PreLowerStripPhis,
     typed_passes.IRLegalization,
-    typed_passes.NativeLowering,
+    _Lowering,
     typed_passes.NoPythonBackend,
 )
 
@@ -55,8 +108,10 @@ class _Texts(CodeLibrary):
     def add_linking_library(self, library: Any) -> None:
         if isinstance(library, _Texts):
             self.texts.update(library.texts)
-        elif library is not rtsys.library:  # a built-in, such as `min`, that numba compiled its own way
-            self.texts[library.get_llvm_str()] = None
+        elif library is not rtsys.library:
+            raise TypeError(
+                f"a kernel cannot call {library.name}, which numba compiles with its own settings"
+            )
 
     def finalize(self) -> None:
         pass

@@ -20,7 +20,7 @@ _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 _I32 = ir.IntType(32)
 _BOOL = np.dtype(bool)
 
-builders: list[Any] = []  # the last one takes the instructions; numba's compiler lock guards the list
+builders: list[Any] = []  # the last one takes the instructions; `exclusively` guards the list
 
 
 def llvm_type(dtype: np.dtype, lanes: int = 0) -> Any:

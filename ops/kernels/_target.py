@@ -4,7 +4,11 @@ import functools
 import os
 from typing import Any, NamedTuple
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from treadle._host.cores import usable_cores
+
+from ._exclusive import exclusively
+
+CORES = usable_cores()
 
 _VARIABLE = "TREADLE_VECTORS"
 
@@ -30,21 +34,27 @@ def target() -> Target:
 
 @functools.cache
 def _target(choice: str) -> Target:
-    import llvmlite.binding as llvm
-
-    features = llvm.get_host_cpu_features()
-    host = llvm.get_host_cpu_name(), features.flatten()
-    available = []
-    if features.get("avx512bw"):
-        available.append(Target("avx512", 64, 32, *host))
-    if features.get("avx2") and features.get("fma"):
-        available.append(Target("avx2", 32, 16, *(("x86-64-v3", "") if available else host)))
-    # Any processor can run NEON's shape of tile, in its own instructions.
-    available.append(Target("neon", 16, 32, *host))
-    if "sse2" in features:
-        available.insert(-1, Target("sse", 16, 16, *host))
+    available = exclusively(_available)
     for candidate in available:
         if choice in ("", candidate.name):
             return candidate
     names = ", ".join(candidate.name for candidate in available)
     raise ValueError(f"{_VARIABLE} is {choice!r}; valid values on this processor are {names}")
+
+
+def _available() -> list[Target]:
+    """Return the units that the host can run. A narrower x86 unit gets only its generation's instructions."""
+    import llvmlite.binding as llvm
+
+    features = llvm.get_host_cpu_features()
+    host = llvm.get_host_cpu_name(), features.flatten()
+    lacking = ",".join(f"-{name}" for name, present in sorted(features.items()) if not present)
+    available = []
+    if features.get("avx512bw"):
+        available.append(Target("avx512", 64, 32, *host))
+    if features.get("avx2") and features.get("fma"):
+        available.append(Target("avx2", 32, 16, *(("x86-64-v3", lacking) if available else host)))
+    if "sse2" in features:
+        available.append(Target("sse", 16, 16, *(("x86-64", "") if available else host)))
+    # Any processor can run NEON's shape of tile, in its own instructions.
+    return [*available, Target("neon", 16, 32, *host)]

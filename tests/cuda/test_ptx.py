@@ -91,3 +91,17 @@ def test_layer_norm_compiles(compiled):
 def test_multinomial_compiles(compiled, dtype, replacement):
     bind(lambda w: td.sym.multinomial(w, 5000, replacement), np.ones(100_000, dtype))
     assert len(compiled) == 2 + replacement
+
+
+def test_a_small_grid_is_configured_without_a_warning_or_a_change_of_filters(monkeypatch):
+    from numba import cuda
+
+    from treadle.ops.cuda._hardware import configure
+
+    kernel = cuda.jit(lambda: None)
+    monkeypatch.delattr("warnings.catch_warnings")
+    configurations = [configure(kernel, blocks, 64) for blocks in (1, 3, 500)]
+    monkeypatch.undo()
+    assert [each.griddim for each in configurations] == [(1, 1, 1), (3, 1, 1), (500, 1, 1)]
+    assert {each.blockdim for each in configurations} == {(64, 1, 1)}
+    assert kernel[128, 64].griddim == (128, 1, 1)

@@ -6,6 +6,7 @@ import threading
 import pytest
 from engine_helpers import PATIENCE, eventually, in_threads, nothing
 
+from treadle._host.cores import cpu_quota
 from treadle.engine import NaiveEngine, ThreadedEngine, _blocks, get
 
 
@@ -43,7 +44,7 @@ def test_the_environment_picks_the_engine(environment, variables, kind):
 
 def test_the_number_of_workers(environment):
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    assert environment(TREADLE_NUM_THREADS="").workers == cores
+    assert environment(TREADLE_NUM_THREADS="").workers == min(cores, cpu_quota() or cores)
     get().close()
     assert environment(TREADLE_NUM_THREADS="5").workers == 5
 
