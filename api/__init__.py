@@ -8,6 +8,7 @@ from importlib import import_module as _import
 
 from treadle import engine
 from treadle._host import fork as _fork
+from treadle._host.interrupts import interrupts_deferred as _interrupts_deferred
 from treadle.engine import profile
 
 if _typing.TYPE_CHECKING:
@@ -60,7 +61,8 @@ if not _typing.TYPE_CHECKING:  # a checker would let any misspelt name through
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-        module = _import(f"treadle.{_HOMES.get(name, name)}")
+        with _interrupts_deferred():  # NumPy cannot be imported again after an import that was cut short
+            module = _import(f"treadle.{_HOMES.get(name, name)}")
         globals()[name] = value = getattr(module, name) if name in _HOMES else module
         return value
 

@@ -20,7 +20,7 @@ class _Pickler(cloudpickle.Pickler):
     """Sends a user's op whole instead of by name, since no worker has registered it."""
 
     def reducer_override(self, item: Any) -> Any:
-        if isinstance(item, ops.Op) and item.name in ops.registered:
+        if isinstance(item, ops.UserOp):
             return item.__reduce_ex__(self.proto)
         return super().reducer_override(item)
 

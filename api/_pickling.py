@@ -52,9 +52,10 @@ def from_tables(
 
 
 def _op_named(name: str) -> Op:
-    if name != ops.REGION.name and name not in ops.registry:
+    op = ops.REGION if name == ops.REGION.name else ops.stored_op(name)
+    if op is None:
         raise ValueError(f"unknown op {name!r}. Register your own with td.ops.register before unpickling")
-    return ops.registry.get(name, ops.REGION)
+    return op
 
 
 # The users' ops that were pickled here. A pickle that comes back gets the very op that it left with.
@@ -71,5 +72,5 @@ def _reduce_users_op(op: UserOp) -> tuple[Any, ...]:
 
 
 # An op travels by name, as a function does: its rules are closures.
-copyreg.pickle(Op, lambda op: (_op_named, (op.name,)))
+copyreg.pickle(Op, lambda op: (_op_named, (ops.stored_name(op),)))
 copyreg.pickle(UserOp, _reduce_users_op)

@@ -1,6 +1,5 @@
 """Build graphs: `Variable`, `Group`, and every op as a function that adds a node."""
 
-import typing as _typing
 from typing import Any as _Any
 
 import numpy as _np
@@ -9,7 +8,7 @@ from treadle.graph import as_dtype as _as_dtype
 from treadle.ops._functions import *  # noqa: F403
 from treadle.ops._internal import functions as _functions
 from treadle.ops._internal import get as _get
-from treadle.ops._internal import registered as _registered
+from treadle.ops._internal import offer_user_ops as _offer_user_ops
 
 from ._symbol import Group as Group
 from ._symbol import Symbol as Symbol
@@ -55,9 +54,4 @@ def normal(  # type: ignore[no-redef]
     return _source("normal", name, dtype, loc=loc, scale=scale, size=size)
 
 
-if not _typing.TYPE_CHECKING:  # a checker would let any misspelt name through
-
-    def __getattr__(name: str) -> _Any:
-        if name not in _registered:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return _registered[name]
+_offer_user_ops(globals())

@@ -10,12 +10,11 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 
-from treadle.graph import TensorType, about, as_shape, merge_shapes
+from treadle.graph import TensorType, about, as_shape, cached_property, merge_shapes
 from treadle.ops._internal import Expression, apply, functions
 
 from ._dtypes import typed

@@ -21,8 +21,7 @@ from treadle.graph import (
     make_node,
     variable,
 )
-from treadle.ops._internal import get, registry
-from treadle.ops._user import UserOp
+from treadle.ops._internal import UserOp, stored_name, stored_op
 
 from ._json import brief, check_results, expect, field, listing, position
 
@@ -94,7 +93,8 @@ class _Encoder:
             if isinstance(node._definition, UserOp):
                 node._definition.check_current()
             attrs = {key: _encode_attribute(attr) for key, attr in node.attrs.items()}
-        self.nodes.append({"op": node.op, "name": node.name, "inputs": operands, "attrs": attrs})
+        op = stored_name(node._definition)
+        self.nodes.append({"op": op, "name": node.name, "inputs": operands, "attrs": attrs})
         return [["node", len(self.nodes) - 1, index] for index in range(len(node.outputs))]
 
 
@@ -176,8 +176,8 @@ class _Decoder:
                 return constant(_decode_attribute(number))
         raise ValueError("expected a value as an input, a node's result, a tensor or a number")
 
-    def add(self, record: Any) -> Node:
-        op, name = get(record["op"]), record["name"]
+    def add(self, op: Op, record: Any) -> Node:
+        name = record["name"]
         with about(f"{op.name} (node {brief(name)})"):
             inputs = [self.value(place) for place in field(record, "inputs", list)]
             attrs = {key: _decode_attribute(attr) for key, attr in field(record, "attrs", dict).items()}
@@ -190,15 +190,18 @@ class _Decoder:
         return self.nodes[-1]
 
 
-def _check_ops(records: Sequence[Any]) -> None:
-    unknown: dict[str, list[str]] = {}
+def _find_ops(records: Sequence[Any]) -> list[Op]:
+    ops, unknown = [], dict[str, list[str]]()
     for record in records:
         op, name = field(record, "op", str), field(record, "name", str)
-        if op not in registry:
+        if known := stored_op(op):
+            ops.append(known)
+        else:
             unknown.setdefault(op, []).append(name)
     if unknown:
         found = "; ".join(f"{brief(op)} at {listing(names)}" for op, names in unknown.items())
         raise ValueError(f"unknown ops: {found}. Register your own with td.ops.register before loading")
+    return ops
 
 
 def decode(document: Any, tensor: Callable[[str], np.ndarray]) -> tuple[Graph, list[str]]:
@@ -210,10 +213,9 @@ def decode(document: Any, tensor: Callable[[str], np.ndarray]) -> tuple[Graph, l
     inputs = [_decode_input(record) for record in described]
     if len({value.name for value in inputs}) != len(inputs) or not ends:
         raise ValueError("expected inputs with distinct names, and at least one output")
-    _check_ops(records)
     decoder, total = _Decoder(inputs, tensor), 0
-    for record in records:
-        total += len(decoder.add(record).outputs)
+    for op, record in zip(_find_ops(records), records, strict=True):
+        total += len(decoder.add(op, record).outputs)
         check_results(total, len(records))
 
     def marked(key: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from ._cached import cached_property
 from ._evaluate import evaluate, run_reference
-from ._gradients import LossGradient, differentiate, flatten, for_training
+from ._gradients import LossGradient, differentiate, flatten, for_training, no_gradient
 from ._graph import Graph, nodes_between
 from ._infer import copy_node, freeze, infer, make_node
 from ._ir import FromInput, Node, Origin, Value, constant, variable
@@ -43,6 +43,7 @@ __all__ = [
     "infer",
     "make_node",
     "merge_shapes",
+    "no_gradient",
     "nodes_between",
     "quote",
     "result_types",

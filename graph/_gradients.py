@@ -104,11 +104,15 @@ def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str])
     return Backward(infer(kind(results, [*heads, *(stand_ins[value] for value in kept)])), kept)
 
 
+def no_gradient(g: Any, y: Any, x: Any) -> None:
+    """The gradient rule of an op whose result counts as a constant."""
+
+
 def _active(graph: Graph, wanted: Collection[str]) -> set[Value]:
-    """Return the float values that depend on a wanted variable, other than through `stop_gradient`."""
+    """Return the float values that depend on a wanted variable, other than through `no_gradient`."""
     active = {value for value in graph.inputs if value.name in wanted}
     for node in graph.nodes:
-        if node.op != "stop_gradient" and not active.isdisjoint(node.inputs):
+        if node._definition.gradient is not no_gradient and not active.isdisjoint(node.inputs):
             active.update(value for value in node.outputs if value.dtype.kind == "f")
     return active
 

@@ -11,6 +11,7 @@ from ._layout import dense_strides
 from ._linalg import product
 from ._loops import Formula, expression
 from ._lowering import Lowering
+from ._names import stored_name, stored_op
 from ._partial_states import PARTIAL_MOMENTS, PARTIAL_TOTAL
 from ._products import Epilogue
 from ._region import REGION, Lowered, OnDevice
@@ -18,7 +19,7 @@ from ._registry import apply, define, get, registry, run_plain_operands_as
 from ._shortcuts import ShortcutFailed, Shortcuts, scaled_weight
 from ._steps import ALIGNMENT, Buffer, Place, Recipe, Source, Step, aligned_empty
 from ._tensor import Tensor, has_own_ufuncs, op_of_ufunc
-from ._user import registered
+from ._user import UserOp, offer_user_ops
 from ._view import View
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "Source",
     "Step",
     "Tensor",
+    "UserOp",
     "View",
     "aligned_empty",
     "apply",
@@ -53,10 +55,12 @@ __all__ = [
     "get",
     "has_own_ufuncs",
     "is_depthwise",
+    "offer_user_ops",
     "op_of_ufunc",
     "product",
-    "registered",
     "registry",
     "run_plain_operands_as",
     "scaled_weight",
+    "stored_name",
+    "stored_op",
 ]

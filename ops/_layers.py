@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import Op, Shape
+from treadle.graph import Op, Shape, no_gradient
 
 from ._checks import expect_shape, floating, some_axes, working
 from ._elementwise import lower_elementwise
@@ -120,7 +120,7 @@ def dropout(x: Any, p: float = 0.5, *, name: str | None = None) -> Any:
     shape=lambda x: x,
     reference=lambda x: x,
     lower=lambda lowering, x: x,
-    gradient=lambda g, y, x: None,
+    gradient=no_gradient,
     view=True,
 )
 def stop_gradient(x: Any, *, name: str | None = None) -> Any:

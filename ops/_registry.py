@@ -14,13 +14,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ops: dict[str, Op] = {}
 _default: list[Any] = []  # what runs an op whose operands are all NumPy arrays or numbers
 
-registry: Mapping[str, Op] = MappingProxyType(_ops)
+registry: Mapping[str, Op] = MappingProxyType(_ops)  # the built-in ops
+user_ops: dict[str, Op] = {}  # the latest registration of each name
 
 
-def add_op(op: Op, replace: bool = False) -> Op:
-    """Put a record into the op set."""
-    if op.name in _ops and not replace:
-        raise ValueError(f"an op named {op.name!r} exists already")
+def add_op(op: Op) -> Op:
+    """Add a built-in op. It replaces one of its name, since an import that Ctrl-C cut short runs again."""
     _ops[op.name] = op
     return op
 
@@ -46,7 +45,7 @@ def shown_as(look: F, name: str, function: Callable[..., Any]) -> F:
 
 
 def get(name: str) -> Op:
-    """Return the record of the op called `name`."""
+    """Return the record of the built-in op called `name`."""
     if name not in _ops:
         close = difflib.get_close_matches(str(name), _ops, n=1)
         raise ValueError(

@@ -8,10 +8,12 @@ from treadle.graph import Op, as_shape
 
 from . import _functions
 from ._checks import broadcast, integer, promoted
-from ._registry import add_op, apply, registry
+from ._names import BARE_NAMES
+from ._registry import apply, user_ops
 from ._sameness import same_definition
 
-registered: dict[str, Callable[..., Any]] = {}
+_ALIASES = {"abs", "concat", "mod", "pow", "true_divide"}
+_namespaces: list[dict[str, Any]] = []
 
 
 @dataclass(eq=False, repr=False)
@@ -26,7 +28,7 @@ class UserOp(Op):
 
     def check_current(self) -> None:
         """Raise unless the name, which is all that a file or a pickle holds, still means this op."""
-        current = registry.get(self.name, self)
+        current = user_ops.get(self.name, self)
         if current is not self and not same_definition(self.definition, getattr(current, "definition", None)):
             raise ValueError(
                 f"op {self.name!r} was registered again, with another definition, so that name would bring "
@@ -74,7 +76,7 @@ def register(
     op = name or getattr(function, "__name__", None)
     if not callable(function) or not isinstance(op, str) or not op.isidentifier():
         raise TypeError(f"expected an identifier and a function for an op, got {op!r} and {function!r}")
-    if op not in registered and (op in registry or hasattr(_functions, op)):
+    if op in BARE_NAMES or op in _ALIASES:
         raise ValueError(f"{op!r} is a built-in op; choose another name")
     if gradient is not None and not callable(gradient):
         raise TypeError(f"{op}: expected a function for gradient, got {gradient!r}")
@@ -106,6 +108,25 @@ def register(
         function=public,
         definition=(function, shape, dtype, outputs, gradient, tuple(mutates), pure),
     )
-    add_op(record, replace=op in registered)  # a notebook cell may run twice
-    registered[op] = public
+    user_ops[op] = record  # a notebook cell may run twice
+    _hide_shadowed()
     return public
+
+
+def offer_user_ops(namespace: dict[str, Any]) -> None:
+    """Make users' ops attributes of the module with these globals, in place of newer built-in ones."""
+
+    def find(name: str) -> Any:
+        if name not in user_ops:
+            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
+        return user_ops[name].function
+
+    namespace["__getattr__"] = find  # set like this, a type checker does not let misspelt names through
+    _namespaces.append(namespace)
+    _hide_shadowed()
+
+
+def _hide_shadowed() -> None:
+    for name in vars(_functions).keys() & user_ops.copy().keys():
+        for namespace in _namespaces:
+            namespace.pop(name, None)

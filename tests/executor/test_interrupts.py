@@ -69,3 +69,28 @@ def test_a_child_can_go_on_with_whatever_another_thread_was_doing(kind):
         os._exit(0)
     """
     assert python(script, TREADLE_ENGINE=kind) == "sound"
+
+
+@pytest.mark.parametrize("use", ["td.nd, td.sym, td.Model", "import numpy; count = 0; import treadle.sym"])
+def test_ctrl_c_while_the_first_use_imports_modules(use):
+    script = f"""
+        import os, signal, sys, treadle as td
+        def interrupt(frame, event, argument):
+            global count
+            if event == "call" and frame.f_code.co_name in ("add_op", "<module>"):
+                count += 1
+                if count == goal:
+                    signal.raise_signal(signal.SIGINT)
+        for goal in 12, 31, 90, 150, 215, 280:
+            if not (child := os.fork()):
+                try:
+                    count = -1000 if {use!r}.startswith("import") else 0
+                    sys.setprofile(interrupt)
+                    {use}
+                except KeyboardInterrupt:
+                    sys.setprofile(None)
+                    print(td.sym.sum(td.sym.Variable("x")).bind(x=[1.0, 2.0]).run()[0], end=" ", flush=True)
+                os._exit(0)
+            os.waitpid(child, 0)
+    """
+    assert python(script).split() == ["3.0"] * 6

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import treadle as td
 from treadle.formats._own_graph import _check_call, _rules
 from treadle.graph import TensorType, infer
-from treadle.ops._internal import registered, registry
+from treadle.ops._internal import registry, stored_name
 
 FOLDER = FIXTURES / "format1"
 NAMES = sorted(path.name.removesuffix("-arrays.safetensors") for path in FOLDER.glob("*-arrays.safetensors"))
@@ -89,9 +89,9 @@ def test_the_first_samples_cover_the_ops_and_attributes_of_the_first_release():
 def test_every_op_and_attribute_that_a_file_can_name_has_a_sample():
     attributes, operands = sampled(NAMES)
     lacking = {}
-    for name in registry.keys() - registered.keys():
-        op, named = registry[name], set()
-        late = [(op.function, 0)] if op.expand and op.function and not hasattr(td.sym, name) else []
+    for op in registry.values():
+        name, named = stored_name(op), set()
+        late = [(op.function, 0)] if op.expand and op.function and not hasattr(td.sym, op.name) else []
         for rule, leading in [*_rules(op), *late]:
             parameters = inspect.signature(rule).parameters.values() if inspect.isfunction(rule) else []
             positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]

@@ -148,9 +148,7 @@ def makes_floats_from_floats(op):
 
 
 def test_no_op_is_missed():
-    built_in = {
-        name: op for name, op in td.ops._internal.registry.items() if name not in td.ops._internal.registered
-    }
+    built_in = td.ops._internal.registry
     public = [op for name, op in built_in.items() if hasattr(s, name) and not op.expand]
     assert [op.name for op in public if makes_floats_from_floats(op) and not op.gradient] == []
     assert [

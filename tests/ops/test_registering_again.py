@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from support import python
 
 import treadle as td
 
@@ -78,3 +79,34 @@ def test_running_a_cell_again_outdates_nothing_unless_it_was_edited(edit, tmp_pa
     else:
         model.save(path)
         assert td.load(path).run(ONE)[0].item() == pickle.loads(pickle.dumps(model)).run(ONE)[0].item() == 4
+
+
+def test_a_name_that_was_free_in_the_first_release_still_is(tmp_path):
+    script = f"""
+        import pickle, numpy as np, treadle as td
+        x, built_in = td.sym.Variable("x"), td.sym.stop_gradient
+        td.ops.register("stop_gradient", lambda x: x * 2, gradient=lambda g, y, x: g * 2)
+        td.Model(td.sym.stop_gradient(x) + built_in(x)).save({str(tmp_path / "both.safetensors")!r})
+        loaded = pickle.loads(pickle.dumps(td.load({str(tmp_path / "both.safetensors")!r}).symbol))
+        executor = loaded.bind(x=np.ones(1), grad_req="write")
+        executor.forward(is_train=True)
+        executor.backward()
+        print(td.nd.stop_gradient([1]).item(), executor.outputs[0].item(), executor.grad_dict["x"].item())
+    """
+    assert python(script) == "2 3.0 2.0"
+    with pytest.raises(td.ModelFileError, match="unknown ops: 'stop_gradient'"):
+        td.load(tmp_path / "both.safetensors")
+
+
+def test_no_two_built_in_ops_share_a_name():
+    script = """
+        import sys
+        names = []
+        def note(frame, event, argument):
+            if event == "call" and frame.f_code.co_name == "add_op":
+                names.append(frame.f_locals["op"].name)
+        sys.setprofile(note)
+        import treadle.sym
+        print(len(names) == len(set(names)) > 200)
+    """
+    assert python(script) == "True"
