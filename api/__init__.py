@@ -7,15 +7,16 @@ import typing as _typing
 from importlib import import_module as _import
 
 from treadle import engine
-from treadle._host import fork as _fork
-from treadle._host.interrupts import interrupts_deferred as _interrupts_deferred
 from treadle.engine import profile
+from treadle.host import fork as _fork
+from treadle.host.interrupts import interrupts_deferred as _interrupts_deferred
 
 if _typing.TYPE_CHECKING:
     from treadle import aio, cuda, dask, nd, onnx_backend, ops, optim, random, subgraph, sym
     from treadle._model import Model, load
     from treadle._symbol import Symbol
-    from treadle.executor import Executor, NDArray, array, asarray, from_dlpack
+    from treadle.executor import Executor, NDArray, asarray, from_dlpack
+    from treadle.executor.array.ndarray import array
     from treadle.formats import ModelFileError
 
 # After the engine's hook, so that a fork waits for a compiler before it takes the engine's lock, which a
@@ -52,7 +53,8 @@ _HOMES = {
     "ModelFileError": "formats",
     "Symbol": "_symbol",
     "load": "_model",
-    **dict.fromkeys(["Executor", "NDArray", "array", "asarray", "from_dlpack"], "executor"),
+    "Executor": "executor",
+    **dict.fromkeys(["NDArray", "array", "asarray", "from_dlpack"], "executor.array.ndarray"),
 }
 
 

@@ -14,7 +14,6 @@ from treadle.executor import (
     Executor,
     NDArray,
     Together,
-    array,
     by_name,
     check_names,
     read_together,
@@ -22,7 +21,18 @@ from treadle.executor import (
     stated_types,
     zeros,
 )
-from treadle.graph import Graph, TensorType, about, as_shape, infer, quote
+from treadle.executor.array.ndarray import array
+from treadle.graph import (
+    Graph,
+    TensorType,
+    about,
+    as_shape,
+    declared_types,
+    infer,
+    is_pinned,
+    quote,
+    state_names,
+)
 
 from ._symbol import Named, Symbol
 
@@ -39,15 +49,15 @@ class Model:
     def __init__(self, symbol: Symbol, params: Mapping[str, Any] | None = None, **named: Any) -> None:
         if not isinstance(symbol, Symbol):
             raise TypeError(f"expected a Symbol, got {type(symbol).__name__}; td.load reads a model's file")
-        given = by_name(params, list(symbol._declared), named, "parameter")
+        given = by_name(params, list(declared_types(symbol)), named, "parameter")
         self._symbol = symbol
         self._params = {
             name: _parameter(name, given[name], type)
-            for name, type in symbol._declared.items()
+            for name, type in declared_types(symbol).items()
             if name in given
         }
         self._types = self._stated(symbol, {}, {})
-        self._inputs = [name for name in symbol._declared if name not in given]
+        self._inputs = [name for name in declared_types(symbol) if name not in given]
         self._executor: Executor | None = None
         self._lock = _ProcessLock()
 
@@ -71,7 +81,7 @@ class Model:
         """Each input's `.dtype`, and its `.shape` as far as the model states it."""
         types = self._types
         if any(types[name].dtype is None for name in self._inputs):
-            types = infer(self._symbol, types)._declared
+            types = declared_types(infer(self._symbol, types))
         return {name: TensorType(types[name].dtype, self._types[name].shape) for name in self._inputs}
 
     @property
@@ -104,7 +114,7 @@ class Model:
         symbol = self._accepting(sizes)
         types = self._stated(symbol, sizes, kinds)
         if not all(types[name].known for name in self._inputs):
-            types = infer(symbol, types)._declared
+            types = declared_types(infer(symbol, types))
         if unknown := [f"{name!r}, {types[name]}" for name in self._inputs if not types[name].known]:
             raise ValueError(f"missing the shape of input {'; '.join(unknown)}")
         blanks = {name: zeros(types[name].shape, types[name].dtype) for name in self._inputs}
@@ -126,8 +136,8 @@ class Model:
         """Return the symbol without the stated batch sizes that these shapes change, as any run may."""
         freed = {}
         for value in self._symbol.inputs:
-            dtype, stated = self._symbol._declared[value.name]
-            if stated and not value._pinned and shapes.get(value.name) is not None:
+            dtype, stated = declared_types(self._symbol)[value.name]
+            if stated and not is_pinned(value) and shapes.get(value.name) is not None:
                 with about(f"input {value.name!r}"):
                     if stated[0] not in (None, *as_shape(shapes[value.name])[:1]):
                         freed[value.name] = TensorType(dtype, (None, *stated[1:]))
@@ -195,7 +205,7 @@ def _example(name: str, value: Any, dtype: Any) -> NDArray:
 
 def assemble(graph: Graph, params: Mapping[str, Any]) -> Model:
     """Return the model of what a reader found."""
-    return Model(Symbol(graph.outputs, graph.inputs, graph._states, graph.list_outputs()), params)
+    return Model(Symbol(graph.outputs, graph.inputs, state_names(graph), graph.list_outputs()), params)
 
 
 def load(path: str | PathLike[str], params: str | PathLike[str] | Mapping[str, Any] | None = None) -> Model:

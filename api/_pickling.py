@@ -5,9 +5,21 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.graph import Graph, Node, Op, Value, constant, variable
-from treadle.ops import _internal as ops
-from treadle.ops._user import UserOp
+from treadle.graph import (
+    Graph,
+    Node,
+    Op,
+    Value,
+    constant,
+    is_pinned,
+    op_of,
+    state_names,
+    stored_name,
+    stored_op,
+    variable,
+)
+from treadle.ops.region import REGION
+from treadle.ops.user import UserOp
 
 
 def as_tables(graph: Graph) -> tuple[Any, ...]:
@@ -23,14 +35,14 @@ def as_tables(graph: Graph) -> tuple[Any, ...]:
 
     return (
         type(graph),
-        [(value.data, value.name, value.type, value._pinned) for value in leaves],
+        [(value.data, value.name, value.type, is_pinned(value)) for value in leaves],
         [
-            (n._definition, numbered(n.inputs), dict(n.attrs), [v.type for v in n.outputs], n.name, n.origin)
+            (op_of(n), numbered(n.inputs), dict(n.attrs), [v.type for v in n.outputs], n.name, n.origin)
             for n in nodes
         ],
         numbered(graph.outputs),
         numbered(graph.inputs),
-        graph._states,
+        state_names(graph),
         graph.list_outputs(),
     )
 
@@ -52,7 +64,7 @@ def from_tables(
 
 
 def _op_named(name: str) -> Op:
-    op = ops.REGION if name == ops.REGION.name else ops.stored_op(name)
+    op = REGION if name == REGION.name else stored_op(name)
     if op is None:
         raise ValueError(f"unknown op {name!r}. Register your own with td.ops.register before unpickling")
     return op
@@ -72,5 +84,5 @@ def _reduce_users_op(op: UserOp) -> tuple[Any, ...]:
 
 
 # An op travels by name, as a function does: its rules are closures.
-copyreg.pickle(Op, lambda op: (_op_named, (ops.stored_name(op),)))
+copyreg.pickle(Op, lambda op: (_op_named, (stored_name(op),)))
 copyreg.pickle(UserOp, _reduce_users_op)

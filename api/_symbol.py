@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any, Self
 
+from treadle import _drawing
 from treadle.engine import Engine
 from treadle.executor import Executor, by_name, check_names, stated_types, zero_arrays
-from treadle.graph import infer
-from treadle.ops._internal import Expression
-from treadle.subgraph._internal import optimize, resolve_backend
+from treadle.graph import Expression, infer, placeholder
+from treadle.subgraph.backends import resolve_backend
+from treadle.subgraph.partitioner import optimize
 
-from . import _drawing
 from ._pickling import as_tables, from_tables
 
 Named = Mapping[str, Any] | list[Any] | None
@@ -106,7 +106,7 @@ class Symbol(Expression):
 
 def Variable(name: str, shape: Any = None, dtype: Any = None) -> Symbol:
     """Make a named input. It is float32 unless told or inferred; None in `shape` is a size to be inferred."""
-    return Symbol._variable(name, shape, dtype)
+    return Symbol(placeholder(name, shape, dtype).outputs)
 
 
 def Group(symbols: Iterable[Symbol]) -> Symbol:

@@ -3,8 +3,8 @@
 from treadle.executor import DeviceArray
 from treadle.executor import device_array as array
 from treadle.executor import device_asarray as asarray
-from treadle.ops.cuda import CudaUnavailableError
-from treadle.ops.cuda import gpu as _gpu
+from treadle.kernels.cuda import CudaUnavailableError
+from treadle.kernels.cuda import gpu as _gpu
 
 __all__ = ["CudaUnavailableError", "DeviceArray", "array", "asarray", "is_available"]
 

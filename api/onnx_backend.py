@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from treadle.formats import ModelFileError
-from treadle.formats._onnx import require_onnx, translate
+from treadle.formats.onnx.reader import require_onnx, translate
 
 from ._model import Model, assemble
 

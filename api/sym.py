@@ -4,11 +4,12 @@ from typing import Any as _Any
 
 import numpy as _np
 
+from treadle.graph import apply_like as _apply_like
 from treadle.graph import as_dtype as _as_dtype
-from treadle.ops._functions import *  # noqa: F403
-from treadle.ops._internal import functions as _functions
-from treadle.ops._internal import get as _get
-from treadle.ops._internal import offer_user_ops as _offer_user_ops
+from treadle.graph import constant as _constant
+from treadle.ops import functions as _functions
+from treadle.ops.functions import *  # noqa: F403
+from treadle.ops.user import offer_user_ops as _offer_user_ops
 
 from ._symbol import Group as Group
 from ._symbol import Symbol as Symbol
@@ -17,7 +18,7 @@ from ._symbol import Variable as Variable
 
 def constant(data: _Any, dtype: _Any = None) -> Symbol:
     """Return a symbol that holds a copy of `data`."""
-    return Symbol._constant(_np.array(data, dtype))
+    return Symbol([_constant(_np.array(data, dtype))])
 
 
 def full(shape: _Any, fill_value: _Any, dtype: _Any = "float32") -> Symbol:
@@ -37,7 +38,7 @@ def ones(shape: _Any, dtype: _Any = "float32") -> Symbol:
 
 def _source(op: str, name: str | None, dtype: _Any, **attrs: _Any) -> Symbol:
     """Add a node that has no operand to say that it belongs to a graph."""
-    return constant(0)._apply(_get(op), (), {**attrs, "dtype": _np.dtype(dtype).name}, name)
+    return _apply_like(constant(0), op, name, **attrs, dtype=_np.dtype(dtype).name)
 
 
 def uniform(  # type: ignore[no-redef]

@@ -14,7 +14,7 @@ from distributed import Client, LocalCluster, wait
 from harness import PAUSE, THREADS, duration, race, table
 
 import treadle as td
-from treadle._dask_predict import WITHOUT_DASHBOARD
+from treadle.dask._predict import WITHOUT_DASHBOARD
 
 JOBS, ROUNDS = [(8, 36), (32, 18)], 3  # a job is the images in a batch, and the batches
 SHAPE, CHUNKS = (16384, 16384), (2048, 4096)  # 1 GiB of float32, in 32 chunks

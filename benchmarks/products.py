@@ -8,9 +8,9 @@ import torch
 from harness import THREADS, race, table
 
 import treadle as td
-from treadle.ops.kernels import target
-from treadle.ops.kernels._simd import fma
-from treadle.ops.kernels._trace import traced
+from treadle.kernels import target
+from treadle.kernels.dsl.simd import fma
+from treadle.kernels.dsl.trace import traced
 
 LANES, CHAINS, ROUNDS = target().width // 4, 12, 4_000_000
 

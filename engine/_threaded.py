@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from heapq import heappop, heappush
 from queue import Empty, SimpleQueue
 
-from treadle._host.cores import usable_cores
+from treadle.host.cores import usable_cores
 
 from ._arguments import positive
 from ._backlog import MAX_PENDING_BYTES

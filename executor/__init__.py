@@ -1,15 +1,15 @@
 """Ops onto the engine: arrays, binding, the memory plan and native replay. Not public."""
 
-from ._binding import by_name, check_names, stated_types, zero_arrays
-from ._device_array import DeviceArray
-from ._device_array import array as device_array
-from ._device_array import asarray as device_asarray
-from ._executor import Executor
-from ._memory import MemoryPlan, Placement
-from ._ndarray import NDArray, array, asarray, from_dlpack, full, ones, zeros
-from ._optimizers import SGD, Adam
-from ._random import drawing_with, next_key, seed
-from ._snapshots import Together, read_together, snapshot_of
+from .arguments import by_name, check_names, stated_types, zero_arrays
+from .array.device_array import DeviceArray
+from .array.device_array import array as device_array
+from .array.device_array import asarray as device_asarray
+from .array.ndarray import NDArray, asarray, from_dlpack, full, ones, zeros
+from .array.snapshots import Together, read_together, snapshot_of
+from .executor import Executor
+from .program.memory_plan import MemoryPlan, Placement
+from .random import drawing_with, next_key, seed
+from .train.optimizers import SGD, Adam
 
 __all__ = [
     "SGD",
@@ -20,7 +20,6 @@ __all__ = [
     "NDArray",
     "Placement",
     "Together",
-    "array",
     "asarray",
     "by_name",
     "check_names",

@@ -1,55 +1,40 @@
 """The typed IR: values, nodes, graphs and the passes that need no particular op. Not public."""
 
-from ._cached import cached_property
-from ._evaluate import evaluate, run_reference
-from ._gradients import LossGradient, differentiate, flatten, for_training, no_gradient
-from ._graph import Graph, nodes_between
-from ._infer import copy_node, freeze, infer, make_node
-from ._ir import FromInput, Node, Origin, Value, constant, variable
-from ._op import Op
-from ._printer import describe_attrs, describe_constant, quote
-from ._rules import about, as_scalar, blame, result_types, scalar_dtypes
-from ._simplify import simplify
-from ._types import UNKNOWN, NotKnown, Shape, TensorType, as_dtype, as_shape, merge_shapes
-from ._verify import verify
+from .cached import cached_property
+from .evaluation import evaluate, run_reference
+from .expression import Expression, placeholder, value_of
+from .gradients import LossGradient, differentiate, flatten, for_training, no_gradient
+from .graph import Graph, declared_types, nodes_between, state_names
+from .inference import copy_node, freeze, infer, make_node
+from .ir import FromInput, Node, Origin, Value, constant, is_deferred, is_number, is_pinned, op_of, variable
+from .op import Op
+from .printer import describe_attrs, describe_constant, quote
+from .registry import (
+    add_op,
+    apply,
+    define,
+    get,
+    into,
+    run_plain_operands_as,
+    set_gradient,
+    shown_as,
+    user_ops,
+)
+from .rules import about, as_scalar, blame, result_types, scalar_dtypes
+from .simplification import simplify
+from .stored_names import BARE_NAMES, stored_name, stored_op
+from .tensor import Axes, Plain, T, Tensor, apply_like, constant_like, has_own_ufuncs, op_of_ufunc
+from .types import UNKNOWN, NotKnown, Shape, TensorType, as_dtype, as_shape, merge_shapes
+from .verification import verify
 
 __all__ = [
-    "UNKNOWN",
-    "FromInput",
-    "Graph",
-    "LossGradient",
-    "Node",
-    "NotKnown",
-    "Op",
-    "Origin",
-    "Shape",
-    "TensorType",
-    "Value",
-    "about",
-    "as_dtype",
-    "as_scalar",
-    "as_shape",
-    "blame",
-    "cached_property",
-    "constant",
-    "copy_node",
-    "describe_attrs",
-    "describe_constant",
-    "differentiate",
-    "evaluate",
-    "flatten",
-    "for_training",
-    "freeze",
-    "infer",
-    "make_node",
-    "merge_shapes",
-    "no_gradient",
-    "nodes_between",
-    "quote",
-    "result_types",
-    "run_reference",
-    "scalar_dtypes",
-    "simplify",
-    "variable",
-    "verify",
-]
+    "BARE_NAMES", "UNKNOWN", "Axes", "Expression", "FromInput", "Graph", "LossGradient", "Node", "NotKnown",
+    "Op", "Origin", "Plain", "Shape", "T", "Tensor", "TensorType", "Value", "about", "add_op", "apply",
+    "apply_like", "as_dtype", "as_scalar", "as_shape", "blame", "cached_property", "constant",
+    "constant_like", "copy_node", "declared_types", "define", "describe_attrs", "describe_constant",
+    "differentiate", "evaluate", "flatten", "for_training", "freeze", "get", "has_own_ufuncs", "infer",
+    "into", "is_deferred", "is_number", "is_pinned", "make_node", "merge_shapes", "no_gradient",
+    "nodes_between", "op_of", "op_of_ufunc", "placeholder", "quote", "result_types", "run_plain_operands_as",
+    "run_reference", "scalar_dtypes", "set_gradient", "shown_as", "simplify", "state_names", "stored_name",
+    "stored_op", "user_ops", "value_of", "variable", "verify",
+]  # fmt: skip

@@ -1,6 +1,13 @@
-"""`register` adds an op of your own. The layers above import the rest from `treadle.ops._internal`."""
+"""The ops, by family. `register` adds one of your own; nothing else here is public."""
 
-from . import _internal  # noqa: F401 (it defines the built-in ops)
-from ._user import register
+import importlib
+import pathlib
+
+from . import compat, control, functions  # noqa: F401 (importing them defines the ops)
+from .user import register
+
+for _path in sorted(pathlib.Path(__file__).parent.glob("gradients_*.py")):
+    importlib.import_module(f"{__name__}.{_path.stem}")
+importlib.import_module(f"{__name__}.nn.training")
 
 __all__ = ["register"]

@@ -1,10 +1,10 @@
 """Partitioning: selectors find regions, properties say what runs them, and backends list properties."""
 
-from treadle.ops._internal import Lowered
+from treadle.ops.region import Lowered
 
-from ._backends import list_backends, register_backend
-from ._grow import PropertyError
-from ._interface import OpNames, Property, Selector
+from .backends import list_backends, register_backend
+from .interface import OpNames, Property, Selector
+from .selection import PropertyError
 
 __all__ = [
     "Lowered",

@@ -7,6 +7,9 @@ import pytest
 from support import normal
 
 import treadle as td
+from treadle.graph import get
+from treadle.graph.registry import registry
+from treadle.lowering import expression
 
 needs_gpu = pytest.mark.skipif(
     not td.cuda.is_available(), reason="needs the cuda extra, and a GPU or NUMBA_ENABLE_CUDASIM=1"
@@ -14,9 +17,7 @@ needs_gpu = pytest.mark.skipif(
 
 DTYPES = ["float32", "float64", "float16", "int8", "int32", "int64", "uint8", "uint64", "bool"]
 _UFUNCS = {
-    name: op.reference
-    for name, op in td.ops._internal.registry.items()
-    if isinstance(op.reference, np.ufunc) and op.scalar
+    name: op.reference for name, op in registry.items() if isinstance(op.reference, np.ufunc) and op.scalar
 }
 
 
@@ -57,7 +58,7 @@ def every_ufunc(dtype):
     expected = {}
     for name, ufunc in _UFUNCS.items():
         try:
-            if td.ops._internal.expression(td.ops._internal.get(name), [a.dtype] * ufunc.nin, {}):
+            if expression(get(name), [a.dtype] * ufunc.nin, {}):
                 with np.errstate(all="ignore"):
                     expected[name] = ufunc(*(a, b)[: ufunc.nin])
         except (TypeError, ValueError):

@@ -15,9 +15,8 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 from treadle.formats import ModelFileError
-from treadle.formats._onnx import translate
-from treadle.graph import TensorType, evaluate, infer, simplify
-from treadle.ops._internal import Expression
+from treadle.formats.onnx.reader import translate
+from treadle.graph import Expression, TensorType, evaluate, infer, simplify
 
 DOCS = Path(__file__).parents[1] / "docs" / "onnx.md"
 OUTCOMES = Path(__file__).parent / "formats" / "fixtures" / "onnx_outcomes.txt"
@@ -129,7 +128,7 @@ def write_outcomes():
 
 def operator_kinds():
     """Return, for each standard operator, the row of the docs' table in which it belongs."""
-    from treadle.formats._onnx_table import TRANSLATIONS
+    from treadle.formats.onnx.table import TRANSLATIONS
 
     ran, in_numpy = set(), {"MaxRoiPool"}  # ONNX has no case of that one
     for _, model, loaded, inputs, _ in accepted_cases():

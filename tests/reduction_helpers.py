@@ -6,7 +6,7 @@ import numpy as np
 
 import treadle as td
 from treadle.graph import TensorType
-from treadle.ops._internal import Lowering, Source
+from treadle.lowering import Lowering, Source
 
 
 def layouts(x):

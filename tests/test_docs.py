@@ -12,6 +12,7 @@ import pytest
 from support import assert_same
 
 import treadle as td
+from treadle.graph.registry import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
@@ -61,10 +62,10 @@ def test_train_digits_reaches_97_percent_with_the_same_weights_on_both_engines(m
 def table_of_ops():
     rows = ["| op | runs as | gradient | what it does |", "|---|---|---|---|"]
     ufuncs = []
-    for name, function in sorted(vars(td.ops._functions).items()):
+    for name, function in sorted(vars(td.ops.functions).items()):
         if not isinstance(function, types.FunctionType) or function.__name__ != name:
             continue
-        op = td.ops._internal.registry.get(name)
+        op = registry.get(name)
         if op and op.scalar and isinstance(op.reference, np.ufunc):
             ufuncs.append(f"`{name}`")
             continue

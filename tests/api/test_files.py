@@ -13,8 +13,8 @@ from onnx_cases import model_of, node
 from support import assert_same, normal, start_python
 
 import treadle as td
-from treadle._cli import main
-from treadle.formats import _writing
+from treadle.cli.main import main
+from treadle.formats import writing as _writing
 
 PAGE = "<html><body>" + "<p>Please sign in</p>" * 50
 STAND_INS = {

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from treadle._cli import main
+from treadle.cli.main import main
 
 
 def read(name):

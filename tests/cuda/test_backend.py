@@ -12,7 +12,7 @@ from random_graphs import random_graph
 from support import assert_close, assert_close_to_scale, assert_same, normal, python
 
 import treadle as td
-from treadle.ops.cuda import Window, gpu
+from treadle.kernels.cuda import Window, gpu
 
 ASK = """
     import treadle as td

@@ -4,7 +4,7 @@ from cuda_cases import DTYPES, activations, bind, edge_values, every_cast, every
 from support import assert_same, normal
 
 import treadle as td
-from treadle.ops import _reduce_space
+from treadle.lowering.reductions import index_space as _reduce_space
 
 pytestmark = needs_gpu
 

@@ -20,8 +20,8 @@ from cuda_cases import (
 from support import normal
 
 import treadle as td
-from treadle.ops import _reduce_space
-from treadle.ops.cuda import _runtime
+from treadle.kernels.cuda import runtime as _runtime
+from treadle.lowering.reductions import index_space as _reduce_space
 
 pytestmark = pytest.mark.skipif(
     not find_spec("numba_cuda") or os.environ.get("NUMBA_ENABLE_CUDASIM") == "1",
@@ -34,7 +34,7 @@ def compiled(monkeypatch):
     """Stand an H100 that can only compile in the place of the GPU. Return the PTX of what gets bound."""
     from numba import cuda
 
-    from treadle.ops.cuda._hardware import Gpu, python_function, signature
+    from treadle.kernels.cuda.hardware import Gpu, python_function, signature
 
     found = {}
 
@@ -96,7 +96,7 @@ def test_multinomial_compiles(compiled, dtype, replacement):
 def test_a_small_grid_is_configured_without_a_warning_or_a_change_of_filters(monkeypatch):
     from numba import cuda
 
-    from treadle.ops.cuda._hardware import configure
+    from treadle.kernels.cuda.hardware import configure
 
     kernel = cuda.jit(lambda: None)
     monkeypatch.delattr("warnings.catch_warnings")

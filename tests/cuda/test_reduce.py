@@ -6,8 +6,8 @@ from reduction_helpers import scrambled
 from support import assert_close, assert_same, normal
 
 import treadle as td
-from treadle.ops import _reduce_space
-from treadle.ops.cuda import gpu
+from treadle.kernels.cuda import gpu
+from treadle.lowering.reductions import index_space as _reduce_space
 
 pytestmark = needs_gpu
 

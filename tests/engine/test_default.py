@@ -6,8 +6,8 @@ import threading
 import pytest
 from engine_helpers import PATIENCE, eventually, in_threads, nothing
 
-from treadle._host.cores import cpu_quota
 from treadle.engine import NaiveEngine, ThreadedEngine, _blocks, get
+from treadle.host.cores import cpu_quota
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from support import assert_close, assert_close_to_scale, assert_same, normal, python
 
 import treadle as td
-from treadle.ops.kernels import compiling
+from treadle.kernels import compiling
 from treadle.sym import Variable, linear, relu
 
 

@@ -5,8 +5,9 @@ import pytest
 from support import assert_same
 
 import treadle as td
-from treadle.executor import _eager, _plan
-from treadle.ops._internal import Recipe
+from treadle.executor import plan as _plan
+from treadle.executor.array import eager as _eager
+from treadle.lowering import Derivation
 from treadle.sym import Variable
 
 
@@ -51,7 +52,7 @@ def test_an_eager_op_in_steady_use_is_lowered_once(monkeypatch):
 )
 def test_constants_are_packed_once_for_all_plans(weight, monkeypatch):
     data = np.random.default_rng(0).integers(-2, 3, (128, 192)).astype("f4")
-    packed = count_calls(monkeypatch, Recipe, "serve", lambda array: array.size >= data.size)
+    packed = count_calls(monkeypatch, Derivation, "materialise", lambda array: array.size >= data.size)
     symbol = Variable("x") @ weight(data)
     given = {"x": np.ones((16, 128), "f4"), "scale": np.float32(1)}
     executor = symbol.bind({name: given[name] for name in symbol.list_arguments()})

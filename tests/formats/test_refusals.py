@@ -7,8 +7,8 @@ import pytest
 from onnx_cases import graph_of, model_of, node
 
 import treadle as td
-from treadle.formats._mxnet_operator import OPERATORS
-from treadle.formats._onnx_graph import TRANSLATIONS  # importing that module fills the table
+from treadle.formats.mxnet.table import OPERATORS
+from treadle.formats.onnx.translator import TRANSLATIONS  # importing that module fills the table
 
 X = np.ones(3, np.float32)
 BUGS = [

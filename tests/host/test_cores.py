@@ -3,7 +3,7 @@ import os
 import pytest
 from support import python
 
-from treadle._host.cores import cpu_quota
+from treadle.host.cores import cpu_quota
 
 V1 = "31 25 0:27 {root} {mount} rw,nosuid shared:9 - cgroup cgroup rw,cpu,cpuacct"
 V2 = "30 25 0:26 {root} {mount} rw,nosuid - cgroup2 cgroup2 rw,nsdelegate"
@@ -57,7 +57,7 @@ def test_workers_and_kernels_follow_the_quota_and_results_do_not(tmp_path):
     script = """
         import hashlib, os
         os.sched_getaffinity = lambda process: range(7)
-        from treadle._host import cores
+        from treadle.host import cores
         cores.cpu_quota.__wrapped__.__defaults__ = (os.environ["PROCESS"],)
         cores.cpu_quota.cache_clear()
         import numpy as np, treadle as td

@@ -7,11 +7,10 @@ import scipy.special
 from support import assert_close, assert_same, normal, run
 
 import treadle as td
+from treadle.graph.registry import registry
 
 UFUNCS = {
-    name: op.reference
-    for name, op in td.ops._internal.registry.items()
-    if isinstance(op.reference, np.ufunc) and op.scalar
+    name: op.reference for name, op in registry.items() if isinstance(op.reference, np.ufunc) and op.scalar
 }
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 7.25, 1e-30, -1e4, np.inf, -np.inf, np.nan]
 

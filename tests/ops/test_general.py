@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from treadle.graph import evaluate, infer
-from treadle.ops._internal import apply
+from treadle.graph import apply, evaluate, infer
 
 rng = np.random.default_rng(0)
 

@@ -6,7 +6,8 @@ from support import normal
 
 import treadle as td
 from treadle import sym as s
-from treadle.ops._internal import apply
+from treadle.graph import apply
+from treadle.graph.registry import registry
 
 INDICES = np.array([[2, -1], [0, 0]])
 
@@ -107,7 +108,7 @@ for rank in (1, 2, 3):
         CASES[name] = [(lambda x, name=name, options=options: getattr(s, name)(x, 3, **options), shape)]
 CASES["avg_pool2d"].append((lambda x: s.avg_pool2d(x, 2, 1, 1, count_include_pad=False), (1, 2, 3, 3)))
 
-# By design these gradients are not derivatives. tests/formats/test_mxnet_training.py holds them to MXNet's.
+# By design these gradients are not derivatives. tests/formats/mxnet/test_training.py holds them to MXNet's.
 NOT_DERIVATIVES = (
     "stop_gradient",
     "mx_make_loss",
@@ -125,7 +126,7 @@ DOMAINS = {
     **dict.fromkeys(["arcsin", "arccos", "arctanh"], s.tanh),
     "arccosh": lambda x: abs(x) + 1,
 }
-for name, op in td.ops._internal.registry.items():
+for name, op in registry.items():
     if op.scalar and op.gradient and name not in {*CASES, *NOT_DERIVATIVES}:
         inside, count = DOMAINS.get(name, lambda x: x), getattr(op.reference, "nin", 1)
         CASES[name] = [
@@ -148,7 +149,7 @@ def makes_floats_from_floats(op):
 
 
 def test_no_op_is_missed():
-    built_in = td.ops._internal.registry
+    built_in = registry
     public = [op for name, op in built_in.items() if hasattr(s, name) and not op.expand]
     assert [op.name for op in public if makes_floats_from_floats(op) and not op.gradient] == []
     assert [

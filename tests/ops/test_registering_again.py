@@ -51,7 +51,7 @@ def test_a_replaced_op_is_neither_saved_nor_pickled_by_its_name(backend, tmp_pat
 
 
 def test_a_cluster_gets_the_op_that_the_graph_holds():
-    from treadle._dask_plugins import Resident
+    from treadle.dask._plugins import Resident
 
     double = times(2)
     times(3)

@@ -11,7 +11,8 @@ from support import assert_close, assert_same, normal, python
 import treadle as td
 from treadle.graph import infer, verify
 from treadle.subgraph import OpNames, Property, PropertyError, Selector
-from treadle.subgraph._internal import optimize, resolve_backend
+from treadle.subgraph.backends import resolve_backend
+from treadle.subgraph.partitioner import optimize
 from treadle.sym import Group, Variable, cos, exp, sin
 
 

@@ -1,0 +1,283 @@
+"""The subcommands that work on models. `_cli.py` declares their options, and imports this only to run one."""
+
+import contextlib
+import statistics
+import time
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from treadle import engine, formats
+from treadle._errors import blaming
+from treadle._model import Model, load
+from treadle.dask import _implementation
+from treadle.executor import check_names
+from treadle.graph import TensorType, infer, quote
+from treadle.kernels import cache_folder, compiling
+
+from .array_files import (
+    check_not_read,
+    check_target,
+    input_files,
+    pair_with_targets,
+    read_arrays,
+    read_inputs,
+    write_outputs,
+)
+from .result import Result
+
+
+@contextlib.contextmanager
+def _showing_compilation(options: Namespace) -> Iterator[None]:
+    """Count the kernels as they are compiled. With a warm cache, show nothing."""
+    with contextlib.ExitStack() as stack:
+        bars: list[Any] = []
+
+        def advance(kernel: str) -> None:
+            if not bars:
+                text = "compiling kernels (first use only)"
+                bar = tqdm(desc=text, unit=" kernels", leave=False, mininterval=0, disable=options.json)
+                bars.append(stack.enter_context(bar))
+            bars[0].update()
+
+        with compiling(advance):
+            yield
+
+
+def _table(rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _described(types: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
+    return [{"name": name, "dtype": getattr(x.dtype, "name", None), "shape": x.shape} for name, x in types]
+
+
+def _summary(array: np.ndarray) -> list[str]:
+    if not array.size:
+        return [""] * 3
+    with np.errstate(all="ignore"):
+        return [f"{float(x):.6g}" for x in (array.min(), array.mean(dtype=np.float64), array.max())]
+
+
+def _results(
+    model: Model, batches: Iterable[tuple[str, Any]], options: Namespace
+) -> Generator[list[np.ndarray], None, None]:
+    """Run named batches in order, here or on a cluster."""
+    if options.scheduler is not None:
+        yield from _implementation("predict").predict(
+            model, batches, options.scheduler, None, options.backend
+        )
+        return
+    executor = None
+    for name, batch in batches:
+        with blaming(name), _showing_compilation(options):
+            inputs = model._complete(batch, {})
+            executor = executor or model._bound_to(inputs, options.backend)
+            results = executor.run(inputs)
+        yield results
+
+
+def _load(options: Namespace) -> tuple[Model, list[Path]]:
+    """Return the model, and all the files that it and the --input options are read from."""
+    with formats.listing_reads() as files:
+        model = load(options.model, options.params)
+    return model, [*files, *input_files(getattr(options, "input", []))]
+
+
+def run(options: Namespace) -> Result:
+    """Run a model once, or once for each of many files."""
+    model, read = _load(options)
+    inputs = read_inputs(options.input, model.input_names)
+    if options.each:
+        return _run_each(model, inputs, read, options)
+    inputs = model._complete(inputs, {})
+    if options.output:
+        check_target(options.output, model.output_names)
+        check_not_read([options.output], read)
+    (results,) = _results(model, [(", ".join(options.input) or options.model, inputs)], options)
+    outputs = list(zip(model.output_names, results, strict=True))
+    rows = [(quote(name), TensorType(array.dtype, array.shape), *_summary(array)) for name, array in outputs]
+    text = _table([("output", "type", "min", "mean", "max"), *rows])
+    if options.output:
+        write_outputs(options.output, outputs)
+        text += f"\nwrote {options.output}"
+    return Result(text, {"outputs": _described(outputs), "file": options.output and str(options.output)})
+
+
+def _run_each(
+    model: Model, shared: Mapping[str, np.ndarray], read: Sequence[Path], options: Namespace
+) -> Result:
+    """Write each file's outputs to a file of the same stem. `shared` goes into every run."""
+    if options.output is None:
+        raise ValueError("--each needs --output FOLDER, for a file of outputs from each run")
+    if not (wanted := [name for name in model.input_names if name not in shared]):
+        raise ValueError("--each has no input left to give; --input is for those that all runs share")
+    sources = pair_with_targets(options.each, options.output)
+    check_not_read(sources, [*read, *sources.values()])
+    options.output.mkdir(parents=True, exist_ok=True)
+    batches = ((str(path), {**shared, **read_arrays(path, wanted)}) for path in sources.values())
+    with (
+        contextlib.closing(_results(model, batches, options)) as results,
+        tqdm(results, total=len(sources), unit=" files", leave=False, disable=options.json) as progress,
+    ):
+        for target, arrays in zip(sources, progress, strict=True):
+            write_outputs(target, list(zip(model.output_names, arrays, strict=True)))
+    files = [{"input": str(source), "output": str(target)} for target, source in sources.items()]
+    return Result(f"wrote {len(files):,} file{'s' * (len(files) > 1)} to {options.output}", {"files": files})
+
+
+def _input_types(model: Model, stated: Sequence[tuple[str | None, tuple[int, ...]]]) -> dict[str, TensorType]:
+    """Return the inputs' types, with the shapes of --shape. An open batch size is 1 unless told."""
+    types = {
+        name: TensorType(dtype, (1, *shape[1:]) if shape and shape[0] is None else shape)
+        for name, (dtype, shape) in model.input_types.items()
+    }
+    for name, shape in stated:
+        if name is None and len(types) != 1:
+            raise ValueError(
+                f"expected --shape NAME=SIZES, since the inputs are {', '.join(map(repr, types))}"
+            )
+        name = next(iter(types)) if name is None else name
+        check_names([name], types, "input")
+        types[name] = TensorType(types[name].dtype, shape)
+    return types
+
+
+def _shape_advice(types: Mapping[str, TensorType]) -> str:
+    """Return the options that would settle the shapes that are still open."""
+    return " ".join(
+        f"--shape {name}=" + ("SIZE,SIZE,..." if shape is None else ",".join(str(n or "SIZE") for n in shape))
+        for name, (_, shape) in types.items()
+        if not types[name].known
+    )
+
+
+def inspect(options: Namespace) -> Result:
+    """Describe a model, and how it runs if its inputs' shapes are known."""
+    model = load(options.model, options.params)
+    types, memory = _input_types(model, options.shape), None
+    if advice := _shape_advice(types):
+        shapes = {name: type.shape for name, type in types.items() if type.known}
+        symbol = model._accepting(shapes)
+        symbol = infer(symbol, model._stated(symbol, shapes, {}))
+    else:
+        with _showing_compilation(options):
+            executor = model.bind({name: type.shape for name, type in types.items()}, options.backend)
+        symbol, memory = executor.symbol, executor.memory
+
+    regions = [node for node in symbol.nodes if node.subgraph is not None]
+    inner = [
+        each for node in symbol.nodes for each in ([node] if node.subgraph is None else node.subgraph.nodes)
+    ]
+    kinds = Counter((node.attrs["by"], " ".join(each.op for each in node.subgraph.nodes)) for node in regions)
+    count = sum(value.size for value in model.params.values())
+    size = sum(value.size * value.dtype.itemsize for value in model.params.values())
+    outputs = list(zip(model.output_names, [value.type for value in symbol.outputs], strict=True))
+    ends = [("input", quote(n), t) for n, t in types.items()] + [("output", quote(n), t) for n, t in outputs]
+    sections = [
+        str(symbol),
+        _table(ends),
+        f"{len(inner):,} ops, {len(regions):,} regions, {count:,} parameters in {size / 1e6:,.2f} MB",
+        kinds and _table([("regions", "by", "ops"), *[(n, *kind) for kind, n in kinds.most_common()]]),
+        f"for regions and the memory plan, add {advice}" if memory is None else f"memory: {memory}",
+    ]
+    fields = ("arena_bytes", "lower_bound_bytes", "unshared_bytes")
+    data = {
+        "inputs": _described(types.items()),
+        "outputs": _described(outputs),
+        "parameters": count,
+        "parameter_bytes": size,
+        "ops": Counter(node.op for node in inner),
+        "regions": [{"by": n.attrs["by"], "ops": [each.op for each in n.subgraph.nodes]} for n in regions],
+        "memory": memory and {field: getattr(memory, field) for field in fields},
+        "graph": sections[0],
+    }
+    return Result("\n\n".join(str(section) for section in sections if section), data)
+
+
+def _bench_inputs(model: Model, options: Namespace) -> dict[str, np.ndarray]:
+    inputs = read_inputs(options.input, model.input_names)
+    others = {name: type for name, type in _input_types(model, options.shape).items() if name not in inputs}
+    if advice := _shape_advice(others):
+        raise ValueError(f"the model does not state the shapes of its inputs: add {advice}")
+    random = np.random.default_rng(0)
+    for name, type in others.items():
+        dtype, shape = np.dtype(type.dtype), tuple(size or 0 for size in type.shape or ())
+        # Integers are often indices, and 0 is the one that is always in range.
+        values = random.standard_normal(shape, np.float32) if dtype.kind == "f" else np.zeros(shape, dtype)
+        inputs[name] = np.asarray(values, dtype)
+    return inputs
+
+
+def bench(options: Namespace) -> Result:
+    """Time a model, from NumPy arrays to NumPy arrays."""
+    start = time.perf_counter()
+    model, read = _load(options)
+    if options.profile:
+        formats.check_folder(Path(options.profile))
+        check_not_read([Path(options.profile)], read)
+    inputs = _bench_inputs(model, options)
+    with _showing_compilation(options):
+        executor = model._bound_to(inputs, options.backend)
+        executor.run(inputs)
+    first, times = time.perf_counter() - start, list[float]()
+    end = time.perf_counter() + options.duration
+    with tqdm(total=options.runs, desc="timing", unit=" runs", leave=False, disable=options.json) as bar:
+        while len(times) < (options.runs or 1) or (not options.runs and time.perf_counter() < end):
+            start = time.perf_counter()
+            executor.run(inputs)
+            times.append(time.perf_counter() - start)
+            bar.update()
+
+    workers, median = engine.get().workers, statistics.median(times)
+    spans = {"median": median, "fastest": min(times), "slowest": max(times), "first_result": first}
+    rows = [
+        *[(f"input {quote(name)}", TensorType(array.dtype, array.shape)) for name, array in inputs.items()],
+        ("workers", workers),
+        ("runs", f"{len(times):,}"),
+        *[(name.replace("_", " "), f"{seconds * 1e3:,.3f} ms") for name, seconds in spans.items()],
+    ]
+    text = _table(rows)
+    data = {"inputs": _described(inputs.items()), "workers": workers, "runs": len(times)}
+    data |= {f"{name}_ms": seconds * 1e3 for name, seconds in spans.items()}
+    if options.profile:
+        with engine.profile() as profile:
+            executor.run(inputs)
+        with formats.replacing(Path(options.profile)) as draft:
+            profile.save(draft)
+        text += f"\n\n{profile}\nwrote {options.profile}"
+    return Result(text, data)
+
+
+def convert(options: Namespace) -> Result:
+    """Write a model in Treadle's own format."""
+    model, read = _load(options)
+    check_not_read([Path(options.out)], read)
+    model.save(options.out)
+    size = Path(options.out).stat().st_size
+    return Result(f"wrote {options.out} ({size:,} bytes)", {"file": options.out, "bytes": size})
+
+
+def cache(options: Namespace) -> Result:
+    """Show the kernel cache, or clear it. Other files in its folder are left alone."""
+    folder, files, sizes = cache_folder(), Counter[str](), Counter[str]()
+    for path in folder.glob("*.kernel"):
+        with contextlib.suppress(FileNotFoundError):  # another process is clearing it
+            kind = path.stem.rpartition("_")[0]
+            sizes[kind] += path.stat().st_size
+            files[kind] += 1
+            if options.action == "clear":
+                path.unlink()
+    total = f"{files.total():,} kernels, {sizes.total():,} bytes"
+    data = {"folder": str(folder), "kernels": files.total(), "bytes": sizes.total()}
+    if options.action == "clear":
+        return Result(f"removed {total} from {folder}", {**data, "cleared": True})
+    rows = [("kind", "kernels", "bytes"), *[(k, files[k], f"{size:,}") for k, size in sizes.most_common()]]
+    return Result(f"{folder}: {total}" + (f"\n{_table(rows)}" if files else ""), data)

@@ -1,0 +1,167 @@
+"""Checking what users bind and feed."""
+
+import difflib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import (
+    Graph,
+    TensorType,
+    Value,
+    about,
+    as_dtype,
+    as_shape,
+    declared_types,
+    infer,
+    is_pinned,
+    merge_shapes,
+    state_names,
+)
+
+from .array.checks import checked, converted
+from .array.ndarray import NDArray, zeros
+from .array.snapshots import Together
+
+_LISTED = 12
+
+
+class BoundArrays(Mapping[str, NDArray]):
+    """An executor's arrays by name. They can be changed in place, but not exchanged."""
+
+    def __init__(self, arrays: Mapping[str, NDArray]) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, name: str) -> NDArray:
+        return self._arrays[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        # `arrays[name] -= step` ends by assigning the updated array to itself.
+        if value is not self._arrays[name]:
+            raise TypeError(f"a bound array cannot be replaced: write into it with [{name!r}][...] = values")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BoundArrays, (Together(self._arrays),)
+
+    def __repr__(self) -> str:
+        return repr(self._arrays)
+
+
+def _listing(names: Collection[str]) -> str:
+    shown = ", ".join(map(repr, list(names)[:_LISTED])) or "none"
+    return shown + (f" and {len(names) - _LISTED} more" if len(names) > _LISTED else "")
+
+
+def check_names(given: Iterable[str], known: Collection[str], what: str = "argument") -> None:
+    """Raise ValueError for the first name that is not known."""
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f" (did you mean {close[0]!r}?)" if close else ""
+            raise ValueError(f"unknown {what} {name!r}{hint}; expected one of {_listing(known)}")
+
+
+def by_name(
+    given: Any, names: Sequence[str], keywords: Mapping[str, Any], what: str = "argument"
+) -> dict[str, Any]:
+    """Join a mapping, or a list in the order of `names`, with keywords."""
+    if isinstance(given, list | tuple):
+        if len(given) != len(names):
+            raise ValueError(f"expected {len(names)} {what}s ({_listing(names)}), got {len(given)}")
+        given = dict(zip(names, given, strict=True))
+    elif given is not None and not isinstance(given, Mapping):
+        raise TypeError(
+            f"expected a mapping or a list of {what}s ({_listing(names)}), got {type(given).__name__}"
+        )
+    for name in keywords:
+        if given and name in given:
+            raise TypeError(f"{what} {name!r} is given twice")
+    return {**(given or {}), **keywords}
+
+
+def stated_types(graph: Graph, shapes: Mapping[str, Any], dtypes: Mapping[str, Any]) -> dict[str, TensorType]:
+    """Add stated shapes and dtypes to the declared ones, which they must not contradict."""
+    check_names([*shapes, *dtypes], declared_types(graph))
+    types = dict(declared_types(graph))
+    for name in {**shapes, **dtypes}:
+        dtype, shape = types[name]
+        with about(f"argument {name!r}"):
+            if shapes.get(name) is not None:
+                shape = merge_shapes(shape, as_shape(shapes[name]))
+            if dtypes.get(name) is not None:
+                if dtype is not None and dtype != as_dtype(dtypes[name]):
+                    raise TypeError(f"expected {dtype}, got {np.dtype(dtypes[name])}")
+                dtype = as_dtype(dtypes[name])
+        types[name] = TensorType(dtype, shape)
+    return types
+
+
+def bind_arrays(graph: Graph, given: Mapping[str, Any]) -> dict[str, NDArray]:
+    """Return an NDArray for each input: the given one, or a copy of the given NumPy array."""
+    check_names(given, declared_types(graph))
+    if missing := [name for name in declared_types(graph) if name not in given]:
+        kind = "auxiliary state" if state_names(graph).issuperset(missing) else "argument"
+        raise ValueError(f"missing {kind} {_listing(missing)}; got {_listing(given)}")
+    arrays = {}
+    for name, declared in declared_types(graph).items():
+        array = given[name]
+        if not isinstance(array, NDArray):
+            with about(f"argument {name!r}"):
+                data = checked(array)
+                array = NDArray(
+                    np.array(data if declared.dtype is None else converted(data, declared.dtype), order="C")
+                )
+        if name in graph.mutated and not array._data.flags.writeable:
+            raise ValueError(f"state {name!r} is updated by the graph, but its array is read-only")
+        arrays[name] = array._as_storage()
+    stated_types(graph, {n: a.shape for n, a in arrays.items()}, {n: a.dtype for n, a in arrays.items()})
+    return arrays
+
+
+def zero_arrays(graph: Graph, types: Mapping[str, TensorType]) -> dict[str, NDArray]:
+    """Return zeros for each input, inferring the types that are not stated."""
+    inputs = infer(graph, types).inputs
+    if unknown := [value for value in inputs if not value.type.known]:
+        known = ", ".join(f"{value.name}: {value.type}" for value in unknown[:_LISTED])
+        raise ValueError(
+            f"missing the shape of argument {_listing([v.name for v in unknown])}; inferred only {known}"
+        )
+    return {value.name: zeros(value.shape, value.dtype) for value in inputs}
+
+
+def check_new_shape(variable: Value, declared: TensorType, shape: tuple[int, ...]) -> None:
+    """Hold a new shape to the declared one. Its first size, the batch, is free unless the graph is pinned."""
+    expected = declared.shape
+    if expected and not is_pinned(variable):
+        expected = (None, *expected[1:])
+    try:
+        merge_shapes(expected, shape)
+    except ValueError:
+        raise ValueError(
+            f"argument {variable.name!r}: expected shape {declared.shape}, got {shape}"
+        ) from None
+
+
+def gradient_requests(graph: Graph, arrays: Mapping[str, NDArray], grad_req: Any) -> dict[str, str]:
+    """Return "write" or "add" for each argument that is to have a gradient. One for all means all floats."""
+    arguments = graph.list_arguments()
+    if isinstance(grad_req, str):
+        given = {name: grad_req for name in arguments if arrays[name].dtype.kind == "f"}
+    else:
+        given = by_name(grad_req, arguments, {}, "gradient request")
+    check_names(given, arguments)
+    for request in [grad_req] if isinstance(grad_req, str) else given.values():
+        if request not in ("null", "write", "add"):
+            raise ValueError(f"expected grad_req to be 'null', 'write' or 'add', got {request!r}")
+    requests = {name: given[name] for name in arguments if given.get(name, "null") != "null"}
+    for name in requests:
+        if arrays[name].dtype.kind != "f":
+            raise TypeError(f"argument {name!r}: expected floats for a gradient, got {arrays[name].dtype}")
+    return requests

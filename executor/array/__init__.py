@@ -1,0 +1,1 @@
+"""NDArray, whose operations are engine tasks, and arrays on the GPU."""

@@ -1,0 +1,455 @@
+"""Arrays whose operations are engine tasks."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from treadle import engine as engines
+from treadle.engine import Engine, Var, _holds, _MemoryVar, _Recovery
+from treadle.graph import Op, as_dtype, as_shape, freeze, get, run_plain_operands_as
+
+from .checks import checked, snapshot
+from .eager import EXACT_UFUNCS, SMALL, adapt_numbers, check_fit, launch, quietly
+from .indices import is_basic, is_element, is_shuffling, settled
+from .numpy_dispatch import NumPyDispatch
+from .sharing import is_all_of, outermost, variable_of
+from .snapshots import values_to_pickle
+
+_NUMBERS = (int, float)
+_KEEPS_KIND = frozenset(["astype", "copy"])  # in NumPy, a scalar from a scalar and an array from an array
+_GIVES_ARRAY = frozenset(["broadcast_to", "full_like", "ones_like", "where", "zeros_like"])
+
+
+def _in_place(op: str) -> Callable[[Any, Any], Any]:
+    ufunc = EXACT_UFUNCS.get(op)
+
+    def update(self: "NDArray", other: Any) -> Any:
+        data, own = self._data, (self._var,)
+        if self._is_scalar and _holds(self._var) != "write":
+            return NotImplemented  # so Python binds the name to a new value, and other names keep the old
+        if ufunc and type(other) in _NUMBERS and self._is_small_float and abs(other) < 1e300:
+            work = functools.partial(quietly, ufunc, data, other, data)
+            engines.get()._submit(work, (), own, op, (), None, True)
+        else:
+            self._write(get(op), (self, other))
+        return self
+
+    return update
+
+
+class NDArray(NumPyDispatch):
+    """An array with an engine variable. Operations return at once; reading the values waits for them.
+
+    Make one with `td.array` or `td.asarray`. Views share their base's variable. Where NumPy gives a scalar,
+    as for `a[i]` or `a.sum()`, the result has no axes and behaves as a value.
+    """
+
+    __slots__ = ("__weakref__", "_data", "_is_scalar", "_is_small_float", "_last_row", "_var")
+    _precedence = 1
+    _var: _MemoryVar
+    _last_row: "tuple[int, weakref.ref[NDArray]]"  # unset until a row is taken
+
+    def __init__(self, data: np.ndarray, var: _MemoryVar | None = None) -> None:
+        if not isinstance(data, np.ndarray) or not data.dtype.isnative:
+            raise TypeError("make an NDArray with td.array or td.asarray")
+        self._data = data
+        self._var = var or _MemoryVar(data.nbytes)
+        self._is_scalar = False
+        self._is_small_float = data.size <= SMALL and data.dtype.kind == "f" and data.flags.writeable
+
+    @staticmethod
+    def _of_result(result: Any) -> "NDArray":
+        made = NDArray(checked(result))
+        made._is_scalar = isinstance(result, np.generic)
+        return made
+
+    def _as_storage(self) -> Self:
+        """Have `+=` and the like work in place from now on, since an executor or a model keeps this array."""
+        self._is_scalar = False
+        return self
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The sizes."""
+        return self._data.shape
+
+    @property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        """The type of the elements."""
+        return self._data.dtype
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element."""
+        return self._data.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all the elements."""
+        return self._data.nbytes
+
+    @property
+    def version(self) -> int:
+        """The number of writes to this memory that have ended."""
+        return self._var.version
+
+    # Pushing work
+
+    @staticmethod
+    def _constant(data: Any) -> "NDArray":
+        return array(data)
+
+    @staticmethod
+    def _apply(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
+        attrs = {key: freeze(a.numpy() if isinstance(a, NDArray) else a) for key, a in attrs.items()}
+        arrays, reads = _gather(op, operands)
+        lowered, engine = launch(op, attrs, arrays), engines.get()
+        if lowered.is_view and isinstance(operands[0], NDArray) and arrays[0].flags.aligned:
+            windows = op.results(op.reference(arrays[0], **attrs))  # type: ignore[misc]
+            # NumPy gives a single element as a copy, which would not wait for pending writes.
+            if all(
+                type(w) is np.ndarray and (not w.size or np.may_share_memory(w, arrays[0])) for w in windows
+            ):
+                results = [NDArray(window, operands[0]._var) for window in windows]
+                return tuple(results) if op.outputs else results[0]
+        updated = tuple(_updated(op, operands, index) for index in op.mutates)
+        if op.name in EXACT_UFUNCS and lowered.results[0].size <= SMALL:
+            filled = lowered.new_results()
+            work: Any = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, *filled)
+        else:
+            work, filled = lowered.task(engine, arrays)
+        results = [NDArray(data) for data in filled]
+        for result in results:
+            if not result._data.ndim and op.name not in _GIVES_ARRAY:
+                result._is_scalar = op.name not in _KEEPS_KIND or getattr(operands[0], "_is_scalar", False)
+        writes = tuple(dict.fromkeys([*(result._var for result in results), *updated]))
+        reads, recovery = (
+            (tuple(v for v in reads if v not in updated), _Recovery(updated)) if updated else (reads, None)
+        )
+        engine._submit(work, reads, writes, name or op.name, (), recovery, lowered.is_brief)
+        return tuple(results) if op.outputs else results[0]
+
+    def _write(self, op: Op, operands: Sequence[Any]) -> None:
+        """Push `self[...] = op(*operands)`, with the result that NumPy gives when they overlap."""
+        data, engine = self._writable(), engines.get()
+        arrays, reads = _gather(op, operands)
+        lowered = launch(op, {}, arrays, data)
+        if op.name in EXACT_UFUNCS and data.size <= SMALL:
+            work: Any = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, data)
+        elif op.name == "copy" and data.size <= SMALL:
+            work = functools.partial(quietly, np.copyto, data, arrays[0], "unsafe")
+        elif any(_overlaps_elsewhere(operand, data) for operand in arrays):
+            return self._write(get("copy"), [self._apply(op, operands, {}, None)])
+        else:
+            work, _ = lowered.task(engine, [*arrays, data])
+        own = (self._var,)
+        replaced = own if self._var not in reads and is_all_of(data) else ()
+        reads = tuple(var for var in reads if var is not self._var)
+        engine._submit(work, reads, own, op.name, replaced, _Recovery(own), lowered.is_brief)
+
+    def _writable(self) -> np.ndarray:
+        if self._data.flags.writeable:
+            return self._data
+        if self._is_scalar:
+            raise TypeError(
+                "a[i] with a full index is a value, as in NumPy; for a view to write to, use a[i, ...]"
+            )
+        raise ValueError("this array is read-only")
+
+    def _receive(self, result: Any) -> None:
+        check_fit(result, self, "same_kind")
+        self._write(get("copy"), [result])
+
+    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
+    __itruediv__, __ifloordiv__ = _in_place("divide"), _in_place("floor_divide")
+    __imod__, __ipow__ = _in_place("remainder"), _in_place("power")
+    __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
+    __ilshift__, __irshift__ = _in_place("left_shift"), _in_place("right_shift")
+
+    def __imatmul__(self, other: Any) -> Self:
+        self._receive(self @ other)
+        return self
+
+    def ravel(self) -> Self:
+        """Return the elements in one dimension: a view if they lie in C order, and otherwise a copy."""
+        return super().ravel() if self._data.flags.c_contiguous else self.flatten()
+
+    def __getitem__(self, index: Any) -> Any:
+        items = self._items(index)
+        if all(map(is_basic, items)):
+            view = self._view(items)
+            if is_element(items, self._data.ndim):
+                return view._value()
+            if type(index) is int:
+                self._last_row = index, weakref.ref(view)
+            return view
+        if len(items) == 1 and _kind(items[0]) in "iu":
+            return self.take(items[0], axis=0)
+        # A mask's result has a shape that depends on its values, so this waits for the index.
+        key, kept = settled(items)
+        result = NDArray(np.empty(np.broadcast_to(False, self.shape)[key].shape, self.dtype))
+        result._is_scalar = not result._data.ndim
+        data, filled = self._data, result._data
+        engines.get()._submit(
+            lambda: np.copyto(filled, data[key]), (self._var, kept), (result._var,), "getitem"
+        )
+        return result
+
+    def _items(self, index: Any) -> tuple[Any, ...]:
+        """Return an index's items. An integer scalar picks a view, as NumPy's does, so that waits for it."""
+        items = index if isinstance(index, tuple) else (index,)
+        if type(index) is NDArray and self._data.ndim == 1:
+            return items
+        return tuple(
+            [x.item() if type(x) is NDArray and x._is_scalar and x.dtype.kind in "iu" else x for x in items]
+        )
+
+    def _view(self, items: tuple[Any, ...]) -> "NDArray":
+        # The trailing ... makes even a single element a view, which is made without reading it.
+        return NDArray(self._data[items if ... in items else (*items, ...)], self._var)
+
+    def _value(self) -> "NDArray":
+        """Push a copy of this one element, which later writes to the array do not change."""
+        filled = np.empty((), self.dtype)
+        value = NDArray(filled.view())
+        value._is_scalar, value._is_small_float, value._data.flags.writeable = True, False, False
+        work = functools.partial(np.copyto, filled, self._data)
+        engines.get()._submit(work, (self._var,), (value._var,), "getitem", (), None, True)
+        return value
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        data, items = self._writable(), self._items(index)
+        if not isinstance(value, NDArray):
+            value = NDArray(snapshot(checked(value, None if isinstance(value, np.ndarray) else self.dtype)))
+        elif value._var is self._var and type(index) is int:
+            self._keep_swapped_row(index)
+        if all(map(is_basic, items)):
+            goal = self._view(items)
+            value = _without_leading_ones(value, goal.ndim)
+            # `a[i] += x` ends by assigning the updated view to itself.
+            if not (value._var is self._var and _same_elements(value._data, goal._data)):
+                goal._write(get("copy"), [value])
+            return
+        key, kept = settled(items)
+        chosen = np.broadcast_to(self.dtype.type(0), self.shape)[key]
+        value = _without_leading_ones(value, chosen.ndim)
+        check_fit(value, chosen, "unsafe")
+        reads, own = (kept,) if value._var is self._var else (value._var, kept), (self._var,)
+        work = functools.partial(quietly, operator.setitem, data, key, value._data)
+        engines.get()._submit(work, reads, own, "setitem", (), _Recovery(own))
+
+    def _keep_swapped_row(self, index: int) -> None:
+        """Turn the view of the row that a shuffle is about to overwrite into a copy."""
+        taken, reference = getattr(self, "_last_row", (None, None))
+        if taken == index and (row := reference()) is not None and is_shuffling():  # type: ignore[misc]
+            copy = row.copy()
+            row._data, row._var = copy._data, copy._var
+
+    # Reading values
+
+    def numpy(self) -> np.ndarray:
+        """Wait for pending writes and return a copy of the values.
+
+        Inside a task that lists this array, return the memory itself: writable if it is among the writes.
+        """
+        if access := _holds(self._var):
+            view = self._exported().view()
+            view.flags.writeable &= access == "write"
+            return view
+        return engines.get()._call(self._data.copy, (self._var,), (), "numpy")
+
+    def to_numpy(self) -> np.ndarray:
+        """As `numpy`, by the name that matplotlib and other libraries look for."""
+        return self.numpy()
+
+    def _exported(self) -> np.ndarray:
+        """Return the memory, noting its variable in case the caller wraps it again."""
+        variable_of(self._data, self._var)
+        return self._data
+
+    def _settled(self) -> np.ndarray:
+        """Wait for pending ops, since the caller may write, and return the memory itself."""
+        if _holds(self._var):
+            return self.numpy()
+        engines.get()._wait_for_ops(self._var)
+        self._var._shared |= self._data.flags.writeable
+        return self._exported().view()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            return np.asarray(self._settled(), dtype, copy=False)
+        return np.array(self.numpy(), dtype, copy=True if copy and _holds(self._var) else None)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._settled().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._data.__dlpack_device__()
+
+    def __await__(self) -> Generator[Any, None, np.ndarray]:
+        return self._numpy_async().__await__()
+
+    async def _numpy_async(self) -> np.ndarray:
+        if _holds(self._var):
+            return self.numpy()
+        await engines.get()._room()
+        return await engines.get()._call_async(self._data.copy, (self._var,), (), "numpy")
+
+    def item(self) -> Any:
+        """Wait, and return the only element as a Python number."""
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        """Wait, and return the values as nested lists."""
+        return self.numpy().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":  # NumPy asks this of any index, so it must not wait
+            raise TypeError(f"expected one integer, got an array of {self.dtype}{list(self.shape)}")
+        return self.item()
+
+    def __trunc__(self) -> int:
+        return int(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __contains__(self, value: Any) -> bool:
+        return value in self.numpy()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.numpy(), spec)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __iter__(self) -> Iterator["NDArray"]:
+        return (self[index] for index in range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return array, (values_to_pickle(self),)
+
+    def __hash__(self) -> int:
+        return hash(self.item()) if self._is_scalar else object.__hash__(self)
+
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + self.nbytes  # Dask weighs what it stores and sends by this
+
+    def __repr__(self) -> str:
+        return f"<NDArray {self.dtype}{list(self.shape)}, version {self.version}>"
+
+    def __str__(self) -> str:
+        return str(self.numpy())
+
+
+run_plain_operands_as(NDArray)
+
+
+def _gather(op: Op, operands: Sequence[Any]) -> tuple[list[np.ndarray], tuple[Var, ...]]:
+    """Return the operands' memory and variables. A bare array is copied, since its owner may change it."""
+    arrays = [
+        x._data if isinstance(x, NDArray) else x if type(x) in _NUMBERS else snapshot(checked(x))
+        for x in operands
+    ]
+    reads = {
+        x._var if isinstance(x, NDArray) else _MemoryVar(data.nbytes): None
+        for x, data in zip(operands, arrays, strict=True)
+        if type(x) not in _NUMBERS
+    }
+    return adapt_numbers(op, arrays), tuple(reads)
+
+
+def _updated(op: Op, operands: Sequence[Any], index: int) -> Var:
+    if not isinstance(operands[index], NDArray) or not operands[index]._data.flags.writeable:
+        raise TypeError(f"{op.name} updates operand {index}, so it must be a writable NDArray")
+    return operands[index]._var
+
+
+def _without_leading_ones(value: NDArray, ndim: int) -> NDArray:
+    while value.ndim > ndim and value.shape[0] == 1:
+        value = value._view((0,))
+    return value
+
+
+def _kind(item: Any) -> str:
+    return (item if isinstance(item, NDArray) else np.asarray(item)).dtype.kind
+
+
+def _same_elements(first: np.ndarray, second: np.ndarray) -> bool:
+    return first is second or first.__array_interface__ == second.__array_interface__
+
+
+def _overlaps_elsewhere(operand: np.ndarray, goal: np.ndarray) -> bool:
+    return np.may_share_memory(operand, goal) and not _same_elements(operand, goal)
+
+
+def assign_together(engine: Engine, pairs: Sequence[tuple[NDArray, Any]]) -> None:
+    """Push one task that overwrites each array with a value of its shape, so that nothing sees only some."""
+    sources = [x if isinstance(x, NDArray) else NDArray(snapshot(x)) for _, x in pairs]
+    goals, writes = [goal._data for goal, _ in pairs], tuple({goal._var for goal, _ in pairs})
+    read, written = {source._var for source in sources}, set(writes)
+    values = [(source._data, source._var in written) for source in sources]
+
+    def assign() -> None:
+        # A source that is also overwritten here, as in a swap, is read first.
+        for goal, value in zip(
+            goals, [data.copy() if is_goal else data for data, is_goal in values], strict=True
+        ):
+            np.copyto(goal, value)
+
+    replaced = tuple({goal._var for goal, _ in pairs if is_all_of(goal._data)} - read)
+    engine._submit(assign, tuple(read - written), writes, "copy", replaced, _Recovery(writes, contains=True))
+
+
+def array(data: Any, dtype: Any = None) -> NDArray:
+    """Return an NDArray with a copy of `data`."""
+    if isinstance(data, NDArray):
+        return (data.copy() if dtype is None else data.astype(dtype))._as_storage()
+    return NDArray(checked(data, dtype, copy=True))
+
+
+def asarray(data: Any, dtype: Any = None) -> NDArray:
+    """Return an NDArray on the memory of a NumPy array, with any strides. Another dtype takes a copy.
+
+    Changes made through the NumPy array are not ordered, except in a task that lists this as a write.
+    """
+    if isinstance(data, NDArray):
+        return data if dtype is None or data.dtype == dtype else data.astype(dtype)
+    shared = checked(data, dtype)
+    var = variable_of(shared, _MemoryVar(shared.nbytes))
+    if shared is data or not shared.flags.owndata:
+        var._shared |= outermost(shared).flags.writeable
+    return NDArray(shared.view(), var)  # a view: the owner may reassign its array's shape
+
+
+def from_dlpack(source: Any) -> NDArray:
+    """Return an NDArray on the memory of any CPU tensor that speaks DLPack."""
+    return source if isinstance(source, NDArray) else asarray(np.from_dlpack(source))
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = "float32") -> NDArray:
+    """Return an NDArray filled with one value."""
+    return NDArray(np.full(as_shape(shape), fill_value, as_dtype(dtype)))
+
+
+def zeros(shape: Any, dtype: Any = "float32") -> NDArray:
+    """Return an NDArray of zeros."""
+    return NDArray(np.zeros(as_shape(shape), as_dtype(dtype)))
+
+
+def ones(shape: Any, dtype: Any = "float32") -> NDArray:
+    """Return an NDArray of ones."""
+    return full(shape, 1, dtype)

@@ -1,0 +1,109 @@
+"""Arrays made from parameters ahead of a run, such as packed weights, and when they are made again."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.engine import Engine, _held, _is_inner, _ProcessLock
+from treadle.lowering import Buffer, ShortcutFailed
+
+from .array.device_array import device_turn
+from .array.eager import quietly
+from .array.ndarray import NDArray
+from .program.side_by_side import side_by_side
+
+
+class Parameter:
+    """Tells whether a bound array's contents have changed."""
+
+    def __init__(self, array: NDArray) -> None:
+        self.array = array
+        self._last: tuple[bytearray, object] | None = None  # the contents at the last look, and their stamp
+        self._lock = _ProcessLock()
+
+    def stamp(self, is_being_written: bool) -> Hashable:
+        """Return something that is equal at two runs only if the contents are.
+
+        The version does for that, unless the memory can change while the version stays: because NumPy or
+        another library shares it, or because the run is inside a task that writes it.
+        """
+        var = self.array._var
+        if not (is_being_written or var._shared):
+            self._last = None
+            return var._version
+        contents = self.array._data.ravel("K").view(np.uint8).data
+        with self._lock():
+            if self._last is None or self._last[0] != contents:
+                self._last = bytearray(contents), object()
+            return self._last[1]
+
+
+class Derived:
+    """One derived array, which all plans that need it share, and the stamps that it was made from."""
+
+    def __init__(self, buffer: Buffer, parameters: Mapping[str, Parameter]) -> None:
+        derivation = buffer.origin
+        self.on_device = buffer.on_device
+        self._make = (
+            functools.partial(quietly, derivation.compute) if buffer.on_device else derivation.materialise
+        )
+        self._arrays = {name: parameters[name].array._data for name in derivation.parameters}
+        self._made: tuple[list[Hashable] | None, object] = (None, None)
+        self._lock = _ProcessLock()
+
+    def current(self, stamps: Mapping[str, Hashable]) -> object:
+        """Return the array, or a ShortcutFailed. The caller's task reads the parameters, so none changes."""
+        wanted = [stamps[name] for name in self._arrays]
+        with self._lock():
+            if self._made[0] != wanted:
+                try:
+                    self._made = (wanted, self._make(self._arrays.__getitem__))
+                except ShortcutFailed as failure:
+                    self._made = (wanted, ShortcutFailed(failure.key))  # without the traceback and its arrays
+            return self._made[1]
+
+
+class _Filled(NamedTuple):
+    stamps: list[Hashable] | None
+    made: list[tuple[int, object]]
+    failed: frozenset[Hashable]
+
+
+class DerivedSlots:
+    """The derived arrays of one plan, by slot."""
+
+    def __init__(self, derived: Mapping[int, Derived], parameters: Mapping[str, Parameter]) -> None:
+        self._derived, self._parameters = derived, parameters
+        self._vars = [parameter.array._var for parameter in parameters.values()]
+        self._filled = _Filled(None, [], frozenset())
+
+    def fill(self, engine: Engine, arrays: list[object]) -> frozenset[Hashable]:
+        """Put the arrays into their slots, making again those that are out of date.
+
+        Return the keys of the shortcuts that failed. If there are any, the plan must not run.
+        """
+        stamps, made, failed = self._filled
+        if [None if var._shared else var._version for var in self._vars] != stamps or _is_inner():
+            _, made, failed = self._refresh(engine)
+        for slot, array in made:
+            arrays[slot] = array
+        return failed
+
+    def _refresh(self, engine: Engine) -> _Filled:
+        held = _held()
+        stamps = {
+            name: each.stamp(held.get(each.array._var) == "write") for name, each in self._parameters.items()
+        }
+        filled = self._filled
+        if filled[0] != [*stamps.values()]:
+            makers = {slot: functools.partial(each.current, stamps) for slot, each in self._derived.items()}
+            here = [slot for slot, each in self._derived.items() if not each.on_device]
+            made = list(zip(here, side_by_side(engine, [makers.pop(slot) for slot in here]), strict=True))
+            if makers:
+                with device_turn():
+                    made += [(slot, make()) for slot, make in makers.items()]
+            failed = frozenset(item.key for _, item in made if isinstance(item, ShortcutFailed))
+            self._filled = filled = _Filled([*stamps.values()], made, failed)
+        return filled

@@ -1,0 +1,282 @@
+"""A graph bound to arrays."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from treadle import engine as engines
+from treadle.engine import Engine, Var, _current_task, _MemoryVar, _Recovery
+from treadle.graph import Graph, about, as_shape, state_names
+from treadle.subgraph.backends import resolve_backend
+
+from .arguments import BoundArrays, bind_arrays, by_name, check_names, gradient_requests
+from .array.checks import checked, converted, snapshot
+from .array.device_array import DeviceArray, device_empty
+from .array.device_array import asarray as device_asarray
+from .array.ndarray import NDArray, assign_together, zeros
+from .array.snapshots import Together
+from .plan import Binding, DevicePlan, Monitor, Plan
+from .planner import Planner
+from .program.memory_plan import MemoryPlan
+from .train.plan import TrainingPlan
+from .train.trainer import Trainer
+
+
+class Executor:
+    """A graph with an array for each input, ready to run. Make one with `Symbol.bind` or `simple_bind`.
+
+    Inputs given to a run stand in for the bound arrays during that run only.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        arrays: Mapping[str, Any],
+        grad_req: Any = "null",
+        backend: Any = None,
+        engine: Engine | None = None,
+    ) -> None:
+        if engine is not None and not isinstance(engine, Engine):
+            raise TypeError(f"expected a ThreadedEngine or a NaiveEngine, got {engine!r}")
+        bound = bind_arrays(graph, arrays)
+        self._start(
+            Binding(graph, bound, resolve_backend(backend), gradient_requests(graph, bound, grad_req)), engine
+        )
+
+    def _start(self, binding: Binding, engine: Engine | None) -> None:
+        self._graph, self._arrays, self._engine = binding.graph, binding.arrays, engine
+        self._dtypes = {name: array.dtype for name, array in self._arrays.items()}
+        self._planner = Planner(binding)
+        self._trainer = Trainer(binding)
+        self._outputs: list[NDArray] = []
+
+    # What is bound
+
+    @property
+    def arg_dict(self) -> BoundArrays:
+        """The arguments by name. Change one in place: `ex.arg_dict["w"][...] = values`."""
+        return BoundArrays({name: self._arrays[name] for name in self._graph.list_arguments()})
+
+    @property
+    def aux_dict(self) -> BoundArrays:
+        """The auxiliary states by name."""
+        return BoundArrays({name: self._arrays[name] for name in self._graph.list_auxiliary_states()})
+
+    @property
+    def grad_dict(self) -> BoundArrays:
+        """The gradients, by the names of the arguments that have one."""
+        return BoundArrays(self._trainer.gradients)
+
+    @property
+    def outputs(self) -> list[NDArray]:
+        """The results of the latest `forward`."""
+        return list(self._outputs)
+
+    @property
+    def symbol(self) -> Any:
+        """The typed graph after partitioning, for the bound shapes."""
+        return self._planner.bound.graph
+
+    @property
+    def memory(self) -> MemoryPlan:
+        """The memory plan for the bound shapes: with gradients, that of a forward and a backward pass."""
+        return (self._planner.bound_training or self._planner.bound).program.memory
+
+    def copy_params_from(
+        self, params: Mapping[str, Any] | None = None, /, allow_extra: bool = False, **named: Any
+    ) -> None:
+        """Overwrite arguments and auxiliary states. If any is refused, none is changed."""
+        given = by_name(params, list(self._arrays), named)
+        if not allow_extra:
+            check_names(given, self._arrays)
+        values = {name: self._conform(name, given[name]) for name in self._arrays if name in given}
+        for name, value in values.items():
+            if value.shape != self._arrays[name].shape:
+                raise ValueError(
+                    f"argument {name!r}: expected shape {self._arrays[name].shape}, got {value.shape}"
+                )
+        goals = {
+            name: self._arrays[name] for name, value in values.items() if value is not self._arrays[name]
+        }
+        for name, goal in goals.items():
+            if not goal._data.flags.writeable:
+                raise ValueError(f"argument {name!r}: this array is read-only")
+        assign_together(self._engine or engines.get(), [(goal, values[name]) for name, goal in goals.items()])
+
+    def reshape(self, shapes: Mapping[str, Any] | None = None, /, **named: Any) -> "Executor":
+        """Return an executor with zeros of new shapes for some inputs, sharing all the other arrays."""
+        given = by_name(shapes, self._graph.list_arguments(), named)
+        check_names(given, self._arrays)
+        arrays = dict(self._arrays)
+        for name, shape in given.items():
+            with about(f"argument {name!r}"):
+                if None in (sizes := as_shape(shape)):
+                    raise ValueError(f"expected every size, got {shape}")
+            if sizes != arrays[name].shape:
+                arrays[name] = zeros(sizes, arrays[name].dtype)
+        self._planner.check_shapes({name: arrays[name].shape for name in given})
+        other, old = object.__new__(Executor), self._planner.binding
+        other._start(Binding(self._graph, arrays, old.backend, old.requests), self._engine)
+        for name, gradient in self.grad_dict.items():
+            if arrays[name] is self._arrays[name] and gradient.shape == arrays[name].shape:
+                other._trainer.gradients[name] = gradient
+        return other
+
+    def set_monitor_callback(self, callback: Monitor | None) -> None:
+        """Have each run call `callback(name, array)` with every node's result, in order. None stops it."""
+        if callback is not None and not callable(callback):
+            raise TypeError(f"expected a function of a name and an array, or None, got {callback!r}")
+        self._planner.watch(callback)
+
+    def __copy__(self) -> "Executor":
+        other = object.__new__(Executor)
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Executor":
+        """Bind the same graph to copies of the arrays and of the gradients."""
+        trainer, old = self._trainer, self._planner.binding
+        originals = Together(self._arrays)
+        originals.update({(name,): gradient for name, gradient in trainer.gradients.items()})
+        copies = copy.deepcopy(originals, memo)
+        other, arrays = object.__new__(Executor), {name: copies[name] for name in self._arrays}
+        other._start(Binding(self._graph, arrays, old.backend, old.requests), self._engine)
+        other._trainer.gradients.update({name: copies[name,] for name in trainer.gradients})
+        other._trainer.fed = trainer.fed
+        other._planner.watch(self._planner.monitor)
+        return other
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an executor cannot be pickled; pickle its symbol and arg_dict, or a Model, and bind again"
+        )
+
+    # Running
+
+    def run(self, inputs: Any = None, /, **named: Any) -> list[np.ndarray]:
+        """Run the graph and return its outputs as new NumPy arrays. Many threads may call this at once."""
+        engine = self._engine or engines.get()
+        plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=True)
+        return engine._call(functools.partial(plan.execute, engine, arrays), reads, writes, "run")
+
+    async def run_async(self, inputs: Any = None, /, **named: Any) -> list[np.ndarray]:
+        """As `run`, under trio or asyncio."""
+        plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=False)
+        await (self._engine or engines.get())._room()
+        engine = self._engine or engines.get()  # another coroutine's `with` block may have ended meanwhile
+        work = functools.partial(plan.execute, engine, arrays)
+        return await engine._call_async(work, reads, writes + (lane := self._lane(plan)), "run", lane)
+
+    def forward(self, inputs: Any = None, /, is_train: bool = False, **named: Any) -> list[NDArray]:
+        """Push a run and return its outputs at once, as new NDArrays.
+
+        With `is_train`, batch norm uses and records the batch's statistics, dropout drops, and `backward`
+        may follow.
+        """
+        kind = TrainingPlan if is_train else Plan
+        plan, arrays, reads, states, fed = self._prepare(inputs, named, borrow=False, kind=kind)
+        outputs = [NDArray(np.empty(*result)) for result in plan.outputs[: len(self._graph.outputs)]]
+        if isinstance(plan, TrainingPlan):
+            self._trainer.forward(self._engine or engines.get(), plan, arrays, outputs, reads, states, fed)
+        else:
+            self._push(plan, arrays, {output._var: output._data for output in outputs}, reads, states)
+        self._outputs = outputs
+        return list(outputs)
+
+    def forward_on_device(self, inputs: Any = None, /, **named: Any) -> list[DeviceArray]:
+        """As `forward` for inference, but the outputs are new arrays on the GPU."""
+        plan, arrays, reads, states, _ = self._prepare(inputs, named, borrow=False, kind=DevicePlan)
+        outputs = [device_empty(*result) for result in plan.outputs]
+        self._push(plan, arrays, {output._var: output._window.memory for output in outputs}, reads, states)
+        return outputs
+
+    def _push(
+        self, plan: Plan, arrays: list[Any], outputs: Mapping[Any, Any], reads: Any, states: Any
+    ) -> None:
+        """Push an inference run that fills `outputs`, which holds each one's memory by its variable."""
+        engine, lane = self._engine or engines.get(), self._lane(plan)
+        work = functools.partial(plan.execute, engine, arrays, list(outputs.values()))
+        recovery = _Recovery(states, contains=True) if states else None
+        engine._submit(work, reads, (*states, *outputs, *lane), "forward", lane, recovery)
+
+    def _lane(self, plan: Plan) -> tuple[Var, ...]:
+        """Return the variable that limits runs on the GPU; none in a task, whose followers may hold it."""
+        is_limited = plan.program.uses_device and _current_task() is None
+        return (next(self._planner.binding.lanes),) if is_limited else ()
+
+    def backward(self, out_grads: Any = None) -> None:
+        """Push the gradients of the last training forward into `grad_dict`, and return at once.
+
+        `out_grads` holds the gradient of each output (an array alone for one). It defaults to ones.
+        """
+        self._trainer.backward(self._engine or engines.get(), out_grads)
+
+    def _prepare(
+        self, inputs: Any, named: Mapping[str, Any], borrow: bool, kind: type[Plan] = Plan
+    ) -> tuple[Plan, list[Any], Any, Any, Mapping[str, Any]]:
+        """Check the inputs. Return their plan, its arrays, the variables read and written, and the inputs."""
+        if type(inputs) is not dict or named:
+            inputs = by_name(inputs, self._graph.list_arguments(), named) if inputs is not None else named
+        fed: dict[str, Any] = {}
+        shared: dict[str, Any] = {}
+        key: list[Any] = [kind]
+        copied = 0  # the bytes of NumPy arrays that a pushed run keeps alive
+        for name, value in inputs.items():
+            if type(value) is not np.ndarray or value.dtype is not self._dtypes.get(name):
+                # Not hasattr on our own arrays: reading their interface would wait for them.
+                if type(value) is DeviceArray or hasattr(value, "__cuda_array_interface__"):
+                    shared[name] = value = self._conform_on_device(name, value, kind)
+                    fed[name] = value._window.memory
+                    key += name, DeviceArray, value.shape, value._strides
+                    continue
+                value = self._conform(name, value)
+            if type(value) is NDArray:
+                shared[name] = value = value if value._data.flags.aligned else value.copy()
+                value = value._data
+            elif name in state_names(self._graph) or not value.flags.aligned:
+                value = value.copy()
+            elif not borrow:
+                value = snapshot(value)
+            if not borrow and name not in shared:
+                copied += value.nbytes
+            fed[name] = value
+            key += name, value.shape, value.strides
+        given = {**fed, **shared} if shared else fed
+        plan, reads, writes = self._planner.route(tuple(key), given, kind)
+        if shared:
+            updated = [array for name, array in shared.items() if name in plan.mutated]
+            if not all(array._data.flags.writeable for array in updated):
+                raise ValueError("a state that the graph updates was given as a read-only array")
+            for name in plan.mutated.intersection(shared):
+                if shared[name] is not inputs[name]:
+                    raise TypeError(
+                        f"state {name!r} is updated in place: expected aligned {self._dtypes[name]}"
+                    )
+            writes = tuple({*writes, *(array._var for array in updated)})
+            reads = tuple({*reads, *(array._var for array in shared.values())}.difference(writes))
+        return plan, plan.arrays(fed), (*reads, _MemoryVar(copied)) if copied else reads, writes, given
+
+    def _conform_on_device(self, name: str, value: Any, kind: type[Plan]) -> DeviceArray:
+        check_names([name], self._arrays)
+        with about(f"argument {name!r}"):
+            if kind is TrainingPlan or name in state_names(self._graph):
+                raise TypeError(
+                    "expected an array on the host for training or for a state, got one on the GPU"
+                )
+            array = device_asarray(value)
+            if array.dtype != self._dtypes[name]:
+                raise TypeError(f"expected {self._dtypes[name]}, got {array.dtype} on the GPU")
+        return array
+
+    def _conform(self, name: str, value: Any) -> Any:
+        check_names([name], self._arrays)
+        dtype = self._dtypes[name]
+        with about(f"argument {name!r}"):
+            if not isinstance(value, NDArray):
+                return converted(checked(value), dtype)
+            if value.dtype != dtype and not (dtype.kind == "f" or np.can_cast(value.dtype, dtype)):
+                raise TypeError(f"expected {dtype}, got {value.dtype}")
+            return value if value.dtype == dtype else value.astype(dtype)

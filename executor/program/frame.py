@@ -1,0 +1,177 @@
+"""One run's private memory, and the Python side of a replay."""
+
+import functools
+import os
+import threading
+import time
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from treadle.engine import Engine, _profiling
+from treadle.kernels import CORES
+from treadle.kernels import control as at
+from treadle.kernels.cuda import Window, gpu
+from treadle.lowering import Source, Step, View, aligned_empty
+
+from ..array.device_array import device_turn
+from .side_by_side import side_by_side
+from .tables import Stage, replay_kernel
+
+if TYPE_CHECKING:
+    from .program import Program
+
+Arrays = tuple[Any, ...]  # NumPy's, and device memory
+
+_BUDGET = 20_000_000  # nanoseconds between returns to Python, where Ctrl-C is noticed
+_crowd = aligned_empty(at.LINE).view(np.int64)
+_crowd.fill(0)
+os.register_at_fork(after_in_child=lambda: _crowd.fill(0))
+
+
+class Frame:
+    """An arena with the tables that point into it. One run at a time uses a frame."""
+
+    def __init__(self, program: "Program") -> None:
+        tables = program.tables
+        self._arena = aligned_empty(program.memory.arena_bytes)
+        self._device_arena: Any = program.memory.device and gpu().allocate(program.memory.device.arena_bytes)
+        self._scratch = aligned_empty(tables.scratch * tables.seats)
+        self._counters = aligned_empty(tables.counter_bytes)
+        self._words = tables.words.copy()
+        self._words[tables.in_arena] += self._arena.ctypes.data
+        self._calls, self._patches, self._units = (
+            tables.calls.copy(),
+            tables.patches.copy(),
+            tables.units.copy(),
+        )
+        self._calls[:, 1] += self._words.ctypes.data
+        self._patches[:, 0] += self._words.ctypes.data
+        self._units[:, 3] += self._counters.ctypes.data
+
+        self._control = control = aligned_empty(8 * at.SIZE).view(np.int64)
+        control.fill(0)
+        parts = {at.CALLS: self._calls, at.UNITS: self._units, at.NEEDS: tables.needs, at.CROWD: _crowd}
+        for position, array in (parts | {at.PATCHES: self._patches, at.SCRATCH: self._scratch}).items():
+            control[position] = array.ctypes.data
+        control[[at.PATCH_COUNT, at.SCRATCH_STEP, at.SEATS]] = (
+            len(self._patches),
+            tables.scratch,
+            tables.seats,
+        )
+        control[[at.CORES, at.CLOCK, at.BUDGET]] = CORES, time.CLOCK_MONOTONIC, _BUDGET
+        self._address, self._process = control.ctypes.data, os.getpid()
+        self._alone = replay_kernel("alone") if len(self._units) else None
+        self._short = tables.all_native and tables.seats == 1
+        self._threads = [0] * tables.seats  # who last had each seat, for the profile
+
+    def run(self, program: "Program", engine: Engine, arrays: Arrays, stages: slice | None = None) -> None:
+        """Run every stage, or some."""
+        profile = _profiling()
+        if self._short and profile is None and stages is None:
+            if status := self._alone(self._address, len(program.steps), id(arrays)):  # type: ignore[misc]
+                self._finish_alone(program, status, len(program.steps), arrays)
+            return
+        if self._alone:
+            self._alone(self._address, 0, id(arrays))
+        trace = np.zeros((len(program.steps), len(self._threads), 2), np.int64) if profile else None
+        self._control[at.TRACE] = 0 if trace is None else trace.ctypes.data
+        for stage in program.tables.stages[stages or slice(None)]:
+            if program.steps[stage.steps.start].on_device:
+                with device_turn():
+                    for index in stage.steps:
+                        self._call(program, program.steps[index], arrays)
+            elif not stage.units:
+                steps = [program.steps[index] for index in stage.steps]
+                side_by_side(engine, [functools.partial(self._call, program, step, arrays) for step in steps])
+            elif stage.threads > 1 and engine.workers > 1:
+                self._replay_shared(program, engine, stage, arrays)
+            else:
+                self._control[at.CALL] = stage.steps.start
+                self._finish_alone(program, at.AGAIN, stage.steps.stop, arrays)
+            if trace is not None:
+                self._report(program, stage, profile, trace)
+        self._control[at.TRACE] = 0
+
+    def _finish_alone(self, program: "Program", status: int, end: int, arrays: Arrays) -> None:
+        while status == at.AGAIN:
+            status = self._alone(self._address, end, 0)  # type: ignore[misc]
+        if status:
+            self._explain(program, program.steps[status - 1], arrays)
+
+    def _replay_shared(self, program: "Program", engine: Engine, stage: Stage, arrays: Arrays) -> None:
+        shared, control = replay_kernel("shared"), self._control
+        if self._process != os.getpid():  # a helper that was inside at a fork will never leave
+            self._process, control[at.INSIDE] = os.getpid(), 0
+        self._counters.fill(0)
+        control[at.FIRST_UNIT], control[at.END_UNIT], control[at.STOP] = (
+            stage.units.start,
+            stage.units.stop,
+            0,
+        )
+        epoch, helpers = int(control[at.EPOCH]), min(stage.threads, engine.workers) - 1
+        seats = iter(range(1, helpers + 1))
+
+        def join() -> None:
+            seat = next(seats)
+            self._threads[seat] = threading.get_ident()
+            shared(self._address, seat, epoch)
+
+        try:
+            engine._invite(join, helpers)
+            while shared(self._address, 0, epoch) == at.AGAIN:
+                pass
+        finally:
+            # No helper may still be writing when the arrays are let go.
+            status = shared(self._address, -1, epoch)
+        if status:
+            self._explain(program, program.steps[status - 1], arrays)
+
+    def _call(self, program: "Program", step: Step, arrays: Arrays) -> None:
+        profile, start = _profiling(), time.perf_counter_ns()
+        try:
+            step.function(*[self._array(program, view, step, arrays) for view in step.views])  # type: ignore[misc]
+        except Exception as error:
+            if step.node is not None:
+                place = " made at {}, line {}".format(*step.node.origin) if step.node.origin else ""
+                error.add_note(f"in {step.op} (node {step.name!r}){place}")
+            raise
+        if profile:
+            profile._record(step.name, start, time.perf_counter_ns(), threading.get_ident(), op=step.op)
+
+    def _explain(self, program: "Program", step: Step, arrays: Arrays) -> NoReturn:
+        if step.function:
+            self._call(program, step, arrays)
+        raise RuntimeError(f"the kernel of {step.op} (node {step.name!r}) failed")
+
+    def _array(self, program: "Program", view: View, step: Step, arrays: Arrays) -> Any:
+        """Return a view's memory as a NumPy array or a device's Window, which keeps that memory alive."""
+        buffer, item = view.buffer, view.dtype.itemsize
+        if buffer.on_device:
+            memory = (
+                self._device_arena if buffer in program.offsets else arrays[program.tables.slot_of[buffer]]
+            )
+            return Window(memory, program.offsets.get(buffer, 0), buffer.high, view.dtype, view.offset)
+        if buffer in program.offsets:
+            owner, offset = self._arena, program.offsets[buffer]
+        else:
+            constant = buffer.source is Source.CONSTANT
+            owner, offset = buffer.origin if constant else arrays[program.tables.slot_of[buffer]], 0
+        interface = {
+            "data": (owner.ctypes.data + offset + view.offset * item, buffer not in step.writes),
+            "shape": view.shape,
+            "strides": tuple(stride * item for stride in view.strides),
+            "typestr": view.dtype.str,
+            "version": 3,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+    def _report(self, program: "Program", stage: Stage, profile: Any, trace: np.ndarray) -> None:
+        shift = time.perf_counter_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+        self._threads[0] = threading.get_ident()
+        for index in stage.steps:
+            step = program.steps[index]
+            for thread, (start, end) in zip(self._threads, trace[index].tolist(), strict=True):
+                if start:
+                    profile._record(step.name, start + shift, end + shift, thread, op=step.op)

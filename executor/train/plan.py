@@ -1,0 +1,113 @@
+"""A training plan: the forward and the backward pass in one program and one arena, with a pause between."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.engine import Engine
+from treadle.graph import differentiate, flatten, for_training, get, state_names
+from treadle.lowering import Formula, Lowering, Shortcuts, Source, View
+from treadle.lowering.layout import dense_strides
+from treadle.subgraph.backends import is_built_in
+from treadle.subgraph.partitioner import optimize
+
+from ..plan import Plan
+from ..program.frame import Frame
+
+_UNUSED = np.empty(0)  # stands in the slots that only the backward pass touches
+
+
+class TrainingPlan(Plan):
+    """Its tasks must all write one variable, since they share a frame.
+
+    Inputs are keyed ("head", output number) and ("gradient", argument name) besides the arguments' names.
+    """
+
+    def _lower(self, lowering: Lowering, typed: Any, inputs: Sequence[View]) -> list[View]:
+        count, requests = len(typed.outputs), self._binding.requests
+        lowering.shortcuts = Shortcuts()  # no second program could share the frame
+        self.repeatable = not typed.mutated
+        training = for_training(flatten(typed))
+        backward = differentiate(training, training.outputs[:count], list(requests))
+        self.mutated = training.mutated
+
+        properties = [owner for owner in self._backend if not owner.inference_only]
+        whole = type(typed)([*training.outputs, *backward.saved], training.inputs, state_names(training))
+        self.graph = optimize(whole, properties)
+        named = dict(zip([value.name for value in typed.inputs], inputs, strict=True))
+        for name in self.mutated.union(requests):
+            named[name].derivation = None  # it changes with every step
+        for name in self.mutated:
+            if not self._binding.arrays[name]._data.flags.writeable:
+                raise ValueError(f"state {name!r} is updated in training, but its array is read-only")
+        lowering.mutable.update(named[name].buffer for name in self.mutated)
+        results = lowering.inline(self.graph, inputs)
+        # The caller may change an output, so the backward pass must not read it.
+        outputs = [lowering.copy(view, lowering.empty(view.shape, view.dtype)) for view in results[:count]]
+
+        lowering.pause()
+        heads = [_dense_input(lowering, ("head", number), view.type) for number, view in enumerate(outputs)]
+        saved = results[len(training.outputs) :]
+        self.needed = {view.buffer.origin for view in saved if view.buffer.source is Source.INPUT}
+        found = lowering.inline(
+            optimize(backward.graph, [*filter(is_built_in, properties)]), [*heads, *saved], outermost=True
+        )
+        gradients = dict(zip(requests, found, strict=True))
+        self.gradient_shapes = {name: view.shape for name, view in gradients.items()}
+        self._written = [name for name, request in requests.items() if request == "write"]
+        for name in requests.keys() - set(self._written):
+            total = _dense_input(lowering, ("gradient", name), gradients[name].type)
+            formula = Formula([total, gradients[name]])
+            formula.run(lowering, [(formula.add(get("add"), (0, 1), {}, total.dtype), total)])  # type: ignore[list-item]
+        self._frame: Frame | None = None
+        self._count = count
+        return lowering.own([*outputs, *(gradients[name] for name in self._written)])
+
+    def forward(self, engine: Engine, arrays: list[Any], outputs: Sequence[np.ndarray]) -> None:
+        """Run up to the pause, leaving in the frame what backward needs. An error changes no state."""
+        self._frame = self._frame or Frame(self.program)
+        if self._derived:
+            self._derived.fill(engine, arrays)
+        slots = (
+            *[_UNUSED if array is None else array for array in arrays],
+            *outputs,
+            *[_UNUSED] * len(self._written),
+        )
+        states = [
+            (arrays[slot], arrays[slot].copy()) for name, slot in self.slot_of.items() if name in self.mutated
+        ]
+        try:
+            self.program.run_on_any(engine, slots, self._frame, slice(self.program.pause))
+        except Exception:
+            for state, before in states:
+                np.copyto(state, before)
+            raise
+
+    def backward(
+        self,
+        engine: Engine,
+        arrays: list[Any],
+        heads: Sequence[np.ndarray],
+        gradients: Mapping[str, np.ndarray],
+        again: bool,
+    ) -> None:
+        """Run from the pause. That uses up the activations, so to go `again` they are first made anew."""
+        if again:
+            copies = [
+                a.copy() if b.origin in self.mutated else a
+                for a, b in zip(arrays, self.program.slots, strict=False)
+            ]
+            self.forward(engine, copies, [np.empty(*result) for result in self.outputs[: self._count]])
+        given = {("head", n): head for n, head in enumerate(heads)} | {
+            ("gradient", n): g for n, g in gradients.items()
+        }
+        slots = arrays.copy()
+        for key in given.keys() & self.slot_of.keys():
+            slots[self.slot_of[key]] = given[key]
+        slots += [_UNUSED] * self._count + [gradients[name] for name in self._written]
+        self.program.run_on_any(engine, tuple(slots), self._frame, slice(self.program.pause, None))
+
+
+def _dense_input(lowering: Lowering, key: Any, type: Any) -> View:
+    return lowering.input(key, type, dense_strides(type.shape))

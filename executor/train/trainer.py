@@ -1,0 +1,125 @@
+"""Pushing training passes: the gradients' arrays, and what a backward pass may rely on."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle.engine import Engine, Var, _Recovery
+from treadle.graph import about
+
+from ..arguments import by_name, check_names
+from ..array.checks import checked, converted
+from ..array.ndarray import NDArray, zeros
+from ..plan import Binding
+from .plan import TrainingPlan
+
+
+@dataclass
+class _Tape:
+    """What the last training forward was pushed with."""
+
+    plan: TrainingPlan
+    arrays: list[Any]
+    sources: Mapping[str, tuple[Var, int]]  # each input's variable, and its last write at the time
+    fed: frozenset[str]
+    used: bool = False
+
+
+class Trainer:
+    """An executor's side of training."""
+
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
+        self.gradients = {
+            name: zeros(binding.arrays[name].shape, binding.arrays[name].dtype) for name in binding.requests
+        }
+        # The inputs that were given to the forward behind the gradients. Theirs may have other shapes.
+        self.fed: frozenset[str] = frozenset()
+        self._activations = Var()
+        self._tape: _Tape | None = None
+
+    def forward(
+        self,
+        engine: Engine,
+        plan: TrainingPlan,
+        arrays: list[Any],
+        outputs: Sequence[NDArray],
+        reads: Any,
+        states: Any,
+        fed: Mapping[str, Any],
+    ) -> None:
+        """Push a training forward."""
+        inputs = {**self._binding.arrays, **fed}
+        shared = {n: a._var for n, a in inputs.items() if isinstance(a, NDArray) and n not in plan.mutated}
+        tape = _Tape(
+            plan, arrays, {name: (var, var._last_write) for name, var in shared.items()}, frozenset(fed)
+        )
+        own = (self._activations,)
+        work = functools.partial(plan.forward, engine, arrays, [output._data for output in outputs])
+        writes = (*states, *[output._var for output in outputs], *own)
+        engine._submit(work, reads, writes, "forward", own, _Recovery(states, contains=True, rolls_back=True))
+        self._tape = tape
+
+    def backward(self, engine: Engine, out_grads: Any) -> None:
+        """Push a backward pass."""
+        tape, requests = self._tape, self._binding.requests
+        if not requests:
+            raise RuntimeError("no argument has a gradient: bind with grad_req='write' or 'add'")
+        if tape is None:
+            raise RuntimeError("backward needs a training forward first: call forward(is_train=True)")
+        reads, heads = self._unchanged(tape), self._heads(tape.plan, out_grads)
+        reads.update(head._var for head in heads)
+        self.fed = tape.fed
+        for name, shape in tape.plan.gradient_shapes.items():
+            if self.gradients[name].shape != shape:  # the forward was given another shape for it
+                self.gradients[name] = zeros(shape, self.gradients[name].dtype)
+        goals = {name: gradient._data for name, gradient in self.gradients.items()}
+        work = functools.partial(
+            tape.plan.backward, engine, tape.arrays, [h._data for h in heads], goals, tape.used
+        )
+        writes = (self._activations, *[gradient._var for gradient in self.gradients.values()])
+        replaced = tuple(
+            self.gradients[name]._var for name, request in requests.items() if request == "write"
+        )
+        totals = tuple(self.gradients[name]._var for name, request in requests.items() if request == "add")
+        engine._submit(work, tuple(reads), writes, "backward", replaced, _Recovery(totals, contains=True))
+        tape.used = True
+
+    def _unchanged(self, tape: _Tape) -> set[Var]:
+        """Return the inputs' variables that the pass reads, which must be as the forward pass saw them."""
+        if tape.used and not tape.plan.repeatable:
+            raise RuntimeError("this graph updates a state, so each backward needs its own training forward")
+        needed = {name: seen for name, seen in tape.sources.items() if tape.used or name in tape.plan.needed}
+        for name, (var, last_write) in needed.items():
+            if var._last_write != last_write:
+                raise RuntimeError(
+                    f"argument {name!r} was changed after the training forward, and backward needs the "
+                    "values that it had; call forward(is_train=True) again"
+                )
+        return {var for var, _ in needed.values()}
+
+    def _heads(self, plan: TrainingPlan, out_grads: Any) -> list[NDArray]:
+        """Return a new, C-ordered array with the gradient of each output."""
+        names = self._binding.graph.list_outputs()
+        if isinstance(out_grads, Mapping):
+            check_names(out_grads, names, "output")
+            out_grads = [out_grads.get(name, 0) for name in names]
+        elif not isinstance(out_grads, list | tuple):
+            out_grads = [None] * len(names) if out_grads is None else [out_grads]
+        by_name(out_grads, names, {}, "head gradient")
+        heads = []
+        for name, given, (shape, dtype) in zip(names, out_grads, plan.outputs, strict=False):
+            with about(f"the gradient of output {name!r}"):
+                if given is None or isinstance(given, int | float | np.number):
+                    given = np.full(shape, 1 if given is None else given, dtype)
+                if isinstance(given, NDArray):
+                    head = (given if given.dtype == dtype else given.astype(dtype)).copy()
+                else:
+                    head = NDArray(np.array(converted(checked(given), dtype), order="C"))
+                if head.shape != shape:
+                    raise ValueError(f"expected shape {shape}, got {head.shape}")
+            heads.append(head)
+        return heads

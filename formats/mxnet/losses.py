@@ -1,0 +1,56 @@
+"""MXNet's losses. Each predicts, and in training starts a gradient that is not that prediction's."""
+
+from typing import Any, Literal
+
+from treadle.graph import apply
+from treadle.ops import functions as f
+
+from .table import later, operator
+
+
+@operator("MakeLoss")
+@operator("make_loss", output="loss")
+def make_loss(
+    x: Any,
+    *,
+    grad_scale: float = 1.0,
+    valid_thresh: float = 0.0,
+    normalization: Literal["null", "batch", "valid"] = "null",
+) -> Any:
+    return apply("mx_make_loss", x, scale=grad_scale, normalization=normalization, threshold=valid_thresh)
+
+
+def _prediction(y: Any, of: str, needs: str = "label") -> Any:
+    """Mark a result through which training is refused, since a loaded model has no labels."""
+    return apply("mx_prediction_only", y, operator=of, needs=needs)
+
+
+@operator(
+    "SoftmaxOutput Softmax", unused="grad_scale ignore_label use_ignore normalization out_grad smooth_alpha"
+)
+def softmax_output(
+    x: Any, label: Any = None, *, multi_output: bool = False, preserve_shape: bool = False
+) -> Any:
+    if multi_output or preserve_shape:
+        y = f.softmax(x, 1 if multi_output else -1)
+    else:
+        y = later("mx_reshape_like", f.softmax(f.flatten(x)), x)
+    return _prediction(y, "SoftmaxOutput")
+
+
+@operator("LogisticRegressionOutput", unused="grad_scale")
+def logistic_output(x: Any, label: Any = None) -> Any:
+    return _prediction(f.sigmoid(x), "LogisticRegressionOutput")
+
+
+def _define_plain_output(name: str, unused: str, needs: str = "label") -> None:
+    @operator(name, unused)
+    def plain_output(x: Any, label: Any = None) -> Any:
+        return _prediction(x, name, needs)
+
+
+_define_plain_output("LinearRegressionOutput", "grad_scale")
+_define_plain_output("MAERegressionOutput", "grad_scale")
+_define_plain_output("SVMOutput", "margin regularization_coefficient use_linear")
+# Its second input is, like a label, read only in training.
+_define_plain_output("IdentityAttachKLSparseReg", "sparseness_target penalty momentum", "moving average")

@@ -1,0 +1,284 @@
+"""MXNet's arithmetic: unary, scalar, elementwise and broadcasting operators, reductions and products.
+
+A result has its first operand's dtype, so comparisons give 0 or 1 and indices are floats.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+from treadle.graph import apply, value_of
+from treadle.ops import functions as f
+
+from ..dtypes import cast, typed
+from ..loaded import ModelFileError
+from .table import Axis, DType, Ints, constant, later, operator, size_of
+
+
+def _round(x: Any) -> Any:
+    """Halves go away from zero."""
+    whole = f.trunc(x)
+    return f.where(abs(x - whole) >= 0.5, whole + f.sign(x), whole)
+
+
+def _rint(x: Any) -> Any:
+    """Halves go down."""
+    return f.where(x - f.floor(x) <= f.ceil(x) - x, f.floor(x), f.ceil(x))
+
+
+_SAME_NAME = (
+    "abs arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil cos cosh erf exp expm1 floor log log10 log1p "
+    "log2 logical_not negative reciprocal relu sigmoid sign sin sinh sqrt square tan tanh trunc"
+)
+_UNARY: dict[str, Callable[[Any], Any]] = {
+    **{name: getattr(f, name) for name in _SAME_NAME.split()},
+    "fix": f.trunc,
+    "round": _round,
+    "_contrib_round_ste": lambda x: apply("mx_straight_through", x, _round(x)),
+    "rint": _rint,
+    "_contrib_sign_ste": lambda x: apply("mx_straight_through", x, f.sign(x)),
+    "rsqrt": lambda x: 1 / f.sqrt(x),
+    "rcbrt": lambda x: 1 / f.cbrt(x),
+    "degrees": lambda x: x * (180 / math.pi),
+    "radians": lambda x: x * (math.pi / 180),
+    "softsign": lambda x: x / (1 + abs(x)),
+    "zeros_like": lambda x: typed(f.zeros_like(x), x.dtype),
+    "ones_like": lambda x: typed(f.ones_like(x), x.dtype),
+    "_contrib_div_sqrt_dim": lambda x: x / cast(f.sqrt(size_of(x, -1)), x.dtype),
+}
+
+
+def _unary(function: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda x: cast(function(x), x.dtype)
+
+
+for _names, _function in _UNARY.items():
+    operator(_names)(_unary(_function))
+
+
+def _divide(a: Any, b: Any) -> Any:
+    """Integers divide towards zero."""
+    return a / b if a.dtype.kind == "f" else (a - f.fmod(a, b)) // b
+
+
+def _mod(a: Any, b: Any) -> Any:
+    return f.where(b == 0, 0, a % b)
+
+
+def _power(a: Any, b: Any) -> Any:
+    if a.dtype.kind != "f":
+        return f.power(cast(a, "float64"), b)
+    return (
+        f.square(a)
+        if value_of(b).data is not None and b.shape == () and value_of(b).data == 2
+        else f.power(a, b)
+    )
+
+
+# MXNet's word for the operation: its function, and its names beyond those that follow from the word.
+_BINARY: dict[str, tuple[Callable[[Any, Any], Any], str]] = {
+    "plus": (f.add, "_add _grad_add elemwise_add broadcast_add"),
+    "minus": (f.subtract, "_sub elemwise_sub broadcast_sub"),
+    "mul": (f.multiply, "elemwise_mul"),
+    "div": (_divide, "elemwise_div"),
+    "mod": (_mod, ""),
+    "power": (_power, ""),
+    "maximum": (functools.partial(apply, "mx_maximum"), ""),
+    "minimum": (functools.partial(apply, "mx_minimum"), ""),
+    "hypot": (f.hypot, ""),
+    "equal": (f.equal, ""),
+    "not_equal": (f.not_equal, ""),
+    "greater": (f.greater, ""),
+    "greater_equal": (f.greater_equal, ""),
+    "lesser": (f.less, ""),
+    "lesser_equal": (f.less_equal, ""),
+    "logical_and": (f.logical_and, ""),
+    "logical_or": (f.logical_or, ""),
+    "logical_xor": (f.logical_xor, ""),
+}
+
+
+def _define_binary(word: str, function: Callable[[Any, Any], Any], aliases: str) -> None:
+    joined = word.title().replace("_", "")
+
+    @operator(f"_{word} _{word.title()} broadcast_{word} {aliases}")
+    def both(a: Any, b: Any) -> Any:
+        return cast(function(a, b), a.dtype)
+
+    @operator(f"_{word}_scalar _{joined}Scalar", unused="is_int")
+    def scalar_second(x: Any, *, scalar: float = 1.0) -> Any:
+        return cast(function(x, constant(scalar, x.dtype)), x.dtype)
+
+    def scalar_first(x: Any, *, scalar: float = 1.0) -> Any:
+        return cast(function(constant(scalar, x.dtype), x), x.dtype)
+
+    if word in ("minus", "div", "mod", "power"):
+        operator(f"_r{word}_scalar _R{joined}Scalar", unused="is_int")(scalar_first)
+
+
+for _word, _entry in _BINARY.items():
+    _define_binary(_word, *_entry)
+
+
+@operator("add_n ElementWiseSum", unused="num_args")
+def add_n(first: Any, *others: Any) -> Any:
+    return functools.reduce(f.add, others, first) if others else first[...]
+
+
+@operator("clip")
+def clip(x: Any, *, a_min: float, a_max: float) -> Any:
+    return cast(f.clip(x, a_min, a_max), x.dtype)
+
+
+@operator("hard_sigmoid")
+def hard_sigmoid(x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+    return apply("mx_open_clip", x * alpha + beta, 0, 1)
+
+
+@operator("smooth_l1", unused="is_int")
+def smooth_l1(x: Any, *, scalar: float = 1.0) -> Any:
+    square = scalar * scalar
+    if square == 0:
+        raise ModelFileError(f"expected a scalar whose square is not 0, got {scalar}")
+    return f.where(abs(x) > 1 / square, abs(x) - 0.5 / square, x * x * (0.5 * square))
+
+
+@operator("Cast cast")
+def cast_to(x: Any, *, dtype: DType) -> Any:
+    return x.astype(dtype)
+
+
+@operator("amp_cast")
+def amp_cast(x: Any, *, dtype: DType) -> Any:
+    return x.astype(dtype if x.dtype.kind == "f" else x.dtype)
+
+
+@operator("amp_multicast", unused="num_outputs", output="output{}")
+def amp_multicast(*inputs: Any, cast_narrow: bool = False) -> Any:
+    floats = [x.dtype for x in inputs if x.dtype.kind == "f"]
+    dtype = (min if cast_narrow else max)(floats, default=None)
+    return [x.astype(dtype if x.dtype.kind == "f" else x.dtype) for x in inputs]
+
+
+def _vector(x: Any, keepdims: bool = False) -> Any:
+    return x if keepdims else later("mx_at_least_1d", x)
+
+
+def _reduce(op: str, x: Any, axis: Ints | None, keepdims: bool, exclude: bool = False) -> Any:
+    wide = x if x.dtype.kind == "f" else cast(x, "float64" if op == "mean" else "int64")
+    if exclude and axis:
+        y = later("mx_reduce_others", wide, op=op, kept=axis, keepdims=keepdims)
+    else:
+        y = getattr(wide, op)(axis=axis or None, keepdims=keepdims)
+    y = apply("mx_ties", y, winners="all") if op in ("max", "min") else y
+    return _vector(cast(y, x.dtype), keepdims)
+
+
+def _define_reduction(names: str, op: str, for_nan: int | None = None) -> None:
+    @operator(names)
+    def reduction(x: Any, *, axis: Ints | None = None, keepdims: bool = False, exclude: bool = False) -> Any:
+        return _reduce(op, x if for_nan is None else f.where(f.isnan(x), for_nan, x), axis, keepdims, exclude)
+
+
+for _op in ("sum", "max", "min"):
+    _define_reduction(f"{_op} {_op}_axis", _op)
+_define_reduction("mean", "mean")
+_define_reduction("prod", "prod")
+_define_reduction("nansum", "sum", 0)
+_define_reduction("nanprod", "prod", 1)
+
+
+@operator("norm")
+def norm(
+    x: Any,
+    *,
+    ord: Literal["1", "2"] = "2",
+    axis: Ints | None = None,
+    out_dtype: DType | None = None,
+    keepdims: bool = False,
+) -> Any:
+    wide = cast(x, "float32") if x.dtype == "float16" else x
+    y = _reduce("sum", abs(wide) if ord == "1" else wide * wide, axis, keepdims)
+    return cast(y if ord == "1" else f.sqrt(y), out_dtype or x.dtype)
+
+
+@operator("moments")
+def moments(x: Any, *, axes: Ints | None = None, keepdims: bool = False) -> Any:
+    return [_reduce(op, x, axes, keepdims) for op in ("mean", "var")]
+
+
+@operator("cumsum _np_cumsum")
+def cumsum(x: Any, *, axis: Axis | None = None, dtype: DType | None = None) -> Any:
+    return f.cumsum(x, axis, dtype or x.dtype)
+
+
+@operator("argmax")
+def argmax(x: Any, *, axis: Axis | None = None, keepdims: bool = False) -> Any:
+    return _vector(cast(f.argmax(x, axis, keepdims), x.dtype), keepdims)
+
+
+@operator("argmin")
+def argmin(x: Any, *, axis: Axis | None = None, keepdims: bool = False) -> Any:
+    return _vector(cast(f.argmin(x, axis, keepdims), x.dtype), keepdims)
+
+
+@operator("argmax_channel")
+def argmax_channel(x: Any) -> Any:
+    return argmax(x, axis=1)
+
+
+@operator("topk")
+def topk(
+    x: Any,
+    *,
+    axis: Axis | None = -1,
+    k: int = 1,
+    ret_typ: Literal["indices", "value", "both", "mask"] = "indices",
+    is_ascend: bool = False,
+    dtype: DType = "float32",
+) -> Any:
+    source, along = (x.ravel(), 0) if axis is None else (x, axis)
+    count = k if k > 0 and ret_typ != "mask" else size_of(source, along)
+    values, indices = f.topk(source, count, along, largest=not is_ascend)
+    values, indices = typed(values, x.dtype), typed(indices, "int64")
+    if ret_typ == "mask":
+        _, ranks = f.topk(indices, count, along, largest=False)
+        return later("mx_reshape_like", cast(typed(ranks, "int64") < (k if k > 0 else count), x.dtype), x)
+    # With "value", the indices are a hidden second result, which shows in the name of the first.
+    return cast(indices, dtype) if ret_typ == "indices" else [values, cast(indices, dtype)]
+
+
+@operator("sort")
+def sort(x: Any, *, axis: Axis | None = -1, is_ascend: bool = True) -> Any:
+    return topk(x, axis=axis, k=0, ret_typ="value", is_ascend=is_ascend)
+
+
+@operator("argsort")
+def argsort(x: Any, *, axis: Axis | None = -1, is_ascend: bool = True, dtype: DType = "float32") -> Any:
+    return topk(x, axis=axis, k=0, is_ascend=is_ascend, dtype=dtype)
+
+
+@operator("dot", unused="forward_stype")
+def dot(a: Any, b: Any, *, transpose_a: bool = False, transpose_b: bool = False) -> Any:
+    a, b = f.moveaxis(a, 0, -1) if transpose_a else a, f.moveaxis(b, -1, 0) if transpose_b else b
+    return _vector(later("mx_dot", a, b))
+
+
+@operator("batch_dot", unused="forward_stype")
+def batch_dot(a: Any, b: Any, *, transpose_a: bool = False, transpose_b: bool = False) -> Any:
+    return (a.swapaxes(-1, -2) if transpose_a else a) @ (b.swapaxes(-1, -2) if transpose_b else b)
+
+
+@operator("_linalg_gemm2 linalg_gemm2")
+def gemm2(
+    a: Any,
+    b: Any,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    alpha: float = 1.0,
+    axis: Literal["-2"] = "-2",
+) -> Any:
+    product = batch_dot(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
+    return product if alpha == 1 else product * alpha

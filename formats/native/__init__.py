@@ -1,0 +1,1 @@
+"""Treadle's own file format."""

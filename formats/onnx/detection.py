@@ -1,0 +1,71 @@
+"""ONNX's operators for object detection."""
+
+from typing import Any
+
+from treadle.graph import apply
+from treadle.ops import functions as f
+
+from ..dtypes import cast, widened
+from .layers import check_kernel, padding_of
+from .table import Setting, Tensor, choice, constant, translates
+
+
+@translates("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    most: Setting = None,
+    overlap: Setting = None,
+    floor: Setting = None,
+    *,
+    center_point_box: int,
+) -> Tensor:
+    limits: Any = {"most": 0 if most is None else most, "overlap": 0 if overlap is None else overlap}
+    return apply("surviving_boxes", boxes, scores, centred=bool(center_point_box), floor=floor, **limits)
+
+
+@translates("RoiAlign")
+def roi_align(
+    x: Tensor,
+    corners: Tensor,
+    items: Tensor,
+    *,
+    mode: str,
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
+    coordinate_transformation_mode: str = "output_half_pixel",
+) -> Tensor:
+    choice("mode", mode, {"avg": None})
+    mappings = {"half_pixel": True, "output_half_pixel": False}
+    aligned = choice("coordinate_transformation_mode", coordinate_transformation_mode, mappings)
+    regions = f.concatenate([cast(items, widened(corners).dtype)[:, None], widened(corners)], 1)
+    attrs: Any = {"size": (output_height, output_width), "scale": spatial_scale, "samples": sampling_ratio}
+    return cast(apply("mx_roi_align", x, regions, groups=1, aligned=aligned, **attrs), x.dtype)
+
+
+@translates("MaxRoiPool")
+def max_roi_pool(x: Tensor, regions: Tensor, *, pooled_shape: Any, spatial_scale: float) -> Tensor:
+    return apply("mx_roi_pool", x, regions, size=pooled_shape, scale=spatial_scale)
+
+
+@translates("DeformConv", widens=True)
+def deform_conv(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor = None,
+    mask: Tensor = None,
+    *,
+    group: int,
+    offset_group: int,
+    dilations: Any = None,
+    kernel_shape: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+) -> Tensor:
+    window = {"stride": strides or 1, "padding": padding_of("NOTSET", pads), "dilation": dilations or 1}
+    check_kernel(weight, kernel_shape)
+    bias = constant(0, x.dtype) if bias is None else bias
+    return apply("deformed_conv", x, weight, offsets, bias, mask, groups=group, fields=offset_group, **window)

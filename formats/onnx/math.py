@@ -1,0 +1,381 @@
+"""ONNX's elementwise operators, matrix products and reductions."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import apply
+from treadle.ops import functions as f
+
+from ..dtypes import cast, typed, widened
+from ..loaded import ModelFileError
+from .idioms import as_gelu, as_layer_norm, log_softmax_parts
+from .table import Setting, Tensor, choice, constant, dtype_of, scalar_of, translates
+
+_SAME_MEANING = {
+    "Abs": "absolute",
+    "Acos": "arccos",
+    "Acosh": "arccosh",
+    "And": "logical_and",
+    "Asin": "arcsin",
+    "Asinh": "arcsinh",
+    "Atan": "arctan",
+    "Atanh": "arctanh",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseNot": "invert",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "Ceil": "ceil",
+    "Cos": "cos",
+    "Cosh": "cosh",
+    "Det": "det",
+    "Equal": "equal",
+    "Exp": "exp",
+    "Expm1": "expm1",
+    "Floor": "floor",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "IsNaN": "isnan",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Log": "log",
+    "Log1p": "log1p",
+    "MatMul": "matmul",
+    "Neg": "negative",
+    "Not": "logical_not",
+    "Or": "logical_or",
+    "Reciprocal": "reciprocal",
+    "Relu": "relu",
+    "Round": "rint",
+    "Sigmoid": "sigmoid",
+    "Sign": "sign",
+    "Sin": "sin",
+    "Sinh": "sinh",
+    "Softplus": "softplus",
+    "Sqrt": "sqrt",
+    "Tan": "tan",
+    "Tanh": "tanh",
+    "Where": "where",
+    "Xor": "logical_xor",
+}
+
+
+def _same_meaning(op: str) -> Any:
+    return lambda *operands: apply(op, *operands)
+
+
+for _op_type, _op in _SAME_MEANING.items():
+    translates(_op_type)(_same_meaning(_op))
+
+
+# Arithmetic
+
+
+@translates("Add")
+def add(a: Tensor, b: Tensor) -> Tensor:
+    return as_layer_norm(a + b)
+
+
+@translates("Sub")
+def sub(a: Tensor, b: Tensor) -> Tensor:
+    parts = log_softmax_parts(a - b)
+    return _log_softmax(*parts) if parts else a - b
+
+
+@translates("Mul")
+def mul(a: Tensor, b: Tensor) -> Tensor:
+    return as_gelu(a * b)
+
+
+@translates("Div")
+def div(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.kind == "f":
+        return a / b
+    return a // b if a.dtype.kind == "u" else (a - f.fmod(a, b)) // b  # integers round towards zero
+
+
+@translates("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    return f.fmod(a, b) if fmod else a % b
+
+
+def _whole_power(x: Tensor, y: Tensor) -> Tensor:
+    """A negative power rounds towards zero, which leaves only those of 1 and -1."""
+    # Unsigned arithmetic wraps to the same bits as signed, and takes every exponent. Only parity matters to
+    # the negative ones, and the cast keeps that.
+    whole = cast(f.power(cast(x, np.uint64), cast(y, np.uint64)), x.dtype)
+    return f.where((y < 0) & (abs(x) != 1), 0, whole)
+
+
+@translates("Pow")
+def power(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.kind == "f" and scalar_of(y) in (2, 3):
+        return f.square(x) if scalar_of(y) == 2 else f.square(x) * x
+    if x.dtype.kind != "f" and y.dtype.kind != "f":
+        return _whole_power(x, y)
+    if x.dtype == y.dtype:
+        return f.power(x, y)
+    return cast(f.power(cast(x, np.float64), cast(y, np.float64)), x.dtype)
+
+
+@translates("Sum")
+def total(*terms: Tensor) -> Tensor:
+    return functools.reduce(f.add, map(widened, terms) if len(terms) > 2 else terms)
+
+
+@translates("Mean", widens=True)
+def mean(*terms: Tensor) -> Tensor:
+    return total(*terms) / len(terms)
+
+
+@translates("Max")
+def largest(*operands: Tensor) -> Tensor:
+    return functools.reduce(f.maximum, operands)
+
+
+@translates("Min")
+def smallest(*operands: Tensor) -> Tensor:
+    return functools.reduce(f.minimum, operands)
+
+
+@translates("Erf")
+def erf(x: Tensor) -> Tensor:
+    return f.erf(x) if x.dtype.kind == "f" else cast(f.erf(cast(x, np.float64)), x.dtype)
+
+
+@translates("BitShift")
+def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+    return choice("direction", direction, {"LEFT": f.left_shift, "RIGHT": f.right_shift})(x, y)
+
+
+@translates("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    if detect_negative and detect_positive:
+        return f.isinf(x)
+    return x == (-np.inf if detect_negative else np.inf if detect_positive else np.nan)
+
+
+@translates("Clip")
+def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
+    return f.clip(x, min, max)
+
+
+# `saturate` and `round_mode` bear only on float8, which is refused.
+@translates("Cast")
+def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast(x, dtype_of(to))
+
+
+@translates("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast(x, like.dtype)
+
+
+@translates("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    return apply("bitcast", x, dtype=dtype_of(to).name)
+
+
+# Activations. The rarer ones come from ONNX's function bodies.
+
+
+@translates("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return f.leaky_relu(x, alpha)
+
+
+@translates("PRelu")
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return f.leaky_relu(x, slope) if x.dtype.kind == "f" else f.where(x < 0, x * slope, x)
+
+
+@translates("Gelu")
+def gelu(x: Tensor, *, approximate: str) -> Tensor:
+    return f.gelu(x, approximate)
+
+
+@translates("Elu", widens=True)
+def elu(x: Tensor, *, alpha: float) -> Tensor:
+    # An exponential that overflowed on the side not taken would still make the gradient NaN.
+    return f.where(x > 0, x, f.expm1(f.where(x > 0, 0, x)) * alpha)
+
+
+@translates("Celu", widens=True)
+def celu(x: Tensor, *, alpha: float) -> Tensor:
+    return f.where(x > 0, x, f.expm1(f.where(x > 0, 0, x) / alpha) * alpha)
+
+
+def _factor(number: float, x: Tensor) -> Any:
+    """Return a float attribute for arithmetic with `x`. A whole one keeps integers out of floats."""
+    is_whole = x.dtype.kind != "f" and number.is_integer() and abs(number) < 2**63
+    return constant(np.int64(number).astype(x.dtype)) if is_whole else number
+
+
+@translates("Shrink", widens=True)
+def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    shift = _factor(bias, x)
+    return f.where(x < -lambd, x + shift, f.where(x > lambd, x - shift, 0))
+
+
+@translates("Selu", widens=True)
+def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@translates("HardSigmoid", widens=True)
+def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    return f.clip(x * alpha + beta, 0, 1)
+
+
+@translates("HardSwish", widens=True)
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
+
+
+def _as_if_float16(x: Tensor) -> Tensor:
+    """Round positive float32 to float16, but for those that are too large or too small for its 11 bits."""
+    limits = np.finfo(np.float16)
+    fits = (x >= float(limits.smallest_normal)) & (x <= float(limits.max))
+    return f.where(fits, x.astype(np.float16).astype(np.float32), x)
+
+
+# Before opset 13, these three treat the axes from `axis` on as one.
+
+
+@translates("Softmax")
+def softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
+    if version >= 13 and x.dtype == np.float16:  # ONNX's own cases expect these two roundings
+        wide = widened(x)
+        weights = _as_if_float16(f.exp(wide - _reduce("max", wide, (axis,), keepdims=1, noop=0)))
+        return cast(weights / _as_if_float16(weights.sum(axis=axis, keepdims=True)), x.dtype)
+    if version >= 13 or axis == -1:
+        return f.softmax(x, axis)
+    return apply("trailing_softmax", x, start=axis)
+
+
+def _log_softmax(x: Tensor, axis: Any) -> Tensor:
+    """ONNX asks for the likeliest class's value to full relative precision, however close to 0 it is."""
+    wide = cast(x, np.promote_types(x.dtype, np.float32))
+    shifted = wide - apply("reduce_axes", wide, op="max", axes=axis, keepdims=True, none_is_all=True)
+    # The sum of exponentials, less the 1 of a maximum, is taken without ever adding that 1.
+    others = f.where(shifted < 0, f.exp(shifted), 0).sum(axis=axis, keepdims=True)
+    ties = (shifted == 0).astype(wide.dtype).sum(axis=axis, keepdims=True) - 1
+    return cast(typed(shifted - f.log1p(others + ties), wide.dtype), x.dtype)
+
+
+@translates("LogSoftmax")
+def log_softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
+    if version >= 13 or axis == -1:
+        return _log_softmax(x, axis)
+    return f.reshape(_log_softmax(typed(f.flatten(x, axis), x.dtype), -1), f.shape(x))
+
+
+@translates("Hardmax")
+def hardmax(x: Tensor, *, axis: int, version: int) -> Tensor:
+    rows, along = (x, axis) if version >= 13 else (f.flatten(x, axis), -1)
+    hot = apply("one_hot", f.argmax(rows, along), depth=f.shape(rows)[along], axis=along)
+    return cast(hot if version >= 13 else f.reshape(hot, f.shape(x)), x.dtype)
+
+
+# Products
+
+
+@translates("Gemm")
+def gemm(
+    a: Tensor, b: Tensor, c: Tensor = None, *, alpha: float, beta: float, transA: int, transB: int
+) -> Any:
+    dtype, vector = a.dtype, a.shape is not None and a.ndim == 1
+    a = f.swapaxes(a, -1, -2) if transA and not vector else a
+    c = None if beta == 0 else c
+    if transB and alpha == beta == 1 and c is not None and b.shape and b.shape[0] and c.shape == b.shape[:1]:
+        return f.linear(a, b, c)
+    if alpha != 1 or c is not None:
+        a, b, c = (None if x is None else widened(typed(x, dtype)) for x in (a, b, c))
+    y = f.linear(a, b) if transB else a @ b
+    y = y if alpha == 1 else y * _factor(alpha, a)
+    y = y if c is None else y + (c if beta == 1 else c * _factor(beta, c))
+    return y if dtype in (np.float32, np.float64) else cast(y, dtype)
+
+
+@translates("Einsum", widens=True)
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return f.einsum(equation, *operands)
+
+
+# Reductions
+
+
+def _reduce(op: str, x: Tensor, axes: Any, keepdims: int, noop: int) -> Tensor:
+    if op in ("sum", "prod", "mean") and isinstance(axes, tuple) and axes:
+        return apply(op, x, axis=axes, dtype=None, keepdims=bool(keepdims))
+    return apply("reduce_axes", x, op=op, axes=axes, keepdims=bool(keepdims), none_is_all=not noop)
+
+
+def _whole_mean(x: Tensor, *over: Any) -> Tensor:
+    """The mean of 64-bit integers, towards zero. Neither a float nor their sum would hold it."""
+    ones, (axes, _, noop) = typed(f.ones_like(x), x.dtype), over
+    each, count = _reduce("sum", ones, axes, 1, noop), _reduce("sum", ones, *over)
+    rest = _reduce("sum", x % each, *over)
+    floor = _reduce("sum", x // each, *over) + rest // count
+    return f.where((floor < 0) & (rest % count != 0), floor + 1, floor)
+
+
+def _reduction(op_type: str, op: str, before: Any = None, after: Any = None) -> None:
+    @translates(op_type, widens=bool(before or after))
+    def reduction(x: Tensor, axes: Setting = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
+        if op == "mean" and x.dtype in (np.int64, np.uint64):
+            return _whole_mean(x, axes, keepdims, noop_with_empty_axes)
+        # A sum outgrows the integers long before its root or its logarithm does.
+        wide = cast(x, np.float64) if after and x.dtype.kind != "f" else x
+        y = _reduce(op, before(wide) if before else wide, axes, keepdims, noop_with_empty_axes)
+        y = after(y) if after else y
+        return y if wide is x and x.dtype.kind == "f" else cast(y, x.dtype)
+
+
+_reduction("ReduceSum", "sum")
+_reduction("ReduceProd", "prod")
+_reduction("ReduceMean", "mean")
+_reduction("ReduceMax", "max")
+_reduction("ReduceMin", "min")
+_reduction("ReduceLogSumExp", "logsumexp")
+_reduction("ReduceL1", "sum", before=f.absolute)
+_reduction("ReduceSumSquare", "sum", before=f.square)
+_reduction("ReduceL2", "sum", before=f.square, after=f.sqrt)
+_reduction("ReduceLogSum", "sum", after=f.log)
+
+
+def _position(op_type: str, op: str) -> None:
+    @translates(op_type)
+    def position(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+        found = apply(op, f.flip(x, axis) if select_last_index else x, axis=axis, keepdims=bool(keepdims))
+        return f.shape(x)[axis] - 1 - found if select_last_index else found
+
+
+_position("ArgMax", "argmax")
+_position("ArgMin", "argmin")
+
+
+def _running(op_type: str, op: str) -> None:
+    @translates(op_type, widens=True)
+    def running(x: Tensor, axis: Setting, *, exclusive: int, reverse: int) -> Tensor:
+        return apply("accumulate", x, op=op, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+_running("CumSum", "cumsum")
+_running("CumProd", "cumprod")
+
+
+@translates("TopK")
+def top_k(x: Tensor, k: Setting, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
+    # Where `sorted` is 0, any order will do, so the sorted one does.
+    if isinstance(k, tuple) and len(k) != 1:
+        raise ModelFileError(f"expected one number for k, got {len(k)}")
+    count = k if isinstance(k, int) else k[0]
+    return list(f.topk(x, count, axis=axis, largest=bool(largest)))
+
+
+@translates("LpNormalization", widens=True)
+def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
+    norm = typed(f.norm(x, choice("p", str(p), {"1": 1, "2": 2}), axis, keepdims=True), x.dtype)
+    return f.where(norm == 0, 0, x / f.where(norm == 0, 1, norm))

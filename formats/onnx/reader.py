@@ -1,0 +1,53 @@
+"""Reading ONNX models. The `onnx` package parses the file, and is imported only when one is read."""
+
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..files import checked_file
+from ..loaded import Loaded, ModelFileError
+
+
+def require_onnx() -> ModuleType:
+    """Return the `onnx` package, or say how to get it."""
+    try:
+        import onnx
+        import onnx.backend.base
+    except ImportError as error:
+        raise ImportError("ONNX models need the onnx package: pip install 'treadle[onnx]'") from error
+    return onnx
+
+
+def translate(model: Any, path: str | os.PathLike[str] | None = None) -> Loaded:
+    """Turn a ModelProto into a graph and its parameters. External data is looked for beside `path`."""
+    require_onnx()
+    from .translator import translate_model
+
+    return translate_model(model, None if path is None else Path(path))
+
+
+def _parse(path: Path) -> Any:
+    onnx = require_onnx()
+    from google.protobuf.message import DecodeError
+
+    try:
+        return onnx.load_model_from_string(path.read_bytes())
+    except DecodeError:
+        raise ModelFileError(
+            "expected an ONNX model, got a file that is truncated, damaged or of another format"
+        ) from None
+
+
+def load_onnx(path: str | os.PathLike[str]) -> Loaded:
+    """Read an .onnx file and its external data."""
+    path = checked_file(path)
+    try:
+        loaded = translate(_parse(path), path)
+    except ModelFileError as error:
+        raise ModelFileError(f"{path}: {error}") from None
+    # Only now that the parsed file is freed are the weights made writable: never three copies at once.
+    for name, array in loaded.params.items():
+        if not array.flags.writeable:
+            loaded.params[name] = array.copy()
+    return loaded

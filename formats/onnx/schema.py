@@ -1,0 +1,78 @@
+"""Holding an ONNX node to its operator's schema."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, TensorProto, defs, helper
+
+from treadle.graph import freeze
+
+from ..loaded import ModelFileError
+from .table import DTYPES
+
+_NAMED = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in DTYPES.items()}
+_OPTION = defs.OpSchema.FormalParameterOption
+
+
+def attribute_value(attribute: Any, read: Callable[[Any], np.ndarray]) -> Any:
+    """Return an attribute as numbers, strings and tuples of them, as an array, or as a GraphProto."""
+    kind, value = attribute.type, helper.get_attribute_value(attribute)
+    if kind == AttributeProto.TENSOR:
+        return read(value)
+    if kind == AttributeProto.STRINGS:
+        return tuple(item.decode(errors="replace") for item in value)
+    return value.decode(errors="replace") if kind == AttributeProto.STRING else freeze(value)
+
+
+class Signature:
+    """What a schema says, read out once: asking the schema itself copies all of it each time."""
+
+    def __init__(self, schema: Any) -> None:
+        self.schema = schema
+        self._inputs, self._outputs = list(schema.inputs), list(schema.outputs)
+        self._attributes = dict(schema.attributes)
+        self.defaults = {n: a.default_value for n, a in self._attributes.items() if a.default_value.type}
+        self._allowed = {
+            formal.type_str: {_NAMED.get(name) for name in formal.types}
+            for formal in (*self._inputs, *self._outputs)
+        }
+
+    def check_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """Refuse attributes that are unknown, of the wrong kind, or missing."""
+        for name, attribute in attributes.items():
+            if name not in self._attributes:
+                known = ", ".join(sorted(self._attributes)) or "none"
+                raise ModelFileError(f"unknown attribute {name!r}; this version of the operator has {known}")
+            expected, kind = self._attributes[name].type, AttributeProto.AttributeType.Name(attribute.type)
+            if attribute.type != int(expected):
+                raise ModelFileError(f"expected {expected.name} for the attribute {name!r}, got {kind}")
+        for name, formal in self._attributes.items():
+            if formal.required and name not in attributes:
+                raise ModelFileError(f"the attribute {name!r} is missing")
+
+    def output_dtypes(self, inputs: Sequence[Any], count: int) -> list[Any]:
+        """Check the inputs, and return the dtype of each output. It is None where attributes decide."""
+        schema = self.schema
+        for what, given, low, high in (
+            ("input", len(inputs), schema.min_input, schema.max_input),
+            ("output", count, schema.min_output, schema.max_output),
+        ):
+            if not low <= given <= high:
+                bound = f"at least {low}" if given < low else f"at most {high}"
+                raise ModelFileError(f"expected {bound} {what}s, got {given}")
+        bound_to: dict[str, np.dtype] = {}
+        for index, x in enumerate(inputs):
+            formal = self._inputs[min(index, len(self._inputs) - 1)]
+            if x is None:
+                if formal.option != _OPTION.Optional:
+                    raise ModelFileError(f"the input {formal.name} is missing")
+            elif x.dtype not in self._allowed[formal.type_str]:
+                raise ModelFileError(f"the input {formal.name} cannot be {x.dtype}")
+            elif formal.is_homogeneous and bound_to.setdefault(formal.type_str, x.dtype) != x.dtype:
+                raise ModelFileError(f"expected {bound_to[formal.type_str]} for {formal.name}, got {x.dtype}")
+        for name, allowed in self._allowed.items():
+            if len(allowed) == 1:
+                bound_to.setdefault(name, *allowed)  # type: ignore[arg-type]
+        formals = [self._outputs[min(index, len(self._outputs) - 1)] for index in range(count)]
+        return [bound_to.get(formal.type_str) if formal.is_homogeneous else None for formal in formals]

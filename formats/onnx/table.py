@@ -1,0 +1,87 @@
+"""The table of ONNX operators, and what their translations share.
+
+A translation is a function of the node's inputs, in order, and of its attributes, as keywords with the
+schema's defaults filled in. It may also ask for `version`, the opset, and `outputs`, how many the node has.
+Every input that it gets has a known dtype. Its shape, even its rank, may be unknown until bind.
+It refuses by raising ModelFileError.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from treadle.graph import Expression, as_dtype, value_of
+from treadle.graph import constant as graph_constant
+
+from ..loaded import ModelFileError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Tensor = Any
+# Marks an input that becomes an attribute. It arrives as Python numbers if the file fixes it, and
+# otherwise as a symbol that is worked out at bind.
+Setting = Annotated[Any, "setting"]
+
+_DTYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8"}
+_DTYPES |= {12: "u4", 13: "u8"}
+DTYPES = {code: as_dtype(name) for code, name in _DTYPES.items()}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+class Translation(NamedTuple):
+    """A function, its keywords, the positions of its settings, and whether it widens float16."""
+
+    function: Callable[..., Any]
+    keywords: frozenset[str]
+    settings: frozenset[int]
+    widens: bool
+
+
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translates(op_type: str, attributes_of: Any = None, widens: bool = False) -> Callable[[F], F]:
+    """Make the decorated function an operator's translation. It may pass attributes on to another.
+
+    One that `widens` gets float32 in the place of float16, and its results are rounded back. That is for
+    translations of several steps, whose intermediates could overflow or lose digits.
+    """
+
+    def decorate(function: F) -> F:
+        parameters = inspect.signature(function).parameters
+        settings = frozenset(i for i, p in enumerate(parameters.values()) if p.annotation is Setting)
+        passed_on = inspect.signature(attributes_of).parameters if attributes_of else {}
+        TRANSLATIONS[op_type] = Translation(function, frozenset([*parameters, *passed_on]), settings, widens)
+        return function
+
+    return decorate
+
+
+def dtype_of(code: int) -> np.dtype:
+    """Return the dtype for one of ONNX's element types."""
+    if code not in DTYPES:
+        from onnx import TensorProto
+
+        known = code in TensorProto.DataType.values()
+        name = TensorProto.DataType.Name(code).lower() if known else f"type number {code}"
+        raise ModelFileError(f"expected bool, integer, float16, float32 or float64 elements, got {name}")
+    return DTYPES[code]
+
+
+def constant(data: Any, dtype: Any = None) -> Expression:
+    """Return a constant symbol."""
+    return Expression([graph_constant(np.asarray(data, dtype))])
+
+
+def scalar_of(x: Tensor) -> Any:
+    """Return the number that `x` holds if it is a constant scalar, and otherwise None."""
+    return value_of(x).data.item() if value_of(x).data is not None and x.shape == () else None
+
+
+def choice(what: str, value: str, options: dict[str, Any]) -> Any:
+    """Return what an attribute's value stands for."""
+    if value not in options:
+        raise ModelFileError(f"expected {what} to be one of {', '.join(options)}, got {value!r}")
+    return options[value]

@@ -1,0 +1,101 @@
+"""The contents of ONNX tensors, whether in the model's file or beside it."""
+
+import collections
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from treadle.graph import TensorType, as_shape
+
+from .. import placeholders as stand_ins
+from ..files import start_of
+from .table import dtype_of
+
+
+def declared_type(info: Any) -> TensorType:
+    """Return the type of a ValueInfoProto. A symbolic size is left to be found at bind."""
+    kind = info.type.WhichOneof("value")
+    if kind != "tensor_type":
+        raise TypeError(f"expected a tensor, got {(kind or 'no_type').removesuffix('_type')}")
+    tensor = info.type.tensor_type
+    sizes = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim]
+    return TensorType(dtype_of(tensor.elem_type), as_shape(sizes) if tensor.HasField("shape") else None)
+
+
+class TensorReader:
+    """Reads a model's tensors, checking each stated size against the bytes that are there."""
+
+    def __init__(self, model_path: Path | None) -> None:
+        self._model_path = model_path
+        self._ranges: dict[Any, np.ndarray] = {}
+        self._bytes_read: collections.Counter[Path] = collections.Counter()
+
+    def read(self, tensor: Any) -> np.ndarray:
+        """Return a TensorProto's array, which may be read-only."""
+        dtype, shape = dtype_of(tensor.data_type), as_shape(tensor.dims)
+        size = math.prod(shape) * dtype.itemsize
+        if tensor.data_location == TensorProto.EXTERNAL:
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            data: Any = self._external(entries, size, dtype)
+        elif tensor.HasField("raw_data"):
+            data = tensor.raw_data
+        else:
+            try:
+                return numpy_helper.to_array(tensor)
+            except ValueError:
+                raise ValueError(
+                    f"its data is missing, or does not fill {TensorType(dtype, shape)}"
+                ) from None
+        if len(data) != size:
+            raise ValueError(f"expected {size} bytes for {TensorType(dtype, shape)}, got {len(data)}")
+        if dtype.kind == "b":  # kernels count on a bool's byte being 0 or 1
+            return (np.frombuffer(data, np.uint8) != 0).reshape(shape)
+        return np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(shape)
+
+    def _locate(self, location: str) -> Path:
+        if self._model_path is None:
+            raise ValueError(f"its data is in the file {location!r}, so load the model by its path")
+        path = Path(os.path.realpath(self._model_path.parent / location))
+        # In a download cache, the model and its data are both links into one other folder.
+        folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
+        written = Path(location)
+        if written.is_absolute() or ".." in written.parts or not any(map(path.is_relative_to, folders)):
+            raise ValueError(f"expected external data inside the model's folder, got {location!r}")
+        if not os.path.isfile(path):
+            raise ValueError(f"its external data file {location!r} is missing")
+        return path
+
+    def _external(self, entries: dict[str, str], size: int, dtype: np.dtype) -> np.ndarray:
+        location = entries.get("location", "")
+        path = self._locate(location)
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        if length != size:
+            raise ValueError(f"expected {size} bytes of external data, got a length of {length}")
+        if (path, offset, size) in self._ranges:
+            shared = self._ranges[path, offset, size].view()
+            shared.flags.writeable = False
+            return shared
+        available = path.stat().st_size
+        start, fits = start_of(path), 0 <= offset <= available - size
+        kind = stand_ins.placeholder(start)
+        # The data has no header of its own, but may lie behind one, and a tensor of bytes may hold anything.
+        if not fits or (offset < len(start) and dtype.itemsize > 1):
+            kind = kind or stand_ins.message(start) or (None if fits and offset else stand_ins.archive(start))
+        if kind:
+            raise ValueError(f"its external data file {location!r} is {kind}")
+        with path.open("rb") as file:
+            if not fits:
+                raise ValueError(
+                    f"expected bytes {offset} to {offset + size} of {location!r}, which has {available}; "
+                    "is it truncated?"
+                )
+            self._bytes_read[path] += size
+            if self._bytes_read[path] > available:
+                raise ValueError(f"the tensors in {location!r} overlap: they need more bytes than it has")
+            file.seek(offset)
+            data = self._ranges[path, offset, size] = np.fromfile(file, np.uint8, size)
+        return data

@@ -1,0 +1,327 @@
+"""Walking an ONNX graph: names to symbols, nodes to ops, functions inlined."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import FunctionProto, NodeProto, TypeProto, helper
+from onnx.shape_inference import InferenceError
+
+from treadle.graph import Expression, Graph, Value, freeze, placeholder, value_of
+
+from ..checked_json import FAULTS
+from ..dtypes import cast, typed, widened
+from ..loaded import Loaded, ModelFileError
+from ..refusals import translating
+from . import detection, layers, math, quantized, recurrent, shapes, signals  # noqa: F401 (they fill the table)
+from .control import Subgraph, stand_in
+from .schema import Signature, attribute_value
+from .structure import MAX_DEPTH, Opsets, captures, domain_of, find_schema, in_order, label, opsets_of, survey
+from .table import CODES, TRANSLATIONS, Translation, constant
+from .tensors import TensorReader, declared_type
+
+_SMALL = 64  # elements of a tensor that is taken for a shape or the like, not for a weight
+_MAX_SETTING = 2**16
+
+
+class _Scope(NamedTuple):
+    """Where nodes are read: the values in sight, and the attributes of the function that holds them."""
+
+    values: MutableMapping[str, Any]
+    opsets: Opsets
+    attributes: Mapping[str, Any]
+    prefix: str = ""
+    depth: int = 0
+
+
+@contextlib.contextmanager
+def _parsing() -> Iterator[None]:
+    """Read a tensor, an attribute or a type. Whatever does not parse is the file's fault."""
+    try:
+        yield
+    except FAULTS as error:
+        raise ModelFileError(str(error)) from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature(op_type: str, domain: str, version: int) -> Signature:
+    return Signature(find_schema(op_type, domain, version))
+
+
+def _text(name: Any) -> str:
+    """Protobuf hands over bytes where a name is not UTF-8."""
+    if not isinstance(name, str):
+        raise ModelFileError(f"expected names in UTF-8, got {name!r}")
+    return name
+
+
+class _Translator:
+    """The state of one model's translation."""
+
+    def __init__(self, model: Any, path: Path | None) -> None:
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.reader = TensorReader(path)
+        self.params: dict[str, np.ndarray] = {}
+        self.fixed: dict[Value, np.ndarray] = {}  # parameters that no input may replace
+        self.variable_names = {info.name for info in model.graph.input}
+        self.node_names: set[str] = set()
+        self.named: set[Any] = set()
+
+    # Values
+
+    def attribute(self, attribute: Any) -> Any:
+        """Return an AttributeProto's value."""
+        with _parsing():
+            return attribute_value(attribute, self.reader.read)
+
+    def parameter(self, name: str, array: np.ndarray) -> Expression:
+        """Return a variable that has `array` as its parameter."""
+        self.params[_text(name)] = array
+        self.variable_names.add(name)
+        return placeholder(name, array.shape, array.dtype)
+
+    def stored(self, name: str, array: np.ndarray, is_weight: bool) -> Expression:
+        """Return a tensor that the file fixes: a parameter, or a constant, which can fold and fuse."""
+        if array.size <= _SMALL and not is_weight:
+            return constant(array)
+        symbol = self.parameter(_unused(name, self.variable_names), array)
+        self.fixed[value_of(symbol)] = array
+        return symbol
+
+    def initializers(self, graph: Any, scope: _Scope, replaceable: Sequence[str] = ()) -> None:
+        """Put a graph's initializers into its scope."""
+        if graph.sparse_initializer:
+            raise ModelFileError(f"expected dense initializers, got {len(graph.sparse_initializer)} sparse")
+        inputs = set(replaceable)
+        for tensor in graph.initializer:
+            name = _text(tensor.name)
+            with translating(f"initializer {name!r}"):
+                with _parsing():
+                    array = self.reader.read(tensor)
+                if name in inputs:
+                    scope.values[name] = self.parameter(name, array)
+                else:
+                    is_weight = array.dtype.kind == "f" and array.ndim > 0
+                    scope.values[name] = self.stored(scope.prefix + name, array, is_weight)
+
+    def setting(self, x: Any) -> Any:
+        """Return an input as plain numbers if the file fixes it."""
+        data = None if x is None else self.fixed.get(value_of(x), value_of(x).data)
+        return x if data is None or data.size > _MAX_SETTING else freeze(data)
+
+    # Nodes
+
+    def run(self, nodes: Sequence[Any], outputs: Sequence[str], scope: _Scope) -> list[Expression]:
+        """Translate the nodes of a graph or a function, and return its outputs."""
+        if scope.depth > MAX_DEPTH:
+            raise ModelFileError(f"expected functions and subgraphs to nest at most {MAX_DEPTH} deep")
+        for node in in_order(nodes):
+            with translating(f"{node.op_type} (node {label(node)!r})"):
+                inputs = [_lookup(name, scope) if name else None for name in node.input]
+                results = self.node(node, inputs, scope)
+                for index, name in enumerate(node.output):
+                    if name and (index >= len(results) or results[index] is None):
+                        raise ModelFileError(f"its output {index}, {name!r}, is not supported")
+                    if name:
+                        scope.values[name] = results[index]
+        results = [_lookup(name, scope) for name in outputs]
+        if any(result is None for result in results):
+            raise ModelFileError("a subgraph returns an input that its function was not given")
+        return results
+
+    def node(self, node: Any, inputs: list[Any], scope: _Scope) -> Sequence[Any]:
+        """Return the results of one node."""
+        given = {}
+        for attribute in node.attribute:
+            if not attribute.ref_attr_name:
+                given[attribute.name] = attribute
+            elif attribute.ref_attr_name in scope.attributes:
+                given[attribute.name] = scope.attributes[attribute.ref_attr_name]
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            return self.call(function, node, inputs, defaults | given, scope)
+
+        domain = domain_of(node)
+        version = scope.opsets[domain]
+        signature = _signature(node.op_type, domain, version)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        signature.check_attributes(given)
+        dtypes = signature.output_dtypes(inputs, len(node.output))
+        if node.op_type == "Constant":
+            return [self.stored(scope.prefix + _text(node.output[0]), self.literal(given), False)]
+        translation = None if domain else TRANSLATIONS.get(node.op_type)
+        # One operator is rounded once, so no step inside it may overflow float16.
+        widens = translation.widens if translation else all(dtype is not None for dtype in dtypes)
+        if widens:
+            inputs = [None if x is None else widened(x) for x in inputs]
+        if translation:
+            results = self.translated(translation, signature, node, inputs, given, scope)
+        else:
+            body = _body(signature.schema, version, node, inputs, given)
+            survey(body.node, scope.opsets | opsets_of(body), {}, scope.depth)
+            results = self.call(body, node, inputs, signature.defaults | given, scope)
+        for index, (result, dtype) in enumerate(zip(results, dtypes, strict=False)):
+            if result is not None and dtype is not None:
+                is_wider = widens and dtype == np.float16
+                results[index] = cast(result if is_wider else typed(result, dtype), dtype)
+        self.name_nodes(results, scope.prefix + label(node))
+        return results
+
+    def translated(
+        self,
+        translation: Translation,
+        signature: Signature,
+        node: Any,
+        inputs: list[Any],
+        given: Any,
+        scope: _Scope,
+    ) -> list[Any]:
+        """Return the results of a node that has a translation."""
+        keywords = self.keywords(translation, signature, given)
+        keywords |= {name: self.subgraph(a.g, node, scope) for name, a in given.items() if a.type == a.GRAPH}
+        context = {"version": scope.opsets[""], "outputs": len(node.output)}
+        keywords |= {key: value for key, value in context.items() if key in translation.keywords}
+        operands = [self.setting(x) if i in translation.settings else x for i, x in enumerate(inputs)]
+        answer = translation.function(*operands, **keywords)
+        return list(answer) if isinstance(answer, list | tuple) else [answer]
+
+    def keywords(self, translation: Translation, signature: Signature, given: Mapping[str, Any]) -> Any:
+        """Return the attributes for a translation. One that it does not know must have its default."""
+        keywords = {}
+        for name, attribute in {**signature.defaults, **given}.items():
+            value = self.attribute(attribute)
+            if name in translation.keywords:
+                keywords[name] = value
+            elif name not in signature.defaults or value != attribute_value(
+                signature.defaults[name], np.array
+            ):
+                raise ModelFileError(f"the attribute {name}={value!r} is not supported")
+        return keywords
+
+    def subgraph(self, graph: Any, node: Any, scope: _Scope) -> Subgraph:
+        """Prepare a branch or a loop's body."""
+        values, captured = {}, {}
+        for name in captures(graph):
+            values[name] = outer = _lookup(name, scope)
+            if outer is not None and value_of(outer).data is None:
+                values[name] = stand_in(outer.dtype)
+                captured[value_of(values[name])] = outer
+        inner = scope._replace(values=values, prefix=f"{scope.prefix}{label(node)}/", depth=scope.depth + 1)
+
+        def translate(inputs: Sequence[Any]) -> list[Expression]:
+            if len(inputs) != len(graph.input):
+                raise ModelFileError(f"expected a subgraph with {len(inputs)} inputs, got {len(graph.input)}")
+            self.initializers(graph, inner)
+            values.update(zip([info.name for info in graph.input], inputs, strict=True))
+            return self.run(graph.node, [info.name for info in graph.output], inner)
+
+        return Subgraph(translate, captured)
+
+    def literal(self, given: Mapping[str, Any]) -> np.ndarray:
+        """Return what a Constant node holds."""
+        if len(given) != 1:
+            raise ModelFileError(f"expected one attribute, got {len(given)}")
+        ((name, attribute),) = given.items()
+        if name in ("sparse_value", "value_string", "value_strings"):
+            raise ModelFileError(f"expected dense numbers, got a {name}")
+        dtype = None if name == "value" else np.int64 if "int" in name else np.float32
+        return np.asarray(self.attribute(attribute), dtype)
+
+    def call(self, function: Any, node: Any, inputs: list[Any], attributes: Any, scope: _Scope) -> Any:
+        """Inline a function. Inputs that the call leaves out stay absent in its body."""
+        if len(inputs) > len(function.input):
+            raise ModelFileError(f"expected at most {len(function.input)} inputs, got {len(inputs)}")
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        opsets, prefix = scope.opsets | opsets_of(function), f"{scope.prefix}{label(node)}/"
+        inner = _Scope(values, opsets, attributes, prefix, scope.depth + 1)
+        self.run(function.node, [], inner)
+        return [values.get(name) for name in function.output]
+
+    def name_nodes(self, results: Sequence[Any], name: str) -> None:
+        """Give the nodes just made the name of the ONNX node, so that errors and profiles show it."""
+        stack = [value_of(result) for result in reversed(results) if result is not None]
+        while stack:
+            node = stack.pop().node
+            if node is not None and node not in self.named:
+                node.name = _unused(f"{name}/{node.op}" if name in self.node_names else name, self.node_names)
+                node.origin = None
+                self.named.add(node)
+                stack += node.inputs
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    """Return `name`, numbered if need be, and note it as taken."""
+    while name in taken:
+        name = f"{name}_{len(taken)}"
+    taken.add(name)
+    return name
+
+
+def _lookup(name: str, scope: _Scope) -> Any:
+    if name not in scope.values:
+        raise ModelFileError(f"the value {name!r} is missing: no input, initializer or node gives it")
+    return scope.values[name]
+
+
+def _body(schema: Any, version: int, node: Any, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
+    """Return ONNX's own definition of a node: the newest that its opset allows, or else the oldest."""
+    dependent = schema.has_context_dependent_function
+    versions = (
+        schema.context_dependent_function_opset_versions if dependent else schema.function_opset_versions
+    )
+    chosen = max((v for v in versions if v <= version), default=min(versions))
+    if dependent:
+        call = NodeProto(op_type=node.op_type, domain=node.domain)
+        call.output.extend(f"output{index}" if name else "" for index, name in enumerate(node.output))
+        call.input.extend("" if x is None else f"input{index}" for index, x in enumerate(inputs))
+        for name, attribute in attributes.items():
+            call.attribute.append(attribute)
+            call.attribute[-1].name = name
+        types = [
+            TypeProto() if x is None else helper.make_tensor_type_proto(CODES[x.dtype], x.shape)
+            for x in inputs
+        ]
+        try:
+            text = schema.get_context_dependent_function_with_opset_version(
+                chosen, call.SerializeToString(), [type.SerializeToString() for type in types]
+            )
+        except (RuntimeError, InferenceError) as error:
+            raise ModelFileError(" ".join(str(error).split())) from None
+    else:
+        text = schema.get_function_with_opset_version(chosen)
+    if not text:
+        raise ModelFileError("ONNX gives no definition of the operator for these inputs and attributes")
+    return FunctionProto.FromString(text)
+
+
+def translate_model(model: Any, path: Path | None) -> Loaded:
+    """Return the graph and the parameters of a ModelProto."""
+    graph, opsets = model.graph, opsets_of(model)
+    if not graph.output or not opsets:
+        lacks = "opset" if graph.output else "graph with outputs"
+        raise ModelFileError(f"expected an ONNX model, got no {lacks}; is it truncated or of another format?")
+    translator = _Translator(model, path)
+    survey(graph.node, opsets, translator.functions)
+
+    scope = _Scope({}, opsets, {})
+    initialized = {tensor.name for tensor in graph.initializer}
+    translator.variable_names -= initialized
+    data = {}
+    for info in graph.input:
+        if info.name not in initialized:
+            with translating(f"input {info.name!r}"), _parsing():
+                dtype, shape = declared_type(info)
+                data[info.name] = scope.values[info.name] = placeholder(info.name, shape, dtype)
+    # Up to IR version 3 every initializer had to be listed as an input, so that meant nothing.
+    translator.initializers(graph, scope, [info.name for info in graph.input if model.ir_version > 3])
+    names = [_text(info.name) for info in graph.output]
+    outputs = [value_of(result) for result in translator.run(graph.node, names, scope)]
+
+    used = [value for value in Graph(outputs).inputs if value.name not in data]
+    inputs = [*(value_of(symbol) for symbol in data.values()), *used]
+    params = {value.name: translator.params[value.name] for value in used}
+    return Loaded(Expression(outputs, inputs, names=names), params)

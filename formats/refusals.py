@@ -1,0 +1,31 @@
+"""Telling a fault of a model's file from a fault of the code that translates it."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+
+from .checked_json import FAULTS
+from .loaded import ModelFileError
+
+_CHECKING_LAYERS = ("treadle.graph.", "treadle.ops.")
+
+
+def _is_from_an_op(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals["__name__"].startswith(_CHECKING_LAYERS) for frame, _ in frames)
+
+
+@contextlib.contextmanager
+def translating(subject: str | None = None) -> Iterator[None]:
+    """Run a translation, and put `subject` in front of its refusal.
+
+    A translation refuses by raising ModelFileError, or by applying an op whose own checks fail. Any other
+    error is a bug, and comes out as a RuntimeError so that no handler of bad files or inputs takes it.
+    """
+    try:
+        yield
+    except FAULTS as error:
+        about = f"{subject}: " if subject else ""
+        if isinstance(error, ModelFileError) or _is_from_an_op(error):
+            raise ModelFileError(f"{about}{error}") from None
+        raise RuntimeError(f"{about}a bug in Treadle's reader raised {error!r}") from error

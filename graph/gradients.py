@@ -1,0 +1,146 @@
+"""Training as passes on a typed graph: the training form of its ops, and reverse-mode differentiation."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .graph import Graph
+from .inference import G, copy_node, infer
+from .ir import Node, Value, constant, variable
+from .rules import blame
+
+
+def flatten(graph: G) -> G:
+    """Return `graph` with each region replaced by the nodes that it was made from."""
+
+    def inline(inner: Graph, inputs: Sequence[Value]) -> list[Value]:
+        made = dict(zip(inner.inputs, inputs, strict=True))
+        for node in inner.nodes:
+            operands = [made.get(value, value) for value in node.inputs]
+            is_plain = node.subgraph is None
+            results = copy_node(node, operands).outputs if is_plain else inline(node.subgraph, operands)
+            made.update(zip(node.outputs, results, strict=True))
+        return [made.get(value, value) for value in inner.outputs]
+
+    return graph._derive(inline(graph, graph.inputs), graph.inputs)
+
+
+def for_training(graph: G) -> G:
+    """Return `graph` with ops in their training form. Their updates of states become further outputs."""
+    made: dict[Value, Value] = {}
+    updates: list[Value] = []
+    kind = type(graph)
+    for node in graph.nodes:
+        operands = [made.get(value, value) for value in node.inputs]
+        if rule := node._definition.training:
+            result, *effects = rule(*[kind([value]) for value in operands], name=node.name, **node.attrs)
+            made[node.outputs[0]] = result.outputs[0]
+            updates += [effect.outputs[0] for effect in effects]
+        else:
+            made.update(zip(node.outputs, copy_node(node, operands).outputs, strict=True))
+    return kind([*(made.get(value, value) for value in graph.outputs), *updates], graph.inputs, graph._states)
+
+
+class LossGradient(NamedTuple):
+    """A gradient rule that starts a gradient, and so applies even where none reaches its op's result."""
+
+    rule: Callable[..., Any]
+
+    def __call__(self, *values: Any, **attrs: Any) -> Any:
+        return self.rule(*values, **attrs)
+
+
+class Backward(NamedTuple):
+    """A graph from head gradients and saved values, in that order, to the gradients of some variables."""
+
+    graph: Any
+    saved: list[Value]  # the forward graph's values that it reads
+
+
+def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str]) -> Backward:
+    """Differentiate `outputs` of a typed graph without regions, by the variables named in `wanted`."""
+    kind: Any = type(graph)
+    active = _active(graph, set(wanted))
+    heads = [variable(f"head {number}", value.type) for number, value in enumerate(outputs)]
+    stand_ins: dict[Value, Value] = {}
+    gradients: dict[Value, Any] = {}
+
+    def saved(value: Value) -> Any:
+        if value.data is None and value not in stand_ins:
+            stand_ins[value] = variable(f"{len(stand_ins)} {value.name}", value.type)
+        return kind([stand_ins.get(value, value)])
+
+    def accumulate(value: Value, gradient: Any) -> None:
+        if gradient is not None and value in active:
+            fitted = _fit(gradient, value)
+            gradients[value] = gradients[value] + fitted if value in gradients else fitted
+
+    def total(value: Value) -> Any:
+        zeros = kind([constant(np.broadcast_to(value.dtype.type(0), value.shape))])
+        return gradients.pop(value, zeros)
+
+    for value, head in zip(outputs, heads, strict=True):
+        accumulate(value, kind([head]))
+    for node in reversed(graph.nodes):
+        is_loss = isinstance(node._definition.gradient, LossGradient)
+        if any(value in (active if is_loss else gradients) for value in node.outputs):
+            try:
+                given = _apply_rule(
+                    node, [*map(total, node.outputs)], [*map(saved, node.outputs + node.inputs)]
+                )
+                for value, gradient in given:
+                    accumulate(value, gradient)
+            except Exception as error:
+                raise blame(error, node.op, node.name, [v.type for v in node.inputs], node.origin) from None
+
+    named = {value.name: value for value in graph.inputs}
+    results = [total(named[name]).outputs[0] for name in wanted]
+    read = Graph(results)._declared
+    kept = [value for value, stand_in in stand_ins.items() if stand_in.name in read]
+    for value in kept:
+        if value.is_variable and value.name in graph.mutated:
+            raise ValueError(f"a gradient needs state {value.name!r}, which the graph updates")
+    return Backward(infer(kind(results, [*heads, *(stand_ins[value] for value in kept)])), kept)
+
+
+def no_gradient(g: Any, y: Any, x: Any) -> None:
+    """The gradient rule of an op whose result counts as a constant."""
+
+
+def _active(graph: Graph, wanted: Collection[str]) -> set[Value]:
+    """Return the float values that depend on a wanted variable, other than through `no_gradient`."""
+    active = {value for value in graph.inputs if value.name in wanted}
+    for node in graph.nodes:
+        if node._definition.gradient is not no_gradient and not active.isdisjoint(node.inputs):
+            active.update(value for value in node.outputs if value.dtype.kind == "f")
+    return active
+
+
+def _apply_rule(node: Node, gradients: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[Value, Any]]:
+    op, count = node._definition, len(node.outputs)
+    if op.gradient is None:
+        raise ValueError("this op has no gradient; set grad_req to 'null' for the arguments before it")
+    own = (gradients, values[:count]) if op.outputs else (gradients[0], values[0])
+    answer = op.gradient(*own, *values[count:], **node.attrs)
+    answers = answer if isinstance(answer, list | tuple) else [answer]
+    if len(answers) < len(node.inputs) or not all(a is None or isinstance(a, Graph) for a in answers):
+        raise ValueError(
+            f"expected the gradient rule to give a symbol or None for each operand, got {answer!r}"
+        )
+    return zip(node.inputs, answers, strict=False)
+
+
+def _fit(gradient: Any, value: Value) -> Any:
+    """Undo broadcasting and promotion: sum to the value's shape and convert to its dtype."""
+    if not gradient.outputs[0].type.known:
+        gradient = infer(gradient)  # a rule used an op that is defined by others
+    given, extra = gradient.shape, len(gradient.shape) - len(value.shape)
+    if extra < 0 or any(
+        size not in (1, other) for size, other in zip(value.shape, given[extra:], strict=True)
+    ):
+        raise ValueError(f"expected a gradient of shape {value.shape}, got {given}")
+    if given != value.shape:
+        axes = [axis for axis, size in enumerate(given) if axis < extra or size != value.shape[axis - extra]]
+        gradient = gradient.sum(axis=axes, keepdims=True).reshape(value.shape)
+    return gradient if gradient.dtype == value.dtype else gradient.astype(value.dtype)

@@ -1,0 +1,239 @@
+"""Type inference. A node is typed as it is made, so inferring a graph is making it again from its inputs."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .evaluation import evaluate, run_reference
+from .graph import Graph, nodes_between
+from .ir import FromInput, Node, Origin, Value, constant, is_deferred, is_number, variable
+from .op import Op
+from .rules import about, as_scalar, blame, count_outputs, for_rule, result_types, scalar_dtypes
+from .types import NotKnown, TensorType, as_shape, merge_shapes
+
+G = TypeVar("G", bound=Graph)
+
+_FLOAT32 = np.dtype(np.float32)
+_TRIED_RANKS = (2, 4, 1, 3)
+_MAX_ATTRIBUTE = 2**16  # elements of a value that serves as an attribute
+
+
+def freeze(attr: Any) -> Any:
+    """Return an attribute in plain, hashable form: tuples for sequences, Python numbers for NumPy's."""
+    if isinstance(attr, np.ndarray | np.generic):
+        attr = attr.tolist()
+    return tuple(map(freeze, attr)) if isinstance(attr, list | tuple | range) else attr
+
+
+def make_node(
+    op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], name: str, origin: Origin = None
+) -> Node:
+    """Make a node whose results are typed as far as its inputs allow."""
+    try:
+        if "subgraph" in attrs:
+            attrs = _retype_region(inputs, attrs)
+            types = [value.type for value in attrs["subgraph"].outputs]
+        elif op.expand or any(type(attr) is FromInput for attr in attrs.values()):
+            types = [TensorType()] * count_outputs(op, attrs)
+        else:
+            inputs = _adapt_numbers(op, inputs)
+            types = result_types(op, [value.type for value in inputs], attrs)
+            for index in op.mutates:
+                if not inputs[index].is_variable:
+                    raise ValueError(f"operand {index} is updated in place, so it must be a variable")
+    except Exception as error:
+        raise blame(error, op.name, name, [value.type for value in inputs], origin) from None
+    return Node(op, inputs, attrs, types, name, origin)
+
+
+def copy_node(node: Node, inputs: Sequence[Value]) -> Node:
+    """Make `node` again on inputs of the same types."""
+    types = [value.type for value in node.outputs]
+    return Node(node._definition, inputs, node.attrs, types, node.name, node.origin)
+
+
+def _adapt_numbers(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+    if not any(is_number(value) for value in inputs) or any(value.dtype is None for value in inputs):
+        return inputs
+    dtypes = scalar_dtypes(op, [value.data if is_number(value) else value.dtype for value in inputs])
+    pairs = zip(inputs, dtypes, strict=True)
+    return [constant(as_scalar(value.data, dtype)) if is_number(value) else value for value, dtype in pairs]
+
+
+def _retype_region(inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+    ports = list(zip(attrs["subgraph"].inputs, inputs, strict=True))
+    if all(port.type == value.type for port, value in ports):
+        return attrs
+    types = {port.name: value.type for port, value in ports}
+    return {
+        key: infer(attr, types, complete=False) if isinstance(attr, Graph) else attr
+        for key, attr in attrs.items()
+    }
+
+
+def infer(
+    graph: G,
+    types: Mapping[str, TensorType] | None = None,
+    *,
+    complete: bool = True,
+    contents: Callable[[str], np.ndarray] | None = None,
+    pin: bool = False,
+) -> G:
+    """Return `graph` typed as far as possible, with deferred nodes in their final form where they can be.
+
+    Args:
+        types: Replaces the declared types of the inputs that it names.
+        complete: Give every input a dtype: what its consumers suggest, or float32.
+        contents: Gives the array of an input on which a shape or another attribute depends.
+        pin: Mark the inputs, so that the result cannot be run on other shapes.
+    """
+    current = {name: (types or {}).get(name, declared) for name, declared in graph._declared.items()}
+    while True:
+        attempt = _Inference(graph, current, complete, contents, pin)
+        result = attempt.run()
+        if not attempt.learned_late:
+            return result
+        current = {value.name: value.type for value in result.inputs}
+
+
+class _Inference:
+    """One sweep over a graph. A parameter learns its type from the first consumer that knows it."""
+
+    def __init__(
+        self,
+        graph: Any,
+        types: Mapping[str, TensorType],
+        complete: bool,
+        contents: Callable[[str], np.ndarray] | None,
+        pin: bool,
+    ) -> None:
+        self.graph = graph
+        self.complete = complete
+        self.contents = contents
+        self.variables = {v.name: variable(v.name, types[v.name], pin or v._pinned) for v in graph.inputs}
+        self.consumed: set[Value] = set()
+        self.learned_late = False  # an input's type grew after a node was typed from it
+        self.evaluated: dict[Value, Any] = {}
+
+    def run(self) -> Any:
+        made: dict[Value, Value] = {}
+
+        def lookup(value: Value) -> Value:
+            return self.variables[value.name] if value.is_variable else made.get(value, value)
+
+        for node in self.graph.nodes:
+            inputs = [lookup(value) for value in node.inputs]
+            try:
+                if any(value.node is None and not value.type.known for value in inputs):
+                    self._learn(node, inputs)
+                made.update(zip(node.outputs, self._remake(node, inputs), strict=True))
+            except Exception as error:
+                raise blame(error, node.op, node.name, [v.type for v in inputs], node.origin) from None
+        for value in self.variables.values():
+            if self.complete and value.dtype is None:
+                value.type = TensorType(_FLOAT32, value.shape)
+        outputs = [lookup(value) for value in self.graph.outputs]
+        outputs = [constant(np.asarray(value.data)) if is_number(value) else value for value in outputs]
+        return self.graph._derive(outputs, list(self.variables.values()))
+
+    def _learn(self, node: Node, inputs: Sequence[Value]) -> None:
+        """Fill in what `node` says about the types of the variables that it reads."""
+        op = node._definition
+        hints: dict[int, TensorType] = {}
+        if (inner := node.subgraph) is not None:
+            given = {port.name: value.type for port, value in zip(inner.inputs, inputs, strict=True)}
+            hints = {
+                i: port.type for i, port in enumerate(infer(inner, given, complete=self.complete).inputs)
+            }
+        elif op.parameters and inputs[0].shape is not None:
+            with contextlib.suppress(NotKnown, IndexError):  # a wrong rank is the shape rule's to report
+                shapes = op.parameters(*[for_rule(value.shape) for value in inputs], **node.attrs)
+                hints = {index: TensorType(None, as_shape(shape)) for index, shape in shapes.items()}
+        floats = (v.dtype for v in inputs if v.dtype is not None and v.dtype.kind == "f" and not is_number(v))
+        usual = next(floats, _FLOAT32)
+        for index, value in enumerate(inputs):
+            if not value.is_variable or value.type.known:
+                continue
+            hint = hints.get(index, TensorType())
+            with about(f"argument {value.name!r}"):
+                shape = merge_shapes(hint.shape, value.shape)
+            dtype = value.dtype
+            if dtype is None and self.complete:
+                dtype = np.dtype(op.expects.get(index, usual)) if hint.dtype is None else hint.dtype
+            self.learned_late |= shape != value.shape and value in self.consumed
+            value.type = TensorType(dtype, shape)
+            self.consumed.add(value)
+
+    def _remake(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        op, attrs = node._definition, node.attrs
+        if is_deferred(node):
+            with contextlib.suppress(NotKnown):
+                inputs, attrs = self._settle(inputs, attrs)
+                if op.by_values:
+                    arrays = evaluate(inputs, self._contents, self.evaluated)
+                    unknown = [TensorType()] * len(node.outputs)
+                    return [constant(result) for result in run_reference(op, arrays, attrs, unknown)]
+                if op.expand:
+                    return self._expand(node, inputs, attrs)
+        return make_node(op, inputs, attrs, node.name, node.origin).outputs
+
+    def _settle(self, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Replace the attributes that come from inputs by their values, and drop those inputs."""
+        sources = {key: inputs[attr.index] for key, attr in attrs.items() if type(attr) is FromInput}
+        for key, value in sources.items():
+            if value.type.known and np.prod(value.shape) > _MAX_ATTRIBUTE:
+                raise ValueError(f"expected at most {_MAX_ATTRIBUTE} numbers for {key}, got {value.type}")
+        arrays = evaluate(list(sources.values()), self._contents, self.evaluated)
+        settled = {key: freeze(array) for key, array in zip(sources, arrays, strict=True)}
+        return inputs[: len(inputs) - len(sources)], {**attrs, **settled}
+
+    def _contents(self, name: str) -> np.ndarray:
+        if self.contents is None:
+            raise NotKnown
+        return self.contents(name)
+
+    def _expand(self, node: Node, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
+        op: Any = node._definition
+        kind = type(self.graph)
+        if all(value.type.known for value in inputs):
+            answer = op.expand(*[kind([value]) for value in inputs], **attrs)
+            results = [result.outputs[0] for result in op.results(answer)]
+            nodes = nodes_between(inputs, results)
+            return (
+                self._expand_again(nodes, results) if any(is_deferred(inner) for inner in nodes) else results
+            )
+        # The node stays until all is known. Trials on stand-ins tell what they can of the results' types.
+        types = None
+        if all(value.shape is not None for value in inputs):
+            types = self._trial(op, inputs, [for_rule(value.shape) for value in inputs], attrs)
+        if types is None and all(value.dtype is not None for value in inputs):
+            for rank in _TRIED_RANKS:  # any shapes that the op accepts tell the dtypes
+                shapes = [(1,) * (rank if value.shape is None else len(value.shape)) for value in inputs]
+                if found := self._trial(op, inputs, shapes, attrs):
+                    types = [TensorType(each.dtype) for each in found]
+                    break
+        types = types or [TensorType()] * len(node.outputs)
+        return Node(op, inputs, attrs, types, node.name, node.origin).outputs
+
+    def _trial(
+        self, op: Any, inputs: Sequence[Value], shapes: Sequence[Any], attrs: Mapping[str, Any]
+    ) -> list[TensorType] | None:
+        """Return the types that `op` expands to on inputs of these shapes, or None if it does not."""
+        stand_ins = [
+            value if is_number(value) else variable("", TensorType(value.dtype, shape))
+            for value, shape in zip(inputs, shapes, strict=True)
+        ]
+        with contextlib.suppress(Exception):
+            answer = op.expand(*[type(self.graph)([value]) for value in stand_ins], **attrs)
+            results = [result.outputs[0] for result in op.results(answer)]
+            return [TensorType(value.dtype, value.shape and as_shape(value.shape)) for value in results]
+        return None
+
+    def _expand_again(self, nodes: Sequence[Node], results: Sequence[Value]) -> Sequence[Value]:
+        made: dict[Value, Value] = {}
+        for node in nodes:
+            remade = self._remake(node, [made.get(value, value) for value in node.inputs])
+            made.update(zip(node.outputs, remade, strict=True))
+        return [made.get(value, value) for value in results]

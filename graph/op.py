@@ -1,0 +1,82 @@
+"""The record that holds everything about one op."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .cached import cached_property
+
+
+def _first(first: Any, *others: Any, **attrs: Any) -> Any:
+    return first
+
+
+@dataclass(eq=False)
+class Op:
+    """One op. Each rule takes the operands (as shapes, dtypes, arrays...) and the attributes as keywords.
+
+    An op with `outputs` gives a sequence from each rule; any other op gives one item.
+
+    Attributes:
+        shape: The shape rule. It raises ValueError on operands or attributes that do not fit, and is the
+            only check that stands before the kernels.
+        dtype: The dtype rule. It raises TypeError on dtypes that do not fit.
+        reference: The op in NumPy. It folds constants, and runs the op when there is no lowering.
+        lower: `lower(lowering, *views, **attrs)` emits kernel steps and returns the result's view, or None
+            to leave this case to the reference.
+        expand: Defines the op by other ops, in place of all the rules above. It is called at bind, on
+            symbols whose types are known.
+        by_values: The results' shapes depend on the operands' values, so at bind the reference turns them
+            into constants. There is no shape rule.
+        outputs: The number of results, from the attributes.
+        operands: The dtypes that the operands are computed in, from their dtypes or Python scalars.
+        scalar: Makes the op elementwise: from the last operand's computing dtype and the attributes, a
+            scalar expression in `a`, `b`, `c`, or None where there is no compiled form.
+        arrange: For an elementwise op whose later operands do not broadcast as they come:
+            `arrange(lowering, rank, *later, **attrs)` gives the views that its expression reads instead.
+        parameters: The shapes of parameter operands by position, from the shapes known so far.
+        gradient: `gradient(g, y, *operands, **attrs)`, on symbols, gives each operand's gradient or None from
+            the result `y` and its gradient `g`. Broadcasting and promotion are undone for it.
+        training: What stands for the op in training: on symbols, its result, then any updates of states.
+        expects: The dtype that an untyped variable takes, by position.
+        aux: The positions of auxiliary states.
+        mutates: The positions of operands that are updated in place. They must be variables.
+        view: The result may share the first operand's memory.
+        pure: Equal operands give equal results, so nodes may be merged or computed ahead of time.
+        function: The public function that applies the op.
+    """
+
+    name: str
+    shape: Callable[..., Any] = _first
+    dtype: Callable[..., Any] = _first
+    reference: Callable[..., Any] | None = None
+    lower: Callable[..., Any] | None = None
+    expand: Callable[..., Any] | None = None
+    by_values: bool = False
+    outputs: Callable[..., int] | None = None
+    operands: Callable[..., Any] | None = None
+    scalar: Callable[..., str | None] | None = None
+    arrange: Callable[..., Any] | None = None
+    parameters: Callable[..., Mapping[int, Any]] | None = None
+    gradient: Callable[..., Any] | None = None
+    training: Callable[..., Any] | None = None
+    expects: Mapping[int, Any] = field(default_factory=dict)
+    aux: tuple[int, ...] = ()
+    mutates: tuple[int, ...] = ()
+    view: bool = False
+    pure: bool = True
+    function: Callable[..., Any] | None = None
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """The public function's default arguments, which the printer leaves out."""
+        parameters = inspect.signature(self.function).parameters if self.function else {}
+        return {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+
+    def results(self, answer: Any) -> list[Any]:
+        """Return a rule's answer as a list with one item for each output."""
+        return list(answer) if self.outputs else [answer]
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"

@@ -1,0 +1,68 @@
+"""Graphs as typed text."""
+
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .ir import FromInput, Node, Value
+
+_PLAIN = re.compile(r"[^\W\d][\w.]*")
+
+
+def quote(name: str) -> str:
+    """Return a user's name as it is if it is plain, otherwise quoted, with what cannot be seen escaped."""
+    if _PLAIN.fullmatch(name):
+        return name
+    return "".join(
+        c if c.isprintable() else json.dumps(c)[1:-1] for c in json.dumps(name, ensure_ascii=False)
+    )
+
+
+def describe_constant(value: Value) -> str:
+    """Return a scalar's digits, or a larger constant's type."""
+    return str(value.data) if value.shape == () else f"constant({value.type})"
+
+
+def describe_attrs(node: Node, label: Callable[[Value], str]) -> list[str]:
+    """Return `name=value` for each attribute that differs from its default."""
+    shown = []
+    for name, attr in node.attrs.items():
+        if isinstance(attr, FromInput):
+            shown.append(f"{name}={label(node.inputs[attr.index])}")
+        elif node._definition.defaults.get(name, ...) != attr:
+            shown.append(f"{name}={attr if isinstance(attr, np.dtype) else repr(attr)}")
+    return shown
+
+
+def render(graph: Any) -> str:
+    """Return the text of a graph: one line for each node with its results' types, regions indented."""
+    names = {value.name: "%" + quote(value.name) for value in graph.inputs}
+    header = [f"{names[value.name]}: {value.type}" for value in graph.inputs]
+    signature = ", ".join(header) if len(header) <= 3 else "".join(f"\n    {item}," for item in header) + "\n"
+    return "\n".join([f"graph({signature}):", *_body(graph, names, itertools.count(), "  ")])
+
+
+def _body(graph: Any, ports: dict[str, str], numbers: Iterator[int], indent: str) -> Iterator[str]:
+    results: dict[Value, str] = {}
+
+    def label(value: Value) -> str:
+        if value.node is not None:
+            return results[value]
+        return ports[value.name] if value.is_variable else describe_constant(value)
+
+    for node in graph.nodes:
+        results.update({value: f"%{next(numbers)}" for value in node.outputs})
+        left = ", ".join(f"{results[value]}: {value.type}" for value in node.outputs)
+        deferred = sum(isinstance(attr, FromInput) for attr in node.attrs.values())
+        operands = [label(value) for value in node.inputs[: len(node.inputs) - deferred]]
+        if (inner := node.subgraph) is None:
+            yield f"{indent}{left} = {quote(node.op)}({', '.join(operands + describe_attrs(node, label))})"
+        else:
+            yield f"{indent}{left} = region[{quote(node.attrs['by'])}]({', '.join(operands)}):"
+            inner_ports = {port.name: text for port, text in zip(inner.inputs, operands, strict=True)}
+            yield from _body(inner, inner_ports, numbers, indent + "  ")
+    yield f"{indent}return {', '.join(map(label, graph.outputs))}"

@@ -1,0 +1,102 @@
+"""The op set, and how a function call becomes a node, a task or kernel steps."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from .op import Op
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ops: dict[str, Op] = {}
+_default: list[Any] = []  # what runs an op whose operands are all NumPy arrays or numbers
+
+registry: Mapping[str, Op] = MappingProxyType(_ops)  # the built-in ops
+user_ops: dict[str, Op] = {}  # the latest registration of each name
+
+
+def add_op(op: Op) -> Op:
+    """Add a built-in op. It replaces one of its name, since an import that Ctrl-C cut short runs again."""
+    _ops[op.name] = op
+    return op
+
+
+def define(**rules: Any) -> Callable[[F], F]:
+    """Make the decorated function the public face of a new op of its name. `rules` are Op's fields."""
+
+    def decorate(function: F) -> F:
+        add_op(Op(function.__name__, function=function, **rules))
+        return function
+
+    return decorate
+
+
+def shown_as(look: F, name: str, function: Callable[..., Any]) -> F:
+    """Name a function that a factory made, and give it the docstring of `look`, which has its signature.
+
+    Editors and type checkers run no factory, so they show `look` in its place.
+    """
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = look.__doc__
+    return cast(F, function)
+
+
+def get(name: str) -> Op:
+    """Return the record of the built-in op called `name`."""
+    if name not in _ops:
+        close = difflib.get_close_matches(str(name), _ops, n=1)
+        raise ValueError(
+            f"there is no op named {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+        )
+    return _ops[name]
+
+
+def set_gradient(name: str) -> Callable[[F], F]:
+    """Make the decorated function an op's gradient rule. Rules use other ops, so they are added last."""
+
+    def decorate(rule: F) -> F:
+        get(name).gradient = rule
+        return rule
+
+    return decorate
+
+
+def run_plain_operands_as(kind: Any) -> None:
+    """Name the tensor class that takes calls in which no operand is a tensor."""
+    _default[:] = [kind]
+
+
+def apply(op: str | Op, /, *operands: Any, name: str | None = None, **attrs: Any) -> Any:
+    """Apply an op, by name or by record, to tensors, NumPy arrays and numbers.
+
+    Trailing operands that are None are left out. Among symbols, an attribute may be a symbol too;
+    its value is then worked out at bind.
+    """
+    while operands and operands[-1] is None:
+        operands = operands[:-1]
+    leader, highest = None, 0
+    for candidate in (*operands, *attrs.values()):
+        precedence = getattr(candidate, "_precedence", 0)
+        if precedence > highest:
+            leader, highest = candidate, precedence
+    record = op if isinstance(op, Op) else get(op)
+    return (_default[0] if leader is None else leader)._apply(record, operands, attrs, name)
+
+
+def into(out: Any, result: Any, broadcast: bool = True) -> Any:
+    """Serve NumPy's `out=`: return `result`, or store it in `out` and return that. A NumPy array waits."""
+    if out is None:
+        return result
+    if not hasattr(result, "_receive") or not (hasattr(out, "_receive") or isinstance(out, np.ndarray)):
+        kinds = f"{type(out).__name__} for a {type(result).__name__}"
+        raise TypeError(f"out= takes an NDArray or a NumPy array, and only for ops on arrays; got {kinds}")
+    if not broadcast and out.shape != result.shape:
+        raise ValueError(f"expected out to have the result's shape {result.shape}, got {out.shape}")
+    if isinstance(out, np.ndarray):
+        np.copyto(out, np.asarray(result))
+    else:
+        out._receive(result)
+    return out

@@ -1,0 +1,76 @@
+"""Applying one op's type rules, and saying where they failed."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .ir import Origin
+from .op import Op
+from .types import UNKNOWN, NotKnown, PartialShape, TensorType, as_dtype, as_shape
+
+_BLAMED = (TypeError, OverflowError, NotImplementedError, IndexError, ValueError)
+
+
+def for_rule(shape: PartialShape | None) -> Any:
+    """Return `shape` with its unknown sizes in the form that shape rules can compute with."""
+    return tuple(UNKNOWN if n is None else n for n in shape) if shape and None in shape else shape
+
+
+def count_outputs(op: Op, attrs: Mapping[str, Any]) -> int:
+    """Return how many results a node has."""
+    return op.outputs(**attrs) if op.outputs else 1
+
+
+def result_types(op: Op, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> list[TensorType]:
+    """Return as much of the results' types as the operands' types settle."""
+    dtypes = shapes = [None] * count_outputs(op, attrs)
+    if not op.by_values and all(type.shape is not None for type in types):
+        with contextlib.suppress(NotKnown):
+            answer = op.shape(*[for_rule(type.shape) for type in types], **attrs)
+            shapes = [as_shape(shape) for shape in op.results(answer)]
+    if all(type.dtype is not None for type in types):
+        answer = op.dtype(*[type.dtype for type in types], **attrs)
+        dtypes = [as_dtype(dtype) for dtype in op.results(answer)]  # type: ignore[misc]
+    return [TensorType(dtype, shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
+
+
+def scalar_dtypes(op: Op, operands: Sequence[Any]) -> Sequence[np.dtype]:
+    """Return the dtype that each operand, a dtype or a Python number, is computed in."""
+    if op.operands:
+        return op.operands(*operands)
+    typed = [operand for operand in operands if isinstance(operand, np.dtype)][:1]
+    return [
+        np.result_type(*([op.expects[index]] if index in op.expects else typed), operand)
+        for index, operand in enumerate(operands)
+    ]
+
+
+def as_scalar(number: float, dtype: np.dtype) -> np.ndarray:
+    """Return a Python number in `dtype`; a float too large for it becomes infinite."""
+    with np.errstate(over="ignore"):
+        return np.asarray(number, dtype)
+
+
+def blame(error: Exception, op: str, name: str | None, types: Sequence[Any], origin: Origin) -> Exception:
+    """Return `error` reworded to name the op, its node, its operands' types and the line that made it."""
+    if getattr(error, "_blamed", False) or not isinstance(error, _BLAMED):
+        return error
+    subject = op if name is None else f"{op} (node {name!r})"
+    message = f"{subject}: {error}; operands: {', '.join(map(str, types)) or 'none'}"
+    if origin:
+        message += f"; made at {origin[0]}, line {origin[1]}"
+    kind = next(kind for kind in (np.exceptions.AxisError, *_BLAMED) if isinstance(error, kind))
+    blamed = kind(message)
+    blamed._blamed = True  # type: ignore[union-attr]
+    return blamed.with_traceback(error.__traceback__)
+
+
+@contextlib.contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Put `subject` in front of the message of a TypeError or ValueError raised inside."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{subject}: {error}") from None

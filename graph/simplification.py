@@ -1,0 +1,56 @@
+"""Constant folding and common subexpressions. No node is dead: a graph is what its outputs reach."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from .evaluation import run_reference
+from .inference import G, copy_node
+from .ir import Node, Value, constant, is_number
+
+_MAX_FOLDED = 2**16  # folding makes no constant larger than this, unless its operands are as large
+_MAX_COMPARED = 64  # constants up to this size are compared by their contents
+
+
+def simplify(graph: G) -> G:
+    """Return `graph` with constant nodes computed and equal nodes merged."""
+    made: dict[Value, Value] = {}
+    seen: dict[Any, Sequence[Value]] = {}
+    for node in graph.nodes:
+        inputs = [made.get(value, value) for value in node.inputs]
+        reads_state = graph.mutated and any(v.is_variable and v.name in graph.mutated for v in inputs)
+        if not node.pure or reads_state or node.subgraph is not None:
+            outputs: Sequence[Value] = copy_node(node, inputs).outputs
+        else:
+            # repr tells 1 from 1.0 and 0.0 from -0.0, which equality does not.
+            key = (node._definition, *map(_identity, inputs), repr(node.attrs), *node.attrs.values())
+            try:
+                hash(key)
+            except TypeError:  # a user's op may take any attribute; then the node is merged with no other
+                key = (node,)
+            if key not in seen:
+                seen[key] = _fold(node, inputs) or copy_node(node, inputs).outputs
+            outputs = seen[key]
+        made.update(zip(node.outputs, outputs, strict=True))
+    return graph._derive([made.get(value, value) for value in graph.outputs], graph.inputs)
+
+
+def _identity(value: Value) -> Any:
+    if is_number(value):
+        return repr(value.data)
+    if value.data is not None and value.data.size <= _MAX_COMPARED:
+        return value.type, value.data.tobytes()
+    return value
+
+
+def _fold(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
+    types = [value.type for value in node.outputs]
+    if any(v.data is None or is_number(v) for v in inputs) or not all(type.known for type in types):
+        return None
+    limit = max(_MAX_FOLDED, sum(value.data.size for value in inputs))
+    if node._definition.reference and sum(math.prod(value.shape) for value in node.outputs) <= limit:
+        with contextlib.suppress(ValueError, IndexError):  # bad values are reported when the graph runs
+            results = run_reference(node._definition, [value.data for value in inputs], node.attrs, types)
+            return [constant(result) for result in results]
+    return None

@@ -1,0 +1,1 @@
+"""What kernels are written in: traced SIMD values, memory access and mathematical functions."""

@@ -1,0 +1,222 @@
+"""Two-dimensional blocks as traced reductions see them.
+
+A reduction is written once, against `Block`, on vectors that hold one lane for each result. Whether the
+elements of a result lie side by side (`Rows`) or the results do (`Columns`) is this module's business.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..jit.target import Target
+from .memory import Memory
+from .simd import Vec, builders, constant, first_lanes, intrinsic, shuffle, where
+
+Vecs = Sequence[Vec]
+Combine = Callable[[Vec, Vec], Vec]
+
+_AHEAD = 4096  # bytes between a load and its prefetch, when memory is read as one stream
+_AHEAD_IN_EACH = 256  # and when several rows are read side by side
+
+
+def _phis(values: Vecs, origin: Any) -> list[Vec]:
+    merged = [value.like(builders[-1].phi(value.value.type)) for value in values]
+    _arrive(merged, values, origin)
+    return merged
+
+
+def _arrive(phis: Vecs, values: Vecs, origin: Any) -> None:
+    for phi, value in zip(phis, values, strict=True):
+        phi.value.add_incoming(value.value, origin)
+
+
+def loop(stop: Vec, step: Any, body: Callable[..., Any], carried: Vecs = ()) -> list[Vec]:
+    """Emit `for i in range(0, stop, step): carried = body(i, *carried)`, and return what is carried out."""
+    builder = builders[-1]
+    origin = builder.block
+    head, inside, after = (builder.append_basic_block(name) for name in ("head", "body", "after"))
+    builder.branch(head)
+    builder.position_at_end(head)
+    index, *values = _phis([constant(0, "int64"), *carried], origin)
+    builder.cbranch((index < stop).value, inside, after)
+    builder.position_at_end(inside)
+    updated = [*(body(index, *values) or ())]
+    _arrive([index, *values], [index + step, *updated], builder.block)
+    # Vectors here are several registers wide already; unrolling further only costs compile time.
+    module = builder.module
+    hint = module.add_metadata(["llvm.loop.unroll.disable"])
+    identity = module.add_metadata([f"loop {len(module.metadata)}", hint])
+    identity.operands = (identity, hint)
+    builder.branch(head).set_metadata("llvm.loop", identity)
+    builder.position_at_end(after)
+    return values
+
+
+def when(condition: Vec, body: Callable[..., Any], carried: Vecs = ()) -> list[Vec]:
+    """Emit `if condition: carried = body(*carried)`, and return what is carried out."""
+    builder = builders[-1]
+    origin = builder.block
+    with builder.if_then(condition.value):
+        updated = body(*carried) or ()
+        end = builder.block
+    merged = _phis(carried, origin)
+    _arrive(merged, updated, end)
+    return merged
+
+
+def smaller(a: Vec, b: Any) -> Vec:
+    """Return the smaller of two signed integers."""
+    return intrinsic("smin", a, b)
+
+
+def vector_lanes(unit: Target, dtype: np.dtype) -> int:
+    """Return how many elements one step reads: a register of them, or two if they have 8 bytes."""
+    return unit.width // min(dtype.itemsize, 4)
+
+
+@dataclass(frozen=True)
+class Spot:
+    """Where a vector lies in its row. `count` is None unless the row ends inside the vector."""
+
+    row: Vec
+    start: Vec
+    count: Vec | None
+    index: Vec  # for each lane, the int32 number of its element among those of its result
+
+
+class Block:
+    """`size` elements for each of `count` results, where `count` is at most `lanes`.
+
+    Lanes past `count` compute with any values, and must not be stored where they matter.
+    """
+
+    lanes: int
+
+    def __init__(self, unit: Target, dtype: np.dtype, address: Vec, row_step: Vec, size: Vec, count: Vec):
+        self.unit, self.dtype, self.size, self.count = unit, dtype, size, count
+        self._address, self._row_step = address, row_step
+
+    def row(self, number: Any) -> Memory:
+        return Memory(self._address + self._row_step * number, self.dtype)
+
+    def first(self) -> Vec:
+        """Return each result's first element."""
+        raise NotImplementedError
+
+    def fold(self, starts: Vecs, step: Callable[..., Vecs], combine: Combine, *given: Vec) -> list[Vec]:
+        """Return for each result the totals of `totals = step(x, spot, *given, *totals)` over its elements.
+
+        The scalar `starts` must be neutral for `combine`, which joins totals of different elements.
+        """
+        raise NotImplementedError
+
+
+class Columns(Block):
+    """Results lie side by side, and each row adds one element to each."""
+
+    def __init__(
+        self, unit: Target, dtype: np.dtype, address: Vec, row_step: Vec, size: Vec, count: Vec, lanes: int
+    ):
+        super().__init__(unit, dtype, address, row_step, size, count)
+        self.lanes = lanes
+
+    def first(self) -> Vec:
+        return self.row(0).load(0, self.lanes, self.count)
+
+    def fold(self, starts: Vecs, step: Callable[..., Vecs], combine: Combine, *given: Vec) -> list[Vec]:
+        def include(number: Vec, *totals: Vec) -> Vecs:
+            row = self.row(number)
+            for line in range(0, self.lanes, 64 // self.dtype.itemsize):
+                row.prefetch(line + _AHEAD_IN_EACH // self.dtype.itemsize)
+            spot = Spot(number, constant(0, "int64"), self.count, number.astype("int32").splat(self.lanes))
+            return step(row.load(0, self.lanes, self.count), spot, *given, *totals)
+
+        return loop(self.size, 1, include, [start.splat(self.lanes) for start in starts])
+
+
+class Rows(Block):
+    """Each row holds the elements of one result. `scratch` is the address of `SCRATCH` aligned bytes.
+
+    Rows are summed up together, by a tree that transposes as it goes, which makes short rows cheap.
+    """
+
+    SCRATCH = 2048
+
+    def __init__(
+        self, unit: Target, dtype: np.dtype, address: Vec, row_step: Vec, size: Vec, count: Vec, scratch: Vec
+    ):
+        super().__init__(unit, dtype, address, row_step, size, count)
+        self.lanes = unit.width // 8
+        self._scratch = scratch
+
+    def first(self) -> Vec:
+        result = constant(0, self.dtype, self.lanes)
+        for lane in range(self.lanes):
+            element = self.row(smaller(self.count - 1, lane))[0]
+            position = constant(lane, "int32").value
+            result = result.like(builders[-1].insert_element(result.value, element.value, position))
+        return result
+
+    def _slots(self, values: Vecs, start: int, lanes: int) -> list[Memory]:
+        return [Memory(self._scratch + (start + 8 * lanes * i), v.dtype) for i, v in enumerate(values)]
+
+    def _along(self, number: Vec, starts: Vecs, step: Any, combine: Any, given: Vecs) -> Vecs:
+        """Return one row's totals, still spread over `lanes` lanes."""
+        row, narrow = self.row(number), vector_lanes(self.unit, self.dtype)
+
+        def include(start: Vec, lanes: int, count: Vec | None, totals: Vecs) -> Vecs:
+            spot = Spot(number, start, count, constant(range(lanes), "int32") + start)
+            constants = [value.splat(lanes) for value in given]
+            updated = step(row.load(start, lanes, count), spot, *constants, *totals) or ()
+            if count is None:
+                return updated
+            return [where(first_lanes(count, lanes), *pair) for pair in zip(updated, totals, strict=True)]
+
+        def include_wide(start: Vec, *totals: Vec) -> Vecs:
+            for line in range(0, 2 * narrow * self.dtype.itemsize, 64):
+                row.prefetch(start + (_AHEAD + line) // self.dtype.itemsize)
+            return include(start, 2 * narrow, None, totals)
+
+        def halved(totals: Vecs, lanes: int) -> Vecs:
+            while totals and (half := totals[0].lanes // 2) >= lanes:
+                totals = [combine(total[:half], total[half:]) for total in totals]
+            return totals
+
+        def bulk(*totals: Vec) -> Vecs:
+            return halved(loop(end, 2 * narrow, include_wide, [s.splat(2 * narrow) for s in starts]), narrow)
+
+        end, rest = self.size & -2 * narrow, self.size & (narrow - 1)
+        totals = when(end != 0, bulk, [start.splat(narrow) for start in starts])
+        row.prefetch(end + _AHEAD // self.dtype.itemsize)
+        totals = when((self.size & narrow) != 0, lambda *totals: include(end, narrow, None, totals), totals)
+        totals = when(rest != 0, lambda *totals: include(self.size - rest, narrow, rest, totals), totals)
+        return halved(totals, self.lanes)
+
+    def fold(self, starts: Vecs, step: Callable[..., Vecs], combine: Combine, *given: Vec) -> list[Vec]:
+        lanes = self.lanes
+        constants = self._slots(given, 0, lanes)
+        partials = self._slots(starts, self.SCRATCH // 4, lanes * lanes)
+        for slot, value in zip(constants, given, strict=True):
+            slot.store(0, value)
+
+        def one_row(number: Vec) -> None:
+            totals = self._along(number, starts, step, combine, [slot[number] for slot in constants])
+            for slot, total in zip(partials, totals, strict=True):
+                slot.store(number * lanes, total)
+
+        loop(self.count, 1, one_row)
+        even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+        results = []
+        for slot in partials:
+            level = [slot.load(number * lanes, lanes) for number in range(lanes)]
+            while len(level) > 1:
+                pairs = zip(level[::2], level[1::2], strict=True)
+                level = [combine(shuffle(a, b, even), shuffle(a, b, odd)) for a, b in pairs]
+            results.append(level[0])
+        return results
+
+    def each(self, visit: Callable[..., None], *given: Vec) -> None:
+        """Call `visit(x, spot, *given)` on every vector of every row."""
+        self.fold((), visit, lambda a, b: a, *given)  # type: ignore[arg-type]

@@ -1,0 +1,222 @@
+"""The vocabulary of scalar expressions, on vectors.
+
+float32 exp, log, tanh, erf, sin and cos are polynomials that stay in the vector unit; docs/operators.md
+states their errors. Everything else, and float64, calls the C library lane by lane.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .memory import Memory, repeat
+from .simd import Vec, branch, call, constant, fma, intrinsic, llvm_type, unify, where
+
+sqrt = functools.partial(intrinsic, "sqrt")
+floor = functools.partial(intrinsic, "floor")
+ceil = functools.partial(intrinsic, "ceil")
+trunc = functools.partial(intrinsic, "trunc")
+rint = functools.partial(intrinsic, "rint")
+copysign = functools.partial(intrinsic, "copysign")
+
+
+def libm(name: str, *operands: Any) -> Vec:
+    """Apply the C library's function `name` to each lane."""
+    values = unify(*operands)
+    lead = values[0]
+    symbol = name + ("f" if lead.dtype == np.float32 else "")
+    if not lead.lanes:
+        return lead.like(call(symbol, llvm_type(lead.dtype), *[value.value for value in values]))
+    buffers = [Memory.on_stack(lead.dtype, lead.lanes) for _ in values]
+    for buffer, value in zip(buffers, values, strict=True):
+        buffer.store(0, value)
+    repeat(lead.lanes, lambda i: buffers[0].store(i, libm(name, *[buffer[i] for buffer in buffers])))
+    return buffers[0].load(0, lead.lanes)
+
+
+def _for_float32(function: Callable[[Vec], Vec]) -> Callable[[Vec], Vec]:
+    return lambda x: function(x) if x.dtype == np.float32 else libm(function.__name__, x)
+
+
+def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
+    """Evaluate by Horner's rule; the constant term comes first."""
+    result: Any = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(x, result, coefficient)
+    return result
+
+
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> Any:
+    """Return the coefficients of the Chebyshev interpolant, which is close to the best polynomial."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
+    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+_LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest integer in the low bits
+_EXP = [1.0, 1.0, *_fit(lambda r: (math.expm1(r) - r) / r**2, -0.3467, 0.3466, 4)]
+_LOG = _fit(lambda f: (math.log1p(f) - f + f * f / 2) / f**3, 0.5**0.5 - 1, 2**0.5 - 1, 7)
+_TANH = _fit(lambda s: (math.tanh(s**0.5) / s**0.5 - 1) / s, 0, 0.625**2, 4)
+_ERF = _fit(lambda s: math.erf(s**0.5) / s**0.5 - 1, 0, 1, 6)
+_LOG_ERFC = _fit(lambda t: math.log(math.erfc(t + 1)), 0, 3, 8)
+_SIN = _fit(lambda s: (math.sin(s**0.5) / s**0.5 - 1) / s, 0, (math.pi / 2) ** 2, 4)
+
+
+def at_most(x: Vec, limit: Any) -> Vec:
+    """Return the smaller, keeping a NaN in `x`. This is one instruction."""
+    return where(x > limit, limit, x)
+
+
+def at_least(x: Vec, limit: Any) -> Vec:
+    """Return the larger, keeping a NaN in `x`. This is one instruction."""
+    return where(x < limit, limit, x)
+
+
+def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
+    """Return p and n with exp(x) = p * 2**n."""
+    shifted = fma(x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    reduced = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    return polynomial(reduced, _EXP), shifted.view("int32") - int(np.float32(_ROUNDER).view(np.int32))
+
+
+def _power_of_two(n: Vec) -> Vec:
+    return ((n + 127) << 23).view("float32")
+
+
+def _exp_normal(x: Vec) -> Vec:
+    """Return exp(x) for float32 x between -87 and 88."""
+    p, n = _exp_parts(x)
+    return p * _power_of_two(n)
+
+
+@_for_float32
+def exp(x: Vec) -> Vec:
+    # Underflowing arithmetic is slow on some processors, so lanes that end as 0 are computed as exp(0).
+    vanishes = x < -104.0
+    p, n = _exp_parts(at_most(where(vanishes, 0.0, x), 89.0))
+    half = n >> 1  # two factors reach both infinity and the subnormals
+    return where(vanishes, 0.0, p * _power_of_two(half) * _power_of_two(n - half))
+
+
+@_for_float32
+def log(x: Vec) -> Vec:
+    subnormal = x < 2.0**-126
+    root_half = int(np.float32(0.5**0.5).view(np.int32))
+    bits = where(subnormal, x * 2.0**23, x).view("int32") - root_half
+    exponent = (bits >> 23).astype("float32")
+    exponent = where(subnormal, exponent - 23, exponent)
+    f = ((bits & 0x7FFFFF) + root_half).view("float32") - 1
+    small = fma(f * f, fma(f, polynomial(f, _LOG), -0.5), exponent * _LN2_LOW)
+    result = fma(exponent, _LN2_HIGH, f + small)
+    special = where(x < 0, math.nan, where(x == 0, -math.inf, x))
+    return where((x > 0) & (x < math.inf), result, special)
+
+
+@_for_float32
+def tanh(x: Vec) -> Vec:
+    size, square = abs(x), x * x
+    near = fma(size * square, polynomial(square, _TANH), size)
+    far = 1 - 2 / (_exp_normal(2 * at_most(size, 10.0)) + 1)
+    return copysign(where(size < 0.625, near, far), x)
+
+
+@_for_float32
+def erf(x: Vec) -> Vec:
+    size = abs(x)
+    near = fma(size, polynomial(x * x, _ERF), size)
+    far = 1 - _exp_normal(polynomial(at_most(size, 4.0) - 1, _LOG_ERFC))
+    return copysign(where(size < 1, near, far), x)
+
+
+def _sine(name: str, x: Vec, phase: float) -> Vec:
+    """Return sin(x + phase * pi). The reduction is in float64, which is exact enough below 2**20."""
+    if x.dtype != np.float32 or not x.lanes:
+        return libm(name, x)
+
+    def moderate() -> Vec:
+        wide = x.astype("float64")
+        shifted = fma(wide, 1 / math.pi, phase) + 1.5 * 2**52
+        turns = shifted - 1.5 * 2**52 - phase
+        high = float(np.float32(math.pi))
+        r = fma(turns, high - math.pi - math.sin(math.pi), fma(turns, -high, wide)).astype("float32")
+        result = fma(r * r * r, polynomial(r * r, _SIN), r)
+        result = (result.view("int32") ^ (shifted.view("int64").astype("int32") << 31)).view("float32")
+        return result if phase else where(x == 0, x, result)
+
+    large = ~(abs(x) < 2.0**20)
+    return branch(large.bits() == 0, moderate, lambda: where(large, libm(name, x), moderate()))
+
+
+def sin(x: Vec) -> Vec:
+    return _sine("sin", x, 0.0)
+
+
+def cos(x: Vec) -> Vec:
+    return _sine("cos", x, 0.5)
+
+
+def sigmoid(x: Vec) -> Vec:
+    small = exp(-abs(x))
+    return where(x < 0, small, 1.0) / (1 + small)
+
+
+def maximum(a: Vec, b: Vec) -> Vec:
+    return where((a > b) | (a != a), a, b)
+
+
+def minimum(a: Vec, b: Vec) -> Vec:
+    return where((a < b) | (a != a), a, b)
+
+
+def _safe_divisor(a: Vec, b: Vec) -> Vec:
+    """Replace by 1 the divisors on which the processor would trap."""
+    traps = b == 0
+    if a.dtype.kind == "i":
+        traps = traps | ((b == -1) & (a == np.iinfo(a.dtype).min))
+    return where(traps, 1, b)
+
+
+def fmod(a: Vec, b: Vec) -> Vec:
+    return libm("fmod", a, b) if a.dtype.kind == "f" else a % _safe_divisor(a, b)
+
+
+def _wrong_sign(rest: Vec, b: Vec) -> Vec:
+    return (rest != 0) & ((rest < 0) ^ (b < 0))
+
+
+def remainder(a: Vec, b: Vec) -> Vec:
+    rest = fmod(a, b)
+    rest = where(_wrong_sign(rest, b), rest + b, rest)
+    return where(rest == 0, copysign(0.0, b), rest) if a.dtype.kind == "f" else rest
+
+
+def floor_divide(a: Vec, b: Vec) -> Vec:
+    rest = fmod(a, b)
+    borrow = _wrong_sign(rest, b).astype(a.dtype)
+    if a.dtype.kind != "f":
+        return where(b == 0, 0, a // _safe_divisor(a, b) - borrow)
+    quotient = (a - rest) / b - borrow
+    return where(b == 0, a / b, where(quotient == 0, copysign(0.0, a / b), rint(quotient)))
+
+
+def shift_left(a: Vec, b: Vec) -> Vec:
+    bits = 8 * a.dtype.itemsize
+    return where((b >= 0) & (b < bits), a << (b & (bits - 1)), 0)
+
+
+def shift_right(a: Vec, b: Vec) -> Vec:
+    last = 8 * a.dtype.itemsize - 1
+    return where((b >= 0) & (b <= last), a >> (b & last), (a >> last) >> 1)
+
+
+def sign(a: Vec) -> Vec:
+    one = constant(1, a.dtype)
+    return where(a > 0, one, where(a < 0, -one, where(a == 0, 0, a)))
+
+
+VOCABULARY = {name: item for name, item in globals().items() if name.islower() and name[0] != "_"}
+VOCABULARY.update(inf=math.inf, nan=math.nan)

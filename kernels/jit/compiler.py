@@ -1,0 +1,49 @@
+"""Turning a kernel's Python function into an object file that loads without numba."""
+
+import importlib
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from .float16 import CONVERSIONS, conversions_module
+from .pipeline import kernel_modules
+from .symbols import missing_symbols, undefined_symbols
+from .target import Target
+
+
+def compile_kernel(module: str, factory: str, unit: Target, options: tuple[Any, ...], name: str) -> bytes:
+    """Return an object file whose only public symbol is the kernel, called `name`."""
+    function = getattr(importlib.import_module(f"..cpu.{module}", __package__), factory)(unit, *options)
+    code, *others = map(llvm.parse_assembly, kernel_modules(function, name))
+    for other in others:
+        code.link_in(other)
+    code.verify()
+    _hide_all_but(code, name)
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=unit.cpu, features=unit.features, opt=3, jit=True
+    )
+    code.data_layout = str(machine.target_data)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    # Traced code has its vectors already. Looking for more would only add to the time to compile.
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(code, passes)
+
+    # Only the object file shows every call: code generation adds one for each instruction that is lacking.
+    result = machine.emit_object(code)
+    if wanted := sorted(undefined_symbols(result) & CONVERSIONS.keys()):
+        conversions = llvm.parse_assembly(conversions_module(wanted))
+        conversions.data_layout, conversions.triple = code.data_layout, code.triple
+        code.link_in(conversions)
+        _hide_all_but(code, name)
+        result = machine.emit_object(code)
+    # numba's runtime does not count, since the next process will load the file without it.
+    if missing := missing_symbols(result):
+        raise RuntimeError(f"kernel {factory} calls {', '.join(missing)}, which the C library does not have")
+    return result
+
+
+def _hide_all_but(code: Any, name: str) -> None:
+    for symbol in (*code.functions, *code.global_variables):
+        if symbol.name != name and not symbol.is_declaration:
+            symbol.linkage = "internal"

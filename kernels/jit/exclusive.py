@@ -1,0 +1,76 @@
+"""The one way into numba and LLVM: a thread at a time, out of reach of signals, and never across a fork.
+
+Neither library survives an exception at an arbitrary line. llvmlite then frees a module twice or keeps its
+lock, its finalizers swallow the exception, and numba is left half imported. Python runs signal handlers only
+on the main thread, so that thread hands the work to another and waits. Ctrl-C ends the wait, and the work
+goes on to its end.
+"""
+
+import _thread
+import atexit
+import contextvars
+import functools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from treadle.host.fork import compiler_locks, hold_across_fork
+
+T = TypeVar("T")
+
+_POLL = 0.05  # seconds; a signal that is delivered to another thread does not end a wait
+
+_lock: Any = threading.RLock()
+hold_across_fork(_lock)
+
+
+def exclusively(function: Callable[..., T], *args: Any) -> T:
+    """Return `function(*args)`. It should store its own result, since nobody may be left waiting for it."""
+    on_main = threading.get_ident() == threading.main_thread().ident
+    # Another thread would wait for ever for a lock that this one holds, or for an interpreter that is ending.
+    if not on_main or sys.is_finalizing() or any(lock._is_owned() for lock in (_lock, *compiler_locks())):
+        return _run(function, args)
+
+    outcome: list[Any] = []
+    done, process = threading.Lock(), os.getpid()
+    done.acquire()
+
+    def work() -> None:
+        try:
+            outcome.extend([_run(function, args), None])
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # so that LLVM's objects are freed on this thread
+            outcome.extend([None, error])
+        done.release()
+
+    try:
+        _thread.start_new_thread(work, ())  # Thread.start is not safe from Ctrl-C itself
+    except RuntimeError:  # the process is at its limit of threads, or is exiting
+        return _run(function, args)
+    while not done.acquire(timeout=_POLL):
+        if os.getpid() != process:  # a signal handler forked, and this is the child
+            return exclusively(function, *args)
+    if outcome[1] is not None:
+        raise outcome.pop()
+    return outcome[0]
+
+
+def once(function: Callable[..., T]) -> Callable[..., T]:
+    """Cache a function's results, and compute each one `exclusively`."""
+    # The inner cache makes threads that miss together share a result. The outer one spares a hit the lock.
+    return functools.cache(functools.partial(exclusively, functools.cache(function)))
+
+
+def _run(function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    with _lock:
+        return contextvars.Context().run(function, *args)  # without the caller's np.errstate
+
+
+@atexit.register
+def _finish() -> None:
+    """Wait for work that Ctrl-C left behind, which would be inside LLVM while the process tears that down."""
+    with _lock:
+        pass

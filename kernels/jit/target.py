@@ -1,0 +1,60 @@
+"""The processor that kernels are made for."""
+
+import functools
+import os
+from typing import Any, NamedTuple
+
+from treadle.host.cores import usable_cores
+
+from .exclusive import exclusively
+
+CORES = usable_cores()
+
+_VARIABLE = "TREADLE_VECTORS"
+
+
+class Target(NamedTuple):
+    """A vector unit, and how LLVM names the processor that has it."""
+
+    name: str
+    width: int  # bytes in a vector register
+    registers: int
+    cpu: str
+    features: str
+
+    def lanes(self, dtype: Any) -> int:
+        """Return how many elements of a NumPy dtype fill a register."""
+        return self.width // dtype.itemsize
+
+
+def target() -> Target:
+    """Return the host's widest vector unit, or the narrower one that TREADLE_VECTORS names."""
+    return _target(os.environ.get(_VARIABLE, "").lower())
+
+
+@functools.cache
+def _target(choice: str) -> Target:
+    available = exclusively(_available)
+    for candidate in available:
+        if choice in ("", candidate.name):
+            return candidate
+    names = ", ".join(candidate.name for candidate in available)
+    raise ValueError(f"{_VARIABLE} is {choice!r}; valid values on this processor are {names}")
+
+
+def _available() -> list[Target]:
+    """Return the units that the host can run. A narrower x86 unit gets only its generation's instructions."""
+    import llvmlite.binding as llvm
+
+    features = llvm.get_host_cpu_features()
+    host = llvm.get_host_cpu_name(), features.flatten()
+    lacking = ",".join(f"-{name}" for name, present in sorted(features.items()) if not present)
+    available = []
+    if features.get("avx512bw"):
+        available.append(Target("avx512", 64, 32, *host))
+    if features.get("avx2") and features.get("fma"):
+        available.append(Target("avx2", 32, 16, *(("x86-64-v3", lacking) if available else host)))
+    if "sse2" in features:
+        available.append(Target("sse", 16, 16, *(("x86-64", "") if available else host)))
+    # Any processor can run NEON's shape of tile, in its own instructions.
+    return [*available, Target("neon", 16, 32, *host)]

@@ -1,0 +1,43 @@
+"""Concatenation in place: an image that is to be joined by channels is made inside the joined one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from treadle.graph import Node, Value
+
+from .layout import channels_last
+
+
+class Joins:
+    """The place of each value in the first concatenation of channels that reads it."""
+
+    def __init__(self, nodes: Iterable[Node] = ()) -> None:
+        self._places: dict[Value, tuple[Value, int]] = {}  # the joined value, and the first channel there
+        self._homes: dict[Value, Any] = {}
+        for node in nodes:
+            if node.op != "concatenate":
+                continue
+            whole, start = node.outputs[0], 0
+            if len(whole.shape) > 2 and node.attrs["axis"] % len(whole.shape) == 1:
+                for value in node.inputs:
+                    if value.dtype == whole.dtype:
+                        self._places.setdefault(value, (whole, start))
+                    start += value.shape[1]
+
+    def concatenation_slot(self, lowering: Any, node: Node) -> Any:
+        """Return the channels-last view that the result of `node` should be written to, or None.
+
+        A concatenation has one only if an operand was written there, since other images may lie otherwise.
+        """
+        value, nested = node.outputs[0], []
+        if value not in self._places or node.op == "concatenate":
+            return self._homes.get(value)
+        while value in self._places and value not in self._homes:
+            nested.append(value)
+            value = self._places[value][0]
+        if value not in self._homes:
+            self._homes[value] = lowering.empty(value.shape, value.dtype, channels_last(len(value.shape)))
+        for part in reversed(nested):
+            whole, start = self._places[part]
+            self._homes[part] = self._homes[whole].narrow(1, start, part.shape[1])
+        return self._homes[node.outputs[0]]

@@ -1,0 +1,1 @@
+"""Planning matrix products and convolutions: register tiles, packed weights and parallel tiles."""

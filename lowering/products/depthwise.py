@@ -1,0 +1,45 @@
+"""Planning depthwise convolution, in which each channel is filtered by itself."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from treadle.kernels import Kernel, target
+
+from ..layout import ceil_div
+from .geometry import Geometry, pixel_step
+from .matmul import Epilogue
+from .tiling import STREAMED_BYTES
+
+_BLOCK = 7  # pixels: their sums, the weights of the longest run and one input fit 16 registers
+_LONGEST_RUN = 7
+_TILE_PRODUCTS = 2**17
+
+
+def convolve(
+    lowering: Any, x: Any, weight: Any, bias: Any, y: Any, geometry: Geometry, epilogue: Epilogue
+) -> None:
+    """Emit the convolution, on images whose pixels are rows. The epilogue has no residual."""
+    channels, item, window = y.shape[1], y.dtype.itemsize, geometry.window(lowering, x)
+    lanes = min(target().lanes(y.dtype), 2 ** int(math.log2(channels)))
+    overlapping = window.dilation == 1 and window.stride <= window.column_taps <= _LONGEST_RUN
+    run, stride, slot_step = (window.column_taps, window.stride, 1) if overlapping else (1, 1, window.stride)
+
+    taps, slots = math.prod(geometry.kernel), (_BLOCK - 1) * stride + run
+    blocks = y.size // channels // window.across * ceil_div(window.across, _BLOCK)
+    tile_blocks = ceil_div(_TILE_PRODUCTS, _BLOCK * taps * max(channels, 16))
+    table_start = 64 * ceil_div(channels * item, 64)  # before it is room for a pixel past the end of a line
+    zeros = lowering.constant(np.zeros(channels, y.dtype))
+    args = [x, lowering.prepared(weight.transpose(*range(1, x.ndim), 0)), zeros if bias is None else bias, y]
+    args += [zeros, pixel_step(y), channels, blocks, tile_blocks, slot_step, table_start]
+    args += [float(epilogue.low), float(epilogue.high), epilogue.activation or 0, *window]
+    args.append(int(x.size * item > STREAMED_BYTES))
+    lowering.step(
+        Kernel("depthwise", "depthwise", y.dtype.name, lanes, _BLOCK, run, stride),
+        args,
+        [y],
+        tiles=ceil_div(blocks, tile_blocks),
+        cost=blocks * taps * (2 + 1.5 * channels / lanes),
+        scratch=table_start + 8 * (slots + 1) * taps // run,
+    )

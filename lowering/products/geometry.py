@@ -1,0 +1,124 @@
+"""The geometry of a sliding window, which convolution and pooling share."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.graph import Shape
+from treadle.graph.checks import integer
+
+from ..layout import channels_last, reshaped_strides
+from .matmul import Window
+
+_LARGEST = 2**24  # the most that a stride, a dilation, a padding or the taps of a window may be
+
+
+def per_axis(value: Any, rank: int, what: str, lowest: int = 1) -> Shape:
+    """Return an attribute that is one integer, or one for each spatial axis, as the latter."""
+    items = value if isinstance(value, tuple) else (value,) * rank
+    if len(items) != rank:
+        raise ValueError(f"expected one {what} or {rank}, got {value}")
+    numbers = tuple(integer(item, what, lowest) for item in items)
+    if max(numbers) > _LARGEST:
+        raise ValueError(f"expected {what} to be at most {_LARGEST}, got {value}")
+    return numbers
+
+
+class Geometry(NamedTuple):
+    """A window's size, step, spacing and (before, after) padding on each spatial axis."""
+
+    kernel: Shape
+    stride: Shape
+    dilation: Shape
+    padding: tuple[Shape, ...]
+    ceil_mode: bool = False
+
+    @classmethod
+    def of(
+        cls, kernel: Shape, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+    ) -> "Geometry":
+        """Check the attributes as users give them. Padding may hold a (before, after) pair for an axis."""
+        rank = len(kernel)
+        if any(size < 1 for size in kernel) or math.prod(kernel) > _LARGEST:
+            raise ValueError(f"expected a window of 1 to {_LARGEST} positions, got {kernel}")
+        sides = padding if isinstance(padding, tuple) else (padding,) * rank
+        if len(sides) != rank:
+            raise ValueError(f"expected one padding or {rank}, got {padding}")
+        pairs = tuple(per_axis(side, 2, "padding", 0) for side in sides)
+        steps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
+        return cls(kernel, *steps, pairs, bool(ceil_mode))
+
+    @property
+    def spans(self) -> Shape:
+        """The distance that a window covers on each axis."""
+        return tuple((size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilation, strict=True))
+
+    def output(self, sizes: Shape) -> Shape:
+        """Return the number of window positions on each axis."""
+        result = []
+        for size, span, stride, (before, after) in zip(
+            sizes, self.spans, self.stride, self.padding, strict=True
+        ):
+            count = (size + before + after - span + (stride - 1 if self.ceil_mode else 0)) // stride + 1
+            if self.ceil_mode and (count - 1) * stride >= size + before:
+                count -= 1  # a window may not start in the trailing padding
+            if count < 1 or size == 0:
+                raise ValueError(
+                    f"expected an input that, padded, holds a window of {self.spans}, got {sizes}"
+                )
+            result.append(count)
+        return tuple(result)
+
+    def positions(self, axis: int, count: int) -> np.ndarray:
+        """Return the input position of each tap, as [output position, tap]."""
+        starts = np.arange(count) * self.stride[axis] - self.padding[axis][0]
+        return starts[:, None] + np.arange(self.kernel[axis]) * self.dilation[axis]
+
+    def taps(self, counts: Shape) -> Iterator[tuple[Any, Any]]:
+        """Yield each tap, with the slices of the padded input that it sees at `counts` window positions."""
+        for tap in itertools.product(*map(range, self.kernel)):
+            axes = zip(tap, self.dilation, self.stride, counts, strict=True)
+            yield tap, tuple(slice(i * gap, i * gap + (n - 1) * step + 1, step) for i, gap, step, n in axes)
+
+    def padded(self, x: np.ndarray, fill: Any) -> Any:
+        """Return a batch of images with padding enough for every window."""
+        extra = [
+            (before, after + stride)
+            for (before, after), stride in zip(self.padding, self.stride, strict=True)
+        ]
+        return np.pad(x, [(0, 0), (0, 0), *extra], constant_values=fill)
+
+    def window(self, lowering: Any, x: Any) -> Window:
+        """Describe the windows over a view whose strides are not negative.
+
+        The last axis is walked by formula. The batch and the other axes form lines, listed in a table.
+        """
+        counts, item = self.output(x.shape[2:]), x.dtype.itemsize
+        offsets = (np.arange(x.shape[0]) * x.strides[0] * item)[:, None]
+        inside = np.ones_like(offsets, bool)
+        for axis, count in enumerate(counts[:-1]):
+            at = self.positions(axis, count)[None, :, None, :]
+            shape = len(offsets) * count, -1
+            offsets = (offsets[:, None, :, None] + at * x.strides[2 + axis] * item).reshape(shape)
+            inside = (inside[:, None, :, None] & (at >= 0) & (at < x.shape[2 + axis])).reshape(shape)
+        lines = lowering.constant(np.where(inside, offsets, -1), np.int64)
+        last = self.kernel[-1], self.stride[-1], self.dilation[-1], self.padding[-1][0]
+        return Window(lines, lines.shape[1], counts[-1], *last, x.shape[-1], x.strides[-1] * item)
+
+
+def pixel_step(image: Any) -> int:
+    """Return the bytes between pixels, or 0 unless each is a row of channels and all are evenly spaced."""
+    order, channels = channels_last(image.ndim), image.shape[1]
+    shape, strides = (tuple(items[axis] for axis in order) for items in (image.shape, image.strides))
+    steps = reshaped_strides(shape, strides, (image.size // channels, channels))
+    if steps is None or (channels > 1 and steps[1] != 1):
+        return 0
+    return image.dtype.itemsize * (channels if image.size == channels else max(steps[0], 0))
+
+
+def in_pixels(lowering: Any, image: Any) -> Any:
+    """Return `image` if it has a `pixel_step`, or else a copy that has."""
+    return image if pixel_step(image) else lowering.dense(image, channels_last(image.ndim))

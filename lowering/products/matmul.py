@@ -1,0 +1,225 @@
+"""Planning for the matmul kernel: the register tile, the packing of weights, and the arguments."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.graph import apply
+from treadle.kernels import Kernel, target
+
+from ..layout import ceil_div
+from .tiling import CACHED_BYTES, STREAMED_BYTES, Costs, cut, weight_time
+
+_CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the strips of a task pass
+
+
+class Epilogue(NamedTuple):
+    """What follows a product: `activation(clip(product + residual, low, high))`."""
+
+    residual: Any = None
+    low: float = -math.inf
+    high: float = math.inf
+    activation: Kernel | None = None  # a `rows` kernel of one operand
+
+
+class Window(NamedTuple):
+    """Where the taps of each output pixel lie. Pixels come in lines of `across`; see `_geometry.py`."""
+
+    lines: Any  # int64[line, line_taps]: the byte offset of each tap's line of input, or -1 in the padding
+    line_taps: int
+    across: int
+    column_taps: int
+    stride: int
+    dilation: int
+    padding: int
+    size: int
+    pixel_step: int
+
+
+def plain_rows(lowering: Any, count: int, step: int) -> Window:
+    """Return the window of a matrix whose rows are `step` bytes apart."""
+    return Window(lowering.constant([0], np.int64), 1, count, 1, 1, 1, 0, count, step)
+
+
+class Tile(NamedTuple):
+    """A register tile: its kernel, and its rows and columns."""
+
+    kernel: Kernel
+    height: int
+    width: int
+
+
+class Panels(NamedTuple):
+    """A right operand as strips of columns, each as wide as the register tile. Steps are in bytes."""
+
+    view: Any
+    tile: Tile
+    row_step: int
+    panel_step: int
+    offsets: Any  # of each matrix of a batch
+
+
+def _tiles(dtype: np.dtype, stable: bool) -> dict[Tile, float]:
+    """Return the tiles that fit the registers, each with its rough share of the peak.
+
+    Weights keep their shape, so they can have the tile that suits it. Other operands get a choice of two,
+    both loaded at bind.
+    """
+    unit = target()
+    shapes = (
+        [(4, 6, 1.0), (2, 8, 0.9), (3, 8, 0.97), (5, 5, 0.95), (1, 8, 0.6)]
+        if unit.registers >= 32
+        else [(2, 6, 1.0), (1, 8, 0.7), (3, 4, 0.97), (5, 2, 0.9)]
+    )
+    return {
+        Tile(
+            Kernel("register_tile", "strips", dtype.name, height, vectors),
+            height,
+            vectors * unit.lanes(dtype),
+        ): share
+        for vectors, height, share in (shapes if stable else shapes[:2])
+    }
+
+
+def choose_tile(dtype: np.dtype, columns: int, stable: bool) -> Tile:
+    """Return the tile that covers `columns` in the least time."""
+    tiles = _tiles(dtype, stable)
+    return min(tiles, key=lambda tile: ceil_div(columns, tile.width) * tile.width / tiles[tile])
+
+
+def kernels_for(matrices: Any) -> list[Kernel]:
+    """Return every kernel that a product with this right operand may need, whatever the left one's shape."""
+    dtype = matrices.dtype
+    tiles = [choose_tile(dtype, matrices.shape[-1], True)] if matrices.derivation else _tiles(dtype, False)
+    return [
+        Kernel("matmul", "multiply"),
+        Kernel("matrix_vector", "dots", dtype.name),
+        *(tile.kernel for tile in tiles),
+    ]
+
+
+def padded_columns(view: Any, width: int) -> Any:
+    """Return `view` with zeros added to its last axis, up to a multiple of `width`."""
+    widths = [(0, 0)] * (view.ndim - 1) + [(0, -view.shape[-1] % width)]
+    return apply("pad", view, pad_width=widths, mode="constant", constant_values=0) if widths[-1][1] else view
+
+
+def batch_offsets(view: Any, axes: int) -> np.ndarray:
+    """Return the byte offset of each matrix, over the first `axes` axes of `view`."""
+    offsets = np.zeros((), np.int64)
+    for size, stride in zip(view.shape[:axes], view.strides, strict=False):
+        offsets = np.add.outer(offsets, np.arange(size) * stride * view.dtype.itemsize)
+    return offsets
+
+
+def pack(lowering: Any, matrices: Any, rows: int) -> Panels:
+    """Arrange `matrices[..., k, n]` for the kernel, which will multiply `rows` rows by each."""
+    *batch, depth, columns = matrices.shape
+    item, stable = matrices.dtype.itemsize, matrices.derivation is not None
+    tile = choose_tile(matrices.dtype, columns, stable)
+    if not stable:
+        small = rows <= 4 * tile.height or depth * matrices.strides[-2] * item <= _CHUNK_BYTES
+        if small and columns % tile.width == 0 and matrices.strides[-1] == 1:
+            steps = matrices.strides[-2] * item, tile.width * item
+            return Panels(matrices, tile, *steps, batch_offsets(matrices, len(batch)))
+    whole, rest = divmod(columns, tile.width)
+    if stable or not rest:
+        panels = padded_columns(matrices, tile.width).reshape(*batch, depth, -1, tile.width)
+        view = lowering.prepared(panels.swapaxes(-3, -2))
+    else:  # the same, with no padded copy on the way
+        view = lowering.empty((*batch, whole + 1, depth, tile.width), matrices.dtype)
+        panels = matrices[..., : columns - rest].reshape(*batch, depth, whole, tile.width)
+        lowering.copy(panels.swapaxes(-3, -2), view[..., :whole, :, :])
+        lowering.copy(matrices[..., columns - rest :], view[..., whole, :, :rest])
+        lowering.copy(lowering.constant(0, view.dtype), view[..., whole, :, rest:])
+    return Panels(view, tile, tile.width * item, depth * tile.width * item, batch_offsets(view, len(batch)))
+
+
+class Product(NamedTuple):
+    """`groups` products of `rows` by `columns`, with `run` elements at each tap of the window."""
+
+    x: Any
+    window: Window
+    panels: Panels
+    bias: Any
+    y: Any
+    rows: int
+    columns: int
+    run: int
+    y_step: int  # bytes between rows
+    residual_step: int
+    offsets: tuple[Any, Any, Any, Any]  # each group's bytes into x, the bias, the residual and y
+    run_step: int = 1  # elements between those of a run
+
+
+def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
+    """Emit the step of a product."""
+    x, window, panels, bias, y, rows, columns, run, y_step, residual_step, offsets, run_step = product
+    _, height, width = panels.tile
+    table = np.stack(np.broadcast_arrays(offsets[0], panels.offsets, *offsets[1:]), axis=-1).reshape(-1, 5)
+    groups, item, taps = len(table), y.dtype.itemsize, window.line_taps * window.column_taps
+    depth, panel_count = taps * run, ceil_div(columns, width)
+
+    chunk = _CHUNK_BYTES // (width * item)
+    chunk_run = ceil_div(run, ceil_div(run, chunk))
+    chunk_taps = ceil_div(taps, ceil_div(taps, max(1, chunk // run)))
+
+    strips, panel_bytes = ceil_div(rows, height), depth * width * item
+    weight_bytes = panel_count * panel_bytes
+    costs = Costs(
+        block=height * panel_bytes / (6 * target().width) + 20,
+        strip=height * (1.5 * taps + run * item / 100),
+        panel=weight_time(panel_bytes, weight_bytes),
+    )
+    most = max(4, min(42, CACHED_BYTES // 2 // ((run + width) * item * height), 2**14 // taps))
+    tasks = cut(groups, strips, panel_count, most, costs)
+    # Neighbouring tasks go to one thread. They should share the larger operand, and where groups lie side
+    # by side in the rows, the cache lines too.
+    if weight_bytes > max(CACHED_BYTES, rows * run * item):
+        steps = tasks.downs * tasks.acrosses, 1, tasks.downs
+    elif y_step > columns * item:
+        steps = tasks.acrosses, groups * tasks.acrosses, 1
+    else:
+        steps = tasks.downs * tasks.acrosses, tasks.acrosses, 1
+
+    residual, factors = (
+        epilogue.residual,
+        [view.buffer for view in (x, panels.view, bias) if view is not None],
+    )
+    zeros = lowering.constant(np.zeros(max(run, width), y.dtype))
+    args = [x, panels.view, 0 if bias is None else bias, 0 if residual is None else residual, y, zeros]
+    args += [lowering.constant(table, np.int64), *window]
+    args += [rows, columns, run, y_step, residual_step, panels.row_step, panels.panel_step]
+    args += [tasks.strips * height, tasks.panels, groups, tasks.downs, tasks.acrosses, *steps]
+    args += [chunk_taps, chunk_run]
+    args += [float(epilogue.low), float(epilogue.high), epilogue.activation or 0]
+    # Where the rows come from main memory and the weights do not, fetch the next task's rows instead.
+    streams = taps == groups == run_step == window.stride == 1 and weight_bytes <= CACHED_BYTES
+    streams &= rows * run * item > STREAMED_BYTES
+    args += [*panels.tile, item, run_step, ceil_div(height * item, tasks.panels) if streams else 0]
+    lowering.step(
+        Kernel("matmul", "multiply"),
+        args,
+        [y],
+        tiles=groups * tasks.downs * tasks.acrosses,
+        cost=tasks.cost,
+        scratch=8 * taps * tasks.strips * height,
+        in_place=[(y, residual)] if residual is not None and residual.buffer not in factors else [],
+    )
+
+
+def multiply_vector(lowering: Any, matrix: Any, vector: Any, bias: Any, epilogue: Epilogue) -> Any:
+    """Emit the product of a matrix whose rows are contiguous with a vector of any shape."""
+    (count, depth), y = matrix.shape, lowering.empty(matrix.shape[:1], matrix.dtype)
+    residual = epilogue.residual
+    addends = (
+        0 if bias is None else lowering.prepared(bias),
+        0 if residual is None else lowering.dense(residual),
+    )
+    tile_rows = 16 * ceil_div(2**12, depth)
+    args = [matrix, matrix.strides[0] * y.dtype.itemsize, lowering.dense(vector), *addends, y]
+    args += [count, depth, tile_rows, float(epilogue.low), float(epilogue.high), epilogue.activation or 0]
+    kernel = Kernel("matrix_vector", "dots", y.dtype.name)
+    lowering.step(kernel, args, [y], tiles=ceil_div(count, tile_rows), cost=count * (2 + depth / 12))
+    return y

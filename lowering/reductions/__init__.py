@@ -1,0 +1,1 @@
+"""Planning reductions and scans: the index space, and its tiles."""

@@ -1,0 +1,249 @@
+"""Cutting a reduction's index space into tiles, and emitting the steps of the driver kernel.
+
+Tiles follow from the shape and strides alone, and their states merge in a fixed order, so the number of
+threads never shows in a result.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.graph import Shape, get
+from treadle.graph.checks import broadcast
+from treadle.kernels import Kernel
+
+from ..formula import Formula
+from ..layout import ceil_div
+from ..view import View
+from .index_space import Space, normalise, split
+
+_TILE = 2**15  # elements: long enough to hide a claim, short enough to share out
+_TILES = 64  # a reduction with fewer results than fill this many tiles also cuts its reduced axes
+_STAGED = 4096  # elements in a block that a loader writes, which stays in the first cache level
+_LANES = 64  # states are padded to the widest vector
+_OPTIONS = 8
+_RESULTS = 5  # that a worker may finish
+_WORKERS_OWN = 2048  # bytes at the start of the scratch memory
+
+
+class Elements:
+    """What is reduced: a view, or the last value of a formula, which is then never stored whole."""
+
+    def __init__(self, source: View | Formula) -> None:
+        self.formula = Formula([source] if isinstance(source, View) else source.inputs)
+        if isinstance(source, Formula):
+            self.formula.dtypes, self.formula.instructions = [*source.dtypes], [*source.instructions]
+        self.shape = broadcast(*[view.shape for view in self.formula.inputs])
+        self.views = [view.spread(self.shape) for view in self.formula.inputs]
+        reaches = [view.extent[1] - view.extent[0] for view in self.views]
+        self.lead = reaches.index(max(reaches))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.formula.dtypes[-1]
+
+    def then(self, op: str, result_dtype: Any, *others: View, **attrs: Any) -> "Elements":
+        """Return an elementwise op of these elements and of scalar views."""
+        old, added = self.formula, len(others)
+        formula = Formula([*others, *old.inputs])
+        formula.dtypes += old.dtypes[len(old.inputs) :]
+        for text, operands, result in old.instructions:
+            formula.instructions.append((text, tuple((n + added, kind) for n, kind in operands), result))
+        formula.add(get(op), [len(formula.dtypes) - 1, *range(added)], attrs, np.dtype(result_dtype))
+        return Elements(formula)
+
+    def astype(self, dtype: Any) -> "Elements":
+        return self if self.dtype == dtype else self.then("astype", dtype, dtype=dtype)
+
+    def loader(self) -> Kernel:
+        """Return the `rows` loop that writes a block of the elements."""
+        return self.formula.kernel([(len(self.formula.dtypes) - 1, self.dtype)])
+
+
+class Worker(NamedTuple):
+    """The kernel that the driver hands blocks to."""
+
+    kernel: Kernel
+    fields: int  # of a state, 8 bytes each
+    cost: float  # rough nanoseconds for each element
+    options: Sequence[Any] = ()
+    results: Sequence[np.dtype] = ()
+
+
+class Tiling(NamedTuple):
+    """A block is `width` results by `depth` elements. A tile folds some blocks of `tile_chunks` widths."""
+
+    width: int
+    depth: int
+    chunks: int
+    tile_chunks: int
+    blocks: int  # for each chunk
+    part_blocks: int
+
+    @property
+    def parts(self) -> int:
+        return ceil_div(self.blocks, self.part_blocks)
+
+    @property
+    def field_step(self) -> int:
+        return 8 * _LANES * ceil_div(self.width, _LANES)
+
+
+def _block(space: Space, item: int, direct: bool, width: int | None = None) -> tuple[int, int]:
+    """Return a block's width and depth."""
+    across, along = space.sizes[0], space.sizes[space.kept]
+    if not space.columns:
+        depth = min(along, 4 * _STAGED if direct and item < 8 else _STAGED)
+        rows = 1 if depth < along else (_TILE if direct else _STAGED) // depth
+        return width or min(across, rows, 512), depth
+    width = width or min(across, 2048 if direct else 256)
+    # Each row of a block is a stream for the prefetcher, unless the rows are so short that they make one.
+    most = max(16 if along <= 64 else 8, _STAGED // max(width, 16))
+    return width, ceil_div(along, ceil_div(along, most))
+
+
+def _tiling(space: Space, item: int, direct: bool, whole: bool, width: int | None = None) -> Tiling:
+    """Cut a space into tiles. With `whole`, one tile sees all the elements of a result, in order."""
+    width, depth = _block(space, item, direct, width)
+    chunks = ceil_div(space.sizes[0], width) * (space.results // space.sizes[0])
+    blocks = ceil_div(space.sizes[space.kept], depth) * (space.extent // space.sizes[space.kept])
+    work = width * space.extent
+    cuts = 1 if whole else max(1, min(_TILES // chunks, work // _TILE, space.extent // 128))
+    return Tiling(width, depth, chunks, max(1, _TILE // work), blocks, ceil_div(blocks, cuts))
+
+
+class _Launcher:
+    """Emits the steps of one reduction. The operands of its space are the inputs, a position, the outputs."""
+
+    def __init__(
+        self, lowering: Any, x: Elements, worker: Worker, outputs: Sequence[tuple[int, View]], space: Space
+    ) -> None:
+        self.lowering, self.x, self.worker, self.outputs = lowering, x, worker, outputs
+        self.item = x.dtype.itemsize
+        along = 0 if space.columns else space.kept
+        adjacent = space.strides[0][along] == 1 or space.sizes[along] == 1
+        self.direct = adjacent and len(x.formula.dtypes) == 1
+        if self.direct:
+            lowering.spare_kernels.append(x.loader())
+
+    def state_bytes(self, tiling: Tiling) -> int:
+        return self.worker.fields * tiling.field_step
+
+    def step(
+        self,
+        space: Space,
+        tiling: Tiling,
+        *,
+        states: View | None = None,
+        slots: int = 0,
+        finish: bool = False,
+        writes: Sequence[View] = (),
+        room: int = 0,
+    ) -> None:
+        """Fold the space's elements into `states`, or else merge `slots` of those into the first."""
+        x, worker = self.x, self.worker
+        outputs = self.outputs if finish else ()
+        # A step that only merges reads no input, so the input's memory is free by then.
+        inputs = [None] * len(x.views) if slots else x.views
+        operands = [*inputs, None, *(view for _, view in outputs)]
+        layout: list[Any] = [*space.sizes]
+        for view, offset, strides in zip(operands, space.offsets, space.strides, strict=False):
+            start = offset if view is None else view.restride(space.sizes, strides, offset)
+            layout += start, 1 if view is None else view.dtype.itemsize, *strides
+        stores: list[Any] = []
+        for number, view in outputs:
+            stores += number, _store(worker.results[number], view.dtype)
+
+        own = 64 * ceil_div(_WORKERS_OWN + 8 * (24 + 5 * len(operands)), 64)
+        state_bytes = self.state_bytes(tiling) + 64 * ceil_div(room, 64)
+        staging = max(
+            _RESULTS * tiling.field_step, 0 if self.direct else tiling.width * tiling.depth * self.item
+        )
+        header: list[Any] = [
+            worker.kernel,
+            0 if self.direct or slots else x.loader(),
+            len(inputs),
+            len(outputs),
+        ]
+        header += space.kept, len(space.sizes), int(space.columns), self.item, tiling.width, tiling.depth
+        header += tiling.chunks, tiling.tile_chunks, 0 if slots else tiling.blocks, tiling.part_blocks
+        header += 0 if states is None else states, slots, state_bytes, tiling.field_step, own
+        options = [*worker.options, *[0] * (_OPTIONS - len(worker.options))]
+        each = 2 * slots if slots else space.extent * (worker.cost + (0 if self.direct else x.formula.cost))
+        # The finishing step is the accumulator's last user, and counts as reading it: that keeps its writers.
+        carried = [] if states is None or finish else [states]
+        self.lowering.step(
+            Kernel("reduce", "drive"),
+            [*header, *options, *stores, *layout],
+            [*writes, *(view for _, view in outputs), *carried],
+            tiles=ceil_div(tiling.chunks, tiling.tile_chunks) * (1 if slots else tiling.parts),
+            cost=space.results * (each + 1) + 30 * tiling.chunks * (slots or tiling.blocks),
+            scratch=own + state_bytes + staging,
+        )
+
+
+def _store(source: np.dtype, goal: np.dtype) -> Kernel:
+    names = (f"uint{8 * goal.itemsize}",) * 2 if source == goal else (source.name, goal.name)
+    return Kernel("elementwise", "rows", ((names[0], False),), (), ((0, names[1]),))
+
+
+def reduce(
+    lowering: Any,
+    x: Elements,
+    axes: Collection[int],
+    worker: Worker,
+    outputs: Sequence[tuple[int, View]],
+    positions: Shape | None = None,
+) -> None:
+    """Emit a reduction of at least one element into (result number, view) pairs, shaped as with keepdims.
+
+    `positions` are strides that number the elements of a result, for a worker that needs to know.
+    """
+    strides = [*(view.strides for view in x.views), positions or (0,) * len(x.shape)]
+    strides += [view.spread(x.shape).strides for _, view in outputs]
+    space = normalise(x.shape, axes, strides, x.lead, in_order=positions is not None)
+    launcher = _Launcher(lowering, x, worker, outputs, space)
+    for piece, first, last in split(space):
+        if first:
+            tiling = lead = _tiling(piece, launcher.item, launcher.direct, False)
+            if last and tiling.parts == 1:
+                launcher.step(piece, tiling, finish=True)
+                continue
+            # The accumulator has a slot of states for each part. Slot 0 also carries earlier pieces' states.
+            slot = tiling.chunks * launcher.state_bytes(tiling)
+            slots = tiling.parts + (not last)
+            accumulator = lowering.empty((slots, slot), "uint8")
+            launcher.step(piece, tiling, states=accumulator)
+        else:
+            tiling = _tiling(piece, launcher.item, launcher.direct, False, lead.width)
+            tiling = tiling._replace(part_blocks=ceil_div(tiling.blocks, lead.parts))
+            launcher.step(piece, tiling, states=accumulator.narrow(0, 1, tiling.parts))
+        filled = tiling.parts + (not first)
+        if last or filled > 1:
+            merging = tiling._replace(tile_chunks=max(1, _TILE // (8 * filled * tiling.width)))
+            launcher.step(piece, merging, states=accumulator, slots=filled, finish=last)
+
+
+def scan(
+    lowering: Any,
+    x: Elements,
+    axis: int,
+    worker: Worker,
+    positions: Shape,
+    writes: Sequence[View],
+    *,
+    columns: bool | None = None,
+    room: int = 0,
+) -> None:
+    """Emit a walk along `axis`, in order, by a worker that writes its own results at `positions`.
+
+    `columns` overrides the direction of the vectors, and `room` is extra bytes for the state.
+    """
+    space = normalise(
+        x.shape, [axis], [*(view.strides for view in x.views), positions], x.lead, in_order=True
+    )
+    if columns is not None:
+        space = space._replace(columns=columns)
+    launcher = _Launcher(lowering, x, worker, (), space)
+    launcher.step(space, _tiling(space, launcher.item, launcher.direct, True), writes=writes, room=room)

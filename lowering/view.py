@@ -1,0 +1,103 @@
+"""A tensor as lowering sees it: a window on a buffer that has no address yet."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import Op, Shape, Tensor, TensorType
+
+from .layout import dense_strides, memory_order
+from .steps import Buffer, Derivation
+
+
+class View(Tensor):
+    """Strides and the offset count elements. Any op applies to views, and emits its steps."""
+
+    __slots__ = ("buffer", "derivation", "dtype", "lowering", "offset", "shape", "strides")
+    _precedence = 3
+
+    def __init__(
+        self, lowering: Any, buffer: Buffer, dtype: np.dtype, shape: Shape, strides: Shape, offset: int = 0
+    ) -> None:
+        self.lowering = lowering
+        self.buffer = buffer
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides
+        self.offset = offset
+        self.derivation: Derivation | None = None  # set if the contents follow from parameters alone
+
+    def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
+        return self.lowering.apply(op, operands, attrs)
+
+    def _constant(self, data: Any) -> Any:
+        return self.lowering.constant(data)
+
+    @property
+    def type(self) -> TensorType:
+        """The dtype and shape."""
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes as they lie in memory, outermost first."""
+        return memory_order(self.shape, self.strides)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The first byte that the view touches and the one past the last, from the buffer's address."""
+        low = high = self.offset
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if size == 0:
+                return 0, 0
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return low * self.dtype.itemsize, (high + 1) * self.dtype.itemsize
+
+    @property
+    def fills_buffer(self) -> bool:
+        """Whether the view shows each element of its buffer once, in some order of axes."""
+        whole = math.prod(self.shape) * self.dtype.itemsize == self.buffer.high
+        return whole and self.offset == self.buffer.low == 0 and self.is_dense(self.order)
+
+    def is_dense(self, order: Sequence[int] | None = None) -> bool:
+        """Whether the elements lie without gaps, with the axes in `order` (C order by default)."""
+        triples = zip(self.shape, self.strides, dense_strides(self.shape, order), strict=True)
+        return all(size == 1 or stride == wanted for size, stride, wanted in triples)
+
+    def same_elements(self, other: "View") -> bool:
+        """Whether both show the same memory in the same way."""
+        return self.buffer is other.buffer and self.same_layout(other)
+
+    def same_layout(self, other: "View") -> bool:
+        """Whether both have each element at the same place of their buffers."""
+        if (self.shape, self.offset, self.dtype.itemsize) != (
+            other.shape,
+            other.offset,
+            other.dtype.itemsize,
+        ):
+            return False
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, other.strides, strict=True))
+
+    def restride(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> "View":
+        """Return another window on the same buffer, starting `skip` elements further on."""
+        return View(self.lowering, self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
+
+    def spread(self, shape: Shape) -> "View":
+        """Return the view broadcast to `shape`."""
+        if shape == self.shape:
+            return self
+        strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.restride(shape, [0] * (len(shape) - len(strides)) + strides)
+
+    def narrow(self, axis: int, start: int, size: int) -> "View":
+        """Return `size` positions of one axis from `start` on."""
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        return self.restride(shape, self.strides, start * self.strides[axis])
+
+    def __repr__(self) -> str:
+        return f"<view {self.type} strides {self.strides}>"

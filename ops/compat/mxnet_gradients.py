@@ -1,0 +1,141 @@
+"""MXNet's operators whose backward pass is not the derivative of what they predict.
+
+In prediction each is a view or an ordinary elementwise op. What it means in training is in its op and its
+attributes, so a saved model keeps it. Its reader emits them, and they have no public functions.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import LossGradient, Op, add_op, apply, constant_like, get, value_of
+from treadle.graph.checks import floating, some_axes, working
+
+from .. import functions as f
+from ..elementwise import lower_elementwise
+from ..nn.layers import draws
+
+
+def _add_view(name: str, check: Any, **rules: Any) -> None:
+    """Define an op that passes its operand on. `check` takes the attributes, and raises on wrong ones."""
+
+    def shape(x: Any, **attrs: Any) -> Any:
+        check(**attrs)
+        return x
+
+    def lower(lowering: Any, x: Any, **attrs: Any) -> Any:
+        return x
+
+    add_op(Op(name, shape, reference=lambda x, **attrs: x, lower=lower, view=True, **rules))
+
+
+def _add_variant(name: str, of: str, **rules: Any) -> None:
+    """Define an op that computes and fuses as the elementwise op `of` does, but for the given rules."""
+    lower = functools.partial(lower_elementwise, name)
+    rules.setdefault("reference", lambda a, b, *rest: get(of).reference(a, b, *rest))  # type: ignore[misc]
+    add_op(dataclasses.replace(get(of), name=name, lower=lower, function=None, **rules))
+
+
+def _check_among(what: str, value: Any, *known: str) -> None:
+    if value not in known:
+        raise ValueError(f"expected {what} to be one of {', '.join(known)}, got {value!r}")
+
+
+# Losses. Each starts a gradient of its own, and ignores the one that reaches it.
+
+
+def _check_loss(scale: float, normalization: str, threshold: float) -> None:
+    _check_among("the normalization", normalization, "null", "batch", "valid")
+
+
+def _loss(g: Any, y: Any, x: Any, scale: float, normalization: str, threshold: float) -> Any:
+    """The same for every element: `scale`, over the batch's size or the number of those above `threshold`."""
+    dtype = working(x.dtype)
+    count = constant_like(x, np.asarray(math.prod(x.shape[:1]) if normalization == "batch" else 1, dtype))
+    if normalization == "valid":
+        count = (x > float(threshold)).sum().astype(dtype)
+    return f.broadcast_to(float(scale) / f.maximum(count, 1), x.shape)
+
+
+def _needs_dropped(g: Any, y: Any, x: Any, operator: str, needs: str) -> Any:
+    raise ValueError(
+        f"MXNet's {operator} takes its gradient from its {needs}, which loading drops. To train, put a loss "
+        "on the result before it, which is among symbol.get_internals()"
+    )
+
+
+_add_view("mx_make_loss", _check_loss, gradient=LossGradient(_loss))
+_add_view("mx_prediction_only", lambda operator, needs: None, gradient=LossGradient(_needs_dropped))
+
+
+# Gradients that are scaled, or that pass through a step.
+
+_add_view(
+    "mx_scale_gradient", lambda factor: float(factor), gradient=lambda g, y, x, factor: g * float(factor)
+)
+
+# The value of the second operand, with its gradient sent to the first.
+_add_variant(
+    "mx_straight_through",
+    "add",
+    reference=lambda x, value: np.broadcast_arrays(x, value)[1].astype(np.result_type(x, value)),
+    scalar=lambda dtype: "b",
+    gradient=lambda g, y, x, value: (g, None),
+)
+
+
+# Ties, which Treadle's own ops settle by sharing the gradient.
+
+
+def _first_where(wins: Any, g: Any) -> Any:
+    return f.where(wins, g, 0), f.where(wins, 0, g)
+
+
+_add_variant("mx_maximum", "maximum", gradient=lambda g, y, a, b: _first_where(a >= b, g))
+_add_variant("mx_minimum", "minimum", gradient=lambda g, y, a, b: _first_where(a <= b, g))
+_add_variant(
+    "mx_open_clip",  # at a bound, no gradient passes
+    "clip",
+    gradient=lambda g, y, x, low, high: (f.where((x > low) & (x < high), g, 0), None, None),
+)
+
+
+def _with_ties(y: Any, winners: str, name: str) -> Any:
+    """Give the whole gradient of the `max` or `min` that made `y` to "all" that tie, or to the "first"."""
+    node = value_of(y).node
+    if node is None or node.op not in ("max", "min") or y.dtype.kind != "f":
+        return [y]
+    x = type(y)([node.inputs[0]])
+    axes = some_axes(node.attrs["axis"], x.ndim)
+    moved = x.transpose([*(axis for axis in range(x.ndim) if axis not in axes), *axes])
+    rows = moved.reshape((*y.shape, math.prod(x.shape[axis] for axis in axes)))
+    wins = rows == y[..., None]
+    if winners == "first":
+        wins = wins & (f.cumsum(wins, -1) == 1)
+    return [apply("mx_straight_through", f.where(wins, rows, 0).sum(axis=-1), y, name=name)]
+
+
+_add_view(
+    "mx_ties", lambda winners: _check_among("the winners", winners, "all", "first"), training=_with_ties
+)
+
+
+# The slopes of rrelu, one for each element of the first operand: `mean` in prediction, and drawn in training.
+
+
+def _drawn_slopes(x: Any, mean: Any, low: float, high: float, name: str) -> Any:
+    return [(draws(x, x.shape) * float(high - low) + float(low)).astype(x.dtype)]
+
+
+_add_variant(
+    "mx_random_slopes",
+    "add",
+    dtype=floating,
+    reference=lambda x, mean, low, high: np.broadcast_arrays(x, mean)[1],
+    scalar=lambda dtype, low, high: "b",
+    gradient=None,
+    training=_drawn_slopes,
+)

@@ -1,0 +1,306 @@
+"""Ops that model readers use where a shape or a rank is unknown. At bind, each becomes ordinary ops."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import Op, add_op, apply
+from treadle.graph.checks import broadcast, expect_rank, expect_shape, integer, one_axis, some_axes, working
+from treadle.lowering.layout import ceil_div
+
+from ..composite import along, call, composite, full, integers, number
+from ..indexing import pad, take_along_axis
+from ..shapes import broadcast_to, expand_dims, flatten, flip, split
+
+# Shapes
+
+
+@composite
+def reshape_keeping(x: Any, shape: Any) -> Any:
+    """Reshape, where a size of 0 keeps that of the same axis."""
+    sizes = integers(shape, "each size")
+    if 0 in sizes[x.ndim :]:
+        raise ValueError(f"expected a size of 0 only on the first {x.ndim} axes, got {sizes}")
+    return x.reshape(tuple(size or x.shape[axis] for axis, size in enumerate(sizes)))
+
+
+@composite
+def as_matrix(x: Any, axis: int) -> Any:
+    """Join the axes before `axis`, and those from it on."""
+    cut = x.ndim if axis == x.ndim else one_axis(axis, x.ndim)
+    return x.reshape(math.prod(x.shape[:cut]), math.prod(x.shape[cut:]))
+
+
+@composite
+def vector_as_column(x: Any) -> Any:
+    """Stand a vector up, to give one value for each row of a matrix. Leave anything else as it is."""
+    return x[:, None] if x.ndim == 1 and x.size > 1 else x
+
+
+@composite
+def with_channels(x: Any) -> Any:
+    """Make a vector a batch with one channel. Leave anything else as it is."""
+    return x[:, None] if x.ndim == 1 else x
+
+
+@composite
+def shaped_like(x: Any, like: Any) -> Any:
+    """Reshape to the shape of `like`, adding no node where `x` has that already."""
+    return x if x.shape == like.shape else x.reshape(like.shape)
+
+
+@composite
+def broadcast_with(x: Any, shape: Any) -> Any:
+    """Broadcast as an operation with a tensor of `shape` would."""
+    return broadcast_to(x, broadcast(x.shape, integers(shape, "each size")))
+
+
+def _count(count: Any, **attrs: Any) -> int:
+    if integer(count, "the number of parts", 1) > 2**16:
+        raise ValueError(f"expected at most 65536 parts, got {count}")
+    return count
+
+
+@composite(outputs=_count)
+def split_sizes(x: Any, sizes: Any, count: int, axis: int) -> Any:
+    """Cut an axis into parts of the given sizes. Without any, all are equal but for a shorter last one."""
+    total = x.shape[one_axis(axis, x.ndim)]
+    if sizes is None:
+        sizes = (ceil_div(total, count),) * (count - 1)
+        sizes += (total - sum(sizes),)
+    sizes = integers(sizes, "each size")
+    if len(sizes) != count or sum(sizes) != total or min(sizes) < 0:
+        raise ValueError(f"expected {count} sizes that add up to {total}, got {sizes}")
+    return list(split(x, tuple(itertools.accumulate(sizes[:-1])), axis))
+
+
+@composite
+def channels_to_blocks(x: Any, size: int, blocks_first: bool) -> Any:
+    """Spread channels over blocks of pixels. With `blocks_first`, the place in a block varies slowest."""
+    expect_rank("images", x.shape, 4)
+    batch, channels, height, width = x.shape
+    depth = channels // integer(size, "the block size", 1) ** 2
+    if blocks_first:
+        blocks = x.reshape(batch, size, size, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.reshape(batch, depth, size, size, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(batch, depth, height * size, width * size)
+
+
+@composite
+def blocks_to_channels(x: Any, size: int, blocks_first: bool) -> Any:
+    """The inverse of `channels_to_blocks`."""
+    expect_rank("images", x.shape, 4)
+    batch, depth = x.shape[:2]
+    height, width = (extent // integer(size, "the block size", 1) for extent in x.shape[2:])
+    order = (0, 3, 5, 1, 2, 4) if blocks_first else (0, 1, 3, 5, 2, 4)
+    blocks = x.reshape(batch, depth, height, size, width, size).transpose(order)
+    return blocks.reshape(batch, depth * size * size, height, width)
+
+
+@composite
+def pad_or_crop(x: Any, pads: Any, axes: Any, mode: str, value: Any) -> Any:
+    """Pad by all the amounts before, then all those after. A negative amount removes elements first."""
+    chosen, amounts = some_axes(axes, x.ndim), integers(pads, "each padding")
+    if len(amounts) != 2 * len(chosen):
+        raise ValueError(f"expected {2 * len(chosen)} paddings, got {amounts}")
+    widths = [(0, 0)] * x.ndim
+    for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        size = x.shape[axis]
+        start, stop = max(-before, 0), size - max(-after, 0)
+        if size + before + after < 0:
+            raise ValueError(f"expected to remove at most {size} elements, got paddings {before} and {after}")
+        if start > stop:  # nothing of `x` is left, only a part of the padding
+            start, stop, before, after = 0, 0, size + before + after, 0
+        x = x if (start, stop) == (0, size) else along(x, axis, slice(start, stop))
+        widths[axis] = max(before, 0), max(after, 0)
+    fill = 0 if value is None or value == () else number(value, "the value")
+    return pad(x, widths, mode, fill) if any(map(any, widths)) else x
+
+
+# Indexing
+
+
+def _bounded(start: int, stop: int, step: int, size: int) -> slice:
+    if step == 0:
+        raise ValueError("expected steps other than 0")
+    first, end = (position + size if position < 0 else position for position in (start, stop))
+    step = max(-size - 1, min(step, size + 1))
+    if step > 0:
+        return slice(min(max(first, 0), size), min(max(end, 0), size), step)
+    return slice(min(max(first, 0), size), None if end < 0 else min(end, size), step)
+
+
+@composite
+def slice_axes(x: Any, starts: Any, stops: Any, axes: Any, steps: Any) -> Any:
+    """Slice some axes, by default the first ones. Starts and stops beyond an axis are moved to its ends."""
+    if not all(isinstance(items, tuple) for items in (starts, stops, steps or ())):
+        raise TypeError(f"expected lists of starts, stops and steps, got {starts}, {stops} and {steps}")
+    chosen = some_axes(tuple(range(len(starts))) if axes is None else axes, x.ndim)
+    steps = (1,) * len(starts) if steps is None else steps
+    if not len(starts) == len(stops) == len(chosen) == len(steps):
+        raise ValueError(f"expected as many stops, axes and steps as starts, got {stops}, {axes} and {steps}")
+    index = [slice(None)] * x.ndim
+    for axis, start, stop, step in zip(chosen, starts, stops, steps, strict=True):
+        index[axis] = _bounded(start, stop, step, x.shape[axis])
+    return x[tuple(index)]
+
+
+@composite
+def gather_elements(x: Any, indices: Any, axis: int) -> Any:
+    """As `take_along_axis`, but the indices may be shorter than `x` on the other axes."""
+    expect_rank("indices", indices.shape, x.ndim)
+    axis = one_axis(axis, x.ndim)
+    if any(
+        i != axis and count > size for i, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True))
+    ):
+        raise ValueError(f"expected indices no larger than {x.shape} on the other axes, got {indices.shape}")
+    corner = tuple(slice(None if i == axis else count) for i, count in enumerate(indices.shape))
+    return take_along_axis(x[corner], indices, axis)
+
+
+@composite
+def one_hot(indices: Any, depth: Any, axis: int) -> Any:
+    """Return bools along a new axis, true at each index. One below zero counts from the end."""
+    count = integer(int(number(depth, "the depth")), "the depth", 0)
+    axis = one_axis(axis, indices.ndim + 1)
+    places = range_like(indices, 0, count, 1).reshape(count, *[1] * (indices.ndim - axis))
+    return expand_dims(apply("where", indices < 0, indices + count, indices), axis) == places
+
+
+def _range_length(start: Any, stop: Any, step: Any, dtype: str) -> tuple[int]:
+    if step == 0 or not all(math.isfinite(number(item, "a range")) for item in (start, stop, step)):
+        raise ValueError(f"expected finite numbers and a step other than 0, got {start}, {stop} and {step}")
+    whole = np.dtype(dtype).kind in "iu"
+    return (max(ceil_div(stop - start, step) if whole else math.ceil((stop - start) / step), 0),)
+
+
+def _range_reference(start: Any, stop: Any, step: Any, dtype: str) -> np.ndarray:
+    return (start + np.arange(*_range_length(start, stop, step, dtype)) * step).astype(dtype)
+
+
+add_op(
+    Op(
+        "progression",
+        shape=lambda like, **attrs: _range_length(**attrs),
+        dtype=lambda like, dtype, **attrs: dtype,
+        reference=lambda like, **attrs: _range_reference(**attrs),
+    )
+)
+
+
+@composite
+def range_like(like: Any, start: Any, stop: Any, step: Any) -> Any:
+    """Count from `start` towards `stop` in the dtype of `like`."""
+    attrs = {
+        "start": number(start, "the start"),
+        "stop": number(stop, "the end"),
+        "step": number(step, "the step"),
+    }
+    # The constant operand lets a short range fold at bind, while a long one takes memory only in a run.
+    return apply("progression", full(like, (), 0), dtype=like.dtype.name, **attrs)
+
+
+# Reductions and normalisations
+
+
+def _identity_of(op: str, dtype: np.dtype) -> Any:
+    if dtype.kind == "f":
+        return math.inf if op == "min" else -math.inf
+    return op == "min" if dtype.kind == "b" else np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min
+
+
+def _check_op(op: Any, *known: str) -> None:
+    if op not in known:
+        raise ValueError(f"expected an op among {', '.join(known)}, got {op!r}")
+
+
+@composite
+def reduce_axes(x: Any, op: str, axes: Any, keepdims: bool, none_is_all: bool) -> Any:
+    """Reduce, where no axes may mean all, and the extreme of no elements is the far end of the dtype."""
+    _check_op(op, "sum", "prod", "mean", "min", "max", "logsumexp")
+    if axes in (None, ()) and not none_is_all:
+        return x
+    chosen = some_axes(None if axes == () else axes, x.ndim)
+    if op in ("min", "max", "logsumexp") and x.size == 0:
+        shape = [1 if i in chosen else size for i, size in enumerate(x.shape) if keepdims or i not in chosen]
+        return full(x, shape, _identity_of(op, x.dtype))
+    return call(op, x, axis=chosen, keepdims=keepdims)
+
+
+@composite
+def global_pool(x: Any, op: str) -> Any:
+    """Reduce every axis after the batch and the channels to size 1."""
+    _check_op(op, "sum", "mean", "max")
+    return call(op, x, axis=tuple(range(2, x.ndim)), keepdims=True)
+
+
+@composite
+def accumulate(x: Any, op: str, axis: Any, exclusive: bool, reverse: bool) -> Any:
+    """Running sums or products in the dtype of `x`. An `exclusive` one leaves out the element itself."""
+    _check_op(op, "cumsum", "cumprod")
+    axis = one_axis(number(axis, "the axis"), x.ndim)
+    y = flip(x, axis) if reverse else x
+    if exclusive:
+        widths = [(int(i == axis), 0) for i in range(x.ndim)]
+        y = along(pad(y, widths, constant_values=int(op == "cumprod")), axis, slice(-1))
+    y = call(op, y, axis=axis)
+    y = y if y.dtype == x.dtype else y.astype(x.dtype)
+    return flip(y, axis) if reverse else y
+
+
+@composite
+def trailing_softmax(x: Any, start: int) -> Any:
+    """Softmax over all the axes from `start` on."""
+    start = one_axis(start, x.ndim)
+    if math.prod(x.shape[start + 1 :]) == 1:
+        return call("softmax", x, axis=-1 if start == x.ndim - 1 else start)
+    return call("softmax", flatten(x, start), axis=-1).reshape(x.shape)
+
+
+@composite
+def trailing_norm(x: Any, gamma: Any, beta: Any = None, *, start: int, eps: float) -> Any:
+    """Layer norm over all the axes from `start` on, with a scale and a shift that broadcast."""
+    start = one_axis(start, x.ndim)
+    inner, beta = x.shape[start:], full(x, (), 0) if beta is None else beta
+    if max(gamma.ndim, beta.ndim) > len(inner):
+        wide = x.astype(working(x.dtype)) if x.dtype == np.float16 else x
+        y = trailing_norm(wide, full(wide, (), 1), start=start, eps=eps) * gamma + beta
+        return y if wide is x else y.astype(x.dtype)
+    gamma, beta = (
+        v if v.shape == (math.prod(inner),) else broadcast_to(v, inner).ravel() for v in (gamma, beta)
+    )
+    if len(inner) == 1:
+        return call("layer_norm", x, gamma, beta, eps=eps)
+    return call("layer_norm", flatten(x, start), gamma, beta, eps=eps).reshape(x.shape)
+
+
+@composite(outputs=lambda **attrs: 2)
+def trailing_moments(x: Any, start: int, eps: float) -> Any:
+    """Return the mean and the reciprocal standard deviation that `trailing_norm` uses."""
+    axes = tuple(range(one_axis(start, x.ndim), x.ndim))
+    return [x.mean(axis=axes, keepdims=True), 1 / apply("sqrt", x.var(axis=axes, keepdims=True) + eps)]
+
+
+@composite
+def without_dropout(x: Any, p: Any, training: Any) -> Any:
+    """Return `x`, having checked that a dropout whose mode comes at bind drops nothing."""
+    if number(training, "the mode") and number(p, "p"):
+        raise NotImplementedError(f"expected inference, got dropout in training mode with a ratio of {p}")
+    return x
+
+
+@composite
+def align_with(values: Any, x: Any, axis: int, block: int) -> Any:
+    """Shape one value, or one for each index or block of an axis, to broadcast with `x`."""
+    if values.size == 1 and (values.ndim <= 1 or not block):
+        return values.reshape(())
+    axis = one_axis(axis, x.ndim)
+    if not block:
+        expect_shape("one value for each index", values.shape, (x.shape[axis],))
+        return values.reshape(-1, *[1] * (x.ndim - axis - 1))
+    blocks = ceil_div(x.shape[axis], integer(block, "the block size", 1))
+    expect_shape("one value for each block", values.shape, (*x.shape[:axis], blocks, *x.shape[axis + 1 :]))
+    return values.take(np.arange(x.shape[axis]) // block, axis)

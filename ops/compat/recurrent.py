@@ -1,0 +1,138 @@
+"""One direction of a recurrent layer: plain, GRU or LSTM. The steps through time run in NumPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import Op, Shape, add_op
+from treadle.graph.checks import expect_rank, expect_shape, floating, working
+
+# For each cell, the number of gates and of activation functions.
+CELLS = {"plain": (1, 1), "gru": (3, 2), "gru_reset_after": (3, 2), "lstm": (4, 3), "lstm_coupled": (4, 3)}
+
+_ACTIVATIONS: dict[str, Callable[..., np.ndarray]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "softsign": lambda x: x / (1 + np.abs(x)),
+    "softplus": lambda x: np.logaddexp(0, x),
+    "affine": lambda x, alpha, beta: alpha * x + beta,
+    "scaledtanh": lambda x, alpha, beta: alpha * np.tanh(beta * x),
+    "hardsigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
+    "leakyrelu": lambda x, alpha: np.where(x < 0, alpha * x, x),
+    "thresholdedrelu": lambda x, alpha: np.where(x > alpha, x, 0),
+    "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+}
+
+
+def _activation(name: str, *numbers: float) -> Callable[[np.ndarray], np.ndarray]:
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"expected an activation among {', '.join(_ACTIVATIONS)}, got {name!r}")
+    return lambda x: _ACTIVATIONS[name](x, *numbers)
+
+
+def _shape(
+    x: Shape,
+    weight: Shape,
+    bias: Shape,
+    peepholes: Shape,
+    lengths: Shape,
+    h: Shape,
+    c: Shape,
+    *,
+    cell: str,
+    activations: Any,
+    clip: float | None,
+    reverse: bool,
+) -> list[Shape]:
+    if cell not in CELLS:
+        raise ValueError(f"expected a cell among {', '.join(CELLS)}, got {cell!r}")
+    gates, functions = CELLS[cell]
+    if len([_activation(*item)(np.zeros(())) for item in activations]) != functions:
+        raise ValueError(f"expected {functions} activations for each direction, got {activations}")
+    if clip is not None and not clip > 0:
+        raise ValueError(f"expected a clip above 0, got {clip}")
+    expect_rank("inputs (time, batch, gates)", x, 3)
+    expect_rank("a recurrent weight", weight, 2)
+    (steps, batch, _), hidden = x, weight[1]
+    expect_shape("inputs", x, (steps, batch, gates * hidden))
+    expect_shape("a recurrent weight", weight, (gates * hidden, hidden))
+    # An empty shape stands for an operand that is absent.
+    optional = (gates * hidden,), (3 * hidden,), (batch,), (batch, hidden), (batch, hidden)
+    names = "a bias", "peepholes", "lengths", "a first state", "a first cell state"
+    for what, shape, expected in zip(names, (bias, peepholes, lengths, h, c), optional, strict=True):
+        if shape:
+            expect_shape(what, shape, expected)
+    return [(steps, batch, hidden), (batch, hidden), (batch, hidden)]
+
+
+def _dtype(
+    x: np.dtype, weight: np.dtype, bias: Any, peepholes: Any, lengths: np.dtype, *states: Any, **attrs: Any
+) -> Any:
+    if lengths.kind not in "iu":
+        raise TypeError(f"expected integer lengths, got {lengths}")
+    return [floating(x, weight, bias, peepholes, *states)] * 3
+
+
+def _stepper(cell: str, weight: Any, bias: Any, peepholes: Any, activations: Any, clip: Any) -> Any:
+    """Return the function from a step's input and the states h and c to the next states."""
+    hidden = weight.shape[1]
+    bias, peepholes = np.broadcast_to(bias, len(weight)), np.broadcast_to(peepholes, 3 * hidden)
+    f, *others = [_activation(*item) for item in activations]
+
+    def limited(x: Any) -> Any:
+        return x if clip is None else np.clip(x, -clip, clip)
+
+    def plain(x: Any, h: Any, c: Any) -> Any:
+        return f(limited(x + h @ weight.T + bias)), c
+
+    def gru(x: Any, h: Any, c: Any) -> Any:
+        cut = 2 * hidden
+        update, reset = np.split(f(limited(x[:, :cut] + h @ weight[:cut].T + bias[:cut])), 2, axis=1)
+        if cell == "gru_reset_after":
+            past = reset * (h @ weight[cut:].T + bias[cut:])
+        else:
+            past = (reset * h) @ weight[cut:].T + bias[cut:]
+        return (1 - update) * others[0](limited(x[:, cut:] + past)) + update * h, c
+
+    def lstm(x: Any, h: Any, c: Any) -> Any:
+        admit, show, keep, new = np.split(x + h @ weight.T + bias, 4, axis=1)
+        admit = f(limited(admit + peepholes[:hidden] * c))
+        keep = 1 - admit if cell == "lstm_coupled" else f(limited(keep + peepholes[2 * hidden :] * c))
+        c = keep * c + admit * others[0](limited(new))
+        return f(limited(show + peepholes[hidden : 2 * hidden] * c)) * others[1](c), c
+
+    return {1: plain, 3: gru, 4: lstm}[CELLS[cell][0]]
+
+
+def _reference(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    peepholes: Any,
+    lengths: Any,
+    h: Any,
+    c: Any,
+    *,
+    reverse: bool,
+    **attrs: Any,
+) -> list[np.ndarray]:
+    steps, state = len(x), (x.shape[1], weight.shape[1])
+    lengths = lengths if lengths.ndim else np.full(state[0], steps)
+    if ((lengths < 0) | (lengths > steps)).any():
+        raise ValueError(f"expected lengths from 0 to {steps}, got {lengths.min()} to {lengths.max()}")
+    x, weight, bias, peepholes, h, c = (
+        a.astype(working(a.dtype), copy=False) for a in (x, weight, bias, peepholes, h, c)
+    )
+    step = _stepper(weight=weight, bias=bias, peepholes=peepholes, **attrs)
+    h, c, y = np.broadcast_to(h, state), np.broadcast_to(c, state), np.zeros((steps, *state), x.dtype)
+    for time in reversed(range(steps)) if reverse else range(steps):
+        live = (time < lengths)[:, None]
+        new_h, new_c = step(x[time], h, c)
+        y[time], h, c = np.where(live, new_h, 0), np.where(live, new_h, h), np.where(live, new_c, c)
+    return [y, h, c]
+
+
+# From inputs that are already multiplied by their weights: every step's h, the last h and the last c.
+add_op(Op("recur", _shape, _dtype, _reference, outputs=lambda **attrs: 3))

@@ -1,0 +1,141 @@
+"""Scatters, and gathers by tuples of indices. They run through NumPy."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import Op, Shape, add_op, apply
+from treadle.graph.checks import expect_rank, expect_shape, integer, one_axis
+from treadle.lowering.products.geometry import Geometry, per_axis
+
+from ..composite import composite, counting, full, integers
+from ..indexing import check_range, take_along_axis
+from ..shapes import broadcast_to
+
+_COMBINE = {"add": np.add, "mean": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _dtype(
+    x: np.dtype, indices: np.dtype, updates: Any = None, reduction: str = "none", **attrs: Any
+) -> np.dtype:
+    if indices.kind not in "iu":
+        raise TypeError(f"expected integer indices, got {indices}")
+    if updates is not None and updates != x:
+        raise TypeError(f"expected updates of {x}, got {updates}")
+    if reduction != "none" and reduction not in _COMBINE:
+        raise ValueError(f"expected a reduction among none, {', '.join(_COMBINE)}, got {reduction!r}")
+    return x
+
+
+def _checked(indices: np.ndarray, size: int) -> np.ndarray:
+    check_range(-size, size, "index", np.asarray(indices))
+    return indices.astype(np.int64)
+
+
+def _scattered(x: np.ndarray, places: Any, updates: np.ndarray, reduction: str) -> np.ndarray:
+    if reduction == "none":
+        result = x.copy()
+        result[places] = updates
+        return result
+    # A mean's sum must not overflow where the mean itself would not.
+    result = x.astype(x.dtype if reduction != "mean" else np.longdouble if x.dtype.kind == "f" else object)
+    _COMBINE[reduction].at(result, places, updates.astype(result.dtype))
+    if reduction != "mean":
+        return result
+    counts = np.ones(x.shape, np.int64)
+    np.add.at(counts, places, 1)
+    return (result / counts if x.dtype.kind == "f" else result // counts).astype(x.dtype)
+
+
+def _along_shape(x: Shape, indices: Shape, updates: Shape, axis: int, reduction: str) -> Shape:
+    expect_rank("indices", indices, len(x))
+    expect_shape("updates", updates, indices)
+    along = one_axis(axis, len(x))
+    if any(i != along and count > size for i, (count, size) in enumerate(zip(indices, x, strict=True))):
+        raise ValueError(f"expected indices no larger than {x} on the other axes, got {indices}")
+    return x
+
+
+def _along_reference(x: np.ndarray, indices: Any, updates: Any, axis: int, reduction: str) -> np.ndarray:
+    places = list(np.indices(indices.shape, sparse=True))
+    places[axis] = _checked(indices, x.shape[axis])
+    return _scattered(x, tuple(places), updates, reduction)
+
+
+def _gather_shape(x: Shape, indices: Shape, batch_axes: int = 0) -> Shape:
+    shared = integer(batch_axes, "batch_axes", 0)
+    if shared >= len(indices) or shared + int(indices[-1]) > len(x):
+        raise ValueError(
+            f"expected tuples of indices into shape {x} after {shared} axes, got shape {indices}"
+        )
+    expect_shape("leading axes", indices[:shared], x[:shared])
+    return (*indices[:-1], *x[shared + indices[-1] :])
+
+
+def _places(shape: Shape, indices: np.ndarray, shared: int) -> tuple[Any, ...]:
+    """Return the index into `x[None]` of what the tuples name. The new axis serves tuples of no indices."""
+    leading = np.indices(indices.shape[:-1], sparse=True)[:shared]
+    named = [_checked(indices[..., i], shape[shared + i]) for i in range(indices.shape[-1])]
+    return np.zeros(indices.shape[:-1], np.int64), *leading, *named
+
+
+def _tuples_shape(x: Shape, indices: Shape, updates: Shape, reduction: str) -> Shape:
+    expect_shape("updates", updates, _gather_shape(x, indices))
+    return x
+
+
+def _tuples_reference(x: np.ndarray, indices: Any, updates: Any, reduction: str) -> np.ndarray:
+    return _scattered(x[None], _places(x.shape, indices, 0), updates, reduction)[0]
+
+
+def _gather_reference(x: np.ndarray, indices: Any, batch_axes: int) -> np.ndarray:
+    return x[None][_places(x.shape, indices, batch_axes)]
+
+
+# A copy of x in which the updates replace, or are combined with, the elements that the indices name.
+add_op(Op("scatter_along_axis", _along_shape, _dtype, _along_reference))
+add_op(Op("scatter_tuples", _tuples_shape, _dtype, _tuples_reference))
+add_op(Op("gather_tuples", _gather_shape, _dtype, _gather_reference))
+
+
+def _on_axis(vector: Any, axis: int, rank: int) -> Any:
+    return vector.reshape([math.prod(vector.shape) if i == axis else 1 for i in range(rank)])
+
+
+@composite
+def unpool(x: Any, indices: Any, kernel: Any, stride: Any, padding: Any, shape: Any) -> Any:
+    """Put each value back at its index in the flattened images from which it was pooled, among zeros."""
+    expect_shape("indices", indices.shape, x.shape)
+    if shape is None:
+        window = Geometry.of(per_axis(kernel, x.ndim - 2, "kernel"), stride, padding, 1)
+        axes = zip(x.shape[2:], window.stride, window.kernel, window.padding, strict=True)
+        shape = (*x.shape[:2], *[(n - 1) * step + span - sum(pair) for n, step, span, pair in axes])
+    blank = full(x, integers(shape, "each size"), 0).ravel()
+    return apply("scatter_along_axis", blank, indices.ravel(), x.ravel(), axis=0, reduction="none").reshape(
+        shape
+    )
+
+
+@composite
+def write_runs(x: Any, updates: Any, starts: Any = None, *, axis: int, wrap: bool) -> Any:
+    """Return `x` with `updates` written along an axis, from a start for each item of the batch."""
+    along = one_axis(axis, x.ndim)
+    expect_rank("updates", updates.shape, x.ndim)
+    places = _on_axis(counting(x, updates.shape[along]), along, x.ndim)
+    if starts is not None:
+        expect_shape("starts", starts.shape, x.shape[:1])
+        places = places + _on_axis(starts, 0, x.ndim)
+    places = broadcast_to(places % x.shape[along] if wrap else places, updates.shape)
+    return apply("scatter_along_axis", x, places, updates, axis=along, reduction="none")
+
+
+@composite
+def reverse_prefixes(x: Any, lengths: Any, batch_axis: int, time_axis: int) -> Any:
+    """Reverse the first `lengths[i]` steps of each item `i` of a batch."""
+    batch, time = one_axis(batch_axis, x.ndim), one_axis(time_axis, x.ndim)
+    if batch == time:
+        raise ValueError(f"expected different axes for the batch and for time, got {batch} for both")
+    expect_shape("lengths", lengths.shape, (x.shape[batch],))
+    steps, ends = _on_axis(counting(x, x.shape[time]), time, x.ndim), _on_axis(lengths, batch, x.ndim)
+    return take_along_axis(x, apply("where", steps < ends, ends - 1 - steps, steps), time)

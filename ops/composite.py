@@ -1,0 +1,59 @@
+"""Ops that are defined by other ops, and become those at bind."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import UNKNOWN, NotKnown, Op, add_op, constant_like, get
+from treadle.graph.checks import integer
+
+from .shapes import broadcast_to
+
+
+def composite(function: Any = None, *, outputs: Callable[..., int] | None = None) -> Any:
+    """Define an op by a function of symbols whose sizes are all known."""
+    if function is None:
+        return functools.partial(composite, outputs=outputs)
+
+    def expand(*operands: Any, **attrs: Any) -> Any:
+        if any(size is UNKNOWN for x in operands for size in x.shape):
+            raise NotKnown
+        return function(*operands, **attrs)
+
+    add_op(Op(function.__name__, expand=expand, outputs=outputs, function=function))
+    return function
+
+
+def call(op: str, *operands: Any, **attrs: Any) -> Any:
+    """Apply an op through its public function, which fills in the defaults."""
+    return get(op).function(*operands, **attrs)  # type: ignore[misc]
+
+
+def integers(value: Any, what: str) -> tuple[int, ...]:
+    """Return an attribute that is one integer or several as a tuple."""
+    return tuple(integer(item, what) for item in (value if isinstance(value, tuple) else (value,)))
+
+
+def number(value: Any, what: str) -> Any:
+    """Return an attribute that is one number, alone or in a tuple."""
+    item = value[0] if isinstance(value, tuple) and len(value) == 1 else value
+    if not isinstance(item, int | float):
+        raise TypeError(f"expected one number for {what}, got {value!r}")
+    return item
+
+
+def along(x: Any, axis: int, part: Any) -> Any:
+    """Index one axis."""
+    return x[(*[slice(None)] * axis, part)]
+
+
+def full(like: Any, shape: Any, value: Any, dtype: Any = None) -> Any:
+    """Return a tensor of the kind of `like` with one value everywhere."""
+    return broadcast_to(constant_like(like, np.asarray(value, dtype or like.dtype)), shape)
+
+
+def counting(like: Any, count: int, trailing: int = 0) -> Any:
+    """Return the int64 from 0 up to `count`, followed by `trailing` axes of size 1."""
+    return constant_like(like, np.arange(count).reshape(count, *[1] * trailing))

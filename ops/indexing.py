@@ -1,0 +1,243 @@
+"""Slicing, gathering and padding."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import UNKNOWN, Shape, apply, define
+from treadle.graph.checks import broadcast, expect_rank, integer, one_axis
+from treadle.kernels import Kernel, target
+from treadle.lowering.layout import ceil_div
+
+from .shapes import ravel
+
+__all__ = ["getitem", "pad", "take", "take_along_axis"]
+
+_TILE = 2**15  # elements
+
+
+def encode_index(key: Any) -> tuple[Any, ...]:
+    """Return a basic index as an attribute: integers, None, "..." and (start, stop, step) triples."""
+
+    def encode(item: Any) -> Any:
+        if isinstance(item, slice):
+            return tuple(n if n is None else operator.index(n) for n in (item.start, item.stop, item.step))
+        if isinstance(item, bool | np.bool_) or not (
+            item is None or item is ... or hasattr(item, "__index__")
+        ):
+            raise IndexError(
+                f"expected integers, slices, None, ... or one integer array as an index, got {item!r}"
+            )
+        return None if item is None else "..." if item is ... else operator.index(item)
+
+    return tuple(map(encode, key if isinstance(key, tuple) else (key,)))
+
+
+def decode_index(index: Any) -> tuple[Any, ...]:
+    return tuple(
+        slice(*item) if isinstance(item, tuple) else ... if item == "..." else item for item in index
+    )
+
+
+def _select(shape: Shape, strides: Shape, index: Any) -> tuple[list[int], list[int], int]:
+    """Return the shape, strides and offset that a basic index leaves."""
+    items = list(decode_index(index))
+    used = sum(item is not None and item is not ... for item in items)
+    if used > len(shape) or items.count(...) > 1:
+        raise IndexError(f"expected at most {len(shape)} indices and one ..., got {tuple(items)}")
+    gap = items.index(...) if ... in items else len(items)
+    items[gap : gap + 1] = [slice(None)] * (len(shape) - used)
+    sizes, steps, offset, axis = [], [], 0, 0
+    for item in items:
+        if item is None:
+            sizes.append(1)
+            steps.append(0)
+            continue
+        size, stride = shape[axis], strides[axis]
+        if isinstance(item, slice):
+            chosen = range(0 if size is UNKNOWN else size)[item]
+            sizes.append(UNKNOWN if size is UNKNOWN else len(chosen))
+            steps.append(stride * chosen.step if len(chosen) > 1 else stride)
+            offset += chosen.start * stride
+        elif integer(item, "an index") >= size or item < -size:
+            raise IndexError(f"index {item} is out of range for axis {axis} of size {size}")
+        else:
+            offset += item % size * stride
+        axis += 1
+    return sizes, steps, offset
+
+
+@define(
+    shape=lambda x, index: _select(x, (0,) * len(x), index)[0],
+    reference=lambda x, index: np.asarray(x)[decode_index(index)],
+    lower=lambda lowering, x, index: x.restride(*_select(x.shape, x.strides, index)),
+    view=True,
+)
+def getitem(x: Any, index: Any, *, name: str | None = None) -> Any:
+    """Return `x[index]`, for integers, slices, None and `...`, or for an integer array alone."""
+    if (
+        isinstance(index, list)
+        or hasattr(index, "_precedence")
+        or np.ndim(index if isinstance(index, np.ndarray) else 0)
+    ):
+        return take(x, index, axis=0, name=name)
+    return apply("getitem", x, index=encode_index(index), name=name)
+
+
+def _indexed_dtype(x: np.dtype, indices: np.dtype, **attrs: Any) -> np.dtype:
+    if indices.kind not in "iu":
+        raise TypeError(f"expected integer indices, got {indices}")
+    return x
+
+
+def check_range(lowest: int, size: int, what: str, indices: np.ndarray) -> None:
+    """Raise IndexError for the first of `indices` that is below `lowest` or not below `size`."""
+    wrong = indices[(indices < lowest) | (indices >= size)]
+    if wrong.size:
+        raise IndexError(f"{what} {wrong.flat[0]} is out of range for an axis of size {size}")
+
+
+def _raw(dtype: np.dtype) -> str:
+    return f"uint{8 * dtype.itemsize}"
+
+
+def _as_int64(lowering: Any, indices: Any, order: Any = None) -> Any:
+    if indices.dtype == np.uint64:  # the largest must stay out of range, not wrap round into it
+        indices = apply("minimum", indices, 2**62)
+    return lowering.dense(indices, order, np.int64)
+
+
+def _take_shape(x: Shape, indices: Shape, axis: int) -> Shape:
+    along = one_axis(axis, len(x))
+    return (*x[:along], *indices, *x[along + 1 :])
+
+
+def _lower_take(lowering: Any, x: Any, indices: Any, axis: int) -> Any:
+    along = axis % x.ndim
+    # Along one axis, a dense operand keeps its layout: channels-last images stay so.
+    order = x.order if indices.ndim == 1 and x.is_dense(x.order) else None
+    x, result = lowering.dense(x, order), lowering.output(order=order)
+    inside = range(along + 1, x.ndim) if order is None else order[order.index(along) + 1 :]
+    size, inner = x.shape[along], math.prod(x.shape[i] for i in inside)
+    rows, tile_rows = result.size // inner, max(1, _TILE // inner)
+    lowering.step(
+        Kernel("gather", "take", _raw(x.dtype), target().width // max(x.dtype.itemsize, 4)),
+        [x, _as_int64(lowering, indices), result, size, indices.size, inner, rows, tile_rows],
+        [result],
+        tiles=ceil_div(rows, tile_rows),
+        cost=2 * rows + 0.15 * result.size,
+        explain=functools.partial(check_range, -size, size, "index"),
+        about=[indices],
+    )
+    return result
+
+
+@define(shape=_take_shape, dtype=_indexed_dtype, reference=np.take, lower=_lower_take, expects={1: "int64"})
+def take(x: Any, indices: Any, axis: int | None = None, *, name: str | None = None) -> Any:
+    """Gather along an axis, or from the flattened tensor. An index out of range is an IndexError."""
+    return apply("take", ravel(x) if axis is None else x, indices, axis=axis or 0, name=name)
+
+
+def _along_shape(x: Shape, indices: Shape, axis: int) -> Shape:
+    expect_rank("indices", indices, len(x))
+    along = one_axis(axis, len(x))
+    return broadcast((*x[:along], 1, *x[along + 1 :]), indices)
+
+
+def gather_along(lowering: Any, x: Any, indices: Any, axis: int, lowest: int, what: str) -> Any:
+    """Emit `take_along_axis`, for indices from `lowest` up. `what` is their name in an error."""
+    along, shape = axis % x.ndim, _along_shape(x.shape, indices.shape, axis)
+    # Axes that only the indices have join the gathered one in memory, so that `x` is never repeated.
+    joined = [i for i in range(x.ndim) if i == along or x.shape[i] != shape[i]]
+    before, after = ([i for i in side if i not in joined] for side in (range(along), range(along, x.ndim)))
+    order = (*before, *joined, *after)
+    result, size = lowering.empty(shape, x.dtype, order), x.shape[along]
+    if result.size:
+        count, inner = (math.prod(shape[i] for i in axes) for axes in (joined, after))
+        rows, tile_rows = result.size // inner, max(1, _TILE // inner)
+        source, chosen = lowering.dense(x), _as_int64(lowering, indices.spread(shape), order)
+        lowering.step(
+            Kernel("gather", "take_along", _raw(x.dtype)),
+            [source, chosen, result, lowest, size, count, inner, rows, tile_rows],
+            [result],
+            tiles=ceil_div(rows, tile_rows),
+            cost=2 * result.size,
+            explain=functools.partial(check_range, lowest, size, what),
+            about=[indices],
+        )
+    return result
+
+
+@define(
+    shape=_along_shape,
+    dtype=_indexed_dtype,
+    reference=np.take_along_axis,
+    lower=lambda lowering, x, indices, axis: gather_along(
+        lowering, x, indices, axis, -x.shape[axis], "index"
+    ),
+    expects={1: "int64"},
+)
+def take_along_axis(x: Any, indices: Any, axis: int = -1, *, name: str | None = None) -> Any:
+    """Gather one element along `axis` for each entry of `indices`."""
+    return apply("take_along_axis", x, indices, axis=axis, name=name)
+
+
+_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+def pad_widths(pad_width: Any, rank: int) -> list[tuple[int, int]]:
+    try:
+        pairs = np.broadcast_to(np.asarray(pad_width), (rank, 2)).tolist()
+    except ValueError:
+        raise ValueError(f"expected a (before, after) pair for {rank} axes, got {pad_width}") from None
+    return [(integer(before, "padding", 0), integer(after, "padding", 0)) for before, after in pairs]
+
+
+def _pad_shape(x: Shape, pad_width: Any, mode: str, constant_values: float) -> Shape:
+    if mode not in _PAD_MODES:
+        raise ValueError(f"expected a mode among {', '.join(_PAD_MODES)}, got {mode!r}")
+    if not isinstance(constant_values, int | float):
+        raise TypeError(f"expected one number for constant_values, got {constant_values!r}")
+    widths = pad_widths(pad_width, len(x))
+    if mode != "constant" and any(size == 0 and sum(pair) for size, pair in zip(x, widths, strict=True)):
+        raise ValueError(f"expected something to repeat in mode {mode!r}, got shape {x}")
+    return tuple(size + sum(pair) for size, pair in zip(x, widths, strict=True))
+
+
+def _pad_reference(x: np.ndarray, pad_width: Any, mode: Any, constant_values: float) -> np.ndarray:
+    options: Any = {"constant_values": constant_values} if mode == "constant" else {}
+    return np.pad(x, pad_widths(pad_width, x.ndim), mode, **options) if x.ndim else x
+
+
+def pad_into(lowering: Any, x: Any, result: Any, widths: Any, value: float) -> Any:
+    """Write `x` into the middle of `result` and `value` round it."""
+    fill, middle = lowering.constant(np.asarray(value).astype(result.dtype)), result
+    for axis in result.order:
+        before, after = widths[axis]
+        lowering.copy(fill, middle.narrow(axis, 0, before))
+        lowering.copy(fill, middle.narrow(axis, before + x.shape[axis], after))
+        middle = middle.narrow(axis, before, x.shape[axis])
+    lowering.copy(x, middle)
+    return result
+
+
+def _lower_pad(lowering: Any, x: Any, pad_width: Any, mode: Any, constant_values: float) -> Any:
+    widths = pad_widths(pad_width, x.ndim)
+    if mode == "constant":
+        return pad_into(lowering, x, lowering.output(order=x.order), widths, constant_values)
+    result = x
+    for axis, pair in enumerate(widths):
+        if sum(pair):
+            result = take(result, np.pad(np.arange(x.shape[axis]), pair, mode), axis)
+    return x.copy() if result is x else result
+
+
+@define(shape=_pad_shape, reference=_pad_reference, lower=_lower_pad)
+def pad(
+    x: Any, pad_width: Any, mode: str = "constant", constant_values: float = 0, *, name: str | None = None
+) -> Any:
+    """Extend each axis, in mode "constant", "edge", "reflect", "symmetric" or "wrap"."""
+    return apply("pad", x, pad_width=pad_width, mode=mode, constant_values=constant_values, name=name)

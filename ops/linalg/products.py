@@ -1,0 +1,176 @@
+"""Matrix products."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import UNKNOWN, Shape, apply, define
+from treadle.graph.checks import broadcast, expect_rank, expect_shape, promoted, working
+from treadle.lowering.layout import reshaped_strides
+from treadle.lowering.products.matmul import (
+    Epilogue,
+    Product,
+    batch_offsets,
+    kernels_for,
+    multiply,
+    multiply_vector,
+    pack,
+    plain_rows,
+)
+from treadle.lowering.products.tiling import CACHED_BYTES
+
+__all__ = ["dot", "linear", "matmul"]
+
+_FEWEST = 16  # rows that are worth a register as columns
+_NARROW = 256  # up to this many columns, a transposed left operand is used too little to repay a copy
+
+
+def converted(view: Any, dtype: np.dtype) -> Any:
+    """Return a view in `dtype`, with no copy if it has that already. None stays None."""
+    return view if view is None or view.dtype == dtype else view.astype(dtype)
+
+
+def _in_rows(lowering: Any, view: Any) -> Any:
+    return view if view.strides[-1] == 1 or view.shape[-1] == 1 else lowering.dense(view)
+
+
+def _read_by_columns(left: Any, columns: int) -> bool:
+    """Whether a left operand lies by columns, and is small enough to be read so in place."""
+    small = math.prod(left.shape[-2:]) * left.dtype.itemsize <= CACHED_BYTES and columns <= _NARROW
+    return left.derivation is None and left.strides[-2] == 1 and small
+
+
+def _better_transposed(a: Any, b: Any) -> bool:
+    """Whether `(b.T @ a.T).T` moves less memory. A right operand that changes is packed in every run."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    # The result lies by columns, which may cost whoever reads it a copy.
+    saves = _FEWEST <= rows <= columns // 2 and depth * (columns - rows) > rows * columns
+    if b.derivation or not saves:
+        return False
+    return b.strides[0] == 1 or (a.strides[0] == 1 and _read_by_columns(b.T, rows))
+
+
+def product(lowering: Any, a: Any, b: Any, bias: Any = None, epilogue: Epilogue = Epilogue()) -> Any:  # noqa: B008
+    """Emit `a @ b + bias` and the epilogue, for float32 or float64 matrices that are not empty."""
+    shape = _matmul_shape(a.shape, b.shape)
+    residual = epilogue.residual
+    lowering.spare_kernels += kernels_for(b)
+    if a.size == a.shape[-1] and b.ndim == 2 and b.strides[0] == 1:
+        return multiply_vector(lowering, b.T, a, bias, epilogue).reshape(shape)
+    if b.size == b.shape[-2] and a.ndim == 2 and a.strides[1] == 1 and bias is None:
+        return multiply_vector(lowering, a, b, bias, epilogue).reshape(shape)
+    if b.ndim == 2 and a.ndim > 2:
+        # One right operand for the whole batch: all rows form one matrix.
+        flat = (math.prod(a.shape[:-1]), a.shape[-1])
+        if reshaped_strides(a.shape, a.strides, flat) is not None or a.shape[-2] < 32:
+            flat_residual = None if residual is None else residual.reshape(flat[0], -1)
+            result = product(lowering, a.reshape(flat), b, bias, epilogue._replace(residual=flat_residual))
+            return result.reshape(shape)
+    if len(shape) == 2 and _better_transposed(a, b):
+        if bias is not None:
+            residual = bias.spread(shape) if residual is None else residual + bias
+        turned = epilogue._replace(residual=None if residual is None else residual.T)
+        return product(lowering, b.T, a.restride(a.shape[::-1], a.strides[::-1]), None, turned).T
+    batch, (rows, columns), item = shape[:-2], shape[-2:], a.dtype.itemsize
+    if not _read_by_columns(a, columns):
+        a = _in_rows(lowering, a)
+    a = a.spread((*batch, *a.shape[-2:]))
+    residual = None if residual is None else _in_rows(lowering, residual)
+    y = lowering.empty(shape, a.dtype)
+    offsets = [0 if view is None else batch_offsets(view, len(batch)) for view in (a, None, residual, y)]
+    job = Product(
+        x=a,
+        window=plain_rows(lowering, rows, a.strides[-2] * item),
+        panels=pack(lowering, b, rows),
+        bias=None if bias is None else lowering.prepared(bias),
+        y=y,
+        rows=rows,
+        columns=columns,
+        run=a.shape[-1],
+        y_step=columns * item,
+        residual_step=0 if residual is None else residual.strides[-2] * item,
+        offsets=tuple(offsets),  # type: ignore[arg-type]
+        run_step=a.strides[-1],
+    )
+    multiply(lowering, job, epilogue._replace(residual=residual))
+    return y
+
+
+def _matmul_shape(a: Shape, b: Shape) -> Shape:
+    if not a or not b:
+        raise ValueError(f"expected operands with at least one dimension, got shapes {a} and {b}")
+    depth = b[-2] if len(b) > 1 else b[0]
+    if a[-1] != depth:
+        raise ValueError(f"expected equal inner sizes, got {a[-1]} and {depth} in shapes {a} and {b}")
+    return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def _lower_matmul(lowering: Any, a: Any, b: Any, bias: Any = None) -> Any:
+    type = lowering.types[0]
+    if type.dtype.kind != "f" or not a.size:
+        return None
+    a, b, bias = (converted(view, working(type.dtype)) for view in (a, b, bias))
+    result = product(lowering, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, bias)
+    return converted(result.reshape(type.shape), type.dtype)
+
+
+def _matmul_parameters(a: Shape, b: Shape | None) -> dict[int, Shape]:
+    return {1: (a[-1], b[1])} if b is not None and len(b) == 2 and b[0] is UNKNOWN else {}
+
+
+@define(
+    shape=_matmul_shape,
+    dtype=promoted,
+    reference=np.matmul,
+    lower=_lower_matmul,
+    parameters=_matmul_parameters,
+)
+def matmul(a: Any, b: Any, /, *, name: str | None = None) -> Any:
+    """Multiply matrices, or batches of them with broadcasting."""
+    return apply("matmul", a, b, name=name)
+
+
+def _expand_dot(a: Any, b: Any) -> Any:
+    if a.ndim == 0 or b.ndim == 0:
+        return a * b
+    if b.ndim <= 2:
+        return a @ b
+    columns = apply("moveaxis", b, source=-2, destination=0)
+    return (a @ columns.reshape(b.shape[-2], math.prod(columns.shape[1:]))).reshape(
+        a.shape[:-1] + columns.shape[1:]
+    )
+
+
+@define(expand=_expand_dot)
+def dot(a: Any, b: Any, *, name: str | None = None) -> Any:
+    """As `numpy.dot`."""
+    return apply("dot", a, b, name=name)
+
+
+def _linear_shape(x: Shape, weight: Shape, bias: Shape | None = None) -> Shape:
+    expect_rank("a weight (out, in)", weight, 2)
+    if not x:
+        raise ValueError("expected data with at least one dimension, got a scalar")
+    expect_shape("a weight", weight, (weight[0], x[-1]))
+    if bias is not None:
+        expect_shape("a bias", bias, weight[:1])
+    return (*x[:-1], weight[0])
+
+
+def _linear_parameters(x: Shape, weight: Shape | None, bias: Shape | None = None) -> dict[int, Shape]:
+    units = weight[0] if weight and weight[0] is not UNKNOWN else bias[0] if bias else UNKNOWN
+    # Sizes that are stated already are left for the shape rule, which explains a mismatch better.
+    return {1: (units, x[-1] if not weight or weight[-1] is UNKNOWN else UNKNOWN), 2: (units,)}
+
+
+@define(
+    shape=_linear_shape,
+    dtype=promoted,
+    reference=lambda x, weight, bias=None: x @ weight.T if bias is None else x @ weight.T + bias,
+    lower=lambda lowering, x, weight, bias=None: _lower_matmul(lowering, x, weight.T, bias),
+    parameters=_linear_parameters,
+)
+def linear(x: Any, weight: Any, bias: Any = None, *, name: str | None = None) -> Any:
+    """Return `x @ weight.T + bias`. The weight is (out, in)."""
+    return apply("linear", x, weight, bias, name=name)

@@ -1,0 +1,241 @@
+"""Ops that rescale each row by a reduction of it: softmax, log_softmax and layer_norm."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.graph import Op, Shape, add_op, apply, define, get
+from treadle.graph.checks import expect_shape, floating, some_axes, working
+from treadle.kernels import Kernel
+from treadle.lowering import Formula, View
+from treadle.lowering.layout import ceil_div, merge_axes
+from treadle.lowering.reductions.tiling import Elements
+
+from ..linalg.products import converted
+from ..reductions import rules as rules
+from ..reductions.lowerings import as_floats, run
+
+__all__ = ["layer_norm", "log_softmax", "softmax"]
+
+_LONGEST = 2**16  # elements in a row that one thread takes through all the passes
+_GROUP = 2**11  # elements that go through the passes together
+_TILE = 2**13
+
+
+class _RowKernel(NamedTuple):
+    """A kernel that takes rows through all its passes, and how to call it."""
+
+    kernel: Kernel
+    order: Sequence[int]  # of the result's axes; the last `rank` make a row
+    rank: int
+    cost: float  # rough nanoseconds for each byte
+    further: Sequence[Any] = (0, 0, 0)
+
+
+def _by_rows(lowering: Any, x: View, how: _RowKernel) -> View | None:
+    """Emit a row kernel, if the rows are short, gapless and evenly spaced."""
+    kernel, order, rank, cost, further = how
+
+    def loops(axes: Sequence[int]) -> list[tuple[int, int]]:
+        sizes, (steps,) = merge_axes([x.shape[i] for i in axes], [[x.strides[i] for i in axes]])
+        return list(zip(sizes, steps, strict=True)) or [(1, 1)]
+
+    (rows, row_step), *more_rows = loops(order[: len(order) - rank])
+    (length, step), *more_runs = loops(order[len(order) - rank :])
+    if more_rows or more_runs or step != 1 or length > _LONGEST:
+        return None
+    result = lowering.output(order=order)
+    group = min(max(1, _GROUP // length), 8)
+    tile_rows = group * max(1, _TILE // (group * length))
+    lowering.step(
+        kernel,
+        [x, row_step * x.dtype.itemsize, result, length, rows, tile_rows, group, *further],
+        [result],
+        tiles=ceil_div(rows, tile_rows),
+        cost=rows * (4 + cost * length * x.dtype.itemsize),
+        scratch=2048 + group * 128 * ceil_div(length * x.dtype.itemsize, 128),
+        in_place=[(result, x)],
+    )
+    return result
+
+
+def _either(lowering: Any, x: View, how: _RowKernel | None, general: Callable[[], View]) -> View:
+    """Return the row kernel's result if it applies, or else that of a reduction and an elementwise loop.
+
+    Another shape may need the other form, so the kernels of both are loaded.
+    """
+    before = len(lowering.steps)
+    fallback = general()
+    if how is None or lowering.device:
+        return fallback
+    words = [word for step in lowering.steps[before:] for word in (step.kernel, *step.args)]
+    lowering.spare_kernels += [how.kernel, *(word for word in words if isinstance(word, Kernel))]
+    result = _by_rows(lowering, x, how)
+    return fallback if result is None else result  # steps whose results nobody reads are dropped
+
+
+def _chain(lowering: Any, x: View, dtype: np.dtype, ops: Sequence[tuple[str, View | None]]) -> View:
+    """Emit one loop that applies each op in turn to `x` and the op's own operand, computing in `dtype`."""
+    formula = Formula([x, *(operand for _, operand in ops if operand is not None)])
+    number: Any = formula.add(get("astype"), [0], {"dtype": dtype}, dtype)
+    others = iter(range(1, len(formula.inputs)))
+    for op, operand in ops:
+        number = formula.add(get(op), [number] if operand is None else [number, next(others)], {}, dtype)
+    result = lowering.output(order=lowering.natural_order(x.shape, [x]))
+    formula.run(lowering, [(number, result)])
+    return result
+
+
+def _softmax_shape(x: Shape, axis: Any, unshifted: bool = False) -> Shape:
+    some_axes(axis, len(x))
+    return x
+
+
+def _softmax_reference(x: np.ndarray, axis: Any, unshifted: bool = False) -> np.ndarray:
+    weights = np.exp(rules.shifted(x, axis))
+    result = weights / np.sum(weights, axis, keepdims=True)
+    return np.where(x < _outweighed_below(x, axis), 0, result) if unshifted else result
+
+
+def _log_softmax_reference(x: np.ndarray, axis: Any, unshifted: bool = False) -> np.ndarray:
+    shifted = rules.shifted(x, axis)
+    result = shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+    return np.where(x < _outweighed_below(x, axis), -np.inf, result) if unshifted else result
+
+
+def _outweighed_below(x: np.ndarray, axis: Any) -> np.ndarray:
+    """Return +inf for each row whose maximum is +inf, and -inf for the others."""
+    return np.where(np.max(x, axis, keepdims=True, initial=-np.inf) == np.inf, np.inf, -np.inf)
+
+
+def _without_outweighed(lowering: Any, x: View, axes: Sequence[int], result: View, nothing: float) -> View:
+    """Put `nothing` in the place of the entries that share a row with +inf."""
+    operands = x, x.max(axes, keepdims=True), result
+    formula = Formula([*operands, *(lowering.constant(number, result.dtype) for number in (np.inf, nothing))])
+    entry, peak, share, infinity, no_share = range(5)
+
+    def add(op: str, *numbers: Any) -> Any:
+        return formula.add(get(op), numbers, {}, result.dtype if op == "where" else np.dtype(bool))
+
+    outweighed = add("bitwise_and", add("equal", peak, infinity), add("less", entry, infinity))
+    mended = lowering.output(order=result.order)
+    formula.run(lowering, [(add("where", outweighed, no_share, share), mended)])
+    return mended
+
+
+def _lower_softmax(logarithm: bool, lowering: Any, x: View, axis: Any, unshifted: bool = False) -> View:
+    """Subtracting the maximum turns a row that holds +inf into NaN throughout.
+
+    An `unshifted` op stands for a formula that does not subtract it, in which the other entries get no share.
+    """
+    axes, elements = some_axes(axis, x.ndim), as_floats(Elements(x), lowering.types[0].dtype)
+    dtype = elements.dtype
+
+    def general() -> View:
+        wanted = [(1, dtype), (3 if logarithm else 2, dtype)]
+        peak, total = run(lowering, "exponentials", elements, axes, wanted)
+        rest: Any = [("subtract", total)] if logarithm else [("exp", None), ("multiply", total)]
+        return _chain(lowering, x, dtype, [("subtract", peak), *rest])
+
+    kernel = Kernel("normalise", "softmax", dtype.name, logarithm)
+    how = _RowKernel(kernel, sorted(x.order, key=axes.__contains__), len(axes), 0.06)
+    result = _either(lowering, x, how if dtype == x.dtype else None, general)
+    return (
+        _without_outweighed(lowering, x, axes, result, -np.inf if logarithm else 0) if unshifted else result
+    )
+
+
+@define(
+    shape=_softmax_shape,
+    dtype=rules.real_dtype,
+    reference=_softmax_reference,
+    lower=partial(_lower_softmax, False),
+)
+def softmax(x: Any, axis: Any = -1, *, name: str | None = None) -> Any:
+    """Return `exp(x) / sum(exp(x), axis)` without overflow."""
+    return apply("softmax", x, axis=axis, name=name)
+
+
+@define(
+    shape=_softmax_shape,
+    dtype=rules.real_dtype,
+    reference=_log_softmax_reference,
+    lower=partial(_lower_softmax, True),
+)
+def log_softmax(x: Any, axis: Any = -1, *, name: str | None = None) -> Any:
+    """Return `x - logsumexp(x, axis)`, accurately at any offset."""
+    return apply("log_softmax", x, axis=axis, name=name)
+
+
+def _layer_norm_shape(x: Shape, gamma: Shape, beta: Shape | None = None, *, eps: float) -> Shape:
+    if not 1 <= len(gamma) <= len(x):
+        raise ValueError(f"expected gamma to have the last one or more sizes of {x}, got shape {gamma}")
+    if not float(eps) >= 0:
+        raise ValueError(f"expected eps not to be negative, got {eps}")
+    expect_shape("gamma", gamma, x[-len(gamma) :])
+    if beta is not None:
+        expect_shape("beta", beta, x[-len(gamma) :])
+    return x
+
+
+def _layer_norm_parameters(x: Shape, *given: Any, eps: float) -> dict[int, Any]:
+    rank = next((len(shape) for shape in given if shape is not None), 1)
+    return dict.fromkeys(range(1, 1 + len(given)), x[-rank:])
+
+
+def _layer_norm_reference(x: np.ndarray, gamma: np.ndarray, beta: Any = 0, *, eps: float) -> np.ndarray:
+    axes = tuple(range(-gamma.ndim, 0))
+    wide = x.astype(np.float64)
+    deviations = wide - rules.mean(wide, axes, None, True)
+    deviations -= rules.mean(deviations, axes, None, True)
+    return deviations / np.sqrt(rules.mean(deviations**2, axes, None, True) + eps) * gamma + beta
+
+
+def _lower_layer_norm(lowering: Any, x: View, gamma: View, beta: View | None = None, *, eps: float) -> View:
+    dtype, wide = lowering.types[0].dtype, np.dtype("float64")
+    axes = tuple(range(x.ndim - gamma.ndim, x.ndim))
+    shift = lowering.constant(0, dtype).spread(gamma.shape) if beta is None else beta
+
+    def general() -> View:
+        elements, wanted = as_floats(Elements(x), dtype), [(number, wide) for number in range(3)]
+        std, mean, mean_low = run(lowering, "moments", elements, axes, wanted, divisor=gamma.size, root=True)
+        scale = 1 / apply("hypot", std, math.sqrt(eps))
+        centring = [("subtract", mean), ("subtract", mean_low)]
+        return _chain(
+            lowering, x, wide, [*centring, ("multiply", scale), ("multiply", gamma), ("add", shift)]
+        )
+
+    how = None
+    if x.dtype == dtype == working(dtype):
+        order = [*(axis for axis in x.order if axis not in axes), *axes]
+        further = [*(lowering.prepared(converted(view, dtype)) for view in (gamma, shift)), float(eps)]
+        how = _RowKernel(Kernel("normalise", "layer_norm", dtype.name), order, len(axes), 0.04, further)
+    return _either(lowering, x, how, general)
+
+
+@define(
+    shape=_layer_norm_shape,
+    dtype=floating,
+    reference=_layer_norm_reference,
+    lower=_lower_layer_norm,
+    parameters=_layer_norm_parameters,
+)
+def layer_norm(x: Any, gamma: Any, beta: Any = None, eps: float = 1e-5, *, name: str | None = None) -> Any:
+    """Bring the trailing axes that `gamma` has to mean 0 and variance 1, then scale and shift."""
+    return apply("layer_norm", x, gamma, beta, eps=eps, name=name)
+
+
+def _broadcast_layer_norm(x: Any, gamma: Any, beta: Any, *, eps: float) -> Any:
+    """Layer norm over a last axis that is only known at bind, and may have size 1 where gamma has more.
+
+    Repeating that one value changes neither its mean nor its variance.
+    """
+    if x.ndim and x.shape[-1] == 1:
+        x = apply("broadcast_to", x, shape=(*x.shape[:-1], *gamma.shape))
+    return layer_norm(x, gamma, beta, eps)
+
+
+add_op(Op("broadcast_layer_norm", expand=_broadcast_layer_norm))

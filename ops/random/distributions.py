@@ -1,0 +1,97 @@
+"""Uniform and normal random numbers."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import Shape, apply, as_dtype, as_shape, define
+from treadle.kernels import Kernel
+from treadle.lowering.layout import ceil_div
+
+__all__ = ["normal", "uniform"]
+
+_TILE = 2**14  # elements
+
+
+def _fill(lowering: Any, out: Any, distribution: str, *numbers: float) -> Any:
+    libm = distribution == "normal" and out.dtype == np.float64
+    if out.size:
+        lowering.step(
+            Kernel("philox", "fill", distribution, out.dtype.name),
+            [*lowering.random_key(), out, out.size, _TILE, *map(float, numbers)],
+            [out],
+            tiles=ceil_div(out.size, _TILE),
+            cost=50 + out.size * (15 if libm else 0.7),
+        )
+    return out
+
+
+def fill_uniform(lowering: Any, out: Any, low: float = 0.0, high: float = 1.0) -> Any:
+    """Emit the step that fills a dense view with numbers from `low` up to, but not including, `high`."""
+    kind = out.dtype.type
+    with np.errstate(all="ignore"):
+        lowest = kind(low) if float(kind(low)) >= low else np.nextafter(kind(low), kind(np.inf))
+        highest = kind(high) if float(kind(high)) < high else np.nextafter(kind(high), kind(-np.inf))
+    if lowest > highest:  # the dtype has no number in the interval
+        lowest = highest = kind(low)
+    return _fill(lowering, out, "uniform", low, float(high) - float(low), lowest, highest)
+
+
+def _float_dtype(dtype: Any, **attrs: Any) -> np.dtype:
+    if np.dtype(dtype).kind != "f" or np.dtype(dtype).itemsize > 8:
+        raise ValueError(f"expected a dtype of float16, float32 or float64, got {np.dtype(dtype)}")
+    return as_dtype(dtype)
+
+
+def _sample_shape(size: Any, dtype: Any, **numbers: Any) -> Shape:
+    largest = float(np.finfo(_float_dtype(dtype)).max)
+    for what, number in numbers.items():
+        if not isinstance(number, int | float) or not abs(number) <= largest:
+            raise ValueError(f"expected {what} to be one number that is finite in {dtype}, got {number!r}")
+    shape = () if size is None else as_shape(size)
+    if None in shape:
+        raise ValueError(f"expected a size of integers, got {size}")
+    return shape
+
+
+def _uniform_shape(low: float, high: float, size: Any, dtype: Any) -> Shape:
+    shape = _sample_shape(size, dtype, low=low, high=high)
+    if not 0 <= float(high) - float(low) < math.inf:
+        raise ValueError(f"expected high - low to be finite and not negative, got low={low} and high={high}")
+    return shape
+
+
+def _normal_shape(loc: float, scale: float, size: Any, dtype: Any) -> Shape:
+    shape = _sample_shape(size, dtype, loc=loc, scale=scale)
+    if scale < 0:
+        raise ValueError(f"expected a scale that is not negative, got {scale}")
+    return shape
+
+
+@define(
+    shape=_uniform_shape,
+    dtype=_float_dtype,
+    lower=lambda lowering, low, high, **attrs: fill_uniform(lowering, lowering.output(), low, high),
+    pure=False,
+)
+def uniform(
+    low: float = 0.0, high: float = 1.0, size: Any = None, dtype: Any = "float32", *, name: str | None = None
+) -> Any:
+    """Draw numbers evenly from `low` up to, but not including, `high`. Each run draws afresh."""
+    return apply("uniform", low=low, high=high, size=size, dtype=np.dtype(dtype).name, name=name)
+
+
+@define(
+    shape=_normal_shape,
+    dtype=_float_dtype,
+    lower=lambda lowering, loc, scale, **attrs: _fill(
+        lowering, lowering.output(), "normal", loc, scale, 0, 0
+    ),
+    pure=False,
+)
+def normal(
+    loc: float = 0.0, scale: float = 1.0, size: Any = None, dtype: Any = "float32", *, name: str | None = None
+) -> Any:
+    """Draw normal numbers of mean `loc` and standard deviation `scale`. Each run draws afresh."""
+    return apply("normal", loc=loc, scale=scale, size=size, dtype=np.dtype(dtype).name, name=name)

@@ -1,0 +1,74 @@
+"""Backends by name."""
+
+import os
+from typing import Any
+
+from treadle.kernels.cuda import gpu
+
+from .cpu import CPU
+from .cuda import CUDA
+from .interface import Backend, Property
+
+_VARIABLE = "TREADLE_SUBGRAPH_BACKEND"
+_GROUP = "treadle.backends"
+_BUILT_IN: dict[str, tuple[Property, ...]] = {"cpu": CPU, "cuda": CUDA, "none": ()}
+_registered = dict(_BUILT_IN)
+
+
+def _properties(given: Any) -> tuple[Property, ...]:
+    """Flatten a property, a backend's name, or a list of those."""
+    items = given if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not isinstance(item, Property | str):
+            hint = ": make an instance of it" if isinstance(item, type) else ""
+            raise TypeError(f"expected a Property or a backend's name, got {item!r}{hint}")
+    return tuple(p for item in items for p in (_named(item, "backend") if isinstance(item, str) else [item]))
+
+
+def register_backend(name: str, properties: Backend) -> None:
+    """Name a list of properties, which are applied in order. A backend's name in it stands for its own."""
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"expected a backend's name as a string that is not empty, got {name!r}")
+    if name.lower() in _BUILT_IN:
+        raise ValueError(f"{name!r} is a built-in backend; choose another name")
+    _registered[name] = _properties(properties)
+
+
+def list_backends() -> list[str]:
+    """Return the names of the built-in, registered and installed backends."""
+    from importlib.metadata import entry_points
+
+    return sorted({*_registered, *entry_points(group=_GROUP).names})
+
+
+def _named(name: str, source: str) -> tuple[Property, ...]:
+    if name.lower() == "cuda":
+        gpu()  # raises if there is none, even for a graph that would leave it idle
+    if name.lower() in _BUILT_IN:
+        return _BUILT_IN[name.lower()]
+    if name not in _registered:
+        from importlib.metadata import entry_points
+
+        for entry in entry_points(group=_GROUP, name=name):
+            try:
+                loaded = entry.load()
+                register_backend(name, loaded() if callable(loaded) else loaded)
+            except Exception as error:
+                raise ImportError(
+                    f"backend {name!r} could not be loaded from {entry.value}: {error}"
+                ) from error
+    if name not in _registered:
+        raise ValueError(f"{source} is {name!r}; valid values are {', '.join(list_backends())}")
+    return _registered[name]
+
+
+def is_built_in(owner: Property) -> bool:
+    """Whether a property is one of the default backend's, which keep the values of what they replace."""
+    return owner in CPU
+
+
+def resolve_backend(backend: Backend | None) -> tuple[Property, ...]:
+    """Return the properties of a backend. None means TREADLE_SUBGRAPH_BACKEND, or else "cpu"."""
+    if backend is None:
+        return _named(os.environ.get(_VARIABLE, "").strip() or "cpu", _VARIABLE)
+    return _properties(backend)

@@ -1,0 +1,75 @@
+"""The CUDA backend: the default backend's regions, lowered for the GPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.graph import Node, declared_types, infer
+from treadle.lowering import Lowering, View
+from treadle.lowering.cuda import device as cuda_device
+from treadle.ops.region import Lowered, OnDevice
+
+from ..cpu import CPU
+from ..cpu.elementwise import FuseElementwise, is_elementwise
+from ..cpu.layers import RecogniseLayerNorm, RecogniseSoftmax
+from ..cpu.products import FuseProducts
+from ..cpu.reductions import FuseReductions, needs_whole_operand
+from ..interface import Property, Selector
+
+_NAMES = "sum prod mean min max argmin argmax any all var std var_mean norm logsumexp"
+_REDUCTIONS = frozenset(_NAMES.split())
+_OPS = _REDUCTIONS | {"softmax", "log_softmax", "layer_norm", "multinomial"}
+
+
+class _One(Selector):
+    def select(self, node: Node) -> bool:
+        return is_elementwise(node) or (node.op in _OPS and not needs_whole_operand(node))
+
+
+class _Single(Property):
+    """Each supported node that no fusion took."""
+
+    name = "op"
+
+    def selector(self) -> Selector:
+        return _One()
+
+
+class OnGpu(Property):
+    """Finds the regions that another property would, and runs them as it would, but on the GPU."""
+
+    def __init__(self, inner: Property) -> None:
+        super().__init__()
+        self._inner = inner
+
+    @property
+    def name(self) -> str:
+        return f"cuda_{self._inner.name}"
+
+    def selector(self) -> Selector:
+        return self._inner.selector()
+
+    def replace(self, subgraph: Any) -> Lowered | None:
+        return None if self._inner.replace(subgraph) is None else OnDevice(self._emit, cuda_device)
+
+    def _emit(self, lowering: Lowering, subgraph: Any, views: Sequence[View]) -> Sequence[View] | None:
+        answer = self._inner.replace(subgraph)
+        if isinstance(answer, Lowered):
+            return answer.emit(lowering, subgraph, views)
+        if answer is None or answer is subgraph:
+            return None
+        return lowering.inline(
+            infer(type(subgraph)(answer.outputs, subgraph.inputs), declared_types(subgraph)), views
+        )
+
+
+CUDA = (
+    OnGpu(RecogniseSoftmax()),
+    OnGpu(RecogniseLayerNorm()),
+    # Products stay on the CPU, where a bias or an activation costs them nothing.
+    *(owner for owner in CPU if isinstance(owner, FuseProducts)),
+    OnGpu(FuseReductions(ops=_REDUCTIONS)),
+    OnGpu(FuseElementwise()),
+    OnGpu(_Single()),
+    # Only a backward pass, which runs on the CPU, has anything left for these.
+    *(owner for owner in CPU if isinstance(owner, FuseReductions | FuseElementwise)),
+)

@@ -1,0 +1,134 @@
+"""Replacing each region by one node that carries its inner graph."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from treadle.graph import (
+    Graph,
+    Node,
+    Value,
+    copy_node,
+    declared_types,
+    infer,
+    make_node,
+    merge_shapes,
+    simplify,
+    variable,
+)
+from treadle.ops.region import REGION, Lowered
+
+from .interface import Property
+from .ordering import order_groups
+from .selection import Candidate, PropertyError, ask, candidates, filtered
+
+G = TypeVar("G", bound=Graph)
+
+_ROUNDS = 4  # of splitting and filtering again; after them, a piece that its filter would shrink is dropped
+
+
+def optimize(graph: G, properties: Sequence[Property]) -> G:
+    """Simplify a typed graph, then partition it by each property in turn. With none, leave it as it is."""
+    if properties:
+        graph = simplify(graph)
+    for owner in properties:
+        graph = partition(graph, owner)
+    return graph
+
+
+def partition(graph: G, owner: Property) -> G:
+    """Return `graph` with the regions that a property selects and does not decline."""
+    found = candidates(graph, owner)
+    if not found:
+        return graph
+    made: dict[Value, Value] = {}
+    count = 0
+    for nodes, is_region in _settle(graph, owner, found):
+        if is_region:
+            subgraph, ports, results = _extract(graph, nodes)
+            runner = ask(owner, owner.replace, subgraph)
+            if runner is not None:
+                attrs = {"subgraph": subgraph, "by": owner.name, "runner": _checked(owner, subgraph, runner)}
+                inputs = [made.get(value, value) for value in ports]
+                region = make_node(REGION, inputs, attrs, f"{owner.name}_{nodes[-1].name}", nodes[0].origin)
+                made.update(zip(results, region.outputs, strict=True))
+                count += 1
+                continue
+        for node in nodes:
+            copy = copy_node(node, [made.get(value, value) for value in node.inputs])
+            made.update(zip(node.outputs, copy.outputs, strict=True))
+    return (
+        graph._derive([made.get(value, value) for value in graph.outputs], graph.inputs) if count else graph
+    )
+
+
+def _settle(graph: Graph, owner: Property, found: list[Candidate]) -> list[tuple[list[Node], bool]]:
+    """Return all nodes as pieces in a valid order, each marked if it is a region that its filter accepts."""
+    for attempt in range(_ROUNDS):
+        pieces, survivors, settled = [], [], True
+        for number, nodes in order_groups(graph, [candidate.nodes for candidate in found]):
+            kept = []
+            if number is not None:
+                whole, selector = found[number]
+                kept = nodes if nodes == whole else filtered(owner, Candidate(nodes, selector), strict=False)
+                survivors += [Candidate(kept, selector)] if kept else []
+                settled &= len(kept) in (0, len(nodes))
+            pieces.append((nodes, len(kept) == len(nodes)))
+        if settled or attempt == _ROUNDS - 1:
+            break
+        found = survivors
+    return pieces
+
+
+def _extract(graph: G, nodes: Sequence[Node]) -> tuple[G, list[Value], list[Value]]:
+    """Return a region's inner graph, and the outer values of its inputs and outputs: one port for each."""
+    inner: dict[Value, Value] = {}
+    ports: dict[str, Value] = {}
+    for node in nodes:
+        for value in node.inputs:
+            if value not in inner and value.data is None:
+                name = value.name
+                while name in ports:  # users may give several nodes one name
+                    name = f"{value.name}_{len(inner)}" if name == value.name else name + "_"
+                ports[name], inner[value] = value, variable(name, value.type)
+        copy = copy_node(node, [inner.get(value, value) for value in node.inputs])
+        inner.update(zip(node.outputs, copy.outputs, strict=True))
+    results = graph.escaping(nodes)
+    subgraph = type(graph)([inner[value] for value in results], [inner[value] for value in ports.values()])
+    return subgraph, list(ports.values()), results
+
+
+def _checked(owner: Property, subgraph: Graph, runner: Any) -> Any:
+    """Return the region's `runner` attribute for what `replace` answered."""
+    if runner is subgraph:
+        return None
+    if isinstance(runner, Graph):
+        try:
+            return _as_body(subgraph, runner)
+        except (TypeError, ValueError) as error:
+            raise PropertyError(
+                f"property {owner.name}: replace() gave a symbol that does not fit: {error}"
+            ) from None
+    if not (isinstance(runner, Lowered) or callable(runner)):
+        raise PropertyError(
+            f"property {owner.name}: replace() must return a Symbol, a function, a Lowered or None, "
+            f"got {runner!r}"
+        )
+    return runner
+
+
+def _as_body(subgraph: Graph, replacement: Graph) -> Graph:
+    """Type a replacement over exactly the region's inputs, and hold it to the region's outputs."""
+    if strangers := [name for name in declared_types(replacement) if name not in declared_types(subgraph)]:
+        raise ValueError(f"expected inputs among {list(declared_types(subgraph))}, got {strangers[0]!r}")
+    body = infer(
+        type(subgraph)(replacement.outputs, subgraph.inputs), declared_types(subgraph), complete=False
+    )
+    if len(body.outputs) != len(subgraph.outputs):
+        raise ValueError(f"expected {len(subgraph.outputs)} outputs, got {len(body.outputs)}")
+    if body.mutated != subgraph.mutated:
+        raise ValueError(f"expected updates of {sorted(subgraph.mutated)}, got {sorted(body.mutated)}")
+    for wanted, value in zip(subgraph.outputs, body.outputs, strict=True):
+        merge_shapes(wanted.shape, value.shape)
+        if len({wanted.dtype, value.dtype} - {None}) > 1:
+            raise TypeError(f"expected {wanted.type}, got {value.type}")
+    return body

@@ -1,0 +1,104 @@
+"""Asking a property's selectors which nodes belong together."""
+
+import collections
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from treadle.graph import Graph, Node, is_deferred
+
+from .interface import Property, Selector
+
+# A node that filters dropped is offered again from later seeds. To keep the total linear, a region takes
+# in only so many nodes that were dropped often.
+_OFTEN = 4
+_RETRIED = 64
+
+
+class PropertyError(RuntimeError):
+    """A property or its selector raised an error or broke the contract."""
+
+
+class Candidate(NamedTuple):
+    """Nodes, in order, that a selector wants in one region."""
+
+    nodes: list[Node]
+    selector: Selector
+
+
+def ask(owner: Property, method: Callable[..., Any], *args: Any) -> Any:
+    """Call a property's or a selector's method, and name the property if it fails."""
+    try:
+        return method(*args)
+    except Exception as error:
+        about = f" at node {args[0].name!r}" if args and isinstance(args[0], Node) else ""
+        what = getattr(method, "__name__", "a call")
+        raise PropertyError(f"property {owner.name} failed in {what}(){about}: {error!r}") from error
+
+
+def filtered(owner: Property, candidate: Candidate, strict: bool = True) -> list[Node]:
+    """Return the nodes that the selector's filter keeps, in order."""
+    answer = ask(owner, candidate.selector.filter, list(candidate.nodes))
+    try:
+        kept = set(answer)
+    except TypeError:
+        raise PropertyError(f"property {owner.name}: filter() must return nodes, got {answer!r}") from None
+    if strict and (strangers := kept.difference(candidate.nodes)):
+        raise PropertyError(
+            f"property {owner.name}: filter() returned {strangers.pop()!r}, which it was not given"
+        )
+    return [node for node in candidate.nodes if node in kept]
+
+
+def _unavailable(graph: Graph) -> set[Node]:
+    """Return the regions, and the nodes that only take their final form at bind."""
+    return {node for node in graph.nodes if node.subgraph is not None or is_deferred(node)}
+
+
+def candidates(graph: Graph, owner: Property) -> list[Candidate]:
+    """Grow and filter a region from each seed in turn. No node is in two, but they may form cycles."""
+    taken = _unavailable(graph)
+    drops: collections.Counter[Node] = collections.Counter()
+    found = []
+    for seed in graph.nodes:
+        if seed in taken:
+            continue
+        selector = ask(owner, owner.selector)
+        if not isinstance(selector, Selector):
+            raise PropertyError(f"property {owner.name}: selector() must return a Selector, got {selector!r}")
+        selector.graph = graph
+        if ask(owner, selector.select, seed):
+            grown = _grow(graph, owner, selector, seed, taken, drops)
+            kept = filtered(owner, Candidate(grown, selector))
+            taken.update(kept)
+            drops.update(node for node in grown if node not in taken)
+            if kept:
+                found.append(Candidate(kept, selector))
+    return found
+
+
+def _grow(
+    graph: Graph,
+    owner: Property,
+    selector: Selector,
+    seed: Node,
+    taken: set[Node],
+    drops: collections.Counter[Node],
+) -> list[Node]:
+    members, queue, retried = {seed}, [seed], 0
+    for node in queue:
+        neighbours: list[tuple[Any, Node]] = [
+            (selector.select_input, value.node) for value in node.inputs if value.node is not None
+        ]
+        neighbours += [
+            (selector.select_output, user) for value in node.outputs for user in graph.consumers(value)
+        ]
+        for question, other in dict.fromkeys(neighbours):
+            if other in members or other in taken:
+                continue
+            worn = drops[other] >= _OFTEN
+            if not (worn and retried >= _RETRIED) and ask(owner, question, node, other):
+                members.add(other)
+                queue.append(other)
+                retried += worn
+    return sorted(members, key=attrgetter("_serial"))

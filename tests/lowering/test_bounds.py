@@ -1,0 +1,75 @@
+"""Kernels check no bounds, so here a stray access meets a forbidden page and ends the process."""
+
+import ctypes
+import mmap
+import signal
+
+import numpy as np
+import pytest
+from support import assert_close_to_scale, normal, run, start_python
+
+import treadle as td
+
+CASES = [
+    (lambda a, b: a @ b, (7, 33), (33, 17)),
+    (lambda x, w: td.sym.linear(x, w), (1, 37), (5, 37)),
+    (lambda x, w: td.sym.conv2d(x, w, padding=1), (1, 32, 13, 11), (48, 32, 3, 3)),
+    (lambda x, w: td.sym.conv2d(x, w, stride=2, padding=4), (2, 3, 5, 7), (5, 3, 3, 3)),
+    (lambda x, w: td.sym.conv2d(x, w, padding=1, groups=19), (1, 19, 4, 5), (19, 1, 3, 3)),
+    (lambda x, w: td.sym.conv2d(x, w, None, 2, 2, groups=3), (1, 3, 9, 17), (3, 1, 5, 5)),
+    (lambda x, w: td.sym.concatenate([x, td.sym.conv2d(x, w)], 1), (1, 3, 5, 5), (34, 3, 1, 1)),
+    (lambda x: x.T.copy(), (3, 19)),
+    (lambda x: td.sym.max_pool2d(x, 3, 2, 1, ceil_mode=True), (1, 19, 6, 8)),
+    (lambda x: x.T.copy(), (37, 19)),
+    (lambda a, b: a[::-1] + b, (5, 19), (19,)),
+    (lambda x: x.sum(axis=0), (5, 19)),
+    (lambda x: td.sym.softmax(x), (5, 19)),
+    (lambda x: td.sym.cumsum(x, 1), (5, 19)),
+    (lambda x: td.sym.topk(x, 3)[0], (5, 19)),
+]
+
+
+def fenced(nbytes, at_end=True, alignment=1):
+    """Return bytes of NaN that end at a forbidden page, or else start at one."""
+    page = mmap.PAGESIZE
+    end = page + nbytes + -nbytes % page
+    memory = np.frombuffer(mmap.mmap(-1, end + page), np.uint8)
+    memory.fill(255)
+    for offset in (0, end):
+        address = ctypes.c_void_p(memory.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    return memory[(end - nbytes) // alignment * alignment if at_end else page :][:nbytes]
+
+
+def compare_cases(at_end):
+    def fenced_copy(array):
+        result = fenced(array.nbytes, at_end).view(array.dtype).reshape(array.shape)
+        result[...] = array
+        return result
+
+    for function, *shapes in CASES:
+        arrays = [normal(*shape) for shape in shapes]
+        expected = run(function, *arrays, backend="none")
+        with pytest.MonkeyPatch.context() as patch:
+            for module in ("treadle.executor.program.frame", "treadle.lowering.steps"):
+                patch.setattr(f"{module}.aligned_empty", lambda nbytes: fenced(nbytes, at_end, 64))
+            assert_close_to_scale(run(function, *map(fenced_copy, arrays)), expected, 1e-4)
+
+
+def outcome(request, statement):
+    folders = f"{request.path.parent}:{request.path.parents[1]}"
+    process = start_python(f"from test_bounds import *; {statement}", PYTHONPATH=folders)
+    _, errors = process.communicate(timeout=250)
+    return process.returncode, errors
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+def test_kernels_stay_inside_operands_and_working_memory(request, at_end):
+    status, errors = outcome(request, f"compare_cases({at_end})")
+    assert status == 0, errors
+
+
+def test_the_fence_stops_a_read_one_byte_too_far(request):
+    statement = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); block = fenced(5); "
+    status, _ = outcome(request, statement + "ctypes.string_at(block.ctypes.data, 6)")
+    assert -status in (signal.SIGSEGV, signal.SIGBUS)
