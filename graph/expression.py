@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .graph import Graph
 from .inference import freeze, make_node
@@ -38,7 +39,7 @@ class Expression(Tensor, Graph):
     _grouped = False
 
     @classmethod
-    def _constant(cls, data: Any) -> Self:
+    def _constant(cls, data: np.ndarray) -> Self:
         return cls([constant(data)])
 
     @classmethod
@@ -106,7 +107,7 @@ class Expression(Tensor, Graph):
     def _output(self, index: int) -> Self:
         return type(self)([self.outputs[index]], names=self._names and [self._names[index]])
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: object) -> Self:
         if isinstance(index, str):
             names = self.list_outputs()
             for candidate in (index, f"{index}_output"):
@@ -126,7 +127,7 @@ class Expression(Tensor, Graph):
     def __bool__(self) -> bool:
         raise TypeError("a symbol has no truth value before it runs; to choose elementwise, use where()")
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         raise TypeError("a symbol has no values: bind it and run it")
 
     def __repr__(self) -> str:
@@ -136,7 +137,9 @@ class Expression(Tensor, Graph):
         return f"<{type(self).__name__} {', '.join(outputs[:8])}{', ...' * (len(outputs) > 8)}>"
 
 
-def placeholder(name: str, shape: Any = None, dtype: Any = None) -> Expression:
+def placeholder(
+    name: str, shape: Sequence[int | None] | int | None = None, dtype: DTypeLike | None = None
+) -> Expression:
     """Make a named input. None in `shape` is a size to be inferred."""
     if not isinstance(name, str) or not name:
         raise TypeError(f"expected a variable's name as a string that is not empty, got {name!r}")
@@ -152,7 +155,7 @@ def value_of(symbol: Expression) -> Value:
     return symbol._value
 
 
-def _as_value(operand: Any) -> Value:
+def _as_value(operand: object) -> Value:
     if isinstance(operand, Expression):
         return operand._value
     if operand is None or isinstance(operand, str):

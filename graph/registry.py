@@ -34,13 +34,14 @@ def define(**rules: Any) -> Callable[[F], F]:
     return decorate
 
 
-def shown_as(look: F, name: str, function: Callable[..., Any]) -> F:
-    """Name a function that a factory made, and give it the docstring of `look`, which has its signature.
+def shown_as(signature: F, name: str, function: Callable[..., Any]) -> F:
+    """Name a function that a factory made, and give it the docstring of `signature`.
 
-    Editors and type checkers run no factory, so they show `look` in its place.
+    Editors and type checkers run no factory, so they show `signature`, a function with the same
+    parameters, in its place.
     """
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = look.__doc__
+    function.__doc__ = signature.__doc__
     return cast(F, function)
 
 
@@ -64,12 +65,12 @@ def set_gradient(name: str) -> Callable[[F], F]:
     return decorate
 
 
-def run_plain_operands_as(kind: Any) -> None:
+def run_plain_operands_as(kind: type) -> None:
     """Name the tensor class that takes calls in which no operand is a tensor."""
     _default[:] = [kind]
 
 
-def apply(op: str | Op, /, *operands: Any, name: str | None = None, **attrs: Any) -> Any:
+def apply(op: str | Op, /, *operands: object, name: str | None = None, **attrs: object) -> Any:
     """Apply an op, by name or by record, to tensors, NumPy arrays and numbers.
 
     Trailing operands that are None are left out. Among symbols, an attribute may be a symbol too;
@@ -77,7 +78,8 @@ def apply(op: str | Op, /, *operands: Any, name: str | None = None, **attrs: Any
     """
     while operands and operands[-1] is None:
         operands = operands[:-1]
-    leader, highest = None, 0
+    leader: Any = None
+    highest = 0
     for candidate in (*operands, *attrs.values()):
         precedence = getattr(candidate, "_precedence", 0)
         if precedence > highest:
@@ -87,7 +89,10 @@ def apply(op: str | Op, /, *operands: Any, name: str | None = None, **attrs: Any
 
 
 def into(out: Any, result: Any, broadcast: bool = True) -> Any:
-    """Serve NumPy's `out=`: return `result`, or store it in `out` and return that. A NumPy array waits."""
+    """Implement NumPy's `out=`: return `result`, or store it in `out` and return that.
+
+    Storing in a NumPy array waits for the result.
+    """
     if out is None:
         return result
     if not hasattr(result, "_receive") or not (hasattr(out, "_receive") or isinstance(out, np.ndarray)):

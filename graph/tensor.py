@@ -4,21 +4,24 @@ import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar, Union, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .op import Op
 from .registry import apply, get, registry
 
 Plain = np.ndarray | np.generic | float | Sequence[Any]  # an operand that is not a tensor
+Operand = Union["Tensor", Plain]
+T = TypeVar("T", bound="Tensor")  # an op gives the kind of tensor that it is given
 Axes = int | Sequence[int] | None
 
 _SCIPYS = ("cbrt", "erf", "exp2", "expm1", "log1p")  # ufuncs of scipy.special that are ops, on floats
 _NUMPYS_OWN = np.ndarray.__array_ufunc__
 
 
-def op_of_ufunc(ufunc: Any, operands: Sequence[Any]) -> str | None:
+def op_of_ufunc(ufunc: np.ufunc, operands: Sequence[object]) -> str | None:
     """Return the op that computes just what this ufunc does. Its name proves nothing: anyone can make one."""
     name = ufunc.__name__
     if name in _SCIPYS and ufunc is getattr(sys.modules.get("scipy.special"), name, None):
@@ -28,17 +31,17 @@ def op_of_ufunc(ufunc: Any, operands: Sequence[Any]) -> str | None:
     return name if is_op and ufunc is getattr(np, name, None) else None
 
 
-def has_own_ufuncs(operand: Any) -> bool:
+def has_own_ufuncs(operand: object) -> bool:
     """Return whether an operand is another library's array that overrides or refuses NumPy's ufuncs."""
     handler = getattr(type(operand), "__array_ufunc__", _NUMPYS_OWN)
     return handler is not _NUMPYS_OWN and not isinstance(operand, Tensor)
 
 
-def _forward(op: str, compute: Callable[[Any, Any], Any] | None = None) -> Callable[[Any, Any], Any]:
-    """Make an operator that gives the other operand its say, as NumPy's do."""
+def _forward(op: str, compute: Callable[[Any, Any], Any] | None = None) -> Callable[[T, Operand], T]:
+    """Make an operator. As NumPy's do, it defers to another library's array on its right."""
     compute = compute or partial(apply, op)
 
-    def operator(self: Any, other: Any) -> Any:
+    def operator(self: Tensor, other: Any) -> Any:
         if type(other) in (int, float) or isinstance(other, Tensor):
             return compute(self, other)
         if has_own_ufuncs(other):
@@ -51,35 +54,41 @@ def _forward(op: str, compute: Callable[[Any, Any], Any] | None = None) -> Calla
     return operator
 
 
-def _operator(op: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
-    return _forward(op), lambda self, other: apply(op, other, self)
+def _reflected(op: str) -> Callable[[T, Operand], T]:
+    return lambda self, other: apply(op, other, self)
 
 
-def _comparison(op: str) -> Any:
-    compare = _forward(op)
+def _equality(op: str) -> Callable[[T, object], T]:
+    compare: Callable[..., Any] = _forward(op)
     return lambda self, other: (
         NotImplemented if other is None or isinstance(other, str) else compare(self, other)
     )
 
 
-def _method(op: str) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+class _Method(Protocol):
+    """To a type checker, a method that returns its own kind of tensor."""
+
+    def __get__(self, tensor: T, kind: type | None = None) -> Callable[..., T]: ...
+
+
+def _method(op: str) -> _Method:
+    def method(self: T, /, *args: object, **kwargs: object) -> T:
         # NumPy's functions call these methods with `out=None` and `dtype=None`.
         given = {
             key: value for key, value in kwargs.items() if value is not None or key not in ("out", "dtype")
         }
-        return _call(op, self, *args, **given)
+        return call(op, self, *args, **given)
 
     method.__name__, method.__doc__ = op, f"As the function `{op}`."
-    return method
+    return cast(_Method, method)
 
 
-def _call(op: str, *args: Any, **kwargs: Any) -> Any:
-    """Call a built-in op's public function."""
+def call(op: str, /, *args: object, **kwargs: object) -> Any:
+    """Apply a built-in op through its public function, which fills in the defaults."""
     return get(op).function(*args, **kwargs)  # type: ignore[misc]
 
 
-def _raised(x: Any, exponent: Any) -> Any:
+def _raised(x: T, exponent: Operand) -> T:
     """Return `x ** exponent`, by cheaper ops where the exponent is the Python number 2 or 0.5."""
     of_floats = type(exponent) is float and x.dtype is not None and x.dtype.kind == "f"
     if (of_floats or type(exponent) is int) and exponent == 2:
@@ -87,13 +96,17 @@ def _raised(x: Any, exponent: Any) -> Any:
     return apply("sqrt", x) if of_floats and exponent == 0.5 else apply("power", x, exponent)
 
 
-def _packed(items: tuple[Any, ...]) -> Any:
+def _packed(items: tuple[object, ...]) -> object:
     """Accept both `f(2, 3)` and `f((2, 3))`."""
     return items[0] if len(items) == 1 else items
 
 
 class Tensor:
-    """Something that ops apply to. A subclass says how, in `_apply`."""
+    """Something that ops apply to: a symbol, an array, or a view during lowering.
+
+    A subclass says what applying an op means, by overriding `_apply`, `_constant` and `_precedence`. Only
+    this package calls them; their underscores keep them out of the public classes' completions.
+    """
 
     __slots__ = ()
     _precedence = 0  # among mixed operands, the highest decides how the op is applied
@@ -103,11 +116,11 @@ class Tensor:
     def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
         raise NotImplementedError
 
-    def _constant(self, data: Any) -> Any:
+    def _constant(self, data: np.ndarray) -> Any:
         """Return a tensor of this kind that holds a NumPy array."""
         raise NotImplementedError
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Operand, **kwargs: object) -> Any:
         op = op_of_ufunc(ufunc, inputs) if method == "__call__" and not kwargs else None
         return NotImplemented if op is None else apply(op, *inputs)
 
@@ -131,29 +144,29 @@ class Tensor:
     @property
     def T(self) -> Self:
         """The tensor with its axes reversed."""
-        return _call("transpose", self)
+        return call("transpose", self)
 
     @property
     def mT(self) -> Self:
         """The tensor with its last two axes exchanged."""
-        return _call("swapaxes", self, -1, -2)
+        return call("swapaxes", self, -1, -2)
 
-    __add__, __radd__ = _operator("add")
-    __sub__, __rsub__ = _operator("subtract")
-    __mul__, __rmul__ = _operator("multiply")
-    __truediv__, __rtruediv__ = _operator("divide")
-    __floordiv__, __rfloordiv__ = _operator("floor_divide")
-    __mod__, __rmod__ = _operator("remainder")
-    __matmul__, __rmatmul__ = _operator("matmul")
-    __and__, __rand__ = _operator("bitwise_and")
-    __or__, __ror__ = _operator("bitwise_or")
-    __xor__, __rxor__ = _operator("bitwise_xor")
-    __lshift__, __rlshift__ = _operator("left_shift")
-    __rshift__, __rrshift__ = _operator("right_shift")
-    __pow__, __rpow__ = _forward("power", _raised), _operator("power")[1]
+    __add__, __radd__ = _forward("add"), _reflected("add")
+    __sub__, __rsub__ = _forward("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _forward("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _forward("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _forward("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _forward("remainder"), _reflected("remainder")
+    __matmul__, __rmatmul__ = _forward("matmul"), _reflected("matmul")
+    __and__, __rand__ = _forward("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _forward("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _forward("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rlshift__ = _forward("left_shift"), _reflected("left_shift")
+    __rshift__, __rrshift__ = _forward("right_shift"), _reflected("right_shift")
+    __pow__, __rpow__ = _forward("power", _raised), _reflected("power")
     __lt__, __le__ = _forward("less"), _forward("less_equal")
     __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
-    __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
     __neg__, __pos__ = _method("negative"), _method("positive")
     __abs__, __invert__ = _method("absolute"), _method("invert")
@@ -165,28 +178,28 @@ class Tensor:
     min, max, argmin, argmax = _method("min"), _method("max"), _method("argmin"), _method("argmax")
     any, all, var, std = _method("any"), _method("all"), _method("var"), _method("std")
 
-    def __getitem__(self, index: Any) -> Self:
-        return _call("getitem", self, index)
+    def __getitem__(self, index: object) -> Self:
+        return call("getitem", self, index)
 
-    def __divmod__(self, other: Any) -> tuple[Self, Self]:
+    def __divmod__(self, other: Operand) -> tuple[Self, Self]:
         return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> tuple[Self, Self]:
         return other // self, other % self
 
-    def astype(self, dtype: Any, *, copy: bool = True, name: str | None = None) -> Self:
+    def astype(self, dtype: DTypeLike | None, *, copy: bool = True, name: str | None = None) -> Self:
         """Convert to `dtype`. Without `copy`, a tensor that has it already is returned itself."""
         if not copy and self.dtype is not None and self.dtype == dtype:
             return self
-        return _call("astype", self, dtype, name=name)
+        return call("astype", self, dtype, name=name)
 
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
         """Give the tensor a new shape. One size may be -1."""
-        return _call("reshape", self, _packed(shape))
+        return call("reshape", self, _packed(shape))
 
-    def transpose(self, *axes: Any) -> Self:
+    def transpose(self, *axes: Axes) -> Self:
         """Reorder the axes; by default, reverse them."""
-        return _call("transpose", self, _packed(axes) if axes else None)
+        return call("transpose", self, _packed(axes) if axes else None)
 
     def ravel(self) -> Self:
         """Return the elements in one dimension."""
@@ -197,14 +210,11 @@ class Tensor:
         return self.copy().reshape(-1)
 
 
-T = TypeVar("T", bound=Tensor)  # an op gives the kind of tensor that it is given
-
-
 def constant_like(like: T, data: np.ndarray) -> T:
     """Return a tensor of the same kind as `like` that holds `data`."""
     return like._constant(data)
 
 
-def apply_like(like: T, op: str, name: str | None = None, /, **attrs: Any) -> T:
+def apply_like(like: T, op: str, name: str | None = None, /, **attrs: object) -> T:
     """Apply an op that has no operands, giving a tensor of the same kind as `like`."""
     return like._apply(get(op), (), attrs, name)

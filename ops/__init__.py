@@ -8,6 +8,5 @@ from .user import register
 
 for _path in sorted(pathlib.Path(__file__).parent.glob("gradients_*.py")):
     importlib.import_module(f"{__name__}.{_path.stem}")
-importlib.import_module(f"{__name__}.nn.training")
 
 __all__ = ["register"]

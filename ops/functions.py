@@ -9,8 +9,10 @@ from .linalg.einsum import *
 from .linalg.products import *
 from .linalg.triangular import *
 from .nn.activations import *
+from .nn.batch_norm import *
 from .nn.convolution import *
-from .nn.layers import *
+from .nn.dropout import *
+from .nn.losses import *
 from .nn.pooling import *
 from .nn.row_norms import *
 from .nn.transposed_convolution import *

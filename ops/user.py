@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from treadle.graph import BARE_NAMES, Op, apply, as_shape, user_ops
+from numpy.typing import DTypeLike
+
+from treadle.graph import BARE_NAMES, Op, Plain, Tensor, apply, as_shape, user_ops
 from treadle.graph.checks import broadcast, integer, promoted
 
 from . import functions as _functions
@@ -33,7 +35,7 @@ class UserOp(Op):
                 "back a different op; build the graph again, or give each op a name of its own"
             )
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
 
@@ -41,8 +43,8 @@ def register(
     name: str | Callable[..., Any] | None = None,
     function: Callable[..., Any] | None = None,
     *,
-    shape: Any = None,
-    dtype: Any = None,
+    shape: Sequence[int] | int | Callable[..., Any] | None = None,
+    dtype: DTypeLike | Callable[..., Any] | None = None,
     outputs: int | None = None,
     gradient: Callable[..., Any] | None = None,
     mutates: Sequence[int] = (),
@@ -86,18 +88,18 @@ def register(
     def each(rule: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *given, **attrs: rule(*given) if count is None else [rule(*given)] * count
 
-    def public(*operands: Any, name: str | None = None, **attrs: Any) -> Any:
+    def public(*operands: Tensor | Plain, name: str | None = None, **attrs: object) -> Any:
         if "subgraph" in attrs:
             raise TypeError(f"{op}: the attribute name 'subgraph' is kept for regions; choose another")
         return apply(record, *operands, name=name, **attrs)
 
     public.__name__ = public.__qualname__ = op
     public.__doc__ = function.__doc__
-    is_rule = callable(dtype) and not isinstance(dtype, type)
+    rule = dtype if callable(dtype) and not isinstance(dtype, type) else None
     record = UserOp(
         op,
         shape=shape if callable(shape) else each(broadcast if fixed is None else lambda *shapes: fixed),
-        dtype=dtype if is_rule else each(promoted if dtype is None else lambda *dtypes: dtype),
+        dtype=each(promoted if dtype is None else lambda *dtypes: dtype) if rule is None else rule,
         reference=function,
         gradient=gradient,
         outputs=None if count is None else lambda **attrs: count,

@@ -1,39 +1,56 @@
 """Activation functions."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from treadle.graph import apply
+from treadle.graph import Plain, T, apply
 
-from ..elementwise import _common, _erf, _floats, _in_float64, elementwise
+from ..elementwise import common_dtypes, elementwise, erf, erf_reference, exp, float_dtypes, in_float64, where
 
 __all__ = ["gelu", "leaky_relu", "relu", "sigmoid", "softplus"]
 
 
-@elementwise(lambda x: np.maximum(x, x.dtype.type(0)), "at_least(a, 0)", _common)
-def relu(x: Any, *, name: str | None = None) -> Any:
+@elementwise(
+    lambda x: np.maximum(x, x.dtype.type(0)),
+    "at_least(a, 0)",
+    common_dtypes,
+    gradient=lambda g, y, x: where(y > 0, g, 0),  # by the result, which the next layer keeps anyway
+)
+def relu(x: T | Plain, *, name: str | None = None) -> T:
     """Return `maximum(x, 0)`."""
     return apply("relu", x, name=name)
 
 
-@elementwise(_in_float64(lambda x, slope: np.where(x < 0, x * slope, x)), "where(a < 0, a * b, a)", _floats)
-def leaky_relu(x: Any, slope: Any = 0.01, *, name: str | None = None) -> Any:
-    """Multiply the negative entries by `slope`, which may be a tensor (PReLU)."""
+@elementwise(
+    in_float64(lambda x, slope: np.where(x < 0, x * slope, x)),
+    "where(a < 0, a * b, a)",
+    float_dtypes,
+    gradient=lambda g, y, x, slope: (where(x > 0, g, g * slope), where(x > 0, 0, g * x)),
+)
+def leaky_relu(x: T | Plain, slope: T | Plain = 0.01, *, name: str | None = None) -> T:
+    """Multiply the negative entries by `slope`, which may be a tensor."""
     return apply("leaky_relu", x, slope, name=name)
 
 
-@elementwise(_in_float64(lambda x: np.exp(-np.logaddexp(0, -x))), "sigmoid(a)", _floats)
-def sigmoid(x: Any, *, name: str | None = None) -> Any:
+@elementwise(
+    in_float64(lambda x: np.exp(-np.logaddexp(0, -x))),
+    "sigmoid(a)",
+    float_dtypes,
+    gradient=lambda g, y, x: g * y * (1 - y),
+)
+def sigmoid(x: T | Plain, *, name: str | None = None) -> T:
     """Return `1 / (1 + exp(-x))`."""
     return apply("sigmoid", x, name=name)
 
 
 @elementwise(
-    _in_float64(lambda x: np.logaddexp(0, x)), "at_least(a, 0) + libm('log1p', exp(-abs(a)))", _floats
+    in_float64(lambda x: np.logaddexp(0, x)),
+    "at_least(a, 0) + libm('log1p', exp(-abs(a)))",
+    float_dtypes,
+    gradient=lambda g, y, x: g * sigmoid(x),
 )
-def softplus(x: Any, *, name: str | None = None) -> Any:
+def softplus(x: T | Plain, *, name: str | None = None) -> T:
     """Return `log(1 + exp(x))`."""
     return apply("softplus", x, name=name)
 
@@ -47,16 +64,30 @@ _GELU = {
 def _gelu(x: np.ndarray, approximate: str) -> np.ndarray:
     if approximate == "tanh":
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return 0.5 * x * (1 + _erf(x / math.sqrt(2)))
+    return 0.5 * x * (1 + erf_reference(x / math.sqrt(2)))
 
 
 def _gelu_dtype(x: np.dtype, approximate: str) -> np.dtype:
     if approximate not in _GELU:
         raise ValueError(f"expected approximate to be 'none' or 'tanh', got {approximate!r}")
-    return _floats(x)[0]
+    return float_dtypes(x)[0]
 
 
-@elementwise(_in_float64(_gelu), lambda dtype, approximate: _GELU[approximate], _floats, _gelu_dtype)
-def gelu(x: Any, approximate: str = "none", *, name: str | None = None) -> Any:
+def _gelu_gradient(g: T, y: T, x: T, approximate: str) -> T:
+    if approximate == "none":
+        return g * (0.5 + 0.5 * erf(x * 0.5**0.5) + x * exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+    scale = math.sqrt(8 / math.pi)
+    gate = sigmoid(scale * x * (1 + 0.044715 * x * x))
+    return g * gate * (1 + x * (1 - gate) * scale * (1 + 3 * 0.044715 * x * x))
+
+
+@elementwise(
+    in_float64(_gelu),
+    lambda dtype, approximate: _GELU[approximate],
+    float_dtypes,
+    _gelu_dtype,
+    gradient=_gelu_gradient,
+)
+def gelu(x: T | Plain, approximate: str = "none", *, name: str | None = None) -> T:
     """Return `x` times the normal distribution function of `x`, or its "tanh" approximation."""
     return apply("gelu", x, approximate=approximate, name=name)
