@@ -41,7 +41,7 @@ def _forward(op: str, compute: Callable[[Any, Any], Any] | None = None) -> Calla
     """Make an operator. As NumPy's do, it defers to another library's array on its right."""
     compute = compute or partial(apply, op)
 
-    def operator(self: Tensor, other: Any) -> Any:
+    def operator(self: "Tensor", other: Any) -> Any:
         if type(other) in (int, float) or isinstance(other, Tensor):
             return compute(self, other)
         if has_own_ufuncs(other):

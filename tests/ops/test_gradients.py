@@ -1,5 +1,7 @@
 """Every gradient against central differences in float64. The op registry says which cases must exist."""
 
+import inspect
+
 import numpy as np
 import pytest
 from support import normal
@@ -128,7 +130,8 @@ DOMAINS = {
 }
 for name, op in registry.items():
     if op.scalar and op.gradient and name not in {*CASES, *NOT_DERIVATIVES}:
-        inside, count = DOMAINS.get(name, lambda x: x), getattr(op.reference, "nin", 1)
+        inside = DOMAINS.get(name, lambda x: x)
+        count = len(inspect.signature(op.function).parameters) - len(op.defaults)
         CASES[name] = [
             (lambda x, *rest, op=op, inside=inside: op.function(inside(x), *rest), *[(3, 4), (4,)][:count])
         ]
