@@ -1,18 +1,16 @@
-"""The docs' code runs, the examples that need no download run, and the table of ops is current."""
+"""The docs' code runs, the examples that need no download run, and the generated files are current."""
 
-import inspect
 import re
 import runpy
 import sys
-import types
 from pathlib import Path
 
 import numpy as np
 import pytest
+from renew import GENERATED
 from support import assert_same
 
 import treadle as td
-from treadle.graph.registry import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
@@ -59,34 +57,6 @@ def test_train_digits_reaches_97_percent_with_the_same_weights_on_both_engines(m
         assert_same(threaded[name], array.numpy())
 
 
-def table_of_ops():
-    rows = ["| op | runs as | gradient | what it does |", "|---|---|---|---|"]
-    ufuncs = []
-    for name, function in sorted(vars(td.ops.functions).items()):
-        if not isinstance(function, types.FunctionType) or function.__name__ != name:
-            continue
-        op = registry.get(name)
-        if op and op.scalar and isinstance(op.reference, np.ufunc):
-            ufuncs.append(f"`{name}`")
-            continue
-        parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "name"]
-        signature = ", ".join(
-            p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in parameters
-        )
-        derived = op is None or op.expand
-        runs = "other ops" if derived else "a view" if op.view else "a kernel" if op.lower else "NumPy"
-        summary = " ".join(inspect.getdoc(function).split("\n\n")[0].split())
-        rows.append(
-            f"| `{name}({signature})` | {runs} | {'yes' if derived or op.gradient else 'no'} | {summary} |"
-        )
-    return "\n".join([f"NumPy's ufuncs, all elementwise kernels: {', '.join(ufuncs)}.", "", *rows])
-
-
-def test_the_table_of_ops_is_current():
-    """To renew it, run this file as a script."""
-    assert table_of_ops() in (ROOT / "docs" / "operators.md").read_text(encoding="utf-8")
-
-
-if __name__ == "__main__":
-    page, heading = ROOT / "docs" / "operators.md", "## All ops\n"
-    page.write_text(f"{page.read_text('utf-8').split(heading)[0]}{heading}\n{table_of_ops()}\n", "utf-8")
+@pytest.mark.parametrize("path", GENERATED)
+def test_a_generated_file_is_current(path):
+    assert (ROOT / path).read_text(encoding="utf-8") == GENERATED[path](), "run `python tests/renew.py`"

@@ -1,95 +1,25 @@
 """Every public name and signature is a promise, so `public_api.txt` pins them.
 
-After adding to the API, renew that file with `python tests/api/test_public_api.py`. The renewal cannot hide a
-broken promise, since `test_released_api.py` compares that file with the released one.
+After adding to the API, run `python tests/renew.py`. That cannot hide a broken promise, since
+`test_released_api.py` compares the renewed file with the released one.
 """
 
-import dataclasses
 import inspect
-import re
 from pathlib import Path
 
+from public_surface import exported, public_api
+
 import treadle as td
-from treadle.engine._profile import Row
-from treadle.executor import MemoryPlan, Placement
-from treadle.graph import Node, TensorType, Value
 
 PINNED = Path(__file__).with_name("public_api.txt")
-
-# Users get these from calls and never import them.
-RETURNED = [MemoryPlan, Node, Placement, Row, TensorType, Value]
-# Users never call these, so their constructors are free to change.
-MADE_FOR_USERS = {
-    *RETURNED,
-    *(td.Executor, td.NDArray, td.Symbol, td.aio.Scope, td.onnx_backend.PreparedModel),
-    *(td.engine.Engine, td.engine.Operator, td.engine.Profile, td.engine.Statistics),
-    *(td.engine.Task, td.engine.Var, td.cuda.DeviceArray),
-}
-
-
-def is_ours(thing):
-    return getattr(thing, "__module__", "").partition(".")[0] == "treadle"
-
-
-def signature(function):
-    """Annotations are left out: they print differently in each Python, and may be made more exact."""
-    found = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
-    return str(inspect.Signature(bare)) + " async" * inspect.iscoroutinefunction(function)
-
-
-def members(path, kind):
-    found, protocols = {}, set()
-    for base in filter(is_ours, reversed(kind.__mro__)):
-        stored = re.findall(r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?::.*)? = )", inspect.getsource(base))
-        found |= dict.fromkeys([*stored, *inspect.get_annotations(base)], "")
-        for name, member in vars(base).items():
-            if not name.startswith("_"):
-                found[name] = signature(getattr(kind, name)) if callable(getattr(kind, name)) else ""
-            elif name.endswith("__") and inspect.isfunction(member) and is_ours(member):
-                protocols.add(name.strip("_"))
-    yield from (f"{path}.{name}{found[name]}" for name in sorted(found) if not name.startswith("_"))
-    if (protocols := protocols - {"init", "repr", "reduce"}) and not dataclasses.is_dataclass(kind):
-        yield f"{path} has {' '.join(sorted(protocols))}"
-
-
-def exported(module):
-    return sorted(getattr(module, "__all__", None) or [name for name in vars(module) if name[0] != "_"])
-
-
-def describe(path, thing, seen):
-    """Yield the lines for a thing. One that has several names is spelt out under the first."""
-    if id(thing) in seen:
-        yield f"{path} = {seen[id(thing)]}"
-        return
-    seen[id(thing)] = path
-    if inspect.ismodule(thing):
-        for name in exported(thing):
-            yield from describe(f"{path}.{name}", getattr(thing, name), seen)
-    elif inspect.isclass(thing) and issubclass(thing, BaseException):
-        yield f"{path} extends {thing.__base__.__name__ if is_ours(thing) else 'a standard error'}"
-    elif inspect.isclass(thing):
-        yield path + ("" if thing in MADE_FOR_USERS else signature(thing.__init__))
-        yield from members(path, thing)
-    else:
-        yield path + (signature(thing) if callable(thing) else "")
-
-
-def public_api():
-    seen = {}
-    return [line for thing in (td, *RETURNED) for line in describe(thing.__name__, thing, seen)]
 
 
 def test_the_public_api_is_the_pinned_one():
     pinned, now = set(PINNED.read_text(encoding="utf-8").splitlines()), set(public_api())
-    assert not sorted(pinned - now), f"these are gone or changed: undo that, or run `python {__file__}`"
-    assert not sorted(now - pinned), f"these are new: make them private, or run `python {__file__}`"
+    assert not sorted(pinned - now), "these are gone or changed: undo that, or run `python tests/renew.py`"
+    assert not sorted(now - pinned), "these are new: make them private, or run `python tests/renew.py`"
 
 
 def test_every_public_function_and_class_has_a_docstring():
     for module in (td, *filter(inspect.ismodule, (getattr(td, name) for name in td.__all__))):
         assert not [name for name in exported(module) if not inspect.getdoc(getattr(module, name))]
-
-
-if __name__ == "__main__":
-    PINNED.write_text("\n".join([*public_api(), ""]), encoding="utf-8")

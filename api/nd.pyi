@@ -1,0 +1,312 @@
+# The types of `td.nd`, for editors and checkers. `python tests/renew.py` writes this file.
+from collections.abc import Sequence
+from typing import Any, Literal
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+from treadle.graph import Axes, Plain
+from treadle.executor.array.ndarray import NDArray as NDArray
+from treadle.executor.array.ndarray import array as array
+from treadle.executor.array.ndarray import asarray as asarray
+from treadle.executor.array.ndarray import from_dlpack as from_dlpack
+from treadle.executor.array.ndarray import full as full
+from treadle.executor.array.ndarray import ones as ones
+from treadle.executor.array.ndarray import zeros as zeros
+def absolute(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def adaptive_avg_pool2d(x: NDArray | Plain, size: int | Sequence[int], *, name: str | None=None) -> NDArray:
+    """Average images (batch, channels, height, width) over a grid of `size` bins, which may overlap."""
+def add(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def all(x: Any, axis: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+    """As `numpy.all`."""
+def any(x: Any, axis: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+    """As `numpy.any`."""
+def arccos(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def arccosh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def arcsin(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def arcsinh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def arctan(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def arctan2(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def arctanh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def argmax(x: Any, axis: int | None=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+    """As `numpy.argmax`: the first NaN, or else the first of the largest."""
+def argmin(x: Any, axis: int | None=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+    """As `numpy.argmin`: the first NaN, or else the first of the smallest."""
+def argsort(x: Any, axis: int | None=-1, *, name: str | None=None) -> Any:
+    """As `numpy.argsort`, and stable."""
+def astype(x: NDArray | Plain, dtype: DTypeLike, *, name: str | None=None) -> NDArray:
+    """Convert to `dtype`."""
+def avg_pool1d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: Any=1, *, name: str | None=None) -> Any:
+    """Take the mean of each window of data (batch, channels, ...). By default, padding counts too."""
+def avg_pool2d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: Any=1, *, name: str | None=None) -> Any:
+    """Take the mean of each window of data (batch, channels, ...). By default, padding counts too."""
+def avg_pool3d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: Any=1, *, name: str | None=None) -> Any:
+    """Take the mean of each window of data (batch, channels, ...). By default, padding counts too."""
+def batch_norm(x: NDArray | Plain, gamma: NDArray | Plain, beta: NDArray | Plain, mean: NDArray | Plain, var: NDArray | Plain, eps: float=1e-05, momentum: float=0.1, *, name: str | None=None) -> NDArray:
+    """Normalise axis 1 by its running `mean` and `var`, which are auxiliary states, then scale and shift."""
+def bitwise_and(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def bitwise_or(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def bitwise_xor(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def broadcast_to(x: Any, shape: Any, *, name: str | None=None) -> Any:
+    """Repeat `x` along new or unit axes."""
+def cbrt(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def ceil(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def clip(x: NDArray | Plain, min: NDArray | Plain | None=None, max: NDArray | Plain | None=None, *, name: str | None=None) -> NDArray:
+    """Limit `x` to the interval from `min` to `max`. Either may be None."""
+def concatenate(arrays: Sequence[Any], axis: int | None=0, *, name: str | None=None) -> Any:
+    """Join tensors along an existing axis."""
+def conv1d(x: Any, weight: Any, bias: Any=None, stride: Any=1, padding: Any=0, dilation: Any=1, groups: int=1, *, name: str | None=None) -> Any:
+    """Cross-correlate data (batch, channels, ...) with a weight (out, in / groups, ...)."""
+def conv2d(x: Any, weight: Any, bias: Any=None, stride: Any=1, padding: Any=0, dilation: Any=1, groups: int=1, *, name: str | None=None) -> Any:
+    """Cross-correlate data (batch, channels, ...) with a weight (out, in / groups, ...)."""
+def conv3d(x: Any, weight: Any, bias: Any=None, stride: Any=1, padding: Any=0, dilation: Any=1, groups: int=1, *, name: str | None=None) -> Any:
+    """Cross-correlate data (batch, channels, ...) with a weight (out, in / groups, ...)."""
+def conv_transpose(x: Any, weight: Any, bias: Any=None, stride: Any=1, padding: Any=0, output_padding: Any=0, dilation: Any=1, groups: int=1, *, name: str | None=None) -> Any:
+    """The transpose of a convolution over any number of axes. The weight is (in, out / groups, ...)."""
+def copy(x: Any, *, name: str | None=None) -> Any:
+    """Return the same elements in new, C-ordered memory."""
+def copysign(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def cos(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def cosh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def cross_entropy(logits: NDArray | Plain, labels: NDArray | Plain, *, name: str | None=None) -> NDArray:
+    """Return the mean negative log-probability that `softmax(logits)` gives to the integer `labels`."""
+def cumprod(x: Any, axis: int | None=None, *, out: Any=None, name: str | None=None) -> Any:
+    """As `numpy.cumprod`."""
+def cumsum(x: Any, axis: int | None=None, dtype: Any=None, *, out: Any=None, name: str | None=None) -> Any:
+    """As `numpy.cumsum`. Floats are carried in float64."""
+def det(x: Any, *, name: str | None=None) -> Any:
+    """As `numpy.linalg.det`."""
+def divide(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def dot(a: Any, b: Any, *, name: str | None=None) -> Any:
+    """As `numpy.dot`."""
+def dropout(x: NDArray | Plain, p: float=0.5, *, name: str | None=None) -> NDArray:
+    """Mark where training drops a share `p` of the elements. In inference, `x` passes unchanged."""
+def einsum(subscripts: str, *operands: Any, name: str | None=None) -> Any:
+    """As `numpy.einsum`. The operands are multiplied from left to right."""
+def equal(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def erf(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
+    """Return the error function of `x`."""
+def exp(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def exp2(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def expand_dims(x: Any, axis: Any, *, name: str | None=None) -> Any:
+    """Insert axes of size 1."""
+def expm1(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def flatten(x: Any, start: int=1, *, name: str | None=None) -> Any:
+    """Join the axes from `start` on. By default, each item of a batch becomes a vector."""
+def flip(x: Any, axis: Any=None, *, name: str | None=None) -> Any:
+    """Reverse the order of the elements along axes."""
+def floor(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def floor_divide(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def fmod(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def full_like(x: Any, fill_value: float, dtype: Any=None, *, name: str | None=None) -> Any:
+    """Return `fill_value` in the shape and dtype of `x`."""
+def gelu(x: NDArray | Plain, approximate: str='none', *, name: str | None=None) -> NDArray:
+    """Return `x` times the normal distribution function of `x`, or its "tanh" approximation."""
+def getitem(x: Any, index: Any, *, name: str | None=None) -> Any:
+    """Return `x[index]`, for integers, slices, None and `...`, or for an integer array alone."""
+def greater(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def greater_equal(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def hypot(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def instance_norm(x: NDArray | Plain, gamma: NDArray | Plain, beta: NDArray | Plain, eps: float=1e-05, *, name: str | None=None) -> NDArray:
+    """Normalise each channel of each item of data (batch, channels, ...), then scale and shift it."""
+def invert(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def isfinite(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def isinf(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def isnan(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def layer_norm(x: Any, gamma: Any, beta: Any=None, eps: float=1e-05, *, name: str | None=None) -> Any:
+    """Bring the trailing axes that `gamma` has to mean 0 and variance 1, then scale and shift."""
+def leaky_relu(x: NDArray | Plain, slope: NDArray | Plain=0.01, *, name: str | None=None) -> NDArray:
+    """Multiply the negative entries by `slope`, which may be a tensor."""
+def left_shift(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def less(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def less_equal(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def linear(x: Any, weight: Any, bias: Any=None, *, name: str | None=None) -> Any:
+    """Return `x @ weight.T + bias`. The weight is (out, in)."""
+def log(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def log10(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def log1p(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def log2(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def log_softmax(x: Any, axis: Any=-1, *, name: str | None=None) -> Any:
+    """Return `x - logsumexp(x, axis)`, accurately at any offset."""
+def logaddexp(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def logical_and(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def logical_not(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def logical_or(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def logical_xor(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def logsumexp(x: Any, axis: Any=None, keepdims: bool=False, *, name: str | None=None) -> Any:
+    """Return `log(sum(exp(x)))` without overflow."""
+def lrn(x: NDArray | Plain, size: int, alpha: float=0.0001, beta: float=0.75, bias: float=1.0, *, name: str | None=None) -> NDArray:
+    """Divide by `(bias + alpha * m) ** beta`, where `m` is the mean square over `size` nearby channels."""
+def matmul(a: Any, b: Any, /, *, name: str | None=None) -> Any:
+    """Multiply matrices, or batches of them with broadcasting."""
+def max(x: Any, axis: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+    """As `numpy.max`."""
+def max_pool1d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, dilation: Any=1, *, name: str | None=None) -> Any:
+    """Take the largest value of each window of data (batch, channels, ...)."""
+def max_pool2d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, dilation: Any=1, *, name: str | None=None) -> Any:
+    """Take the largest value of each window of data (batch, channels, ...)."""
+def max_pool3d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, dilation: Any=1, *, name: str | None=None) -> Any:
+    """Take the largest value of each window of data (batch, channels, ...)."""
+def maximum(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def mean(x: Any, axis: Any=None, dtype: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+    """As `numpy.mean`."""
+def min(x: Any, axis: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+    """As `numpy.min`."""
+def minimum(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def moveaxis(x: Any, source: Any, destination: Any, *, name: str | None=None) -> Any:
+    """Move axes to new positions."""
+def multinomial(weights: Any, num_samples: int, replacement: bool=False, *, name: str | None=None) -> Any:
+    """Draw int64 categories from each row of `weights`, in the order drawn. Each run draws afresh."""
+def multiply(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def negative(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def norm(x: Any, ord: Any=None, axis: Any=None, keepdims: bool=False, *, name: str | None=None) -> Any:
+    """As `numpy.linalg.norm`. Over more than two axes it is the vector norm of their elements."""
+def normal(loc: float=0.0, scale: float=1.0, size: Any=None, dtype: Any='float32', *, name: str | None=None) -> Any:
+    """Draw normal numbers of mean `loc` and standard deviation `scale`. Each run draws afresh."""
+def not_equal(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def ones_like(x: Any, dtype: Any=None, *, name: str | None=None) -> Any:
+    """Return ones in the shape and dtype of `x`."""
+def pad(x: Any, pad_width: Any, mode: str='constant', constant_values: float=0, *, name: str | None=None) -> Any:
+    """Extend each axis, in mode "constant", "edge", "reflect", "symmetric" or "wrap"."""
+def positive(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def power(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def prod(x: Any, axis: Any=None, dtype: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+    """As `numpy.prod`."""
+def ravel(x: Any, *, name: str | None=None) -> Any:
+    """Return the elements in one dimension."""
+def reciprocal(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def relu(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
+    """Return `maximum(x, 0)`."""
+def remainder(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def repeat(x: Any, repeats: int, axis: int | None=None, *, name: str | None=None) -> Any:
+    """Repeat each element `repeats` times."""
+def reshape(x: Any, shape: Any, *, name: str | None=None) -> Any:
+    """Give `x` a new shape. One size may be -1."""
+def resize_bilinear(x: NDArray | Plain, size: int | Sequence[int], align_corners: bool=False, *, name: str | None=None) -> NDArray:
+    """Resample images (batch, channels, height, width) to `size`, with no antialiasing."""
+def right_shift(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def rint(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def shape(x: Any, *, name: str | None=None) -> Any:
+    """Return the sizes of `x` as int64. In a graph they are constants from bind on."""
+def sigmoid(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
+    """Return `1 / (1 + exp(-x))`."""
+def sign(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def sin(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def sinh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def softmax(x: Any, axis: Any=-1, *, name: str | None=None) -> Any:
+    """Return `exp(x) / sum(exp(x), axis)` without overflow."""
+def softplus(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
+    """Return `log(1 + exp(x))`."""
+def sort(x: Any, axis: int | None=-1, *, name: str | None=None) -> Any:
+    """As `numpy.sort`: ascending, with NaNs last."""
+def split(x: Any, indices_or_sections: Any, axis: int=0, *, name: str | None=None) -> Any:
+    """Cut `x` into equal sections, or at the given indices."""
+def sqrt(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def square(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def squeeze(x: Any, axis: Any=None, *, name: str | None=None) -> Any:
+    """Remove axes of size 1."""
+def stack(arrays: Sequence[Any], axis: int=0, *, name: str | None=None) -> Any:
+    """Join tensors along a new axis."""
+def std(x: Any, axis: Any=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: Any=None, out: Any=None, name: str | None=None) -> Any:
+    """Return the square root of `var`, even where `var` itself would leave the dtype's range."""
+def stop_gradient(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
+    """Return `x` as a value that differentiation takes for a constant."""
+def subtract(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def sum(x: Any, axis: Any=None, dtype: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+    """As `numpy.sum`."""
+def swapaxes(x: Any, axis1: int, axis2: int, *, name: str | None=None) -> Any:
+    """Exchange two axes."""
+def take(x: Any, indices: Any, axis: int | None=None, *, name: str | None=None) -> Any:
+    """Gather along an axis, or from the flattened tensor. An index out of range is an IndexError."""
+def take_along_axis(x: Any, indices: Any, axis: int=-1, *, name: str | None=None) -> Any:
+    """Gather one element along `axis` for each entry of `indices`."""
+def tan(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def tanh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def tile(x: Any, reps: Any, *, name: str | None=None) -> Any:
+    """Repeat the whole of `x` along each axis."""
+def topk(x: Any, k: int, axis: int=-1, largest: bool=True, sorted: bool=True, *, name: str | None=None) -> Any:
+    """Return the `k` largest (or smallest) values along `axis`, best first, and their int64 indices."""
+def transpose(x: Any, axes: Any=None, *, name: str | None=None) -> Any:
+    """Reorder the axes; by default, reverse them."""
+def tril(x: Any, k: int=0, *, name: str | None=None) -> Any:
+    """Zero what lies above diagonal `k` of each matrix."""
+def triu(x: Any, k: int=0, *, name: str | None=None) -> Any:
+    """Zero what lies below diagonal `k` of each matrix."""
+def trunc(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
+    """As NumPy's ufunc of this name, elementwise."""
+def uniform(low: float=0.0, high: float=1.0, size: Any=None, dtype: Any='float32', *, name: str | None=None) -> Any:
+    """Draw numbers evenly from `low` up to, but not including, `high`. Each run draws afresh."""
+def var(x: Any, axis: Any=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: Any=None, out: Any=None, name: str | None=None) -> Any:
+    """Return the sum of squared deviations over `count - correction`. `ddof` is `correction`'s other name."""
+def var_mean(x: Any, axis: Any=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: Any=None, name: str | None=None) -> Any:
+    """Return the variance and the mean, from one pass over `x`."""
+def where(condition: NDArray | Plain, x: NDArray | Plain, y: NDArray | Plain, /, *, name: str | None=None) -> NDArray:
+    """Choose from `x` where `condition` holds and from `y` elsewhere."""
+def zeros_like(x: Any, dtype: Any=None, *, name: str | None=None) -> Any:
+    """Return zeros in the shape and dtype of `x`."""
+abs = absolute
+concat = concatenate
+mod = remainder
+pow = power
+true_divide = divide
