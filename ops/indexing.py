@@ -3,48 +3,54 @@
 import functools
 import math
 import operator
-from typing import Any
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, Literal, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from treadle.graph import UNKNOWN, Shape, apply, define
+from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define
 from treadle.graph.checks import broadcast, expect_rank, integer, one_axis
 from treadle.kernels import Kernel, target
+from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div
 
-from .shapes import ravel
+from .shapes import broadcast_to, filled, index_along, ravel
 
 __all__ = ["getitem", "pad", "take", "take_along_axis"]
 
 _TILE = 2**15  # elements
 
+_IndexItem = int | Literal["..."] | tuple[int | None, ...] | None
+Index = tuple[_IndexItem, ...]  # a basic index as an attribute; `encode_index` makes one
 
-def encode_index(key: Any) -> tuple[Any, ...]:
+
+def encode_index(key: object) -> Index:
     """Return a basic index as an attribute: integers, None, "..." and (start, stop, step) triples."""
 
-    def encode(item: Any) -> Any:
+    def encode(item: object) -> _IndexItem:
         if isinstance(item, slice):
             return tuple(n if n is None else operator.index(n) for n in (item.start, item.stop, item.step))
-        if isinstance(item, bool | np.bool_) or not (
-            item is None or item is ... or hasattr(item, "__index__")
-        ):
+        if item is None or item is ...:
+            return None if item is None else "..."
+        if isinstance(item, bool | np.bool_) or not hasattr(item, "__index__"):
             raise IndexError(
                 f"expected integers, slices, None, ... or one integer array as an index, got {item!r}"
             )
-        return None if item is None else "..." if item is ... else operator.index(item)
+        return operator.index(item)
 
     return tuple(map(encode, key if isinstance(key, tuple) else (key,)))
 
 
-def decode_index(index: Any) -> tuple[Any, ...]:
-    return tuple(
-        slice(*item) if isinstance(item, tuple) else ... if item == "..." else item for item in index
-    )
+def decode_index(index: Index) -> tuple[int | slice | EllipsisType | None, ...]:
+    """Return the index that `encode_index` was given."""
+    return tuple(slice(*i) if isinstance(i, tuple) else ... if i == "..." else i for i in index)
 
 
-def _select(shape: Shape, strides: Shape, index: Any) -> tuple[list[int], list[int], int]:
+def _select(shape: Shape, strides: Shape, index: Index) -> tuple[list[int], list[int], int]:
     """Return the shape, strides and offset that a basic index leaves."""
-    items = list(decode_index(index))
+    items: list[Any] = list(decode_index(index))
     used = sum(item is not None and item is not ... for item in items)
     if used > len(shape) or items.count(...) > 1:
         raise IndexError(f"expected at most {len(shape)} indices and one ..., got {tuple(items)}")
@@ -70,24 +76,46 @@ def _select(shape: Shape, strides: Shape, index: Any) -> tuple[list[int], list[i
     return sizes, steps, offset
 
 
+def _getitem_gradient_shape(g: Shape, shape: Shape, index: Index) -> Shape:
+    if _select(shape, (0,) * len(shape), index)[0] != list(g):
+        raise ValueError(f"expected values that fill index {index} of shape {shape}, got {g}")
+    return shape
+
+
+def _getitem_gradient_reference(g: np.ndarray, shape: Shape, index: Index) -> np.ndarray:
+    result = np.zeros(shape, g.dtype)
+    result[decode_index(index)] = g
+    return result
+
+
+def _lower_getitem_gradient(lowering: Lowering, g: View, shape: Shape, index: Index) -> View:
+    zero = lowering.constant(0, g.dtype)
+    result = lowering.copy(zero, lowering.output(order=lowering.natural_order(shape, [g])))
+    lowering.copy(g, result[decode_index(index)])
+    return result
+
+
+@define(shape=_getitem_gradient_shape, reference=_getitem_gradient_reference, lower=_lower_getitem_gradient)
+def getitem_gradient(g: T, shape: Shape, index: Index) -> T:
+    """Return zeros of `shape` with `g` at an encoded basic index."""
+    return apply("getitem_gradient", g, shape=shape, index=index)
+
+
 @define(
     shape=lambda x, index: _select(x, (0,) * len(x), index)[0],
     reference=lambda x, index: np.asarray(x)[decode_index(index)],
     lower=lambda lowering, x, index: x.restride(*_select(x.shape, x.strides, index)),
+    gradient=lambda g, y, x, index: getitem_gradient(g, x.shape, index),
     view=True,
 )
-def getitem(x: Any, index: Any, *, name: str | None = None) -> Any:
+def getitem(x: T | Plain, index: Any, *, name: str | None = None) -> T:
     """Return `x[index]`, for integers, slices, None and `...`, or for an integer array alone."""
-    if (
-        isinstance(index, list)
-        or hasattr(index, "_precedence")
-        or np.ndim(index if isinstance(index, np.ndarray) else 0)
-    ):
+    if isinstance(index, list | Tensor) or (isinstance(index, np.ndarray) and index.ndim):
         return take(x, index, axis=0, name=name)
     return apply("getitem", x, index=encode_index(index), name=name)
 
 
-def _indexed_dtype(x: np.dtype, indices: np.dtype, **attrs: Any) -> np.dtype:
+def _indexed_dtype(x: np.dtype, indices: np.dtype, **attrs: object) -> np.dtype:
     if indices.kind not in "iu":
         raise TypeError(f"expected integer indices, got {indices}")
     return x
@@ -101,10 +129,11 @@ def check_range(lowest: int, size: int, what: str, indices: np.ndarray) -> None:
 
 
 def _raw(dtype: np.dtype) -> str:
+    """Return the unsigned dtype of this size. Gathering only moves bits, so one kernel serves each size."""
     return f"uint{8 * dtype.itemsize}"
 
 
-def _as_int64(lowering: Any, indices: Any, order: Any = None) -> Any:
+def _as_int64(lowering: Lowering, indices: View, order: Sequence[int] | None = None) -> View:
     if indices.dtype == np.uint64:  # the largest must stay out of range, not wrap round into it
         indices = apply("minimum", indices, 2**62)
     return lowering.dense(indices, order, np.int64)
@@ -115,7 +144,7 @@ def _take_shape(x: Shape, indices: Shape, axis: int) -> Shape:
     return (*x[:along], *indices, *x[along + 1 :])
 
 
-def _lower_take(lowering: Any, x: Any, indices: Any, axis: int) -> Any:
+def _lower_take(lowering: Lowering, x: View, indices: View, axis: int) -> View:
     along = axis % x.ndim
     # Along one axis, a dense operand keeps its layout: channels-last images stay so.
     order = x.order if indices.ndim == 1 and x.is_dense(x.order) else None
@@ -135,8 +164,27 @@ def _lower_take(lowering: Any, x: Any, indices: Any, axis: int) -> Any:
     return result
 
 
-@define(shape=_take_shape, dtype=_indexed_dtype, reference=np.take, lower=_lower_take, expects={1: "int64"})
-def take(x: Any, indices: Any, axis: int | None = None, *, name: str | None = None) -> Any:
+def _take_gradient_reference(g: np.ndarray, indices: np.ndarray, shape: Shape, axis: int) -> np.ndarray:
+    result = np.zeros(shape, g.dtype)
+    np.add.at(result, index_along(axis, indices.astype(np.int64)), g)
+    return result
+
+
+@define(shape=lambda g, indices, shape, axis: shape, reference=_take_gradient_reference)
+def take_gradient(g: T, indices: T | Plain, shape: Shape, axis: int) -> T:
+    """Return zeros of `shape` with slices of `g` added at `indices` of an axis."""
+    return apply("take_gradient", g, indices, shape=shape, axis=one_axis(axis, len(shape)))
+
+
+@define(
+    shape=_take_shape,
+    dtype=_indexed_dtype,
+    reference=np.take,
+    lower=_lower_take,
+    gradient=lambda g, y, x, indices, axis: (take_gradient(g, indices, x.shape, axis), None),
+    expects={1: "int64"},
+)
+def take(x: T | Plain, indices: T | Plain, axis: int | None = None, *, name: str | None = None) -> T:
     """Gather along an axis, or from the flattened tensor. An index out of range is an IndexError."""
     return apply("take", ravel(x) if axis is None else x, indices, axis=axis or 0, name=name)
 
@@ -147,7 +195,7 @@ def _along_shape(x: Shape, indices: Shape, axis: int) -> Shape:
     return broadcast((*x[:along], 1, *x[along + 1 :]), indices)
 
 
-def gather_along(lowering: Any, x: Any, indices: Any, axis: int, lowest: int, what: str) -> Any:
+def gather_along(lowering: Lowering, x: View, indices: View, axis: int, lowest: int, what: str) -> View:
     """Emit `take_along_axis`, for indices from `lowest` up. `what` is their name in an error."""
     along, shape = axis % x.ndim, _along_shape(x.shape, indices.shape, axis)
     # Axes that only the indices have join the gathered one in memory, so that `x` is never repeated.
@@ -171,6 +219,26 @@ def gather_along(lowering: Any, x: Any, indices: Any, axis: int, lowest: int, wh
     return result
 
 
+def scattered(g: T, indices: T, size: int, axis: int) -> T:
+    """Return the gradient of `take_along_axis` from an axis of `size`."""
+    shape = list(g.shape)
+    shape[axis] = size
+    indices = broadcast_to(indices, g.shape)
+    return apply("scatter_along_axis", filled(g, shape), indices, g, axis=axis, reduction="add")
+
+
+def _along_gradient(g: T, y: T, x: T, indices: T, axis: int) -> tuple[T, None]:
+    axis, size = axis % x.ndim, x.shape[axis]
+    lines = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    if all(i == axis or lines[i] == g.shape[i] for i in range(x.ndim)):
+        return scattered(g, indices, size, axis), None
+    # `x` was broadcast. Adding at flat positions spares a gradient for each of its repeats.
+    inner = math.prod(x.shape[axis + 1 :])
+    starts = np.add.outer(np.arange(math.prod(x.shape[:axis])) * size * inner, np.arange(inner))
+    places = indices.astype(np.int64) % size * inner + starts.reshape(lines)
+    return take_gradient(g, places, (math.prod(x.shape),), 0).reshape(x.shape), None
+
+
 @define(
     shape=_along_shape,
     dtype=_indexed_dtype,
@@ -178,25 +246,28 @@ def gather_along(lowering: Any, x: Any, indices: Any, axis: int, lowest: int, wh
     lower=lambda lowering, x, indices, axis: gather_along(
         lowering, x, indices, axis, -x.shape[axis], "index"
     ),
+    gradient=_along_gradient,
     expects={1: "int64"},
 )
-def take_along_axis(x: Any, indices: Any, axis: int = -1, *, name: str | None = None) -> Any:
+def take_along_axis(x: T | Plain, indices: T | Plain, axis: int = -1, *, name: str | None = None) -> T:
     """Gather one element along `axis` for each entry of `indices`."""
     return apply("take_along_axis", x, indices, axis=axis, name=name)
 
 
-_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+_PadMode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+_PAD_MODES = get_args(_PadMode)
 
 
-def pad_widths(pad_width: Any, rank: int) -> list[tuple[int, int]]:
+def pad_widths(pad_width: ArrayLike, rank: int) -> list[tuple[int, int]]:
+    """Return a (before, after) pair for each axis, from any form that `numpy.pad` takes."""
     try:
         pairs = np.broadcast_to(np.asarray(pad_width), (rank, 2)).tolist()
     except ValueError:
-        raise ValueError(f"expected a (before, after) pair for {rank} axes, got {pad_width}") from None
+        raise ValueError(f"expected a (before, after) pair for {rank} axes, got {pad_width!s}") from None
     return [(integer(before, "padding", 0), integer(after, "padding", 0)) for before, after in pairs]
 
 
-def _pad_shape(x: Shape, pad_width: Any, mode: str, constant_values: float) -> Shape:
+def _pad_shape(x: Shape, pad_width: ArrayLike, mode: str, constant_values: float) -> Shape:
     if mode not in _PAD_MODES:
         raise ValueError(f"expected a mode among {', '.join(_PAD_MODES)}, got {mode!r}")
     if not isinstance(constant_values, int | float):
@@ -207,12 +278,14 @@ def _pad_shape(x: Shape, pad_width: Any, mode: str, constant_values: float) -> S
     return tuple(size + sum(pair) for size, pair in zip(x, widths, strict=True))
 
 
-def _pad_reference(x: np.ndarray, pad_width: Any, mode: Any, constant_values: float) -> np.ndarray:
-    options: Any = {"constant_values": constant_values} if mode == "constant" else {}
+def _pad_reference(x: np.ndarray, pad_width: ArrayLike, mode: _PadMode, constant_values: float) -> np.ndarray:
+    options: dict[str, Any] = {"constant_values": constant_values} if mode == "constant" else {}
     return np.pad(x, pad_widths(pad_width, x.ndim), mode, **options) if x.ndim else x
 
 
-def pad_into(lowering: Any, x: Any, result: Any, widths: Any, value: float) -> Any:
+def pad_into(
+    lowering: Lowering, x: View, result: View, widths: Sequence[Sequence[int]], value: float
+) -> View:
     """Write `x` into the middle of `result` and `value` round it."""
     fill, middle = lowering.constant(np.asarray(value).astype(result.dtype)), result
     for axis in result.order:
@@ -224,7 +297,9 @@ def pad_into(lowering: Any, x: Any, result: Any, widths: Any, value: float) -> A
     return result
 
 
-def _lower_pad(lowering: Any, x: Any, pad_width: Any, mode: Any, constant_values: float) -> Any:
+def _lower_pad(
+    lowering: Lowering, x: View, pad_width: ArrayLike, mode: _PadMode, constant_values: float
+) -> View:
     widths = pad_widths(pad_width, x.ndim)
     if mode == "constant":
         return pad_into(lowering, x, lowering.output(order=x.order), widths, constant_values)
@@ -235,9 +310,24 @@ def _lower_pad(lowering: Any, x: Any, pad_width: Any, mode: Any, constant_values
     return x.copy() if result is x else result
 
 
-@define(shape=_pad_shape, reference=_pad_reference, lower=_lower_pad)
+def _pad_gradient(g: T, y: T, x: T, pad_width: ArrayLike, mode: _PadMode, constant_values: float) -> T:
+    for axis, (size, pair) in enumerate(zip(x.shape, pad_widths(pad_width, x.ndim), strict=True)):
+        if mode == "constant":
+            g = g[index_along(axis, slice(pair[0], pair[0] + size))]
+        elif sum(pair):
+            shape = (*g.shape[:axis], size, *g.shape[axis + 1 :])
+            g = take_gradient(g, np.pad(np.arange(size), pair, mode), shape, axis)
+    return g
+
+
+@define(shape=_pad_shape, reference=_pad_reference, lower=_lower_pad, gradient=_pad_gradient)
 def pad(
-    x: Any, pad_width: Any, mode: str = "constant", constant_values: float = 0, *, name: str | None = None
-) -> Any:
+    x: T | Plain,
+    pad_width: ArrayLike,
+    mode: str = "constant",
+    constant_values: float = 0,
+    *,
+    name: str | None = None,
+) -> T:
     """Extend each axis, in mode "constant", "edge", "reflect", "symmetric" or "wrap"."""
     return apply("pad", x, pad_width=pad_width, mode=mode, constant_values=constant_values, name=name)

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.graph import Op, Shape, add_op, apply, define, get
+from treadle.graph import Axes, Op, Plain, Shape, T, add_op, apply, define, get
 from treadle.graph.checks import expect_shape, floating, some_axes, working
 from treadle.kernels import Kernel
-from treadle.lowering import Formula, View
+from treadle.lowering import Formula, Lowering, View
 from treadle.lowering.layout import ceil_div, merge_axes
 from treadle.lowering.reductions.tiling import Elements
 
+from ..elementwise import exp, sqrt
 from ..linalg.products import converted
-from ..reductions import rules as rules
+from ..reductions.aggregates import var_mean
 from ..reductions.lowerings import as_floats, run
+from ..reductions.rules import deviations, real_dtype, wide_mean
 
 __all__ = ["layer_norm", "log_softmax", "softmax"]
 
@@ -35,7 +37,7 @@ class _RowKernel(NamedTuple):
     further: Sequence[Any] = (0, 0, 0)
 
 
-def _by_rows(lowering: Any, x: View, how: _RowKernel) -> View | None:
+def _by_rows(lowering: Lowering, x: View, how: _RowKernel) -> View | None:
     """Emit a row kernel, if the rows are short, gapless and evenly spaced."""
     kernel, order, rank, cost, further = how
 
@@ -62,7 +64,7 @@ def _by_rows(lowering: Any, x: View, how: _RowKernel) -> View | None:
     return result
 
 
-def _either(lowering: Any, x: View, how: _RowKernel | None, general: Callable[[], View]) -> View:
+def _either(lowering: Lowering, x: View, how: _RowKernel | None, general: Callable[[], View]) -> View:
     """Return the row kernel's result if it applies, or else that of a reduction and an elementwise loop.
 
     Another shape may need the other form, so the kernels of both are loaded.
@@ -77,7 +79,7 @@ def _either(lowering: Any, x: View, how: _RowKernel | None, general: Callable[[]
     return fallback if result is None else result  # steps whose results nobody reads are dropped
 
 
-def _chain(lowering: Any, x: View, dtype: np.dtype, ops: Sequence[tuple[str, View | None]]) -> View:
+def _chain(lowering: Lowering, x: View, dtype: np.dtype, ops: Sequence[tuple[str, View | None]]) -> View:
     """Emit one loop that applies each op in turn to `x` and the op's own operand, computing in `dtype`."""
     formula = Formula([x, *(operand for _, operand in ops if operand is not None)])
     number: Any = formula.add(get("astype"), [0], {"dtype": dtype}, dtype)
@@ -89,35 +91,43 @@ def _chain(lowering: Any, x: View, dtype: np.dtype, ops: Sequence[tuple[str, Vie
     return result
 
 
-def _softmax_shape(x: Shape, axis: Any, unshifted: bool = False) -> Shape:
+def _softmax_shape(x: Shape, axis: Axes, unshifted: bool = False) -> Shape:
     some_axes(axis, len(x))
     return x
 
 
-def _softmax_reference(x: np.ndarray, axis: Any, unshifted: bool = False) -> np.ndarray:
-    weights = np.exp(rules.shifted(x, axis))
+def _shifted(x: np.ndarray, axis: Axes) -> np.ndarray:
+    """Return float64 values whose largest along `axis` is 0."""
+    wide = x.astype(np.float64)
+    return wide - np.max(wide, axis, keepdims=True, initial=-np.inf)
+
+
+def _softmax_reference(x: np.ndarray, axis: Axes, unshifted: bool = False) -> np.ndarray:
+    weights = np.exp(_shifted(x, axis))
     result = weights / np.sum(weights, axis, keepdims=True)
     return np.where(x < _outweighed_below(x, axis), 0, result) if unshifted else result
 
 
-def _log_softmax_reference(x: np.ndarray, axis: Any, unshifted: bool = False) -> np.ndarray:
-    shifted = rules.shifted(x, axis)
+def _log_softmax_reference(x: np.ndarray, axis: Axes, unshifted: bool = False) -> np.ndarray:
+    shifted = _shifted(x, axis)
     result = shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
     return np.where(x < _outweighed_below(x, axis), -np.inf, result) if unshifted else result
 
 
-def _outweighed_below(x: np.ndarray, axis: Any) -> np.ndarray:
+def _outweighed_below(x: np.ndarray, axis: Axes) -> np.ndarray:
     """Return +inf for each row whose maximum is +inf, and -inf for the others."""
     return np.where(np.max(x, axis, keepdims=True, initial=-np.inf) == np.inf, np.inf, -np.inf)
 
 
-def _without_outweighed(lowering: Any, x: View, axes: Sequence[int], result: View, nothing: float) -> View:
+def _without_outweighed(
+    lowering: Lowering, x: View, axes: Sequence[int], result: View, nothing: float
+) -> View:
     """Put `nothing` in the place of the entries that share a row with +inf."""
     operands = x, x.max(axes, keepdims=True), result
     formula = Formula([*operands, *(lowering.constant(number, result.dtype) for number in (np.inf, nothing))])
     entry, peak, share, infinity, no_share = range(5)
 
-    def add(op: str, *numbers: Any) -> Any:
+    def add(op: str, *numbers: Any) -> int | None:
         return formula.add(get(op), numbers, {}, result.dtype if op == "where" else np.dtype(bool))
 
     outweighed = add("bitwise_and", add("equal", peak, infinity), add("less", entry, infinity))
@@ -126,7 +136,7 @@ def _without_outweighed(lowering: Any, x: View, axes: Sequence[int], result: Vie
     return mended
 
 
-def _lower_softmax(logarithm: bool, lowering: Any, x: View, axis: Any, unshifted: bool = False) -> View:
+def _lower_softmax(logarithm: bool, lowering: Lowering, x: View, axis: Axes, unshifted: bool = False) -> View:
     """Subtracting the maximum turns a row that holds +inf into NaN throughout.
 
     An `unshifted` op stands for a formula that does not subtract it, in which the other entries get no share.
@@ -150,22 +160,24 @@ def _lower_softmax(logarithm: bool, lowering: Any, x: View, axis: Any, unshifted
 
 @define(
     shape=_softmax_shape,
-    dtype=rules.real_dtype,
+    dtype=real_dtype,
     reference=_softmax_reference,
     lower=partial(_lower_softmax, False),
+    gradient=lambda g, y, x, axis: y * (g - (g * y).sum(axis=axis, keepdims=True)),
 )
-def softmax(x: Any, axis: Any = -1, *, name: str | None = None) -> Any:
+def softmax(x: T | Plain, axis: Axes = -1, *, name: str | None = None) -> T:
     """Return `exp(x) / sum(exp(x), axis)` without overflow."""
     return apply("softmax", x, axis=axis, name=name)
 
 
 @define(
     shape=_softmax_shape,
-    dtype=rules.real_dtype,
+    dtype=real_dtype,
     reference=_log_softmax_reference,
     lower=partial(_lower_softmax, True),
+    gradient=lambda g, y, x, axis: g - exp(y) * g.sum(axis=axis, keepdims=True),
 )
-def log_softmax(x: Any, axis: Any = -1, *, name: str | None = None) -> Any:
+def log_softmax(x: T | Plain, axis: Axes = -1, *, name: str | None = None) -> T:
     """Return `x - logsumexp(x, axis)`, accurately at any offset."""
     return apply("log_softmax", x, axis=axis, name=name)
 
@@ -181,20 +193,22 @@ def _layer_norm_shape(x: Shape, gamma: Shape, beta: Shape | None = None, *, eps:
     return x
 
 
-def _layer_norm_parameters(x: Shape, *given: Any, eps: float) -> dict[int, Any]:
+def _layer_norm_parameters(x: Shape, *given: Shape | None, eps: float) -> dict[int, Shape]:
     rank = next((len(shape) for shape in given if shape is not None), 1)
     return dict.fromkeys(range(1, 1 + len(given)), x[-rank:])
 
 
-def _layer_norm_reference(x: np.ndarray, gamma: np.ndarray, beta: Any = 0, *, eps: float) -> np.ndarray:
+def _layer_norm_reference(
+    x: np.ndarray, gamma: np.ndarray, beta: np.ndarray | int = 0, *, eps: float
+) -> np.ndarray:
     axes = tuple(range(-gamma.ndim, 0))
-    wide = x.astype(np.float64)
-    deviations = wide - rules.mean(wide, axes, None, True)
-    deviations -= rules.mean(deviations, axes, None, True)
-    return deviations / np.sqrt(rules.mean(deviations**2, axes, None, True) + eps) * gamma + beta
+    centred = deviations(x, axes)
+    return centred / np.sqrt(wide_mean(centred**2, axes) + eps) * gamma + beta
 
 
-def _lower_layer_norm(lowering: Any, x: View, gamma: View, beta: View | None = None, *, eps: float) -> View:
+def _lower_layer_norm(
+    lowering: Lowering, x: View, gamma: View, beta: View | None = None, *, eps: float
+) -> View:
     dtype, wide = lowering.types[0].dtype, np.dtype("float64")
     axes = tuple(range(x.ndim - gamma.ndim, x.ndim))
     shift = lowering.constant(0, dtype).spread(gamma.shape) if beta is None else beta
@@ -216,19 +230,36 @@ def _lower_layer_norm(lowering: Any, x: View, gamma: View, beta: View | None = N
     return _either(lowering, x, how, general)
 
 
+def _layer_norm_gradient(g: T, y: T, x: T, gamma: T, beta: T | None = None, *, eps: float) -> tuple[T, T, T]:
+    axes = tuple(range(x.ndim - gamma.ndim, x.ndim))
+    variance, mean = var_mean(x, axes, keepdims=True)
+    scale = 1 / sqrt(variance + float(eps))
+    unit, scaled = (x - mean) * scale, g * gamma
+    centred = scaled - scaled.mean(axis=axes, keepdims=True)
+    return (centred - unit * (scaled * unit).mean(axis=axes, keepdims=True)) * scale, g * unit, g
+
+
 @define(
     shape=_layer_norm_shape,
     dtype=floating,
     reference=_layer_norm_reference,
     lower=_lower_layer_norm,
+    gradient=_layer_norm_gradient,
     parameters=_layer_norm_parameters,
 )
-def layer_norm(x: Any, gamma: Any, beta: Any = None, eps: float = 1e-5, *, name: str | None = None) -> Any:
+def layer_norm(
+    x: T | Plain,
+    gamma: T | Plain,
+    beta: T | Plain | None = None,
+    eps: float = 1e-5,
+    *,
+    name: str | None = None,
+) -> T:
     """Bring the trailing axes that `gamma` has to mean 0 and variance 1, then scale and shift."""
     return apply("layer_norm", x, gamma, beta, eps=eps, name=name)
 
 
-def _broadcast_layer_norm(x: Any, gamma: Any, beta: Any, *, eps: float) -> Any:
+def _broadcast_layer_norm(x: T, gamma: T, beta: T, *, eps: float) -> T:
     """Layer norm over a last axis that is only known at bind, and may have size 1 where gamma has more.
 
     Repeating that one value changes neither its mean nor its variance.

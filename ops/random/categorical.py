@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import Shape, apply, define
+from treadle.graph import Plain, Shape, T, apply, define
 from treadle.kernels import Kernel
 from treadle.kernels.cpu.tree_layout import FAN, LOOK_UP_BATCH, TABLE_HEAD, TABLE_TAIL
-from treadle.lowering import View
+from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div
 
 from .distributions import fill_uniform
@@ -39,7 +39,7 @@ def _multinomial_shape(weights: Shape, num_samples: int, replacement: bool) -> S
     return (*weights[:-1], num_samples)
 
 
-def _multinomial_dtype(weights: np.dtype, **attrs: Any) -> np.dtype:
+def _multinomial_dtype(weights: np.dtype, **attrs: object) -> np.dtype:
     if weights.kind != "f":
         raise ValueError(f"expected float16, float32 or float64 weights, got {weights}")
     return np.dtype(np.int64)
@@ -83,7 +83,7 @@ def _per_tile(cost: float) -> int:
     return max(1, int(_TILE_COST / cost))
 
 
-def _sum_leaves(lowering: Any, weights: View, sums: View) -> None:
+def _sum_leaves(lowering: Lowering, weights: View, sums: View) -> None:
     rows, leaves = weights.shape[0], ceil_div(weights.shape[1], FAN)
     lowering.step(
         Kernel("multinomial", "sum_leaves", weights.dtype.name),
@@ -94,7 +94,7 @@ def _sum_leaves(lowering: Any, weights: View, sums: View) -> None:
     )
 
 
-def _draw_from_trees(lowering: Any, weights: View, out: View, replacement: bool, failure: Any) -> None:
+def _draw_from_trees(lowering: Lowering, weights: View, out: View, replacement: bool, failure: Any) -> None:
     (rows, size), draws = weights.shape, out.shape[-1]
     counts = [ceil_div(size, FAN)]
     while counts[-1] > 1:
@@ -126,7 +126,7 @@ def _draw_from_trees(lowering: Any, weights: View, out: View, replacement: bool,
     )
 
 
-def _draw_from_tables(lowering: Any, weights: View, out: View, failure: Any) -> None:
+def _draw_from_tables(lowering: Lowering, weights: View, out: View, failure: Any) -> None:
     rows, leaves = weights.shape[0], ceil_div(weights.shape[1], FAN)
     tables = lowering.empty((rows, TABLE_HEAD + leaves + TABLE_TAIL), np.float64)
     guides = lowering.empty((rows, leaves + 2), np.int64)
@@ -150,7 +150,7 @@ def _draw_from_tables(lowering: Any, weights: View, out: View, failure: Any) -> 
     )
 
 
-def _lower_multinomial(lowering: Any, weights: View, num_samples: int, replacement: bool) -> View:
+def _lower_multinomial(lowering: Lowering, weights: View, num_samples: int, replacement: bool) -> View:
     out = lowering.output()
     if not out.size:
         return out
@@ -173,7 +173,9 @@ def _lower_multinomial(lowering: Any, weights: View, num_samples: int, replaceme
 
 
 @define(shape=_multinomial_shape, dtype=_multinomial_dtype, lower=_lower_multinomial, pure=False)
-def multinomial(weights: Any, num_samples: int, replacement: bool = False, *, name: str | None = None) -> Any:
+def multinomial(
+    weights: T | Plain, num_samples: int, replacement: bool = False, *, name: str | None = None
+) -> T:
     """Draw int64 categories from each row of `weights`, in the order drawn. Each run draws afresh.
 
     Weights need not sum to one. A category of weight zero is never drawn.

@@ -1,20 +1,23 @@
 """Uniform and normal random numbers."""
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from treadle.graph import Shape, apply, as_dtype, as_shape, define
+from treadle.graph import Shape, Tensor, apply, as_dtype, as_shape, define
 from treadle.kernels import Kernel
+from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div
+
+from ..shapes import Sizes
 
 __all__ = ["normal", "uniform"]
 
 _TILE = 2**14  # elements
 
 
-def _fill(lowering: Any, out: Any, distribution: str, *numbers: float) -> Any:
+def _fill(lowering: Lowering, out: View, distribution: str, *numbers: float) -> View:
     libm = distribution == "normal" and out.dtype == np.float64
     if out.size:
         lowering.step(
@@ -27,7 +30,7 @@ def _fill(lowering: Any, out: Any, distribution: str, *numbers: float) -> Any:
     return out
 
 
-def fill_uniform(lowering: Any, out: Any, low: float = 0.0, high: float = 1.0) -> Any:
+def fill_uniform(lowering: Lowering, out: View, low: float = 0.0, high: float = 1.0) -> View:
     """Emit the step that fills a dense view with numbers from `low` up to, but not including, `high`."""
     kind = out.dtype.type
     with np.errstate(all="ignore"):
@@ -38,13 +41,13 @@ def fill_uniform(lowering: Any, out: Any, low: float = 0.0, high: float = 1.0) -
     return _fill(lowering, out, "uniform", low, float(high) - float(low), lowest, highest)
 
 
-def _float_dtype(dtype: Any, **attrs: Any) -> np.dtype:
+def _float_dtype(dtype: str, **attrs: object) -> np.dtype:
     if np.dtype(dtype).kind != "f" or np.dtype(dtype).itemsize > 8:
         raise ValueError(f"expected a dtype of float16, float32 or float64, got {np.dtype(dtype)}")
     return as_dtype(dtype)
 
 
-def _sample_shape(size: Any, dtype: Any, **numbers: Any) -> Shape:
+def _sample_shape(size: Sizes | None, dtype: str, **numbers: object) -> Shape:
     largest = float(np.finfo(_float_dtype(dtype)).max)
     for what, number in numbers.items():
         if not isinstance(number, int | float) or not abs(number) <= largest:
@@ -55,14 +58,14 @@ def _sample_shape(size: Any, dtype: Any, **numbers: Any) -> Shape:
     return shape
 
 
-def _uniform_shape(low: float, high: float, size: Any, dtype: Any) -> Shape:
+def _uniform_shape(low: float, high: float, size: Sizes | None, dtype: str) -> Shape:
     shape = _sample_shape(size, dtype, low=low, high=high)
     if not 0 <= float(high) - float(low) < math.inf:
         raise ValueError(f"expected high - low to be finite and not negative, got low={low} and high={high}")
     return shape
 
 
-def _normal_shape(loc: float, scale: float, size: Any, dtype: Any) -> Shape:
+def _normal_shape(loc: float, scale: float, size: Sizes | None, dtype: str) -> Shape:
     shape = _sample_shape(size, dtype, loc=loc, scale=scale)
     if scale < 0:
         raise ValueError(f"expected a scale that is not negative, got {scale}")
@@ -76,8 +79,13 @@ def _normal_shape(loc: float, scale: float, size: Any, dtype: Any) -> Shape:
     pure=False,
 )
 def uniform(
-    low: float = 0.0, high: float = 1.0, size: Any = None, dtype: Any = "float32", *, name: str | None = None
-) -> Any:
+    low: float = 0.0,
+    high: float = 1.0,
+    size: Sizes | None = None,
+    dtype: DTypeLike = "float32",
+    *,
+    name: str | None = None,
+) -> Tensor:
     """Draw numbers evenly from `low` up to, but not including, `high`. Each run draws afresh."""
     return apply("uniform", low=low, high=high, size=size, dtype=np.dtype(dtype).name, name=name)
 
@@ -91,7 +99,12 @@ def uniform(
     pure=False,
 )
 def normal(
-    loc: float = 0.0, scale: float = 1.0, size: Any = None, dtype: Any = "float32", *, name: str | None = None
-) -> Any:
+    loc: float = 0.0,
+    scale: float = 1.0,
+    size: Sizes | None = None,
+    dtype: DTypeLike = "float32",
+    *,
+    name: str | None = None,
+) -> Tensor:
     """Draw normal numbers of mean `loc` and standard deviation `scale`. Each run draws afresh."""
     return apply("normal", loc=loc, scale=scale, size=size, dtype=np.dtype(dtype).name, name=name)

@@ -1,33 +1,35 @@
-"""Ops that go along one axis in order: cumsum, topk and sorting."""
-
-from typing import Any
+"""Ops that go along one axis in order: cumsum, cumprod, topk and sorting."""
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from treadle.graph import Shape, apply, define, into
+from treadle.graph import Plain, Shape, T, apply, define, into
 from treadle.graph.checks import integer, one_axis, working
 from treadle.kernels import Kernel
+from treadle.lowering import Formula, Lowering, View
 from treadle.lowering.reductions.tiling import Elements, Worker, scan
 
+from ..elementwise import where
+from ..indexing import scattered
 from ..linalg.products import converted
-from ..shapes import ravel
-from . import rules as rules
+from ..shapes import dtype_attribute, flip, ravel
 from .lowerings import for_totals
+from .rules import accumulator_dtype, total_dtype
 
 __all__ = ["argsort", "cumprod", "cumsum", "sort", "topk"]
 
 
-def _cumsum_shape(x: Shape, axis: int, dtype: Any) -> Shape:
+def _scan_shape(x: Shape, axis: int, **_: object) -> Shape:
     one_axis(axis, len(x))
     return x
 
 
-def _cumsum_reference(x: np.ndarray, axis: int, dtype: Any) -> np.ndarray:
-    result = rules.total_dtype(x.dtype, dtype)
-    return np.cumsum(x.astype(result, copy=False), axis, rules.widest(result))
+def _cumsum_reference(x: np.ndarray, axis: int, dtype: str | None) -> np.ndarray:
+    result = total_dtype(x.dtype, dtype)
+    return np.cumsum(x.astype(result, copy=False), axis, accumulator_dtype(result))
 
 
-def _lower_cumsum(lowering: Any, x: Any, axis: int, dtype: Any) -> Any:
+def _lower_cumsum(lowering: Lowering, x: View | Formula, axis: int, dtype: str | None) -> View:
     wanted = lowering.types[0].dtype
     elements = for_totals(Elements(x), wanted)
     kept = wanted if wanted == np.uint64 else elements.dtype  # the kernel's int64 has the same bits
@@ -38,15 +40,51 @@ def _lower_cumsum(lowering: Any, x: Any, axis: int, dtype: Any) -> Any:
     return converted(result, wanted)
 
 
-@define(shape=_cumsum_shape, dtype=rules.total_dtype, reference=_cumsum_reference, lower=_lower_cumsum)
+def _suffix_sums(x: T, axis: int) -> T:
+    return flip(cumsum(flip(x, axis), axis), axis)
+
+
+@define(
+    shape=_scan_shape,
+    dtype=total_dtype,
+    reference=_cumsum_reference,
+    lower=_lower_cumsum,
+    gradient=lambda g, y, x, axis, **_: _suffix_sums(g, axis),
+)
 def cumsum(
-    x: Any, axis: int | None = None, dtype: Any = None, *, out: Any = None, name: str | None = None
-) -> Any:
+    x: T | Plain,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    out: T | np.ndarray | None = None,
+    name: str | None = None,
+) -> T:
     """As `numpy.cumsum`. Floats are carried in float64."""
     if axis is None:
         x, axis = ravel(x), 0
-    named = None if dtype is None else np.dtype(dtype).name
-    return into(out, apply("cumsum", x, axis=axis, dtype=named, name=name), broadcast=False)
+    return into(out, apply("cumsum", x, axis=axis, dtype=dtype_attribute(dtype), name=name), broadcast=False)
+
+
+def _cumprod_gradient(g: T, y: T, x: T, axis: int) -> T:
+    """Before the first zero, divide `x` out of the products. At it, multiply without it. After it, zero."""
+    zeros = cumsum(x == 0, axis)
+    first = (x == 0) & (zeros == 1)
+    without = cumprod(where(first, 1, x), axis)
+    return where(zeros == 0, _suffix_sums(g * y, axis) / x, where(first, _suffix_sums(g * without, axis), 0))
+
+
+@define(
+    shape=_scan_shape,
+    dtype=lambda x, axis: total_dtype(x, None),
+    reference=np.cumprod,
+    gradient=_cumprod_gradient,
+)
+def cumprod(
+    x: T | Plain, axis: int | None = None, *, out: T | np.ndarray | None = None, name: str | None = None
+) -> T:
+    """As `numpy.cumprod`."""
+    result = apply("cumprod", ravel(x) if axis is None else x, axis=axis or 0, name=name)
+    return into(out, result, broadcast=False)
 
 
 def _topk_shape(x: Shape, k: int, axis: int, largest: bool, sorted: bool) -> list[Shape]:
@@ -65,7 +103,9 @@ def _topk_reference(x: np.ndarray, k: int, axis: int, largest: bool, sorted: boo
     return [np.take_along_axis(x, indices, axis), indices]
 
 
-def _lower_topk(lowering: Any, x: Any, k: int, axis: int, largest: bool, sorted: bool) -> list[Any]:
+def _lower_topk(
+    lowering: Lowering, x: View | Formula, k: int, axis: int, largest: bool, sorted: bool
+) -> list[View]:
     elements = Elements(x)
     given, axis, k = elements.dtype, axis % len(elements.shape), int(k)
     length = elements.shape[axis]
@@ -86,11 +126,18 @@ def _lower_topk(lowering: Any, x: Any, k: int, axis: int, largest: bool, sorted:
     dtype=lambda x, **attrs: [x, np.int64],
     reference=_topk_reference,
     lower=_lower_topk,
+    gradient=lambda g, y, x, axis, **_: scattered(g[0], y[1], x.shape[axis], axis),
     outputs=lambda **attrs: 2,
 )
 def topk(
-    x: Any, k: int, axis: int = -1, largest: bool = True, sorted: bool = True, *, name: str | None = None
-) -> Any:
+    x: T | Plain,
+    k: int,
+    axis: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    name: str | None = None,
+) -> tuple[T, T]:
     """Return the `k` largest (or smallest) values along `axis`, best first, and their int64 indices.
 
     NaN counts as the largest value, and ties go to the lower index. `sorted=False` allows any order.
@@ -98,31 +145,19 @@ def topk(
     return apply("topk", x, k=k, axis=axis, largest=largest, sorted=sorted, name=name)
 
 
-def _ascending(x: Any, axis: int | None) -> Any:
+def _ascending(x: T, axis: int | None) -> tuple[T, T]:
     if axis is None:
         x, axis = ravel(x), 0
     return topk(x, x.shape[one_axis(axis, x.ndim)], axis, largest=False)
 
 
 @define(expand=lambda x, axis: _ascending(x, axis)[0])
-def sort(x: Any, axis: int | None = -1, *, name: str | None = None) -> Any:
+def sort(x: T | Plain, axis: int | None = -1, *, name: str | None = None) -> T:
     """As `numpy.sort`: ascending, with NaNs last."""
     return apply("sort", x, axis=axis, name=name)
 
 
 @define(expand=lambda x, axis: _ascending(x, axis)[1])
-def argsort(x: Any, axis: int | None = -1, *, name: str | None = None) -> Any:
+def argsort(x: T | Plain, axis: int | None = -1, *, name: str | None = None) -> T:
     """As `numpy.argsort`, and stable."""
     return apply("argsort", x, axis=axis, name=name)
-
-
-def _cumprod_shape(x: Shape, axis: int) -> Shape:
-    one_axis(axis, len(x))
-    return x
-
-
-@define(shape=_cumprod_shape, dtype=lambda x, axis: np.cumprod(np.ones(1, x)).dtype, reference=np.cumprod)
-def cumprod(x: Any, axis: int | None = None, *, out: Any = None, name: str | None = None) -> Any:
-    """As `numpy.cumprod`."""
-    result = apply("cumprod", ravel(x) if axis is None else x, axis=axis or 0, name=name)
-    return into(out, result, broadcast=False)
