@@ -3,10 +3,27 @@
 from .cached import cached_property
 from .evaluation import evaluate, run_reference
 from .expression import Expression, placeholder, value_of
-from .gradients import LossGradient, differentiate, flatten, for_training, no_gradient
-from .graph import Graph, declared_types, nodes_between, state_names
-from .inference import copy_node, freeze, infer, make_node
-from .ir import FromInput, Node, Origin, Value, constant, is_deferred, is_number, is_pinned, op_of, variable
+from .gradients import LossGradient, differentiate, for_training, no_gradient
+from .graph import Graph
+from .inference import freeze, infer, make_node
+from .ir import (
+    FromInput,
+    Node,
+    Origin,
+    Value,
+    constant,
+    copy_node,
+    declared_types,
+    in_program_order,
+    is_deferred,
+    is_number,
+    is_pinned,
+    nodes_between,
+    op_of,
+    state_names,
+    variable,
+    with_outputs,
+)
 from .op import Op
 from .printer import describe_attrs, describe_constant, quote
 from .registry import (
@@ -20,6 +37,7 @@ from .registry import (
     shown_as,
     user_ops,
 )
+from .rewriting import Rewriter, flatten, inline, rewrite
 from .rules import about, as_scalar, blame, result_types, scalar_dtypes
 from .simplification import simplify
 from .stored_names import BARE_NAMES, stored_name, stored_op
@@ -29,12 +47,13 @@ from .verification import verify
 
 __all__ = [
     "BARE_NAMES", "UNKNOWN", "Axes", "Expression", "FromInput", "Graph", "LossGradient", "Node", "NotKnown",
-    "Op", "Origin", "Plain", "Shape", "T", "Tensor", "TensorType", "Value", "about", "add_op", "apply",
-    "apply_like", "as_dtype", "as_scalar", "as_shape", "blame", "cached_property", "constant",
+    "Op", "Origin", "Plain", "Rewriter", "Shape", "T", "Tensor", "TensorType", "Value", "about", "add_op",
+    "apply", "apply_like", "as_dtype", "as_scalar", "as_shape", "blame", "cached_property", "constant",
     "constant_like", "copy_node", "declared_types", "define", "describe_attrs", "describe_constant",
-    "differentiate", "evaluate", "flatten", "for_training", "freeze", "get", "has_own_ufuncs", "infer",
-    "into", "is_deferred", "is_number", "is_pinned", "make_node", "merge_shapes", "no_gradient",
-    "nodes_between", "op_of", "op_of_ufunc", "placeholder", "quote", "result_types", "run_plain_operands_as",
-    "run_reference", "scalar_dtypes", "set_gradient", "shown_as", "simplify", "state_names", "stored_name",
-    "stored_op", "user_ops", "value_of", "variable", "verify",
+    "differentiate", "evaluate", "flatten", "for_training", "freeze", "get", "has_own_ufuncs",
+    "in_program_order", "infer", "inline", "into", "is_deferred", "is_number", "is_pinned", "make_node",
+    "merge_shapes", "no_gradient", "nodes_between", "op_of", "op_of_ufunc", "placeholder", "quote",
+    "result_types", "rewrite", "run_plain_operands_as", "run_reference", "scalar_dtypes", "set_gradient",
+    "shown_as", "simplify", "state_names", "stored_name", "stored_op", "user_ops", "value_of", "variable",
+    "verify", "with_outputs",
 ]  # fmt: skip

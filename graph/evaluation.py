@@ -1,16 +1,18 @@
 """Computing values with the ops' NumPy references."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from .ir import Node, Value, is_deferred
+from .ir import Node, Value, in_program_order, is_deferred
 from .op import Op
 from .types import NotKnown, TensorType
 
 
-def run_reference(op: Op, arrays: Sequence[Any], attrs: Any, types: Sequence[TensorType]) -> list[np.ndarray]:
+def run_reference(
+    op: Op, arrays: Sequence[ArrayLike], attrs: Mapping[str, object], types: Sequence[TensorType]
+) -> list[np.ndarray]:
     """Run an op's reference, and hold its results to the inferred types."""
     if op.reference is None:
         raise NotKnown
@@ -21,7 +23,7 @@ def run_reference(op: Op, arrays: Sequence[Any], attrs: Any, types: Sequence[Ten
         return [_conform(op, result, type) for result, type in zip(results, types, strict=True)]
 
 
-def _conform(op: Op, result: Any, type: TensorType) -> np.ndarray:
+def _conform(op: Op, result: ArrayLike, type: TensorType) -> np.ndarray:
     array = np.asarray(result)
     if type.known and (array.shape != type.shape or not np.can_cast(array.dtype, type.dtype, "same_kind")):  # type: ignore[arg-type]
         raise ValueError(f"{op.name} returned {TensorType(array.dtype, array.shape)}, expected {type}")
@@ -29,8 +31,10 @@ def _conform(op: Op, result: Any, type: TensorType) -> np.ndarray:
 
 
 def evaluate(
-    values: Sequence[Value], contents: Callable[[str], Any], memo: dict[Value, Any] | None = None
-) -> list[Any]:
+    values: Sequence[Value],
+    contents: Callable[[str], np.ndarray],
+    memo: dict[Value, np.ndarray] | None = None,
+) -> list[np.ndarray]:
     """Return the arrays of `values`, given those of variables. Raise NotKnown at a node with no reference."""
     known = {} if memo is None else memo
     needed: set[Node] = set()
@@ -46,7 +50,7 @@ def evaluate(
         else:
             needed.add(value.node)
             stack += value.node.inputs
-    for node in sorted(needed, key=lambda node: node._serial):
+    for node in in_program_order(needed):
         arrays = [known[value] for value in node.inputs]
         results = run_reference(node._definition, arrays, node.attrs, [value.type for value in node.outputs])
         known.update(zip(node.outputs, results, strict=True))

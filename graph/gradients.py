@@ -1,45 +1,29 @@
 """Training as passes on a typed graph: the training form of its ops, and reverse-mode differentiation."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from .graph import Graph
-from .inference import G, copy_node, infer
-from .ir import Node, Value, constant, variable
+from .expression import Expression
+from .inference import infer
+from .ir import G, Graph, Node, Value, constant, variable
+from .rewriting import rewrite
 from .rules import blame
-
-
-def flatten(graph: G) -> G:
-    """Return `graph` with each region replaced by the nodes that it was made from."""
-
-    def inline(inner: Graph, inputs: Sequence[Value]) -> list[Value]:
-        made = dict(zip(inner.inputs, inputs, strict=True))
-        for node in inner.nodes:
-            operands = [made.get(value, value) for value in node.inputs]
-            is_plain = node.subgraph is None
-            results = copy_node(node, operands).outputs if is_plain else inline(node.subgraph, operands)
-            made.update(zip(node.outputs, results, strict=True))
-        return [made.get(value, value) for value in inner.outputs]
-
-    return graph._derive(inline(graph, graph.inputs), graph.inputs)
 
 
 def for_training(graph: G) -> G:
     """Return `graph` with ops in their training form. Their updates of states become further outputs."""
-    made: dict[Value, Value] = {}
-    updates: list[Value] = []
-    kind = type(graph)
-    for node in graph.nodes:
-        operands = [made.get(value, value) for value in node.inputs]
-        if rule := node._definition.training:
-            result, *effects = rule(*[kind([value]) for value in operands], name=node.name, **node.attrs)
-            made[node.outputs[0]] = result.outputs[0]
-            updates += [effect.outputs[0] for effect in effects]
-        else:
-            made.update(zip(node.outputs, copy_node(node, operands).outputs, strict=True))
-    return kind([*(made.get(value, value) for value in graph.outputs), *updates], graph.inputs, graph._states)
+    kind, updates = type(graph), list[Value]()
+
+    def training_form(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        if (rule := node._definition.training) is None:
+            return None
+        result, *effects = rule(*[kind([value]) for value in inputs], name=node.name, **node.attrs)
+        updates.extend(effect.outputs[0] for effect in effects)
+        return result.outputs[:1]
+
+    return kind([*rewrite(graph, training_form).outputs, *updates], graph.inputs, graph._states)
 
 
 class LossGradient(NamedTuple):
@@ -47,36 +31,36 @@ class LossGradient(NamedTuple):
 
     rule: Callable[..., Any]
 
-    def __call__(self, *values: Any, **attrs: Any) -> Any:
+    def __call__(self, *values: Expression, **attrs: object) -> Any:
         return self.rule(*values, **attrs)
 
 
 class Backward(NamedTuple):
     """A graph from head gradients and saved values, in that order, to the gradients of some variables."""
 
-    graph: Any
+    graph: Expression
     saved: list[Value]  # the forward graph's values that it reads
 
 
 def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str]) -> Backward:
     """Differentiate `outputs` of a typed graph without regions, by the variables named in `wanted`."""
-    kind: Any = type(graph)
+    kind = cast(type[Expression], type(graph))  # gradient rules apply ops, so they need symbols
     active = _active(graph, set(wanted))
     heads = [variable(f"head {number}", value.type) for number, value in enumerate(outputs)]
     stand_ins: dict[Value, Value] = {}
-    gradients: dict[Value, Any] = {}
+    gradients: dict[Value, Expression] = {}
 
-    def saved(value: Value) -> Any:
+    def saved(value: Value) -> Expression:
         if value.data is None and value not in stand_ins:
             stand_ins[value] = variable(f"{len(stand_ins)} {value.name}", value.type)
         return kind([stand_ins.get(value, value)])
 
-    def accumulate(value: Value, gradient: Any) -> None:
+    def accumulate(value: Value, gradient: Expression | None) -> None:
         if gradient is not None and value in active:
             fitted = _fit(gradient, value)
             gradients[value] = gradients[value] + fitted if value in gradients else fitted
 
-    def total(value: Value) -> Any:
+    def total(value: Value) -> Expression:
         zeros = kind([constant(np.broadcast_to(value.dtype.type(0), value.shape))])
         return gradients.pop(value, zeros)
 
@@ -104,7 +88,7 @@ def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str])
     return Backward(infer(kind(results, [*heads, *(stand_ins[value] for value in kept)])), kept)
 
 
-def no_gradient(g: Any, y: Any, x: Any) -> None:
+def no_gradient(g: object, y: object, x: object) -> None:
     """The gradient rule of an op whose result counts as a constant."""
 
 
@@ -117,7 +101,10 @@ def _active(graph: Graph, wanted: Collection[str]) -> set[Value]:
     return active
 
 
-def _apply_rule(node: Node, gradients: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[Value, Any]]:
+def _apply_rule(
+    node: Node, gradients: Sequence[Expression], values: Sequence[Expression]
+) -> Iterator[tuple[Value, Expression | None]]:
+    """Pair each input with its gradient. `values` stand for the node's results, then its inputs."""
     op, count = node._definition, len(node.outputs)
     if op.gradient is None:
         raise ValueError("this op has no gradient; set grad_req to 'null' for the arguments before it")
@@ -131,7 +118,7 @@ def _apply_rule(node: Node, gradients: Sequence[Any], values: Sequence[Any]) -> 
     return zip(node.inputs, answers, strict=False)
 
 
-def _fit(gradient: Any, value: Value) -> Any:
+def _fit(gradient: Expression, value: Value) -> Expression:
     """Undo broadcasting and promotion: sum to the value's shape and convert to its dtype."""
     if not gradient.outputs[0].type.known:
         gradient = infer(gradient)  # a rule used an op that is defined by others

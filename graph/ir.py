@@ -1,14 +1,20 @@
-"""Values and nodes. Neither changes once a graph holds it: passes build new ones."""
+"""Values, nodes and graphs. Passes never change them: they build new ones.
+
+Only whoever has just made a node may still touch it, as a reader does to name it or to state its dtype.
+"""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import numpy as np
 
+from .cached import cached_property
 from .op import Op
-from .types import TensorType, as_dtype
+from .types import Shape, TensorType, as_dtype, merge_shapes
 
 Origin = tuple[str, int] | None  # the file and line of the user's code that made a node
 
@@ -27,6 +33,9 @@ class Value:
 
     `node` is the producer and `data` a constant's contents; a variable has neither. A constant that holds
     a Python number has no dtype of its own yet: as in NumPy, it adapts to the other operands.
+
+    `shape` and `dtype` are typed `X | Any`, as typeshed does for what is seldom None: code that runs after
+    inference need not test for None, and is still checked against X. `type` has the exact types.
     """
 
     __slots__ = ("_name", "_pinned", "data", "index", "node", "type")
@@ -35,7 +44,7 @@ class Value:
         self.type = type
         self.node = node
         self.index = index
-        self.data: Any = None
+        self.data: Any = None  # an array, a Python number or None
         self._pinned = False  # the graph was specialised for exactly this variable's shape
         self._name = "constant"
 
@@ -47,12 +56,12 @@ class Value:
         return f"{self.node.name}_output{self.index if len(self.node.outputs) > 1 else ''}"
 
     @property
-    def shape(self) -> Any:
+    def shape(self) -> Shape | Any:
         """The sizes, with None for what is not known."""
         return self.type.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype | Any:
         """The dtype, or None if it is not known."""
         return self.type.dtype
 
@@ -73,7 +82,7 @@ def variable(name: str, type: TensorType, pinned: bool = False) -> Value:
     return value
 
 
-def constant(data: Any) -> Value:
+def constant(data: object) -> Value:
     """Make a constant that holds `data` itself, which nobody may change afterwards."""
     if type(data) in (int, float):
         value = Value(TensorType(np.dtype(type(data)), ()))
@@ -117,7 +126,7 @@ class Node:
         return self._definition.name
 
     @property
-    def subgraph(self) -> Any:
+    def subgraph(self) -> "Graph | Any":
         """A region's inner graph, whose inputs match the node's in order. None for other nodes."""
         return self.attrs.get("subgraph")
 
@@ -140,7 +149,173 @@ class Node:
         return f"<node {self.name}: {self.op}>"
 
 
-# Users see nodes and values. What only the other layers need of them is read through these functions.
+class Graph:
+    """Some output values and all that they depend on. The nodes and variables are found on first use.
+
+    A pass states the `inputs` and `states` that the original graph had, so that no rewrite reorders,
+    drops or reclassifies an argument.
+    """
+
+    def __init__(
+        self,
+        outputs: Iterable[Value],
+        inputs: Sequence[Value] | None = None,
+        states: Iterable[str] = (),
+        names: Sequence[str] | None = None,
+    ) -> None:
+        self.outputs = tuple(outputs)
+        self._inputs = inputs
+        self._stated = frozenset(states)
+        self._names = names
+
+    def _derive(self: "G", outputs: Iterable[Value], inputs: Sequence[Value]) -> "G":
+        return with_outputs(self, outputs, inputs)
+
+    @cached_property
+    def _walk(self) -> tuple[list[Node], list[Value]]:
+        nodes: set[Node] = set()
+        variables: dict[Value, None] = {}
+        stack = list(reversed(self.outputs))
+        while stack:
+            value = stack.pop()
+            if value.node is None:
+                if value.data is None:
+                    variables[value] = None
+            elif value.node not in nodes:
+                nodes.add(value.node)
+                stack += value.node.inputs[::-1]
+        return in_program_order(nodes), list(variables)
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The op nodes, each after those that it reads."""
+        return list(self._walk[0])
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        """The variables, one for each name, in the order that a depth-first walk meets them."""
+        if self._inputs is not None:
+            return tuple(self._inputs)
+        named: dict[str, Value] = {}
+        for value in self._walk[1]:
+            if value._pinned or value.name not in named:  # one pinned use pins the name
+                named[value.name] = value
+        return tuple(named.values())
+
+    @cached_property
+    def _declared(self) -> dict[str, TensorType]:
+        """Each input's type, combining all the variables of its name."""
+        types = {value.name: value.type for value in self.inputs}
+        for value in self._walk[1]:
+            first = types[value.name]
+            if first != value.type:
+                clash = f"two variables named {value.name!r} are declared as {first} and {value.type}"
+                if len({first.dtype, value.dtype} - {None}) > 1:
+                    raise TypeError(clash)
+                try:
+                    shape = merge_shapes(first.shape, value.shape)
+                except ValueError:
+                    raise ValueError(clash) from None
+                types[value.name] = TensorType(value.dtype if first.dtype is None else first.dtype, shape)
+        return types
+
+    @cached_property
+    def mutated(self) -> frozenset[str]:
+        """The names of the variables that some node updates in place."""
+        return frozenset(value.name for node in self._walk[0] for value in node.mutated)
+
+    @cached_property
+    def _states(self) -> frozenset[str]:
+        """The names of the auxiliary states."""
+        names = set(self._stated | self.mutated)
+        for node in self._walk[0]:
+            positions: Iterable[int] = node._definition.aux
+            if (inner := node.subgraph) is not None:
+                positions = [i for i, port in enumerate(inner.inputs) if port.name in inner._states]
+            names.update(node.inputs[i].name for i in positions if node.inputs[i].is_variable)
+        return frozenset(names)
+
+    @cached_property
+    def _uses(self) -> dict[Value, list[Node]]:
+        uses = defaultdict(list)
+        for node in self._walk[0]:
+            for value in dict.fromkeys(node.inputs):
+                uses[value].append(node)
+        return dict(uses)
+
+    @cached_property
+    def _returned(self) -> frozenset[Value]:
+        return frozenset(self.outputs)
+
+    def consumers(self, value: Value) -> Sequence[Node]:
+        """Return the nodes of this graph that read `value`, in order."""
+        return self._uses.get(value, ())
+
+    def escaping(self, nodes: Sequence[Node]) -> list[Value]:
+        """Return the results of `nodes` that are outputs of this graph or are read by other nodes."""
+        inside = set(nodes)
+        return [
+            value
+            for node in nodes
+            for value in node.outputs
+            if value in self._returned or not inside.issuperset(self.consumers(value))
+        ]
+
+    def list_arguments(self) -> list[str]:
+        """Return the names of the inputs that are not auxiliary states."""
+        return [value.name for value in self.inputs if value.name not in self._states]
+
+    def list_auxiliary_states(self) -> list[str]:
+        """Return the names of the auxiliary states, such as batch norm's running mean and variance."""
+        return [value.name for value in self.inputs if value.name in self._states]
+
+    def list_outputs(self) -> list[str]:
+        """Return the names of the outputs."""
+        return list(self._names or [value.name for value in self.outputs])
+
+
+G = TypeVar("G", bound=Graph)  # a pass gives a graph of the class that it is given
+
+# Users see graphs, nodes and values, so what only the other layers need of them is in functions, not methods.
+
+
+def with_outputs(graph: G, outputs: Iterable[Value], inputs: Sequence[Value] | None = None) -> G:
+    """Return a rewritten form of `graph`, with its class, states, output names and, by default, inputs."""
+    kept = graph.inputs if inputs is None else inputs
+    return type(graph)(outputs, kept, graph._states, graph.list_outputs())
+
+
+def copy_node(node: Node, inputs: Sequence[Value]) -> Node:
+    """Make `node` again on inputs of the same types."""
+    types = [value.type for value in node.outputs]
+    return Node(node._definition, inputs, node.attrs, types, node.name, node.origin)
+
+
+def in_program_order(nodes: Iterable[Node]) -> list[Node]:
+    """Return nodes in the order in which they were made."""
+    return sorted(nodes, key=attrgetter("_serial"))
+
+
+def nodes_between(inputs: Iterable[Value], results: Iterable[Value]) -> list[Node]:
+    """Return the nodes that lead from `inputs` to `results`, in order."""
+    stop, stack = set(inputs), list(results)
+    nodes: set[Node] = set()
+    while stack:
+        value = stack.pop()
+        if value not in stop and value.node is not None and value.node not in nodes:
+            nodes.add(value.node)
+            stack += value.node.inputs
+    return in_program_order(nodes)
+
+
+def declared_types(graph: Graph) -> dict[str, TensorType]:
+    """Return each input's type by name."""
+    return graph._declared
+
+
+def state_names(graph: Graph) -> frozenset[str]:
+    """Return the names of the auxiliary states."""
+    return graph._states
 
 
 def op_of(node: Node) -> Op:

@@ -4,11 +4,10 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
-from .ir import FromInput, Node, Value
+from .ir import FromInput, Graph, Node, Value
 
 _PLAIN = re.compile(r"[^\W\d][\w.]*")
 
@@ -38,7 +37,7 @@ def describe_attrs(node: Node, label: Callable[[Value], str]) -> list[str]:
     return shown
 
 
-def render(graph: Any) -> str:
+def render(graph: Graph) -> str:
     """Return the text of a graph: one line for each node with its results' types, regions indented."""
     names = {value.name: "%" + quote(value.name) for value in graph.inputs}
     header = [f"{names[value.name]}: {value.type}" for value in graph.inputs]
@@ -46,7 +45,7 @@ def render(graph: Any) -> str:
     return "\n".join([f"graph({signature}):", *_body(graph, names, itertools.count(), "  ")])
 
 
-def _body(graph: Any, ports: dict[str, str], numbers: Iterator[int], indent: str) -> Iterator[str]:
+def _body(graph: Graph, ports: dict[str, str], numbers: Iterator[int], indent: str) -> Iterator[str]:
     results: dict[Value, str] = {}
 
     def label(value: Value) -> str:

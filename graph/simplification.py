@@ -2,12 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 from .evaluation import run_reference
-from .inference import G, copy_node
-from .ir import Node, Value, constant, is_number
+from .ir import G, Node, Value, constant, copy_node, is_number
+from .rewriting import rewrite
 
 _MAX_FOLDED = 2**16  # folding makes no constant larger than this, unless its operands are as large
 _MAX_COMPARED = 64  # constants up to this size are compared by their contents
@@ -15,28 +14,27 @@ _MAX_COMPARED = 64  # constants up to this size are compared by their contents
 
 def simplify(graph: G) -> G:
     """Return `graph` with constant nodes computed and equal nodes merged."""
-    made: dict[Value, Value] = {}
-    seen: dict[Any, Sequence[Value]] = {}
-    for node in graph.nodes:
-        inputs = [made.get(value, value) for value in node.inputs]
+    seen: dict[Hashable, Sequence[Value]] = {}
+
+    def merge(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
         reads_state = graph.mutated and any(v.is_variable and v.name in graph.mutated for v in inputs)
         if not node.pure or reads_state or node.subgraph is not None:
-            outputs: Sequence[Value] = copy_node(node, inputs).outputs
-        else:
-            # repr tells 1 from 1.0 and 0.0 from -0.0, which equality does not.
-            key = (node._definition, *map(_identity, inputs), repr(node.attrs), *node.attrs.values())
-            try:
-                hash(key)
-            except TypeError:  # a user's op may take any attribute; then the node is merged with no other
-                key = (node,)
-            if key not in seen:
-                seen[key] = _fold(node, inputs) or copy_node(node, inputs).outputs
-            outputs = seen[key]
-        made.update(zip(node.outputs, outputs, strict=True))
-    return graph._derive([made.get(value, value) for value in graph.outputs], graph.inputs)
+            return None
+        # repr tells 1 from 1.0 and 0.0 from -0.0, which equality does not.
+        key = (node._definition, *map(_identity, inputs), repr(node.attrs), *node.attrs.values())
+        try:
+            hash(key)
+        except TypeError:  # a user's op may take any attribute; then the node is merged with no other
+            return _fold(node, inputs)
+        if key not in seen:
+            seen[key] = _fold(node, inputs) or copy_node(node, inputs).outputs
+        return seen[key]
+
+    return rewrite(graph, merge)
 
 
-def _identity(value: Value) -> Any:
+def _identity(value: Value) -> Hashable:
+    """Return what two operands have in common exactly if they may stand for each other."""
     if is_number(value):
         return repr(value.data)
     if value.data is not None and value.data.size <= _MAX_COMPARED:

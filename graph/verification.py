@@ -1,8 +1,7 @@
 """A check of the invariants that every pass keeps."""
 
-from .graph import Graph
 from .inference import make_node
-from .ir import is_deferred
+from .ir import Graph, is_deferred
 
 
 def verify(graph: Graph, typed: bool = True) -> None:

@@ -1,7 +1,6 @@
 """Backends by name."""
 
 import os
-from typing import Any
 
 from treadle.kernels.cuda import gpu
 
@@ -15,14 +14,15 @@ _BUILT_IN: dict[str, tuple[Property, ...]] = {"cpu": CPU, "cuda": CUDA, "none": 
 _registered = dict(_BUILT_IN)
 
 
-def _properties(given: Any) -> tuple[Property, ...]:
+def _properties(given: Backend) -> tuple[Property, ...]:
     """Flatten a property, a backend's name, or a list of those."""
-    items = given if isinstance(given, list | tuple) else [given]
-    for item in items:
+    properties: list[Property] = []
+    for item in given if isinstance(given, list | tuple) else [given]:
         if not isinstance(item, Property | str):
             hint = ": make an instance of it" if isinstance(item, type) else ""
             raise TypeError(f"expected a Property or a backend's name, got {item!r}{hint}")
-    return tuple(p for item in items for p in (_named(item, "backend") if isinstance(item, str) else [item]))
+        properties += _named(item, "backend") if isinstance(item, str) else [item]
+    return tuple(properties)
 
 
 def register_backend(name: str, properties: Backend) -> None:

@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from treadle.graph import Node
+from treadle.graph import Graph, Node
 
 
 class Selector:
-    """Grows one region from a seed. A fresh selector serves each seed, so it may keep state.
+    """Grows one region from a seed. A fresh selector is made for each seed, so it may keep state.
 
     A node shows `.op`, `.name`, `.attrs`, `.inputs` and `.outputs`; each value has `.shape`, `.dtype` and
     `.node`. `self.graph` is the graph being partitioned, with `consumers(value)` and `escaping(nodes)`.
     """
 
-    graph: Any
+    graph: Graph
 
     def select(self, node: Node) -> bool:
         """Whether to start a region at `node`."""
@@ -41,7 +41,7 @@ class Property:
     options: dict[str, Any]
     inference_only = False  # True keeps the property out of training graphs
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: object) -> None:
         self.options = options
 
     @property
@@ -82,7 +82,7 @@ class _ByName(Selector):
 class OpNames(Property):
     """Regions of connected nodes whose ops are among `names`."""
 
-    def __init__(self, names: Iterable[str], **options: Any) -> None:
+    def __init__(self, names: Iterable[str], **options: object) -> None:
         super().__init__(**options)
         self.names = frozenset([names] if isinstance(names, str) else names)
         for name in self.names:
@@ -93,4 +93,4 @@ class OpNames(Property):
         return _ByName(self.names)
 
 
-Backend = str | Property | Sequence[Property]
+Backend = str | Property | Sequence[Property | str]

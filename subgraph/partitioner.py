@@ -1,27 +1,26 @@
 """Replacing each region by one node that carries its inner graph."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
 
 from treadle.graph import (
     Graph,
     Node,
+    Rewriter,
     Value,
-    copy_node,
     declared_types,
     infer,
     make_node,
     merge_shapes,
     simplify,
     variable,
+    with_outputs,
 )
+from treadle.graph.ir import G
 from treadle.ops.region import REGION, Lowered
 
 from .interface import Property
 from .ordering import order_groups
 from .selection import Candidate, PropertyError, ask, candidates, filtered
-
-G = TypeVar("G", bound=Graph)
 
 _ROUNDS = 4  # of splitting and filtering again; after them, a piece that its filter would shrink is dropped
 
@@ -40,25 +39,20 @@ def partition(graph: G, owner: Property) -> G:
     found = candidates(graph, owner)
     if not found:
         return graph
-    made: dict[Value, Value] = {}
-    count = 0
+    rewriter, changed = Rewriter(), False
     for nodes, is_region in _settle(graph, owner, found):
         if is_region:
             subgraph, ports, results = _extract(graph, nodes)
             runner = ask(owner, owner.replace, subgraph)
             if runner is not None:
                 attrs = {"subgraph": subgraph, "by": owner.name, "runner": _checked(owner, subgraph, runner)}
-                inputs = [made.get(value, value) for value in ports]
-                region = make_node(REGION, inputs, attrs, f"{owner.name}_{nodes[-1].name}", nodes[0].origin)
-                made.update(zip(results, region.outputs, strict=True))
-                count += 1
+                name = f"{owner.name}_{nodes[-1].name}"
+                region = make_node(REGION, rewriter.current(ports), attrs, name, nodes[0].origin)
+                rewriter.replace(results, region.outputs)
+                changed = True
                 continue
-        for node in nodes:
-            copy = copy_node(node, [made.get(value, value) for value in node.inputs])
-            made.update(zip(node.outputs, copy.outputs, strict=True))
-    return (
-        graph._derive([made.get(value, value) for value in graph.outputs], graph.inputs) if count else graph
-    )
+        rewriter.visit(nodes)
+    return with_outputs(graph, rewriter.current(graph.outputs)) if changed else graph
 
 
 def _settle(graph: Graph, owner: Property, found: list[Candidate]) -> list[tuple[list[Node], bool]]:
@@ -81,23 +75,23 @@ def _settle(graph: Graph, owner: Property, found: list[Candidate]) -> list[tuple
 
 def _extract(graph: G, nodes: Sequence[Node]) -> tuple[G, list[Value], list[Value]]:
     """Return a region's inner graph, and the outer values of its inputs and outputs: one port for each."""
-    inner: dict[Value, Value] = {}
-    ports: dict[str, Value] = {}
-    for node in nodes:
-        for value in node.inputs:
-            if value not in inner and value.data is None:
-                name = value.name
-                while name in ports:  # users may give several nodes one name
-                    name = f"{value.name}_{len(inner)}" if name == value.name else name + "_"
-                ports[name], inner[value] = value, variable(name, value.type)
-        copy = copy_node(node, [inner.get(value, value) for value in node.inputs])
-        inner.update(zip(node.outputs, copy.outputs, strict=True))
-    results = graph.escaping(nodes)
-    subgraph = type(graph)([inner[value] for value in results], [inner[value] for value in ports.values()])
-    return subgraph, list(ports.values()), results
+    used = dict.fromkeys(v for node in nodes for v in node.inputs + node.outputs if v.data is None)
+    inside, results = set(nodes), graph.escaping(nodes)
+    outer: dict[str, Value] = {}
+    for number, value in enumerate(used):
+        if value.node not in inside:
+            name = value.name
+            while name in outer:  # users may give several nodes one name
+                name = f"{value.name}_{number}" if name == value.name else name + "_"
+            outer[name] = value
+    ports = [variable(name, value.type) for name, value in outer.items()]
+    rewriter = Rewriter()
+    rewriter.replace(outer.values(), ports)
+    rewriter.visit(nodes)
+    return type(graph)(rewriter.current(results), ports), list(outer.values()), results
 
 
-def _checked(owner: Property, subgraph: Graph, runner: Any) -> Any:
+def _checked(owner: Property, subgraph: Graph, runner: object) -> object:
     """Return the region's `runner` attribute for what `replace` answered."""
     if runner is subgraph:
         return None

@@ -2,12 +2,13 @@
 
 import collections
 from collections.abc import Callable
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from treadle.graph import Graph, Node, is_deferred
+from treadle.graph import Graph, Node, in_program_order, is_deferred
 
 from .interface import Property, Selector
+
+Answer = TypeVar("Answer")
 
 # A node that filters dropped is offered again from later seeds. To keep the total linear, a region takes
 # in only so many nodes that were dropped often.
@@ -26,7 +27,7 @@ class Candidate(NamedTuple):
     selector: Selector
 
 
-def ask(owner: Property, method: Callable[..., Any], *args: Any) -> Any:
+def ask(owner: Property, method: Callable[..., Answer], *args: object) -> Answer:
     """Call a property's or a selector's method, and name the property if it fails."""
     try:
         return method(*args)
@@ -85,9 +86,10 @@ def _grow(
     taken: set[Node],
     drops: collections.Counter[Node],
 ) -> list[Node]:
+    """Return the seed and the neighbours that the selector takes in, breadth first."""
     members, queue, retried = {seed}, [seed], 0
     for node in queue:
-        neighbours: list[tuple[Any, Node]] = [
+        neighbours: list[tuple[Callable[[Node, Node], bool], Node]] = [
             (selector.select_input, value.node) for value in node.inputs if value.node is not None
         ]
         neighbours += [
@@ -96,9 +98,9 @@ def _grow(
         for question, other in dict.fromkeys(neighbours):
             if other in members or other in taken:
                 continue
-            worn = drops[other] >= _OFTEN
-            if not (worn and retried >= _RETRIED) and ask(owner, question, node, other):
+            is_retry = drops[other] >= _OFTEN
+            if not (is_retry and retried >= _RETRIED) and ask(owner, question, node, other):
                 members.add(other)
                 queue.append(other)
-                retried += worn
-    return sorted(members, key=attrgetter("_serial"))
+                retried += is_retry
+    return in_program_order(members)

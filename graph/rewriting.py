@@ -1,0 +1,69 @@
+"""The one loop that rebuilds a graph. A pass is a list of rules for it.
+
+A rule is called as `rule(node, inputs)`, with a node of the old graph and the values that its inputs have
+become. It returns the values that replace the node's results, or None to leave the node to the next rule.
+A node that no rule takes is copied, even if its inputs are unchanged, because the order in which nodes are
+made is the order in which they run.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from .ir import G, Graph, Node, Value, copy_node, with_outputs
+
+Rule = Callable[[Node, Sequence[Value]], Sequence[Value] | None]
+
+
+class Rewriter:
+    """Rebuilds nodes by rules, and remembers what each old value has become."""
+
+    def __init__(self, *rules: Rule) -> None:
+        self._rules = rules
+        self._replaced: dict[Value, Value] = {}
+
+    def replace(self, old: Iterable[Value], new: Iterable[Value]) -> None:
+        """Have the nodes that are visited from now on read `new` in place of `old`."""
+        self._replaced.update(zip(old, new, strict=True))
+
+    def current(self, values: Iterable[Value]) -> list[Value]:
+        """Return what each value has become, which is itself unless it was replaced."""
+        replaced = self._replaced
+        return [replaced.get(value, value) for value in values]
+
+    def visit(self, nodes: Iterable[Node]) -> None:
+        """Rebuild `nodes`, which come each after those that it reads."""
+        replaced = self._replaced
+        for node in nodes:
+            inputs = [replaced.get(value, value) for value in node.inputs]
+            for rule in self._rules:
+                if (results := rule(node, inputs)) is not None:
+                    break
+            else:
+                results = copy_node(node, inputs).outputs
+            replaced.update(zip(node.outputs, results, strict=True))
+
+    def rebuild(self, graph: G) -> G:
+        """Visit all of `graph`, and return it with its new outputs."""
+        self.visit(graph.nodes)
+        return with_outputs(graph, self.current(graph.outputs))
+
+
+def rewrite(graph: G, *rules: Rule) -> G:
+    """Return `graph` with each node replaced by the first rule that takes it."""
+    return Rewriter(*rules).rebuild(graph)
+
+
+def inline(graph: Graph, inputs: Sequence[Value], *rules: Rule) -> list[Value]:
+    """Rebuild a graph's nodes on other inputs of the same types, and return its outputs."""
+    rewriter = Rewriter(*rules)
+    rewriter.replace(graph.inputs, inputs)
+    rewriter.visit(graph.nodes)
+    return rewriter.current(graph.outputs)
+
+
+def _open_region(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
+    return None if node.subgraph is None else inline(node.subgraph, inputs, _open_region)
+
+
+def flatten(graph: G) -> G:
+    """Return `graph` with each region replaced by the nodes that it was made from."""
+    return rewrite(graph, _open_region)
