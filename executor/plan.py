@@ -11,7 +11,7 @@ import numpy as np
 from treadle.engine import Engine, Var
 from treadle.graph import Graph, Node, infer, is_deferred
 from treadle.lowering import Constants, Lowering, ShortcutFailed, Shortcuts, Source, View
-from treadle.lowering.cuda import device as cuda_device
+from treadle.lowering.cuda import device_input, device_outputs
 from treadle.subgraph import Property
 from treadle.subgraph.backends import is_built_in
 from treadle.subgraph.partitioner import optimize
@@ -86,7 +86,7 @@ class Plan:
         self._plan_without = functools.partial(type(self), binding, fed, consulted.__getitem__, monitor)
         lowering.observer = monitor and functools.partial(_observe, lowering, monitor)
         views = [
-            cuda_device().input(lowering, v.name, *layouts[v.name])
+            device_input(lowering, v.name, *layouts[v.name])
             if isinstance(layouts[v.name], DeviceLayout)
             else lowering.input(
                 v.name, *layouts[v.name], stable=v.name not in fed, mutable=v.name in typed.mutated
@@ -171,12 +171,12 @@ class DevicePlan(Plan):
     """A plan whose outputs stay on the GPU."""
 
     def _own(self, lowering: Lowering, results: Sequence[View]) -> list[View]:
-        return cuda_device().outputs(lowering, results)
+        return device_outputs(lowering, results)
 
 
 def _observe(lowering: Lowering, monitor: Monitor, node: Node, views: Sequence[View]) -> None:
     for value, view in zip(node.outputs, views, strict=True):
-        lowering.host(functools.partial(_show, monitor, value.name), [view], writes=[])
+        lowering.call(functools.partial(_show, monitor, value.name), [view], writes=[])
 
 
 def _show(monitor: Monitor, name: str, array: np.ndarray) -> None:

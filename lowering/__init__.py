@@ -1,26 +1,15 @@
 """Turning typed nodes into steps, which are kernel calls on views of buffers. Not public."""
 
+from .buffers import ALIGNMENT, Buffer, Derivation, Source, aligned_empty
 from .constants import Constants
 from .formula import Formula, expression
-from .lowering import Lowering
+from .lowering import Lowering, Overrides
 from .shortcuts import ShortcutFailed, Shortcuts, scaled_weight
-from .steps import ALIGNMENT, Buffer, Derivation, Place, Source, Step, aligned_empty
-from .view import View
+from .steps import Argument, Place, Step
+from .view import KnownType, View
 
 __all__ = [
-    "ALIGNMENT",
-    "Buffer",
-    "Constants",
-    "Derivation",
-    "Formula",
-    "Lowering",
-    "Place",
-    "ShortcutFailed",
-    "Shortcuts",
-    "Source",
-    "Step",
-    "View",
-    "aligned_empty",
-    "expression",
-    "scaled_weight",
+    "ALIGNMENT", "Argument", "Buffer", "Constants", "Derivation", "Formula", "KnownType", "Lowering",
+    "Overrides", "Place", "ShortcutFailed", "Shortcuts", "Source", "Step", "View", "aligned_empty",
+    "expression", "scaled_weight",
 ]  # fmt: skip

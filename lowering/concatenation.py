@@ -1,19 +1,21 @@
 """Concatenation in place: an image that is to be joined by channels is made inside the joined one."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from treadle.graph import Node, Value
+import numpy as np
+
+from treadle.graph import Node, Shape, Value
 
 from .layout import channels_last
+from .view import View
 
 
-class Joins:
+class Concatenations:
     """The place of each value in the first concatenation of channels that reads it."""
 
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self._places: dict[Value, tuple[Value, int]] = {}  # the joined value, and the first channel there
-        self._homes: dict[Value, Any] = {}
+        self._views: dict[Value, View] = {}
         for node in nodes:
             if node.op != "concatenate":
                 continue
@@ -24,20 +26,21 @@ class Joins:
                         self._places.setdefault(value, (whole, start))
                     start += value.shape[1]
 
-    def concatenation_slot(self, lowering: Any, node: Node) -> Any:
+    def slot(self, node: Node, empty: Callable[[Shape, np.dtype, Shape], View]) -> View | None:
         """Return the channels-last view that the result of `node` should be written to, or None.
 
-        A concatenation has one only if an operand was written there, since other images may lie otherwise.
+        A concatenation itself has one only if an operand was written there: if not, it is free to follow
+        its operands' layout. `empty(shape, dtype, order)` allocates.
         """
         value, nested = node.outputs[0], []
         if value not in self._places or node.op == "concatenate":
-            return self._homes.get(value)
-        while value in self._places and value not in self._homes:
+            return self._views.get(value)
+        while value in self._places and value not in self._views:
             nested.append(value)
             value = self._places[value][0]
-        if value not in self._homes:
-            self._homes[value] = lowering.empty(value.shape, value.dtype, channels_last(len(value.shape)))
+        if value not in self._views:
+            self._views[value] = empty(value.shape, value.dtype, channels_last(len(value.shape)))
         for part in reversed(nested):
             whole, start = self._places[part]
-            self._homes[part] = self._homes[whole].narrow(1, start, part.shape[1])
-        return self._homes[node.outputs[0]]
+            self._views[part] = self._views[whole].narrow(1, start, part.shape[1])
+        return self._views[node.outputs[0]]

@@ -1,12 +1,13 @@
 """Turning typed nodes into steps."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from treadle.graph import (
     Graph,
@@ -26,91 +27,128 @@ from treadle.graph import (
 )
 from treadle.kernels import Kernel
 
-from . import formula as _loops
-from .concatenation import Joins
+from .buffers import Buffer, Derivation, Source
+from .concatenation import Concatenations
 from .constants import Constants
 from .layout import dense_strides
+from .loops import copy_kernel, plan_loop
 from .shortcuts import Shortcuts
-from .steps import Buffer, Derivation, Source, Step
-from .view import View
+from .steps import Argument, LazySteps, Place, Step, overwrites
+from .view import KnownType, View
+
+Overrides = Mapping[str, Callable[..., None]]
+State = TypeVar("State")
 
 _MAX_DERIVATION = 64  # operations in one derivation
+_COPY_COST = 0.15  # nanoseconds for each element
 
 
 class Lowering:
-    """What an op's `lower` rule works with. It collects steps; those whose results nobody reads are dropped.
+    """What an op's `lower` rule works with: it hands out views, and takes the work that fills them.
+
+    Work becomes a step only once an output or another step needs it (see `LazySteps`).
 
     Attributes:
         types: The types of the results of the op being lowered.
         observer: If set, called with each node and its results' views, inside regions too.
-        device: If set, takes the elementwise loops, reductions and draws in the place of the CPU.
-        twins: The device's copy of each host buffer that has a current one.
-        lasting: The derivation of each parameter's and constant's whole buffer.
+        spare_kernels: Kernels to load at bind although no step calls them, since other shapes would.
+        mutable: The buffers of the inputs that ops update in place.
+        overrides: A backend's own versions of some kinds of work, by name. Code that can be overridden reads
+            `if override := lowering.overrides.get("reduce"): override(lowering, ...)`, with the CPU's
+            version under `else`. The names in use are "copy", "loop", "reduce" and "multinomial".
     """
 
     def __init__(self, constants: Constants | None = None) -> None:
-        self._constants = constants or Constants()
-        self.steps: list[Step] = []
-        self.types: Sequence[TensorType] = ()
+        self.types: Sequence[KnownType] = ()
         self.observer: Callable[[Node, Sequence[View]], None] | None = None
-        self.spare_kernels: list[Kernel] = []  # loaded now because other shapes would need them
+        self.spare_kernels: list[Kernel] = []
         self.shortcuts = Shortcuts()
-        self.device: Any = None
-        self.twins: dict[Buffer, Buffer] = {}
-        self.lasting: dict[Buffer, Derivation] = {}
+        self.mutable: set[Buffer] = set()
+        self.overrides: Overrides = {}
+        self._backend_states: dict[Hashable, Any] = {}
+        self._constants = constants or Constants()
+        self._steps = LazySteps()
         self._node: Node | None = None
         self._op = ""
-        self.mutable: set[Buffer] = set()
         self._key: View | None = None
         self._streams = 0
-        self._paused = False
-        self._joins = Joins()
+        self._paused = self._preloading = self._has_outputs = False
+        self._concatenations = Concatenations()
         self._returned: frozenset[Value] = frozenset()
+
+    # Backends
+
+    @contextmanager
+    def overriding(self, overrides: Overrides) -> Iterator[None]:
+        """Lower with these overrides inside the block. With none, all work is the CPU's."""
+        outer, self.overrides = self.overrides, overrides
+        try:
+            yield
+        finally:
+            self.overrides = outer
+
+    def backend_state(self, make: Callable[[], State]) -> State:
+        """Return what a backend remembers throughout this lowering. `make()` creates it on first use."""
+        if make not in self._backend_states:
+            self._backend_states[make] = make()
+        return self._backend_states[make]
+
+    def version(self, buffer: Buffer) -> int | None:
+        """Return something that changes with each write to `buffer`, to tell whether a copy is current."""
+        return self._steps.version(buffer)
+
+    @property
+    def device(self) -> Any:
+        """Deprecated: use `overrides`."""
+        return SimpleNamespace(**self.overrides) if self.overrides else None
 
     # Views
 
-    def _view_of(self, source: Source, origin: Any, type: Any, strides: Shape) -> View:
-        view = View(self, Buffer(source, origin, 0), type.dtype, type.shape, strides)
+    def _new_view(
+        self, source: Source, origin: object, dtype: np.dtype, shape: Shape, strides: Shape
+    ) -> View:
+        view = View(self, Buffer(source, origin, 0), dtype, shape, strides)
         view.buffer.low, view.buffer.high = view.extent
         return view
 
     def input(
-        self, name: Any, type: TensorType, strides: Shape, stable: bool = False, mutable: bool = False
+        self, name: Hashable, type: TensorType, strides: Shape, stable: bool = False, mutable: bool = False
     ) -> View:
         """Return a view of an array that each run supplies. A `stable` one is a parameter."""
-        view = self._view_of(Source.INPUT, name, type, strides)
+        view = self._new_view(Source.INPUT, name, *KnownType._make(type), strides)
         if mutable:
             self.mutable.add(view.buffer)
         elif stable:
-            view.derivation = self.lasting[view.buffer] = Derivation(name, None, parameters=frozenset([name]))
+            view.derivation = view.buffer.derivation = Derivation(
+                name, None, parameters=frozenset([str(name)])
+            )
         return view
 
-    def constant(self, data: Any, dtype: Any = None) -> View:
+    def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> View:
         """Return a view of a NumPy array that will not change."""
         array, key = self._constants.identify(np.asarray(data, dtype))
         strides = tuple(stride // array.itemsize for stride in array.strides)
-        view = self._view_of(Source.CONSTANT, array, TensorType(array.dtype, array.shape), strides)
-        view.derivation = self.lasting[view.buffer] = Derivation(key, lambda: array)
+        view = self._new_view(Source.CONSTANT, array, array.dtype, array.shape, strides)
+        view.derivation = view.buffer.derivation = Derivation(key, lambda: array)
         return view
 
-    def empty(self, shape: Sequence[int], dtype: Any, order: Sequence[int] | None = None) -> View:
+    def empty(self, shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = None) -> View:
         """Return new memory, with the axes in `order` (outermost first; C order by default)."""
-        type: Any = TensorType(np.dtype(dtype), as_shape(shape))
-        strides = dense_strides(type.shape, order)
-        if 0 in type.shape:  # no step will write it, so the arena would have no place for it
-            return self._view_of(Source.CONSTANT, np.empty(0, type.dtype), type, strides)
-        return self._view_of(Source.TEMPORARY, self._name, type, strides)
+        sizes, dtype = cast(Shape, as_shape(shape)), np.dtype(dtype)
+        strides = dense_strides(sizes, order)
+        if 0 in sizes:  # no step will write it, so the arena would have no place for it
+            return self._new_view(Source.CONSTANT, np.empty(0, dtype), dtype, sizes, strides)
+        return self._new_view(Source.TEMPORARY, self._name, dtype, sizes, strides)
 
     def output(self, index: int = 0, order: Sequence[int] | None = None) -> View:
         """Return new memory for one result of the op being lowered."""
-        type: Any = self.types[index]
-        return self.empty(type.shape, type.dtype, order)
+        return self.empty(self.types[index].shape, self.types[index].dtype, order)
 
     def concatenation_slot(self, op: str) -> View | None:
         """If the node being lowered is an `op` whose image gets concatenated, return the place for it."""
-        return (
-            self._joins.concatenation_slot(self, self._node) if self._node and self._node.op == op else None
-        )
+        if self._node is None or self._node.op != op:
+            return None
+        return self._concatenations.slot(self._node, self.empty)
 
     def natural_order(self, shape: Shape, operands: Iterable[View]) -> Sequence[int] | None:
         """Return the layout for a result that has no preference: that of its largest operand."""
@@ -121,10 +159,13 @@ class Lowering:
 
     def copy(self, source: View, goal: View) -> View:
         """Write `source`, broadcast and converted, into `goal`, and return that."""
-        _loops.copy(self, source, goal)
+        if override := self.overrides.get("copy"):
+            override(self, source, goal)
+        else:
+            self.loop(copy_kernel(source, goal), [source], [goal], _COPY_COST)
         return goal
 
-    def dense(self, view: View, order: Sequence[int] | None = None, dtype: Any = None) -> View:
+    def dense(self, view: View, order: Sequence[int] | None = None, dtype: DTypeLike | None = None) -> View:
         """Return `view`, or a copy of it if it lacks this dtype or a gapless layout in `order`."""
         dtype = view.dtype if dtype is None else dtype
         if view.is_dense(order) and view.dtype == dtype:
@@ -140,11 +181,11 @@ class Lowering:
             return self.constant(
                 self._constants.made(derivation.key, lambda: derivation.materialise({}.__getitem__))
             )
-        result = self._view_of(Source.DERIVED, derivation, view.type, dense_strides(view.shape))
-        result.derivation = derivation
+        result = self._new_view(Source.DERIVED, derivation, view.dtype, view.shape, dense_strides(view.shape))
+        result.derivation = result.buffer.derivation = derivation
         return result
 
-    def own(self, views: Sequence[View], any_order: bool = False) -> list[View]:
+    def separate(self, views: Sequence[View], any_order: bool = False) -> list[View]:
         """Return views that each fill a new buffer of their own, in C order unless any will do."""
         owned: dict[Buffer, View] = {}
         for view in views:
@@ -154,52 +195,68 @@ class Lowering:
             owned[view.buffer] = view.restride(view.shape, dense_strides(view.shape, view.order))
         return list(owned.values())
 
-    def literal(self, view: View) -> np.ndarray | None:
-        """Return the contents of `view` if they follow from constants alone."""
-        known = view.derivation is not None and not view.derivation.parameters
-        return view.derivation.materialise({}.__getitem__) if view.derivation and known else None
+    def own(self, views: Sequence[View], any_order: bool = False) -> list[View]:
+        """Make these the program's outputs: return them in separate buffers, and emit their steps."""
+        return self.require(self.separate(views, any_order))
 
     def random_key(self) -> tuple[View, int]:
         """Return the run's two uint64 of generator key, and a stream number that no other caller gets."""
         if self._key is None:
-            self._key = self._view_of(Source.RANDOM_KEY, None, TensorType(np.dtype("u8"), (2,)), (1,))
+            self._key = self._new_view(Source.RANDOM_KEY, None, np.dtype("u8"), (2,), (1,))
         self._streams += 1
         return self._key, self._streams - 1
 
     # Steps
 
     @property
+    def steps(self) -> list[Step]:
+        """The steps emitted so far, in program order. Every one of them has to run."""
+        if not self._has_outputs:  # Deprecated: to learn what work would load, use `preload`.
+            return self._steps.everything()
+        return self._steps.emitted()
+
+    def require(self, views: list[View]) -> list[View]:
+        """Emit the steps that compute `views`, and return those."""
+        self._has_outputs = True
+        self._steps.require(view.buffer for view in views)
+        return views
+
+    def preload(self, lower: Callable[[], object]) -> None:
+        """Call `lower` only to add the kernels of its work to `spare_kernels`. Its views stay unwritten."""
+        outer, self._preloading = self._preloading, True
+        try:
+            lower()
+        finally:
+            self._preloading = outer
+
+    @property
     def _name(self) -> str:
         return self._op if self._node is None else self._node.name
 
-    def _add(self, touched: Iterable[Any], writes: Sequence[View], **fields: Any) -> None:
+    def _add(
+        self, views: Iterable[View], writes: Sequence[View], describe: Callable[[], dict[str, Any]]
+    ) -> None:
+        """Take work that touches `views`. If it is ever needed, `describe()` gives the rest of its step."""
         written = dict.fromkeys(view.buffer for view in writes)
-        for buffer in written:
-            self.twins.pop(buffer, None)
         read: dict[Buffer, None] = {}
-        for view in touched:
-            if isinstance(view, View):
-                low, high = view.extent
-                if low < view.buffer.low or high > view.buffer.high:
-                    raise ValueError(f"{view} reaches outside its buffer")
-                if view.buffer not in written:
-                    read[view.buffer] = None
-        self.steps.append(
-            Step(
-                self._name,
-                self._op,
-                tuple(read),
-                tuple(written),
-                node=self._node,
-                after_pause=self._paused,
-                **fields,
-            )
-        )
+        for view in views:
+            low, high = view.extent
+            if low < view.buffer.low or high > view.buffer.high:
+                raise ValueError(f"{view} reaches outside its buffer")
+            if view.buffer not in written:
+                read[view.buffer] = None
+        if self._preloading:
+            fields = describe()
+            words = fields.get("kernel"), *fields.get("args", ())
+            self.spare_kernels += [word for word in words if isinstance(word, Kernel)]
+        else:
+            header = self._name, self._op, tuple(read), tuple(written), self._node, self._paused
+            self._steps.add(header[2], header[3], lambda: Step(*header, **describe()))
 
     def step(
         self,
         kernel: Kernel,
-        args: Sequence[int | float | View | Kernel],
+        args: Sequence[Argument],
         writes: Sequence[View],
         *,
         tiles: int = 1,
@@ -220,40 +277,35 @@ class Lowering:
             in_place: (result, operand) pairs for which the kernel is right if they are the same memory.
         """
         views = [arg for arg in args if isinstance(arg, View)]
-        fields = {
-            "tiles": tiles,
-            "cost": cost,
-            "scratch": scratch,
-            "overwrites": _overwrites(in_place, views),
-        }
-        self._add([*views, *about], writes, kernel=kernel, args=args, function=explain, views=about, **fields)
+        call = {"kernel": kernel, "args": args, "tiles": tiles, "cost": cost, "scratch": scratch}
+        fields = {"function": explain, "views": about, "overwrites": overwrites(in_place, views)}
+        self._add([*views, *about], writes, lambda: call | fields)
 
-    def host(self, function: Callable[..., object], views: Sequence[View], writes: Sequence[View]) -> None:
-        """Call a Python function on the arrays of `views`, of which only those in `writes` are writable."""
-        self._add(views, writes, function=function, views=views)
+    def loop(self, kernel: Kernel, inputs: Sequence[View], outputs: Sequence[View], cost: float) -> None:
+        """Run a `rows` kernel over `outputs`, all of one shape, at `cost` nanoseconds for each element."""
 
-    def device_step(
+        def describe() -> dict[str, Any]:
+            self.spare_kernels.append(Kernel("elementwise", "walk"))  # which a larger loop needs
+            return plan_loop(kernel, inputs, outputs, cost)._asdict()
+
+        if 0 not in outputs[0].shape:
+            self._add([*inputs, *outputs], outputs, describe)
+
+    def call(
         self,
         function: Callable[..., object],
         views: Sequence[View],
         writes: Sequence[View],
+        *,
+        place: Place = Place.PYTHON,
         in_place: Sequence[tuple[View, View]] = (),
     ) -> None:
-        """As `host`, for a function that starts work on the GPU. It gets a Window for each view there."""
-        fields = {"function": function, "views": views, "overwrites": _overwrites(in_place, views)}
-        self._add(views, writes, on_device=True, **fields)
-
-    @contextmanager
-    def on(self, device: Any) -> Iterator[None]:
-        """Lower for a device inside the block, or with None for the CPU."""
-        outer, self.device = self.device, device
-        try:
-            yield
-        finally:
-            self.device = outer
+        """Call a Python function on the memory of `views`, of which only those in `writes` are writable."""
+        fields = {"place": place, "function": function, "views": views}
+        self._add(views, writes, lambda: fields | {"overwrites": overwrites(in_place, views)})
 
     def pause(self) -> None:
-        """End the first part of the program. The steps from here on run in a second call."""
+        """End the first part of the program. The work from here on runs in a second call."""
         self._paused = True
 
     # Ops and graphs
@@ -276,36 +328,31 @@ class Lowering:
         op: Op,
         views: Sequence[View],
         attrs: Mapping[str, Any],
-        types: Sequence[Any],
+        types: Sequence[TensorType],
         derivable: bool = False,
     ) -> list[View]:
-        """Emit the steps of one op with known result types."""
+        """Lower one op with known result types. If `derivable`, results of parameters get derivations."""
         outer = self.types, self._op
-        self.types, self._op = types, self._op or op.name
+        self.types, self._op = [*map(KnownType._make, types)], self._op or op.name
         try:
-            results = self._emit(op, views, attrs)
+            results = self._results(op, views, attrs, types)
         finally:
             self.types, self._op = outer
         if [view.type for view in results] != list(types):
             raise ValueError(f"lowering gave {results}, expected {', '.join(map(str, types))}")
         if derivable and op.reference and all(view.derivation for view in views):
-            results = [
-                self._with_derivation(view, op, views, attrs, types, i) for i, view in enumerate(results)
-            ]
+            return _with_derivations(results, op, [v.derivation for v in views if v.derivation], attrs, types)
         return results
 
-    def _emit(self, op: Op, views: Sequence[View], attrs: Mapping[str, Any]) -> list[View]:
-        types: Any = self.types
-        if (
-            op.pure
-            and not op.mutates
-            and "subgraph" not in attrs
-            and not any(math.prod(t.shape) for t in types)
-        ):
+    def _results(
+        self, op: Op, views: Sequence[View], attrs: Mapping[str, Any], types: Sequence[TensorType]
+    ) -> list[View]:
+        is_empty = all(0 in type.shape for type in self.types)
+        if is_empty and op.pure and not op.mutates and "subgraph" not in attrs:
             return [self.output(index) for index in range(len(types))]
         answer = op.lower(self, *views, **attrs) if op.lower else None
         if answer is not None:
-            # A window on a state would show later updates, so it becomes a copy.
+            # A view of a state would show later updates, so it becomes a copy.
             return [
                 self.copy(view, self.empty(view.shape, view.dtype)) if view.buffer in self.mutable else view
                 for view in op.results(answer)
@@ -314,23 +361,8 @@ class Lowering:
             raise TypeError("these operands are not supported")
         results = [self.output(index) for index in range(len(types))]
         function = functools.partial(_run_on_host, op, attrs, types)
-        self.host(function, [*views, *results], [*results, *(views[index] for index in op.mutates)])
+        self.call(function, [*views, *results], [*results, *(views[index] for index in op.mutates)])
         return results
-
-    def _with_derivation(self, view: View, op: Op, operands: Any, attrs: Any, types: Any, index: int) -> View:
-        derivations = tuple(operand.derivation for operand in operands)
-        size = 1 + sum(derivation.size for derivation in derivations)
-        if size > _MAX_DERIVATION or view.derivation is not None:
-            return view
-        result = view.restride(view.shape, view.strides)
-        result.derivation = Derivation(
-            (op, repr(attrs), index, *[derivation.key for derivation in derivations]),
-            lambda *arrays: run_reference(op, arrays, attrs, types)[index],
-            derivations,
-            frozenset().union(*[derivation.parameters for derivation in derivations]),
-            size,
-        )
-        return result
 
     def nodes(self, nodes: Iterable[Node], views: dict[Value, View]) -> None:
         """Lower `nodes`, reading their operands from `views` and adding their results to it."""
@@ -339,7 +371,7 @@ class Lowering:
             op = op_of(node)
             self._node, self._op = node, node.attrs["by"] if node.subgraph is not None else op.name
             operands = [self.view_of(value, views) for value in node.inputs]
-            # Only cheap nodes are worked out ahead of time: a run is never answered from a cache.
+            # Only cheap nodes get derivations. Products and the like are computed in every run.
             derivable = op.pure and (op.view or op.scalar is not None)
             try:
                 results = self.lower(op, operands, node.attrs, [v.type for v in node.outputs], derivable)
@@ -359,22 +391,37 @@ class Lowering:
     def inline(self, graph: Graph, inputs: Sequence[View], outermost: bool = False) -> list[View]:
         """Lower a typed graph on views of its inputs, and return those of its outputs."""
         if outermost:
-            self._returned, self._joins = frozenset(graph.outputs), Joins(graph.nodes)
+            self._returned, self._concatenations = frozenset(graph.outputs), Concatenations(graph.nodes)
         views = dict(zip(graph.inputs, inputs, strict=True))
         self.nodes(graph.nodes, views)
         return [self.view_of(value, views) for value in graph.outputs]
 
 
-def _overwrites(in_place: Sequence[tuple[View, View]], views: Sequence[View]) -> list[tuple[Buffer, Buffer]]:
-    """Return the pairs whose result fits exactly over an operand that the step sees in one way only."""
+def _with_derivations(
+    results: list[View],
+    op: Op,
+    operands: Sequence[Derivation],
+    attrs: Mapping[str, Any],
+    types: Sequence[TensorType],
+) -> list[View]:
+    """Return the results of an op on parameters and constants, each knowing how NumPy would compute it."""
+    size = 1 + sum(operand.size for operand in operands)
+    parameters = frozenset().union(*[operand.parameters for operand in operands])
+
+    def derived(index: int, view: View) -> View:
+        result = view.restride(view.shape, view.strides)
+        result.derivation = Derivation(
+            (op, repr(attrs), index, *[operand.key for operand in operands]),
+            lambda *arrays: run_reference(op, arrays, attrs, types)[index],
+            tuple(operands),
+            parameters,
+            size,
+        )
+        return result
+
     return [
-        (result.buffer, operand.buffer)
-        for result, operand in in_place
-        if operand.buffer.source is Source.TEMPORARY
-        and result.same_layout(operand)
-        and result.fills_buffer
-        and operand.buffer.high == result.buffer.high
-        and all(view.same_layout(operand) for view in views if view.buffer is operand.buffer)
+        view if size > _MAX_DERIVATION or view.derivation else derived(i, view)
+        for i, view in enumerate(results)
     ]
 
 

@@ -7,9 +7,11 @@ program instead, which was lowered without that shortcut.
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
+
+from .view import View
 
 # A larger factor could make the terms of a sum overflow, giving NaN where the scaled sum is infinite.
 _LARGEST_FACTOR = 2.0**12
@@ -57,7 +59,7 @@ def _checked_product(key: Hashable, axis: int, weight: np.ndarray, factor: np.nd
     return product
 
 
-def scaled_weight(lowering: Any, weight: Any, factor: Any, axis: int) -> Any:
+def scaled_weight(shortcuts: Shortcuts, weight: View, factor: View, axis: int) -> View | None:
     """Return `weight` with a factor for each output channel along `axis`, or None if it must stay outside.
 
     Folding pays only if it is done ahead of the run, and holds only while no weight leaves the dtype's range.
@@ -65,12 +67,12 @@ def scaled_weight(lowering: Any, weight: Any, factor: Any, axis: int) -> Any:
     if weight.derivation is None or factor.derivation is None:
         return None
     scaled = weight * factor.reshape(-1, *[1] * (weight.ndim - 1 - axis % weight.ndim))
-    if (derivation := scaled.derivation) is None or derivation.key in lowering.shortcuts.failed:
+    if (derivation := scaled.derivation) is None or derivation.key in shortcuts.failed:
         return None
     function = functools.partial(_checked_product, derivation.key, axis)
     scaled.derivation = dataclasses.replace(derivation, key=("checked", derivation.key), function=function)
     try:
-        is_checked = lowering.literal(scaled) is not None or lowering.shortcuts.before_run
+        is_checked = scaled.literal() is not None or shortcuts.before_run
     except ShortcutFailed:
         return None
     return scaled if is_checked else None

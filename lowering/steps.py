@@ -1,21 +1,17 @@
-"""What lowering produces: buffers, derivations for derived parameters, and steps."""
+"""Steps, which are what lowering produces, and emitting them on demand."""
 
 import enum
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
+from treadle.graph import Node
 from treadle.kernels import Kernel
 
-ALIGNMENT = 64
+from .buffers import Buffer, Source
+from .view import View
 
-
-def aligned_empty(nbytes: int) -> np.ndarray:
-    """Return bytes that start on a cache line."""
-    raw = np.empty(nbytes + ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % ALIGNMENT :][:nbytes]
+Argument = int | float | View | Kernel  # one word: a number (a float as float64), or an address
 
 
 class Place(enum.IntEnum):
@@ -23,53 +19,7 @@ class Place(enum.IntEnum):
 
     KERNEL = 0
     PYTHON = 1
-    DEVICE = 2
-
-
-class Source(enum.Enum):
-    """Where a buffer's memory comes from."""
-
-    INPUT = enum.auto()  # the caller's array; `origin` is its name
-    CONSTANT = enum.auto()  # `origin` is the array
-    DERIVED = enum.auto()  # `origin` is the Derivation
-    RANDOM_KEY = enum.auto()  # two uint64, fresh for each run
-    TEMPORARY = enum.auto()  # written by a step; `origin` is its node's name
-
-
-@dataclass(eq=False, slots=True)
-class Buffer:
-    """A block of memory, from `low` to `high` bytes past its address."""
-
-    source: Source
-    origin: Any
-    high: int
-    low: int = 0
-    on_device: bool = False  # then an INPUT or DERIVED is device memory, and a TEMPORARY is in its arena
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Derivation:
-    """How NumPy computes an array from parameters and constants alone. Equal keys give equal arrays."""
-
-    key: Hashable
-    function: Callable[..., Any] | None  # None: the parameter whose name is `key`
-    operands: tuple["Derivation", ...] = ()
-    parameters: frozenset[str] = frozenset()
-    size: int = 1
-
-    def compute(self, parameter: Callable[[Any], np.ndarray]) -> Any:
-        """Compute the array, given a way to read parameters by name."""
-        if self.function is None:
-            return parameter(self.key)
-        return self.function(*[operand.compute(parameter) for operand in self.operands])
-
-    def materialise(self, parameter: Callable[[Any], np.ndarray]) -> np.ndarray:
-        """Compute the array into aligned, C-ordered memory."""
-        with np.errstate(all="ignore"):
-            array = np.asarray(self.compute(parameter))
-        result = aligned_empty(array.nbytes).view(array.dtype).reshape(array.shape)
-        np.copyto(result, array)
-        return result
+    DEVICE = 2  # a Python function that starts a kernel or a copy on a device
 
 
 @dataclass(eq=False, slots=True)
@@ -84,18 +34,86 @@ class Step:
     op: str
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
+    node: Node | None
+    after_pause: bool  # runs after the program's pause
+    place: Place = Place.KERNEL
     kernel: Kernel | None = None
-    args: Sequence[Any] = ()
+    args: Sequence[Argument] = ()
     tiles: int = 1
     cost: float = 0.0  # rough nanoseconds on one core, for all the tiles
     scratch: int = 0
-    function: Callable[..., Any] | None = None
-    views: Sequence[Any] = ()
+    function: Callable[..., object] | None = None
+    views: Sequence[View] = ()
     overwrites: Sequence[tuple[Buffer, Buffer]] = ()  # (result, operand whose place it may take)
-    node: Any = None
-    after_pause: bool = False  # runs after the program's pause
-    on_device: bool = False  # `function` starts a kernel or a copy on the GPU
 
     @property
-    def place(self) -> Place:
-        return Place.KERNEL if self.kernel else Place.DEVICE if self.on_device else Place.PYTHON
+    def on_device(self) -> bool:
+        return self.place is Place.DEVICE
+
+
+class LazySteps:
+    """The steps of a program. Each is made only when something needs a buffer that it writes.
+
+    Much that ops ask for is never needed: arithmetic on parameters that a derivation replaces, a download
+    from a device that only the device would read, an op's unused second result. So work waits until an
+    output or an emitted step uses its result. It takes its position in the program when it is asked for,
+    so however late it is emitted, it stays on its side of every update in place and of the pause.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, tuple[Callable[[], Step], list[int]]] = {}  # with the writes that it needs
+        self._emitted: dict[int, Step] = {}
+        self._last_write: dict[Buffer, int] = {}
+
+    def add(self, reads: Sequence[Buffer], writes: Sequence[Buffer], make: Callable[[], Step]) -> None:
+        """Give work the next position. It waits, unless it updates an input or exists only for its effect."""
+        position = len(self._waiting) + len(self._emitted)
+        # A step may write only a part of a buffer, so it needs that buffer's earlier writes too.
+        self._waiting[position] = make, self._writers((*reads, *writes))
+        for buffer in writes:
+            self._last_write[buffer] = position
+        if not writes or any(buffer.source is Source.INPUT for buffer in writes):
+            self._emit([position])
+
+    def require(self, buffers: Iterable[Buffer]) -> None:
+        """Emit the steps that give these buffers their present contents."""
+        self._emit(self._writers(buffers))
+
+    def version(self, buffer: Buffer) -> int | None:
+        """Return something that changes with each write to `buffer`."""
+        return self._last_write.get(buffer)
+
+    def emitted(self) -> list[Step]:
+        """Return the steps that are needed so far, in program order."""
+        return [self._emitted[position] for position in sorted(self._emitted)]
+
+    def everything(self) -> list[Step]:
+        """Deprecated: return the steps of all the work so far, needed or not."""
+        for position, (make, needs) in self._waiting.items():
+            if not hasattr(make, "cache_info"):
+                self._waiting[position] = functools.cache(make), needs
+        steps = self._emitted | {position: make() for position, (make, _) in self._waiting.items()}
+        return [steps[position] for position in sorted(steps)]
+
+    def _writers(self, buffers: Iterable[Buffer]) -> list[int]:
+        return [self._last_write[buffer] for buffer in buffers if buffer in self._last_write]
+
+    def _emit(self, positions: list[int]) -> None:
+        while positions:
+            if (position := positions.pop()) in self._waiting:
+                make, needs = self._waiting.pop(position)
+                self._emitted[position] = make()
+                positions += needs
+
+
+def overwrites(in_place: Iterable[tuple[View, View]], views: Sequence[View]) -> list[tuple[Buffer, Buffer]]:
+    """Return the pairs whose result fits exactly over an operand that the step sees in one way only."""
+    return [
+        (result.buffer, operand.buffer)
+        for result, operand in in_place
+        if operand.buffer.source is Source.TEMPORARY
+        and result.same_layout(operand)
+        and result.fills_buffer
+        and operand.buffer.high == result.buffer.high
+        and all(view.same_layout(operand) for view in views if view.buffer is operand.buffer)
+    ]

@@ -1,15 +1,31 @@
-"""A tensor as lowering sees it: a window on a buffer that has no address yet."""
+"""A tensor as lowering sees it: a shape and strides over a buffer that has no address yet."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from treadle.graph import Op, Shape, Tensor, TensorType
 
+from .buffers import Buffer, Derivation
 from .layout import dense_strides, memory_order
-from .steps import Buffer, Derivation
+
+
+class KnownType(NamedTuple):
+    """A TensorType of which nothing is unknown, as at lowering."""
+
+    dtype: np.dtype
+    shape: Shape
+
+
+class OpLowerer(Protocol):
+    """What a view needs of its `Lowering`, so that operators and op functions work on it."""
+
+    def apply(self, op: Op, operands: Sequence[object], attrs: Mapping[str, Any]) -> Any: ...
+
+    def constant(self, data: ArrayLike) -> "View": ...
 
 
 class View(Tensor):
@@ -17,9 +33,17 @@ class View(Tensor):
 
     __slots__ = ("buffer", "derivation", "dtype", "lowering", "offset", "shape", "strides")
     _precedence = 3
+    dtype: np.dtype
+    shape: Shape
 
     def __init__(
-        self, lowering: Any, buffer: Buffer, dtype: np.dtype, shape: Shape, strides: Shape, offset: int = 0
+        self,
+        lowering: OpLowerer,
+        buffer: Buffer,
+        dtype: np.dtype,
+        shape: Shape,
+        strides: Shape,
+        offset: int = 0,
     ) -> None:
         self.lowering = lowering
         self.buffer = buffer
@@ -29,10 +53,10 @@ class View(Tensor):
         self.offset = offset
         self.derivation: Derivation | None = None  # set if the contents follow from parameters alone
 
-    def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
+    def _apply(self, op: Op, operands: Sequence[object], attrs: Mapping[str, Any], name: str | None) -> Any:
         return self.lowering.apply(op, operands, attrs)
 
-    def _constant(self, data: Any) -> Any:
+    def _constant(self, data: ArrayLike) -> "View":
         return self.lowering.constant(data)
 
     @property
@@ -64,6 +88,12 @@ class View(Tensor):
         whole = math.prod(self.shape) * self.dtype.itemsize == self.buffer.high
         return whole and self.offset == self.buffer.low == 0 and self.is_dense(self.order)
 
+    def literal(self) -> np.ndarray | None:
+        """Return the contents, if they follow from constants alone."""
+        if self.derivation is None or self.derivation.parameters:
+            return None
+        return self.derivation.materialise({}.__getitem__)
+
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         """Whether the elements lie without gaps, with the axes in `order` (C order by default)."""
         triples = zip(self.shape, self.strides, dense_strides(self.shape, order), strict=True)
@@ -84,7 +114,7 @@ class View(Tensor):
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, other.strides, strict=True))
 
     def restride(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> "View":
-        """Return another window on the same buffer, starting `skip` elements further on."""
+        """Return another view of the same buffer, starting `skip` elements further on."""
         return View(self.lowering, self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
 
     def spread(self, shape: Shape) -> "View":

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import Graph, Op, evaluate
+from treadle.lowering import Lowering, Overrides, View
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,9 @@ class Lowered:
 
 @dataclass(frozen=True)
 class OnDevice(Lowered):
-    """Runs a region, whether through `emit` or node by node, on what `device()` returns."""
+    """Runs a region, whether through `emit` or node by node, with the overrides of a device's backend."""
 
-    device: Callable[[], Any]
+    overrides: Callable[[], Overrides]  # called at bind, when the device must be present
 
 
 def _call(function: Callable[..., Any], by: str, subgraph: Graph, arrays: Sequence[np.ndarray]) -> list[Any]:
@@ -51,7 +52,7 @@ def _reference(*arrays: np.ndarray, subgraph: Graph, by: str, runner: Any) -> li
     return evaluate(graph.outputs, named.__getitem__)
 
 
-def _lower(lowering: Any, *views: Any, subgraph: Graph, by: str, runner: Any) -> Any:
+def _lower(lowering: Lowering, *views: View, subgraph: Graph, by: str, runner: Any) -> Any:
     if isinstance(runner, Graph):
         # A symbol that was given before the types were known can only be held to them now.
         expected, got = ([str(value.type) for value in graph.outputs] for graph in (subgraph, runner))
@@ -72,10 +73,10 @@ def _lower(lowering: Any, *views: Any, subgraph: Graph, by: str, runner: Any) ->
             for goal, answer in zip(arrays[len(views) :], answers, strict=True):
                 np.copyto(goal, answer)
 
-        lowering.host(step, [*views, *results], [*results, *updated])
+        lowering.call(step, [*views, *results], [*results, *updated])
         return results
     # Under a monitor, regions are opened up so that it sees every intermediate.
-    with lowering.on(runner.device() if isinstance(runner, OnDevice) else lowering.device):
+    with lowering.overriding(runner.overrides() if isinstance(runner, OnDevice) else lowering.overrides):
         answer = runner.emit(lowering, subgraph, views) if runner and not lowering.observer else None
         return lowering.inline(subgraph, views) if answer is None else answer
 

@@ -12,7 +12,7 @@ from treadle.lowering import ALIGNMENT, Buffer, Source, Step, View
 from .frame import Frame
 from .memory_plan import MemoryPlan, Placement
 from .placement import extent, lower_bound, place, reuses
-from .schedule import Access, Lifetime, live_steps, schedule
+from .schedule import Access, Lifetime, schedule
 from .tables import Tables
 
 
@@ -28,7 +28,6 @@ class Program:
 
     def __init__(self, steps: Sequence[Step], outputs: Sequence[View], keep_bytes: float = np.inf) -> None:
         results = [view.buffer for view in outputs]
-        steps = live_steps(steps, results)
         numbers: dict[Buffer, int] = {}
 
         def number(buffers: Sequence[Buffer]) -> Any:

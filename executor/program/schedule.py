@@ -5,10 +5,10 @@ No size enters here, so one analysis serves every shape that lowers to the same 
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.lowering import Buffer, Place, Source, Step
+from treadle.lowering import Place
 
 
 class Access(NamedTuple):
@@ -38,16 +38,6 @@ class Schedule(NamedTuple):
     stages: tuple[range, ...]  # each is a run of kernels or of device steps, or Python steps side by side
     needs: tuple[frozenset[int], ...]
     lifetimes: tuple[Lifetime, ...]
-
-
-def live_steps(steps: Sequence[Step], wanted: Iterable[Buffer]) -> list[Step]:
-    """Return the steps that lead to a wanted buffer, update an input, or exist only for their effect."""
-    live, kept = set(wanted), []
-    for step in reversed(steps):
-        if not step.writes or any(b in live or b.source is Source.INPUT for b in step.writes):
-            kept.append(step)
-            live.update(step.reads, step.writes)  # a step may add to what it writes
-    return kept[::-1]
 
 
 def _dependencies(accesses: Sequence[Access]) -> list[set[int]]:

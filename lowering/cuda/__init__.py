@@ -1,22 +1,43 @@
-"""Lowering elementwise loops, reductions and multinomial for an NVIDIA GPU."""
+"""Lowering elementwise loops, reductions and multinomial for an NVIDIA GPU.
 
-from typing import TYPE_CHECKING
+The backend plugs into `Lowering` through its `overrides`. To read it, start with `transfers.py`.
+"""
+
+from collections.abc import Sequence
 
 from treadle.kernels.cuda import gpu
 from treadle.kernels.jit.exclusive import once
 
-if TYPE_CHECKING:
-    from .offload import Offload
+from ..buffers import Source
+from ..lowering import Lowering, Overrides
+from ..view import View
+from .transfers import device_input, device_result, to_device
+
+__all__ = ["cuda_overrides", "device_input", "device_outputs"]
 
 
-def device() -> "Offload":
-    """Return what `Lowering.on` takes to put work on the GPU. Raise if there is none."""
+def cuda_overrides() -> Overrides:
+    """Return what `Lowering.overriding` takes to put work on the GPU. Raise if there is none."""
     gpu()
-    return _import_offload()
+    return _import_overrides()
 
 
 @once
-def _import_offload() -> "Offload":
-    from .offload import OFFLOAD
+def _import_overrides() -> Overrides:
+    from .overrides import OVERRIDES  # only now, since it loads LLVM
 
-    return OFFLOAD
+    return OVERRIDES
+
+
+def device_outputs(lowering: Lowering, views: Sequence[View]) -> list[View]:
+    """As `Lowering.own`, for outputs that stay on the device."""
+
+    def on_device(view: View) -> View:
+        if not view.size:
+            return device_result(view)
+        if to_device(lowering, view).buffer.source is not Source.TEMPORARY:  # an input, passed straight on
+            view = lowering.copy(view, lowering.empty(view.shape, view.dtype))
+        return to_device(lowering, view)
+
+    with lowering.overriding(cuda_overrides()):
+        return lowering.require([on_device(view) for view in lowering.separate(views)])

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from treadle.kernels.cuda.runtime import gpu
 from treadle.kernels.cuda.writer import Writer, kernel
 
+from ..buffers import Source
 from ..formula import Formula
 from ..layout import ceil_div
 from ..lowering import Lowering
 from ..reductions.index_space import normalise, split
 from ..view import View
+from .launch import launch
 from .operands import Form, Inputs, Operands, Strided, coordinates, distance, smaller, strided
-from .transfers import claim, launch, publish
+from .transfers import device_result, to_host
 
 
 def _per_thread(form: Form) -> int:
@@ -40,7 +42,7 @@ def loop(lowering: Lowering, formula: Formula, outputs: Sequence[tuple[int, View
     shape = outputs[0][1].shape
     if 0 in shape:
         return
-    operands, goals = Operands(lowering, formula, shape), [claim(view) for _, view in outputs]
+    operands, goals = Operands(lowering, formula, shape), [device_result(view) for _, view in outputs]
     count, threads = len(operands.views), gpu().threads
     space = normalise(
         shape, (), [view.strides for view in (*operands.views, *goals)], count, for_vectors=False
@@ -58,7 +60,16 @@ def loop(lowering: Lowering, formula: Formula, outputs: Sequence[tuple[int, View
         shown = [(_as_in(goal, args), _as_in(view, args)) for goal, view in pairs if goal.same_layout(view)]
         launch(lowering, source, (blocks, threads), args, goals, shown)
     for (_, view), goal in zip(outputs, goals, strict=True):
-        publish(lowering, view, goal)
+        to_host(lowering, view, goal)
+
+
+def copy(lowering: Lowering, source: View, goal: View) -> None:
+    """Copy on the device if `goal` fills a new buffer. A device copy always holds a whole buffer."""
+    if goal.buffer.source is Source.TEMPORARY and goal.fills_buffer:
+        loop(lowering, Formula([source]), [(0, goal)])
+    else:
+        with lowering.overriding({}):
+            lowering.copy(source, goal)
 
 
 def _as_in(view: View, args: Sequence[object]) -> View:

@@ -24,9 +24,11 @@ from treadle.kernels.dsl.simd import Vec, constant, where
 
 from ..layout import ceil_div
 from ..lowering import Lowering
+from ..steps import Place
 from ..view import View
+from .launch import Argument, RunTimeArguments, launch
 from .operands import smaller
-from .transfers import Late, claim, fetch, launch, publish, scratch
+from .transfers import device_empty, device_result, to_device, to_host
 
 _BITS = FAN.bit_length() - 1
 _ALONE = 4  # leaves or draws for each thread that a row's own block takes on, before the whole device helps
@@ -252,16 +254,24 @@ def multinomial(
     lowering: Lowering, given: View, result: View, replacement: bool, explain: Callable[[np.ndarray], None]
 ) -> None:
     """Draw from two-dimensional weights into `result`. `explain(weights)` raises what is wrong with them."""
-    weights, out, device = fetch(lowering, given), claim(result), gpu()
+    weights, out, device = to_device(lowering, given), device_result(result), gpu()
     (rows, size), draws, dtype = weights.shape, out.shape[-1], weights.dtype.name
     counts = [ceil_div(size, FAN)]
     while counts[-1] > 1:
         counts.append(ceil_div(counts[-1], FAN))
-    sums, scales = scratch(lowering, (rows, sum(counts)), "float64"), scratch(lowering, (rows,), "float64")
-    taken = [] if replacement else [scratch(lowering, (rows, counts[0]), "uint16")]
+    sums, scales = (
+        device_empty(lowering, (rows, sum(counts)), "float64"),
+        device_empty(lowering, (rows,), "float64"),
+    )
+    taken = [] if replacement else [device_empty(lowering, (rows, counts[0]), "uint16")]
     key, stream = lowering.random_key()
-    tree = [weights, sums, rows, *weights.strides, size, sum(counts), len(counts)]
-    drawing = [scales, out, draws, Late(key, functools.partial(_stream_state, stream))]
+    tree: list[Argument] = [weights, sums, rows, *weights.strides, size, sum(counts), len(counts)]
+    drawing: list[Argument] = [
+        scales,
+        out,
+        draws,
+        RunTimeArguments(key, functools.partial(_stream_state, stream)),
+    ]
 
     threads = min(device.threads, max(counts[0], draws))
     idle = rows * threads < device.resident
@@ -278,5 +288,5 @@ def multinomial(
         launch(lowering, _descend(dtype), grid, [*tree, *drawing], [out])
     # As a writer of the draws, the check comes before anything that would index with them.
     check = functools.partial(_check, explain, (weights.shape, weights.strides))
-    lowering.device_step(check, [scales, weights, out], [out])
-    publish(lowering, result, out)
+    lowering.call(check, [scales, weights, out], [out], place=Place.DEVICE)
+    to_host(lowering, result, out)

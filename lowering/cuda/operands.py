@@ -12,12 +12,12 @@ from treadle.kernels.cpu.elementwise import compute
 from treadle.kernels.cuda.writer import Writer
 from treadle.kernels.dsl.simd import Vec, constant, where
 
+from ..buffers import Source
 from ..formula import Formula
 from ..lowering import Lowering
 from ..reductions.index_space import Space
-from ..steps import Source
 from ..view import View
-from .transfers import fetch
+from .transfers import to_device
 
 _SHORT = 4  # instructions in a formula that is worth unrolling: a longer one hides its loads anyway
 
@@ -69,7 +69,7 @@ class Operands:
                 self._words.append(int(np.frombuffer(bits, np.int64)[0]))
             else:
                 self._words.append(None)
-                self.views.append(fetch(lowering, view).spread(shape))
+                self.views.append(to_device(lowering, view).spread(shape))
         inputs = zip(formula.inputs, self._words, strict=True)
         self.form = Form(
             tuple((view.dtype.name, word is not None) for view, word in inputs), tuple(formula.instructions)

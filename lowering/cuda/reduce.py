@@ -23,8 +23,9 @@ from ..lowering import Lowering
 from ..reductions.index_space import Space, normalise, split
 from ..reductions.tiling import Elements
 from ..view import View
+from .launch import Argument, launch
 from .operands import Form, Inputs, Operands, Strided, coordinates, distance, smaller, strided
-from .transfers import claim, launch, publish, scratch
+from .transfers import device_empty, device_result, to_host
 
 _BATCH = 8  # elements that a thread loads at once, and summarises before it merges
 _WARP = 32
@@ -215,7 +216,7 @@ def reduce(
     a root.
     """
     dtype = np.dtype("uint8") if x.dtype == bool else x.dtype
-    operands, goals = Operands(lowering, x.formula, x.shape), [claim(view) for _, view in outputs]
+    operands, goals = Operands(lowering, x.formula, x.shape), [device_result(view) for _, view in outputs]
     count, fields = len(operands.views), len(REDUCERS[name](dtype).fields)
     strides = [*(view.strides for view in operands.views), positions or (0,) * len(x.shape)]
     strides += [goal.spread(x.shape).strides for goal in goals]
@@ -225,7 +226,7 @@ def reduce(
 
     def emit(piece: Space, grid: _Grid, form: Form | None, states: View | None, slot: int | None) -> None:
         """Launch over elements or states. The states go to `slot` and on, or with None are finished."""
-        args: list[Any] = grid.header(piece) + ([] if states is None else [states, states.shape[-1]])
+        args: list[Argument] = [*grid.header(piece), *(() if states is None else (states, states.shape[-1]))]
         if form:
             args += operands.arguments(piece)
             args += [piece.offsets[count], *piece.strides[count][piece.kept :]] if positions else []
@@ -246,7 +247,7 @@ def reduce(
                 emit(piece, grid, operands.form, None, None)
                 continue
             # Slot 0 carries the states of earlier pieces.
-            states = scratch(lowering, (fields, piece.results, grid.parts + (not last)), "uint64")
+            states = device_empty(lowering, (fields, piece.results, grid.parts + (not last)), "uint64")
         else:
             grid = _Grid.of(piece, lead.parts)
         emit(piece, grid, operands.form, states, int(not first))
@@ -256,4 +257,4 @@ def reduce(
             slots = Space((*piece.sizes[:kept], filled), kept, steps, piece.offsets, False)
             emit(slots, _Grid.of(slots, 1), None, states, None if last else 0)
     for (_, view), goal in zip(outputs, goals, strict=True):
-        publish(lowering, view, goal)
+        to_host(lowering, view, goal)

@@ -1,40 +1,48 @@
-"""Where data lives. Ops see only host views; a host buffer may have a twin on the device.
+"""Where data lives. Ops see only host views; a host buffer may have a copy on the device.
 
-A kernel reads the twins of its operands, which are uploaded if they have none yet, and writes new twins.
-Each of those is then downloaded into its host buffer. That step is dropped, like any other, unless the CPU
-or the caller reads the result, so data stays on the device from one region to the next.
+A kernel reads the device copies of its operands, which are uploaded if they are missing or out of date, and
+writes its results on the device. Each result's host buffer is filled by a download. Like all work, that is
+emitted only if the CPU or the caller reads the buffer, so data stays on the device between regions.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from treadle.graph import Shape, TensorType
-from treadle.kernels.cuda.memory import Memory, Window, span
-from treadle.kernels.cuda.runtime import gpu
+from treadle.kernels.cuda import Memory, Window, gpu, span
 
+from ..buffers import Buffer, Derivation, Source
 from ..lowering import Lowering
-from ..steps import Buffer, Derivation, Source
+from ..steps import Place
 from ..view import View
 
 _BYTE = np.dtype("uint8")
 _SPARSE = 4  # a view that shows less than this part of its buffer is gathered before it is uploaded
 
 
-def _on_twin(view: View, twin: Buffer) -> View:
+class _DeviceCopies(dict[tuple[Buffer, int | None], Buffer]):
+    """The device copy of each host buffer, by the version of that buffer which it holds."""
+
+
+def _device_buffer(like: Buffer, source: Source, origin: object) -> Buffer:
+    return Buffer(source, origin, like.high - like.low, on_device=True)
+
+
+def _moved(view: View, buffer: Buffer) -> View:
+    """Return the same view of a copy of its buffer."""
     offset = view.offset - view.buffer.low // view.dtype.itemsize
-    return View(view.lowering, twin, view.dtype, view.shape, view.strides, offset)
+    return View(view.lowering, buffer, view.dtype, view.shape, view.strides, offset)
 
 
-def _bytes(lowering: Lowering, buffer: Buffer) -> View:
-    return View(lowering, buffer, _BYTE, (buffer.high - buffer.low,), (1,), buffer.low)
-
-
-def _twin(buffer: Buffer, source: Source, origin: Any) -> Buffer:
-    return Buffer(source, origin, buffer.high - buffer.low, on_device=True)
+def _transfer(
+    lowering: Lowering, move: Callable[..., object], device: Buffer, host: Buffer, goal: Buffer
+) -> None:
+    views = {b: View(lowering, b, _BYTE, (b.high - b.low,), (1,), b.low) for b in (device, host)}
+    lowering.call(move, [*views.values()], [views[goal]], place=Place.DEVICE)
 
 
 def _uploaded(keeps_layout: bool, array: np.ndarray) -> Memory:
@@ -44,48 +52,43 @@ def _uploaded(keeps_layout: bool, array: np.ndarray) -> Memory:
     return memory
 
 
-def fetch(lowering: Lowering, view: View) -> View:
+def to_device(lowering: Lowering, view: View) -> View:
     """Return a view's elements on the device. Parameters and constants stay there between runs."""
-    buffer = view.buffer
-    if buffer not in lowering.twins:
-        derivation = buffer.origin if buffer.source is Source.DERIVED else lowering.lasting.get(buffer)
+    buffer, copies = view.buffer, lowering.backend_state(_DeviceCopies)
+    if (key := (buffer, lowering.version(buffer))) not in copies:
         shown = math.prod(size for size, step in zip(view.shape, view.strides, strict=True) if step)
-        if derivation and buffer not in lowering.mutable:
+        if (derivation := buffer.derivation) and buffer not in lowering.mutable:
             upload = functools.partial(_uploaded, buffer.source is not Source.DERIVED)
             # Equal small constants have equal keys, whatever their strides.
             layout = buffer.origin.strides if buffer.source is Source.CONSTANT else None
             resident = Derivation(
                 (Memory, buffer.source, layout, derivation.key), upload, (derivation,), derivation.parameters
             )
-            lowering.twins[buffer] = _twin(buffer, Source.DERIVED, resident)
+            copies[key] = _device_buffer(buffer, Source.DERIVED, resident)
         elif _SPARSE * shown * view.dtype.itemsize < buffer.high - buffer.low:
-            with lowering.on(None):
-                return fetch(
-                    lowering, lowering.copy(view, lowering.empty(view.shape, view.dtype, view.order))
-                )
+            with lowering.overriding({}):
+                gathered = lowering.copy(view, lowering.empty(view.shape, view.dtype, view.order))
+            return to_device(lowering, gathered)
         else:
-            twin = _twin(buffer, Source.TEMPORARY, str(buffer.origin))
-            goal = _bytes(lowering, twin)
-            lowering.device_step(Window.upload, [goal, _bytes(lowering, buffer)], [goal])
-            lowering.twins[buffer] = twin
-    return _on_twin(view, lowering.twins[buffer])
+            copies[key] = _device_buffer(buffer, Source.TEMPORARY, str(buffer.origin))
+            _transfer(lowering, Window.upload, copies[key], buffer, goal=copies[key])
+    return _moved(view, copies[key])
 
 
-def scratch(lowering: Lowering, shape: Sequence[int], dtype: Any) -> View:
-    """Return new memory that exists only on the device."""
-    return claim(lowering.empty(shape, dtype))
-
-
-def claim(view: View) -> View:
-    """Return new device memory for a kernel to write in the place of `view`, which fills a new buffer."""
-    return _on_twin(view, _twin(view.buffer, Source.TEMPORARY, view.buffer.origin))
-
-
-def publish(lowering: Lowering, view: View, written: View) -> None:
+def to_host(lowering: Lowering, view: View, written: View) -> None:
     """Make what a kernel wrote on the device the contents of `view`."""
-    goal = _bytes(lowering, view.buffer)
-    lowering.device_step(Window.download, [_bytes(lowering, written.buffer), goal], [goal])
-    lowering.twins[view.buffer] = written.buffer
+    _transfer(lowering, Window.download, written.buffer, view.buffer, goal=view.buffer)
+    lowering.backend_state(_DeviceCopies)[view.buffer, lowering.version(view.buffer)] = written.buffer
+
+
+def device_result(view: View) -> View:
+    """Return new device memory for a kernel to write in the place of `view`, which fills a new buffer."""
+    return _moved(view, _device_buffer(view.buffer, Source.TEMPORARY, view.buffer.origin))
+
+
+def device_empty(lowering: Lowering, shape: Sequence[int], dtype: DTypeLike) -> View:
+    """Return new memory that exists only on the device."""
+    return device_result(lowering.empty(shape, dtype))
 
 
 def device_input(lowering: Lowering, name: str, type: TensorType, strides: Shape) -> View:
@@ -93,48 +96,6 @@ def device_input(lowering: Lowering, name: str, type: TensorType, strides: Shape
     given = lowering.input(name, type, strides)
     if not given.size:
         return lowering.empty(given.shape, given.dtype)
-    view = _on_twin(given, Buffer(Source.TEMPORARY, name, given.buffer.high - given.buffer.low))
-    publish(lowering, view, _on_twin(given, _twin(given.buffer, Source.INPUT, name)))
+    view = _moved(given, Buffer(Source.TEMPORARY, name, given.buffer.high - given.buffer.low))
+    to_host(lowering, view, _moved(given, _device_buffer(given.buffer, Source.INPUT, name)))
     return view
-
-
-class Late(NamedTuple):
-    """Arguments of a kernel that each run works out from a small host array."""
-
-    view: View
-    words: Callable[[np.ndarray], Sequence[int]]
-
-
-class Launch:
-    """The function of a step that starts a kernel. It gets a Window or an array for each view in `args`."""
-
-    def __init__(self, source: Any, blocks: int, threads: int, args: Sequence[Any]) -> None:
-        self.source, self.blocks, self.threads = source, blocks, threads
-        self._args = [int(np.float64(a).view(np.int64)) if isinstance(a, float) else a for a in args]
-
-    def load(self) -> None:
-        """Compile the kernel, if this process has not."""
-        gpu().load(self.source)
-
-    def __call__(self, *given: Any) -> None:
-        views = iter(given)
-        args: list[Any] = []
-        for arg in self._args:
-            if isinstance(arg, Late):
-                args += arg.words(next(views))
-            else:
-                args.append(next(views) if isinstance(arg, View) else arg)
-        gpu().launch(self.source, self.blocks, self.threads, args)
-
-
-def launch(
-    lowering: Lowering,
-    source: Any,
-    grid: tuple[int, int],
-    args: Sequence[Any],
-    writes: Sequence[View],
-    in_place: Sequence[tuple[View, View]] = (),
-) -> None:
-    """Emit a kernel over (blocks, threads). `args` are device views, ints, floats and `Late`s."""
-    views = [arg.view if isinstance(arg, Late) else arg for arg in args if isinstance(arg, View | Late)]
-    lowering.device_step(Launch(source, *grid, args), views, writes, in_place)

@@ -71,8 +71,8 @@ def _emit(lowering: Lowering, subgraph: Any, inputs: Sequence[View]) -> list[Vie
     if not emit_loop(lowering, subgraph.nodes, subgraph.outputs, views):
         return None
     if all(view.derivation for view in inputs):
-        # Node by node, the results also get derivations, which a product can use for its weights. Those steps
-        # are dropped, since nothing reads their buffers.
+        # Node by node, the results also get derivations, which a product can use for its weights. That emits
+        # no steps, since nothing reads the buffers of the single nodes.
         for value, view in zip(subgraph.outputs, lowering.inline(subgraph, inputs), strict=True):
             views[value].derivation = view.derivation
     return [views[value] for value in subgraph.outputs]

@@ -76,11 +76,12 @@ class _Fused:
 
     def __init__(self, lowering: Lowering, head: Node, views: dict[Value, View]) -> None:
         self.lowering, self.head, self.views = lowering, head, views
-        self.x, self.weight, self.bias = [*(lowering.view_of(v, views) for v in head.inputs), None][:3]
+        self.x, self.weight, *bias = (lowering.view_of(value, views) for value in head.inputs)
+        self.bias = bias[0] if bias else None
         self.value = head.outputs[0]
         self.convolves = head.op in _CONVOLUTIONS
         self.axis = 1 if self.convolves else len(self.value.shape) - 1
-        self.depthwise = self.convolves and is_depthwise(self.weight.shape, head.attrs["groups"])  # type: ignore[union-attr]
+        self.depthwise = self.convolves and is_depthwise(self.weight.shape, head.attrs["groups"])
         self.epilogue = Epilogue()
 
     def _per_channel(self, view: View) -> Any:
@@ -92,14 +93,16 @@ class _Fused:
 
     def _is_moderate(self, scale: View) -> bool:
         """Whether a scale is fit to go into the weights, as far as that is known at bind."""
-        known = self.lowering.literal(scale)
+        known = scale.literal()
         return known is None or bool(np.all((abs(known) >= _LEAST_CONSTANT) & (abs(known) <= _MOST_CONSTANT)))
 
     def _scale(self, factor: Any) -> bool:
         """Fold a factor into the weights, if that pays and holds."""
         if factor is None or self.epilogue.residual is not None:
             return False
-        weight = scaled_weight(self.lowering, self.weight, factor, -1 if self.head.op == "matmul" else 0)
+        weight = scaled_weight(
+            self.lowering.shortcuts, self.weight, factor, -1 if self.head.op == "matmul" else 0
+        )
         if weight is None:
             return False
         self.weight = weight
@@ -147,7 +150,7 @@ class _Fused:
             return True
         stand_in = self.lowering.empty(self.value.shape, self.value.dtype)
         built = Formula.of_nodes(self.lowering, nodes, {**self.views, self.value: stand_in})
-        kernel = built and built[0].in_place_kernel(self.lowering, built[1][nodes[-1].outputs[0]])
+        kernel = built and built[0].in_place_kernel(built[1][nodes[-1].outputs[0]])
         self.epilogue = self.epilogue._replace(activation=kernel)
         return kernel is not None
 
@@ -157,10 +160,8 @@ class _Fused:
             operands = self.x, self.weight, self.bias, self.epilogue
             y = self.lowering.concatenation_slot("region") if last else None
             return convolve(self.lowering, *operands, winograd=True, y=y, **self.head.attrs)
-        weight: Any = self.weight
-        return product(
-            self.lowering, self.x, weight.T if self.head.op == "linear" else weight, self.bias, self.epilogue
-        )
+        weight = self.weight.T if self.head.op == "linear" else self.weight
+        return product(self.lowering, self.x, weight, self.bias, self.epilogue)
 
 
 def _bounds(nodes: Sequence[Node], value: Value) -> tuple[float, float] | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.graph import Node, declared_types, infer
 from treadle.lowering import Lowering, View
-from treadle.lowering.cuda import device as cuda_device
+from treadle.lowering.cuda import cuda_overrides
 from treadle.ops.region import Lowered, OnDevice
 
 from ..cpu import CPU
@@ -49,7 +49,7 @@ class OnGpu(Property):
         return self._inner.selector()
 
     def replace(self, subgraph: Any) -> Lowered | None:
-        return None if self._inner.replace(subgraph) is None else OnDevice(self._emit, cuda_device)
+        return None if self._inner.replace(subgraph) is None else OnDevice(self._emit, cuda_overrides)
 
     def _emit(self, lowering: Lowering, subgraph: Any, views: Sequence[View]) -> Sequence[View] | None:
         answer = self._inner.replace(subgraph)

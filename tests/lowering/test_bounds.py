@@ -51,7 +51,7 @@ def compare_cases(at_end):
         arrays = [normal(*shape) for shape in shapes]
         expected = run(function, *arrays, backend="none")
         with pytest.MonkeyPatch.context() as patch:
-            for module in ("treadle.executor.program.frame", "treadle.lowering.steps"):
+            for module in ("treadle.executor.program.frame", "treadle.lowering.buffers"):
                 patch.setattr(f"{module}.aligned_empty", lambda nbytes: fenced(nbytes, at_end, 64))
             assert_close_to_scale(run(function, *map(fenced_copy, arrays)), expected, 1e-4)
 

@@ -1,0 +1,63 @@
+"""Blocks of memory that have no address yet, and where their contents come from."""
+
+import enum
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+ALIGNMENT = 64
+
+
+def aligned_empty(nbytes: int) -> np.ndarray:
+    """Return bytes that start on a cache line."""
+    raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % ALIGNMENT :][:nbytes]
+
+
+class Source(enum.Enum):
+    """Where a buffer's memory comes from."""
+
+    INPUT = enum.auto()  # the caller's array; `origin` is its name
+    CONSTANT = enum.auto()  # `origin` is the array
+    DERIVED = enum.auto()  # `origin` is the Derivation
+    RANDOM_KEY = enum.auto()  # two uint64, fresh for each run
+    TEMPORARY = enum.auto()  # written by a step; `origin` is its node's name
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Derivation:
+    """How NumPy computes an array from parameters and constants alone. Equal keys give equal arrays."""
+
+    key: Hashable
+    function: Callable[..., Any] | None  # None: the parameter whose name is `key`
+    operands: tuple["Derivation", ...] = ()
+    parameters: frozenset[str] = frozenset()
+    size: int = 1
+
+    def compute(self, parameter: Callable[[Any], np.ndarray]) -> object:
+        """Compute the array, given a way to read parameters by name."""
+        if self.function is None:
+            return parameter(self.key)
+        return self.function(*[operand.compute(parameter) for operand in self.operands])
+
+    def materialise(self, parameter: Callable[[Any], np.ndarray]) -> np.ndarray:
+        """Compute the array into aligned, C-ordered memory."""
+        with np.errstate(all="ignore"):
+            array = np.asarray(self.compute(parameter))
+        result = aligned_empty(array.nbytes).view(array.dtype).reshape(array.shape)
+        np.copyto(result, array)
+        return result
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """A block of memory, from `low` to `high` bytes past its address."""
+
+    source: Source
+    origin: Any  # depends on the source
+    high: int
+    low: int = 0
+    on_device: bool = False  # then an INPUT or DERIVED is device memory, and a TEMPORARY is in its arena
+    derivation: Derivation | None = None  # of the whole buffer, if it is a parameter, a constant or DERIVED

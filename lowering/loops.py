@@ -1,0 +1,74 @@
+"""Cutting an elementwise loop over strided views into tiles, and laying out its kernel's arguments."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle.kernels import Kernel
+
+from .buffers import Buffer
+from .layout import ceil_div, merge_axes
+from .steps import Argument, overwrites
+from .view import View
+
+_TILE = 2**15  # elements: long enough to hide a claim, short enough to share out
+_CROSSWISE = 128  # elements in a tile's row when some operand is read across its own rows
+_SHORT = 8  # a row this short is not worth being the inner loop
+
+
+class LoopCall(NamedTuple):
+    """The fields of a loop's step."""
+
+    kernel: Kernel
+    args: Sequence[Argument]
+    tiles: int
+    cost: float
+    scratch: int
+    overwrites: Sequence[tuple[Buffer, Buffer]]
+
+
+def copy_kernel(source: View, goal: View) -> Kernel:
+    """Return the `rows` kernel that copies, and converts if the dtypes differ."""
+    if source.dtype == goal.dtype:
+        return Kernel("elementwise", "move", f"uint{8 * goal.dtype.itemsize}")  # every dtype of a size
+    return Kernel("elementwise", "rows", ((source.dtype.name, False),), (), ((0, goal.dtype.name),))
+
+
+def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cost: float) -> LoopCall:
+    """Return the call that runs a `rows` kernel over all the elements, at `cost` nanoseconds for each."""
+    shape, order = outputs[0].shape, outputs[0].order
+    views = [*(view.spread(shape) for view in inputs), *outputs]
+    sizes, strides = merge_axes(
+        [shape[i] for i in order], [[view.strides[i] for i in order] for view in views]
+    )
+    axes = [(size, [steps[axis] for steps in strides]) for axis, size in enumerate(sizes)][::-1]
+    axes += [(1, [0] * len(views))] * (2 - len(axes))
+    if axes[0][0] < _SHORT < axes[1][0]:
+        axes[:2] = axes[1], axes[0]
+    (length, along), outer = axes[0], axes[1:]
+    crosswise = [i for i, step in enumerate(along) if abs(step) > 1]
+    if crosswise:  # walk next along the axis in which that operand is adjacent, while its lines are cached
+        outer.sort(key=lambda axis: abs(axis[1][crosswise[0]]) != 1)
+    count = math.prod(size for size, _ in outer)
+    blocked = crosswise and count > 1 and abs(outer[0][1][crosswise[0]]) == 1
+    tile_length = min(length, _CROSSWISE if blocked else _TILE)
+    tile_rows = max(1, _TILE // max(tile_length, 32))
+    tiles = ceil_div(length, tile_length) * ceil_div(count, tile_rows)
+
+    args: list[Argument]
+    if tiles == 1 and len(outer) == 1:
+        kernel, args = loop, [length, count]
+        for i, view in enumerate(views):
+            args += view, along[i], outer[0][1][i] * view.dtype.itemsize
+    else:
+        kernel, args = (
+            Kernel("elementwise", "walk"),
+            [loop, len(views), len(outer), length, count, tile_length, tile_rows],
+        )
+        args += [size for size, _ in outer]
+        for i, view in enumerate(views):
+            item = view.dtype.itemsize
+            args += view, item, along[i], *[steps[i] * item for _, steps in outer]
+    total = count * (5 + length * (cost + 0.5 * len(crosswise)))
+    in_place = [(result, operand) for result in outputs for operand in views[: len(inputs)]]
+    return LoopCall(kernel, args, tiles, total, 8 * (2 + 3 * len(views)), overwrites(in_place, views))
