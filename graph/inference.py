@@ -5,18 +5,27 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .evaluation import evaluate, run_reference
 from .graph import Graph, nodes_between
 from .ir import FromInput, Node, Origin, Value, constant, is_deferred, is_number, variable
 from .op import Op
-from .rules import about, as_scalar, blame, count_outputs, for_rule, result_types, scalar_dtypes
-from .types import NotKnown, TensorType, as_shape, merge_shapes
+from .rules import (
+    about,
+    as_scalar,
+    blame,
+    count_outputs,
+    for_rule,
+    result_dtypes,
+    result_types,
+    scalar_dtypes,
+)
+from .types import NotKnown, PartialShape, TensorType, as_shape, merge_shapes
 
 G = TypeVar("G", bound=Graph)
 
 _FLOAT32 = np.dtype(np.float32)
-_TRIED_RANKS = (2, 4, 1, 3)
 _MAX_ATTRIBUTE = 2**16  # elements of a value that serves as an attribute
 
 
@@ -60,6 +69,16 @@ def _adapt_numbers(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
     dtypes = scalar_dtypes(op, [value.data if is_number(value) else value.dtype for value in inputs])
     pairs = zip(inputs, dtypes, strict=True)
     return [constant(as_scalar(value.data, dtype)) if is_number(value) else value for value, dtype in pairs]
+
+
+def _expected_dtypes(op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> list[np.dtype | None]:
+    return result_dtypes(op, [value.data if is_number(value) else value.dtype for value in inputs], attrs)
+
+
+def _stand_in(value: Value, default: DTypeLike) -> Value:
+    """Return a variable with the shape of `value`, in the form that rules compute with, and some dtype."""
+    dtype = np.dtype(default) if value.dtype is None else value.dtype
+    return value if is_number(value) else variable("", TensorType(dtype, for_rule(value.shape)))
 
 
 def _retype_region(inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -195,41 +214,35 @@ class _Inference:
         return self.contents(name)
 
     def _expand(self, node: Node, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
-        op: Any = node._definition
-        kind = type(self.graph)
-        if all(value.type.known for value in inputs):
-            answer = op.expand(*[kind([value]) for value in inputs], **attrs)
-            results = [result.outputs[0] for result in op.results(answer)]
-            nodes = nodes_between(inputs, results)
-            return (
-                self._expand_again(nodes, results) if any(is_deferred(inner) for inner in nodes) else results
-            )
-        # The node stays until all is known. Trials on stand-ins tell what they can of the results' types.
-        types = None
-        if all(value.shape is not None for value in inputs):
-            types = self._trial(op, inputs, [for_rule(value.shape) for value in inputs], attrs)
-        if types is None and all(value.dtype is not None for value in inputs):
-            for rank in _TRIED_RANKS:  # any shapes that the op accepts tell the dtypes
-                shapes = [(1,) * (rank if value.shape is None else len(value.shape)) for value in inputs]
-                if found := self._trial(op, inputs, shapes, attrs):
-                    types = [TensorType(each.dtype) for each in found]
-                    break
-        types = types or [TensorType()] * len(node.outputs)
-        return Node(op, inputs, attrs, types, node.name, node.origin).outputs
+        """Replace a composite node by its definition, or keep it until its operands are fully typed."""
+        op = node._definition
+        if not all(value.type.known for value in inputs):
+            shapes, dtypes = self._expected_shapes(op, inputs, attrs), _expected_dtypes(op, inputs, attrs)
+            types = [TensorType(dtype, shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
+            return Node(op, inputs, attrs, types, node.name, node.origin).outputs
+        results = self._expansion(op, inputs, attrs)
+        nodes = nodes_between(inputs, results)
+        return self._expand_again(nodes, results) if any(is_deferred(inner) for inner in nodes) else results
 
-    def _trial(
-        self, op: Any, inputs: Sequence[Value], shapes: Sequence[Any], attrs: Mapping[str, Any]
-    ) -> list[TensorType] | None:
-        """Return the types that `op` expands to on inputs of these shapes, or None if it does not."""
-        stand_ins = [
-            value if is_number(value) else variable("", TensorType(value.dtype, shape))
-            for value, shape in zip(inputs, shapes, strict=True)
-        ]
-        with contextlib.suppress(Exception):
-            answer = op.expand(*[type(self.graph)([value]) for value in stand_ins], **attrs)
-            results = [result.outputs[0] for result in op.results(answer)]
-            return [TensorType(value.dtype, value.shape and as_shape(value.shape)) for value in results]
-        return None
+    def _expansion(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> list[Value]:
+        assert op.expand
+        answer = op.expand(*[type(self.graph)([value]) for value in inputs], **attrs)
+        return [result.outputs[0] for result in op.results(answer)]
+
+    def _expected_shapes(
+        self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]
+    ) -> Sequence[PartialShape | None]:
+        """Return the shapes that a composite op will give, as far as its operands' shapes settle them.
+
+        Its definition is its shape rule, so it is applied to stand-ins that have those shapes. It may refuse
+        an unknown size, or the dtype that stands in for an unknown one. That settles nothing, and a real
+        fault is raised again when the node is expanded.
+        """
+        if all(value.shape is not None for value in inputs):
+            stand_ins = [_stand_in(value, op.expects.get(i, np.float64)) for i, value in enumerate(inputs)]
+            with contextlib.suppress(NotKnown, TypeError, ValueError):
+                return [v.shape and as_shape(v.shape) for v in self._expansion(op, stand_ins, attrs)]
+        return [None] * count_outputs(op, attrs)
 
     def _expand_again(self, nodes: Sequence[Node], results: Sequence[Value]) -> Sequence[Value]:
         made: dict[Value, Value] = {}

@@ -21,12 +21,13 @@ class Op:
     Attributes:
         shape: The shape rule. It raises ValueError on operands or attributes that do not fit, and is the
             only check that stands before the kernels.
-        dtype: The dtype rule. It raises TypeError on dtypes that do not fit.
+        dtype: The dtype rule. It raises TypeError on dtypes that do not fit. By default the result
+            has the first operand's dtype.
         reference: The op in NumPy. It folds constants, and runs the op when there is no lowering.
         lower: `lower(lowering, *views, **attrs)` emits kernel steps and returns the result's view, or None
             to leave this case to the reference.
-        expand: Defines the op by other ops, in place of all the rules above. It is called at bind, on
-            symbols whose types are known.
+        expand: Defines the op by other ops, in place of `shape`, `reference` and `lower`. It is called
+            at bind, on symbols whose types are known. Until then `dtype` must tell what it will give.
         by_values: The results' shapes depend on the operands' values, so at bind the reference turns them
             into constants. There is no shape rule.
         outputs: The number of results, from the attributes.

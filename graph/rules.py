@@ -36,6 +36,18 @@ def result_types(op: Op, types: Sequence[TensorType], attrs: Mapping[str, Any]) 
     return [TensorType(dtype, shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
 
 
+def result_dtypes(
+    op: Op, operands: Sequence[np.dtype | float | None], attrs: Mapping[str, Any]
+) -> list[np.dtype | None]:
+    """Return the results' dtypes from the operands', or from Python numbers. None is an unknown dtype."""
+    if any(operand is None for operand in operands):
+        return [None] * count_outputs(op, attrs)
+    if not all(isinstance(operand, np.dtype) for operand in operands):
+        pairs = zip(operands, scalar_dtypes(op, operands), strict=True)
+        operands = [given if isinstance(given, np.dtype) else adapted for given, adapted in pairs]
+    return [None if dtype is None else as_dtype(dtype) for dtype in op.results(op.dtype(*operands, **attrs))]
+
+
 def scalar_dtypes(op: Op, operands: Sequence[Any]) -> Sequence[np.dtype]:
     """Return the dtype that each operand, a dtype or a Python number, is computed in."""
     if op.operands:

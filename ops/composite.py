@@ -1,29 +1,55 @@
 """Ops that are defined by other ops, and become those at bind."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from treadle.graph import UNKNOWN, NotKnown, Op, add_op, constant_like, get
+from treadle.graph import UNKNOWN, NotKnown, Op, Tensor, add_op, constant_like, get
 from treadle.graph.checks import integer
 
 from .shapes import broadcast_to
 
+F = TypeVar("F", bound=Callable[..., Any])
 
-def composite(function: Any = None, *, outputs: Callable[..., int] | None = None) -> Any:
-    """Define an op by a function of symbols whose sizes are all known."""
+
+@overload
+def composite(function: F, /) -> F: ...
+@overload
+def composite(**rules: Any) -> Callable[[F], F]: ...
+def composite(function: F | None = None, /, **rules: Any) -> F | Callable[[F], F]:
+    """Define an op by a function of tensors whose sizes are all known. `rules` are Op's fields.
+
+    The result has the first operand's dtype, unless a `dtype` rule says otherwise. Inference relies on that
+    rule while sizes are unknown, so it must give exactly the dtype that the function will.
+    """
     if function is None:
-        return functools.partial(composite, outputs=outputs)
+        return functools.partial(composite, **rules)
 
-    def expand(*operands: Any, **attrs: Any) -> Any:
+    def expand(*operands: Tensor, **attrs: object) -> Tensor | Sequence[Tensor]:
         if any(size is UNKNOWN for x in operands for size in x.shape):
             raise NotKnown
         return function(*operands, **attrs)
 
-    add_op(Op(function.__name__, expand=expand, outputs=outputs, function=function))
+    add_op(Op(function.__name__, expand=expand, function=function, **rules))
     return function
+
+
+def partial_composite(**rules: Any) -> Callable[[F], F]:
+    """As `composite`, for a function that also takes UNKNOWN sizes, and so tells shapes before bind."""
+
+    def decorate(function: F) -> F:
+        add_op(Op(function.__name__, expand=function, **rules))
+        return function
+
+    return decorate
+
+
+def dtype_of_reduction(x: np.dtype, op: str, **_: object) -> DTypeLike:
+    """The dtype rule of an op that applies the reduction which its attribute `op` names."""
+    return get(op).dtype(x, dtype=None)
 
 
 def call(op: str, *operands: Any, **attrs: Any) -> Any:

@@ -9,7 +9,8 @@ import numpy as np
 from treadle.graph import UNKNOWN, Op, Shape, add_op, constant_like
 from treadle.graph.checks import expect_rank, expect_shape, floating, integer
 
-from .mxnet_shapes import check_table, deferred
+from ..composite import partial_composite
+from .mxnet_shapes import check_table
 
 
 def in_numpy(shape: Callable[..., Any], outputs: int | None = None) -> Callable[[Any], Any]:
@@ -125,7 +126,7 @@ def mx_box_nms(
     return result
 
 
-@deferred
+@partial_composite()
 def mx_multibox_prior(x: Any, sizes: Any, ratios: Any, clip: bool, steps: Any, offsets: Any) -> Any:
     """Return SSD's anchors: every size at the first ratio, every ratio at the first size."""
     expect_rank("a feature map", x.shape, 4)

@@ -4,24 +4,19 @@ Its reader emits them and saved models name them, but they have no public functi
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from treadle.graph import Op, Shape, add_op, apply, constant_like
-from treadle.graph.checks import expect_rank, expect_shape, integer, one_axis, some_axes
+from treadle.graph import Shape, apply, constant_like
+from treadle.graph.checks import expect_rank, expect_shape, integer, one_axis, promoted, some_axes
 
+from ..composite import dtype_of_reduction, partial_composite
 from ..indexing import take
 from ..shapes import broadcast_to, repeat
 
 _LARGEST_TABLE = 2**27  # elements of a constant that is made at bind
-
-
-def deferred(expand: Callable[..., Any]) -> Callable[..., Any]:
-    """Define the op of the decorated function's name, which that function expands."""
-    add_op(Op(expand.__name__, expand=expand))
-    return expand
 
 
 def check_table(count: int) -> None:
@@ -57,14 +52,14 @@ def _split(size: int, first: int, second: int) -> tuple[int, int]:
     return first, second
 
 
-@deferred
+@partial_composite()
 def mx_reshape(x: Any, codes: Shape, reverse: bool = False) -> Any:
     """Reshape by codes: 0 copies a size, -1 infers one, -2 copies the rest, -3 joins two, -4 splits one."""
     step = -1 if reverse else 1
     return x.reshape(tuple(_decode(x.shape[::step], codes[::step]))[::step])
 
 
-@deferred
+@partial_composite()
 def mx_reshape_like(x: Any, like: Any, span: Any = (None, None), like_span: Any = (None, None)) -> Any:
     """Replace a range of the sizes of `x` by a range of those of `like`."""
     shape = list(x.shape)
@@ -72,26 +67,24 @@ def mx_reshape_like(x: Any, like: Any, span: Any = (None, None), like_span: Any 
     return x.reshape(tuple(shape))
 
 
-@deferred
+@partial_composite()
 def mx_at_least_1d(x: Any) -> Any:
     """MXNet has no scalars: where NumPy gives one, it gives a vector of one element."""
     return x.reshape(x.shape or (1,))
-
-
-def mx_along(x: Any, vector: Any, axis: int) -> Any:
-    """Shape a tensor of lower rank to broadcast against `x`, with its last axis on `axis`."""
-    trailing = 0 if vector.ndim >= x.ndim else x.ndim - 1 - integer(axis, "axis", 0)
-    return vector.reshape((*vector.shape, *[1] * trailing))
 
 
 def _along_parameters(x: Shape, vector: Shape | None, axis: int) -> dict[int, Shape]:
     return {1: (x[min(axis, len(x) - 1)],)} if vector is None else {}
 
 
-add_op(Op("mx_along", expand=mx_along, parameters=_along_parameters))
+@partial_composite(dtype=lambda x, vector, **_: vector, parameters=_along_parameters)
+def mx_along(x: Any, vector: Any, axis: int) -> Any:
+    """Shape a tensor of lower rank to broadcast against `x`, with its last axis on `axis`."""
+    trailing = 0 if vector.ndim >= x.ndim else x.ndim - 1 - integer(axis, "axis", 0)
+    return vector.reshape((*vector.shape, *[1] * trailing))
 
 
-@deferred
+@partial_composite(dtype=dtype_of_reduction)
 def mx_reduce_others(x: Any, op: str, kept: Shape, keepdims: bool) -> Any:
     """Reduce every axis but those in `kept`."""
     if op not in ("sum", "prod", "mean", "min", "max"):
@@ -100,7 +93,7 @@ def mx_reduce_others(x: Any, op: str, kept: Shape, keepdims: bool) -> Any:
     return getattr(x, op)(axis=tuple(i for i in range(x.ndim) if i not in spared), keepdims=keepdims)
 
 
-@deferred
+@partial_composite()
 def mx_broadcast(x: Any, axes: Shape | None, sizes: Shape) -> Any:
     """Stretch the listed axes, or all, to `sizes`. A size of 0 leaves its axis alone."""
     shape, chosen = list(x.shape), some_axes(axes, x.ndim)
@@ -111,13 +104,13 @@ def mx_broadcast(x: Any, axes: Shape | None, sizes: Shape) -> Any:
     return broadcast_to(x, tuple(shape))
 
 
-@deferred
+@partial_composite()
 def mx_broadcast_like(x: Any, like: Any, axes: Shape | None, like_axes: Shape | None) -> Any:
     """Stretch axes of `x` to the sizes of axes of `like`."""
     return mx_broadcast(x, axes, tuple(like.shape[axis] for axis in some_axes(like_axes, like.ndim)))
 
 
-@deferred
+@partial_composite()
 def mx_slice_like(x: Any, like: Any, axes: Shape) -> Any:
     """Cut the listed axes, or all, down to the sizes that they have in `like`."""
     if not axes:
@@ -131,7 +124,7 @@ def mx_slice_like(x: Any, like: Any, axes: Shape) -> Any:
     return x[tuple(index)]
 
 
-@deferred
+@partial_composite()
 def mx_crop(x: Any, like: Any = None, *, sizes: Shape, offsets: Shape | str) -> Any:
     """Cut the spatial axes to `sizes`, or to those of `like`.
 
@@ -148,7 +141,7 @@ def mx_crop(x: Any, like: Any = None, *, sizes: Shape, offsets: Shape | str) -> 
     return x[..., *[slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]]
 
 
-@deferred
+@partial_composite()
 def mx_upsample_like(x: Any, like: Any) -> Any:
     """Repeat the pixels of `x` to fill images of the size of `like`."""
     expect_rank("data", x.shape, 4)
@@ -169,7 +162,7 @@ def _resized(size: int, mode: str, stated: int, scale: float | None) -> int:
     return size + changes[mode]
 
 
-@deferred
+@partial_composite()
 def mx_resize(x: Any, like: Any = None, *, mode: str, sizes: Shape, scales: Any, align_corners: bool) -> Any:
     """Resize bilinearly, to the size of `like` or one that follows from that of `x`."""
     expect_rank("data", x.shape, 4)
@@ -182,7 +175,7 @@ def mx_resize(x: Any, like: Any = None, *, mode: str, sizes: Shape, scales: Any,
     return apply("resize_bilinear", x, size=size, align_corners=align_corners)
 
 
-@deferred
+@partial_composite(dtype=promoted)
 def mx_dot(a: Any, b: Any) -> Any:
     """Sum products over the last axis of `a` and the first of `b`."""
     if not a.ndim or not b.ndim:
@@ -191,7 +184,7 @@ def mx_dot(a: Any, b: Any) -> Any:
     return product.reshape(a.shape[:-1] + b.shape[1:])
 
 
-@deferred
+@partial_composite()
 def mx_arange_like(x: Any, axis: int | None, start: float = 0, step: float = 1, repeats: int = 1) -> Any:
     """Count through the elements of `x`, or along one of its axes, in its dtype."""
     shape = x.shape if axis is None else (x.shape[one_axis(axis, x.ndim)],)
@@ -201,7 +194,7 @@ def mx_arange_like(x: Any, axis: int | None, start: float = 0, step: float = 1, 
         return constant_like(x, (float(start) + counts * float(step)).astype(x.dtype).reshape(shape))
 
 
-@deferred
+@partial_composite(expects={1: "int64"})
 def mx_gather_nd(x: Any, indices: Any) -> Any:
     """Return `x[tuple(indices)]`."""
     if not indices.ndim or not 1 <= indices.shape[0] <= x.ndim:

@@ -5,13 +5,24 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from treadle.graph import Op, add_op, apply
-from treadle.graph.checks import broadcast, expect_rank, expect_shape, integer, one_axis, some_axes, working
+from treadle.graph import Axes, Op, add_op, apply
+from treadle.graph.checks import (
+    broadcast,
+    expect_rank,
+    expect_shape,
+    floating,
+    integer,
+    one_axis,
+    some_axes,
+    working,
+)
 from treadle.lowering.layout import ceil_div
 
-from ..composite import along, call, composite, full, integers, number
+from ..composite import along, call, composite, dtype_of_reduction, full, integers, number
 from ..indexing import pad, take_along_axis
+from ..reductions.rules import real_dtype
 from ..shapes import broadcast_to, expand_dims, flatten, flip, split
 
 # Shapes
@@ -63,7 +74,7 @@ def _count(count: Any, **attrs: Any) -> int:
     return count
 
 
-@composite(outputs=_count)
+@composite(dtype=lambda x, count, **_: [x] * count, outputs=_count)
 def split_sizes(x: Any, sizes: Any, count: int, axis: int) -> Any:
     """Cut an axis into parts of the given sizes. Without any, all are equal but for a shorter last one."""
     total = x.shape[one_axis(axis, x.ndim)]
@@ -148,7 +159,7 @@ def slice_axes(x: Any, starts: Any, stops: Any, axes: Any, steps: Any) -> Any:
     return x[tuple(index)]
 
 
-@composite
+@composite(expects={1: "int64"})
 def gather_elements(x: Any, indices: Any, axis: int) -> Any:
     """As `take_along_axis`, but the indices may be shorter than `x` on the other axes."""
     expect_rank("indices", indices.shape, x.ndim)
@@ -161,7 +172,7 @@ def gather_elements(x: Any, indices: Any, axis: int) -> Any:
     return take_along_axis(x[corner], indices, axis)
 
 
-@composite
+@composite(dtype=lambda indices, **_: np.bool_)
 def one_hot(indices: Any, depth: Any, axis: int) -> Any:
     """Return bools along a new axis, true at each index. One below zero counts from the end."""
     count = integer(int(number(depth, "the depth")), "the depth", 0)
@@ -217,7 +228,11 @@ def _check_op(op: Any, *known: str) -> None:
         raise ValueError(f"expected an op among {', '.join(known)}, got {op!r}")
 
 
-@composite
+def _reduced_dtype(x: np.dtype, op: str, axes: Axes, none_is_all: bool, **_: object) -> DTypeLike:
+    return x if axes in (None, ()) and not none_is_all else dtype_of_reduction(x, op)
+
+
+@composite(dtype=_reduced_dtype)
 def reduce_axes(x: Any, op: str, axes: Any, keepdims: bool, none_is_all: bool) -> Any:
     """Reduce, where no axes may mean all, and the extreme of no elements is the far end of the dtype."""
     _check_op(op, "sum", "prod", "mean", "min", "max", "logsumexp")
@@ -230,7 +245,7 @@ def reduce_axes(x: Any, op: str, axes: Any, keepdims: bool, none_is_all: bool) -
     return call(op, x, axis=chosen, keepdims=keepdims)
 
 
-@composite
+@composite(dtype=dtype_of_reduction)
 def global_pool(x: Any, op: str) -> Any:
     """Reduce every axis after the batch and the channels to size 1."""
     _check_op(op, "sum", "mean", "max")
@@ -251,7 +266,7 @@ def accumulate(x: Any, op: str, axis: Any, exclusive: bool, reverse: bool) -> An
     return flip(y, axis) if reverse else y
 
 
-@composite
+@composite(dtype=real_dtype)
 def trailing_softmax(x: Any, start: int) -> Any:
     """Softmax over all the axes from `start` on."""
     start = one_axis(start, x.ndim)
@@ -260,7 +275,7 @@ def trailing_softmax(x: Any, start: int) -> Any:
     return call("softmax", flatten(x, start), axis=-1).reshape(x.shape)
 
 
-@composite
+@composite(dtype=floating)
 def trailing_norm(x: Any, gamma: Any, beta: Any = None, *, start: int, eps: float) -> Any:
     """Layer norm over all the axes from `start` on, with a scale and a shift that broadcast."""
     start = one_axis(start, x.ndim)
@@ -277,7 +292,7 @@ def trailing_norm(x: Any, gamma: Any, beta: Any = None, *, start: int, eps: floa
     return call("layer_norm", flatten(x, start), gamma, beta, eps=eps).reshape(x.shape)
 
 
-@composite(outputs=lambda **attrs: 2)
+@composite(dtype=lambda x, **_: [real_dtype(x)] * 2, outputs=lambda **_: 2)
 def trailing_moments(x: Any, start: int, eps: float) -> Any:
     """Return the mean and the reciprocal standard deviation that `trailing_norm` uses."""
     axes = tuple(range(one_axis(start, x.ndim), x.ndim))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import Op, Shape, add_op, apply
-from treadle.graph.checks import expect_rank, expect_shape, integer
+from treadle.graph.checks import expect_rank, expect_shape, floating, integer, promoted
 from treadle.lowering.layout import ceil_div
 from treadle.lowering.products.geometry import Geometry, per_axis
 
@@ -40,7 +40,7 @@ def _geometry(
     return Geometry.of(kernel, stride, padding, dilation, ceil_mode)
 
 
-@composite
+@composite(dtype=floating)
 def conv_any(x: Any, weight: Any, bias: Any = None, *, groups: int, **attrs: Any) -> Any:
     """Convolve over as many axes as the data has."""
     attrs["padding"] = _geometry(x.shape, weight.shape[2:], **attrs).padding
@@ -71,7 +71,7 @@ def sum_pool(x: Any, **attrs: Any) -> Any:
     return mean * math.prod(geometry.kernel)
 
 
-@composite
+@composite(dtype=floating)
 def conv_transpose_to(
     x: Any, weight: Any, bias: Any = None, *, sizes: Any, odd_at_end: bool, output_padding: Any, **attrs: Any
 ) -> Any:
@@ -121,7 +121,7 @@ def overlap_add(x: Any, *, sizes: Any, kernel: Any, **window: Any) -> Any:
     return apply("scatter_tuples", blank, places, terms, reduction="add").T.reshape(batch, channels, *sizes)
 
 
-@composite
+@composite(dtype=lambda x, weight, offsets, *others, **_: promoted(x, weight, *others))
 def deformed_conv(
     x: Any, weight: Any, offsets: Any, bias: Any, mask: Any = None, *, groups: int, fields: int, **window: Any
 ) -> Any:

@@ -103,7 +103,7 @@ def _on_axis(vector: Any, axis: int, rank: int) -> Any:
     return vector.reshape([math.prod(vector.shape) if i == axis else 1 for i in range(rank)])
 
 
-@composite
+@composite(expects={1: "int64"})
 def unpool(x: Any, indices: Any, kernel: Any, stride: Any, padding: Any, shape: Any) -> Any:
     """Put each value back at its index in the flattened images from which it was pooled, among zeros."""
     expect_shape("indices", indices.shape, x.shape)
@@ -117,7 +117,7 @@ def unpool(x: Any, indices: Any, kernel: Any, stride: Any, padding: Any, shape: 
     )
 
 
-@composite
+@composite(expects={2: "int64"})
 def write_runs(x: Any, updates: Any, starts: Any = None, *, axis: int, wrap: bool) -> Any:
     """Return `x` with `updates` written along an axis, from a start for each item of the batch."""
     along = one_axis(axis, x.ndim)
@@ -130,7 +130,7 @@ def write_runs(x: Any, updates: Any, starts: Any = None, *, axis: int, wrap: boo
     return apply("scatter_along_axis", x, places, updates, axis=along, reduction="none")
 
 
-@composite
+@composite(expects={1: "int64"})
 def reverse_prefixes(x: Any, lengths: Any, batch_axis: int, time_axis: int) -> Any:
     """Reverse the first `lengths[i]` steps of each item `i` of a batch."""
     batch, time = one_axis(batch_axis, x.ndim), one_axis(time_axis, x.ndim)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import Op, Shape, add_op, as_dtype
-from treadle.graph.checks import expect_shape, floating, integer, one_axis, working
+from treadle.graph.checks import expect_shape, floating, integer, one_axis, promoted, working
 
 from ..composite import composite, counting, number
 from ..indexing import take
@@ -53,7 +53,7 @@ def _fourier_reference(x: np.ndarray, axis: Any, length: Any, inverse: bool, one
 add_op(Op("fourier", _fourier_shape, floating, _fourier_reference))
 
 
-@composite
+@composite(dtype=promoted)
 def frames(x: Any, window: Any = None, *, step: Any, length: Any) -> Any:
     """Cut signals (batch, time, parts) into overlapping frames, each multiplied by `window`."""
     expect_shape("signals (batch, time, parts)", x.shape, (*x.shape[:2], x.shape[-1]))
