@@ -1,17 +1,17 @@
 """Pieces that many type rules share. Sizes may be UNKNOWN, which compares false with everything."""
 
 import operator
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
 
 from .types import UNKNOWN, Shape
 
 
-def integer(value: Any, what: str, lowest: int | None = None) -> int:
+def integer(value: object, what: str, lowest: int | None = None) -> int:
     """Return an attribute as an int."""
     try:
-        number = operator.index(value)
+        number = operator.index(value)  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(f"expected an integer for {what}, got {value!r}") from None
     if lowest is not None and number < lowest:
@@ -21,7 +21,7 @@ def integer(value: Any, what: str, lowest: int | None = None) -> int:
     return number
 
 
-def one_axis(axis: Any, rank: int) -> int:
+def one_axis(axis: object, rank: int) -> int:
     """Return an axis counted from the front."""
     number = integer(axis, "the axis")
     if not -rank <= number < rank:
@@ -29,7 +29,7 @@ def one_axis(axis: Any, rank: int) -> int:
     return number % rank
 
 
-def some_axes(axis: Any, rank: int) -> tuple[int, ...]:
+def some_axes(axis: object, rank: int) -> tuple[int, ...]:
     """Return distinct axes counted from the front, in the given order. None means all."""
     if axis is None:
         return tuple(range(rank))
@@ -63,12 +63,18 @@ def expect_rank(what: str, shape: Shape, rank: int) -> None:
         raise ValueError(f"expected {what} with {rank} dimensions, got shape {shape}")
 
 
-def promoted(*dtypes: np.dtype, **attrs: Any) -> np.dtype:
+def expect_among(what: str, value: str, known: Collection[str]) -> None:
+    """Raise ValueError unless an attribute has one of the `known` values."""
+    if value not in known:
+        raise ValueError(f"expected {what} to be one of {', '.join(known)}, got {value!r}")
+
+
+def promoted(*dtypes: np.dtype, **_: object) -> np.dtype:
     """The dtype rule of an op that promotes its operands as NumPy does."""
     return np.result_type(*dtypes)
 
 
-def floating(*dtypes: np.dtype, **attrs: Any) -> np.dtype:
+def floating(*dtypes: np.dtype, **_: object) -> np.dtype:
     """The dtype rule of an op on floats."""
     for dtype in dtypes:
         if dtype.kind != "f":

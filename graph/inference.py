@@ -2,15 +2,28 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .evaluation import evaluate, run_reference
-from .graph import Graph, nodes_between
-from .ir import FromInput, Node, Origin, Value, constant, is_deferred, is_number, variable
-from .op import Op
+from .ir import (
+    FromInput,
+    G,
+    Graph,
+    Node,
+    Origin,
+    Value,
+    constant,
+    is_deferred,
+    is_number,
+    nodes_between,
+    variable,
+    with_outputs,
+)
+from .op import Attrs, Op
+from .rewriting import Rewriter
 from .rules import (
     about,
     as_scalar,
@@ -23,22 +36,18 @@ from .rules import (
 )
 from .types import NotKnown, PartialShape, TensorType, as_shape, merge_shapes
 
-G = TypeVar("G", bound=Graph)
-
 _FLOAT32 = np.dtype(np.float32)
 _MAX_ATTRIBUTE = 2**16  # elements of a value that serves as an attribute
 
 
-def freeze(attr: Any) -> Any:
+def freeze(attr: object) -> Any:
     """Return an attribute in plain, hashable form: tuples for sequences, Python numbers for NumPy's."""
     if isinstance(attr, np.ndarray | np.generic):
         attr = attr.tolist()
     return tuple(map(freeze, attr)) if isinstance(attr, list | tuple | range) else attr
 
 
-def make_node(
-    op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], name: str, origin: Origin = None
-) -> Node:
+def make_node(op: Op, inputs: Sequence[Value], attrs: Attrs, name: str, origin: Origin = None) -> Node:
     """Make a node whose results are typed as far as its inputs allow."""
     try:
         if "subgraph" in attrs:
@@ -57,12 +66,6 @@ def make_node(
     return Node(op, inputs, attrs, types, name, origin)
 
 
-def copy_node(node: Node, inputs: Sequence[Value]) -> Node:
-    """Make `node` again on inputs of the same types."""
-    types = [value.type for value in node.outputs]
-    return Node(node._definition, inputs, node.attrs, types, node.name, node.origin)
-
-
 def _adapt_numbers(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
     if not any(is_number(value) for value in inputs) or any(value.dtype is None for value in inputs):
         return inputs
@@ -71,7 +74,7 @@ def _adapt_numbers(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
     return [constant(as_scalar(value.data, dtype)) if is_number(value) else value for value, dtype in pairs]
 
 
-def _expected_dtypes(op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> list[np.dtype | None]:
+def _expected_dtypes(op: Op, inputs: Sequence[Value], attrs: Attrs) -> list[np.dtype | None]:
     return result_dtypes(op, [value.data if is_number(value) else value.dtype for value in inputs], attrs)
 
 
@@ -81,7 +84,7 @@ def _stand_in(value: Value, default: DTypeLike) -> Value:
     return value if is_number(value) else variable("", TensorType(dtype, for_rule(value.shape)))
 
 
-def _retype_region(inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+def _retype_region(inputs: Sequence[Value], attrs: Attrs) -> Attrs:
     ports = list(zip(attrs["subgraph"].inputs, inputs, strict=True))
     if all(port.type == value.type for port, value in ports):
         return attrs
@@ -112,17 +115,17 @@ def infer(
     while True:
         attempt = _Inference(graph, current, complete, contents, pin)
         result = attempt.run()
-        if not attempt.learned_late:
+        if not attempt.needs_another_sweep:
             return result
         current = {value.name: value.type for value in result.inputs}
 
 
-class _Inference:
+class _Inference(Generic[G]):
     """One sweep over a graph. A parameter learns its type from the first consumer that knows it."""
 
     def __init__(
         self,
-        graph: Any,
+        graph: G,
         types: Mapping[str, TensorType],
         complete: bool,
         contents: Callable[[str], np.ndarray] | None,
@@ -133,29 +136,28 @@ class _Inference:
         self.contents = contents
         self.variables = {v.name: variable(v.name, types[v.name], pin or v._pinned) for v in graph.inputs}
         self.consumed: set[Value] = set()
-        self.learned_late = False  # an input's type grew after a node was typed from it
-        self.evaluated: dict[Value, Any] = {}
+        self.needs_another_sweep = False  # an input's type grew after a node was typed from it
+        self.evaluated: dict[Value, np.ndarray] = {}
 
-    def run(self) -> Any:
-        made: dict[Value, Value] = {}
-
-        def lookup(value: Value) -> Value:
-            return self.variables[value.name] if value.is_variable else made.get(value, value)
-
-        for node in self.graph.nodes:
-            inputs = [lookup(value) for value in node.inputs]
-            try:
-                if any(value.node is None and not value.type.known for value in inputs):
-                    self._learn(node, inputs)
-                made.update(zip(node.outputs, self._remake(node, inputs), strict=True))
-            except Exception as error:
-                raise blame(error, node.op, node.name, [v.type for v in inputs], node.origin) from None
+    def run(self) -> G:
+        rewriter = Rewriter(self._retype)
+        _, read = self.graph._walk  # several variables may share a name
+        rewriter.replace(read, [self.variables[value.name] for value in read])
+        rewriter.visit(self.graph.nodes)
         for value in self.variables.values():
             if self.complete and value.dtype is None:
                 value.type = TensorType(_FLOAT32, value.shape)
-        outputs = [lookup(value) for value in self.graph.outputs]
+        outputs = rewriter.current(self.graph.outputs)
         outputs = [constant(np.asarray(value.data)) if is_number(value) else value for value in outputs]
-        return self.graph._derive(outputs, list(self.variables.values()))
+        return with_outputs(self.graph, outputs, list(self.variables.values()))
+
+    def _retype(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        try:
+            if any(value.node is None and not value.type.known for value in inputs):
+                self._learn(node, inputs)
+            return self._remake(node, inputs)
+        except Exception as error:
+            raise blame(error, node.op, node.name, [v.type for v in inputs], node.origin) from None
 
     def _learn(self, node: Node, inputs: Sequence[Value]) -> None:
         """Fill in what `node` says about the types of the variables that it reads."""
@@ -181,15 +183,16 @@ class _Inference:
             dtype = value.dtype
             if dtype is None and self.complete:
                 dtype = np.dtype(op.expects.get(index, usual)) if hint.dtype is None else hint.dtype
-            self.learned_late |= shape != value.shape and value in self.consumed
+            self.needs_another_sweep |= shape != value.shape and value in self.consumed
             value.type = TensorType(dtype, shape)
             self.consumed.add(value)
 
     def _remake(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        """Make `node` on new inputs. A deferred node takes its final form if all that it needs is known."""
         op, attrs = node._definition, node.attrs
         if is_deferred(node):
             with contextlib.suppress(NotKnown):
-                inputs, attrs = self._settle(inputs, attrs)
+                inputs, attrs = self._read_attributes(inputs, attrs)
                 if op.by_values:
                     arrays = evaluate(inputs, self._contents, self.evaluated)
                     unknown = [TensorType()] * len(node.outputs)
@@ -198,7 +201,7 @@ class _Inference:
                     return self._expand(node, inputs, attrs)
         return make_node(op, inputs, attrs, node.name, node.origin).outputs
 
-    def _settle(self, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> tuple[Any, Any]:
+    def _read_attributes(self, inputs: Sequence[Value], attrs: Attrs) -> tuple[Sequence[Value], Attrs]:
         """Replace the attributes that come from inputs by their values, and drop those inputs."""
         sources = {key: inputs[attr.index] for key, attr in attrs.items() if type(attr) is FromInput}
         for key, value in sources.items():
@@ -213,7 +216,7 @@ class _Inference:
             raise NotKnown
         return self.contents(name)
 
-    def _expand(self, node: Node, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
+    def _expand(self, node: Node, inputs: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         """Replace a composite node by its definition, or keep it until its operands are fully typed."""
         op = node._definition
         if not all(value.type.known for value in inputs):
@@ -222,15 +225,19 @@ class _Inference:
             return Node(op, inputs, attrs, types, node.name, node.origin).outputs
         results = self._expansion(op, inputs, attrs)
         nodes = nodes_between(inputs, results)
-        return self._expand_again(nodes, results) if any(is_deferred(inner) for inner in nodes) else results
+        if not any(is_deferred(inner) for inner in nodes):
+            return results
+        rewriter = Rewriter(self._remake)
+        rewriter.visit(nodes)
+        return rewriter.current(results)
 
-    def _expansion(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> list[Value]:
+    def _expansion(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> list[Value]:
         assert op.expand
         answer = op.expand(*[type(self.graph)([value]) for value in inputs], **attrs)
         return [result.outputs[0] for result in op.results(answer)]
 
     def _expected_shapes(
-        self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]
+        self, op: Op, inputs: Sequence[Value], attrs: Attrs
     ) -> Sequence[PartialShape | None]:
         """Return the shapes that a composite op will give, as far as its operands' shapes settle them.
 
@@ -243,10 +250,3 @@ class _Inference:
             with contextlib.suppress(NotKnown, TypeError, ValueError):
                 return [v.shape and as_shape(v.shape) for v in self._expansion(op, stand_ins, attrs)]
         return [None] * count_outputs(op, attrs)
-
-    def _expand_again(self, nodes: Sequence[Node], results: Sequence[Value]) -> Sequence[Value]:
-        made: dict[Value, Value] = {}
-        for node in nodes:
-            remade = self._remake(node, [made.get(value, value) for value in node.inputs])
-            made.update(zip(node.outputs, remade, strict=True))
-        return [made.get(value, value) for value in results]

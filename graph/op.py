@@ -1,14 +1,22 @@
 """The record that holds everything about one op."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from .cached import cached_property
+from .types import PartialShape, Shape
+
+Attrs = Mapping[str, Any]  # a node's attributes: numbers, strings, None and tuples of them
+Item = TypeVar("Item")
+Rule = Callable[..., Item | Sequence[Item]]  # gives one item, or one for each output
 
 
-def _first(first: Any, *others: Any, **attrs: Any) -> Any:
+def _first(first: Item, *others: object, **attrs: object) -> Item:
     return first
 
 
@@ -16,7 +24,8 @@ def _first(first: Any, *others: Any, **attrs: Any) -> Any:
 class Op:
     """One op. Each rule takes the operands (as shapes, dtypes, arrays...) and the attributes as keywords.
 
-    An op with `outputs` gives a sequence from each rule; any other op gives one item.
+    An op with `outputs` gives a sequence from each rule; any other op gives one item. Rules that take
+    and give tensors are loosely typed, because tensors are defined in terms of this record.
 
     Attributes:
         shape: The shape rule. It raises ValueError on operands or attributes that do not fit, and is the
@@ -49,20 +58,20 @@ class Op:
     """
 
     name: str
-    shape: Callable[..., Any] = _first
-    dtype: Callable[..., Any] = _first
-    reference: Callable[..., Any] | None = None
+    shape: Rule[Shape] = _first
+    dtype: Rule[DTypeLike | None] = _first
+    reference: Rule[ArrayLike] | None = None
     lower: Callable[..., Any] | None = None
     expand: Callable[..., Any] | None = None
     by_values: bool = False
     outputs: Callable[..., int] | None = None
-    operands: Callable[..., Any] | None = None
+    operands: Callable[..., Sequence[np.dtype]] | None = None
     scalar: Callable[..., str | None] | None = None
     arrange: Callable[..., Any] | None = None
-    parameters: Callable[..., Mapping[int, Any]] | None = None
+    parameters: Callable[..., Mapping[int, PartialShape]] | None = None
     gradient: Callable[..., Any] | None = None
     training: Callable[..., Any] | None = None
-    expects: Mapping[int, Any] = field(default_factory=dict)
+    expects: Mapping[int, DTypeLike] = field(default_factory=dict)
     aux: tuple[int, ...] = ()
     mutates: tuple[int, ...] = ()
     view: bool = False
@@ -70,7 +79,7 @@ class Op:
     function: Callable[..., Any] | None = None
 
     @cached_property
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, object]:
         """The public function's default arguments, which the printer leaves out."""
         parameters = inspect.signature(self.function).parameters if self.function else {}
         return {name: p.default for name, p in parameters.items() if p.default is not p.empty}

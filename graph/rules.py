@@ -1,13 +1,13 @@
 """Applying one op's type rules, and saying where they failed."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .ir import Origin
-from .op import Op
+from .op import Attrs, Op
 from .types import UNKNOWN, NotKnown, PartialShape, TensorType, as_dtype, as_shape
 
 _BLAMED = (TypeError, OverflowError, NotImplementedError, IndexError, ValueError)
@@ -18,37 +18,36 @@ def for_rule(shape: PartialShape | None) -> Any:
     return tuple(UNKNOWN if n is None else n for n in shape) if shape and None in shape else shape
 
 
-def count_outputs(op: Op, attrs: Mapping[str, Any]) -> int:
+def count_outputs(op: Op, attrs: Attrs) -> int:
     """Return how many results a node has."""
     return op.outputs(**attrs) if op.outputs else 1
 
 
-def result_types(op: Op, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> list[TensorType]:
-    """Return as much of the results' types as the operands' types settle."""
+def result_types(op: Op, types: Sequence[TensorType], attrs: Attrs) -> list[TensorType]:
+    """Return as much of the results' types as follows from the operands' types."""
     dtypes = shapes = [None] * count_outputs(op, attrs)
     if not op.by_values and all(type.shape is not None for type in types):
         with contextlib.suppress(NotKnown):
             answer = op.shape(*[for_rule(type.shape) for type in types], **attrs)
             shapes = [as_shape(shape) for shape in op.results(answer)]
     if all(type.dtype is not None for type in types):
-        answer = op.dtype(*[type.dtype for type in types], **attrs)
-        dtypes = [as_dtype(dtype) for dtype in op.results(answer)]  # type: ignore[misc]
+        answers = op.results(op.dtype(*[type.dtype for type in types], **attrs))
+        dtypes = [as_dtype(dtype) for dtype in answers]  # type: ignore[misc]
     return [TensorType(dtype, shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
 
 
-def result_dtypes(
-    op: Op, operands: Sequence[np.dtype | float | None], attrs: Mapping[str, Any]
-) -> list[np.dtype | None]:
+def result_dtypes(op: Op, operands: Sequence[np.dtype | float | None], attrs: Attrs) -> list[np.dtype | None]:
     """Return the results' dtypes from the operands', or from Python numbers. None is an unknown dtype."""
-    if any(operand is None for operand in operands):
+    known = [operand for operand in operands if operand is not None]
+    if len(known) < len(operands):
         return [None] * count_outputs(op, attrs)
-    if not all(isinstance(operand, np.dtype) for operand in operands):
-        pairs = zip(operands, scalar_dtypes(op, operands), strict=True)
-        operands = [given if isinstance(given, np.dtype) else adapted for given, adapted in pairs]
-    return [None if dtype is None else as_dtype(dtype) for dtype in op.results(op.dtype(*operands, **attrs))]
+    if not all(isinstance(operand, np.dtype) for operand in known):
+        pairs = zip(known, scalar_dtypes(op, known), strict=True)
+        known = [given if isinstance(given, np.dtype) else adapted for given, adapted in pairs]
+    return [None if dtype is None else as_dtype(dtype) for dtype in op.results(op.dtype(*known, **attrs))]
 
 
-def scalar_dtypes(op: Op, operands: Sequence[Any]) -> Sequence[np.dtype]:
+def scalar_dtypes(op: Op, operands: Sequence[np.dtype | float]) -> Sequence[np.dtype]:
     """Return the dtype that each operand, a dtype or a Python number, is computed in."""
     if op.operands:
         return op.operands(*operands)
@@ -65,7 +64,7 @@ def as_scalar(number: float, dtype: np.dtype) -> np.ndarray:
         return np.asarray(number, dtype)
 
 
-def blame(error: Exception, op: str, name: str | None, types: Sequence[Any], origin: Origin) -> Exception:
+def blame(error: Exception, op: str, name: str | None, types: Sequence[object], origin: Origin) -> Exception:
     """Return `error` reworded to name the op, its node, its operands' types and the line that made it."""
     if getattr(error, "_blamed", False) or not isinstance(error, _BLAMED):
         return error

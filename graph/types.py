@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 Shape = tuple[int, ...]
 PartialShape = tuple[int | None, ...]
@@ -67,7 +68,7 @@ class TensorType(NamedTuple):
         return f"{'?' if self.dtype is None else self.dtype.name}[{sizes}]"
 
 
-def as_dtype(dtype: Any) -> np.dtype:
+def as_dtype(dtype: DTypeLike) -> np.dtype:
     """Return `dtype` in native byte order, or raise TypeError if Treadle does not compute in it."""
     result = np.dtype(dtype)
     if not result.isnative:

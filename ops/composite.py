@@ -7,12 +7,19 @@ from typing import Any, TypeVar, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from treadle.graph import UNKNOWN, NotKnown, Op, Tensor, add_op, constant_like, get
+from treadle.graph import UNKNOWN, NotKnown, Op, Shape, T, Tensor, add_op, constant_like, get
 from treadle.graph.checks import integer
+from treadle.graph.rules import result_dtypes
 
 from .shapes import broadcast_to
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# Attributes that a model may compute arrive as a tensor's contents: a number from a scalar, else a tuple.
+Number = float | tuple[float]
+Ints = int | Shape
+Floats = tuple[float, ...]
+Padding = int | tuple[Ints, ...]  # for all sides, or for each axis one width or a pair
 
 
 @overload
@@ -47,22 +54,17 @@ def partial_composite(**rules: Any) -> Callable[[F], F]:
     return decorate
 
 
-def dtype_of_reduction(x: np.dtype, op: str, **_: object) -> DTypeLike:
+def dtype_of_reduction(x: np.dtype, op: str, **_: object) -> np.dtype | None:
     """The dtype rule of an op that applies the reduction which its attribute `op` names."""
-    return get(op).dtype(x, dtype=None)
+    return result_dtypes(get(op), [x], {"dtype": None})[0]
 
 
-def call(op: str, *operands: Any, **attrs: Any) -> Any:
-    """Apply an op through its public function, which fills in the defaults."""
-    return get(op).function(*operands, **attrs)  # type: ignore[misc]
-
-
-def integers(value: Any, what: str) -> tuple[int, ...]:
+def integers(value: object, what: str) -> tuple[int, ...]:
     """Return an attribute that is one integer or several as a tuple."""
     return tuple(integer(item, what) for item in (value if isinstance(value, tuple) else (value,)))
 
 
-def number(value: Any, what: str) -> Any:
+def number(value: object, what: str) -> float:
     """Return an attribute that is one number, alone or in a tuple."""
     item = value[0] if isinstance(value, tuple) and len(value) == 1 else value
     if not isinstance(item, int | float):
@@ -70,16 +72,16 @@ def number(value: Any, what: str) -> Any:
     return item
 
 
-def along(x: Any, axis: int, part: Any) -> Any:
-    """Index one axis."""
+def along(x: T, axis: int, part: int | slice) -> T:
+    """Return `x` indexed by `part` on one axis."""
     return x[(*[slice(None)] * axis, part)]
 
 
-def full(like: Any, shape: Any, value: Any, dtype: Any = None) -> Any:
+def full(like: T, shape: Sequence[int], value: float, dtype: DTypeLike | None = None) -> T:
     """Return a tensor of the kind of `like` with one value everywhere."""
     return broadcast_to(constant_like(like, np.asarray(value, dtype or like.dtype)), shape)
 
 
-def counting(like: Any, count: int, trailing: int = 0) -> Any:
+def counting(like: T, count: int, trailing: int = 0) -> T:
     """Return the int64 from 0 up to `count`, followed by `trailing` axes of size 1."""
     return constant_like(like, np.arange(count).reshape(count, *[1] * trailing))

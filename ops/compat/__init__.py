@@ -2,15 +2,16 @@
 
 from .. import composite_dtypes  # noqa: F401
 from . import (  # noqa: F401 (importing them defines the ops)
+    data_dependent,
     mxnet_boxes,
-    mxnet_gradients,
+    mxnet_composites,
     mxnet_regions,
-    mxnet_shapes,
-    onnx_shapes,
+    mxnet_training,
+    onnx_reductions,
+    onnx_tensors,
     onnx_windows,
     recurrent,
     resampling,
     scatter,
-    selecting,
-    signal,
+    spectra,
 )

@@ -2,31 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from treadle.graph import UNKNOWN, Op, Shape, add_op, constant_like
-from treadle.graph.checks import expect_rank, expect_shape, floating, integer
+from treadle.graph import UNKNOWN, Shape, T, constant_like
+from treadle.graph.checks import expect_rank, expect_shape, integer
 
-from ..composite import partial_composite
-from .mxnet_shapes import check_table
-
-
-def in_numpy(shape: Callable[..., Any], outputs: int | None = None) -> Callable[[Any], Any]:
-    """Define an op on floats from its shape rule and the decorated reference."""
-
-    def decorate(reference: Any) -> Any:
-        rules: Any = {"dtype": floating}
-        if outputs:
-            rules = {
-                "dtype": lambda *dtypes, **_: [floating(*dtypes)] * outputs,
-                "outputs": lambda **_: outputs,
-            }
-        add_op(Op(reference.__name__, shape=shape, reference=reference, **rules))
-        return reference
-
-    return decorate
+from ..composite import Floats, partial_composite
+from .mxnet_composites import check_table
+from .numpy_ops import in_numpy
 
 
 def as_corners(boxes: np.ndarray, format: str) -> np.ndarray:
@@ -49,7 +33,11 @@ def _overlap(a: np.ndarray, b: np.ndarray, pixel: int = 0) -> np.ndarray:
 
 
 def suppress(
-    boxes: np.ndarray, classes: Any, clashes: Callable[[Any], Any], pixel: int = 0, most: float = math.inf
+    boxes: np.ndarray,
+    classes: np.ndarray | None,
+    clashes: Callable[[np.ndarray], np.ndarray],
+    pixel: int = 0,
+    most: float = math.inf,
 ) -> np.ndarray:
     """Return the positions of the boxes, given best first, that no surviving better box clashes with."""
     kept: list[int] = []
@@ -81,7 +69,7 @@ def mx_box_iou(a: np.ndarray, b: np.ndarray, format: str) -> np.ndarray:
     )
 
 
-def _nms_shape(x: Shape, *, coord_start: int, score_index: int, id_index: int, **attrs: Any) -> Shape:
+def _nms_shape(x: Shape, *, coord_start: int, score_index: int, id_index: int, **_: object) -> Shape:
     ends = [integer(coord_start, "coord_start", 0) + 3, integer(score_index, "score_index", 0)]
     last = max(*ends, integer(id_index, "id_index"))
     if len(x) < 2 or x[-1] <= last:
@@ -127,7 +115,7 @@ def mx_box_nms(
 
 
 @partial_composite()
-def mx_multibox_prior(x: Any, sizes: Any, ratios: Any, clip: bool, steps: Any, offsets: Any) -> Any:
+def mx_multibox_prior(x: T, sizes: Floats, ratios: Floats, clip: bool, steps: Floats, offsets: Floats) -> T:
     """Return SSD's anchors: every size at the first ratio, every ratio at the first size."""
     expect_rank("a feature map", x.shape, 4)
     height, width = x.shape[2:]
@@ -145,7 +133,9 @@ def mx_multibox_prior(x: Any, sizes: Any, ratios: Any, clip: bool, steps: Any, o
         return constant_like(x, (anchors.clip(0, 1) if clip else anchors).astype(x.dtype))
 
 
-def _detection_shape(scores: Shape, shifts: Shape, anchors: Shape, *, variances: Any, **attrs: Any) -> Shape:
+def _detection_shape(
+    scores: Shape, shifts: Shape, anchors: Shape, *, variances: Floats, **_: object
+) -> Shape:
     expect_rank("class scores (batch, classes, anchors)", scores, 3)
     expect_shape("box predictions", shifts, (scores[0], scores[2] * 4))
     expect_shape("anchors", anchors, (1, scores[2], 4))
@@ -170,7 +160,7 @@ def mx_multibox_detection(
     threshold: float,
     nms_threshold: float,
     force_suppress: bool,
-    variances: Any,
+    variances: Floats,
     nms_topk: int,
 ) -> np.ndarray:
     """Return SSD's rows of class, score and box. A suppressed row stays in place, with a class of -1."""
@@ -191,7 +181,7 @@ def mx_multibox_detection(
 
 
 def _proposal_shape(
-    scores: Shape, shifts: Shape, images: Shape, *, scales: Any, ratios: Any, after: int, **attrs: Any
+    scores: Shape, shifts: Shape, images: Shape, *, scales: Floats, ratios: Floats, after: int, **_: object
 ) -> list[Shape]:
     kinds = len(scales) * len(ratios)
     expect_shape("scores", scores, (UNKNOWN, 2 * kinds, UNKNOWN, UNKNOWN))
@@ -203,7 +193,7 @@ def _proposal_shape(
     return [(count, 5), (count, 1)]
 
 
-def _grid_anchors(height: int, width: int, stride: int, scales: Any, ratios: Any) -> np.ndarray:
+def _grid_anchors(height: int, width: int, stride: int, scales: Floats, ratios: Floats) -> np.ndarray:
     """Return Faster R-CNN's anchors as centres and sizes, in the order (row, column, ratio, scale)."""
     shapes = np.array(ratios, np.float32)
     widths = np.floor(np.sqrt(np.floor(stride * stride / shapes)) + 0.5)
@@ -225,8 +215,8 @@ def mx_proposal(
     after: int,
     threshold: float,
     min_size: int,
-    scales: Any,
-    ratios: Any,
+    scales: Floats,
+    ratios: Floats,
     stride: int,
     iou_loss: bool,
 ) -> list[np.ndarray]:
@@ -236,11 +226,10 @@ def mx_proposal(
     rows, edge = np.empty((len(scores), after, 6), scores.dtype), np.array([1, 1, -1, -1], np.float32) / 2
     for item, (image_height, image_width, scale) in enumerate(images):
         shift = shifts[item].transpose(1, 2, 0).reshape(anchors.shape)
-        boxes = (
-            as_corners(anchors, "center") + shift
-            if iou_loss
-            else as_corners(_shifted(anchors, shift), "center")
-        )
+        if iou_loss:
+            boxes = as_corners(anchors, "center") + shift
+        else:
+            boxes = as_corners(_shifted(anchors, shift), "center")
         boxes = (boxes + edge).clip(0, np.array([image_width, image_height] * 2) - 1).reshape(-1, 4)
         inside = np.logical_and.outer(
             np.arange(height) < image_height // stride, np.arange(width) < image_width // stride

@@ -10,7 +10,8 @@ from treadle.graph import UNKNOWN, Shape
 from treadle.graph.checks import expect_rank, expect_shape, integer
 from treadle.lowering.products.geometry import Geometry, per_axis
 
-from .mxnet_boxes import in_numpy
+from ..composite import Ints, Padding
+from .numpy_ops import in_numpy
 
 _MOST_SAMPLES = 2**12  # along one axis of one bin
 
@@ -21,7 +22,7 @@ def _check_images(x: Shape) -> None:
         raise ValueError(f"expected images that are not empty, got shape {x}")
 
 
-def _pooled_shape(x: Shape, regions: Shape, *, size: Any, groups: int = 1, **attrs: Any) -> Shape:
+def _pooled_shape(x: Shape, regions: Shape, *, size: Ints, groups: int = 1, **_: object) -> Shape:
     _check_images(x)
     expect_shape("regions", regions, (UNKNOWN, 5))
     if x[1] % integer(groups, "the number of positions", 1) != 0:
@@ -42,14 +43,14 @@ def _rounded(x: np.ndarray) -> np.ndarray:
     return np.trunc(x + np.copysign(np.float32(0.5), x))
 
 
-def _bins(start: Any, length: Any, count: int, limit: int, shift: Any = 0) -> list[slice]:
+def _bins(start: float, length: float | np.float32, count: int, limit: int, shift: float = 0) -> list[slice]:
     edges = np.arange(count + 1, dtype=np.float32) * (length / np.float32(count)) + start
     lows, highs = ((edge + shift).clip(0, limit) for edge in (np.floor(edges[:-1]), np.ceil(edges[1:])))
     return [slice(int(low), int(high)) for low, high in zip(lows, highs, strict=True)]
 
 
 @in_numpy(_pooled_shape)
-def mx_roi_pool(x: np.ndarray, regions: np.ndarray, *, size: Any, scale: float) -> np.ndarray:
+def mx_roi_pool(x: np.ndarray, regions: np.ndarray, *, size: Ints, scale: float) -> np.ndarray:
     """Return the largest value in each bin of each region, or 0 where a bin is empty."""
     result = np.zeros(_pooled_shape(x.shape, regions.shape, size=size), x.dtype)
     for number, image, corners in _regions(x, regions):
@@ -75,9 +76,8 @@ def mx_position_roi_pool(
     """Return the mean in each bin of each region, over the channels that belong to the bin's position."""
     result = np.zeros((len(regions), channels, size, size), x.dtype)
     for number, image, corners in _regions(x, regions):
-        left, top, right, bottom = (_rounded(corners) + np.array([0, 0, 1, 1], np.float32)) * np.float32(
-            scale
-        )
+        edges = _rounded(corners) + np.array([0, 0, 1, 1], np.float32)
+        left, top, right, bottom = edges * np.float32(scale)
         rows = _bins(top, max(bottom - top, np.float32(0.1)), size, x.shape[2])
         columns = _bins(left, max(right - left, np.float32(0.1)), size, x.shape[3])
         maps = image.reshape(channels, side, side, *x.shape[2:])
@@ -99,7 +99,7 @@ def _bin_weights(start: float, length: float, count: int, samples: int, limit: i
 
 @in_numpy(_pooled_shape)
 def mx_roi_align(
-    x: np.ndarray, regions: np.ndarray, *, size: Any, scale: float, samples: int, groups: int, aligned: bool
+    x: np.ndarray, regions: np.ndarray, *, size: Ints, scale: float, samples: int, groups: int, aligned: bool
 ) -> np.ndarray:
     """Return the mean of bilinear samples in each bin. With `groups`, each bin has channels of its own."""
     result = np.zeros(_pooled_shape(x.shape, regions.shape, size=size, groups=groups), x.dtype)
@@ -158,13 +158,18 @@ def _taps_shape(x: Shape, offsets: Shape, *, groups: int, **window: Any) -> Shap
 
 @in_numpy(_taps_shape)
 def mx_deformed_taps(
-    x: np.ndarray, offsets: np.ndarray, *, groups: int, kernel: Any, stride: Any, padding: Any, dilation: Any
+    x: np.ndarray,
+    offsets: np.ndarray,
+    *,
+    groups: int,
+    kernel: Ints,
+    stride: Ints,
+    padding: Padding,
+    dilation: Ints,
 ) -> np.ndarray:
     """Return what each displaced tap of each window sees, as channels for a 1x1 convolution."""
-    geometry, places = (
-        Geometry.of(per_axis(kernel, 2, "kernel"), stride, padding, dilation),
-        offsets.shape[2:],
-    )
+    geometry = Geometry.of(per_axis(kernel, 2, "kernel"), stride, padding, dilation)
+    places = offsets.shape[2:]
     images = x.reshape(len(x) * groups, x.shape[1] // groups, *x.shape[2:])
     moves = offsets.reshape(len(images), *geometry.kernel, 2, *places)
     result = np.empty((*images.shape[:2], *geometry.kernel, *places), x.dtype)

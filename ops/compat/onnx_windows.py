@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import Op, Shape, add_op, apply
+from treadle.graph import Op, Shape, T, add_op, apply
 from treadle.graph.checks import expect_rank, expect_shape, floating, integer, promoted
 from treadle.lowering.layout import ceil_div
 from treadle.lowering.products.geometry import Geometry, per_axis
 
-from ..composite import composite, full, integers
+from ..composite import Ints, Padding, composite, full, integers
 from ..indexing import pad
 from ..nn.transposed_convolution import conv_transpose
 from ..shapes import broadcast_to, stack
-from .onnx_shapes import pad_or_crop
+from .onnx_tensors import pad_or_crop
 
 
 def _spatial_rank(x: Shape) -> int:
@@ -28,7 +28,7 @@ def _halves(total: int, odd_at_end: bool) -> tuple[int, int]:
 
 
 def _geometry(
-    x: Shape, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+    x: Shape, kernel: Ints, stride: Ints, padding: Padding | str, dilation: Ints, ceil_mode: bool = False
 ) -> Geometry:
     """`padding` may be "same_upper" or "same_lower": just enough for ceil(size / stride) windows."""
     kernel = per_axis(kernel, _spatial_rank(x), "kernel")
@@ -41,14 +41,14 @@ def _geometry(
 
 
 @composite(dtype=floating)
-def conv_any(x: Any, weight: Any, bias: Any = None, *, groups: int, **attrs: Any) -> Any:
+def conv_any(x: T, weight: T, bias: T | None = None, *, groups: int, **attrs: Any) -> T:
     """Convolve over as many axes as the data has."""
     attrs["padding"] = _geometry(x.shape, weight.shape[2:], **attrs).padding
     return apply(f"conv{x.ndim - 2}d", x, weight, bias, groups=groups, **attrs)
 
 
 @composite
-def pool_any(x: Any, kind: str, count_include_pad: bool = False, **attrs: Any) -> Any:
+def pool_any(x: T, kind: str, count_include_pad: bool = False, **attrs: Any) -> T:
     """Pool, by "max" or "avg", over as many axes as the data has."""
     attrs["padding"] = _geometry(x.shape, **attrs).padding
     if kind == "max":
@@ -57,7 +57,7 @@ def pool_any(x: Any, kind: str, count_include_pad: bool = False, **attrs: Any) -
 
 
 @composite
-def sum_pool(x: Any, **attrs: Any) -> Any:
+def sum_pool(x: T, **attrs: Any) -> T:
     """Sum each window."""
     geometry = _geometry(x.shape, **attrs)
     sizes = x.shape[2:]
@@ -73,8 +73,15 @@ def sum_pool(x: Any, **attrs: Any) -> Any:
 
 @composite(dtype=floating)
 def conv_transpose_to(
-    x: Any, weight: Any, bias: Any = None, *, sizes: Any, odd_at_end: bool, output_padding: Any, **attrs: Any
-) -> Any:
+    x: T,
+    weight: T,
+    bias: T | None = None,
+    *,
+    sizes: Ints | None,
+    odd_at_end: bool,
+    output_padding: Ints,
+    **attrs: Any,
+) -> T:
     """A transposed convolution cut evenly to `sizes`, by default the data's times the stride."""
     rank = _spatial_rank(x.shape)
     if sizes is None:
@@ -105,7 +112,7 @@ def _tap_positions(geometry: Geometry, counts: Shape) -> np.ndarray:
 
 
 @composite
-def overlap_add(x: Any, *, sizes: Any, kernel: Any, **window: Any) -> Any:
+def overlap_add(x: T, *, sizes: Ints, kernel: Ints, **window: Any) -> T:
     """Add windows, given as (batch, channels * taps, windows), into the images that they were cut from."""
     sizes = integers(sizes, "each size")
     geometry = Geometry.of(per_axis(kernel, len(sizes), "kernel"), **window)
@@ -123,8 +130,8 @@ def overlap_add(x: Any, *, sizes: Any, kernel: Any, **window: Any) -> Any:
 
 @composite(dtype=lambda x, weight, offsets, *others, **_: promoted(x, weight, *others))
 def deformed_conv(
-    x: Any, weight: Any, offsets: Any, bias: Any, mask: Any = None, *, groups: int, fields: int, **window: Any
-) -> Any:
+    x: T, weight: T, offsets: T, bias: T, mask: T | None = None, *, groups: int, fields: int, **window: Any
+) -> T:
     """Convolve with taps moved by `offsets` and scaled by `mask`, one set for each of `fields` groups."""
     geometry = _geometry(x.shape, weight.shape[2:], **window)
     (batch, channels), sizes, rank = x.shape[:2], x.shape[2:], x.ndim - 2

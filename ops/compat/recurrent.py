@@ -1,6 +1,6 @@
 """One direction of a recurrent layer: plain, GRU or LSTM. The steps through time run in NumPy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,9 @@ from treadle.graph.checks import expect_rank, expect_shape, floating, working
 
 # For each cell, the number of gates and of activation functions.
 CELLS = {"plain": (1, 1), "gru": (3, 2), "gru_reset_after": (3, 2), "lstm": (4, 3), "lstm_coupled": (4, 3)}
+
+Activations = Sequence[tuple[Any, ...]]  # each is a name, then the function's numbers
+States = tuple[np.ndarray, np.ndarray]  # h and c
 
 _ACTIVATIONS: dict[str, Callable[..., np.ndarray]] = {
     "relu": lambda x: np.maximum(x, 0),
@@ -42,7 +45,7 @@ def _shape(
     c: Shape,
     *,
     cell: str,
-    activations: Any,
+    activations: Activations,
     clip: float | None,
     reverse: bool,
 ) -> list[Shape]:
@@ -67,27 +70,33 @@ def _shape(
     return [(steps, batch, hidden), (batch, hidden), (batch, hidden)]
 
 
-def _dtype(
-    x: np.dtype, weight: np.dtype, bias: Any, peepholes: Any, lengths: np.dtype, *states: Any, **attrs: Any
-) -> Any:
+def _dtype(*dtypes: np.dtype, **_: object) -> list[np.dtype]:
+    x, weight, bias, peepholes, lengths, *states = dtypes
     if lengths.kind not in "iu":
         raise TypeError(f"expected integer lengths, got {lengths}")
     return [floating(x, weight, bias, peepholes, *states)] * 3
 
 
-def _stepper(cell: str, weight: Any, bias: Any, peepholes: Any, activations: Any, clip: Any) -> Any:
+def _stepper(
+    cell: str,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    peepholes: np.ndarray,
+    activations: Activations,
+    clip: float | None,
+) -> Callable[..., States]:
     """Return the function from a step's input and the states h and c to the next states."""
     hidden = weight.shape[1]
     bias, peepholes = np.broadcast_to(bias, len(weight)), np.broadcast_to(peepholes, 3 * hidden)
     f, *others = [_activation(*item) for item in activations]
 
-    def limited(x: Any) -> Any:
+    def limited(x: np.ndarray) -> np.ndarray:
         return x if clip is None else np.clip(x, -clip, clip)
 
-    def plain(x: Any, h: Any, c: Any) -> Any:
+    def plain(x: np.ndarray, h: np.ndarray, c: np.ndarray) -> States:
         return f(limited(x + h @ weight.T + bias)), c
 
-    def gru(x: Any, h: Any, c: Any) -> Any:
+    def gru(x: np.ndarray, h: np.ndarray, c: np.ndarray) -> States:
         cut = 2 * hidden
         update, reset = np.split(f(limited(x[:, :cut] + h @ weight[:cut].T + bias[:cut])), 2, axis=1)
         if cell == "gru_reset_after":
@@ -96,7 +105,7 @@ def _stepper(cell: str, weight: Any, bias: Any, peepholes: Any, activations: Any
             past = (reset * h) @ weight[cut:].T + bias[cut:]
         return (1 - update) * others[0](limited(x[:, cut:] + past)) + update * h, c
 
-    def lstm(x: Any, h: Any, c: Any) -> Any:
+    def lstm(x: np.ndarray, h: np.ndarray, c: np.ndarray) -> States:
         admit, show, keep, new = np.split(x + h @ weight.T + bias, 4, axis=1)
         admit = f(limited(admit + peepholes[:hidden] * c))
         keep = 1 - admit if cell == "lstm_coupled" else f(limited(keep + peepholes[2 * hidden :] * c))
@@ -107,13 +116,13 @@ def _stepper(cell: str, weight: Any, bias: Any, peepholes: Any, activations: Any
 
 
 def _reference(
-    x: Any,
-    weight: Any,
-    bias: Any,
-    peepholes: Any,
-    lengths: Any,
-    h: Any,
-    c: Any,
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    peepholes: np.ndarray,
+    lengths: np.ndarray,
+    h: np.ndarray,
+    c: np.ndarray,
     *,
     reverse: bool,
     **attrs: Any,

@@ -2,15 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from treadle.graph import Op, Shape, add_op, apply
-from treadle.graph.checks import expect_shape, floating, integer, some_axes
+from treadle.graph import Axes, Op, Shape, T, add_op, apply
+from treadle.graph.checks import expect_among, expect_shape, floating, integer, some_axes
 
-from ..composite import composite, number
+from ..composite import Floats, composite, number
 from ..indexing import take
 
 _LARGEST = 2**24  # positions on a resized axis
@@ -34,11 +34,6 @@ _MAPPINGS = (
 _MODES = ("nearest", "linear", "cubic")
 
 
-def _check_among(what: str, value: Any, known: Collection[str]) -> None:
-    if value not in known:
-        raise ValueError(f"expected {what} to be one of {', '.join(known)}, got {value!r}")
-
-
 def _filter(mode: str, distance: np.ndarray, a: float = -0.75) -> np.ndarray:
     """Return the weight of a pixel at some distance: a triangle, or Keys' cubic with the coefficient `a`."""
     d = np.abs(distance)
@@ -53,12 +48,9 @@ def _sources(mapping: str, size: int, count: int, exact: float, crop: tuple[floa
     """Return where each of `count` new pixels lies among the old. `exact` is `count` before rounding."""
     at, (start, end) = np.arange(count, dtype=np.float64), crop
     if mapping == "tf_crop_and_resize":
-        along = (
-            at * (end - start) * (size - 1) / (count - 1)
-            if count > 1
-            else at + (end - start) * (size - 1) / 2
-        )
-        return start * (size - 1) + along
+        if count > 1:
+            return start * (size - 1) + at * (end - start) * (size - 1) / (count - 1)
+        return start * (size - 1) + (at + (end - start) * (size - 1) / 2)
     if mapping == "align_corners":
         return at * (size - 1) / max(count - 1, 1)
     if mapping == "asymmetric" or (mapping == "pytorch_half_pixel" and count == 1):
@@ -69,7 +61,7 @@ def _sources(mapping: str, size: int, count: int, exact: float, crop: tuple[floa
     return centres if mapping == "tf_half_pixel_for_nn" else centres - 0.5
 
 
-def _blend(x: Any, axis: int, pixels: np.ndarray, weights: np.ndarray) -> Any:
+def _blend(x: T, axis: int, pixels: np.ndarray, weights: np.ndarray) -> T:
     """Return the weighted sums of pixels, both given as [new position, tap]."""
     used = weights.any(axis=0)
     pixels, weights = pixels[:, used], weights[:, used].astype(x.dtype)
@@ -82,7 +74,9 @@ def _blend(x: Any, axis: int, pixels: np.ndarray, weights: np.ndarray) -> Any:
     return sum(terms[1:], terms[0])
 
 
-def _extents(old: list[int], scales: Any, sizes: Any, aspect: str) -> list[tuple[int, float]]:
+def _extents(
+    old: list[int], scales: Floats | None, sizes: Shape | None, aspect: str
+) -> list[tuple[int, float]]:
     """Return the new size of each resized axis, rounded and exact."""
     given = sizes or scales
     if bool(sizes) == bool(scales) or not isinstance(given, tuple) or len(given) != len(old):
@@ -92,7 +86,7 @@ def _extents(old: list[int], scales: Any, sizes: Any, aspect: str) -> list[tuple
             raise ValueError(f"expected scales above 0 and at most {_LARGEST}, got {scales}")
         # Scales come as float32, and only in float32 is ten times 0.7 seven.
         return [(int(np.float32(n * scale)), n * scale) for n, scale in zip(old, scales, strict=True)]
-    counts = [integer(size, "each size", 0) for size in sizes]
+    counts = [integer(size, "each size", 0) for size in given]
     if aspect == "stretch" or 0 in old:
         return [(count, count) for count in counts]
     scale = (min if aspect == "not_larger" else max)(c / n for c, n in zip(counts, old, strict=True))
@@ -101,12 +95,12 @@ def _extents(old: list[int], scales: Any, sizes: Any, aspect: str) -> list[tuple
 
 @composite
 def resample(
-    x: Any,
+    x: T,
     *,
-    scales: Any,
-    sizes: Any,
-    axes: Any,
-    crop: Any,
+    scales: Floats | None,
+    sizes: Shape | None,
+    axes: Axes,
+    crop: Floats | None,
     aspect: str,
     mapping: str,
     mode: str,
@@ -115,7 +109,7 @@ def resample(
     antialias: bool,
     inside_only: bool,
     fill: float,
-) -> Any:
+) -> T:
     """Resize some axes by `scales` or to `sizes`.
 
     Args:
@@ -127,10 +121,10 @@ def resample(
         antialias: Widen the filter when shrinking.
         inside_only: Give no weight to taps beyond the edge, where otherwise the edge repeats.
     """
-    _check_among("the mode", mode, _MODES)
-    _check_among("the mapping", mapping, _MAPPINGS)
-    _check_among("the rounding", rounding, [*_ROUNDINGS, "legacy"])
-    _check_among("the aspect policy", aspect, ("stretch", "not_larger", "not_smaller"))
+    expect_among("the mode", mode, _MODES)
+    expect_among("the mapping", mapping, _MAPPINGS)
+    expect_among("the rounding", rounding, [*_ROUNDINGS, "legacy"])
+    expect_among("the aspect policy", aspect, ("stretch", "not_larger", "not_smaller"))
     chosen, dtype, crops = some_axes(axes, x.ndim), x.dtype, mapping == "tf_crop_and_resize"
     crop = crop if crops and crop else (0,) * len(chosen) + (1,) * len(chosen)
     if len(crop) != 2 * len(chosen) or not all(map(math.isfinite, crop)):
@@ -173,8 +167,8 @@ def resample(
 
 
 def _grid_shape(x: Shape, grid: Shape, mode: str, padding: str, align_corners: bool) -> Shape:
-    _check_among("the mode", mode, _MODES)
-    _check_among("the padding", padding, ("zeros", "border", "reflection"))
+    expect_among("the mode", mode, _MODES)
+    expect_among("the padding", padding, ("zeros", "border", "reflection"))
     if not 3 <= len(x) <= 5 or any(size == 0 for size in x[2:]):
         raise ValueError(f"expected data (batch, channels, ...) with 1 to 3 axes of pixels, got shape {x}")
     expect_shape("a grid", grid, (x[0], *grid[1:-1], len(x) - 2) if len(grid) == len(x) else x)
@@ -189,7 +183,9 @@ def _folded(at: np.ndarray, size: int, padding: str, align_corners: bool) -> np.
     return np.clip(np.nan_to_num(at), 0, size - 1)
 
 
-def _grid_taps(share: np.ndarray, size: int, mode: str, padding: str, align_corners: bool) -> list[Any]:
+def _grid_taps(
+    share: np.ndarray, size: int, mode: str, padding: str, align_corners: bool
+) -> list[tuple[np.ndarray, np.ndarray]]:
     """Return the pixels and weights of each tap on one axis, for positions from -1 to 1."""
     at = (share + 1) / 2 * (size - 1) if align_corners else ((share + 1) * size - 1) / 2
     if padding != "zeros" and mode != "cubic":

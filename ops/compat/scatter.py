@@ -1,23 +1,22 @@
 """Scatters, and gathers by tuples of indices. They run through NumPy."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from treadle.graph import Op, Shape, add_op, apply
+from treadle.graph import Op, Shape, T, add_op, apply, constant_like
 from treadle.graph.checks import expect_rank, expect_shape, integer, one_axis
 from treadle.lowering.products.geometry import Geometry, per_axis
 
-from ..composite import composite, counting, full, integers
+from ..composite import Ints, Padding, composite, counting, full, integers
 from ..indexing import check_range, take_along_axis
-from ..shapes import broadcast_to
+from ..shapes import broadcast_to, concatenate, filled
 
 _COMBINE = {"add": np.add, "mean": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def _dtype(
-    x: np.dtype, indices: np.dtype, updates: Any = None, reduction: str = "none", **attrs: Any
+    x: np.dtype, indices: np.dtype, updates: np.dtype | None = None, reduction: str = "none", **_: object
 ) -> np.dtype:
     if indices.kind not in "iu":
         raise TypeError(f"expected integer indices, got {indices}")
@@ -33,7 +32,9 @@ def _checked(indices: np.ndarray, size: int) -> np.ndarray:
     return indices.astype(np.int64)
 
 
-def _scattered(x: np.ndarray, places: Any, updates: np.ndarray, reduction: str) -> np.ndarray:
+def _scattered(
+    x: np.ndarray, places: tuple[np.ndarray, ...], updates: np.ndarray, reduction: str
+) -> np.ndarray:
     if reduction == "none":
         result = x.copy()
         result[places] = updates
@@ -57,8 +58,10 @@ def _along_shape(x: Shape, indices: Shape, updates: Shape, axis: int, reduction:
     return x
 
 
-def _along_reference(x: np.ndarray, indices: Any, updates: Any, axis: int, reduction: str) -> np.ndarray:
-    places = list(np.indices(indices.shape, sparse=True))
+def _along_reference(
+    x: np.ndarray, indices: np.ndarray, updates: np.ndarray, axis: int, reduction: str
+) -> np.ndarray:
+    places: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     places[axis] = _checked(indices, x.shape[axis])
     return _scattered(x, tuple(places), updates, reduction)
 
@@ -73,8 +76,8 @@ def _gather_shape(x: Shape, indices: Shape, batch_axes: int = 0) -> Shape:
     return (*indices[:-1], *x[shared + indices[-1] :])
 
 
-def _places(shape: Shape, indices: np.ndarray, shared: int) -> tuple[Any, ...]:
-    """Return the index into `x[None]` of what the tuples name. The new axis serves tuples of no indices."""
+def _places(shape: Shape, indices: np.ndarray, shared: int) -> tuple[np.ndarray, ...]:
+    """Return the index into `x[None]` of what the tuples name. The new axis is for empty tuples."""
     leading = np.indices(indices.shape[:-1], sparse=True)[:shared]
     named = [_checked(indices[..., i], shape[shared + i]) for i in range(indices.shape[-1])]
     return np.zeros(indices.shape[:-1], np.int64), *leading, *named
@@ -85,26 +88,32 @@ def _tuples_shape(x: Shape, indices: Shape, updates: Shape, reduction: str) -> S
     return x
 
 
-def _tuples_reference(x: np.ndarray, indices: Any, updates: Any, reduction: str) -> np.ndarray:
+def _tuples_reference(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, reduction: str) -> np.ndarray:
     return _scattered(x[None], _places(x.shape, indices, 0), updates, reduction)[0]
 
 
-def _gather_reference(x: np.ndarray, indices: Any, batch_axes: int) -> np.ndarray:
+def _gather_reference(x: np.ndarray, indices: np.ndarray, batch_axes: int) -> np.ndarray:
     return x[None][_places(x.shape, indices, batch_axes)]
+
+
+def _gather_gradient(g: T, y: T, x: T, indices: T, batch_axes: int) -> tuple[T, None]:
+    places = np.moveaxis(np.indices(indices.shape[:-1], np.int64)[:batch_axes], 0, -1)
+    whole = concatenate([constant_like(g, places), indices.astype(np.int64)], -1)
+    return apply("scatter_tuples", filled(g, x.shape), whole, g, reduction="add"), None
 
 
 # A copy of x in which the updates replace, or are combined with, the elements that the indices name.
 add_op(Op("scatter_along_axis", _along_shape, _dtype, _along_reference))
 add_op(Op("scatter_tuples", _tuples_shape, _dtype, _tuples_reference))
-add_op(Op("gather_tuples", _gather_shape, _dtype, _gather_reference))
+add_op(Op("gather_tuples", _gather_shape, _dtype, _gather_reference, gradient=_gather_gradient))
 
 
-def _on_axis(vector: Any, axis: int, rank: int) -> Any:
+def _on_axis(vector: T, axis: int, rank: int) -> T:
     return vector.reshape([math.prod(vector.shape) if i == axis else 1 for i in range(rank)])
 
 
 @composite(expects={1: "int64"})
-def unpool(x: Any, indices: Any, kernel: Any, stride: Any, padding: Any, shape: Any) -> Any:
+def unpool(x: T, indices: T, kernel: Ints, stride: Ints, padding: Padding, shape: Ints | None) -> T:
     """Put each value back at its index in the flattened images from which it was pooled, among zeros."""
     expect_shape("indices", indices.shape, x.shape)
     if shape is None:
@@ -112,13 +121,12 @@ def unpool(x: Any, indices: Any, kernel: Any, stride: Any, padding: Any, shape: 
         axes = zip(x.shape[2:], window.stride, window.kernel, window.padding, strict=True)
         shape = (*x.shape[:2], *[(n - 1) * step + span - sum(pair) for n, step, span, pair in axes])
     blank = full(x, integers(shape, "each size"), 0).ravel()
-    return apply("scatter_along_axis", blank, indices.ravel(), x.ravel(), axis=0, reduction="none").reshape(
-        shape
-    )
+    flat = apply("scatter_along_axis", blank, indices.ravel(), x.ravel(), axis=0, reduction="none")
+    return flat.reshape(shape)
 
 
 @composite(expects={2: "int64"})
-def write_runs(x: Any, updates: Any, starts: Any = None, *, axis: int, wrap: bool) -> Any:
+def write_runs(x: T, updates: T, starts: T | None = None, *, axis: int, wrap: bool) -> T:
     """Return `x` with `updates` written along an axis, from a start for each item of the batch."""
     along = one_axis(axis, x.ndim)
     expect_rank("updates", updates.shape, x.ndim)
@@ -131,7 +139,7 @@ def write_runs(x: Any, updates: Any, starts: Any = None, *, axis: int, wrap: boo
 
 
 @composite(expects={1: "int64"})
-def reverse_prefixes(x: Any, lengths: Any, batch_axis: int, time_axis: int) -> Any:
+def reverse_prefixes(x: T, lengths: T, batch_axis: int, time_axis: int) -> T:
     """Reverse the first `lengths[i]` steps of each item `i` of a batch."""
     batch, time = one_axis(batch_axis, x.ndim), one_axis(time_axis, x.ndim)
     if batch == time:

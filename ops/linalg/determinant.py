@@ -1,10 +1,8 @@
 """Determinants, through NumPy."""
 
-from typing import Any
-
 import numpy as np
 
-from treadle.graph import Shape, apply, define
+from treadle.graph import Plain, Shape, T, apply, define
 from treadle.graph.checks import floating
 
 __all__ = ["det"]
@@ -16,7 +14,26 @@ def _det_shape(x: Shape) -> Shape:
     return x[:-2]
 
 
-@define(shape=_det_shape, dtype=floating, reference=lambda x: np.linalg.det(x.astype(np.float64)))
-def det(x: Any, *, name: str | None = None) -> Any:
+def _cofactors(x: np.ndarray) -> np.ndarray:
+    """Compute them from the singular values, so that a singular matrix has its gradient too."""
+    left, values, right = np.linalg.svd(x.astype(np.float64))
+    others = np.where(np.eye(x.shape[-1], dtype=bool), 1, values[..., None, :]).prod(-1)
+    signs = np.linalg.det(left) * np.linalg.det(right)
+    return signs[..., None, None] * (left * others[..., None, :]) @ right
+
+
+@define(reference=_cofactors)
+def det_gradient(x: T) -> T:
+    """Return the cofactors of square matrices."""
+    return apply("det_gradient", x)
+
+
+@define(
+    shape=_det_shape,
+    dtype=floating,
+    reference=lambda x: np.linalg.det(x.astype(np.float64)),
+    gradient=lambda g, y, x: g[..., None, None] * det_gradient(x),
+)
+def det(x: T | Plain, *, name: str | None = None) -> T:
     """As `numpy.linalg.det`."""
     return apply("det", x, name=name)

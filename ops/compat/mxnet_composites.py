@@ -1,20 +1,18 @@
-"""The parts of MXNet's operators that depend on ranks or sizes, and so take their form only at bind.
-
-Its reader emits them and saved models name them, but they have no public functions.
-"""
+"""The parts of MXNet's operators that depend on ranks or sizes, and so take their form only at bind."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from treadle.graph import Shape, apply, constant_like
+from treadle.graph import Shape, T, apply, constant_like
 from treadle.graph.checks import expect_rank, expect_shape, integer, one_axis, promoted, some_axes
 
-from ..composite import dtype_of_reduction, partial_composite
+from ..composite import dtype_of_reduction, integers, partial_composite
 from ..indexing import take
 from ..shapes import broadcast_to, repeat
+
+Span = tuple[int | None, int | None]
 
 _LARGEST_TABLE = 2**27  # elements of a constant that is made at bind
 
@@ -53,14 +51,14 @@ def _split(size: int, first: int, second: int) -> tuple[int, int]:
 
 
 @partial_composite()
-def mx_reshape(x: Any, codes: Shape, reverse: bool = False) -> Any:
+def mx_reshape(x: T, codes: Shape, reverse: bool = False) -> T:
     """Reshape by codes: 0 copies a size, -1 infers one, -2 copies the rest, -3 joins two, -4 splits one."""
     step = -1 if reverse else 1
     return x.reshape(tuple(_decode(x.shape[::step], codes[::step]))[::step])
 
 
 @partial_composite()
-def mx_reshape_like(x: Any, like: Any, span: Any = (None, None), like_span: Any = (None, None)) -> Any:
+def mx_reshape_like(x: T, like: T, span: Span = (None, None), like_span: Span = (None, None)) -> T:
     """Replace a range of the sizes of `x` by a range of those of `like`."""
     shape = list(x.shape)
     shape[slice(*span)] = like.shape[slice(*like_span)]
@@ -68,7 +66,7 @@ def mx_reshape_like(x: Any, like: Any, span: Any = (None, None), like_span: Any 
 
 
 @partial_composite()
-def mx_at_least_1d(x: Any) -> Any:
+def mx_at_least_1d(x: T) -> T:
     """MXNet has no scalars: where NumPy gives one, it gives a vector of one element."""
     return x.reshape(x.shape or (1,))
 
@@ -78,14 +76,14 @@ def _along_parameters(x: Shape, vector: Shape | None, axis: int) -> dict[int, Sh
 
 
 @partial_composite(dtype=lambda x, vector, **_: vector, parameters=_along_parameters)
-def mx_along(x: Any, vector: Any, axis: int) -> Any:
+def mx_along(x: T, vector: T, axis: int) -> T:
     """Shape a tensor of lower rank to broadcast against `x`, with its last axis on `axis`."""
     trailing = 0 if vector.ndim >= x.ndim else x.ndim - 1 - integer(axis, "axis", 0)
     return vector.reshape((*vector.shape, *[1] * trailing))
 
 
 @partial_composite(dtype=dtype_of_reduction)
-def mx_reduce_others(x: Any, op: str, kept: Shape, keepdims: bool) -> Any:
+def mx_reduce_others(x: T, op: str, kept: Shape, keepdims: bool) -> T:
     """Reduce every axis but those in `kept`."""
     if op not in ("sum", "prod", "mean", "min", "max"):
         raise ValueError(f"expected sum, prod, mean, min or max, got {op!r}")
@@ -94,7 +92,7 @@ def mx_reduce_others(x: Any, op: str, kept: Shape, keepdims: bool) -> Any:
 
 
 @partial_composite()
-def mx_broadcast(x: Any, axes: Shape | None, sizes: Shape) -> Any:
+def mx_broadcast(x: T, axes: Shape | None, sizes: Shape) -> T:
     """Stretch the listed axes, or all, to `sizes`. A size of 0 leaves its axis alone."""
     shape, chosen = list(x.shape), some_axes(axes, x.ndim)
     if len(chosen) != len(sizes):
@@ -105,13 +103,13 @@ def mx_broadcast(x: Any, axes: Shape | None, sizes: Shape) -> Any:
 
 
 @partial_composite()
-def mx_broadcast_like(x: Any, like: Any, axes: Shape | None, like_axes: Shape | None) -> Any:
+def mx_broadcast_like(x: T, like: T, axes: Shape | None, like_axes: Shape | None) -> T:
     """Stretch axes of `x` to the sizes of axes of `like`."""
     return mx_broadcast(x, axes, tuple(like.shape[axis] for axis in some_axes(like_axes, like.ndim)))
 
 
 @partial_composite()
-def mx_slice_like(x: Any, like: Any, axes: Shape) -> Any:
+def mx_slice_like(x: T, like: T, axes: Shape) -> T:
     """Cut the listed axes, or all, down to the sizes that they have in `like`."""
     if not axes:
         expect_rank("a second operand", like.shape, x.ndim)
@@ -125,7 +123,7 @@ def mx_slice_like(x: Any, like: Any, axes: Shape) -> Any:
 
 
 @partial_composite()
-def mx_crop(x: Any, like: Any = None, *, sizes: Shape, offsets: Shape | str) -> Any:
+def mx_crop(x: T, like: T | None = None, *, sizes: Shape, offsets: Shape | str) -> T:
     """Cut the spatial axes to `sizes`, or to those of `like`.
 
     `offsets` may be "centre" or "centre_late", which differ in the side that loses an odd pixel.
@@ -135,14 +133,14 @@ def mx_crop(x: Any, like: Any = None, *, sizes: Shape, offsets: Shape | str) -> 
     spare = [have - integer(size, "each size", 1) for have, size in zip(x.shape[2:], sizes, strict=True)]
     if offsets in ("centre", "centre_late"):
         offsets = tuple((extra + (offsets == "centre_late")) // 2 for extra in spare)
-    starts: Any = offsets
+    starts = integers(offsets, "each offset")
     if len(starts) != len(spare) or not all(0 <= a <= b for a, b in zip(starts, spare, strict=True)):
         raise ValueError(f"expected a window inside {x.shape[2:]}, got sizes {sizes} at {offsets}")
     return x[..., *[slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]]
 
 
 @partial_composite()
-def mx_upsample_like(x: Any, like: Any) -> Any:
+def mx_upsample_like(x: T, like: T) -> T:
     """Repeat the pixels of `x` to fill images of the size of `like`."""
     expect_rank("data", x.shape, 4)
     scale = like.shape[2] // max(x.shape[2], 1)
@@ -163,7 +161,15 @@ def _resized(size: int, mode: str, stated: int, scale: float | None) -> int:
 
 
 @partial_composite()
-def mx_resize(x: Any, like: Any = None, *, mode: str, sizes: Shape, scales: Any, align_corners: bool) -> Any:
+def mx_resize(
+    x: T,
+    like: T | None = None,
+    *,
+    mode: str,
+    sizes: Shape,
+    scales: Sequence[float | None],
+    align_corners: bool,
+) -> T:
     """Resize bilinearly, to the size of `like` or one that follows from that of `x`."""
     expect_rank("data", x.shape, 4)
     if like is None:
@@ -176,7 +182,7 @@ def mx_resize(x: Any, like: Any = None, *, mode: str, sizes: Shape, scales: Any,
 
 
 @partial_composite(dtype=promoted)
-def mx_dot(a: Any, b: Any) -> Any:
+def mx_dot(a: T, b: T) -> T:
     """Sum products over the last axis of `a` and the first of `b`."""
     if not a.ndim or not b.ndim:
         raise ValueError("expected operands with at least one dimension")
@@ -185,7 +191,7 @@ def mx_dot(a: Any, b: Any) -> Any:
 
 
 @partial_composite()
-def mx_arange_like(x: Any, axis: int | None, start: float = 0, step: float = 1, repeats: int = 1) -> Any:
+def mx_arange_like(x: T, axis: int | None, start: float = 0, step: float = 1, repeats: int = 1) -> T:
     """Count through the elements of `x`, or along one of its axes, in its dtype."""
     shape = x.shape if axis is None else (x.shape[one_axis(axis, x.ndim)],)
     check_table(math.prod(shape))
@@ -195,7 +201,7 @@ def mx_arange_like(x: Any, axis: int | None, start: float = 0, step: float = 1, 
 
 
 @partial_composite(expects={1: "int64"})
-def mx_gather_nd(x: Any, indices: Any) -> Any:
+def mx_gather_nd(x: T, indices: T) -> T:
     """Return `x[tuple(indices)]`."""
     if not indices.ndim or not 1 <= indices.shape[0] <= x.ndim:
         raise ValueError(f"expected indices for 1 to {x.ndim} axes, got shape {indices.shape}")

@@ -1,35 +1,30 @@
-"""Ops that model readers use where a shape or a rank is unknown. At bind, each becomes ordinary ops."""
+"""ONNX's ways to reshape, index and make tensors. Most become ordinary ops at bind, when shapes are known."""
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from treadle.graph import Axes, Op, add_op, apply
+from treadle.graph import Axes, Op, Shape, T, add_op, apply, as_dtype
 from treadle.graph.checks import (
     broadcast,
     expect_rank,
     expect_shape,
-    floating,
     integer,
     one_axis,
     some_axes,
-    working,
 )
 from treadle.lowering.layout import ceil_div
 
-from ..composite import along, call, composite, dtype_of_reduction, full, integers, number
+from ..composite import Ints, Number, along, composite, full, integers, number
 from ..indexing import pad, take_along_axis
-from ..reductions.rules import real_dtype
-from ..shapes import broadcast_to, expand_dims, flatten, flip, split
+from ..shapes import broadcast_to, expand_dims, split
 
 # Shapes
 
 
 @composite
-def reshape_keeping(x: Any, shape: Any) -> Any:
+def reshape_keeping(x: T, shape: Ints) -> T:
     """Reshape, where a size of 0 keeps that of the same axis."""
     sizes = integers(shape, "each size")
     if 0 in sizes[x.ndim :]:
@@ -38,44 +33,44 @@ def reshape_keeping(x: Any, shape: Any) -> Any:
 
 
 @composite
-def as_matrix(x: Any, axis: int) -> Any:
+def as_matrix(x: T, axis: int) -> T:
     """Join the axes before `axis`, and those from it on."""
     cut = x.ndim if axis == x.ndim else one_axis(axis, x.ndim)
     return x.reshape(math.prod(x.shape[:cut]), math.prod(x.shape[cut:]))
 
 
 @composite
-def vector_as_column(x: Any) -> Any:
+def vector_as_column(x: T) -> T:
     """Stand a vector up, to give one value for each row of a matrix. Leave anything else as it is."""
     return x[:, None] if x.ndim == 1 and x.size > 1 else x
 
 
 @composite
-def with_channels(x: Any) -> Any:
+def with_channels(x: T) -> T:
     """Make a vector a batch with one channel. Leave anything else as it is."""
     return x[:, None] if x.ndim == 1 else x
 
 
 @composite
-def shaped_like(x: Any, like: Any) -> Any:
+def shaped_like(x: T, like: T) -> T:
     """Reshape to the shape of `like`, adding no node where `x` has that already."""
     return x if x.shape == like.shape else x.reshape(like.shape)
 
 
 @composite
-def broadcast_with(x: Any, shape: Any) -> Any:
+def broadcast_with(x: T, shape: Ints) -> T:
     """Broadcast as an operation with a tensor of `shape` would."""
     return broadcast_to(x, broadcast(x.shape, integers(shape, "each size")))
 
 
-def _count(count: Any, **attrs: Any) -> int:
+def _count(count: int, **_: object) -> int:
     if integer(count, "the number of parts", 1) > 2**16:
         raise ValueError(f"expected at most 65536 parts, got {count}")
     return count
 
 
 @composite(dtype=lambda x, count, **_: [x] * count, outputs=_count)
-def split_sizes(x: Any, sizes: Any, count: int, axis: int) -> Any:
+def split_sizes(x: T, sizes: Ints | None, count: int, axis: int) -> list[T]:
     """Cut an axis into parts of the given sizes. Without any, all are equal but for a shorter last one."""
     total = x.shape[one_axis(axis, x.ndim)]
     if sizes is None:
@@ -88,7 +83,7 @@ def split_sizes(x: Any, sizes: Any, count: int, axis: int) -> Any:
 
 
 @composite
-def channels_to_blocks(x: Any, size: int, blocks_first: bool) -> Any:
+def channels_to_blocks(x: T, size: int, blocks_first: bool) -> T:
     """Spread channels over blocks of pixels. With `blocks_first`, the place in a block varies slowest."""
     expect_rank("images", x.shape, 4)
     batch, channels, height, width = x.shape
@@ -101,7 +96,7 @@ def channels_to_blocks(x: Any, size: int, blocks_first: bool) -> Any:
 
 
 @composite
-def blocks_to_channels(x: Any, size: int, blocks_first: bool) -> Any:
+def blocks_to_channels(x: T, size: int, blocks_first: bool) -> T:
     """The inverse of `channels_to_blocks`."""
     expect_rank("images", x.shape, 4)
     batch, depth = x.shape[:2]
@@ -112,7 +107,7 @@ def blocks_to_channels(x: Any, size: int, blocks_first: bool) -> Any:
 
 
 @composite
-def pad_or_crop(x: Any, pads: Any, axes: Any, mode: str, value: Any) -> Any:
+def pad_or_crop(x: T, pads: Ints, axes: Axes, mode: str, value: Number | tuple[()] | None) -> T:
     """Pad by all the amounts before, then all those after. A negative amount removes elements first."""
     chosen, amounts = some_axes(axes, x.ndim), integers(pads, "each padding")
     if len(amounts) != 2 * len(chosen):
@@ -145,7 +140,7 @@ def _bounded(start: int, stop: int, step: int, size: int) -> slice:
 
 
 @composite
-def slice_axes(x: Any, starts: Any, stops: Any, axes: Any, steps: Any) -> Any:
+def slice_axes(x: T, starts: Shape, stops: Shape, axes: Shape | None, steps: Shape | None) -> T:
     """Slice some axes, by default the first ones. Starts and stops beyond an axis are moved to its ends."""
     if not all(isinstance(items, tuple) for items in (starts, stops, steps or ())):
         raise TypeError(f"expected lists of starts, stops and steps, got {starts}, {stops} and {steps}")
@@ -160,7 +155,7 @@ def slice_axes(x: Any, starts: Any, stops: Any, axes: Any, steps: Any) -> Any:
 
 
 @composite(expects={1: "int64"})
-def gather_elements(x: Any, indices: Any, axis: int) -> Any:
+def gather_elements(x: T, indices: T, axis: int) -> T:
     """As `take_along_axis`, but the indices may be shorter than `x` on the other axes."""
     expect_rank("indices", indices.shape, x.ndim)
     axis = one_axis(axis, x.ndim)
@@ -173,7 +168,7 @@ def gather_elements(x: Any, indices: Any, axis: int) -> Any:
 
 
 @composite(dtype=lambda indices, **_: np.bool_)
-def one_hot(indices: Any, depth: Any, axis: int) -> Any:
+def one_hot(indices: T, depth: Number, axis: int) -> T:
     """Return bools along a new axis, true at each index. One below zero counts from the end."""
     count = integer(int(number(depth, "the depth")), "the depth", 0)
     axis = one_axis(axis, indices.ndim + 1)
@@ -181,14 +176,14 @@ def one_hot(indices: Any, depth: Any, axis: int) -> Any:
     return expand_dims(apply("where", indices < 0, indices + count, indices), axis) == places
 
 
-def _range_length(start: Any, stop: Any, step: Any, dtype: str) -> tuple[int]:
+def _range_length(start: float, stop: float, step: float, dtype: str) -> tuple[int]:
     if step == 0 or not all(math.isfinite(number(item, "a range")) for item in (start, stop, step)):
         raise ValueError(f"expected finite numbers and a step other than 0, got {start}, {stop} and {step}")
     whole = np.dtype(dtype).kind in "iu"
-    return (max(ceil_div(stop - start, step) if whole else math.ceil((stop - start) / step), 0),)
+    return (max(math.ceil(-((start - stop) // step) if whole else (stop - start) / step), 0),)
 
 
-def _range_reference(start: Any, stop: Any, step: Any, dtype: str) -> np.ndarray:
+def _range_reference(start: float, stop: float, step: float, dtype: str) -> np.ndarray:
     return (start + np.arange(*_range_length(start, stop, step, dtype)) * step).astype(dtype)
 
 
@@ -203,104 +198,31 @@ add_op(
 
 
 @composite
-def range_like(like: Any, start: Any, stop: Any, step: Any) -> Any:
+def range_like(like: T, start: Number, stop: Number, step: Number) -> T:
     """Count from `start` towards `stop` in the dtype of `like`."""
-    attrs = {
-        "start": number(start, "the start"),
-        "stop": number(stop, "the end"),
-        "step": number(step, "the step"),
-    }
+    start, stop, step = number(start, "the start"), number(stop, "the end"), number(step, "the step")
     # The constant operand lets a short range fold at bind, while a long one takes memory only in a run.
-    return apply("progression", full(like, (), 0), dtype=like.dtype.name, **attrs)
+    return apply("progression", full(like, (), 0), dtype=like.dtype.name, start=start, stop=stop, step=step)
 
 
-# Reductions and normalisations
+# Others
 
 
-def _identity_of(op: str, dtype: np.dtype) -> Any:
-    if dtype.kind == "f":
-        return math.inf if op == "min" else -math.inf
-    return op == "min" if dtype.kind == "b" else np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min
+def _bitcast_dtype(x: np.dtype, dtype: str) -> np.dtype:
+    if as_dtype(dtype).itemsize != x.itemsize:
+        raise TypeError(f"expected a dtype of {x.itemsize} bytes, as {x} has, got {dtype}")
+    return as_dtype(dtype)
 
 
-def _check_op(op: Any, *known: str) -> None:
-    if op not in known:
-        raise ValueError(f"expected an op among {', '.join(known)}, got {op!r}")
+def _bitcast_reference(x: np.ndarray, dtype: str) -> np.ndarray:
+    return x.view(np.uint8) != 0 if as_dtype(dtype).kind == "b" else x.view(dtype)
 
 
-def _reduced_dtype(x: np.dtype, op: str, axes: Axes, none_is_all: bool, **_: object) -> DTypeLike:
-    return x if axes in (None, ()) and not none_is_all else dtype_of_reduction(x, op)
-
-
-@composite(dtype=_reduced_dtype)
-def reduce_axes(x: Any, op: str, axes: Any, keepdims: bool, none_is_all: bool) -> Any:
-    """Reduce, where no axes may mean all, and the extreme of no elements is the far end of the dtype."""
-    _check_op(op, "sum", "prod", "mean", "min", "max", "logsumexp")
-    if axes in (None, ()) and not none_is_all:
-        return x
-    chosen = some_axes(None if axes == () else axes, x.ndim)
-    if op in ("min", "max", "logsumexp") and x.size == 0:
-        shape = [1 if i in chosen else size for i, size in enumerate(x.shape) if keepdims or i not in chosen]
-        return full(x, shape, _identity_of(op, x.dtype))
-    return call(op, x, axis=chosen, keepdims=keepdims)
-
-
-@composite(dtype=dtype_of_reduction)
-def global_pool(x: Any, op: str) -> Any:
-    """Reduce every axis after the batch and the channels to size 1."""
-    _check_op(op, "sum", "mean", "max")
-    return call(op, x, axis=tuple(range(2, x.ndim)), keepdims=True)
+add_op(Op("bitcast", dtype=_bitcast_dtype, reference=_bitcast_reference))
 
 
 @composite
-def accumulate(x: Any, op: str, axis: Any, exclusive: bool, reverse: bool) -> Any:
-    """Running sums or products in the dtype of `x`. An `exclusive` one leaves out the element itself."""
-    _check_op(op, "cumsum", "cumprod")
-    axis = one_axis(number(axis, "the axis"), x.ndim)
-    y = flip(x, axis) if reverse else x
-    if exclusive:
-        widths = [(int(i == axis), 0) for i in range(x.ndim)]
-        y = along(pad(y, widths, constant_values=int(op == "cumprod")), axis, slice(-1))
-    y = call(op, y, axis=axis)
-    y = y if y.dtype == x.dtype else y.astype(x.dtype)
-    return flip(y, axis) if reverse else y
-
-
-@composite(dtype=real_dtype)
-def trailing_softmax(x: Any, start: int) -> Any:
-    """Softmax over all the axes from `start` on."""
-    start = one_axis(start, x.ndim)
-    if math.prod(x.shape[start + 1 :]) == 1:
-        return call("softmax", x, axis=-1 if start == x.ndim - 1 else start)
-    return call("softmax", flatten(x, start), axis=-1).reshape(x.shape)
-
-
-@composite(dtype=floating)
-def trailing_norm(x: Any, gamma: Any, beta: Any = None, *, start: int, eps: float) -> Any:
-    """Layer norm over all the axes from `start` on, with a scale and a shift that broadcast."""
-    start = one_axis(start, x.ndim)
-    inner, beta = x.shape[start:], full(x, (), 0) if beta is None else beta
-    if max(gamma.ndim, beta.ndim) > len(inner):
-        wide = x.astype(working(x.dtype)) if x.dtype == np.float16 else x
-        y = trailing_norm(wide, full(wide, (), 1), start=start, eps=eps) * gamma + beta
-        return y if wide is x else y.astype(x.dtype)
-    gamma, beta = (
-        v if v.shape == (math.prod(inner),) else broadcast_to(v, inner).ravel() for v in (gamma, beta)
-    )
-    if len(inner) == 1:
-        return call("layer_norm", x, gamma, beta, eps=eps)
-    return call("layer_norm", flatten(x, start), gamma, beta, eps=eps).reshape(x.shape)
-
-
-@composite(dtype=lambda x, **_: [real_dtype(x)] * 2, outputs=lambda **_: 2)
-def trailing_moments(x: Any, start: int, eps: float) -> Any:
-    """Return the mean and the reciprocal standard deviation that `trailing_norm` uses."""
-    axes = tuple(range(one_axis(start, x.ndim), x.ndim))
-    return [x.mean(axis=axes, keepdims=True), 1 / apply("sqrt", x.var(axis=axes, keepdims=True) + eps)]
-
-
-@composite
-def without_dropout(x: Any, p: Any, training: Any) -> Any:
+def without_dropout(x: T, p: Number, training: Number) -> T:
     """Return `x`, having checked that a dropout whose mode comes at bind drops nothing."""
     if number(training, "the mode") and number(p, "p"):
         raise NotImplementedError(f"expected inference, got dropout in training mode with a ratio of {p}")
@@ -308,7 +230,7 @@ def without_dropout(x: Any, p: Any, training: Any) -> Any:
 
 
 @composite
-def align_with(values: Any, x: Any, axis: int, block: int) -> Any:
+def align_with(values: T, x: T, axis: int, block: int) -> T:
     """Shape one value, or one for each index or block of an axis, to broadcast with `x`."""
     if values.size == 1 and (values.ndim <= 1 or not block):
         return values.reshape(())

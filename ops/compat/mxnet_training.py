@@ -1,35 +1,44 @@
 """MXNet's operators whose backward pass is not the derivative of what they predict.
 
-In prediction each is a view or an ordinary elementwise op. What it means in training is in its op and its
-attributes, so a saved model keeps it. Its reader emits them, and they have no public functions.
+In prediction each is a view or an ordinary elementwise op. It is a node of its own so that a saved model
+still trains as it does in MXNet.
 """
 
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import numpy as np
 
-from treadle.graph import LossGradient, Op, add_op, apply, constant_like, get, value_of
-from treadle.graph.checks import floating, some_axes, working
+from treadle.graph import (
+    Expression,
+    LossGradient,
+    Op,
+    Shape,
+    T,
+    add_op,
+    apply,
+    constant_like,
+    get,
+    value_of,
+)
+from treadle.graph.checks import expect_among, floating, some_axes, working
 
 from .. import functions as f
 from ..elementwise import lower_elementwise
 from ..nn.layers import draws
 
 
-def _add_view(name: str, check: Any, **rules: Any) -> None:
+def _add_view(name: str, check: Callable[..., object], **rules: Any) -> None:
     """Define an op that passes its operand on. `check` takes the attributes, and raises on wrong ones."""
 
-    def shape(x: Any, **attrs: Any) -> Any:
+    def shape(x: Shape, **attrs: object) -> Shape:
         check(**attrs)
         return x
 
-    def lower(lowering: Any, x: Any, **attrs: Any) -> Any:
-        return x
-
-    add_op(Op(name, shape, reference=lambda x, **attrs: x, lower=lower, view=True, **rules))
+    add_op(Op(name, shape, reference=lambda x, **_: x, lower=lambda lowering, x, **_: x, view=True, **rules))
 
 
 def _add_variant(name: str, of: str, **rules: Any) -> None:
@@ -39,19 +48,14 @@ def _add_variant(name: str, of: str, **rules: Any) -> None:
     add_op(dataclasses.replace(get(of), name=name, lower=lower, function=None, **rules))
 
 
-def _check_among(what: str, value: Any, *known: str) -> None:
-    if value not in known:
-        raise ValueError(f"expected {what} to be one of {', '.join(known)}, got {value!r}")
-
-
 # Losses. Each starts a gradient of its own, and ignores the one that reaches it.
 
 
 def _check_loss(scale: float, normalization: str, threshold: float) -> None:
-    _check_among("the normalization", normalization, "null", "batch", "valid")
+    expect_among("the normalization", normalization, ("null", "batch", "valid"))
 
 
-def _loss(g: Any, y: Any, x: Any, scale: float, normalization: str, threshold: float) -> Any:
+def _loss(g: T, y: T, x: T, scale: float, normalization: str, threshold: float) -> T:
     """The same for every element: `scale`, over the batch's size or the number of those above `threshold`."""
     dtype = working(x.dtype)
     count = constant_like(x, np.asarray(math.prod(x.shape[:1]) if normalization == "batch" else 1, dtype))
@@ -60,7 +64,7 @@ def _loss(g: Any, y: Any, x: Any, scale: float, normalization: str, threshold: f
     return f.broadcast_to(float(scale) / f.maximum(count, 1), x.shape)
 
 
-def _needs_dropped(g: Any, y: Any, x: Any, operator: str, needs: str) -> Any:
+def _needs_dropped(g: T, y: T, x: T, operator: str, needs: str) -> NoReturn:
     raise ValueError(
         f"MXNet's {operator} takes its gradient from its {needs}, which loading drops. To train, put a loss "
         "on the result before it, which is among symbol.get_internals()"
@@ -87,10 +91,10 @@ _add_variant(
 )
 
 
-# Ties, which Treadle's own ops settle by sharing the gradient.
+# Ties in a maximum or minimum. Treadle's own ops share the gradient among them, and MXNet's do not.
 
 
-def _first_where(wins: Any, g: Any) -> Any:
+def _first_where(wins: T, g: T) -> tuple[T, T]:
     return f.where(wins, g, 0), f.where(wins, 0, g)
 
 
@@ -103,7 +107,7 @@ _add_variant(
 )
 
 
-def _with_ties(y: Any, winners: str, name: str) -> Any:
+def _with_ties(y: Expression, winners: str, name: str) -> list[Expression]:
     """Give the whole gradient of the `max` or `min` that made `y` to "all" that tie, or to the "first"."""
     node = value_of(y).node
     if node is None or node.op not in ("max", "min") or y.dtype.kind != "f":
@@ -119,14 +123,14 @@ def _with_ties(y: Any, winners: str, name: str) -> Any:
 
 
 _add_view(
-    "mx_ties", lambda winners: _check_among("the winners", winners, "all", "first"), training=_with_ties
+    "mx_ties", lambda winners: expect_among("the winners", winners, ("all", "first")), training=_with_ties
 )
 
 
 # The slopes of rrelu, one for each element of the first operand: `mean` in prediction, and drawn in training.
 
 
-def _drawn_slopes(x: Any, mean: Any, low: float, high: float, name: str) -> Any:
+def _drawn_slopes(x: T, mean: T, low: float, high: float, name: str) -> list[T]:
     return [(draws(x, x.shape) * float(high - low) + float(low)).astype(x.dtype)]
 
 

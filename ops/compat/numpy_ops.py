@@ -1,0 +1,30 @@
+"""Defining an op that has no kernel, and runs its NumPy reference."""
+
+from collections.abc import Callable
+
+from numpy.typing import DTypeLike
+
+from treadle.graph import Op, Shape, add_op
+from treadle.graph.checks import floating
+from treadle.graph.op import Rule
+
+from ..composite import F
+
+
+def in_numpy(
+    shape: Rule[Shape] | None, dtype: Callable[..., DTypeLike] = floating, outputs: int | None = None
+) -> Callable[[F], F]:
+    """Define an op from the decorated reference. Several `outputs` all have the one dtype.
+
+    With no shape rule, the results' shapes depend on the operands' values.
+    """
+
+    def decorate(reference: F) -> F:
+        op = Op(reference.__name__, dtype=dtype, reference=reference, by_values=shape is None)
+        op.shape = shape or op.shape
+        if outputs:
+            op.dtype, op.outputs = lambda *dtypes, **_: [dtype(*dtypes)] * outputs, lambda **_: outputs
+        add_op(op)
+        return reference
+
+    return decorate
