@@ -1,4 +1,4 @@
-"""The older place of `filled`."""
+"""The old place of `filled`, which `gradients_products` imports from here."""
 
 from .shapes import filled
 

@@ -110,7 +110,8 @@ def getitem_gradient(g: T, shape: Shape, index: Index) -> T:
 )
 def getitem(x: T | Plain, index: Any, *, name: str | None = None) -> T:
     """Return `x[index]`, for integers, slices, None and `...`, or for an integer array alone."""
-    if isinstance(index, list | Tensor) or (isinstance(index, np.ndarray) and index.ndim):
+    is_array = isinstance(index, list | Tensor) or (isinstance(index, np.ndarray) and index.ndim > 0)
+    if is_array:
         return take(x, index, axis=0, name=name)
     return apply("getitem", x, index=encode_index(index), name=name)
 

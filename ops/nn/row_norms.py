@@ -24,7 +24,7 @@ __all__ = ["layer_norm", "log_softmax", "softmax"]
 
 _LONGEST = 2**16  # elements in a row that one thread takes through all the passes
 _GROUP = 2**11  # elements that go through the passes together
-_TILE = 2**13
+_TILE = 2**13  # elements
 
 
 class _RowKernel(NamedTuple):
@@ -64,28 +64,33 @@ def _by_rows(lowering: Lowering, x: View, how: _RowKernel) -> View | None:
     return result
 
 
-def _either(lowering: Lowering, x: View, how: _RowKernel | None, general: Callable[[], View]) -> View:
-    """Return the row kernel's result if it applies, or else that of a reduction and an elementwise loop.
+def _by_rows_or(lowering: Lowering, x: View, how: _RowKernel | None, general: Callable[[], View]) -> View:
+    """Use the row kernel if it applies, or else `general`, which is a reduction and an elementwise loop.
 
     Another shape may need the other form, so the kernels of both are loaded.
     """
-    before = len(lowering.steps)
-    fallback = general()
-    if how is None or lowering.device:
-        return fallback
-    words = [word for step in lowering.steps[before:] for word in (step.kernel, *step.args)]
-    lowering.spare_kernels += [how.kernel, *(word for word in words if isinstance(word, Kernel))]
-    result = _by_rows(lowering, x, how)
-    return fallback if result is None else result  # steps whose results nobody reads are dropped
+    if how is None or lowering.overrides:
+        return general()
+    if (result := _by_rows(lowering, x, how)) is None:
+        lowering.spare_kernels.append(how.kernel)
+        return general()
+    lowering.preload(general)
+    return result
+
+
+def _add(formula: Formula, op: str, operands: Sequence[int], dtype: np.dtype, /, **attrs: object) -> int:
+    number = formula.add(get(op), operands, attrs, dtype)
+    assert number is not None  # the ops used here have a compiled form for every float
+    return number
 
 
 def _chain(lowering: Lowering, x: View, dtype: np.dtype, ops: Sequence[tuple[str, View | None]]) -> View:
     """Emit one loop that applies each op in turn to `x` and the op's own operand, computing in `dtype`."""
     formula = Formula([x, *(operand for _, operand in ops if operand is not None)])
-    number: Any = formula.add(get("astype"), [0], {"dtype": dtype}, dtype)
+    number = _add(formula, "astype", [0], dtype, dtype=dtype)
     others = iter(range(1, len(formula.inputs)))
     for op, operand in ops:
-        number = formula.add(get(op), [number] if operand is None else [number, next(others)], {}, dtype)
+        number = _add(formula, op, [number] if operand is None else [number, next(others)], dtype)
     result = lowering.output(order=lowering.natural_order(x.shape, [x]))
     formula.run(lowering, [(number, result)])
     return result
@@ -122,24 +127,24 @@ def _outweighed_below(x: np.ndarray, axis: Axes) -> np.ndarray:
 def _without_outweighed(
     lowering: Lowering, x: View, axes: Sequence[int], result: View, nothing: float
 ) -> View:
-    """Put `nothing` in the place of the entries that share a row with +inf."""
+    """Return `result` with `nothing` for the entries of `x` that are outweighed by a +inf in their row."""
     operands = x, x.max(axes, keepdims=True), result
     formula = Formula([*operands, *(lowering.constant(number, result.dtype) for number in (np.inf, nothing))])
     entry, peak, share, infinity, no_share = range(5)
 
-    def add(op: str, *numbers: Any) -> int | None:
-        return formula.add(get(op), numbers, {}, result.dtype if op == "where" else np.dtype(bool))
+    def add(op: str, *numbers: int) -> int:
+        return _add(formula, op, numbers, result.dtype if op == "where" else np.dtype(bool))
 
     outweighed = add("bitwise_and", add("equal", peak, infinity), add("less", entry, infinity))
-    mended = lowering.output(order=result.order)
-    formula.run(lowering, [(add("where", outweighed, no_share, share), mended)])
-    return mended
+    corrected = lowering.output(order=result.order)
+    formula.run(lowering, [(add("where", outweighed, no_share, share), corrected)])
+    return corrected
 
 
 def _lower_softmax(logarithm: bool, lowering: Lowering, x: View, axis: Axes, unshifted: bool = False) -> View:
     """Subtracting the maximum turns a row that holds +inf into NaN throughout.
 
-    An `unshifted` op stands for a formula that does not subtract it, in which the other entries get no share.
+    An `unshifted` op replaces `exp(x) / sum(exp(x))` as written, where the other entries of such a row are 0.
     """
     axes, elements = some_axes(axis, x.ndim), as_floats(Elements(x), lowering.types[0].dtype)
     dtype = elements.dtype
@@ -147,12 +152,14 @@ def _lower_softmax(logarithm: bool, lowering: Lowering, x: View, axis: Axes, uns
     def general() -> View:
         wanted = [(1, dtype), (3 if logarithm else 2, dtype)]
         peak, total = run(lowering, "exponentials", elements, axes, wanted)
-        rest: Any = [("subtract", total)] if logarithm else [("exp", None), ("multiply", total)]
+        rest: list[tuple[str, View | None]] = (
+            [("subtract", total)] if logarithm else [("exp", None), ("multiply", total)]
+        )
         return _chain(lowering, x, dtype, [("subtract", peak), *rest])
 
     kernel = Kernel("normalise", "softmax", dtype.name, logarithm)
     how = _RowKernel(kernel, sorted(x.order, key=axes.__contains__), len(axes), 0.06)
-    result = _either(lowering, x, how if dtype == x.dtype else None, general)
+    result = _by_rows_or(lowering, x, how if dtype == x.dtype else None, general)
     return (
         _without_outweighed(lowering, x, axes, result, -np.inf if logarithm else 0) if unshifted else result
     )
@@ -227,7 +234,7 @@ def _lower_layer_norm(
         order = [*(axis for axis in x.order if axis not in axes), *axes]
         further = [*(lowering.prepared(converted(view, dtype)) for view in (gamma, shift)), float(eps)]
         how = _RowKernel(Kernel("normalise", "layer_norm", dtype.name), order, len(axes), 0.04, further)
-    return _either(lowering, x, how, general)
+    return _by_rows_or(lowering, x, how, general)
 
 
 def _layer_norm_gradient(g: T, y: T, x: T, gamma: T, beta: T | None = None, *, eps: float) -> tuple[T, T, T]:

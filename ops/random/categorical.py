@@ -155,9 +155,9 @@ def _lower_multinomial(lowering: Lowering, weights: View, num_samples: int, repl
     if not out.size:
         return out
     explain = functools.partial(check_weights, num_samples=num_samples, replacement=replacement)
-    if lowering.device:
+    if override := lowering.overrides.get("multinomial"):
         rows = weights.spread((1, *weights.shape)[-2:])
-        lowering.device.multinomial(lowering, rows, out, bool(replacement), explain)
+        override(lowering, rows, out, bool(replacement), explain)
         return out
     if weights.strides[-1] != 1:
         weights = lowering.dense(weights)

@@ -376,16 +376,16 @@ def var_mean(
 
 # Norms
 
-_Order = float | str | None
+Order = float | str | None  # of a norm
 _MATRIX_ORDERS = (None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
 
 
-def _is_matrix_norm(rank: int, ord: _Order, axis: Axes) -> bool:
+def _is_matrix_norm(rank: int, ord: Order, axis: Axes) -> bool:
     """Whether `ord` names a matrix norm here, as it does in NumPy over two axes."""
     return ord is not None and len(some_axes(axis, rank)) == 2
 
 
-def _norm_shape(x: Shape, ord: _Order, axis: Axes, keepdims: bool) -> Shape:
+def _norm_shape(x: Shape, ord: Order, axis: Axes, keepdims: bool) -> Shape:
     if _is_matrix_norm(len(x), ord, axis):
         if ord not in _MATRIX_ORDERS:
             raise ValueError(f"expected ord over two axes to be one of {_MATRIX_ORDERS}, got {ord!r}")
@@ -403,7 +403,7 @@ def _norm_reference(x: np.ndarray, ord: Any, axis: Axes, keepdims: bool) -> np.n
     return np.linalg.vector_norm(x.astype(np.float64), axis=axes, keepdims=keepdims, ord=order)
 
 
-def _lower_norm(lowering: Lowering, x: _Operand, ord: _Order, axis: Axes, keepdims: bool) -> View | None:
+def _lower_norm(lowering: Lowering, x: _Operand, ord: Order, axis: Axes, keepdims: bool) -> View | None:
     """The matrix norms that take singular values are left to the reference."""
     result = lowering.types[0].dtype
     elements = as_floats(Elements(x), result)
@@ -427,19 +427,19 @@ def _lower_norm(lowering: Lowering, x: _Operand, ord: _Order, axis: Axes, keepdi
     return (reduce("sum", powers, dtypes=[DOUBLE])[0] ** (1 / ord)).astype(result)
 
 
-def _singular_reference(x: np.ndarray, ord: _Order, axes: Sequence[int]) -> np.ndarray:
+def _singular_reference(x: np.ndarray, ord: Order, axes: Sequence[int]) -> np.ndarray:
     left, _, right = np.linalg.svd(np.moveaxis(x.astype(np.float64), axes, (-2, -1)), full_matrices=False)
     chosen = slice(None) if ord == "nuc" else slice(1) if ord == 2 else slice(-1, None)
     return np.moveaxis(left[..., chosen] @ right[..., chosen, :], (-2, -1), axes)
 
 
 @define(reference=_singular_reference)
-def singular_norm_gradient(x: T, ord: _Order, axes: Sequence[int]) -> T:
+def singular_norm_gradient(x: T, ord: Order, axes: Sequence[int]) -> T:
     """Return the gradient of the largest (2), smallest (-2) or summed ("nuc") singular values."""
     return apply("singular_norm_gradient", x, ord=ord, axes=axes)
 
 
-def _norm_gradient(g: T, y: T, x: T, ord: _Order, axis: Axes, keepdims: bool) -> T | None:
+def _norm_gradient(g: T, y: T, x: T, ord: Order, axis: Axes, keepdims: bool) -> T | None:
     axes, g, y = some_axes(axis, x.ndim), _kept(g, x, axis), _kept(y, x, axis)
     if len(axes) == 2 and ord in (2, -2, "nuc"):
         return g * singular_norm_gradient(x, ord, axes)
@@ -459,7 +459,7 @@ def _norm_gradient(g: T, y: T, x: T, ord: _Order, axis: Axes, keepdims: bool) ->
     shape=_norm_shape, dtype=real_dtype, reference=_norm_reference, lower=_lower_norm, gradient=_norm_gradient
 )
 def norm(
-    x: T | Plain, ord: _Order = None, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
+    x: T | Plain, ord: Order = None, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
 ) -> T:
     """As `numpy.linalg.norm`. Over more than two axes it is the vector norm of their elements."""
     return apply("norm", x, ord=ord, axis=axis, keepdims=keepdims, name=name)

@@ -58,8 +58,8 @@ def run(
     if finds:
         numbering = dense_strides(tuple(size if i in axes else 1 for i, size in enumerate(x.shape)))
         positions = tuple(step if i in axes else 0 for i, step in enumerate(numbering))
-    if lowering.device:
-        lowering.device.reduce(lowering, name, x, axes, outputs, positions, (divisor, root))
+    if override := lowering.overrides.get("reduce"):
+        override(lowering, name, x, axes, outputs, positions, (divisor, root))
     else:
         reduce(lowering, x, axes, worker, outputs, positions)
     return [view for _, view in outputs]

@@ -46,7 +46,7 @@ def accumulator_dtype(dtype: np.dtype) -> np.dtype:
 def wide_mean(x: np.ndarray, axis: Axes, keepdims: bool = True) -> np.ndarray:
     """Return the mean in float64. Unlike NumPy's, it does not warn when there are no elements."""
     total = np.sum(x.astype(np.float64, copy=False), axis, keepdims=keepdims)
-    return total / np.float64(count(x.shape, axis))
+    return np.asarray(total / np.float64(count(x.shape, axis)))
 
 
 def deviations(x: np.ndarray, axis: Axes) -> np.ndarray:
