@@ -48,7 +48,7 @@ __all__ = [
     "sym",
 ]
 
-_HOMES = {
+_MODULE_OF = {
     "Model": "_model",
     "ModelFileError": "formats",
     "Symbol": "_symbol",
@@ -64,8 +64,8 @@ if not _typing.TYPE_CHECKING:  # a checker would let any misspelt name through
         if name not in __all__:
             raise AttributeError(f"module 'treadle' has no attribute {name!r}")
         with _interrupts_deferred():  # NumPy cannot be imported again after an import that was cut short
-            module = _import(f"treadle.{_HOMES.get(name, name)}")
-        globals()[name] = value = getattr(module, name) if name in _HOMES else module
+            module = _import(f"treadle.{_MODULE_OF.get(name, name)}")
+        globals()[name] = value = getattr(module, name) if name in _MODULE_OF else module
         return value
 
 

@@ -7,13 +7,18 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from treadle import formats
-from treadle.engine import Engine, _current_task, _ProcessLock
+from treadle.engine import Engine
+from treadle.engine.lowlevel import in_task
 from treadle.executor import (
     Executor,
+    Named,
     NDArray,
+    Sizes,
     Together,
+    as_parameter,
     by_name,
     check_names,
     read_together,
@@ -21,7 +26,6 @@ from treadle.executor import (
     stated_types,
     zeros,
 )
-from treadle.executor.array.ndarray import array
 from treadle.graph import (
     Graph,
     TensorType,
@@ -33,10 +37,12 @@ from treadle.graph import (
     quote,
     state_names,
 )
+from treadle.host.fork import ProcessLock
+from treadle.subgraph.backends import Backend
 
-from ._symbol import Named, Symbol
+from ._symbol import Symbol
 
-Inputs = Named | np.ndarray | NDArray  # an array alone, for a model of one input
+Inputs = Named[ArrayLike] | ArrayLike  # an array alone, for a model of one input
 
 
 class Model:
@@ -46,20 +52,20 @@ class Model:
     out, so `Model(model.symbol.get_internals()["pool5"], model.params)` is the first part of a model.
     """
 
-    def __init__(self, symbol: Symbol, params: Mapping[str, Any] | None = None, **named: Any) -> None:
+    def __init__(self, symbol: Symbol, params: Named[ArrayLike] = None, **named: ArrayLike) -> None:
         if not isinstance(symbol, Symbol):
             raise TypeError(f"expected a Symbol, got {type(symbol).__name__}; td.load reads a model's file")
         given = by_name(params, list(declared_types(symbol)), named, "parameter")
         self._symbol = symbol
         self._params = {
-            name: _parameter(name, given[name], type)
+            name: as_parameter(name, given[name], type)
             for name, type in declared_types(symbol).items()
             if name in given
         }
         self._types = self._stated(symbol, {}, {})
         self._inputs = [name for name in declared_types(symbol) if name not in given]
         self._executor: Executor | None = None
-        self._lock = _ProcessLock()
+        self._lock = ProcessLock()
 
     @property
     def symbol(self) -> Symbol:
@@ -89,25 +95,25 @@ class Model:
         """The names of the outputs, in the order that `run` returns them."""
         return self._symbol.list_outputs()
 
-    def run(self, inputs: Inputs = None, /, **named: Any) -> list[np.ndarray]:
+    def run(self, inputs: Inputs = None, /, **named: ArrayLike) -> list[np.ndarray]:
         """Return the outputs as new NumPy arrays. The first call binds; many threads may call at once."""
         given = self._complete(inputs, named)
         return (self._executor or self._bind_for(given)).run(given)
 
-    async def run_async(self, inputs: Inputs = None, /, **named: Any) -> list[np.ndarray]:
+    async def run_async(self, inputs: Inputs = None, /, **named: ArrayLike) -> list[np.ndarray]:
         """As `run`, under trio or asyncio. The first call holds up the loop while it binds."""
         given = self._complete(inputs, named)
         return await (self._executor or self._bind_for(given)).run_async(given)
 
     def bind(
         self,
-        shapes: Named = None,
-        backend: Any = None,
+        shapes: Named[Sizes] = None,
+        backend: Backend | None = None,
         engine: Engine | None = None,
-        grad_req: Any = "null",
-        dtypes: Named = None,
-        **named: Any,
-    ) -> Executor:
+        grad_req: str | Named[str] = "null",
+        dtypes: Named[DTypeLike] = None,
+        **named: Sizes,
+    ) -> Executor[Symbol]:
         """Return an executor on the model's parameters, with zeros of these shapes for the inputs."""
         sizes, kinds = by_name(shapes, self._inputs, named, "input"), by_name(dtypes, self._inputs, {})
         check_names([*sizes, *kinds], self._inputs, "input")
@@ -117,7 +123,7 @@ class Model:
             types = declared_types(infer(symbol, types))
         if unknown := [f"{name!r}, {types[name]}" for name in self._inputs if not types[name].known]:
             raise ValueError(f"missing the shape of input {'; '.join(unknown)}")
-        blanks = {name: zeros(types[name].shape, types[name].dtype) for name in self._inputs}
+        blanks = {n: zeros(types[n].shape, types[n].dtype) for n in self._inputs}  # type: ignore[arg-type]
         return symbol.bind({**self._params, **blanks}, None, grad_req, backend, engine)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -127,23 +133,25 @@ class Model:
         """
         read_together(self._params, lambda values: formats.write(path, self._symbol, values), "save")
 
-    def _stated(self, symbol: Symbol, shapes: Any, dtypes: Any) -> dict[str, TensorType]:
+    def _stated(
+        self, symbol: Symbol, shapes: Mapping[str, Sizes], dtypes: Mapping[str, DTypeLike]
+    ) -> dict[str, TensorType]:
         shapes = {**{name: value.shape for name, value in self._params.items()}, **shapes}
         dtypes = {**{name: value.dtype for name, value in self._params.items()}, **dtypes}
         return stated_types(symbol, shapes, dtypes)
 
-    def _accepting(self, shapes: Mapping[str, Any]) -> Symbol:
+    def _accepting(self, shapes: Mapping[str, Sizes]) -> Symbol:
         """Return the symbol without the stated batch sizes that these shapes change, as any run may."""
         freed = {}
         for value in self._symbol.inputs:
             dtype, stated = declared_types(self._symbol)[value.name]
-            if stated and not is_pinned(value) and shapes.get(value.name) is not None:
+            if stated and not is_pinned(value) and (shape := shapes.get(value.name)) is not None:
                 with about(f"input {value.name!r}"):
-                    if stated[0] not in (None, *as_shape(shapes[value.name])[:1]):
+                    if stated[0] not in (None, *as_shape(shape)[:1]):
                         freed[value.name] = TensorType(dtype, (None, *stated[1:]))
         return infer(self._symbol, freed, complete=False) if freed else self._symbol
 
-    def _complete(self, inputs: Inputs, named: Mapping[str, Any]) -> dict[str, Any]:
+    def _complete(self, inputs: Any, named: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
         """Check that every input is given: none may fall back on what an earlier run was given."""
         if len(self._inputs) == 1 and hasattr(inputs, "__array__"):
             inputs = [inputs]
@@ -154,25 +162,24 @@ class Model:
         return given
 
     def _bound_to(
-        self, given: Mapping[str, Any], backend: Any = None, engine: Engine | None = None
+        self, given: Mapping[str, ArrayLike], backend: Backend | None = None, engine: Engine | None = None
     ) -> Executor:
         """Bind copies of real inputs, not zeros, since one may hold a shape or an axis."""
-        copies = {name: _example(name, given[name], type.dtype) for name, type in self.input_types.items()}
+        copies = {
+            name: _example(name, given[name], np.dtype(type.dtype)) for name, type in self.input_types.items()
+        }
         symbol = self._accepting({name: value.shape for name, value in copies.items()})
         return symbol.bind({**self._params, **copies}, backend=backend, engine=engine)
 
-    def _bind_for(self, given: Mapping[str, Any]) -> Executor:
+    def _bind_for(self, given: Mapping[str, ArrayLike]) -> Executor:
         # Binding may wait for a task that writes an input, so a task must not wait for whoever is binding.
-        with contextlib.nullcontext() if _current_task() else self._lock():
+        with contextlib.nullcontext() if in_task() else self._lock():
             if self._executor is None:
                 self._executor = self._bound_to(given)
             return self._executor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (
-            self._symbol,
-            Together(self._params),
-        )  # without the executor, which is bound again
+        return type(self), (self._symbol, Together(self._params))  # without the executor: it is bound again
 
     def __sizeof__(self) -> int:
         return object.__sizeof__(self) + sum(value.nbytes for value in self._params.values())
@@ -183,20 +190,9 @@ class Model:
         return f"<Model {inputs or 'nothing'} -> {outputs}; {count:,} parameters>"
 
 
-def _parameter(name: str, value: Any, declared: TensorType) -> NDArray:
-    if isinstance(value, NDArray):
-        return value._as_storage()
-    with about(f"parameter {name!r}"):
-        result = array(value)
-        rounds = declared.dtype is not None and declared.dtype.kind == result.dtype.kind == "f"
-        return result.astype(declared.dtype) if rounds and result.dtype != declared.dtype else result
-
-
-def _example(name: str, value: Any, dtype: Any) -> NDArray:
-    with (
-        about(f"input {name!r}"),
-        np.errstate(over="ignore"),
-    ):  # the run itself refuses values that do not fit
+def _example(name: str, value: ArrayLike, dtype: np.dtype) -> NDArray:
+    # Overflow is ignored here, since the run itself refuses values that do not fit.
+    with about(f"input {name!r}"), np.errstate(over="ignore"):
         data = np.asarray(value)
         if not np.can_cast(data.dtype, dtype, "same_kind") and {data.dtype.kind, dtype.kind} != {"i", "u"}:
             raise TypeError(f"expected {dtype}, got {data.dtype}")

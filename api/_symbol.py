@@ -2,27 +2,32 @@
 
 from collections.abc import Iterable, Mapping
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from treadle import _drawing
 from treadle.engine import Engine
-from treadle.executor import Executor, by_name, check_names, stated_types, zero_arrays
+from treadle.executor import Executor, Named, Sizes, by_name, check_names, stated_types, zero_arrays
 from treadle.graph import Expression, infer, placeholder
-from treadle.subgraph.backends import resolve_backend
+from treadle.graph.types import PartialShape
+from treadle.subgraph.backends import Backend, resolve_backend
 from treadle.subgraph.partitioner import optimize
 
 from ._pickling import as_tables, from_tables
 
-Named = Mapping[str, Any] | list[Any] | None
+V = TypeVar("V")
+Listed = tuple[list[V], list[V], list[V]]  # for the arguments, the outputs and the auxiliary states
 
 
 class Symbol(Expression):
     """A graph of ops over named variables. Symbols never change: every op and method gives a new one."""
 
-    def _typed(self, shapes: Mapping[str, Any], dtypes: Mapping[str, Any], **options: Any) -> Self:
+    def _typed(self, shapes: Mapping[str, Sizes], dtypes: Mapping[str, DTypeLike], **options: Any) -> Self:
         return infer(self, stated_types(self, shapes, dtypes), **options)
 
-    def _listed(self, field: str) -> tuple[list[Any], list[Any], list[Any]]:
+    def _listed(self, field: str) -> Listed[Any]:
         known = {value.name: getattr(value, field) for value in self.inputs}
         return (
             [known[name] for name in self.list_arguments()],
@@ -30,16 +35,20 @@ class Symbol(Expression):
             [known[name] for name in self.list_auxiliary_states()],
         )
 
-    def infer_shape(self, shapes: Named = None, /, **named: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    def infer_shape(self, shapes: Named[Sizes] = None, /, **named: Sizes) -> Listed[PartialShape | None]:
         """Return the shapes of the (arguments, outputs, auxiliary states). None is what stays unknown."""
         return self._typed(by_name(shapes, self.list_arguments(), named), {}, complete=False)._listed("shape")
 
-    def infer_type(self, dtypes: Named = None, /, **named: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    def infer_type(self, dtypes: Named[DTypeLike] = None, /, **named: DTypeLike) -> Listed[np.dtype]:
         """Return the dtypes of the (arguments, outputs, auxiliary states)."""
         return self._typed({}, by_name(dtypes, self.list_arguments(), named))._listed("dtype")
 
     def optimize_for(
-        self, backend: Any = None, shapes: Named = None, dtypes: Named = None, **named: Any
+        self,
+        backend: Backend | None = None,
+        shapes: Named[Sizes] = None,
+        dtypes: Named[DTypeLike] = None,
+        **named: Sizes,
     ) -> Self:
         """Return the graph partitioned by `backend`: a name, a property or a list of properties.
 
@@ -52,29 +61,28 @@ class Symbol(Expression):
 
     def bind(
         self,
-        args: Named = None,
-        aux_states: Named = None,
-        grad_req: Any = "null",
-        backend: Any = None,
+        args: Named[ArrayLike] = None,
+        aux_states: Named[ArrayLike] = None,
+        grad_req: str | Named[str] = "null",
+        backend: Backend | None = None,
         engine: Engine | None = None,
-        **named: Any,
-    ) -> Executor:
+        **named: ArrayLike,
+    ) -> Executor[Self]:
         """Partition, plan and compile the graph for these arrays. NDArrays are shared, others copied."""
         states = by_name(aux_states, self.list_auxiliary_states(), {}, "auxiliary state")
         check_names(states, self.list_auxiliary_states(), "auxiliary state")
-        return Executor(
-            self, by_name(by_name(args, self.list_arguments(), named), (), states), grad_req, backend, engine
-        )
+        arguments = by_name(args, self.list_arguments(), named)
+        return Executor(self, by_name(arguments, (), states), grad_req, backend, engine)
 
     def simple_bind(
         self,
-        shapes: Named = None,
-        dtypes: Named = None,
-        grad_req: Any = "null",
-        backend: Any = None,
+        shapes: Named[Sizes] = None,
+        dtypes: Named[DTypeLike] = None,
+        grad_req: str | Named[str] = "null",
+        backend: Backend | None = None,
         engine: Engine | None = None,
-        **named: Any,
-    ) -> Executor:
+        **named: Sizes,
+    ) -> Executor[Self]:
         """Bind to zeros. Shapes and dtypes that are not given or declared are inferred."""
         arguments = self.list_arguments()
         types = stated_types(self, by_name(shapes, arguments, named), by_name(dtypes, arguments, {}))
@@ -104,7 +112,7 @@ class Symbol(Expression):
         return Expression.__str__(self._shown())
 
 
-def Variable(name: str, shape: Any = None, dtype: Any = None) -> Symbol:
+def Variable(name: str, shape: Sizes = None, dtype: DTypeLike | None = None) -> Symbol:
     """Make a named input. It is float32 unless told or inferred; None in `shape` is a size to be inferred."""
     return Symbol(placeholder(name, shape, dtype).outputs)
 

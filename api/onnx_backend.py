@@ -1,14 +1,18 @@
 """ONNX's Backend interface, as a module: what `onnx.backend.test.BackendTest` takes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from treadle.formats import ModelFileError
 from treadle.formats.onnx.reader import require_onnx, translate
 
-from ._model import Model, assemble
+from ._model import Inputs, Model, assemble
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -20,7 +24,7 @@ class PreparedModel:
         self.model = model
         self._outputs = require_onnx().backend.base.namedtupledict("Outputs", model.output_names)
 
-    def run(self, inputs: Any, **options: Any) -> tuple[np.ndarray, ...]:
+    def run(self, inputs: Inputs, **options: object) -> tuple[np.ndarray, ...]:
         """Run on one array, a list or a mapping of them. The outputs are indexed by position or by name."""
         if isinstance(inputs, np.ndarray | np.generic):
             inputs = [inputs]
@@ -32,7 +36,7 @@ def supports_device(device: str) -> bool:
     return device.partition(":")[0] == "CPU"
 
 
-def prepare(model: Any, device: str = "CPU", **options: Any) -> PreparedModel:
+def prepare(model: "ModelProto", device: str = "CPU", **options: object) -> PreparedModel:
     """Translate a ModelProto. What Treadle cannot run raises `ModelFileError`."""
     if not isinstance(model, require_onnx().ModelProto):
         raise TypeError(f"expected an onnx.ModelProto, got {type(model).__name__}; td.load reads a file")
@@ -41,7 +45,7 @@ def prepare(model: Any, device: str = "CPU", **options: Any) -> PreparedModel:
     return PreparedModel(assemble(*translate(model)))
 
 
-def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:
+def is_compatible(model: "ModelProto", device: str = "CPU", **options: object) -> bool:
     """Whether `prepare` accepts the model."""
     try:
         translate(model)
@@ -50,18 +54,20 @@ def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:
     return supports_device(device)
 
 
-def run_model(model: Any, inputs: Any, device: str = "CPU", **options: Any) -> tuple[np.ndarray, ...]:
+def run_model(
+    model: "ModelProto", inputs: Inputs, device: str = "CPU", **options: object
+) -> tuple[np.ndarray, ...]:
     """Prepare a model and run it once."""
     return prepare(model, device, **options).run(inputs)
 
 
 def run_node(
-    node: Any,
-    inputs: Sequence[Any] | Mapping[str, Any],
+    node: "NodeProto",
+    inputs: Sequence[ArrayLike] | Mapping[str, ArrayLike],
     device: str = "CPU",
-    outputs_info: Any = None,
+    outputs_info: object = None,
     opset_version: int | None = None,
-    **options: Any,
+    **options: object,
 ) -> tuple[np.ndarray, ...]:
     """Run one NodeProto, by default in the newest opset."""
     onnx = require_onnx()

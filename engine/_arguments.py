@@ -1,8 +1,14 @@
 """Checks of what callers pass to an engine."""
 
+from collections.abc import Iterable
 from inspect import CO_COROUTINE
 from numbers import Integral, Real
 from types import FunctionType
+from typing import Any
+
+from ._records import Var, Vars
+
+_SEQUENCES = (tuple, list)
 
 
 def check_task(fn: object, priority: object, name: object, coroutine: bool = False) -> None:
@@ -25,3 +31,38 @@ def positive(argument: str, value: object) -> int:
     if value < 1:
         raise ValueError(f"{argument} must be at least 1, got {value}")
     return int(value)
+
+
+def as_var(item: object) -> Var:
+    """Return `item` if it is a variable, or else the variable that it stands for: an array's `_var`."""
+    var = item if type(item) is Var else getattr(item, "_var", item)
+    if not isinstance(var, Var):
+        raise TypeError(
+            f"expected a variable from new_var() or an NDArray, got {type(item).__name__}"
+            + ("; wrap a NumPy array with treadle.asarray" if hasattr(item, "__array_interface__") else "")
+        )
+    return var
+
+
+def _variables(items: Iterable[object], argument: str) -> Vars:
+    # An array is iterable too, but its rows are not what the caller meant.
+    if type(items) not in _SEQUENCES and (hasattr(items, "_var") or not isinstance(items, Iterable)):
+        raise TypeError(f"{argument} must be a list of variables or arrays, got {type(items).__name__}")
+    found = tuple(map(as_var, items))
+    for var in found:
+        if var._deleted:
+            raise ValueError(f"{argument} lists {var!r}, which has been deleted")
+    return found
+
+
+def accesses(reads: Iterable[object], writes: Iterable[object]) -> tuple[Vars, Vars]:
+    """Check a task's lists and return them as variables. Repeats can stay: the graph counts each once."""
+    if type(reads) in _SEQUENCES and type(writes) in _SEQUENCES:
+        read: Any = tuple(reads)
+        written: Any = tuple(writes)
+        for item in read + written:
+            if type(item) is not Var or item._deleted:
+                break
+        else:
+            return read, written
+    return _variables(reads, "reads"), _variables(writes, "writes")

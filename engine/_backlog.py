@@ -8,20 +8,14 @@ Only pushers keep this account, so ending a task costs nothing. The total is the
 counted again, which happens when it reaches the bound.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ._errors import DeadlockError
 from ._order import upstream
-from ._state import ENDED, LOCAL, LOCK, RUNNING, ThreadState
-from ._task import Task, Work, next_number
-from ._var import Var
+from ._records import ENDED, LOCK, RUNNING, BaseTask, ThreadState, Var, Vars, next_number
+from ._state import LOCAL
+from ._task import Work
 from ._waiting import deadline_of, wait, wait_async
-
-if TYPE_CHECKING:
-    from ._engine import Vars
 
 MAX_PENDING_BYTES = 64 * 2**20
 _SMALLEST = 4096  # bytes: `max_pending` is bound enough for less
@@ -33,13 +27,13 @@ last_made = -1  # when the latest variable that counts was made, on the clock th
 class MemoryVar(Var):
     """A variable that stands for a block of memory."""
 
-    __slots__ = ("_bytes", "_made", "_shared")
+    __slots__ = ("_bytes", "_made", "shared")
 
     def __init__(self, nbytes: int) -> None:
         global last_made
         Var.__init__(self)
         self._bytes = nbytes
-        self._shared = False  # whether code that holds no variable can write the memory
+        self.shared = False  # whether code that holds no variable can write the memory
         if nbytes < _SMALLEST:
             self._made = -1
         else:
@@ -49,13 +43,13 @@ class MemoryVar(Var):
 class Backlog:
     """One engine's account. A thread waits only for work that it pushed itself, so it cannot be starved."""
 
-    def __init__(self, pending: dict[Task, None]) -> None:
+    def __init__(self, pending: dict[BaseTask, None]) -> None:
         self._pending = pending
         self._pushers: dict[MemoryVar, ThreadState] = {}  # the variables that count, oldest first
         self._total = 0
         self.horizon = -1  # no variable that was made before this counts
         # While a user's task holds everything up, the bound is raised by `_allowance`.
-        self._holdup: Task | None = None
+        self._holdup: BaseTask | None = None
         self._allowance = 0
 
     def admit(self, variables: Vars, limit: int) -> None:
@@ -104,7 +98,7 @@ class Backlog:
         if self._holdup is not None and self._holdup._state == ENDED:
             self._holdup, self._allowance = None, 0
 
-    def _awaited(self, variables: Vars, limit: int) -> Iterator[Task]:
+    def _awaited(self, variables: Vars, limit: int) -> Iterator[BaseTask]:
         """Yield tasks to wait a while for, until there is room."""
         if self._total < limit:
             return
@@ -129,14 +123,14 @@ class Backlog:
                     look = None
                 last_look = look
 
-    def _stall(self, task: Task) -> list[Task] | None:
+    def _stall(self, task: BaseTask) -> list[BaseTask] | None:
         """Return what must end before `task` does, unless an op is working towards that."""
         needed = upstream(task)
         running = [each for each in needed if each._state == RUNNING]
         running = running or [each for each in self._pending if each._state == RUNNING]
         return None if any(isinstance(each, Work) and each._host is None for each in running) else needed
 
-    def _allow_more(self, task: Task, limit: int) -> None:
+    def _allow_more(self, task: BaseTask, limit: int) -> None:
         """Let the pusher go on a little: the user's task that holds this one up may be waiting for it."""
         with LOCK:
             self._holdup = next((each for each in upstream(task) if each._state == RUNNING), task)

@@ -5,28 +5,24 @@ taken for part of the block's work. If it was running before, it is a guest, whi
 errors are not raised at the block's end, and the block's Ctrl-C does not cancel its tasks.
 """
 
-from __future__ import annotations
-
 import threading
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from ._state import LOCAL, LOCK, ThreadState
-
-if TYPE_CHECKING:
-    from ._engine import Engine
+from ._records import LOCK, BaseEngine, ThreadState
+from ._state import LOCAL
 
 
 class Block(NamedTuple):
-    engine: Engine
+    engine: BaseEngine
     opener: ThreadState
     earlier: frozenset[threading.Thread]  # the threads that were running when it was opened
 
 
 OPEN: list[Block] = []
-default: Engine | None = None  # the engine that the environment asks for, once it is made
+default: BaseEngine | None = None  # the engine that the environment asks for, once it is made
 
 
-def open_block(engine: Engine) -> None:
+def open_block(engine: BaseEngine) -> None:
     """Make `engine` this thread's default."""
     block = Block(engine, LOCAL.me, frozenset(threading.enumerate()))
     with LOCK:
@@ -36,7 +32,7 @@ def open_block(engine: Engine) -> None:
         OPEN.append(block)
 
 
-def close_block(engine: Engine) -> bool:
+def close_block(engine: BaseEngine) -> bool:
     """End this thread's innermost block of `engine`. Return whether the engine has no other."""
     with LOCK:
         places = [index for index, block in enumerate(OPEN) if block.engine is engine]
@@ -49,12 +45,11 @@ def close_block(engine: Engine) -> bool:
         return len(places) == 1
 
 
-def borrow() -> Engine | None:
+def borrow() -> BaseEngine | None:
     """Under LOCK, return the engine of the latest block that can still take tasks."""
     me = LOCAL.me
     for engine, _, earlier in reversed(OPEN):
         if not engine._closed:
-            engine._lent = True
             if engine not in me.borrowed and threading.current_thread() in earlier:
                 engine._guests.add(me)
                 me.borrowed = [*(each for each in me.borrowed if not each._closed), engine]
@@ -62,7 +57,7 @@ def borrow() -> Engine | None:
     return None
 
 
-def stand_ins(engine: Engine) -> list[Engine]:
+def stand_ins(engine: BaseEngine) -> list[BaseEngine]:
     """Return the engines that may have taken this thread's tasks, if it is a guest and `engine` is one."""
     me = LOCAL.me
     engines = me.borrowed if default is None else [*me.borrowed, default]

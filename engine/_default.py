@@ -1,11 +1,16 @@
 """Which engine is the default."""
 
+# Threads and tasks name their engine as a BaseEngine, which is always an Engine.
+# mypy: disable-error-code=return-value
+
 import os
 
 from . import _blocks
+from ._blocks import OPEN
 from ._engine import Engine
 from ._naive import NaiveEngine
-from ._state import LOCAL, LOCK
+from ._records import LOCK
+from ._state import LOCAL
 from ._threaded import ThreadedEngine
 
 _KINDS: dict[str, type[Engine]] = {
@@ -29,15 +34,16 @@ def get() -> Engine:
     if me.task is not None:
         return me.task._engine
     default = _blocks.default
-    if not _blocks.OPEN and default is not None and not default._closed:
+    if not OPEN and default is not None and not default._closed:
         return default
     with LOCK:
-        if (borrowed := _blocks.borrow()) is not None:
-            return borrowed
-        if _blocks.default is None or _blocks.default._closed:
-            _blocks.default = _kind_from_environment()()
-        _blocks.default._lent = True
-        return _blocks.default
+        if (engine := _blocks.borrow()) is None:
+            if _blocks.default is None or _blocks.default._closed:
+                _blocks.default = _kind_from_environment()()
+            engine = _blocks.default
+        assert isinstance(engine, Engine)
+        engine._next_default = get
+        return engine
 
 
 def _kind_from_environment() -> type[Engine]:

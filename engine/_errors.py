@@ -1,16 +1,11 @@
 """Errors: how one travels with the data, and how it names the line that pushed its task."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from types import CodeType
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from sys import _getframe
+from typing import Any
 
-from ._state import LOCK
-
-if TYPE_CHECKING:
-    from ._task import Task
-
+from ._records import LOCK, UNSEEN, BaseTask, Failure
 
 MAX_LISTED = 10  # tasks or errors that one message names
 
@@ -19,31 +14,7 @@ class DeadlockError(RuntimeError):
     """A wait could never end, because what it waits for is waiting for the waiter."""
 
 
-class Failure:
-    """One error, shared by the task that raised it and by every variable and task that it reaches."""
-
-    __slots__ = ("_traceback", "error")
-
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-        self._traceback = error.__traceback__
-
-    def see(self) -> BaseException:
-        """Return the error for raising; from now on it counts as seen."""
-        with LOCK:
-            NOTICED.pop(self, None)
-            UNSEEN.pop(self, None)
-        # Each raise lengthens an exception's traceback, so each starts from the original one.
-        return self.error.with_traceback(self._traceback)
-
-
-# The errors that nobody has been given yet, each with its task. The engine does not keep them itself, or they
-# would be lost with one that is dropped before exit.
-UNSEEN: dict[Failure, Task] = {}
-NOTICED: dict[Failure, None] = {}  # those of them that made a variable miss an update: see `_recovery`
-
-
-def record(task: Task, error: BaseException) -> Failure:
+def record(task: BaseTask, error: BaseException) -> Failure:
     """Note on `error` where `task` was pushed, and list it as unseen."""
     if task._code is not None:
         note = f"in task {task._describe()}"
@@ -56,7 +27,7 @@ def record(task: Task, error: BaseException) -> Failure:
     return failure
 
 
-def take_unseen(wanted: Callable[[Task], bool]) -> list[BaseException]:
+def take_unseen(wanted: Callable[[BaseTask], bool]) -> list[BaseException]:
     """Return the wanted tasks' errors that nobody has seen, in push order, and mark them seen."""
     with LOCK:
         numbers = {failure: task._number for failure, task in UNSEEN.items() if wanted(task)}
@@ -85,7 +56,10 @@ class _Inside(dict[object, bool]):
 INSIDE_TREADLE = _Inside()  # by module name: the source folders do not share a path
 
 
-def locate(code: CodeType, offset: int) -> str:
-    """Format the place of a bytecode offset. A push keeps only these two, since finding the line is slow."""
-    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-    return f"{code.co_filename}:{next(lines, None) or code.co_firstlineno} in {code.co_name}"
+def note_origin(task: BaseTask) -> None:
+    """Note on a task the innermost frame outside Treadle. There is none if C pushed it, as atexit does."""
+    with suppress(ValueError, AttributeError):
+        frame: Any = _getframe(2)
+        while INSIDE_TREADLE[frame.f_globals.get("__name__")]:
+            frame = frame.f_back
+        task._code, task._offset = frame.f_code, frame.f_lasti

@@ -3,8 +3,9 @@
 from heapq import heappush
 
 from ._engine import Engine
+from ._records import LOCK, READY, BaseTask
 from ._running import hand_over, run_deferred
-from ._state import LOCAL, LOCK, READY
+from ._state import LOCAL
 from ._task import Task
 
 
@@ -27,7 +28,7 @@ class NaiveEngine(Engine):
             raise
         return task
 
-    def _enqueue(self, task: Task) -> None:
+    def _enqueue(self, task: BaseTask) -> None:
         heappush(LOCAL.me.deferred, (-task._priority, task._number, task))
         task._state = READY
 

@@ -7,21 +7,11 @@ Everything here runs under LOCK. Ctrl-C can strike the main thread at any call o
 so each step is safe to repeat, and an interrupted function runs again before the lock is let go.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from ._errors import NOTICED
-from ._recovery import pass_on_notices, recover
-from ._state import ENDED, NEW, READY, WAITING
-
-if TYPE_CHECKING:
-    from ._engine import Engine
-    from ._task import Task
-    from ._var import Var
+from ._records import ENDED, NEW, NOTICED, READY, WAITING, BaseEngine, BaseTask
+from ._recovery import pass_on_errors
 
 
-def place(task: Task, retry: bool = True) -> None:
+def place(task: BaseTask, retry: bool = True) -> None:
     """Put a new task behind the unfinished tasks that it conflicts with, and release it if there are none."""
     try:
         blockers = task._blockers or {}
@@ -59,36 +49,35 @@ def place(task: Task, retry: bool = True) -> None:
         raise
 
 
-def end(task: Task, retry: bool = True) -> None:
+def end(task: BaseTask, retry: bool = True) -> None:
     """Take a task out of the graph: leave its outcome on what it wrote, and release what waited for it."""
     try:
         if task._state == ENDED:
             return
         failure = task._failure
-        spared: tuple[Var, ...] = ()
-        if failure is not None and task._recovery is not None:
-            failure, spared = recover(task._recovery, failure)
-        if NOTICED:
-            pass_on_notices(task)
+        if failure is not None or NOTICED:
+            pass_on_errors(task)
         for var in task._reads:
             var._readers.pop(task, None)
         for var in task._writes:
             if var._ended_by != task._number:
                 var._ended_by = task._number
                 var._version += task._version_step
-            if var not in spared:
-                var._failure = failure
+            if failure is None:
+                var._failure = None
             if var._writer is task:
                 var._writer = None
-        for follower in task._followers or ():
-            blockers = follower._blockers
-            blockers.pop(task, None)
-            if not blockers and follower._state == WAITING:
-                if follower._pinned:
-                    wake(follower)
-                    follower._state = READY
-                else:
-                    follower._engine._enqueue(follower)
+        if task._followers:
+            for follower in task._followers:
+                blockers = follower._blockers
+                blockers.pop(task, None)
+                if not blockers and follower._state == WAITING:
+                    if follower._pinned:
+                        wake(follower)
+                        follower._state = READY
+                    else:
+                        follower._engine._enqueue(follower)
+            task._followers = None
         engine = task._engine
         if task._wakers:
             wake(task)
@@ -102,30 +91,29 @@ def end(task: Task, retry: bool = True) -> None:
             engine._failed += 1
         task._state = ENDED
         task._reads = task._writes = task._overwrites = ()
-        task._followers = None
-        if task._caller is None:  # a caller has yet to apply it to the variables that it holds
-            task._recovery = None
+        if task._recovery is not None and task._caller is None:
+            task._recovery = None  # kept only for a caller to apply to the variables that it holds
     except BaseException:
         if retry:
             end(task, retry=False)
         raise
 
 
-def wake(awaited: Task | Engine) -> None:
+def wake(awaited: BaseTask | BaseEngine) -> None:
     """Tell waiters to look again. They look under LOCK, so this may come before the change that they see."""
     for waker in awaited._wakers or ():
         waker()
     awaited._wakers = None
 
 
-def add_wait(waiter: Task, task: Task) -> None:
+def add_wait(waiter: BaseTask, task: BaseTask) -> None:
     """Record that a running task is waiting for another, until that is popped from its `_blockers`."""
     if not waiter._blockers:
         waiter._blockers = {}
     waiter._blockers[task] = None
 
 
-def upstream(task: Task) -> list[Task]:
+def upstream(task: BaseTask) -> list[BaseTask]:
     """Return `task` and every unfinished task that must end before it can, in push order."""
     found = {task}
     stack = [task]

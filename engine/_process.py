@@ -10,11 +10,10 @@ from contextlib import suppress
 
 from . import _blocks
 from ._engine import ENGINES, OWED
-from ._errors import MAX_LISTED, NOTICED, UNSEEN, Failure
+from ._errors import MAX_LISTED
 from ._order import end
-from ._running import nothing
-from ._state import ENDED, LOCAL, LOCK, READY, RUNNING
-from ._task import Task
+from ._records import ENDED, LOCK, NOTICED, READY, RUNNING, UNSEEN, BaseTask, Failure, nothing
+from ._state import LOCAL
 from ._waiting import wait
 
 GRACE = 5.0  # seconds that exit waits for a `done()` which only a daemon thread could still call
@@ -66,14 +65,14 @@ def _after_fork() -> None:
     del functions  # only now, as it may set off finalizers
 
 
-def _can_progress(task: Task) -> bool:
+def _can_progress(task: BaseTask) -> bool:
     """Return whether a task is ready, or in its function and not blocked on another task."""
     if task._state == RUNNING:
         return task._fn is not nothing and all(blocker._state == ENDED for blocker in task._blockers)
     return task._state == READY
 
 
-def _finish_pending(grace: float) -> list[Task]:
+def _finish_pending(grace: float) -> list[BaseTask]:
     """Wait for the pending tasks. Return any that are left once none has moved for `grace` seconds."""
     with LOCK:
         engines = list(ENGINES)

@@ -1,33 +1,15 @@
 """The profiler: spans of work by thread, as a Chrome trace and as a table by op."""
 
-from __future__ import annotations
-
 import json
 import os
-import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from time import perf_counter_ns
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from . import _state
 from ._default import get
-
-
-def profiling() -> Profile | None:
-    """Return the profile that is recording, if any."""
-    return _state.recording
-
-
-class Span(NamedTuple):
-    """A stretch of one thread's time, in nanoseconds of `time.perf_counter_ns()`."""
-
-    name: str
-    start_ns: int
-    end_ns: int
-    thread_id: int
-    category: str  # "task", "step" (inside a task) or "coroutine"
-    op: str
+from ._spans import Recorder
+from ._state import LOCAL, is_free
 
 
 @dataclass(frozen=True)
@@ -45,37 +27,22 @@ class Profile:
     """Records every task of every engine that starts inside its `with` block."""
 
     def __init__(self) -> None:
-        self._spans: list[Span] = []
-        self._lanes: dict[int, str] = {}
+        self._recorder = Recorder()
+        self._spans = self._recorder.spans
         self._origin = perf_counter_ns()
 
     def __enter__(self) -> Self:
-        if _state.recording is not None:
+        if Recorder.active is not None:
             raise RuntimeError("a profile is already recording; only one can at a time")
-        _state.recording = self
+        Recorder.active = self._recorder
         return self
 
     def __exit__(self, kind: object, *details: object) -> None:
         try:
-            if kind is None and _state.is_free(_state.LOCAL.me):
+            if kind is None and is_free(LOCAL.me):
                 get()._drain()  # so that what the block pushed is recorded; errors stay unseen
         finally:
-            _state.recording = None
-
-    def _record(
-        self,
-        name: str,
-        start_ns: int,
-        end_ns: int,
-        thread_id: int,
-        category: str = "step",
-        op: str | None = None,
-    ) -> None:
-        """Add a span to the lane of the thread with that `threading.get_ident()`. Safe from any thread."""
-        if thread_id not in self._lanes:
-            names = {thread.ident: thread.name for thread in threading.enumerate()}
-            self._lanes[thread_id] = names.get(thread_id, f"thread {thread_id}")
-        self._spans.append(Span(name, int(start_ns), int(end_ns), int(thread_id), category, op or name))
+            Recorder.active = None
 
     def rows(self) -> list[Row]:
         """Return the time by op, the most costly first. A task's time includes that of its steps."""
@@ -89,17 +56,16 @@ class Profile:
         """Return the spans in the Trace Event Format, which Perfetto and chrome://tracing open."""
         # Of two spans that start together the outer must come first, or viewers do not nest them.
         spans = sorted(self._spans, key=lambda span: (span.start_ns, -span.end_ns, span.category != "task"))
-        lanes = {
-            thread: lane for lane, thread in enumerate(sorted(self._lanes, key=self._lanes.__getitem__), 1)
-        }
+        names = self._recorder.thread_names
+        tracks = {thread: track for track, thread in enumerate(sorted(names, key=names.__getitem__), 1)}
         pid = os.getpid()
         events: list[dict[str, Any]] = [
-            {"ph": "M", "name": "thread_name", "pid": pid, "tid": lane, "args": {"name": self._lanes[thread]}}
-            for thread, lane in lanes.items()
+            {"ph": "M", "name": "thread_name", "pid": pid, "tid": track, "args": {"name": names[thread]}}
+            for thread, track in tracks.items()
         ]
         for index, span in enumerate(spans):
             start, stop = (span.start_ns - self._origin) / 1e3, (span.end_ns - self._origin) / 1e3
-            event = {"name": span.name, "cat": span.category, "pid": pid, "tid": lanes[span.thread_id]}
+            event = {"name": span.name, "cat": span.category, "pid": pid, "tid": tracks[span.thread_id]}
             if span.category == "coroutine":
                 # Coroutines overlap on their thread without nesting, which only async events may do.
                 events.append({**event, "ph": "b", "id": index, "ts": start})

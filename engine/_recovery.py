@@ -7,32 +7,10 @@ notice of the error in its place. Notices travel with the data as errors do, but
 blocking read that meets one raises its error, unless somebody has seen that already.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
 
-from ._errors import MAX_LISTED, NOTICED, UNSEEN, Failure, raise_together
-from ._state import LOCK
-
-if TYPE_CHECKING:
-    from ._task import Task
-    from ._var import Var
-
-
-class Recovery(NamedTuple):
-    """What survives when a task does not run to its end.
-
-    Attributes:
-        updates: The writes that hold valid values before the task, as opposed to its new results.
-        contains: They survive whichever error skips the task, and so do the `updates` of the tasks that the
-            error goes on to skip. Without this they survive only an error that another task has contained.
-        rolls_back: The task's function leaves them as they were if it raises.
-    """
-
-    updates: tuple[Var, ...]
-    contains: bool = False
-    rolls_back: bool = False
+from ._errors import MAX_LISTED, raise_together
+from ._records import LOCK, NOTICED, UNSEEN, BaseTask, Failure, Recovery, Var, Vars
 
 
 class Contained(Failure):
@@ -52,11 +30,11 @@ def after_raising(recovery: Recovery | None) -> Recovery | None:
     return recovery if recovery is None or recovery.rolls_back else recovery._replace(updates=())
 
 
-def recover(recovery: Recovery, failure: Failure) -> tuple[Failure, tuple[Var, ...]]:
+def recover(recovery: Recovery | None, failure: Failure) -> tuple[Failure, Vars]:
     """Under LOCK, return the failure that a task leaves on its writes, and those of them that are spared."""
+    if recovery is None or not (recovery.contains or isinstance(failure, Contained)):
+        return failure, ()
     if not isinstance(failure, Contained):
-        if not recovery.contains:
-            return failure, ()
         failure = Contained(failure)
     if failure.cause in UNSEEN:
         NOTICED[failure.cause] = None
@@ -64,8 +42,15 @@ def recover(recovery: Recovery, failure: Failure) -> tuple[Failure, tuple[Var, .
     return failure, recovery.updates
 
 
-def pass_on_notices(task: Task) -> None:
-    """Under LOCK, give what a task wrote the notices of what it was made from."""
+def pass_on_errors(task: BaseTask) -> None:
+    """Under LOCK, give what a task wrote its failure, and the notices of what it was made from."""
+    if task._failure is not None:
+        failure, spared = recover(task._recovery, task._failure)
+        for var in task._writes:
+            if var not in spared:
+                var._failure = failure
+    if not NOTICED:
+        return
     for var in task._overwrites:
         if task._failure is None and var not in task._reads:
             var._notices = ()

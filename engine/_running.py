@@ -1,26 +1,21 @@
 """Running a task's function, on a worker or on whichever thread is at hand."""
 
-from __future__ import annotations
-
 import threading
 from concurrent.futures import CancelledError
 from heapq import heappop
 from time import perf_counter_ns
-from typing import TYPE_CHECKING
 
-from . import _state
-from ._errors import Failure, record
+from ._errors import record
 from ._order import end
+from ._records import ENDED, LOCK, NEW, READY, RUNNING, BaseTask, Failure, ThreadState, nothing
 from ._recovery import after_raising
-from ._state import ENDED, LOCAL, LOCK, NEW, READY, RUNNING, ThreadState
-
-if TYPE_CHECKING:
-    from ._task import Task
+from ._spans import Recorder
+from ._state import LOCAL
 
 STILL_OPEN = object()  # what a function returns if somebody else is to end its task
 
 
-def must_skip(task: Task) -> bool:
+def must_skip(task: BaseTask) -> bool:
     """Return whether a claimed task is cancelled or touches a failed variable, whose error it then takes."""
     if task._failure is not None:
         return True
@@ -35,18 +30,18 @@ def must_skip(task: Task) -> bool:
     return False
 
 
-def execute(task: Task, me: ThreadState) -> bool:
+def execute(task: BaseTask, me: ThreadState) -> bool:
     """Run a claimed task's function outside the lock, and return whether the task is now to be ended."""
     outer = me.task
-    profile = None
+    recorder = None
     try:
         me.task = task
         if must_skip(task):
             return True
-        if _state.recording is not None:
+        if Recorder.active is not None:
             name = task.name
             start = perf_counter_ns()
-            profile = _state.recording
+            recorder = Recorder.active
         result = task._fn()
         if result is STILL_OPEN:
             return False
@@ -60,13 +55,9 @@ def execute(task: Task, me: ThreadState) -> bool:
         # The function's references go first: a finalizer that they set off still counts as in the task.
         task._fn = nothing
         me.task = outer
-        if profile is not None:
-            profile._record(name, start, perf_counter_ns(), threading.get_ident(), "task")
+        if recorder is not None:
+            recorder.record(name, start, perf_counter_ns(), threading.get_ident(), "task")
     return True
-
-
-def nothing() -> None:
-    """Take the place of a function that has run or never will."""
 
 
 def is_ctrl_c(error: BaseException) -> bool:
@@ -74,7 +65,7 @@ def is_ctrl_c(error: BaseException) -> bool:
     return isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread()
 
 
-def run_here(task: Task, me: ThreadState) -> None:
+def run_here(task: BaseTask, me: ThreadState) -> None:
     """Run and end `task` on this thread, if it is ready and no other thread claims it first."""
     claimed = False
     try:
@@ -92,7 +83,7 @@ def run_here(task: Task, me: ThreadState) -> None:
         raise
 
 
-def abandon(task: Task) -> None:
+def abandon(task: BaseTask) -> None:
     """Give up a task that this thread was to run, wherever an interrupt left it."""
     task._fn = nothing
     with LOCK:
@@ -115,12 +106,13 @@ def run_deferred(me: ThreadState) -> None:
     """Run the naive tasks that this thread has readied, unless it is inside a task: they come after that."""
     if me.task is not None:
         return
-    while me.deferred:
-        task = me.deferred[0][-1]
+    deferred = me.deferred
+    while deferred:
+        task = deferred[0][-1]
         if task._state == READY:
             run_here(task, me)
         else:
-            heappop(me.deferred)
+            heappop(deferred)
 
 
 def hand_over(me: ThreadState) -> None:
@@ -132,7 +124,7 @@ def hand_over(me: ThreadState) -> None:
     me.deferred.clear()
 
 
-def _stand_in(deferred: list[tuple[float, int, Task]]) -> None:
+def _stand_in(deferred: list[tuple[float, int, BaseTask]]) -> None:
     me = LOCAL.me
     me.deferred = deferred
     run_deferred(me)

@@ -1,96 +1,21 @@
-"""Tasks: a function, its place among the others, and its outcome."""
+"""What users can do with a task, and the kinds of task that the engine makes."""
 
-from __future__ import annotations
-
-import itertools
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError
-from functools import partial
-from types import CodeType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from ._errors import Failure, locate, record
+from ._errors import record
 from ._order import end, upstream, wake
-from ._running import STILL_OPEN, is_ctrl_c, nothing, run_deferred
-from ._state import ENDED, LOCAL, LOCK, NEW, READY, RUNNING, ThreadState
-from ._waiting import Wakers, deadline_of, timed_out, wait, wait_async
-
-if TYPE_CHECKING:
-    from ._engine import Engine
-    from ._recovery import Recovery
-    from ._var import Var
-
-next_number = itertools.count().__next__
-_NO_BLOCKERS: dict[Task, None] = {}  # shared, and always empty
+from ._records import ENDED, LOCK, READY, RUNNING, BaseTask, Failure, nothing
+from ._running import STILL_OPEN, is_ctrl_c, run_deferred
+from ._state import LOCAL
+from ._waiting import deadline_of, timed_out, wait, wait_async
 
 
-class Task:
+class Task(BaseTask):
     """A pushed function. Wait for it with `result()`, or await it."""
 
-    __slots__ = (
-        "__weakref__",
-        "_blockers",
-        "_code",
-        "_engine",
-        "_failure",
-        "_fn",
-        "_followers",
-        "_guest",
-        "_name",
-        "_number",
-        "_offset",
-        "_overwrites",
-        "_pinned",
-        "_priority",
-        "_reads",
-        "_recovery",
-        "_result",
-        "_state",
-        "_wakers",
-        "_writes",
-    )
-
-    # What only the rarer kinds of task change is kept on the class, where it costs a push nothing.
-    _version_step = 1  # what it adds to the version of each variable that it writes
-    _caller: Task | None = None  # the task in whose function it was called
-    _host: ThreadState | None = None  # the thread of the event loop that runs it
-    _offset: int
-
-    def __init__(
-        self,
-        engine: Engine,
-        fn: Callable[[], Any],
-        reads: tuple[Var, ...],
-        writes: tuple[Var, ...],
-        name: str | None,
-        overwrites: tuple[Var, ...] = (),
-        priority: float = 0,
-        recovery: Recovery | None = None,
-    ) -> None:
-        self._engine = engine
-        self._fn = fn
-        self._reads = reads
-        self._writes = writes
-        self._name = name
-        self._overwrites = overwrites  # the writes whose earlier failure does not matter
-        self._priority = priority
-        self._recovery = recovery
-        self._guest: ThreadState | None = None  # its pusher, if that is a guest: see `_blocks`
-        self._number = next_number()
-        self._state = NEW
-        self._pinned = False  # whether its pusher is to run it, not the engine
-        # Many tasks need none of these three containers, so each is made when it is first needed.
-        self._blockers = _NO_BLOCKERS  # what it waits for: to start, or later from its function
-        self._followers: list[Task] | None = None
-        self._wakers: Wakers | None = None
-        self._result: Any = None
-        self._failure: Failure | None = None
-        self._code: CodeType | None = None  # with `_offset`, where it was pushed
-
-    @property
-    def name(self) -> str:
-        """The name given at push, or else the function's while the task still holds that."""
-        return self._name or name_of(self._fn)
+    __slots__ = ()
 
     def done(self) -> bool:
         """Return whether the task has ended or been cancelled."""
@@ -145,25 +70,6 @@ class Task:
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"task {self.name!r} cannot be copied or pickled; take its result() instead")
 
-    def _outcome(self) -> Any:
-        if self._failure is not None:
-            raise self._failure.see()
-        return self._result
-
-    def _has_ended(self) -> bool:
-        return self._state == ENDED
-
-    def _describe(self) -> str:
-        origin = "" if self._code is None else f", pushed at {locate(self._code, self._offset)}"
-        return f"{self.name!r}{origin}"
-
-
-def name_of(fn: object) -> str:
-    """Return a name for a task that was given none."""
-    while isinstance(fn, partial):
-        fn = fn.func
-    return "task" if fn is nothing else str(getattr(fn, "__name__", type(fn).__name__))
-
 
 class _Cancellation(Failure):
     """Remembers which task was cancelled: those that it reaches are only skipped."""
@@ -188,13 +94,10 @@ class Work(Task):
     __slots__ = ()
 
 
-class PinnedTask(Work):
-    """A task that its pusher runs. When its turn comes the pusher is woken, and no queue sees it."""
+class Call(Work):
+    """A task whose pusher waits for it, and which may be part of the task that the pusher is in."""
 
-    __slots__ = ("_caller", "_host")
-
-    def _has_turn(self) -> bool:
-        return self._state >= READY
+    __slots__ = ("_caller",)
 
 
 class Done:
@@ -220,7 +123,7 @@ class Done:
                 raise
         run_deferred(LOCAL.me)
 
-    def _start(self, fn: Callable[[Done], object]) -> object:
+    def _start(self, fn: "Callable[[Done], object]") -> object:
         try:
             fn(self)
         except BaseException as error:

@@ -18,9 +18,9 @@ from ._arguments import positive
 from ._backlog import MAX_PENDING_BYTES
 from ._engine import MAX_PENDING, Engine
 from ._order import end, wake
-from ._running import abandon, execute, hand_over, run_deferred, run_here
-from ._state import LOCAL, LOCK, READY, RUNNING, ThreadState
-from ._task import Task
+from ._records import LOCK, READY, RUNNING, BaseTask, ThreadState
+from ._running import execute, hand_over
+from ._state import LOCAL
 from ._waiting import sleep
 
 # Seconds after which a parked worker ends. A task, or an error's traceback, may keep a dropped engine alive.
@@ -40,6 +40,8 @@ def default_workers() -> int:
 class ThreadedEngine(Engine):
     """Runs ready tasks on up to `workers` threads, which start on demand and sleep when idle."""
 
+    _has_pool = True
+
     def __init__(
         self,
         workers: int | None = None,
@@ -52,8 +54,8 @@ class ThreadedEngine(Engine):
 
     def _forget_workers(self) -> None:
         # The ready queue. It may hold tasks that were claimed or cancelled since; `_take` drops those.
-        self._plain: deque[Task] = deque()  # priority 0, the usual case, which needs no heap
-        self._ranked: list[tuple[float, int, Task]] = []
+        self._plain: deque[BaseTask] = deque()  # priority 0, the usual case, which needs no heap
+        self._ranked: list[tuple[float, int, BaseTask]] = []
         self._invitations: deque[Callable[[], object]] = deque()
         self._threads: dict[threading.Thread, None] = {}
         self._bell: SimpleQueue[object] = SimpleQueue()  # each item wakes one parked worker
@@ -63,7 +65,7 @@ class ThreadedEngine(Engine):
         self._seeking = 0  # of those, the ones about to look at the queue
         self._helping = 0  # and the ones in an invitation
 
-    def _enqueue(self, task: Task) -> None:
+    def _enqueue(self, task: BaseTask) -> None:
         if task._priority:
             heappush(self._ranked, (-task._priority, task._number, task))
         else:
@@ -71,22 +73,6 @@ class ThreadedEngine(Engine):
         if self._awake < self.workers:
             self._wake_workers()
         task._state = READY
-
-    def _admit_brief(self, task: Task) -> Task:
-        if LOCK._is_owned():
-            return self._admit(task)
-        me, task._pinned = LOCAL.me, True
-        try:
-            self._admit(task)
-            with LOCK:
-                task._pinned = task._state == READY  # one that has to wait is the pool's to run
-            run_here(task, me)
-        except BaseException:
-            abandon(task)
-            raise
-        if me.deferred:
-            run_deferred(me)
-        return task
 
     def _wake_workers(self) -> None:
         """Wake a worker for each piece of work that no worker is on its way to, as far as there are any."""
@@ -129,7 +115,7 @@ class ThreadedEngine(Engine):
             if not self._awake:
                 print(f"treadle: ready tasks have no worker: {error}", file=sys.stderr)
 
-    def _take(self) -> Task | None:
+    def _take(self) -> BaseTask | None:
         """Claim the ready task of the highest priority."""
         plain, ranked = self._plain, self._ranked
         while plain or ranked:

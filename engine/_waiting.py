@@ -1,24 +1,17 @@
 """Waiting, by blocking a thread or by suspending a coroutine, and refusing waits that cannot end."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, suppress
 
 from ._errors import MAX_LISTED, DeadlockError
 from ._order import add_wait, upstream
+from ._records import LOCK, READY, RUNNING, BaseEngine, BaseTask
 from ._running import hand_over, run_here
-from ._state import LOCAL, LOCK, READY, RUNNING, current_task, is_free
+from ._state import LOCAL, current_task, is_free
 
-if TYPE_CHECKING:
-    from ._engine import Engine
-    from ._task import Task
-
-Wakers = dict[Callable[[], object], None]
 Condition = Callable[[], bool]
 
 MAX_DEPTH = 16  # waits that may run tasks on one stack; past it a fresh thread's stack takes over
@@ -35,18 +28,18 @@ def deadline_of(timeout: float | None) -> float | None:
     return None if timeout >= threading.TIMEOUT_MAX else time.monotonic() + float(timeout)
 
 
-def _listen(awaited: Task | Engine, waker: Callable[[], object]) -> None:
+def _listen(awaited: BaseTask | BaseEngine, waker: Callable[[], object]) -> None:
     if awaited._wakers is None:
         awaited._wakers = {}
     awaited._wakers[waker] = None
 
 
-def _stop_listening(awaited: Task | Engine, waker: Callable[[], object]) -> None:
+def _stop_listening(awaited: BaseTask | BaseEngine, waker: Callable[[], object]) -> None:
     if awaited._wakers is not None:
         awaited._wakers.pop(waker, None)
 
 
-def sleep(awaited: Task | Engine, until: Condition, deadline: float | None = None) -> bool:
+def sleep(awaited: BaseTask | BaseEngine, until: Condition, deadline: float | None = None) -> bool:
     """Block until the condition holds, looking at each `wake(awaited)`. Return False at the deadline."""
     # Not a SimpleQueue: its `get` waits for ever if the timeout runs out at the wrong moment.
     bell = threading.Lock()
@@ -69,7 +62,7 @@ def sleep(awaited: Task | Engine, until: Condition, deadline: float | None = Non
             _stop_listening(awaited, waker)
 
 
-async def suspend(awaited: Task | Engine, until: Condition, deadline: float | None = None) -> None:
+async def suspend(awaited: BaseTask | BaseEngine, until: Condition, deadline: float | None = None) -> None:
     """Like `sleep`, for a coroutine. No thread waits: whoever ends the task calls into the event loop."""
     while True:
         with LOCK:
@@ -130,7 +123,7 @@ async def checkpoint() -> None:
 
 
 @contextmanager
-def _waiting_for(task: Task, blocking: bool, timed: bool = False) -> Iterator[list[Task]]:
+def _waiting_for(task: BaseTask, blocking: bool, timed: bool = False) -> Iterator[list[BaseTask]]:
     """Check that the running code can wait for `task`, and give the tasks that must end first.
 
     Meanwhile the wait is an edge of the graph, so that a cycle of waits is refused by the one that closes it.
@@ -159,7 +152,7 @@ def _waiting_for(task: Task, blocking: bool, timed: bool = False) -> Iterator[li
                 recorded._blockers.pop(task, None)
 
 
-def wait(task: Task, until: Condition, deadline: float | None = None) -> bool:
+def wait(task: BaseTask, until: Condition, deadline: float | None = None) -> bool:
     """Block until `task` meets the condition. Return False at the deadline."""
     if until():
         return True
@@ -187,13 +180,7 @@ def wait(task: Task, until: Condition, deadline: float | None = None) -> bool:
             return sleep(task, until, deadline)
 
 
-def aside() -> AbstractContextManager[None]:
-    """Return a block in which this thread, if it is a worker, does not count as one: it waits on a device."""
-    pool = LOCAL.me.pool
-    return nullcontext() if pool is None else pool._replaced()
-
-
-async def wait_async(task: Task, until: Condition, deadline: float | None = None) -> None:
+async def wait_async(task: BaseTask, until: Condition, deadline: float | None = None) -> None:
     """Suspend until `task` meets the condition, or until the deadline."""
     if until():
         await checkpoint()
@@ -206,7 +193,7 @@ async def wait_async(task: Task, until: Condition, deadline: float | None = None
             await suspend(task, until, deadline)
 
 
-def timed_out(timeout: float | None, what: str, tasks: Collection[Task]) -> TimeoutError:
+def timed_out(timeout: float | None, what: str, tasks: Collection[BaseTask]) -> TimeoutError:
     """Make the error of a wait that ran out, naming the tasks that hold it up, running ones first."""
     labels = {RUNNING: "running", READY: "ready"}
     listed = sorted(tasks, key=lambda task: (-task._state, task._number))[:MAX_LISTED]

@@ -1,6 +1,6 @@
 """Ops onto the engine: arrays, binding, the memory plan and native replay. Not public."""
 
-from .arguments import by_name, check_names, stated_types, zero_arrays
+from .arguments import Named, Sizes, as_parameter, by_name, check_names, stated_types, zero_arrays
 from .array.device_array import DeviceArray
 from .array.device_array import array as device_array
 from .array.device_array import asarray as device_asarray
@@ -18,8 +18,11 @@ __all__ = [
     "Executor",
     "MemoryPlan",
     "NDArray",
+    "Named",
     "Placement",
+    "Sizes",
     "Together",
+    "as_parameter",
     "asarray",
     "by_name",
     "check_names",

@@ -2,9 +2,10 @@
 
 import difflib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from treadle.graph import (
     Graph,
@@ -21,8 +22,12 @@ from treadle.graph import (
 )
 
 from .array.checks import checked, converted
-from .array.ndarray import NDArray, zeros
+from .array.ndarray import NDArray, array, zeros
 from .array.snapshots import Together
+
+V = TypeVar("V")
+Named = Mapping[str, V] | Sequence[V] | None  # by name, or in the order that the graph lists them
+Sizes = int | Sequence[int | None] | None  # a shape as users give it; None is unknown
 
 _LISTED = 12
 
@@ -36,7 +41,7 @@ class BoundArrays(Mapping[str, NDArray]):
     def __getitem__(self, name: str) -> NDArray:
         return self._arrays[name]
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: NDArray) -> None:
         # `arrays[name] -= step` ends by assigning the updated array to itself.
         if value is not self._arrays[name]:
             raise TypeError(f"a bound array cannot be replaced: write into it with [{name!r}][...] = values")
@@ -69,8 +74,8 @@ def check_names(given: Iterable[str], known: Collection[str], what: str = "argum
 
 
 def by_name(
-    given: Any, names: Sequence[str], keywords: Mapping[str, Any], what: str = "argument"
-) -> dict[str, Any]:
+    given: Named[V], names: Sequence[str], keywords: Mapping[str, V], what: str = "argument"
+) -> dict[str, V]:
     """Join a mapping, or a list in the order of `names`, with keywords."""
     if isinstance(given, list | tuple):
         if len(given) != len(names):
@@ -86,15 +91,17 @@ def by_name(
     return {**(given or {}), **keywords}
 
 
-def stated_types(graph: Graph, shapes: Mapping[str, Any], dtypes: Mapping[str, Any]) -> dict[str, TensorType]:
+def stated_types(
+    graph: Graph, shapes: Mapping[str, Sizes], dtypes: Mapping[str, DTypeLike]
+) -> dict[str, TensorType]:
     """Add stated shapes and dtypes to the declared ones, which they must not contradict."""
     check_names([*shapes, *dtypes], declared_types(graph))
     types = dict(declared_types(graph))
     for name in {**shapes, **dtypes}:
         dtype, shape = types[name]
         with about(f"argument {name!r}"):
-            if shapes.get(name) is not None:
-                shape = merge_shapes(shape, as_shape(shapes[name]))
+            if (stated := shapes.get(name)) is not None:
+                shape = merge_shapes(shape, as_shape(stated))
             if dtypes.get(name) is not None:
                 if dtype is not None and dtype != as_dtype(dtypes[name]):
                     raise TypeError(f"expected {dtype}, got {np.dtype(dtypes[name])}")
@@ -103,7 +110,7 @@ def stated_types(graph: Graph, shapes: Mapping[str, Any], dtypes: Mapping[str, A
     return types
 
 
-def bind_arrays(graph: Graph, given: Mapping[str, Any]) -> dict[str, NDArray]:
+def bind_arrays(graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, NDArray]:
     """Return an NDArray for each input: the given one, or a copy of the given NumPy array."""
     check_names(given, declared_types(graph))
     if missing := [name for name in declared_types(graph) if name not in given]:
@@ -111,18 +118,25 @@ def bind_arrays(graph: Graph, given: Mapping[str, Any]) -> dict[str, NDArray]:
         raise ValueError(f"missing {kind} {_listing(missing)}; got {_listing(given)}")
     arrays = {}
     for name, declared in declared_types(graph).items():
-        array = given[name]
-        if not isinstance(array, NDArray):
+        if not isinstance(value := given[name], NDArray):
             with about(f"argument {name!r}"):
-                data = checked(array)
-                array = NDArray(
-                    np.array(data if declared.dtype is None else converted(data, declared.dtype), order="C")
-                )
-        if name in graph.mutated and not array._data.flags.writeable:
+                data = checked(value) if declared.dtype is None else converted(checked(value), declared.dtype)
+                value = NDArray(np.array(data, order="C"))
+        if name in graph.mutated and not value._data.flags.writeable:
             raise ValueError(f"state {name!r} is updated by the graph, but its array is read-only")
-        arrays[name] = array._as_storage()
+        arrays[name] = value._as_storage()
     stated_types(graph, {n: a.shape for n, a in arrays.items()}, {n: a.dtype for n, a in arrays.items()})
     return arrays
+
+
+def as_parameter(name: str, value: ArrayLike, declared: TensorType) -> NDArray:
+    """Return a model's array for a value: the given NDArray, or a copy with floats rounded as declared."""
+    if isinstance(value, NDArray):
+        return value._as_storage()
+    with about(f"parameter {name!r}"):
+        result = array(value)
+        rounds = declared.dtype is not None and declared.dtype.kind == result.dtype.kind == "f"
+        return result.astype(declared.dtype) if rounds and result.dtype != declared.dtype else result
 
 
 def zero_arrays(graph: Graph, types: Mapping[str, TensorType]) -> dict[str, NDArray]:
@@ -149,7 +163,9 @@ def check_new_shape(variable: Value, declared: TensorType, shape: tuple[int, ...
         ) from None
 
 
-def gradient_requests(graph: Graph, arrays: Mapping[str, NDArray], grad_req: Any) -> dict[str, str]:
+def gradient_requests(
+    graph: Graph, arrays: Mapping[str, NDArray], grad_req: str | Named[str]
+) -> dict[str, str]:
     """Return "write" or "add" for each argument that is to have a gradient. One for all means all floats."""
     arguments = graph.list_arguments()
     if isinstance(grad_req, str):

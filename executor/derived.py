@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.engine import Engine, _held, _is_inner, _ProcessLock
+from treadle.engine import Engine
+from treadle.engine.lowlevel import versions
+from treadle.host.fork import ProcessLock
 from treadle.lowering import Buffer, ShortcutFailed
 
-from .array.device_array import device_turn
 from .array.eager import quietly
 from .array.ndarray import NDArray
-from .program.side_by_side import side_by_side
+from .program.threads import device_turn, side_by_side
 
 
 class Parameter:
@@ -21,18 +22,17 @@ class Parameter:
     def __init__(self, array: NDArray) -> None:
         self.array = array
         self._last: tuple[bytearray, object] | None = None  # the contents at the last look, and their stamp
-        self._lock = _ProcessLock()
+        self._lock = ProcessLock()
 
-    def stamp(self, is_being_written: bool) -> Hashable:
+    def stamp(self, version: int | None) -> Hashable:
         """Return something that is equal at two runs only if the contents are.
 
-        The version does for that, unless the memory can change while the version stays: because NumPy or
-        another library shares it, or because the run is inside a task that writes it.
+        The version does for that. There is none if the memory can change while the version stays: because
+        NumPy or another library shares it, or because the run is inside a task that writes it.
         """
-        var = self.array._var
-        if not (is_being_written or var._shared):
+        if version is not None:
             self._last = None
-            return var._version
+            return version
         contents = self.array._data.ravel("K").view(np.uint8).data
         with self._lock():
             if self._last is None or self._last[0] != contents:
@@ -51,7 +51,7 @@ class Derived:
         )
         self._arrays = {name: parameters[name].array._data for name in derivation.parameters}
         self._made: tuple[list[Hashable] | None, object] = (None, None)
-        self._lock = _ProcessLock()
+        self._lock = ProcessLock()
 
     def current(self, stamps: Mapping[str, Hashable]) -> object:
         """Return the array, or a ShortcutFailed. The caller's task reads the parameters, so none changes."""
@@ -85,17 +85,14 @@ class DerivedSlots:
         Return the keys of the shortcuts that failed. If there are any, the plan must not run.
         """
         stamps, made, failed = self._filled
-        if [None if var._shared else var._version for var in self._vars] != stamps or _is_inner():
-            _, made, failed = self._refresh(engine)
+        if (now := versions(self._vars)) != stamps:
+            _, made, failed = self._refresh(engine, now)
         for slot, array in made:
             arrays[slot] = array
         return failed
 
-    def _refresh(self, engine: Engine) -> _Filled:
-        held = _held()
-        stamps = {
-            name: each.stamp(held.get(each.array._var) == "write") for name, each in self._parameters.items()
-        }
+    def _refresh(self, engine: Engine, now: list[int | None]) -> _Filled:
+        stamps = {name: each.stamp(v) for (name, each), v in zip(self._parameters.items(), now, strict=True)}
         filled = self._filled
         if filled[0] != [*stamps.values()]:
             makers = {slot: functools.partial(each.current, stamps) for slot, each in self._derived.items()}

@@ -2,17 +2,28 @@
 
 import copy
 import functools
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from treadle import engine as engines
-from treadle.engine import Engine, Var, _current_task, _MemoryVar, _Recovery
+from treadle.engine import Engine, Var
+from treadle.engine.lowlevel import (
+    MemoryVar,
+    Recovery,
+    Vars,
+    call,
+    call_async,
+    in_task,
+    submit,
+    wait_for_room,
+)
 from treadle.graph import Graph, about, as_shape, state_names
-from treadle.subgraph.backends import resolve_backend
+from treadle.subgraph.backends import Backend, resolve_backend
 
-from .arguments import BoundArrays, bind_arrays, by_name, check_names, gradient_requests
+from .arguments import BoundArrays, Named, bind_arrays, by_name, check_names, gradient_requests
 from .array.checks import checked, converted, snapshot
 from .array.device_array import DeviceArray, device_empty
 from .array.device_array import asarray as device_asarray
@@ -22,10 +33,17 @@ from .plan import Binding, DevicePlan, Monitor, Plan
 from .planner import Planner
 from .program.memory_plan import MemoryPlan
 from .train.plan import TrainingPlan
-from .train.trainer import Trainer
+from .train.trainer import OutputGradients, Trainer
+
+if TYPE_CHECKING:  # only so that a bare `Executor` is a whole annotation
+    import typing_extensions
+
+    G = typing_extensions.TypeVar("G", bound=Graph, default=Any)
+else:
+    G = TypeVar("G", bound=Graph)  # Symbol, which this layer does not know
 
 
-class Executor:
+class Executor(Generic[G]):
     """A graph with an array for each input, ready to run. Make one with `Symbol.bind` or `simple_bind`.
 
     Inputs given to a run stand in for the bound arrays during that run only.
@@ -33,25 +51,32 @@ class Executor:
 
     def __init__(
         self,
-        graph: Graph,
-        arrays: Mapping[str, Any],
-        grad_req: Any = "null",
-        backend: Any = None,
+        graph: G,
+        arrays: Mapping[str, ArrayLike],
+        grad_req: str | Named[str] = "null",
+        backend: Backend | None = None,
         engine: Engine | None = None,
     ) -> None:
         if engine is not None and not isinstance(engine, Engine):
             raise TypeError(f"expected a ThreadedEngine or a NaiveEngine, got {engine!r}")
         bound = bind_arrays(graph, arrays)
-        self._start(
-            Binding(graph, bound, resolve_backend(backend), gradient_requests(graph, bound, grad_req)), engine
-        )
+        binding = Binding(graph, bound, resolve_backend(backend), gradient_requests(graph, bound, grad_req))
+        self._start(binding, engine)
 
     def _start(self, binding: Binding, engine: Engine | None) -> None:
         self._graph, self._arrays, self._engine = binding.graph, binding.arrays, engine
         self._dtypes = {name: array.dtype for name, array in self._arrays.items()}
+        # Of the inputs that a run only reads, so that a NumPy array of that dtype can be used where it lies.
+        self._argument_dtypes = {n: d for n, d in self._dtypes.items() if n not in state_names(self._graph)}
         self._planner = Planner(binding)
         self._trainer = Trainer(binding)
         self._outputs: list[NDArray] = []
+
+    def _rebound(self, arrays: Mapping[str, NDArray]) -> "Executor[G]":
+        """Return an executor like this one on other arrays."""
+        other, old = object.__new__(Executor), self._planner.binding
+        other._start(Binding(self._graph, arrays, old.backend, old.requests), self._engine)
+        return other
 
     # What is bound
 
@@ -76,9 +101,9 @@ class Executor:
         return list(self._outputs)
 
     @property
-    def symbol(self) -> Any:
+    def symbol(self) -> G:
         """The typed graph after partitioning, for the bound shapes."""
-        return self._planner.bound.graph
+        return cast(G, self._planner.bound.graph)
 
     @property
     def memory(self) -> MemoryPlan:
@@ -86,7 +111,7 @@ class Executor:
         return (self._planner.bound_training or self._planner.bound).program.memory
 
     def copy_params_from(
-        self, params: Mapping[str, Any] | None = None, /, allow_extra: bool = False, **named: Any
+        self, params: Named[ArrayLike] = None, /, allow_extra: bool = False, **named: ArrayLike
     ) -> None:
         """Overwrite arguments and auxiliary states. If any is refused, none is changed."""
         given = by_name(params, list(self._arrays), named)
@@ -98,15 +123,15 @@ class Executor:
                 raise ValueError(
                     f"argument {name!r}: expected shape {self._arrays[name].shape}, got {value.shape}"
                 )
-        goals = {
-            name: self._arrays[name] for name, value in values.items() if value is not self._arrays[name]
-        }
+        goals = {name: self._arrays[name] for name in values if values[name] is not self._arrays[name]}
         for name, goal in goals.items():
             if not goal._data.flags.writeable:
                 raise ValueError(f"argument {name!r}: this array is read-only")
         assign_together(self._engine or engines.get(), [(goal, values[name]) for name, goal in goals.items()])
 
-    def reshape(self, shapes: Mapping[str, Any] | None = None, /, **named: Any) -> "Executor":
+    def reshape(
+        self, shapes: Named[int | Sequence[int]] = None, /, **named: int | Sequence[int]
+    ) -> "Executor[G]":
         """Return an executor with zeros of new shapes for some inputs, sharing all the other arrays."""
         given = by_name(shapes, self._graph.list_arguments(), named)
         check_names(given, self._arrays)
@@ -118,8 +143,7 @@ class Executor:
             if sizes != arrays[name].shape:
                 arrays[name] = zeros(sizes, arrays[name].dtype)
         self._planner.check_shapes({name: arrays[name].shape for name in given})
-        other, old = object.__new__(Executor), self._planner.binding
-        other._start(Binding(self._graph, arrays, old.backend, old.requests), self._engine)
+        other = self._rebound(arrays)
         for name, gradient in self.grad_dict.items():
             if arrays[name] is self._arrays[name] and gradient.shape == arrays[name].shape:
                 other._trainer.gradients[name] = gradient
@@ -131,19 +155,17 @@ class Executor:
             raise TypeError(f"expected a function of a name and an array, or None, got {callback!r}")
         self._planner.watch(callback)
 
-    def __copy__(self) -> "Executor":
+    def __copy__(self) -> "Executor[G]":
         other = object.__new__(Executor)
         vars(other).update(vars(self))
         return other
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Executor":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Executor[G]":
         """Bind the same graph to copies of the arrays and of the gradients."""
-        trainer, old = self._trainer, self._planner.binding
-        originals = Together(self._arrays)
+        trainer, originals = self._trainer, Together(self._arrays)
         originals.update({(name,): gradient for name, gradient in trainer.gradients.items()})
         copies = copy.deepcopy(originals, memo)
-        other, arrays = object.__new__(Executor), {name: copies[name] for name in self._arrays}
-        other._start(Binding(self._graph, arrays, old.backend, old.requests), self._engine)
+        other = self._rebound({name: copies[name] for name in self._arrays})
         other._trainer.gradients.update({name: copies[name,] for name in trainer.gradients})
         other._trainer.fed = trainer.fed
         other._planner.watch(self._planner.monitor)
@@ -156,21 +178,39 @@ class Executor:
 
     # Running
 
-    def run(self, inputs: Any = None, /, **named: Any) -> list[np.ndarray]:
+    def run(self, inputs: Named[ArrayLike] = None, /, **named: ArrayLike) -> list[np.ndarray]:
         """Run the graph and return its outputs as new NumPy arrays. Many threads may call this at once."""
         engine = self._engine or engines.get()
-        plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=True)
-        return engine._call(functools.partial(plan.execute, engine, arrays), reads, writes, "run")
+        if type(inputs) is dict and not named:
+            fed: dict[str, Any] = {**inputs}
+        else:
+            fed = named if inputs is None else by_name(inputs, self._graph.list_arguments(), named)
+        # This is `_prepare` for NumPy arrays that need no conversion, the case in which microseconds count.
+        key: list[object] = [Plan]
+        for name, x in fed.items():
+            if (
+                type(x) is not np.ndarray
+                or x.dtype is not self._argument_dtypes.get(name)
+                or not x.flags.aligned
+            ):
+                plan, arrays, reads, writes, _ = self._prepare(fed, {}, borrow=True)
+                break
+            key += name, x.shape, x.strides
+        else:
+            plan, reads, writes = self._planner.route(tuple(key), fed, Plan)
+            arrays = plan.arrays(fed)
+        return call(engine, functools.partial(plan.execute, engine, arrays), reads, writes, "run")
 
-    async def run_async(self, inputs: Any = None, /, **named: Any) -> list[np.ndarray]:
+    async def run_async(self, inputs: Named[ArrayLike] = None, /, **named: ArrayLike) -> list[np.ndarray]:
         """As `run`, under trio or asyncio."""
         plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=False)
-        await (self._engine or engines.get())._room()
-        engine = self._engine or engines.get()  # another coroutine's `with` block may have ended meanwhile
-        work = functools.partial(plan.execute, engine, arrays)
-        return await engine._call_async(work, reads, writes + (lane := self._lane(plan)), "run", lane)
+        engine = await wait_for_room(self._engine)
+        work, limit = functools.partial(plan.execute, engine, arrays), self._gpu_limit(plan)
+        return await call_async(engine, work, reads, writes + limit, "run", limit)
 
-    def forward(self, inputs: Any = None, /, is_train: bool = False, **named: Any) -> list[NDArray]:
+    def forward(
+        self, inputs: Named[ArrayLike] = None, /, is_train: bool = False, **named: ArrayLike
+    ) -> list[NDArray]:
         """Push a run and return its outputs at once, as new NDArrays.
 
         With `is_train`, batch norm uses and records the batch's statistics, dropout drops, and `backward`
@@ -186,7 +226,7 @@ class Executor:
         self._outputs = outputs
         return list(outputs)
 
-    def forward_on_device(self, inputs: Any = None, /, **named: Any) -> list[DeviceArray]:
+    def forward_on_device(self, inputs: Named[ArrayLike] = None, /, **named: ArrayLike) -> list[DeviceArray]:
         """As `forward` for inference, but the outputs are new arrays on the GPU."""
         plan, arrays, reads, states, _ = self._prepare(inputs, named, borrow=False, kind=DevicePlan)
         outputs = [device_empty(*result) for result in plan.outputs]
@@ -194,20 +234,20 @@ class Executor:
         return outputs
 
     def _push(
-        self, plan: Plan, arrays: list[Any], outputs: Mapping[Any, Any], reads: Any, states: Any
+        self, plan: Plan, arrays: list[Any], outputs: Mapping[Var, object], reads: Vars, states: Vars
     ) -> None:
         """Push an inference run that fills `outputs`, which holds each one's memory by its variable."""
-        engine, lane = self._engine or engines.get(), self._lane(plan)
+        engine, limit = self._engine or engines.get(), self._gpu_limit(plan)
         work = functools.partial(plan.execute, engine, arrays, list(outputs.values()))
-        recovery = _Recovery(states, contains=True) if states else None
-        engine._submit(work, reads, (*states, *outputs, *lane), "forward", lane, recovery)
+        recovery = Recovery(states, contains=True) if states else None
+        submit(engine, work, reads, (*states, *outputs, *limit), "forward", limit, recovery)
 
-    def _lane(self, plan: Plan) -> tuple[Var, ...]:
+    def _gpu_limit(self, plan: Plan) -> Vars:
         """Return the variable that limits runs on the GPU; none in a task, whose followers may hold it."""
-        is_limited = plan.program.uses_device and _current_task() is None
+        is_limited = plan.program.uses_device and not in_task()
         return (next(self._planner.binding.lanes),) if is_limited else ()
 
-    def backward(self, out_grads: Any = None) -> None:
+    def backward(self, out_grads: OutputGradients = None) -> None:
         """Push the gradients of the last training forward into `grad_dict`, and return at once.
 
         `out_grads` holds the gradient of each output (an array alone for one). It defaults to ones.
@@ -215,9 +255,12 @@ class Executor:
         self._trainer.backward(self._engine or engines.get(), out_grads)
 
     def _prepare(
-        self, inputs: Any, named: Mapping[str, Any], borrow: bool, kind: type[Plan] = Plan
-    ) -> tuple[Plan, list[Any], Any, Any, Mapping[str, Any]]:
-        """Check the inputs. Return their plan, its arrays, the variables read and written, and the inputs."""
+        self, inputs: Named[Any], named: Mapping[str, Any], borrow: bool, kind: type[Plan] = Plan
+    ) -> tuple[Plan, list[Any], Vars, Vars, Mapping[str, Any]]:
+        """Check the inputs. Return their plan, its arrays, the variables read and written, and the inputs.
+
+        With `borrow` the run ends before the caller goes on, so NumPy arrays need no copy.
+        """
         if type(inputs) is not dict or named:
             inputs = by_name(inputs, self._graph.list_arguments(), named) if inputs is not None else named
         fed: dict[str, Any] = {}
@@ -236,7 +279,7 @@ class Executor:
             if type(value) is NDArray:
                 shared[name] = value = value if value._data.flags.aligned else value.copy()
                 value = value._data
-            elif name in state_names(self._graph) or not value.flags.aligned:
+            elif name not in self._argument_dtypes or not value.flags.aligned:
                 value = value.copy()
             elif not borrow:
                 value = snapshot(value)
@@ -257,9 +300,9 @@ class Executor:
                     )
             writes = tuple({*writes, *(array._var for array in updated)})
             reads = tuple({*reads, *(array._var for array in shared.values())}.difference(writes))
-        return plan, plan.arrays(fed), (*reads, _MemoryVar(copied)) if copied else reads, writes, given
+        return plan, plan.arrays(fed), (*reads, MemoryVar(copied)) if copied else reads, writes, given
 
-    def _conform_on_device(self, name: str, value: Any, kind: type[Plan]) -> DeviceArray:
+    def _conform_on_device(self, name: str, value: object, kind: type[Plan]) -> DeviceArray:
         check_names([name], self._arrays)
         with about(f"argument {name!r}"):
             if kind is TrainingPlan or name in state_names(self._graph):
@@ -271,7 +314,7 @@ class Executor:
                 raise TypeError(f"expected {self._dtypes[name]}, got {array.dtype} on the GPU")
         return array
 
-    def _conform(self, name: str, value: Any) -> Any:
+    def _conform(self, name: str, value: ArrayLike) -> NDArray | np.ndarray:
         check_names([name], self._arrays)
         dtype = self._dtypes[name]
         with about(f"argument {name!r}"):

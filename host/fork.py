@@ -26,8 +26,21 @@ _LAZY = {"treadle", "numpy", "numba", "llvmlite", "platformdirs", "cuda", "onnx"
 _LAZY |= {"asyncio", "graphviz", "importlib", "tqdm", "trio"}
 
 _module_locks = sys.modules["_frozen_importlib"]._module_locks  # weak references, by the module's name
-_registered: list[Any] = []
+_registered: "list[threading.RLock]" = []
 _release = operator.methodcaller("release")
+
+
+class ProcessLock:
+    """Gives each process a lock of its own, which a fork need not wait for: `with lock():`.
+
+    What it guards must be sound at every moment, since a child may find it half way through an update.
+    """
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.RLock] = {}
+
+    def __call__(self) -> "threading.RLock":
+        return self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.RLock())
 
 
 class _Fork(threading.local):
@@ -40,7 +53,7 @@ class _Fork(threading.local):
 _fork = _Fork()
 
 
-def hold_across_fork(lock: Any) -> None:
+def hold_across_fork(lock: "threading.RLock") -> None:
     """Have every fork take an RLock first, and release it in both processes. Their order does not matter."""
     _registered.append(lock)
 

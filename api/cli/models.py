@@ -15,7 +15,7 @@ from tqdm import tqdm
 from treadle import engine, formats
 from treadle._errors import blaming
 from treadle._model import Model, load
-from treadle.dask import _implementation
+from treadle.dask import _imported
 from treadle.executor import check_names
 from treadle.graph import TensorType, infer, quote
 from treadle.kernels import cache_folder, compiling
@@ -71,9 +71,7 @@ def _results(
 ) -> Generator[list[np.ndarray], None, None]:
     """Run named batches in order, here or on a cluster."""
     if options.scheduler is not None:
-        yield from _implementation("predict").predict(
-            model, batches, options.scheduler, None, options.backend
-        )
+        yield from _imported("predict").predict(model, batches, options.scheduler, None, options.backend)
         return
     executor = None
     for name, batch in batches:
@@ -97,11 +95,11 @@ def run(options: Namespace) -> Result:
     inputs = read_inputs(options.input, model.input_names)
     if options.each:
         return _run_each(model, inputs, read, options)
-    inputs = model._complete(inputs, {})
+    batch = model._complete(inputs, {})
     if options.output:
         check_target(options.output, model.output_names)
         check_not_read([options.output], read)
-    (results,) = _results(model, [(", ".join(options.input) or options.model, inputs)], options)
+    (results,) = _results(model, [(", ".join(options.input) or options.model, batch)], options)
     outputs = list(zip(model.output_names, results, strict=True))
     rows = [(quote(name), TensorType(array.dtype, array.shape), *_summary(array)) for name, array in outputs]
     text = _table([("output", "type", "min", "mean", "max"), *rows])

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import treadle as td
-from treadle.engine import CancelledError, Engine, Task, Var
+from treadle.engine import CancelledError, Engine, Task, Var, lowlevel
 
 from .stress_arrays import Scenarios
 
@@ -273,7 +273,9 @@ class _Workload:
         """Read on this thread, as `NDArray.numpy()` does: it must see just the writes pushed so far."""
         if self.failed.isdisjoint(pattern.sources):
             try:
-                seen = self.engine._call(partial(pattern.load, self.cells), pattern.reads, (), "inline")
+                seen = lowlevel.call(
+                    self.engine, partial(pattern.load, self.cells), pattern.reads, (), "inline"
+                )
             except (InjectedError, CancelledError) as error:
                 seen = error
             if seen != pattern.load(self.values):

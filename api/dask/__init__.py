@@ -2,22 +2,31 @@
 
 from collections.abc import Generator, Iterable
 from importlib import import_module
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from treadle._model import Model
+from treadle._model import Inputs, Model
+from treadle.graph import Axes
+from treadle.subgraph.backends import Backend
+
+if TYPE_CHECKING:
+    from dask.array import Array
+    from distributed import Client
+    from distributed.deploy import Cluster
 
 __all__ = ["mean", "predict", "std", "var"]
 
 
 def predict(
     model: Model,
-    batches: Iterable[Any],
-    client: Any = None,
+    batches: Iterable[Inputs],
+    client: "Client | Cluster | str | None" = None,
     *,
     max_pending: int | None = None,
-    backend: Any = None,
+    backend: Backend | None = None,
 ) -> Generator[list[np.ndarray], None, None]:
     """Yield `model.run(batch)` for each batch in order, computed on a cluster's workers.
 
@@ -37,47 +46,52 @@ def predict(
     if hasattr(batches, "keys"):
         raise TypeError("expected an iterable of batches, got a mapping; for one batch, put it in a list")
     named = ((f"batch {index}", batch) for index, batch in enumerate(batches))
-    return _implementation("predict").predict(model, named, client, max_pending, backend)
+    return _imported("predict").predict(model, named, client, max_pending, backend)
 
 
 def mean(
-    x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, *, split_every: Any = None
-) -> Any:
+    x: "Array",
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    *,
+    split_every: int | dict[int, int] | None = None,
+) -> "Array":
     """As `td.nd.mean`, from a `dask.array` to a lazy one. `split_every` is Dask's: the fan-in of merges."""
-    return _implementation("reductions").reduce("mean", x, axis, keepdims, dtype, split_every)
+    return _imported("reductions").reduce("mean", x, axis, keepdims, dtype, split_every)
 
 
 def var(
-    x: Any,
-    axis: Any = None,
+    x: "Array",
+    axis: Axes = None,
     correction: float = 0,
     keepdims: bool = False,
     *,
     ddof: float | None = None,
-    dtype: Any = None,
-    split_every: Any = None,
-) -> Any:
+    dtype: DTypeLike | None = None,
+    split_every: int | dict[int, int] | None = None,
+) -> "Array":
     """As `td.nd.var`, from a `dask.array` to a lazy one. `split_every` is Dask's: the fan-in of merges."""
-    reduce = _implementation("reductions").reduce
+    reduce = _imported("reductions").reduce
     return reduce("var", x, axis, keepdims, dtype, split_every, correction=correction, ddof=ddof)
 
 
 def std(
-    x: Any,
-    axis: Any = None,
+    x: "Array",
+    axis: Axes = None,
     correction: float = 0,
     keepdims: bool = False,
     *,
     ddof: float | None = None,
-    dtype: Any = None,
-    split_every: Any = None,
-) -> Any:
+    dtype: DTypeLike | None = None,
+    split_every: int | dict[int, int] | None = None,
+) -> "Array":
     """As `td.nd.std`, from a `dask.array` to a lazy one. `split_every` is Dask's: the fan-in of merges."""
-    reduce = _implementation("reductions").reduce
+    reduce = _imported("reductions").reduce
     return reduce("std", x, axis, keepdims, dtype, split_every, correction=correction, ddof=ddof)
 
 
-def _implementation(part: str) -> Any:
+def _imported(part: str) -> ModuleType:
     """Import a module that imports Dask, or say how to get it."""
     try:
         return import_module(f"{__name__}._{part}")

@@ -1,4 +1,4 @@
-"""What a job keeps on the cluster: its model on each worker, and a watch on its client."""
+"""What a job keeps on the cluster: its model on each worker, and a plugin that tidies up after its client."""
 
 import asyncio
 import io
@@ -7,18 +7,20 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from distributed import SchedulerPlugin, WorkerPlugin, get_worker
+from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_worker
 
 from treadle._model import Model
-from treadle.engine import ThreadedEngine, _ProcessLock
+from treadle.engine import ThreadedEngine
 from treadle.executor import Executor, drawing_with
+from treadle.host.fork import ProcessLock
 from treadle.ops.user import UserOp
+from treadle.subgraph.backends import Backend
 
 
 class _Pickler(cloudpickle.Pickler):
     """Sends a user's op whole instead of by name, since no worker has registered it."""
 
-    def reducer_override(self, item: Any) -> Any:
+    def reducer_override(self, item: object) -> Any:
         if isinstance(item, UserOp):
             return item.__reduce_ex__(self.proto)
         return super().reducer_override(item)
@@ -27,21 +29,21 @@ class _Pickler(cloudpickle.Pickler):
 class Resident(WorkerPlugin):
     """A model on a worker. The scheduler also gives a plugin to the workers that join or restart later."""
 
-    def __init__(self, model: Model, backend: Any) -> None:
+    def __init__(self, model: Model, backend: Backend | None) -> None:
         _Pickler(stream := io.BytesIO()).dump((model, backend))
         self._packed = stream.getvalue()
 
-    def setup(self, worker: Any) -> None:
+    def setup(self, worker: Worker) -> None:
         # The worker's threads share this engine, so one batch may use them all and many use one each.
         self._engine = ThreadedEngine(worker.state.nthreads)
-        self._lock = _ProcessLock()
-        self._model: tuple[Model, Any] | None = None
+        self._lock = ProcessLock()
+        self._model: tuple[Model, Backend | None] | None = None
         self._executor: Executor | None = None
 
-    async def teardown(self, worker: Any) -> None:
+    async def teardown(self, worker: Worker) -> None:
         await asyncio.to_thread(self._engine.close)
 
-    def executor(self, inputs: dict[str, Any]) -> Executor:
+    def executor(self, inputs: dict[str, np.ndarray]) -> Executor:
         """Unpack and bind on first use. In `setup`, that would hold up the worker's heartbeats."""
         with self._lock():
             if self._model is None:
@@ -59,13 +61,13 @@ def run_batch(job: str, inputs: dict[str, np.ndarray], key: np.ndarray | None) -
         return executor.run(inputs)
 
 
-class Watch(SchedulerPlugin):
+class CleanupPlugin(SchedulerPlugin):
     """Removes a job's model from a shared cluster if its client goes away without doing so."""
 
     def __init__(self, job: str, client: str) -> None:
         self._job, self._client = job, client
 
-    def remove_client(self, scheduler: Any, client: str) -> None:
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
         if client == self._client:
             scheduler.remove_plugin(self._job)
             if self._job in scheduler.worker_plugins:

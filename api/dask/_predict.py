@@ -5,19 +5,21 @@ import operator
 import uuid
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from typing import TypeAlias
 
 import dask
 import numpy as np
-from distributed import Client, KilledWorker, LocalCluster, get_client
+from distributed import Client, Future, KilledWorker, LocalCluster, get_client
+from distributed.deploy import Cluster
 from distributed.deploy.utils import nprocesses_nthreads
 
 from treadle import engine
 from treadle._errors import blaming
-from treadle._model import Model
+from treadle._model import Inputs, Model
 from treadle.executor import next_key
+from treadle.subgraph.backends import Backend
 
-from ._plugins import Resident, Watch, run_batch
+from ._plugins import CleanupPlugin, Resident, run_batch
 
 _PER_THREAD = 3  # batches in flight: one running, one waiting on the worker, one on its way there or back
 
@@ -29,11 +31,13 @@ WITHOUT_DASHBOARD = {
     "distributed.admin.system-monitor.gil.enabled": False,
 }
 
+Where: TypeAlias = Client | Cluster | str | None  # a string is a scheduler's address
+Batches = Iterable[tuple[str, Inputs]]
 Results = Generator[list[np.ndarray], None, None]
 
 
 def predict(
-    model: Model, batches: Iterable[tuple[str, Any]], client: Any, max_pending: int | None, backend: Any
+    model: Model, batches: Batches, client: Where, max_pending: int | None, backend: Backend | None
 ) -> Results:
     """As `td.dask.predict`, with a name for each batch."""
     if max_pending is not None and operator.index(max_pending) < 1:
@@ -44,7 +48,7 @@ def predict(
 
 
 def _results(
-    model: Model, resident: Resident, batches: Iterable[tuple[str, Any]], client: Any, max_pending: int | None
+    model: Model, resident: Resident, batches: Batches, client: Where, max_pending: int | None
 ) -> Results:
     with _connected(client) as client, _deployed(resident, client) as job:
         del resident  # a copy of the weights
@@ -52,7 +56,7 @@ def _results(
 
 
 @contextlib.contextmanager
-def _connected(given: Any) -> Iterator[Client]:
+def _connected(given: Where) -> Iterator[Client]:
     """Give a client, and close afterwards only what was opened here."""
     with contextlib.ExitStack() as stack:
         if given is None:
@@ -84,22 +88,20 @@ def _local_cluster() -> LocalCluster:
 def _deployed(resident: Resident, client: Client) -> Iterator[str]:
     """Keep a model on all workers, under a name that no other job has."""
     job = f"treadle-{uuid.uuid4().hex}"
-    client.register_plugin(Watch(job, client.id), name=job)
+    client.register_plugin(CleanupPlugin(job, client.id), name=job)
     try:
         client.register_plugin(resident, name=job)
         del resident
         yield job
     finally:
-        # A failure to tidy up must not hide the job's outcome, and the watch tidies up in the end.
+        # A failure to tidy up must not hide the job's outcome, and CleanupPlugin does it in the end.
         if client.status == "running":
             with contextlib.suppress(OSError, ValueError):
                 client.unregister_worker_plugin(job)
                 client.unregister_scheduler_plugin(job)
 
 
-def _submitted(
-    model: Model, batches: Iterable[tuple[str, Any]], client: Client, job: str
-) -> Iterator[tuple[str, Any]]:
+def _submitted(model: Model, batches: Batches, client: Client, job: str) -> Iterator[tuple[str, Future]]:
     """Submit one batch at each step, and yield its name and its future.
 
     A batch is part of its task, not scattered data, so the scheduler can run it again if a worker dies.
@@ -116,9 +118,9 @@ def _submitted(
         del submitted
 
 
-def _in_order(futures: Iterator[tuple[str, Any]], client: Client, max_pending: int | None) -> Results:
+def _in_order(futures: Iterator[tuple[str, Future]], client: Client, max_pending: int | None) -> Results:
     """Yield the futures' results, taking a new one from `futures` only when there is room for it."""
-    pending: deque[tuple[str, Any]] = deque()
+    pending: deque[tuple[str, Future]] = deque()
     failure, limit, fresh_for = None, 0, 0
     try:
         while True:
@@ -140,7 +142,7 @@ def _in_order(futures: Iterator[tuple[str, Any]], client: Client, max_pending: i
             future.release()
 
 
-def _result(name: str, future: Any) -> list[np.ndarray]:
+def _result(name: str, future: Future) -> list[np.ndarray]:
     try:
         with blaming(name):
             try:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,11 +10,11 @@ import dask.array as da
 import numpy as np
 from dask.core import flatten
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from treadle import nd, sym
 from treadle.engine import NaiveEngine
-from treadle.executor import NDArray
-from treadle.graph import Op, get
+from treadle.graph import Axes, Op, apply, get
 from treadle.ops.reductions.partial_states import PARTIAL_MOMENTS, PARTIAL_TOTAL
 
 _FAN_IN = 32  # a merge costs far less than the Dask task that it runs in
@@ -29,7 +29,15 @@ class _State(NamedTuple):
     fields: Sequence[np.ndarray]
 
 
-def reduce(op: str, x: Any, axis: Any, keepdims: bool, dtype: Any, split_every: Any, **options: Any) -> Any:
+def reduce(
+    op: str,
+    x: da.Array,
+    axis: Axes,
+    keepdims: bool,
+    dtype: DTypeLike | None,
+    split_every: object,
+    **options: object,
+) -> da.Array:
     """Return the lazy result of the op "mean", "var" or "std"."""
     x = da.asanyarray(x)
     if type(x._meta) is not np.ndarray and not isinstance(x._meta, np.memmap):
@@ -60,25 +68,37 @@ def reduce(op: str, x: Any, axis: Any, keepdims: bool, dtype: Any, split_every: 
     )
 
 
-def _on_this_thread(op: Op, chunk: Any, attrs: Any) -> list[np.ndarray]:
+def _on_this_thread(op: Op, chunk: np.ndarray, attrs: Mapping[str, Any]) -> list[np.ndarray]:
     def work() -> list[np.ndarray]:
-        results = op.results(NDArray._apply(op, [nd.asarray(chunk)], attrs, None))
+        results = op.results(apply(op, nd.asarray(chunk), **attrs))
         return [np.asarray(result, copy=False) for result in results]
 
     return _engine.push(work, name=op.name).result()
 
 
-def _whole(op: str, attrs: Any, chunk: Any, axis: Any, keepdims: bool, computing_meta: bool = False) -> Any:
+def _whole(
+    op: str,
+    attrs: Mapping[str, Any],
+    chunk: np.ndarray,
+    axis: tuple[int, ...],
+    keepdims: bool,
+    computing_meta: bool = False,
+) -> Any:
     return chunk if computing_meta else _on_this_thread(get(op), chunk, attrs)[0]
 
 
-def _only(results: Any, axis: Any, keepdims: bool) -> np.ndarray:
+def _only(results: object, axis: tuple[int, ...], keepdims: bool) -> np.ndarray:
     (result,) = flatten([results])
     return result if keepdims else result.squeeze(axis)[()]
 
 
 def _summarise(
-    op: str, chunk: Any, axis: Any, keepdims: bool, dtype: Any, computing_meta: bool = False
+    op: str,
+    chunk: np.ndarray,
+    axis: tuple[int, ...],
+    keepdims: bool,
+    dtype: np.dtype,
+    computing_meta: bool = False,
 ) -> Any:
     if computing_meta:  # Dask asks what kind of array comes out
         return chunk
@@ -126,7 +146,7 @@ def _pool(states: Sequence[_State]) -> Sequence[np.ndarray]:
     return mean * unit, rest * unit, variance, unit
 
 
-def _merge(op: str, nested: Any, axis: Any, keepdims: bool) -> _State:
+def _merge(op: str, nested: object, axis: tuple[int, ...], keepdims: bool) -> _State:
     states = list(flatten([nested]))
     states = [state for state in states if state.size] or states[:1]
     if len(states) == 1:
@@ -135,7 +155,9 @@ def _merge(op: str, nested: Any, axis: Any, keepdims: bool) -> _State:
         return _State(sum(state.size for state in states), (_add_totals if op == "mean" else _pool)(states))
 
 
-def _finish(op: str, correction: float, nested: Any, axis: Any, keepdims: bool, dtype: np.dtype) -> Any:
+def _finish(
+    op: str, correction: float, nested: object, axis: tuple[int, ...], keepdims: bool, dtype: np.dtype
+) -> np.ndarray:
     size, fields = _merge(op, nested, axis, keepdims)
     with np.errstate(all="ignore"):
         if op == "mean":

@@ -1,13 +1,14 @@
 """Checking NumPy arrays on their way in."""
 
-from typing import Any
+import contextlib
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from treadle.graph import Shape, as_dtype, as_shape
 
 
-def checked(data: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+def checked(data: ArrayLike, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
     """Return `data` as an array of a dtype and rank that Treadle supports."""
     if isinstance(data, np.ma.MaskedArray):
         raise TypeError("expected a plain array, got a masked one: fill or drop the masked entries first")
@@ -25,17 +26,14 @@ def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     integers = array.dtype.kind in "iu" and dtype.kind in "iu"
     if not integers and not np.can_cast(array.dtype, dtype, "same_kind"):
         raise TypeError(f"expected {dtype}, got {array.dtype}")
-    if (
-        integers
-        and array.size
-        and not np.iinfo(dtype).min <= int(array.min()) <= int(array.max()) <= np.iinfo(dtype).max
-    ):
-        raise TypeError(f"expected {dtype}, got {array.dtype} with values that do not fit it")
-    try:
-        with np.errstate(over="raise"):
+    with contextlib.suppress(FloatingPointError), np.errstate(over="raise"):
+        if not (integers and array.size) or _fit(array, np.iinfo(dtype)):
             return array.astype(dtype)
-    except FloatingPointError:
-        raise TypeError(f"expected {dtype}, got {array.dtype} with values that do not fit it") from None
+    raise TypeError(f"expected {dtype}, got {array.dtype} with values that do not fit it")
+
+
+def _fit(integers: np.ndarray, limits: np.iinfo) -> bool:
+    return limits.min <= int(integers.min()) and int(integers.max()) <= limits.max
 
 
 def element_strides(array: np.ndarray) -> Shape | None:

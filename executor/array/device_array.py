@@ -1,26 +1,20 @@
 """Arrays that stay on the GPU, and their exchange with other libraries."""
 
 import math
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from treadle import engine as engines
-from treadle.engine import _aside, _holds, _MemoryVar
+from treadle.engine.lowlevel import MemoryVar, call, call_async, holds, wait_for_room
 from treadle.graph import Shape, TensorType, as_dtype, as_shape
 from treadle.kernels.cuda import Memory, Window, gpu, span
 from treadle.lowering.layout import dense_strides
 
+from ..program.threads import device_turn
 from .checks import checked
-
-
-@contextmanager
-def device_turn() -> Iterator[None]:
-    """Use the GPU from a task. Until it has finished, another thread takes this worker's place."""
-    with _aside(), gpu().turn():
-        yield
 
 
 def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
@@ -49,7 +43,7 @@ class DeviceArray:
     def __init__(self, memory: Memory, shape: Shape, dtype: np.dtype, strides: Shape) -> None:
         before, count = _reach(shape, strides)
         self._window = Window(memory, 0, count * dtype.itemsize, dtype, before)
-        self._shape, self._strides, self._var = shape, strides, _MemoryVar(count * dtype.itemsize)
+        self._shape, self._strides, self._var = shape, strides, MemoryVar(count * dtype.itemsize)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,11 +61,10 @@ class DeviceArray:
 
     def numpy(self) -> np.ndarray:
         """Wait for the run that writes the array, and return a copy of the values on the host."""
-        return np.array(
-            engines.get()._call(self._download, (self._var,), (), "download"), order="C", copy=None
-        )
+        values = call(engines.get(), self._download, (self._var,), (), "download")
+        return np.array(values, order="C", copy=None)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("an array on the GPU cannot become a NumPy array without a copy")
         return np.asarray(self.numpy(), dtype)
@@ -80,14 +73,13 @@ class DeviceArray:
         return self._numpy_async().__await__()
 
     async def _numpy_async(self) -> np.ndarray:
-        await engines.get()._room()
-        values = await engines.get()._call_async(self._download, (self._var,), (), "download")
+        values = await call_async(await wait_for_room(None), self._download, (self._var,), (), "download")
         return np.array(values, order="C", copy=None)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         """Version 3 of the CUDA array interface. Reading it waits for the run that writes the array."""
-        if not _holds(self._var):
+        if not holds(self._var):
             engines.get().wait_for_var(self._var)
         window, item = self._window, self.dtype.itemsize
         dense = self._strides == dense_strides(self._shape)
@@ -112,7 +104,7 @@ def device_empty(shape: Shape, dtype: np.dtype) -> DeviceArray:
     return DeviceArray(gpu().allocate(math.prod(shape) * dtype.itemsize), shape, dtype, dense_strides(shape))
 
 
-def array(data: Any, dtype: Any = None) -> DeviceArray:
+def array(data: ArrayLike, dtype: DTypeLike | None = None) -> DeviceArray:
     """Copy host data to the GPU."""
     host = np.array(checked(data, dtype), order="C", copy=None)
     result = device_empty(host.shape, host.dtype)

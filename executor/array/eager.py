@@ -3,12 +3,21 @@
 import contextvars
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from treadle.engine import Engine
-from treadle.graph import Op, TensorType, as_scalar, blame, cached_property, result_types, scalar_dtypes
+from treadle.graph import (
+    Op,
+    Tensor,
+    TensorType,
+    as_scalar,
+    blame,
+    cached_property,
+    result_types,
+    scalar_dtypes,
+)
 from treadle.kernels import target
 from treadle.lowering import Formula, Lowering, Source, View
 from treadle.lowering.layout import dense_strides
@@ -32,7 +41,7 @@ _quiet = contextvars.Context()
 _quiet.run(np.seterr, all="ignore")
 
 
-def quietly(function: Callable[..., Any], *args: Any) -> Any:
+def quietly(function: Callable[..., Any], *args: object) -> Any:
     """Call NumPy with its floating-point warnings off, as they are in kernels. `errstate` costs more."""
     return _quiet.copy().run(function, *args)
 
@@ -51,7 +60,7 @@ class Layout(NamedTuple):
         )
 
 
-class Launch:
+class LoweredOp:
     """An op lowered for operands of given layouts, perhaps writing into a given one."""
 
     def __init__(
@@ -98,7 +107,7 @@ def _write_into(lowering: Lowering, op: Op, views: Sequence[View], goal: View) -
     """Emit `copy`, which converts freely, or an op that must fit `goal` as a ufunc must fit its `out`."""
     (type,) = result_types(op, [view.type for view in views], {})
     assert type.dtype is not None
-    check_fit(type, goal.type, "unsafe" if op.name == "copy" else "same_kind")
+    check_fit(type, goal, "unsafe" if op.name == "copy" else "same_kind")
     formula = Formula(views)
     if (number := formula.add(op, range(len(views)), {}, type.dtype)) is not None:
         formula.run(lowering, [(number, goal)])
@@ -106,7 +115,7 @@ def _write_into(lowering: Lowering, op: Op, views: Sequence[View], goal: View) -
         lowering.copy(views[0] if op.name == "copy" else lowering.apply(op, views, {}), goal)
 
 
-def check_fit(value: Any, goal: Any, casting: Any) -> None:
+def check_fit(value: Any, goal: Tensor | np.ndarray, casting: Literal["same_kind", "unsafe"]) -> None:
     """Raise unless something of `value`'s shape and dtype can be written over all of `goal`."""
     pairs = zip(value.shape[::-1], goal.shape[::-1], strict=False)
     if len(value.shape) > len(goal.shape) or any(size not in (1, wanted) for size, wanted in pairs):
@@ -115,24 +124,24 @@ def check_fit(value: Any, goal: Any, casting: Any) -> None:
         raise TypeError(f"expected a result that can be stored as {goal.dtype}, got {value.dtype}")
 
 
-_launches: Recent[Launch] = Recent(_KEPT)
+_lowered: Recent[LoweredOp] = Recent(_KEPT)
 
 
-def launch(
+def lower_op(
     op: Op, attrs: Mapping[str, Any], operands: Sequence[np.ndarray], into: np.ndarray | None = None
-) -> Launch:
+) -> LoweredOp:
     """Return the op lowered for these arrays."""
     arrays = operands if into is None else [*operands, into]
     layouts = [(array.dtype, array.shape, array.strides, array.flags.aligned) for array in arrays]
     key: Any = (op, into is None, target(), repr(attrs), *attrs.values(), *layouts)  # repr tells 1 from 1.0
     try:
-        if found := _launches.get(key):
+        if found := _lowered.get(key):
             return found
     except TypeError:  # a user's op may take any attribute
         key = None
-    made = Launch(op, attrs, [*map(Layout.of, operands)], None if into is None else Layout.of(into))
+    made = LoweredOp(op, attrs, [*map(Layout.of, operands)], None if into is None else Layout.of(into))
     if key is not None:
-        _launches.put(key, made)
+        _lowered.put(key, made)
     return made
 
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from treadle.engine import _MemoryVar
+from treadle.engine.lowlevel import MemoryVar
 
 _INTEGERS = (int, np.integer)
 
 
-def is_basic(item: Any) -> bool:
+def is_basic(item: object) -> bool:
     """Whether one item of an index is among those that give a view."""
     return item is None or item is ... or type(item) is slice or _is_integer(item)
 
 
-def _is_integer(item: Any) -> bool:
+def _is_integer(item: object) -> bool:
     return isinstance(item, _INTEGERS) and type(item) is not bool
 
 
@@ -25,17 +25,16 @@ def is_element(items: tuple[Any, ...], ndim: int) -> bool:
     return len(items) == ndim and all(map(_is_integer, items))
 
 
-def settled(items: tuple[Any, ...]) -> tuple[tuple[Any, ...], _MemoryVar]:
+def frozen_index(items: tuple[Any, ...]) -> tuple[tuple[Any, ...], MemoryVar]:
     """Return an index in a form that its owner cannot change, and a variable that stands for its memory."""
     key = tuple([item if is_basic(item) else _copied(item) for item in items])
-    return key, _MemoryVar(sum(item.nbytes for item in key if isinstance(item, np.ndarray)))
+    return key, MemoryVar(sum(item.nbytes for item in key if isinstance(item, np.ndarray)))
 
 
-def _copied(item: Any) -> np.ndarray:
+def _copied(item: object) -> np.ndarray:
     index = np.array(item)
-    return (
-        index.astype(np.intp) if isinstance(item, list | tuple) and not index.size else index
-    )  # [] picks nothing
+    is_empty_list = isinstance(item, list | tuple) and not index.size  # which NumPy would make floats
+    return index.astype(np.intp) if is_empty_list else index
 
 
 def is_shuffling() -> bool:

@@ -2,38 +2,51 @@
 
 import functools
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from treadle import engine as engines
-from treadle.engine import Engine, Var, _holds, _MemoryVar, _Recovery
-from treadle.graph import Op, as_dtype, as_shape, freeze, get, run_plain_operands_as
+from treadle.engine import Engine, Var
+from treadle.engine.lowlevel import (
+    MemoryVar,
+    Recovery,
+    call,
+    call_async,
+    holds,
+    submit,
+    wait_for_ops,
+    wait_for_room,
+)
+from treadle.graph import Op, Plain, Tensor, as_dtype, as_shape, freeze, get, run_plain_operands_as
 
 from .checks import checked, snapshot
-from .eager import EXACT_UFUNCS, SMALL, adapt_numbers, check_fit, launch, quietly
-from .indices import is_basic, is_element, is_shuffling, settled
+from .eager import EXACT_UFUNCS, SMALL, adapt_numbers, check_fit, lower_op, quietly
+from .indices import frozen_index, is_basic, is_element, is_shuffling
 from .numpy_dispatch import NumPyDispatch
 from .sharing import is_all_of, outermost, variable_of
-from .snapshots import values_to_pickle
 
 _NUMBERS = (int, float)
 _KEEPS_KIND = frozenset(["astype", "copy"])  # in NumPy, a scalar from a scalar and an array from an array
 _GIVES_ARRAY = frozenset(["broadcast_to", "full_like", "ones_like", "where", "zeros_like"])
 
+pickling = threading.local()  # `snapshots.Together` leaves here the values of arrays that it is pickling
 
-def _in_place(op: str) -> Callable[[Any, Any], Any]:
+
+def _in_place(op: str) -> Callable[["NDArray", ArrayLike], "NDArray"]:
     ufunc = EXACT_UFUNCS.get(op)
 
     def update(self: "NDArray", other: Any) -> Any:
-        data, own = self._data, (self._var,)
-        if self._is_scalar and _holds(self._var) != "write":
+        data = self._data
+        if self._is_scalar and holds(self._var) != "write":
             return NotImplemented  # so Python binds the name to a new value, and other names keep the old
         if ufunc and type(other) in _NUMBERS and self._is_small_float and abs(other) < 1e300:
             work = functools.partial(quietly, ufunc, data, other, data)
-            engines.get()._submit(work, (), own, op, (), None, True)
+            submit(engines.get(), work, (), (self._var,), op, (), None, True)
         else:
             self._write(get(op), (self, other))
         return self
@@ -50,19 +63,19 @@ class NDArray(NumPyDispatch):
 
     __slots__ = ("__weakref__", "_data", "_is_scalar", "_is_small_float", "_last_row", "_var")
     _precedence = 1
-    _var: _MemoryVar
+    _var: MemoryVar
     _last_row: "tuple[int, weakref.ref[NDArray]]"  # unset until a row is taken
 
-    def __init__(self, data: np.ndarray, var: _MemoryVar | None = None) -> None:
+    def __init__(self, data: np.ndarray, var: MemoryVar | None = None) -> None:
         if not isinstance(data, np.ndarray) or not data.dtype.isnative:
             raise TypeError("make an NDArray with td.array or td.asarray")
         self._data = data
-        self._var = var or _MemoryVar(data.nbytes)
+        self._var = var or MemoryVar(data.nbytes)
         self._is_scalar = False
         self._is_small_float = data.size <= SMALL and data.dtype.kind == "f" and data.flags.writeable
 
     @staticmethod
-    def _of_result(result: Any) -> "NDArray":
+    def _of_result(result: np.ndarray | np.generic) -> "NDArray":
         made = NDArray(checked(result))
         made._is_scalar = isinstance(result, np.generic)
         return made
@@ -100,14 +113,14 @@ class NDArray(NumPyDispatch):
     # Pushing work
 
     @staticmethod
-    def _constant(data: Any) -> "NDArray":
+    def _constant(data: np.ndarray) -> "NDArray":
         return array(data)
 
     @staticmethod
     def _apply(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
         attrs = {key: freeze(a.numpy() if isinstance(a, NDArray) else a) for key, a in attrs.items()}
         arrays, reads = _gather(op, operands)
-        lowered, engine = launch(op, attrs, arrays), engines.get()
+        lowered, engine = lower_op(op, attrs, arrays), engines.get()
         if lowered.is_view and isinstance(operands[0], NDArray) and arrays[0].flags.aligned:
             windows = op.results(op.reference(arrays[0], **attrs))  # type: ignore[misc]
             # NumPy gives a single element as a copy, which would not wait for pending writes.
@@ -119,7 +132,7 @@ class NDArray(NumPyDispatch):
         updated = tuple(_updated(op, operands, index) for index in op.mutates)
         if op.name in EXACT_UFUNCS and lowered.results[0].size <= SMALL:
             filled = lowered.new_results()
-            work: Any = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, *filled)
+            work: Callable[[], object] = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, *filled)
         else:
             work, filled = lowered.task(engine, arrays)
         results = [NDArray(data) for data in filled]
@@ -127,19 +140,19 @@ class NDArray(NumPyDispatch):
             if not result._data.ndim and op.name not in _GIVES_ARRAY:
                 result._is_scalar = op.name not in _KEEPS_KIND or getattr(operands[0], "_is_scalar", False)
         writes = tuple(dict.fromkeys([*(result._var for result in results), *updated]))
-        reads, recovery = (
-            (tuple(v for v in reads if v not in updated), _Recovery(updated)) if updated else (reads, None)
-        )
-        engine._submit(work, reads, writes, name or op.name, (), recovery, lowered.is_brief)
+        recovery = None
+        if updated:
+            reads, recovery = tuple(var for var in reads if var not in updated), Recovery(updated)
+        submit(engine, work, reads, writes, name or op.name, (), recovery, lowered.is_brief)
         return tuple(results) if op.outputs else results[0]
 
     def _write(self, op: Op, operands: Sequence[Any]) -> None:
         """Push `self[...] = op(*operands)`, with the result that NumPy gives when they overlap."""
         data, engine = self._writable(), engines.get()
         arrays, reads = _gather(op, operands)
-        lowered = launch(op, {}, arrays, data)
+        lowered = lower_op(op, {}, arrays, data)
         if op.name in EXACT_UFUNCS and data.size <= SMALL:
-            work: Any = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, data)
+            work: Callable[[], object] = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, data)
         elif op.name == "copy" and data.size <= SMALL:
             work = functools.partial(quietly, np.copyto, data, arrays[0], "unsafe")
         elif any(_overlaps_elsewhere(operand, data) for operand in arrays):
@@ -149,7 +162,7 @@ class NDArray(NumPyDispatch):
         own = (self._var,)
         replaced = own if self._var not in reads and is_all_of(data) else ()
         reads = tuple(var for var in reads if var is not self._var)
-        engine._submit(work, reads, own, op.name, replaced, _Recovery(own), lowered.is_brief)
+        submit(engine, work, reads, own, op.name, replaced, Recovery(own), lowered.is_brief)
 
     def _writable(self) -> np.ndarray:
         if self._data.flags.writeable:
@@ -170,7 +183,7 @@ class NDArray(NumPyDispatch):
     __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
     __ilshift__, __irshift__ = _in_place("left_shift"), _in_place("right_shift")
 
-    def __imatmul__(self, other: Any) -> Self:
+    def __imatmul__(self, other: Tensor | Plain) -> Self:
         self._receive(self @ other)
         return self
 
@@ -178,7 +191,7 @@ class NDArray(NumPyDispatch):
         """Return the elements in one dimension: a view if they lie in C order, and otherwise a copy."""
         return super().ravel() if self._data.flags.c_contiguous else self.flatten()
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> "NDArray":
         items = self._items(index)
         if all(map(is_basic, items)):
             view = self._view(items)
@@ -190,16 +203,14 @@ class NDArray(NumPyDispatch):
         if len(items) == 1 and _kind(items[0]) in "iu":
             return self.take(items[0], axis=0)
         # A mask's result has a shape that depends on its values, so this waits for the index.
-        key, kept = settled(items)
+        key, kept = frozen_index(items)
         result = NDArray(np.empty(np.broadcast_to(False, self.shape)[key].shape, self.dtype))
         result._is_scalar = not result._data.ndim
-        data, filled = self._data, result._data
-        engines.get()._submit(
-            lambda: np.copyto(filled, data[key]), (self._var, kept), (result._var,), "getitem"
-        )
+        data, filled, engine = self._data, result._data, engines.get()
+        submit(engine, lambda: np.copyto(filled, data[key]), (self._var, kept), (result._var,), "getitem")
         return result
 
-    def _items(self, index: Any) -> tuple[Any, ...]:
+    def _items(self, index: object) -> tuple[Any, ...]:
         """Return an index's items. An integer scalar picks a view, as NumPy's does, so that waits for it."""
         items = index if isinstance(index, tuple) else (index,)
         if type(index) is NDArray and self._data.ndim == 1:
@@ -218,10 +229,10 @@ class NDArray(NumPyDispatch):
         value = NDArray(filled.view())
         value._is_scalar, value._is_small_float, value._data.flags.writeable = True, False, False
         work = functools.partial(np.copyto, filled, self._data)
-        engines.get()._submit(work, (self._var,), (value._var,), "getitem", (), None, True)
+        submit(engines.get(), work, (self._var,), (value._var,), "getitem", (), None, True)
         return value
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: ArrayLike) -> None:
         data, items = self._writable(), self._items(index)
         if not isinstance(value, NDArray):
             value = NDArray(snapshot(checked(value, None if isinstance(value, np.ndarray) else self.dtype)))
@@ -234,13 +245,13 @@ class NDArray(NumPyDispatch):
             if not (value._var is self._var and _same_elements(value._data, goal._data)):
                 goal._write(get("copy"), [value])
             return
-        key, kept = settled(items)
+        key, kept = frozen_index(items)
         chosen = np.broadcast_to(self.dtype.type(0), self.shape)[key]
         value = _without_leading_ones(value, chosen.ndim)
         check_fit(value, chosen, "unsafe")
         reads, own = (kept,) if value._var is self._var else (value._var, kept), (self._var,)
         work = functools.partial(quietly, operator.setitem, data, key, value._data)
-        engines.get()._submit(work, reads, own, "setitem", (), _Recovery(own))
+        submit(engines.get(), work, reads, own, "setitem", (), Recovery(own))
 
     def _keep_swapped_row(self, index: int) -> None:
         """Turn the view of the row that a shuffle is about to overwrite into a copy."""
@@ -256,11 +267,11 @@ class NDArray(NumPyDispatch):
 
         Inside a task that lists this array, return the memory itself: writable if it is among the writes.
         """
-        if access := _holds(self._var):
+        if access := holds(self._var):
             view = self._exported().view()
             view.flags.writeable &= access == "write"
             return view
-        return engines.get()._call(self._data.copy, (self._var,), (), "numpy")
+        return call(engines.get(), self._data.copy, (self._var,), (), "numpy")
 
     def to_numpy(self) -> np.ndarray:
         """As `numpy`, by the name that matplotlib and other libraries look for."""
@@ -271,21 +282,21 @@ class NDArray(NumPyDispatch):
         variable_of(self._data, self._var)
         return self._data
 
-    def _settled(self) -> np.ndarray:
+    def _shared_memory(self) -> np.ndarray:
         """Wait for pending ops, since the caller may write, and return the memory itself."""
-        if _holds(self._var):
+        if holds(self._var):
             return self.numpy()
-        engines.get()._wait_for_ops(self._var)
-        self._var._shared |= self._data.flags.writeable
+        wait_for_ops(engines.get(), self._var)
+        self._var.shared |= self._data.flags.writeable
         return self._exported().view()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
-            return np.asarray(self._settled(), dtype, copy=False)
-        return np.array(self.numpy(), dtype, copy=True if copy and _holds(self._var) else None)
+            return np.asarray(self._shared_memory(), dtype, copy=False)
+        return np.array(self.numpy(), dtype, copy=True if copy and holds(self._var) else None)
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return self._settled().__dlpack__(**options)
+    def __dlpack__(self, **options: Any) -> object:
+        return self._shared_memory().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._data.__dlpack_device__()
@@ -294,10 +305,9 @@ class NDArray(NumPyDispatch):
         return self._numpy_async().__await__()
 
     async def _numpy_async(self) -> np.ndarray:
-        if _holds(self._var):
+        if holds(self._var):
             return self.numpy()
-        await engines.get()._room()
-        return await engines.get()._call_async(self._data.copy, (self._var,), (), "numpy")
+        return await call_async(await wait_for_room(None), self._data.copy, (self._var,), (), "numpy")
 
     def item(self) -> Any:
         """Wait, and return the only element as a Python number."""
@@ -324,10 +334,10 @@ class NDArray(NumPyDispatch):
     def __trunc__(self) -> int:
         return int(self)
 
-    def __round__(self, digits: int | None = None) -> Any:
+    def __round__(self, digits: int | None = None) -> float:
         return round(self.item(), digits)
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return value in self.numpy()
 
     def __format__(self, spec: str) -> str:
@@ -340,7 +350,9 @@ class NDArray(NumPyDispatch):
         return (self[index] for index in range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return array, (values_to_pickle(self),)
+        taken = pickling.snapshot() if hasattr(pickling, "snapshot") else None
+        values = None if taken is None else taken.values.pop(id(self), None)
+        return array, (self.numpy() if values is None else values,)
 
     def __hash__(self) -> int:
         return hash(self.item()) if self._is_scalar else object.__hash__(self)
@@ -365,7 +377,7 @@ def _gather(op: Op, operands: Sequence[Any]) -> tuple[list[np.ndarray], tuple[Va
         for x in operands
     ]
     reads = {
-        x._var if isinstance(x, NDArray) else _MemoryVar(data.nbytes): None
+        x._var if isinstance(x, NDArray) else MemoryVar(data.nbytes): None
         for x, data in zip(operands, arrays, strict=True)
         if type(x) not in _NUMBERS
     }
@@ -384,7 +396,7 @@ def _without_leading_ones(value: NDArray, ndim: int) -> NDArray:
     return value
 
 
-def _kind(item: Any) -> str:
+def _kind(item: ArrayLike) -> str:
     return (item if isinstance(item, NDArray) else np.asarray(item)).dtype.kind
 
 
@@ -396,7 +408,7 @@ def _overlaps_elsewhere(operand: np.ndarray, goal: np.ndarray) -> bool:
     return np.may_share_memory(operand, goal) and not _same_elements(operand, goal)
 
 
-def assign_together(engine: Engine, pairs: Sequence[tuple[NDArray, Any]]) -> None:
+def assign_together(engine: Engine, pairs: Sequence[tuple[NDArray, NDArray | np.ndarray]]) -> None:
     """Push one task that overwrites each array with a value of its shape, so that nothing sees only some."""
     sources = [x if isinstance(x, NDArray) else NDArray(snapshot(x)) for _, x in pairs]
     goals, writes = [goal._data for goal, _ in pairs], tuple({goal._var for goal, _ in pairs})
@@ -405,23 +417,22 @@ def assign_together(engine: Engine, pairs: Sequence[tuple[NDArray, Any]]) -> Non
 
     def assign() -> None:
         # A source that is also overwritten here, as in a swap, is read first.
-        for goal, value in zip(
-            goals, [data.copy() if is_goal else data for data, is_goal in values], strict=True
-        ):
+        before = [data.copy() if is_goal else data for data, is_goal in values]
+        for goal, value in zip(goals, before, strict=True):
             np.copyto(goal, value)
 
     replaced = tuple({goal._var for goal, _ in pairs if is_all_of(goal._data)} - read)
-    engine._submit(assign, tuple(read - written), writes, "copy", replaced, _Recovery(writes, contains=True))
+    submit(engine, assign, tuple(read - written), writes, "copy", replaced, Recovery(writes, contains=True))
 
 
-def array(data: Any, dtype: Any = None) -> NDArray:
+def array(data: ArrayLike, dtype: DTypeLike | None = None) -> NDArray:
     """Return an NDArray with a copy of `data`."""
     if isinstance(data, NDArray):
         return (data.copy() if dtype is None else data.astype(dtype))._as_storage()
     return NDArray(checked(data, dtype, copy=True))
 
 
-def asarray(data: Any, dtype: Any = None) -> NDArray:
+def asarray(data: ArrayLike, dtype: DTypeLike | None = None) -> NDArray:
     """Return an NDArray on the memory of a NumPy array, with any strides. Another dtype takes a copy.
 
     Changes made through the NumPy array are not ordered, except in a task that lists this as a write.
@@ -429,9 +440,9 @@ def asarray(data: Any, dtype: Any = None) -> NDArray:
     if isinstance(data, NDArray):
         return data if dtype is None or data.dtype == dtype else data.astype(dtype)
     shared = checked(data, dtype)
-    var = variable_of(shared, _MemoryVar(shared.nbytes))
+    var = variable_of(shared, MemoryVar(shared.nbytes))
     if shared is data or not shared.flags.owndata:
-        var._shared |= outermost(shared).flags.writeable
+        var.shared |= outermost(shared).flags.writeable
     return NDArray(shared.view(), var)  # a view: the owner may reassign its array's shape
 
 
@@ -440,16 +451,16 @@ def from_dlpack(source: Any) -> NDArray:
     return source if isinstance(source, NDArray) else asarray(np.from_dlpack(source))
 
 
-def full(shape: Any, fill_value: Any, dtype: Any = "float32") -> NDArray:
+def full(shape: int | Sequence[int], fill_value: ArrayLike, dtype: DTypeLike = "float32") -> NDArray:
     """Return an NDArray filled with one value."""
     return NDArray(np.full(as_shape(shape), fill_value, as_dtype(dtype)))
 
 
-def zeros(shape: Any, dtype: Any = "float32") -> NDArray:
+def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray:
     """Return an NDArray of zeros."""
     return NDArray(np.zeros(as_shape(shape), as_dtype(dtype)))
 
 
-def ones(shape: Any, dtype: Any = "float32") -> NDArray:
+def ones(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray:
     """Return an NDArray of ones."""
     return full(shape, 1, dtype)

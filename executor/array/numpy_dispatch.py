@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle import engine as engines
+from treadle.engine.lowlevel import MemoryVar, call
 from treadle.graph import Tensor, get, has_own_ufuncs, op_of_ufunc
 
 from .eager import quietly
@@ -36,7 +37,7 @@ class NumPyDispatch(Tensor):
 
     __slots__ = ()
     _data: np.ndarray
-    _var: Any
+    _var: MemoryVar
 
     def numpy(self) -> np.ndarray:
         raise NotImplementedError
@@ -45,11 +46,11 @@ class NumPyDispatch(Tensor):
         raise NotImplementedError
 
     @staticmethod
-    def _of_result(result: Any) -> Any:
+    def _of_result(result: np.ndarray | np.generic) -> "NumPyDispatch":
         """Return an array that takes over what NumPy has just computed."""
         raise NotImplementedError
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         outputs = kwargs.get("out", ())
         written = [x for x in (*outputs, *inputs[: method == "at"]) if isinstance(x, NumPyDispatch)]
         operands = (*inputs, *outputs, kwargs.get("where"))
@@ -64,18 +65,21 @@ class NumPyDispatch(Tensor):
             return NotImplemented
         return _in_turn(getattr(ufunc, method), inputs, kwargs, written)
 
-    def __array_function__(self, func: Any, types: Collection[type], args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        func: Any,
+        types: Collection[type],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
         if not all(issubclass(kind, NumPyDispatch) or _is_plain(kind) for kind in types):
             return _on_copies(func, args, kwargs)
         if not hasattr(func, "_implementation"):  # a function that makes an array, called with `like`
             return self._of_result(np.array(func(*args, **kwargs)))
         if func in (np.shares_memory, np.may_share_memory):
             return func(*_replaced(args, lambda array: array._data), **kwargs)
-        goals = (
-            []
-            if func in _FORWARDING and isinstance(_first(args, kwargs, "a"), Tensor)
-            else [kwargs.get("out")]
-        )
+        is_forwarded = func in _FORWARDING and isinstance(_first(args, kwargs, "a"), Tensor)
+        goals = [] if is_forwarded else [kwargs.get("out")]
         if func in _IN_PLACE:
             goals.append(_first(args, kwargs, _IN_PLACE[func]))
         elif func is np.nan_to_num and not _first(args[1:], {"copy": True, **kwargs}, "copy"):
@@ -108,7 +112,7 @@ for _name in _REDUCTIONS:
     setattr(NumPyDispatch, _name, _reduction(_name))
 
 
-def _is_plain(kind: Any) -> bool:
+def _is_plain(kind: type[Any]) -> bool:
     return kind.__array_function__ is np.ndarray.__array_function__
 
 
@@ -116,47 +120,52 @@ def _first(args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
     return args[0] if args else kwargs.get(name)
 
 
-def _replaced(item: Any, replace: Callable[[NumPyDispatch], Any]) -> Any:
+def _replaced(item: object, replace: Callable[[NumPyDispatch], Any]) -> Any:
     """Return arguments with something else for each NDArray among them."""
     if isinstance(item, NumPyDispatch):
         return replace(item)
     if type(item) is dict:
         return {key: _replaced(each, replace) for key, each in item.items()}
-    return type(item)([_replaced(each, replace) for each in item]) if type(item) in (list, tuple) else item
+    if type(item) is list or type(item) is tuple:
+        return type(item)([_replaced(each, replace) for each in item])
+    return item
 
 
-def _arrays_in(item: Any) -> list[NumPyDispatch]:
+def _arrays_in(item: object) -> list[NumPyDispatch]:
     found: list[NumPyDispatch] = []
     _replaced(item, found.append)
     return found
 
 
-def _on_copies(function: Any, args: Any, kwargs: Any) -> Any:
-    """Give another library's arrays their say. They know NumPy's arrays, and would refuse these."""
+def _on_copies(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call NumPy again on copies. Another library's arrays know NumPy's arrays, but would refuse these."""
     if not _arrays_in((args, kwargs)):
         return NotImplemented
     args, kwargs = _replaced((args, kwargs), lambda array: array.numpy())
     return function(*args, **kwargs)
 
 
-def _in_turn(function: Any, args: Any, kwargs: Any, written: Sequence[NumPyDispatch]) -> Any:
+def _in_turn(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    written: Sequence[NumPyDispatch],
+) -> Any:
     """Call NumPy on the arrays' memory while holding their variables. It must return no view of them."""
     writes = tuple({array._var for array in written})
     reads = tuple({array._var for array in _arrays_in((args, kwargs))}.difference(writes))
     args, kwargs = _replaced((args, kwargs), lambda array: array._data)
 
-    def call() -> tuple[Any, Exception | None]:
+    def attempt() -> tuple[Any, Exception | None]:
         try:
             return function(*args, **kwargs), None
         except Exception as error:  # as in NumPy, a mistake leaves the arrays usable
             return None, error
 
-    result, error = engines.get()._call(call, reads, writes, getattr(function, "__name__", "numpy"))
+    result, error = call(engines.get(), attempt, reads, writes, getattr(function, "__name__", "numpy"))
     if error is not None:
         raise error
     owners = {id(array._data): array for array in written}
-    return (
-        tuple(owners.get(id(x), x) for x in result)
-        if type(result) is tuple
-        else owners.get(id(result), result)
-    )
+    if type(result) is tuple:
+        return tuple(owners.get(id(x), x) for x in result)
+    return owners.get(id(result), result)

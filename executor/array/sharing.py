@@ -8,7 +8,8 @@ from operator import attrgetter
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from treadle.engine import _MemoryVar, _ProcessLock
+from treadle.engine.lowlevel import MemoryVar
+from treadle.host.fork import ProcessLock
 
 _LOW, _HIGH = attrgetter("low"), attrgetter("high")
 
@@ -19,7 +20,7 @@ class _Block:
 
     low: int
     high: int
-    var: _MemoryVar
+    var: MemoryVar
     arrays: list[weakref.ref[np.ndarray]]
 
     def is_alive(self) -> bool:
@@ -37,7 +38,7 @@ class _Blocks:
     def __init__(self) -> None:
         self._blocks: list[_Block] = []
         self._until_sweep = 0
-        self._lock = _ProcessLock()
+        self._lock = ProcessLock()
 
     def _meeting(self, low: int, high: int) -> slice:
         return slice(bisect_right(self._blocks, low, key=_HIGH), bisect_left(self._blocks, high, key=_LOW))
@@ -47,7 +48,7 @@ class _Blocks:
         with self._lock():
             return [block for block in self._blocks[self._meeting(low, high)] if block.is_alive()]
 
-    def add(self, root: np.ndarray, var: _MemoryVar) -> _MemoryVar:
+    def add(self, root: np.ndarray, var: MemoryVar) -> MemoryVar:
         """Note an array, and return the variable of its block: `var`, if the block is new."""
         low, high = byte_bounds(root)
         with self._lock():
@@ -82,7 +83,7 @@ def outermost(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def variable_of(array: np.ndarray, var: _MemoryVar) -> _MemoryVar:
+def variable_of(array: np.ndarray, var: MemoryVar) -> MemoryVar:
     """Return the variable that orders the memory behind `array`. If there is none yet, `var` becomes it."""
     root = outermost(array)
     return _blocks.add(root, var) if root.size else var

@@ -5,22 +5,20 @@ import os
 import threading
 import time
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from treadle.engine import Engine, _profiling
+from treadle.engine import Engine
+from treadle.engine.lowlevel import Recorder, invite
 from treadle.kernels import CORES
 from treadle.kernels import control as at
 from treadle.kernels.cuda import Window, gpu
-from treadle.lowering import Source, Step, View, aligned_empty
+from treadle.lowering import Buffer, Source, Step, View, aligned_empty
 
-from ..array.device_array import device_turn
-from .side_by_side import side_by_side
-from .tables import Stage, replay_kernel
-
-if TYPE_CHECKING:
-    from .program import Program
+from .memory_plan import MemoryPlan
+from .tables import Stage, Tables, replay_kernel
+from .threads import device_turn, side_by_side
 
 Arrays = tuple[Any, ...]  # NumPy's, and device memory
 
@@ -30,10 +28,19 @@ _crowd.fill(0)
 os.register_at_fork(after_in_child=lambda: _crowd.fill(0))
 
 
+class Compiled(Protocol):
+    """What a frame reads of the `Program` that owns it."""
+
+    steps: list[Step]
+    offsets: dict[Buffer, int]
+    memory: MemoryPlan
+    tables: Tables
+
+
 class Frame:
     """An arena with the tables that point into it. One run at a time uses a frame."""
 
-    def __init__(self, program: "Program") -> None:
+    def __init__(self, program: Compiled) -> None:
         tables = program.tables
         self._arena = aligned_empty(program.memory.arena_bytes)
         self._device_arena: Any = program.memory.device and gpu().allocate(program.memory.device.arena_bytes)
@@ -66,16 +73,16 @@ class Frame:
         self._short = tables.all_native and tables.seats == 1
         self._threads = [0] * tables.seats  # who last had each seat, for the profile
 
-    def run(self, program: "Program", engine: Engine, arrays: Arrays, stages: slice | None = None) -> None:
+    def run(self, program: Compiled, engine: Engine, arrays: Arrays, stages: slice | None = None) -> None:
         """Run every stage, or some."""
-        profile = _profiling()
-        if self._short and profile is None and stages is None:
+        recorder = Recorder.active
+        if self._short and recorder is None and stages is None:
             if status := self._alone(self._address, len(program.steps), id(arrays)):  # type: ignore[misc]
                 self._finish_alone(program, status, len(program.steps), arrays)
             return
         if self._alone:
             self._alone(self._address, 0, id(arrays))
-        trace = np.zeros((len(program.steps), len(self._threads), 2), np.int64) if profile else None
+        trace = np.zeros((len(program.steps), len(self._threads), 2), np.int64) if recorder else None
         self._control[at.TRACE] = 0 if trace is None else trace.ctypes.data
         for stage in program.tables.stages[stages or slice(None)]:
             if program.steps[stage.steps.start].on_device:
@@ -90,17 +97,17 @@ class Frame:
             else:
                 self._control[at.CALL] = stage.steps.start
                 self._finish_alone(program, at.AGAIN, stage.steps.stop, arrays)
-            if trace is not None:
-                self._report(program, stage, profile, trace)
+            if recorder and trace is not None:
+                self._report(program, stage, recorder, trace)
         self._control[at.TRACE] = 0
 
-    def _finish_alone(self, program: "Program", status: int, end: int, arrays: Arrays) -> None:
+    def _finish_alone(self, program: Compiled, status: int, end: int, arrays: Arrays) -> None:
         while status == at.AGAIN:
             status = self._alone(self._address, end, 0)  # type: ignore[misc]
         if status:
             self._explain(program, program.steps[status - 1], arrays)
 
-    def _replay_shared(self, program: "Program", engine: Engine, stage: Stage, arrays: Arrays) -> None:
+    def _replay_shared(self, program: Compiled, engine: Engine, stage: Stage, arrays: Arrays) -> None:
         shared, control = replay_kernel("shared"), self._control
         if self._process != os.getpid():  # a helper that was inside at a fork will never leave
             self._process, control[at.INSIDE] = os.getpid(), 0
@@ -119,7 +126,7 @@ class Frame:
             shared(self._address, seat, epoch)
 
         try:
-            engine._invite(join, helpers)
+            invite(engine, join, helpers)
             while shared(self._address, 0, epoch) == at.AGAIN:
                 pass
         finally:
@@ -128,8 +135,8 @@ class Frame:
         if status:
             self._explain(program, program.steps[status - 1], arrays)
 
-    def _call(self, program: "Program", step: Step, arrays: Arrays) -> None:
-        profile, start = _profiling(), time.perf_counter_ns()
+    def _call(self, program: Compiled, step: Step, arrays: Arrays) -> None:
+        recorder, start = Recorder.active, time.perf_counter_ns()
         try:
             step.function(*[self._array(program, view, step, arrays) for view in step.views])  # type: ignore[misc]
         except Exception as error:
@@ -137,15 +144,15 @@ class Frame:
                 place = " made at {}, line {}".format(*step.node.origin) if step.node.origin else ""
                 error.add_note(f"in {step.op} (node {step.name!r}){place}")
             raise
-        if profile:
-            profile._record(step.name, start, time.perf_counter_ns(), threading.get_ident(), op=step.op)
+        if recorder:
+            recorder.record(step.name, start, time.perf_counter_ns(), threading.get_ident(), op=step.op)
 
-    def _explain(self, program: "Program", step: Step, arrays: Arrays) -> NoReturn:
+    def _explain(self, program: Compiled, step: Step, arrays: Arrays) -> NoReturn:
         if step.function:
             self._call(program, step, arrays)
         raise RuntimeError(f"the kernel of {step.op} (node {step.name!r}) failed")
 
-    def _array(self, program: "Program", view: View, step: Step, arrays: Arrays) -> Any:
+    def _array(self, program: Compiled, view: View, step: Step, arrays: Arrays) -> Any:
         """Return a view's memory as a NumPy array or a device's Window, which keeps that memory alive."""
         buffer, item = view.buffer, view.dtype.itemsize
         if buffer.on_device:
@@ -167,11 +174,11 @@ class Frame:
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
-    def _report(self, program: "Program", stage: Stage, profile: Any, trace: np.ndarray) -> None:
+    def _report(self, program: Compiled, stage: Stage, recorder: Recorder, trace: np.ndarray) -> None:
         shift = time.perf_counter_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         self._threads[0] = threading.get_ident()
         for index in stage.steps:
             step = program.steps[index]
             for thread, (start, end) in zip(self._threads, trace[index].tolist(), strict=True):
                 if start:
-                    profile._record(step.name, start + shift, end + shift, thread, op=step.op)
+                    recorder.record(step.name, start + shift, end + shift, thread, op=step.op)

@@ -1,14 +1,14 @@
 """Optimisers: each step is one engine task that updates all the parameters in place."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from treadle import engine as engines
-from treadle.engine import _Recovery
-from treadle.graph import Graph, TensorType, placeholder, value_of
+from treadle.engine.lowlevel import Recovery, submit
+from treadle.graph import Expression, Graph, TensorType, placeholder, value_of
 from treadle.lowering import Formula, Lowering
 from treadle.ops import functions
 
@@ -43,8 +43,8 @@ class _Optimizer:
         return settings
 
     @staticmethod
-    def _update(weight: Any, gradient: Any, *states: Any, **settings: Any) -> Sequence[Any]:
-        """Return the new weight and states, by elementwise ops."""
+    def _update(values: Sequence[Expression], settings: Mapping[str, Expression]) -> Sequence[Expression]:
+        """Given the weight, its gradient and its states, return the new weight and states, elementwise."""
         raise NotImplementedError
 
     def step(self) -> None:
@@ -56,7 +56,7 @@ class _Optimizer:
         if names not in self._programs:
             self._programs[names] = self._lower(names, list(self._at_step(settings, 1)))
         program = self._programs[names]
-        given: dict[Any, Any] = {}
+        given: dict[Hashable, np.ndarray] = {}
         for name in names:
             arrays = [weights[name]._data, gradients[name]._data, *self._kept.get(name, ())]
             given.update(zip(_keys(name), arrays, strict=False))
@@ -71,8 +71,8 @@ class _Optimizer:
         writes = (self._var, *{weights[name]._var for name in names})
         reads = tuple(gradients[name]._var for name in names)
         # The states' variable only orders steps: a user could not mend it, so no failure may stay on it.
-        engine._submit(
-            update, reads, writes, type(self).__name__, (self._var,), _Recovery(writes, contains=True)
+        submit(
+            engine, update, reads, writes, type(self).__name__, writes[:1], Recovery(writes, contains=True)
         )
 
     def __reduce__(self) -> NoReturn:
@@ -100,7 +100,7 @@ class _Optimizer:
             named = dict(zip(settings, operands[-len(settings) :], strict=True))
             weight, total, *states = operands[: 2 + self._states]
             total = sum(operands[2 + self._states : -len(settings)], total)
-            results = [value_of(result) for result in self._update(weight, total, *states, **named)]
+            results = [value_of(result) for result in self._update([weight, total, *states], named)]
             known = {value_of(symbol): view for symbol, view in zip(symbols, views, strict=True)}
             formula, numbers = Formula.of_nodes(lowering, Graph(results).nodes, known)  # type: ignore[misc]
             goals = [views[0], *views[2 : 2 + self._states]]
@@ -112,7 +112,7 @@ class _Optimizer:
 
 def _tied(weights: Mapping[str, np.ndarray]) -> list[list[str]]:
     """Group the names that are bound to one array: it gets one update, from the sum of their gradients."""
-    groups: dict[Any, list[str]] = {}
+    groups: dict[tuple[Any, ...], list[str]] = {}
     for name, data in weights.items():
         groups.setdefault((byte_bounds(data), data.shape, data.strides, data.dtype), []).append(name)
     reaching: list[tuple[int, str]] = []  # the arrays that end after the current one starts
@@ -159,14 +159,13 @@ class SGD(_Optimizer):
         return {name: _checked(name, getattr(self, name)) for name in ("lr", "momentum", "weight_decay")}
 
     @staticmethod
-    def _update(
-        weight: Any, gradient: Any, velocity: Any, *, lr: Any, momentum: Any, weight_decay: Any
-    ) -> Any:  # type: ignore[override]
-        velocity = _flushed(momentum * velocity + (gradient + weight_decay * weight))
-        return weight - lr * velocity, velocity
+    def _update(values: Sequence[Expression], settings: Mapping[str, Expression]) -> Sequence[Expression]:
+        weight, gradient, velocity = values
+        velocity = _flushed(settings["momentum"] * velocity + (gradient + settings["weight_decay"] * weight))
+        return weight - settings["lr"] * velocity, velocity
 
 
-def _flushed(state: Any) -> Any:
+def _flushed(state: Expression) -> Expression:
     """Make a state that has decayed to almost nothing zero, before it turns subnormal and slow."""
     return functions.where(abs(state) < 1e4 * float(np.finfo(state.dtype).tiny), 0, state)
 
@@ -213,7 +212,8 @@ class Adam(_Optimizer):
         }
 
     @staticmethod
-    def _update(weight: Any, gradient: Any, mean: Any, square: Any, **settings: Any) -> Any:  # type: ignore[override]
+    def _update(values: Sequence[Expression], settings: Mapping[str, Expression]) -> Sequence[Expression]:
+        weight, gradient, mean, square = values
         gradient = gradient + settings["weight_decay"] * weight
         mean = _flushed(mean + settings["first"] * (gradient - mean))
         square = _flushed(square + settings["second"] * (gradient * gradient - square))

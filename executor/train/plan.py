@@ -1,12 +1,12 @@
 """A training plan: the forward and the backward pass in one program and one arena, with a pause between."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle.engine import Engine
-from treadle.graph import differentiate, flatten, for_training, get, state_names
+from treadle.graph import Graph, differentiate, flatten, for_training, get, state_names
 from treadle.lowering import Formula, Lowering, Shortcuts, Source, View
 from treadle.lowering.layout import dense_strides
 from treadle.subgraph.backends import is_built_in
@@ -24,7 +24,7 @@ class TrainingPlan(Plan):
     Inputs are keyed ("head", output number) and ("gradient", argument name) besides the arguments' names.
     """
 
-    def _lower(self, lowering: Lowering, typed: Any, inputs: Sequence[View]) -> list[View]:
+    def _lower(self, lowering: Lowering, typed: Graph, inputs: Sequence[View]) -> list[View]:
         count, requests = len(typed.outputs), self._binding.requests
         lowering.shortcuts = Shortcuts()  # no second program could share the frame
         self.repeatable = not typed.mutated
@@ -47,7 +47,7 @@ class TrainingPlan(Plan):
         outputs = [lowering.copy(view, lowering.empty(view.shape, view.dtype)) for view in results[:count]]
 
         lowering.pause()
-        heads = [_dense_input(lowering, ("head", number), view.type) for number, view in enumerate(outputs)]
+        heads = [_dense_input(lowering, ("head", number), view) for number, view in enumerate(outputs)]
         saved = results[len(training.outputs) :]
         self.needed = {view.buffer.origin for view in saved if view.buffer.source is Source.INPUT}
         found = lowering.inline(
@@ -57,7 +57,7 @@ class TrainingPlan(Plan):
         self.gradient_shapes = {name: view.shape for name, view in gradients.items()}
         self._written = [name for name, request in requests.items() if request == "write"]
         for name in requests.keys() - set(self._written):
-            total = _dense_input(lowering, ("gradient", name), gradients[name].type)
+            total = _dense_input(lowering, ("gradient", name), gradients[name])
             formula = Formula([total, gradients[name]])
             formula.run(lowering, [(formula.add(get("add"), (0, 1), {}, total.dtype), total)])  # type: ignore[list-item]
         self._frame: Frame | None = None
@@ -69,11 +69,8 @@ class TrainingPlan(Plan):
         self._frame = self._frame or Frame(self.program)
         if self._derived:
             self._derived.fill(engine, arrays)
-        slots = (
-            *[_UNUSED if array is None else array for array in arrays],
-            *outputs,
-            *[_UNUSED] * len(self._written),
-        )
+        inputs = [_UNUSED if array is None else array for array in arrays]
+        slots = (*inputs, *outputs, *[_UNUSED] * len(self._written))
         states = [
             (arrays[slot], arrays[slot].copy()) for name, slot in self.slot_of.items() if name in self.mutated
         ]
@@ -99,9 +96,8 @@ class TrainingPlan(Plan):
                 for a, b in zip(arrays, self.program.slots, strict=False)
             ]
             self.forward(engine, copies, [np.empty(*result) for result in self.outputs[: self._count]])
-        given = {("head", n): head for n, head in enumerate(heads)} | {
-            ("gradient", n): g for n, g in gradients.items()
-        }
+        given: dict[Hashable, np.ndarray] = {("head", n): head for n, head in enumerate(heads)}
+        given |= {("gradient", name): gradient for name, gradient in gradients.items()}
         slots = arrays.copy()
         for key in given.keys() & self.slot_of.keys():
             slots[self.slot_of[key]] = given[key]
@@ -109,5 +105,5 @@ class TrainingPlan(Plan):
         self.program.run_on_any(engine, tuple(slots), self._frame, slice(self.program.pause, None))
 
 
-def _dense_input(lowering: Lowering, key: Any, type: Any) -> View:
-    return lowering.input(key, type, dense_strides(type.shape))
+def _dense_input(lowering: Lowering, key: Hashable, like: View) -> View:
+    return lowering.input(key, like.type, dense_strides(like.shape))

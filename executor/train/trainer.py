@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from treadle.engine import Engine, Var, _Recovery
+from treadle.engine import Engine, Var
+from treadle.engine.lowlevel import Recovery, Vars, last_write, submit
 from treadle.graph import about
 
 from ..arguments import by_name, check_names
@@ -15,6 +17,9 @@ from ..array.checks import checked, converted
 from ..array.ndarray import NDArray, zeros
 from ..plan import Binding
 from .plan import TrainingPlan
+
+# The gradient of each output, by name or in order, or one alone. None stands for ones.
+OutputGradients = Mapping[str, ArrayLike | None] | Sequence[ArrayLike | None] | ArrayLike | None
 
 
 @dataclass
@@ -47,23 +52,21 @@ class Trainer:
         plan: TrainingPlan,
         arrays: list[Any],
         outputs: Sequence[NDArray],
-        reads: Any,
-        states: Any,
-        fed: Mapping[str, Any],
+        reads: Vars,
+        states: Vars,
+        fed: Mapping[str, NDArray | np.ndarray],
     ) -> None:
         """Push a training forward."""
         inputs = {**self._binding.arrays, **fed}
         shared = {n: a._var for n, a in inputs.items() if isinstance(a, NDArray) and n not in plan.mutated}
-        tape = _Tape(
-            plan, arrays, {name: (var, var._last_write) for name, var in shared.items()}, frozenset(fed)
-        )
+        tape = _Tape(plan, arrays, {n: (var, last_write(var)) for n, var in shared.items()}, frozenset(fed))
         own = (self._activations,)
         work = functools.partial(plan.forward, engine, arrays, [output._data for output in outputs])
         writes = (*states, *[output._var for output in outputs], *own)
-        engine._submit(work, reads, writes, "forward", own, _Recovery(states, contains=True, rolls_back=True))
+        submit(engine, work, reads, writes, "forward", own, Recovery(states, contains=True, rolls_back=True))
         self._tape = tape
 
-    def backward(self, engine: Engine, out_grads: Any) -> None:
+    def backward(self, engine: Engine, out_grads: OutputGradients) -> None:
         """Push a backward pass."""
         tape, requests = self._tape, self._binding.requests
         if not requests:
@@ -76,16 +79,13 @@ class Trainer:
         for name, shape in tape.plan.gradient_shapes.items():
             if self.gradients[name].shape != shape:  # the forward was given another shape for it
                 self.gradients[name] = zeros(shape, self.gradients[name].dtype)
+        given = [head._data for head in heads]
         goals = {name: gradient._data for name, gradient in self.gradients.items()}
-        work = functools.partial(
-            tape.plan.backward, engine, tape.arrays, [h._data for h in heads], goals, tape.used
-        )
+        work = functools.partial(tape.plan.backward, engine, tape.arrays, given, goals, tape.used)
         writes = (self._activations, *[gradient._var for gradient in self.gradients.values()])
-        replaced = tuple(
-            self.gradients[name]._var for name, request in requests.items() if request == "write"
-        )
-        totals = tuple(self.gradients[name]._var for name, request in requests.items() if request == "add")
-        engine._submit(work, tuple(reads), writes, "backward", replaced, _Recovery(totals, contains=True))
+        replaced = tuple(self.gradients[name]._var for name in requests if requests[name] == "write")
+        totals = tuple(self.gradients[name]._var for name in requests if requests[name] == "add")
+        submit(engine, work, tuple(reads), writes, "backward", replaced, Recovery(totals, contains=True))
         tape.used = True
 
     def _unchanged(self, tape: _Tape) -> set[Var]:
@@ -93,8 +93,8 @@ class Trainer:
         if tape.used and not tape.plan.repeatable:
             raise RuntimeError("this graph updates a state, so each backward needs its own training forward")
         needed = {name: seen for name, seen in tape.sources.items() if tape.used or name in tape.plan.needed}
-        for name, (var, last_write) in needed.items():
-            if var._last_write != last_write:
+        for name, (var, seen) in needed.items():
+            if last_write(var) != seen:
                 raise RuntimeError(
                     f"argument {name!r} was changed after the training forward, and backward needs the "
                     "values that it had; call forward(is_train=True) again"

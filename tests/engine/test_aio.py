@@ -10,7 +10,8 @@ import trio.testing
 from engine_helpers import boom, nothing
 
 from treadle import aio
-from treadle.engine import CancelledError, DeadlockError, NaiveEngine, ThreadedEngine, Var, _holds
+from treadle.engine import CancelledError, DeadlockError, NaiveEngine, ThreadedEngine, Var
+from treadle.engine.lowlevel import holds
 
 
 async def use_plain_awaits(engine):
@@ -119,13 +120,13 @@ async def test_coroutines_and_functions_are_ordered_by_the_same_variables(engine
     async def slowly(number):
         await trio.sleep(0.001)
         log.append(number)
-        return _holds(var)
+        return holds(var)
 
     async with aio.open_scope() as scope:
         for number in range(0, 20, 2):
             task = scope.push(partial(slowly, number), writes=[var])
             engine.push(partial(log.append, number + 1), writes=[var])
-        assert _holds(var) is None
+        assert holds(var) is None
     await aio.wait_for_var(var)
     assert (log, var.version, task.result()) == (list(range(20)), 20, "write")
 

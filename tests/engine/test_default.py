@@ -6,7 +6,7 @@ import threading
 import pytest
 from engine_helpers import PATIENCE, eventually, in_threads, nothing
 
-from treadle.engine import NaiveEngine, ThreadedEngine, _blocks, get
+from treadle.engine import NaiveEngine, ThreadedEngine, _blocks, get, lowlevel
 from treadle.host.cores import cpu_quota
 
 
@@ -99,7 +99,7 @@ def test_closing_drains_stops_the_workers_and_refuses_more():
     assert not any(task.result(timeout=0).is_alive() for task in tasks)
     for refused in (
         lambda: engine.push(nothing),
-        lambda: engine._call(nothing, (), (), ""),
+        lambda: lowlevel.call(engine, nothing, (), (), ""),
         engine.__enter__,
     ):
         with pytest.raises(RuntimeError, match="is closed"):

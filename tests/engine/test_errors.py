@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 from engine_helpers import boom, nothing
 
-from treadle.engine import NaiveEngine, ThreadedEngine
+from treadle.engine import NaiveEngine, ThreadedEngine, lowlevel
 
 
 def test_an_unread_failure_skips_dependants_and_spares_the_rest(engine):
@@ -42,8 +42,8 @@ def test_the_original_error_names_the_line_that_pushed_it(engine):
 
 
 def test_the_line_is_the_first_outside_the_package(engine):
-    layer = {"__name__": "treadle.layer"}
-    exec("def add(engine, fn): return engine._submit(fn, (), (), 'add')", layer)
+    layer = {"__name__": "treadle.layer", "lowlevel": lowlevel}
+    exec("def add(engine, fn): return lowlevel.submit(engine, fn, (), (), 'add')", layer)
     line = inspect.currentframe().f_lineno + 1
     tasks = layer["add"](engine, boom), engine.new_operator(boom).push(), engine.push_async(lambda _: boom())
     for task in tasks:
@@ -64,9 +64,9 @@ def test_a_variable_stays_failed_until_it_is_reset(engine):
 def test_an_overwrite_clears_a_failure_unless_its_input_has_failed(engine):
     var, bad = engine.new_var(), engine.new_var()
     engine.push(boom, writes=[var, bad])
-    assert engine._submit(lambda: "ran", (), (var,), "fill", (var,)).result() == "ran"
+    assert lowlevel.submit(engine, lambda: "ran", (), (var,), "fill", (var,)).result() == "ran"
     engine.wait_for_var(var)
-    engine._submit(nothing, (bad,), (var,), "copy", (var,))
+    lowlevel.submit(engine, nothing, (bad,), (var,), "copy", (var,))
     with pytest.raises(ValueError, match="boom"):
         engine.wait_for_var(var)
 

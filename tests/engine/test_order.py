@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from engine_helpers import PATIENCE, boom, eventually, in_threads, nothing
 
-from treadle.engine import CancelledError, NaiveEngine, Statistics, ThreadedEngine, Var
+from treadle.engine import CancelledError, NaiveEngine, Statistics, ThreadedEngine, Var, lowlevel
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -217,8 +217,12 @@ def test_threads_that_list_variables_in_opposite_orders(engine, frequent_switche
     def push(index):
         for _ in range(300):
             engine.push(add, writes=variables[:: 1 if index % 2 else -1])
-            engine._call(
-                add, (), (variables[index % 5], variables[(index + 1) % 5], variables[(index + 2) % 5]), ""
+            lowlevel.call(
+                engine,
+                add,
+                (),
+                (variables[index % 5], variables[(index + 1) % 5], variables[(index + 2) % 5]),
+                "",
             )
 
     in_threads(6, push)

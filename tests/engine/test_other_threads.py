@@ -11,7 +11,7 @@ import trio
 from engine_helpers import PATIENCE, boom, eventually, in_threads, nothing
 
 import treadle as td
-from treadle.engine import NaiveEngine, ThreadedEngine, Var, _threaded, get
+from treadle.engine import NaiveEngine, ThreadedEngine, Var, _threaded, get, lowlevel
 
 
 @contextlib.contextmanager
@@ -45,8 +45,8 @@ def test_a_borrowed_engine_that_has_closed_hands_its_pushes_on(kind):
         operator = borrowed.new_operator(lambda: 2)
     assert borrowed is not get()
     assert (borrowed.push(lambda: 1).result(), operator.push().result()) == (1, 2)
-    assert borrowed._call(lambda: 3, (), (), "call") == 3
-    assert borrowed._submit(lambda: 4, (), (), "op", brief=True).result() == 4
+    assert lowlevel.call(borrowed, lambda: 3, (), (), "call") == 3
+    assert lowlevel.submit(borrowed, lambda: 4, (), (), "op", brief=True).result() == 4
 
 
 def test_an_engine_that_was_never_lent_stays_closed_to_every_thread():

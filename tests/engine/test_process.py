@@ -139,6 +139,7 @@ def test_a_task_starts_a_process_whose_pending_tasks_finish(kind):
 def test_ctrl_c_during_each_kind_of_wait(kind):
     source = """
         import signal
+        from treadle.engine import lowlevel
         engine = type(td.engine.get())(max_pending=2)
         var, written, callbacks = engine.new_var(), engine.new_var(), []
         task = engine.push_async(callbacks.append, writes=[var])
@@ -146,8 +147,8 @@ def test_ctrl_c_during_each_kind_of_wait(kind):
             task.result,
             engine.wait_for_all,
             lambda: engine.wait_for_var(var),
-            lambda: engine._call(lambda: time.sleep(600), (), (written,), "long run"),
-            lambda: engine._call(lambda: print("never"), (), (var,), "call"),
+            lambda: lowlevel.call(engine, lambda: time.sleep(600), (), (written,), "long run"),
+            lambda: lowlevel.call(engine, lambda: print("never"), (), (var,), "call"),
             lambda: engine.push(lambda: print("never")),
         ]
         for wait in waits:
@@ -181,6 +182,7 @@ def test_an_uncaught_ctrl_c_cancels_what_has_not_started(opening):
 def test_ctrl_c_at_any_moment_leaves_the_engine_sound(kind):
     source = """
         import random, signal
+        from treadle.engine import lowlevel
         def interrupt(*_):
             if armed:
                 raise KeyboardInterrupt
@@ -198,11 +200,11 @@ def test_ctrl_c_at_any_moment_leaves_the_engine_sound(kind):
                     note = lambda number=number: log.append(number)
                     rng.shuffle(variables)
                     reads, writes = tuple(variables[:1]), tuple(variables[1:])
-                    task = engine._submit(note, reads, writes, "push", writes)
+                    task = lowlevel.submit(engine, note, reads, writes, "push", writes)
                     engine.reset_var(reads[0])
                     if number % 3 == 0:
                         try:
-                            engine._call(int, (), writes, "call", writes)
+                            lowlevel.call(engine, int, (), writes, "call", writes)
                             task.result()
                         except td.engine.CancelledError:
                             pass

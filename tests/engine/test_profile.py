@@ -11,7 +11,7 @@ from engine_helpers import PATIENCE, boom, nothing
 
 import treadle as td
 from treadle import aio
-from treadle.engine import ThreadedEngine, _profiling, profile
+from treadle.engine import ThreadedEngine, lowlevel, profile
 
 
 def test_the_trace_has_one_lane_a_worker(tmp_path):
@@ -33,7 +33,7 @@ def test_the_table_counts_tasks_and_steps_by_op(engine):
     def replay():
         now = time.perf_counter_ns()
         for index in range(3):
-            _profiling()._record(
+            lowlevel.Recorder.active.record(
                 f"conv{index}", now, now + 10**9 * (index + 1), threading.get_ident(), op="conv2d"
             )
 
@@ -41,9 +41,9 @@ def test_the_table_counts_tasks_and_steps_by_op(engine):
     with profile() as recorded:
         engine.push(replay)
         engine.push(boom).exception()
-        engine._call(nothing, (), (), "call")
+        lowlevel.call(engine, nothing, (), (), "call")
     engine.push(nothing).result()
-    assert _profiling() is None
+    assert lowlevel.Recorder.active is None
     assert {row.op: row.calls for row in recorded.rows()} == {"conv2d": 3, "replay": 1, "boom": 1, "call": 1}
     assert str(recorded).splitlines()[1].split() == [
         "conv2d",
@@ -66,7 +66,7 @@ def test_one_profile_records_at_a_time():
     with profile() as outer:
         with pytest.raises(RuntimeError, match="already recording"), profile():
             pass
-        assert _profiling() is outer
+        assert lowlevel.Recorder.active is outer._recorder
     assert outer.trace()["traceEvents"] == []
 
 

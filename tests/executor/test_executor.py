@@ -9,6 +9,7 @@ from support import assert_close, assert_close_to_scale, assert_same, normal, py
 
 import treadle as td
 from treadle.kernels import compiling
+from treadle.kernels.jit import cache
 from treadle.sym import Variable, linear, relu
 
 
@@ -80,12 +81,12 @@ def test_ndarrays_are_shared_and_numpy_arrays_copied():
 
 def test_new_shapes_compile_nothing_and_share_packed_weights():
     executor, compiled = bound(), []
-    loaded = len(td.ops.kernels._cache._addresses)
+    loaded = len(cache._addresses)
     with compiling(compiled.append):
         for batch in (0, 1, 5, 1000, *range(10, 40)):
             assert_close_to_scale(executor.run(x=normal(batch, 200))[0], expected(normal(batch, 200)))
     assert not compiled
-    assert len(td.ops.kernels._cache._addresses) == loaded
+    assert len(cache._addresses) == loaded
     assert len(executor._planner.routes) <= 16
     assert len(executor._planner.binding.derived) == 2
 

@@ -34,8 +34,8 @@ def test_a_shape_in_steady_use_is_planned_once(monkeypatch):
 
 
 def test_an_eager_op_in_steady_use_is_lowered_once(monkeypatch):
-    monkeypatch.setattr(_eager, "_launches", _eager.Recent(4))
-    lowerings = count_calls(monkeypatch, _eager.Launch, "__init__")
+    monkeypatch.setattr(_eager, "_lowered", _eager.Recent(4))
+    lowerings = count_calls(monkeypatch, _eager.LoweredOp, "__init__")
     for size in range(3, 23):
         td.nd.ones(2) + 1, td.nd.ones(size) + 1
     assert len(lowerings) == 21

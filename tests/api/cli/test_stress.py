@@ -15,7 +15,7 @@ from treadle import _model
 from treadle.cli import main as _cli
 from treadle.cli import stress_command as _commands_stress
 from treadle.cli.stress_tasks import RATES, SCENARIOS, InjectedError, stress
-from treadle.engine import NaiveEngine, ThreadedEngine, _engine
+from treadle.engine import NaiveEngine, ThreadedEngine, lowlevel
 
 
 @pytest.mark.parametrize("workers", ["naive", 1, 2, 8])
@@ -65,7 +65,7 @@ def test_a_planted_bug_in_the_way_of_errors_is_caught():
 
 
 def queue_inner_ops(patch):
-    patch.setattr(_engine, "_meets_held", lambda variables: False)
+    patch.setattr(lowlevel, "_meets_held", lambda variables: False)
 
 
 def save_without_holding(patch):

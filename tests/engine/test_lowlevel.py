@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 from engine_helpers import PATIENCE, boom, eventually, in_threads, nothing
 
-from treadle.engine import DeadlockError, NaiveEngine, ThreadedEngine, Var, _holds
+from treadle.engine import DeadlockError, NaiveEngine, ThreadedEngine, Var, lowlevel
+from treadle.engine.lowlevel import holds
 
 
 def test_a_call_runs_on_its_own_thread_in_its_turn(engine, hold):
@@ -14,7 +15,9 @@ def test_a_call_runs_on_its_own_thread_in_its_turn(engine, hold):
     release = hold(writes=[var])
 
     def call():
-        return engine._call(lambda: (log.append("call"), threading.get_ident())[1], (var,), (), "call")
+        return lowlevel.call(
+            engine, lambda: (log.append("call"), threading.get_ident())[1], (var,), (), "call"
+        )
 
     def push_behind_it():
         eventually(lambda: engine.statistics().pending == 2)
@@ -33,10 +36,10 @@ def test_a_call_raises_errors_which_then_count_as_seen(engine):
     bad, out = Var(), Var()
     engine.push(boom, writes=[bad])
     with pytest.raises(ValueError, match="boom"):
-        engine._call(nothing, (bad,), (out,), "call")
+        lowlevel.call(engine, nothing, (bad,), (out,), "call")
     with pytest.raises(ZeroDivisionError):
-        engine._call(lambda: 1 / 0, (), (), "call")
-    assert engine._call(lambda: 7, (), (out,), "call", (out,)) == 7
+        lowlevel.call(engine, lambda: 1 / 0, (), (), "call")
+    assert lowlevel.call(engine, lambda: 7, (), (out,), "call", (out,)) == 7
     engine.wait_for_var(out)
     engine.wait_for_all()
     assert out.version == 2
@@ -48,8 +51,8 @@ def test_a_call_inside_a_task_uses_what_the_task_holds(engine, hold):
 
     def task():
         engine.push(nothing, writes=[other])
-        look = lambda: (_holds(read), _holds(written), _holds(other), other.version)  # noqa: E731
-        return engine._call(look, (read, other), (written,), "call")
+        look = lambda: (holds(read), holds(written), holds(other), other.version)  # noqa: E731
+        return lowlevel.call(engine, look, (read, other), (written,), "call")
 
     outer = engine.push(task, [read], [written])
     engine.push(nothing, writes=[read, written])
@@ -60,13 +63,13 @@ def test_a_call_inside_a_task_uses_what_the_task_holds(engine, hold):
 def test_a_call_cannot_write_what_its_task_only_reads(engine):
     var = Var()
     with pytest.raises(DeadlockError):
-        engine.push(partial(engine._call, boom, (), (var,), "call"), reads=[var]).result()
+        engine.push(partial(lowlevel.call, engine, boom, (), (var,), "call"), reads=[var]).result()
     engine.wait_for_var(var)
 
 
 def test_holds_is_about_the_running_task_only(engine):
     read, written = Var(), Var()
-    look = lambda: [_holds(read), _holds(written)]  # noqa: E731
+    look = lambda: [holds(read), holds(written)]  # noqa: E731
     assert engine.push(look, [read], [written]).result() == ["read", "write"]
     assert engine.push(lambda: engine.push(look).result(), [read], [written]).result() == [None, None]
     assert look() == [None, None]
@@ -77,11 +80,11 @@ def test_invitations_start_idle_workers_and_are_not_tasks():
         barrier = threading.Barrier(4)
 
         def replay():
-            invited = engine._invite(partial(barrier.wait, PATIENCE), 99)
+            invited = lowlevel.invite(engine, partial(barrier.wait, PATIENCE), 99)
             barrier.wait(PATIENCE)
             return invited
 
-        assert engine._call(replay, (), (), "replay") == 3
+        assert lowlevel.call(engine, replay, (), (), "replay") == 3
         assert engine.push(replay).result() == 3
         assert engine.statistics().completed == 2
 
@@ -90,10 +93,10 @@ def test_a_busy_pool_is_not_invited():
     with ThreadedEngine(2) as engine:
         go = threading.Event()
         engine.push(go.wait)
-        assert engine._call(partial(engine._invite, nothing, 2), (), (), "replay") == 0
+        assert lowlevel.call(engine, partial(lowlevel.invite, engine, nothing, 2), (), (), "replay") == 0
         go.set()
     with NaiveEngine() as naive:
-        assert (naive.workers, naive._invite(nothing, 2)) == (1, 0)
+        assert (naive.workers, lowlevel.invite(naive, nothing, 2)) == (1, 0)
 
 
 def test_idle_workers_are_parked():
@@ -101,6 +104,6 @@ def test_idle_workers_are_parked():
         assert not engine._threads
         for _ in range(50):
             engine.push(nothing)
-            engine._invite(nothing, 3)
+            lowlevel.invite(engine, nothing, 3)
         eventually(lambda: 0 < engine._parked == len(engine._threads) + engine._launching)
         assert (engine._awake, engine._seeking, engine._helping, len(engine._invitations)) == (0, 0, 0, 0)

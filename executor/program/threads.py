@@ -1,12 +1,22 @@
-"""Python functions side by side, from inside a task."""
+"""How a running task uses threads: idle workers for its Python functions, and a stand-in while it waits."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from treadle.engine import Engine
+from treadle.engine.lowlevel import blocking, invite
+from treadle.kernels.cuda import gpu
 
 T = TypeVar("T")
+
+
+@contextmanager
+def device_turn() -> Iterator[None]:
+    """Use the GPU from a task. Until it has finished, another thread takes this worker's place."""
+    with blocking(), gpu().turn():
+        yield
 
 
 def side_by_side(engine: Engine, functions: Sequence[Callable[[], T]]) -> list[T]:
@@ -19,7 +29,7 @@ def side_by_side(engine: Engine, functions: Sequence[Callable[[], T]]) -> list[T
     results: list[Any] = [None] * len(functions)
     errors: dict[int, BaseException] = {}
     unclaimed = list(enumerate(functions))[::-1]
-    helping: list[threading.Lock] = []  # one for each helper, held while it is at work
+    helping: list[threading.Lock] = []  # one for each worker that joins, held while it is at work
 
     def work(caught: type[BaseException]) -> None:
         while not errors:
@@ -44,7 +54,7 @@ def side_by_side(engine: Engine, functions: Sequence[Callable[[], T]]) -> list[T
                 pass
 
     try:
-        engine._invite(join, len(functions) - 1)
+        invite(engine, join, len(functions) - 1)
         work(Exception)
         dismiss()
     except BaseException:

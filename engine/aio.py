@@ -6,20 +6,21 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ._arguments import check_task
+from ._arguments import accesses, as_var, check_task
 from ._default import get
 from ._engine import Engine, last_writer
 from ._errors import record
 from ._order import end
-from ._profile import profiling
+from ._records import LOCK, RUNNING, name_of, nothing
 from ._recovery import raise_notices
-from ._running import abandon, hand_over, must_skip, nothing, run_deferred
-from ._state import COROUTINE, LOCAL, LOCK, RUNNING
-from ._task import PinnedTask, Task, name_of
-from ._var import accesses, as_var
+from ._running import abandon, hand_over, must_skip, run_deferred
+from ._spans import Recorder
+from ._state import COROUTINE, LOCAL
+from ._task import Task, Work
 from ._waiting import checkpoint, suspend, wait_async
+from .lowlevel import wait_for_room
 
 if TYPE_CHECKING:
     import trio
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 
 async def push(
     fn: Callable[[], object],
-    reads: Iterable[Any] = (),
-    writes: Iterable[Any] = (),
+    reads: Iterable[object] = (),
+    writes: Iterable[object] = (),
     priority: float = 0,
     name: str | None = None,
     *,
@@ -36,11 +37,10 @@ async def push(
 ) -> Task:
     """Like `Engine.push`, but wait for room without blocking the event loop."""
     reads, writes = accesses(reads, writes)
-    await (engine or get())._room(reads + writes)
-    return (engine or get()).push(fn, reads, writes, priority, name)
+    return (await wait_for_room(engine, reads + writes)).push(fn, reads, writes, priority, name)
 
 
-async def wait_for_var(var: Any) -> None:
+async def wait_for_var(var: object) -> None:
     """Like `Engine.wait_for_var`, without blocking the event loop."""
     var = as_var(var)
     writer = last_writer(var)
@@ -61,6 +61,12 @@ async def wait_for_all(*, engine: Engine | None = None) -> None:
     engine._raise_unseen()
 
 
+class _Coroutine(Work):
+    """A task that an event loop runs."""
+
+    __slots__ = ("_host",)
+
+
 class Scope:
     """Runs coroutines as engine tasks, in the trio loop that opened it."""
 
@@ -72,8 +78,8 @@ class Scope:
     def push(
         self,
         async_fn: Callable[[], Awaitable[object]],
-        reads: Iterable[Any] = (),
-        writes: Iterable[Any] = (),
+        reads: Iterable[object] = (),
+        writes: Iterable[object] = (),
         name: str | None = None,
     ) -> Task:
         """Have `await async_fn()` run when its turn comes. It holds its variables until it returns."""
@@ -82,16 +88,14 @@ class Scope:
             raise RuntimeError("this scope is closed; push inside its `async with` block")
         if LOCAL.me is not self._host:
             raise RuntimeError("a scope takes pushes only from the thread of its event loop")
-        task = PinnedTask(self._engine, async_fn, *accesses(reads, writes), name or name_of(async_fn))
-        task._pinned = True
-        task._caller = None
-        task._host = self._host
+        task = _Coroutine(self._engine, async_fn, *accesses(reads, writes), name or name_of(async_fn))
+        task._pinned, task._host = True, self._host
         self._engine._admit(task)
         self._nursery.start_soon(_run, task, name=task.name)
         return task
 
 
-async def _run(task: PinnedTask) -> None:
+async def _run(task: Task) -> None:
     COROUTINE.set(task)
     try:
         await checkpoint()
@@ -112,7 +116,7 @@ async def _run(task: PinnedTask) -> None:
 
 
 async def _execute(task: Task) -> None:
-    profile, start = profiling(), perf_counter_ns()
+    recorder, start = Recorder.active, perf_counter_ns()
     try:
         coroutine = task._fn()
         if not isinstance(coroutine, Awaitable):
@@ -123,8 +127,8 @@ async def _execute(task: Task) -> None:
     except Exception as error:
         task._failure = record(task, error)
     finally:
-        if profile is not None:
-            profile._record(task.name, start, perf_counter_ns(), threading.get_ident(), "coroutine")
+        if recorder is not None:
+            recorder.record(task.name, start, perf_counter_ns(), threading.get_ident(), "coroutine")
 
 
 @asynccontextmanager

@@ -1,0 +1,265 @@
+"""The engine as Treadle's own layers use it. Not a stable public API; docs/engine.md describes it.
+
+Nothing here checks its arguments. Work may come from inside a task, as an op in a user's function does.
+Pushed in the usual way, it would queue behind that task and behind everything pushed since. It runs at once
+instead, as part of the task, and waits its turn only on the variables that the task does not hold.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import TypeVar
+
+from ._backlog import MemoryVar
+from ._default import get
+from ._engine import Engine
+from ._errors import DeadlockError, note_origin
+from ._order import add_wait, end, place
+from ._records import ENDED, LOCK, NOTICED, READY, RUNNING, BaseTask, Recovery, ThreadState, Var, Vars
+from ._recovery import raise_notices, recover
+from ._running import abandon, execute, hand_over, run_deferred
+from ._spans import Recorder
+from ._state import COROUTINE, LOCAL, current_task, held, holds
+from ._task import Call, Task, Work
+from ._waiting import checkpoint, suspend, wait, wait_async
+
+__all__ = [
+    "MemoryVar", "Recorder", "Recovery", "Vars", "blocking", "call", "call_async", "holds", "in_task",
+    "invite", "last_write", "submit", "versions", "wait_for_ops", "wait_for_room",
+]  # fmt: skip
+
+T = TypeVar("T")
+
+
+# Pushing work
+
+
+def submit(
+    engine: Engine,
+    fn: Callable[[], object],
+    reads: Vars,
+    writes: Vars,
+    name: str | None,
+    overwrites: Vars = (),
+    recovery: Recovery | None = None,
+    brief: bool = False,
+) -> Task:
+    """Push an op. Inside a task that holds any of the variables, it runs at once.
+
+    Args:
+        overwrites: The writes that `fn` wholly replaces, so that their earlier failure does not skip it.
+        recovery: What survives an error.
+        brief: It takes less time than waking a worker, so it runs here and now if it can.
+    """
+    me = LOCAL.me
+    if (me.task or COROUTINE.get()) and _meets_held(reads + writes):
+        inner = Call(engine, fn, reads, writes, name, overwrites, 0, recovery)
+        note_origin(inner)
+        _run_inside(engine, inner, me, reads_values=False)
+        return inner
+    task = Work(engine, fn, reads, writes, name, overwrites, 0, recovery)
+    if not (brief and engine._has_pool) or LOCK._is_owned():
+        return engine._admit(task)
+    task._pinned = True
+    try:
+        engine._admit(task)
+        if task._state != READY:
+            with LOCK:
+                if task._state != READY:
+                    task._pinned = False  # one that has to wait is the pool's to run
+                    return task
+        task._state = RUNNING  # without the lock: nobody else claims or cancels a pinned task
+        execute(task, me)
+        with LOCK:
+            end(task)
+    except BaseException:
+        if task._pinned:
+            abandon(task)
+        raise
+    if me.deferred:
+        run_deferred(me)
+    return task
+
+
+def call(
+    engine: Engine, fn: Callable[[], T], reads: Vars, writes: Vars, name: str, overwrites: Vars = ()
+) -> T:
+    """Run `fn` as a task on this thread, when its turn comes, and return its result or raise its error.
+
+    If an earlier error skips it, that is raised here, so what it would have written does not fail too.
+    """
+    task = Call(engine, fn, reads, writes, name, overwrites, 0, Recovery(writes, True) if writes else None)
+    me = LOCAL.me
+    if me.task or COROUTINE.get():
+        _run_inside(engine, task, me, reads_values=True)
+    else:
+        _run_in_turn(engine, task, me, None, True)
+    if task._failure is not None:
+        raise task._failure.see()
+    return task._result
+
+
+async def wait_for_room(engine: Engine | None, variables: Vars = ()) -> Engine:
+    """Suspend until a push on `variables` would not wait. Push on the engine returned, with no await between.
+
+    None means the default engine, which another coroutine's `with` block may change meanwhile.
+    """
+    first = engine or get()
+    await checkpoint()
+    await first._backlog.admit_async(variables, first.max_pending_bytes)
+    if current_task() is None:
+        await suspend(first, first._has_room)
+    return engine or get()
+
+
+async def call_async(
+    engine: Engine, fn: Callable[[], T], reads: Vars, writes: Vars, name: str, overwrites: Vars = ()
+) -> T:
+    """As `call`, but `fn` runs wherever the engine runs tasks. Get `engine` from `wait_for_room`."""
+    task = Call(engine, fn, reads, writes, name, overwrites, 0, Recovery(writes, True) if writes else None)
+    task._caller = None
+    caller = current_task()
+    if caller is None or not _meets_held(reads + writes):
+        await engine._admit(task)
+    else:
+        written = _adopt(task, caller)
+        engine._admit(task)
+        try:
+            await wait_async(task, task._has_ended)
+        finally:  # the coroutine must not let go of its variables while the task uses them
+            if task._state != ENDED and not task.cancel():
+                wait(task, task._has_ended)
+        _count_writes(task, written)
+    raise_notices(var for var in reads if NOTICED and not holds(var))
+    return task._outcome()
+
+
+# Variables
+
+
+def wait_for_ops(engine: Engine, var: Var) -> None:
+    """As `wait_for_var`, and also wait for the ops that read the variable, so that it may be written."""
+    engine.wait_for_var(var)
+    with LOCK:
+        readers = [task for task in var._readers if type(task) is Work]
+    for task in readers:
+        with suppress(DeadlockError):  # it comes after the running task
+            wait(task, task._has_ended)
+
+
+def last_write(var: Var) -> int:
+    """Return a number for the last write that comes before the running code, whether or not it has ended."""
+    writer = var._writer
+    return var._ended_by if writer is None or holds(var) else writer._number
+
+
+def versions(variables: list[MemoryVar]) -> list[int | None]:
+    """In a task, return each variable's version, or None if its memory can change while the version stays.
+
+    That is so if the memory is shared, or if the task, or one that it is part of, writes the variable.
+    """
+    written: set[Var] = set()
+    task = LOCAL.me.task
+    while task is not None:
+        written.update(task._writes)
+        task = task._caller
+    return [None if var.shared or var in written else var._version for var in variables]
+
+
+# Inside a task
+
+
+def in_task() -> bool:
+    """Return whether the running code is a task's, or a scope coroutine's."""
+    return current_task() is not None
+
+
+def invite(engine: Engine, fn: Callable[[], object], count: int) -> int:
+    """Ask up to `count` idle workers to call `fn()` once each, and return how many. They may come late."""
+    return engine._invite(fn, count)
+
+
+def blocking() -> AbstractContextManager[None]:
+    """Return a block for a wait on something else, such as a GPU. In a worker, another takes its place."""
+    pool = LOCAL.me.pool
+    return nullcontext() if pool is None else pool._replaced()
+
+
+def _run_in_turn(
+    engine: Engine, task: Call, me: ThreadState, caller: BaseTask | None, reads_values: bool
+) -> None:
+    """Place a task, wait for its turn, and run it on this thread."""
+    task._pinned = True
+    task._caller = caller
+    try:
+        with LOCK:
+            while engine._closed:
+                task._engine = engine = engine._successor()
+            if engine._guests:
+                engine._note_guest(task)
+            place(task)
+            if caller is not None:
+                add_wait(caller, task)
+        if task._state != READY:
+            wait(task, task._has_turn)
+        if NOTICED and reads_values:
+            raise_notices(task._reads)
+        task._state = RUNNING  # without the lock: nobody else claims a pinned task
+        if me.task is None:
+            engine._calls[task] = None
+        execute(task, me)
+        with LOCK:
+            end(task)
+    except BaseException:
+        abandon(task)
+        hand_over(me)
+        raise
+    finally:
+        engine._calls.pop(task, None)
+        if caller is not None:
+            with LOCK:
+                caller._blockers.pop(task, None)
+    if me.deferred:
+        run_deferred(me)
+
+
+def _run_inside(engine: Engine, task: Call, me: ThreadState, reads_values: bool) -> None:
+    """Run a new task as part of the running one, if any: a coroutine's context may outlive it."""
+    caller = current_task()
+    written = () if caller is None else _adopt(task, caller)
+    _run_in_turn(engine, task, me, caller, reads_values)
+    _count_writes(task, written)
+
+
+def _meets_held(variables: Vars) -> bool:
+    return not LOCK._is_owned() and not held().keys().isdisjoint(variables)
+
+
+def _adopt(task: Call, caller: BaseTask) -> Vars:
+    """Make a new task part of the running one: take out the held variables, and return those written."""
+    holdings = held()
+    for var in task._writes:
+        if holdings.get(var) == "read":
+            raise DeadlockError(
+                f"{task.name} writes an array that task {caller._describe()}, lists only among its reads; "
+                "list it among the writes"
+            )
+    written = tuple(var for var in task._writes if var in holdings)
+    task._reads = tuple(var for var in task._reads if var not in holdings)
+    task._writes = tuple(var for var in task._writes if var not in holdings)
+    task._caller = caller
+    return written
+
+
+def _count_writes(task: Call, written: Vars) -> None:
+    """Leave an ended task's outcome on the held variables that it wrote.
+
+    They cannot fail while their holder runs, so an error that would fail them is raised in the holder.
+    """
+    with LOCK:
+        for var in dict.fromkeys(written):
+            var._ended_by = task._number
+            var._version += 1
+        if task._failure is not None and written:
+            spared = recover(task._recovery, task._failure)[1]
+            if not set(written).issubset(spared):
+                raise task._failure.see()
