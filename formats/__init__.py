@@ -1,8 +1,9 @@
 """Model files to a graph and its parameters, and back: Treadle's own, MXNet's and ONNX. Not public."""
 
-from .files import listing_reads, read, write
+from .bad_downloads import START, message, placeholder
+from .dispatch import read, write
+from .files import listing_reads
 from .loaded import Loaded, ModelFileError
-from .placeholders import START, message, placeholder
 from .writing import check_folder, replacing
 
 __all__ = [

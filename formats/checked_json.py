@@ -1,8 +1,10 @@
-"""Reading JSON that nobody has vouched for."""
+"""Reading JSON from an untrusted file, checking each part as it is taken."""
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
+
+Kind = TypeVar("Kind")
 
 # What translating a malformed graph can raise, all of which a reader reports as a fault of the file.
 FAULTS = (ValueError, TypeError, IndexError, ArithmeticError)
@@ -21,7 +23,7 @@ def parse(text: bytes | str) -> Any:
         raise ValueError(f"the JSON is damaged or cut short ({error})") from None
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """Return enough of a value's `repr` for a message."""
     text = repr(value) if not isinstance(value, list | dict) else _KINDS[type(value)]
     return text if len(text) <= 100 else f"{text[:97]}..."
@@ -33,25 +35,26 @@ def listing(names: Iterable[str], most: int = 8) -> str:
     return ", ".join(map(brief, given[:most])) + (f" and {len(given) - most} more" if given[most:] else "")
 
 
-def expect(value: Any, kind: type, what: str) -> Any:
+def expect(value: object, kind: type[Kind], what: str) -> Kind:
     """Return `value` if it is of exactly this JSON type."""
     if type(value) is not kind:
         raise ValueError(f"expected {_KINDS[kind]} for {what}, got {brief(value)}")
     return value
 
 
-def field(record: Any, key: str, kind: type, default: Any = None) -> Any:
+def field(record: object, key: str, kind: type[Kind], default: Kind | None = None) -> Kind:
     """Return a member of a JSON object. Without a default it is required."""
-    if key not in expect(record, dict, f"the record that holds {key!r}") and default is None:
+    members = expect(record, dict, f"the record that holds {key!r}")
+    if key not in members and default is None:
         raise ValueError(f"{key!r} is missing")
-    return expect(record.get(key, default), kind, repr(key))
+    return expect(members.get(key, default), kind, repr(key))
 
 
-def position(value: Any, count: int, what: str) -> int:
+def position(value: object, count: int, what: str) -> int:
     """Return an index into a list of `count` items."""
-    if not 0 <= expect(value, int, what) < count:
+    if not 0 <= (index := expect(value, int, what)) < count:
         raise ValueError(f"{what} {brief(value)} is out of range: there are {count}")
-    return value
+    return index
 
 
 def check_results(count: int, nodes: int) -> None:

@@ -4,26 +4,26 @@ import functools
 import math
 from typing import Any, Literal
 
-from treadle.graph import apply
+from treadle.graph import Expression, apply
 from treadle.ops import functions as f
 
 from ..dtypes import cast
 from ..loaded import ModelFileError
 from .layers import checked_bias, deconvolution
-from .table import Floats, Ints, constant, counting, later, operator, size_of, stated
+from .table import Floats, Ints, constant, counting, deferred, operator, size_of, stated
 
 BoxFormat = Literal["corner", "center"]
 
 
 @operator("UpSampling", unused="num_args")
 def upsampling(
-    x: Any,
-    *others: Any,
+    x: Expression,
+    *others: Expression,
     scale: int,
     sample_type: Literal["nearest", "bilinear"],
     num_filter: int = 0,
     multi_input_mode: Literal["concat", "sum"] = "concat",
-) -> Any:
+) -> Expression:
     if scale < 1:
         raise ModelFileError(f"expected a scale of at least 1, got {scale}")
     if sample_type == "bilinear":  # whatever its weights are, they are stored
@@ -36,7 +36,7 @@ def upsampling(
         }
         return deconvolution(x, others[0], num_filter=num_filter, num_group=num_filter, **window)
     first = f.repeat(f.repeat(x, scale, 3), scale, 2)
-    parts = [first, *(later("mx_upsample_like", other, first) for other in others)]
+    parts = [first, *(deferred("mx_upsample_like", other, first) for other in others)]
     return (
         f.concatenate(parts, 1) if others and multi_input_mode == "concat" else functools.reduce(f.add, parts)
     )
@@ -44,8 +44,8 @@ def upsampling(
 
 @operator("_contrib_BilinearResize2D")
 def bilinear_resize(
-    x: Any,
-    like: Any = None,
+    x: Expression,
+    like: Expression | None = None,
     *,
     height: int = 1,
     width: int = 1,
@@ -55,64 +55,68 @@ def bilinear_resize(
         "size", "like", "odd_scale", "to_even_down", "to_even_up", "to_odd_down", "to_odd_up"
     ] = "size",
     align_corners: bool = True,
-) -> Any:
+) -> Expression:
     scales = (scale_height, None if scale_height is None else scale_width)  # MXNet looks only for the first
     target = {"mode": mode, "sizes": (height, width), "scales": scales}
-    return later("mx_resize", x, like if mode == "like" else None, align_corners=align_corners, **target)
+    return deferred("mx_resize", x, like if mode == "like" else None, align_corners=align_corners, **target)
 
 
 @operator("_contrib_AdaptiveAvgPooling2D")
-def adaptive_pooling(x: Any, *, output_size: Ints = ()) -> Any:
-    return later("adaptive_avg_pool2d", x, size=output_size[0] if len(output_size) == 1 else output_size or 1)
+def adaptive_pooling(x: Expression, *, output_size: Ints = ()) -> Expression:
+    return deferred(
+        "adaptive_avg_pool2d", x, size=output_size[0] if len(output_size) == 1 else output_size or 1
+    )
 
 
 @operator("_image_to_tensor")
-def to_tensor(x: Any) -> Any:
+def to_tensor(x: Expression) -> Expression:
     return f.moveaxis(cast(x, "float32"), -1, -3) / 255
 
 
 @operator("_image_normalize")
-def normalize(x: Any, *, mean: Floats = (0.0,), std: Floats = (1.0,)) -> Any:
+def normalize(x: Expression, *, mean: Floats = (0.0,), std: Floats = (1.0,)) -> Expression:
     return (x - constant(mean, x.dtype)[:, None, None]) / constant(std, x.dtype)[:, None, None]
 
 
 @operator("BilinearSampler")
-def bilinear_sampler(x: Any, grid: Any) -> Any:
+def bilinear_sampler(x: Expression, grid: Expression) -> Expression:
     return apply("mx_bilinear_sample", x, grid)
 
 
 @operator("GridGenerator")
-def grid_generator(x: Any, *, transform_type: Literal["affine", "warp"], target_shape: Ints = (0, 0)) -> Any:
+def grid_generator(
+    x: Expression, *, transform_type: Literal["affine", "warp"], target_shape: Ints = (0, 0)
+) -> Expression:
     if transform_type == "warp":
-        across = x[:, 0] + later("mx_arange_like", x, axis=3)
-        down = x[:, 1] + later("mx_arange_like", x, axis=2)[:, None]
+        across = x[:, 0] + deferred("mx_arange_like", x, axis=3)
+        down = x[:, 1] + deferred("mx_arange_like", x, axis=2)[:, None]
         pairs = (across, size_of(x, 3)), (down, size_of(x, 2))
         return f.stack([at / (cast(size - 1, x.dtype) / 2) - 1 for at, size in pairs], 1)
     if len(target_shape) != 2 or min(target_shape) < 2:
         raise ModelFileError(f"expected a target_shape of two sizes above 1, got {target_shape}")
     down, across = (counting(size, x.dtype, start=-1, step=2 / (size - 1)) for size in target_shape)
-    matrix = later("mx_reshape", x, codes=(0, 2, 3, 1, 1))
+    matrix = deferred("mx_reshape", x, codes=(0, 2, 3, 1, 1))
     return matrix[:, :, 0] * across + matrix[:, :, 1] * down[:, None] + matrix[:, :, 2]
 
 
 @operator("SpatialTransformer")
 def spatial_transformer(
-    x: Any,
-    loc: Any,
+    x: Expression,
+    loc: Expression,
     *,
     transform_type: Literal["affine"],
     sampler_type: Literal["bilinear"],
     target_shape: Ints,
-) -> Any:
+) -> Expression:
     return bilinear_sampler(x, grid_generator(loc, transform_type=transform_type, target_shape=target_shape))
 
 
 @operator("_contrib_DeformableConvolution")
 def deformable_convolution(
-    x: Any,
-    offset: Any,
-    weight: Any,
-    bias: Any = None,
+    x: Expression,
+    offset: Expression,
+    weight: Expression,
+    bias: Expression | None = None,
     *,
     kernel: Ints,
     num_filter: int,
@@ -123,7 +127,7 @@ def deformable_convolution(
     num_deformable_group: int = 1,
     no_bias: bool = False,
     layout: Literal["NCHW"] | None = None,
-) -> Any:
+) -> Expression:
     window: Any = {"kernel": kernel, "stride": stride or 1, "padding": pad or 0, "dilation": dilate or 1}
     taps = apply("mx_deformed_taps", x, offset, groups=num_deformable_group, **window)
     filters = stated(weight, "weight", num_filter, None, *kernel).reshape(num_filter, -1, 1, 1)
@@ -131,29 +135,35 @@ def deformable_convolution(
 
 
 @operator("ROIPooling")
-def roi_pooling(x: Any, rois: Any, *, pooled_size: Ints, spatial_scale: float) -> Any:
+def roi_pooling(x: Expression, rois: Expression, *, pooled_size: Ints, spatial_scale: float) -> Expression:
     return apply("mx_roi_pool", x, rois, size=pooled_size, scale=spatial_scale)
 
 
 @operator("_contrib_PSROIPooling")
 def position_roi_pooling(
-    x: Any, rois: Any, *, spatial_scale: float, output_dim: int, pooled_size: int, group_size: int = 0
-) -> Any:
+    x: Expression,
+    rois: Expression,
+    *,
+    spatial_scale: float,
+    output_dim: int,
+    pooled_size: int,
+    group_size: int = 0,
+) -> Expression:
     sizes: Any = {"size": pooled_size, "side": group_size or pooled_size, "channels": output_dim}
     return apply("mx_position_roi_pool", x, rois, scale=spatial_scale, **sizes)
 
 
 @operator("_contrib_ROIAlign")
 def roi_align(
-    x: Any,
-    rois: Any,
+    x: Expression,
+    rois: Expression,
     *,
     pooled_size: Ints,
     spatial_scale: float,
     sample_ratio: int = -1,
     position_sensitive: bool = False,
     aligned: bool = False,
-) -> Any:
+) -> Expression:
     groups = math.prod(pooled_size) if position_sensitive else 1
     sampling: Any = {"samples": sample_ratio, "groups": groups, "aligned": aligned}
     return apply("mx_roi_align", x, rois, size=pooled_size, scale=spatial_scale, **sampling)
@@ -161,9 +171,9 @@ def roi_align(
 
 @operator("_contrib_Proposal _contrib_MultiProposal Proposal", output="output score")
 def proposal(
-    cls_prob: Any,
-    bbox_pred: Any,
-    im_info: Any,
+    cls_prob: Expression,
+    bbox_pred: Expression,
+    im_info: Expression,
     *,
     rpn_pre_nms_top_n: int = 6000,
     rpn_post_nms_top_n: int = 300,
@@ -174,7 +184,7 @@ def proposal(
     feature_stride: int = 16,
     output_score: bool = False,
     iou_loss: bool = False,
-) -> Any:
+) -> list[Expression]:
     anchors: Any = {"scales": scales, "ratios": ratios, "stride": feature_stride, "iou_loss": iou_loss}
     kept: Any = {"before": rpn_pre_nms_top_n, "after": rpn_post_nms_top_n, "min_size": rpn_min_size}
     results = apply("mx_proposal", cls_prob, bbox_pred, im_info, threshold=threshold, **anchors, **kept)
@@ -183,22 +193,24 @@ def proposal(
 
 @operator("_contrib_MultiBoxPrior MultiBoxPrior")
 def multibox_prior(
-    x: Any,
+    x: Expression,
     *,
     sizes: Floats = (1.0,),
     ratios: Floats = (1.0,),
     clip: bool = False,
     steps: Floats = (-1.0, -1.0),
     offsets: Floats = (0.5, 0.5),
-) -> Any:
-    return later("mx_multibox_prior", x, sizes=sizes, ratios=ratios, clip=clip, steps=steps, offsets=offsets)
+) -> Expression:
+    return deferred(
+        "mx_multibox_prior", x, sizes=sizes, ratios=ratios, clip=clip, steps=steps, offsets=offsets
+    )
 
 
 @operator("_contrib_MultiBoxDetection MultiBoxDetection")
 def multibox_detection(
-    cls_prob: Any,
-    loc_pred: Any,
-    anchor: Any,
+    cls_prob: Expression,
+    loc_pred: Expression,
+    anchor: Expression,
     *,
     clip: bool = True,
     threshold: float = 0.01,
@@ -207,7 +219,7 @@ def multibox_detection(
     force_suppress: bool = False,
     variances: Floats = (0.1, 0.1, 0.2, 0.2),
     nms_topk: int = -1,
-) -> Any:
+) -> Expression:
     decoding: Any = {"clip": clip, "threshold": threshold, "variances": variances}
     nms: Any = {"nms_threshold": nms_threshold, "force_suppress": force_suppress, "nms_topk": nms_topk}
     return f.stop_gradient(apply("mx_multibox_detection", cls_prob, loc_pred, anchor, **decoding, **nms))
@@ -215,7 +227,7 @@ def multibox_detection(
 
 @operator("_contrib_box_nms _contrib_box_non_maximum_suppression", output="output{}")
 def box_nms(
-    x: Any,
+    x: Expression,
     *,
     overlap_thresh: float = 0.5,
     valid_thresh: float = 0.0,
@@ -227,7 +239,7 @@ def box_nms(
     force_suppress: bool = False,
     in_format: BoxFormat = "corner",
     out_format: BoxFormat = "corner",
-) -> Any:
+) -> Expression:
     fields: Any = {"coord_start": coord_start, "score_index": score_index, "id_index": id_index}
     valid: Any = {"valid_thresh": valid_thresh, "topk": topk, "background_id": background_id}
     nms: Any = {"overlap_thresh": overlap_thresh, "force_suppress": force_suppress}
@@ -235,14 +247,14 @@ def box_nms(
 
 
 @operator("_contrib_box_iou")
-def box_iou(a: Any, b: Any, *, format: BoxFormat = "corner") -> Any:
+def box_iou(a: Expression, b: Expression, *, format: BoxFormat = "corner") -> Expression:
     return apply("mx_box_iou", a, b, format=format)
 
 
 @operator("_contrib_box_decode")
 def box_decode(
-    x: Any,
-    anchors: Any,
+    x: Expression,
+    anchors: Expression,
     *,
     std0: float = 1.0,
     std1: float = 1.0,
@@ -250,7 +262,7 @@ def box_decode(
     std3: float = 1.0,
     clip: float = -1.0,
     format: BoxFormat = "center",
-) -> Any:
+) -> Expression:
     centres, sizes = anchors[..., :2], anchors[..., 2:]
     if format == "corner":
         centres, sizes = (centres + sizes) / 2, sizes - centres

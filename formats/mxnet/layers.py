@@ -2,52 +2,55 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
-from treadle.graph import apply, value_of
+from treadle.graph import Expression, apply, value_of
 from treadle.ops import functions as f
 
 from ..dtypes import cast, typed
 from ..loaded import ModelFileError
-from .table import Axis, Ints, along, constant, later, operator, stated
+from .table import Axis, Ints, Results, along, constant, deferred, operator, stated
 
 Layout = Literal["NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC"]
 FloatType = Literal["float16", "float32", "float64"]
 
 
-def _spatial(name: str, kernel: Ints) -> Any:
+def _spatial(name: str, kernel: Ints) -> Callable[..., Expression]:
     if not 1 <= len(kernel) <= 3:
         raise ModelFileError(f"expected a kernel of one to three sizes, got {kernel}")
     return getattr(f, f"{name}{len(kernel)}d")
 
 
-def _channels_first(x: Any, layout: str | None) -> Any:
+def _channels_first(x: Expression, layout: str | None) -> Expression:
     return f.moveaxis(x, -1, 1) if layout and layout.endswith("C") else x
 
 
-def _in_layout(x: Any, layout: str | None) -> Any:
+def _in_layout(x: Expression, layout: str | None) -> Expression:
     return f.moveaxis(x, 1, -1) if layout and layout.endswith("C") else x
 
 
-def _filters(weight: Any, layout: str | None, first: Any, second: Any, kernel: Ints) -> Any:
+def _filters(
+    weight: Expression, layout: str | None, first: int | None, second: int | None, kernel: Ints
+) -> Expression:
     sizes = (*kernel, second) if layout and layout.endswith("C") else (second, *kernel)
     return _channels_first(stated(weight, "weight", first, *sizes), layout)
 
 
-def checked_bias(bias: Any, no_bias: bool, size: int) -> Any:
+def checked_bias(bias: Expression | None, no_bias: bool, size: int) -> Expression | None:
     """Return the bias of a product, or None if it has none."""
     if bias is None and not no_bias:
         raise ModelFileError("expected a bias among the inputs, since no_bias is False")
-    return None if no_bias else stated(bias, "bias", size)
+    return None if bias is None or no_bias else stated(bias, "bias", size)
 
 
 @operator("Convolution Convolution_v1")
 def convolution(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
+    x: Expression,
+    weight: Expression,
+    bias: Expression | None = None,
     *,
     kernel: Ints,
     num_filter: int,
@@ -57,7 +60,7 @@ def convolution(
     num_group: int = 1,
     no_bias: bool = False,
     layout: Layout | None = None,
-) -> Any:
+) -> Expression:
     convolve, bias = _spatial("conv", kernel), checked_bias(bias, no_bias, num_filter)
     weight = _filters(weight, layout, num_filter, None, kernel)
     y = convolve(_channels_first(x, layout), weight, bias, stride or 1, pad or 0, dilate or 1, num_group)
@@ -66,9 +69,9 @@ def convolution(
 
 @operator("Deconvolution")
 def deconvolution(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
+    x: Expression,
+    weight: Expression,
+    bias: Expression | None = None,
     *,
     kernel: Ints,
     num_filter: int,
@@ -80,14 +83,14 @@ def deconvolution(
     num_group: int = 1,
     no_bias: bool = True,
     layout: Layout | None = None,
-) -> Any:
+) -> Expression:
     if num_group < 1 or num_filter % num_group:
         raise ModelFileError(f"expected num_group to divide {num_filter} filters, got {num_group}")
     x, bias = _channels_first(x, layout), checked_bias(bias, no_bias, num_filter)
     weight = _filters(weight, layout, None, num_filter // num_group, kernel)
     window: Any = {"stride": stride or 1, "dilation": dilate or 1, "groups": num_group}
     if any(target_shape):  # it overrides pad and adj
-        y = later(
+        y = deferred(
             "mx_crop", f.conv_transpose(x, weight, bias, **window), sizes=target_shape, offsets="centre_late"
         )
     else:
@@ -97,13 +100,21 @@ def deconvolution(
 
 @operator("FullyConnected")
 def fully_connected(
-    x: Any, weight: Any, bias: Any = None, *, num_hidden: int, no_bias: bool = False, flatten: bool = True
-) -> Any:
+    x: Expression,
+    weight: Expression,
+    bias: Expression | None = None,
+    *,
+    num_hidden: int,
+    no_bias: bool = False,
+    flatten: bool = True,
+) -> Expression:
     weight, bias = stated(weight, "weight", num_hidden, None), checked_bias(bias, no_bias, num_hidden)
     return f.linear(f.flatten(x) if flatten else x, weight, bias)
 
 
-def _pool(x: Any, mode: str, convention: str, kernel: Ints, stride: Ints, pad: Ints, counts_pad: bool) -> Any:
+def _pool(
+    x: Expression, mode: str, convention: str, kernel: Ints, stride: Ints, pad: Ints, counts_pad: bool
+) -> Expression:
     largest, average = _spatial("max_pool", kernel), _spatial("avg_pool", kernel)
     if not len(kernel) == len(stride) == len(pad):
         raise ModelFileError(f"expected a stride and a pad for each size of {kernel}, got {stride} and {pad}")
@@ -139,7 +150,7 @@ def _pool(x: Any, mode: str, convention: str, kernel: Ints, stride: Ints, pad: I
 
 @operator("Pooling")
 def pooling(
-    x: Any,
+    x: Expression,
     *,
     kernel: Ints = (),
     pool_type: Literal["max", "avg", "sum", "lp"] = "max",
@@ -150,14 +161,14 @@ def pooling(
     p_value: int | None = None,
     count_include_pad: bool | None = None,
     layout: Layout | None = None,
-) -> Any:
+) -> Expression:
     x, mode = _channels_first(x, layout), {"avg": "mean", "lp": "sum"}.get(pool_type, pool_type)
     power = p_value if pool_type == "lp" else 1
     if power not in (1, 2, 3):
         raise ModelFileError(f"expected a p_value of 1, 2 or 3, got {p_value}")
     x = functools.reduce(f.multiply, [x] * power)
     if global_pool:
-        y = later("mx_reduce_others", x, op=mode, kept=(0, 1), keepdims=True)
+        y = deferred("mx_reduce_others", x, op=mode, kept=(0, 1), keepdims=True)
         y = apply("mx_ties", y, winners="first") if mode == "max" else y
     else:
         window = kernel, stride or (1,) * len(kernel), pad or (0,) * len(kernel)
@@ -167,7 +178,7 @@ def pooling(
 
 @operator("Pooling_v1")
 def pooling_v1(
-    x: Any,
+    x: Expression,
     *,
     kernel: Ints = (),
     pool_type: Literal["max", "avg", "sum"] = "max",
@@ -175,7 +186,7 @@ def pooling_v1(
     pooling_convention: Literal["valid", "full"] = "valid",
     stride: Ints = (),
     pad: Ints = (),
-) -> Any:
+) -> Expression:
     """Unlike its successor, it pads with zeros even for the maximum, and divides by the whole window."""
     if global_pool:
         return pooling(x, pool_type=pool_type, global_pool=True)
@@ -190,18 +201,18 @@ def pooling_v1(
     unused="output_mean_var ndev key min_calib_range max_calib_range",
 )
 def batch_norm(
-    x: Any,
-    gamma: Any,
-    beta: Any,
-    moving_mean: Any,
-    moving_var: Any,
+    x: Expression,
+    gamma: Expression,
+    beta: Expression,
+    moving_mean: Expression,
+    moving_var: Expression,
     *,
     eps: float = 1e-3,
     momentum: float = 0.9,
     fix_gamma: bool = True,
     use_global_stats: bool = False,
     axis: Axis = 1,
-) -> Any:
+) -> Expression:
     moved = x if axis == 1 else f.moveaxis(x, axis, 1)
     if fix_gamma and value_of(gamma).type.known:
         gamma = f.broadcast_to(constant(1, gamma.dtype), gamma.shape)
@@ -217,66 +228,76 @@ def batch_norm(
 
 
 @operator("InstanceNorm")
-def instance_norm(x: Any, gamma: Any, beta: Any, *, eps: float = 1e-3) -> Any:
-    return later("instance_norm", x, gamma, beta, eps=eps)
+def instance_norm(x: Expression, gamma: Expression, beta: Expression, *, eps: float = 1e-3) -> Expression:
+    return deferred("instance_norm", x, gamma, beta, eps=eps)
 
 
 @operator("GroupNorm", unused="output_mean_var")
-def group_norm(x: Any, gamma: Any, beta: Any, *, num_groups: int = 1, eps: float = 1e-5) -> Any:
-    groups = later("mx_reshape", x, codes=(0, num_groups, -1))
-    return later("mx_reshape_like", instance_norm(groups, gamma, beta, eps=eps), x)
+def group_norm(
+    x: Expression, gamma: Expression, beta: Expression, *, num_groups: int = 1, eps: float = 1e-5
+) -> Expression:
+    groups = deferred("mx_reshape", x, codes=(0, num_groups, -1))
+    return deferred("mx_reshape_like", instance_norm(groups, gamma, beta, eps=eps), x)
 
 
 @operator("LayerNorm", unused="output_mean_var")
-def layer_norm(x: Any, gamma: Any, beta: Any, *, axis: Axis = -1, eps: float = 1e-5) -> Any:
+def layer_norm(
+    x: Expression, gamma: Expression, beta: Expression, *, axis: Axis = -1, eps: float = 1e-5
+) -> Expression:
     y = f.layer_norm(x if axis == -1 else f.moveaxis(x, axis, -1), stated(gamma, "gamma", None), beta, eps)
     return y if axis == -1 else f.moveaxis(y, -1, axis)
 
 
 @operator("L2Normalization")
 def l2_normalization(
-    x: Any, *, eps: float = 1e-10, mode: Literal["instance", "channel", "spatial"] = "instance"
-) -> Any:
+    x: Expression, *, eps: float = 1e-10, mode: Literal["instance", "channel", "spatial"] = "instance"
+) -> Expression:
     if mode == "channel":
         return x / f.sqrt((x * x).sum(axis=1, keepdims=True) + eps)
     kept = (0,) if mode == "instance" else (0, 1)
-    return x / f.sqrt(later("mx_reduce_others", x * x, op="sum", kept=kept, keepdims=True) + eps)
+    return x / f.sqrt(deferred("mx_reduce_others", x * x, op="sum", kept=kept, keepdims=True) + eps)
 
 
 @operator("LRN")
-def lrn(x: Any, *, nsize: int, alpha: float = 1e-4, beta: float = 0.75, knorm: float = 2.0) -> Any:
+def lrn(
+    x: Expression, *, nsize: int, alpha: float = 1e-4, beta: float = 0.75, knorm: float = 2.0
+) -> Expression:
     if nsize % 2 == 0:
         raise ModelFileError(f"expected an odd nsize, got {nsize}")
-    return later("lrn", x, size=nsize, alpha=alpha, beta=beta, bias=knorm)
+    return deferred("lrn", x, size=nsize, alpha=alpha, beta=beta, bias=knorm)
 
 
 @operator("Dropout")
-def dropout(x: Any, *, p: float = 0.5, mode: Literal["training"] = "training", axes: Ints = ()) -> Any:
+def dropout(
+    x: Expression, *, p: float = 0.5, mode: Literal["training"] = "training", axes: Ints = ()
+) -> Expression:
     return apply("dropout", x, p=p, axes=axes) if axes else f.dropout(x, p)
 
 
 @operator("Activation")
-def activation(x: Any, *, act_type: Literal["relu", "sigmoid", "tanh", "softrelu", "softsign"]) -> Any:
+def activation(
+    x: Expression, *, act_type: Literal["relu", "sigmoid", "tanh", "softrelu", "softsign"]
+) -> Expression:
     if act_type == "softsign":
         return x / (1 + abs(x))
     return {"relu": f.relu, "sigmoid": f.sigmoid, "tanh": f.tanh, "softrelu": f.softplus}[act_type](x)  # type: ignore[operator]
 
 
-def _elu(x: Any, slope: float) -> Any:
+def _elu(x: Expression, slope: float) -> Expression:
     # An exponential that overflowed on the side not taken would still make the gradient NaN.
     return f.where(x > 0, x, f.expm1(f.where(x > 0, 0, x)) * slope)
 
 
 @operator("LeakyReLU", output="output mask")
 def leaky_relu(
-    x: Any,
+    x: Expression,
     gamma: Any = None,
     *,
     act_type: Literal["leaky", "prelu", "rrelu", "elu", "selu", "gelu"] = "leaky",
     slope: float = 0.25,
     lower_bound: float = 0.125,
     upper_bound: float = 0.334,
-) -> Any:
+) -> Results:
     match act_type:
         case "prelu" if gamma is None:
             raise ModelFileError("expected the slopes of prelu as a second input")
@@ -295,45 +316,45 @@ def leaky_relu(
     return f.leaky_relu(x, slope)
 
 
-def _scaled(x: Any, temperature: float | None, dtype: str | None) -> Any:
+def _scaled(x: Expression, temperature: float | None, dtype: str | None) -> Expression:
     x = cast(x, dtype or x.dtype)
     return x if temperature in (None, 1) else x / temperature
 
 
 @operator("softmax")
 def softmax(
-    x: Any,
-    length: Any = None,
+    x: Expression,
+    length: Expression | None = None,
     *,
     axis: Axis = -1,
     temperature: float | None = None,
     dtype: FloatType | None = None,
     use_length: bool | None = False,
-) -> Any:
+) -> Expression:
     x = _scaled(x, temperature, dtype)
     if not use_length:
         return f.softmax(x, axis)
     if length is None:
         raise ModelFileError("expected lengths as a second input, since use_length is True")
     x = f.moveaxis(x, axis, -1)
-    inside = later("mx_arange_like", cast(x, "int64"), axis=-1) < cast(length, "int64")[..., None]
+    inside = deferred("mx_arange_like", cast(x, "int64"), axis=-1) < cast(length, "int64")[..., None]
     return f.moveaxis(f.where(inside, f.softmax(f.where(inside, x, -math.inf)), 0), -1, axis)
 
 
 @operator("softmin")
 def softmin(
-    x: Any, *, axis: Axis = -1, temperature: float | None = None, dtype: FloatType | None = None
-) -> Any:
+    x: Expression, *, axis: Axis = -1, temperature: float | None = None, dtype: FloatType | None = None
+) -> Expression:
     return f.softmax(-_scaled(x, temperature, dtype), axis)
 
 
 @operator("log_softmax", unused="use_length")
 def log_softmax(
-    x: Any, *, axis: Axis = -1, temperature: float | None = None, dtype: FloatType | None = None
-) -> Any:
+    x: Expression, *, axis: Axis = -1, temperature: float | None = None, dtype: FloatType | None = None
+) -> Expression:
     return f.log_softmax(_scaled(x, temperature, dtype), axis)
 
 
 @operator("SoftmaxActivation")
-def softmax_activation(x: Any, *, mode: Literal["instance", "channel"] = "instance") -> Any:
+def softmax_activation(x: Expression, *, mode: Literal["instance", "channel"] = "instance") -> Expression:
     return f.softmax(x, 1 if mode == "channel" else -1)

@@ -1,26 +1,26 @@
 """MXNet's losses. Each predicts, and in training starts a gradient that is not that prediction's."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from treadle.graph import apply
+from treadle.graph import Expression, apply
 from treadle.ops import functions as f
 
-from .table import later, operator
+from .table import deferred, operator
 
 
 @operator("MakeLoss")
 @operator("make_loss", output="loss")
 def make_loss(
-    x: Any,
+    x: Expression,
     *,
     grad_scale: float = 1.0,
     valid_thresh: float = 0.0,
     normalization: Literal["null", "batch", "valid"] = "null",
-) -> Any:
+) -> Expression:
     return apply("mx_make_loss", x, scale=grad_scale, normalization=normalization, threshold=valid_thresh)
 
 
-def _prediction(y: Any, of: str, needs: str = "label") -> Any:
+def _prediction(y: Expression, of: str, needs: str = "label") -> Expression:
     """Mark a result through which training is refused, since a loaded model has no labels."""
     return apply("mx_prediction_only", y, operator=of, needs=needs)
 
@@ -29,23 +29,27 @@ def _prediction(y: Any, of: str, needs: str = "label") -> Any:
     "SoftmaxOutput Softmax", unused="grad_scale ignore_label use_ignore normalization out_grad smooth_alpha"
 )
 def softmax_output(
-    x: Any, label: Any = None, *, multi_output: bool = False, preserve_shape: bool = False
-) -> Any:
+    x: Expression,
+    label: Expression | None = None,
+    *,
+    multi_output: bool = False,
+    preserve_shape: bool = False,
+) -> Expression:
     if multi_output or preserve_shape:
         y = f.softmax(x, 1 if multi_output else -1)
     else:
-        y = later("mx_reshape_like", f.softmax(f.flatten(x)), x)
+        y = deferred("mx_reshape_like", f.softmax(f.flatten(x)), x)
     return _prediction(y, "SoftmaxOutput")
 
 
 @operator("LogisticRegressionOutput", unused="grad_scale")
-def logistic_output(x: Any, label: Any = None) -> Any:
+def logistic_output(x: Expression, label: Expression | None = None) -> Expression:
     return _prediction(f.sigmoid(x), "LogisticRegressionOutput")
 
 
 def _define_plain_output(name: str, unused: str, needs: str = "label") -> None:
     @operator(name, unused)
-    def plain_output(x: Any, label: Any = None) -> Any:
+    def plain_output(x: Expression, label: Expression | None = None) -> Expression:
         return _prediction(x, name, needs)
 
 

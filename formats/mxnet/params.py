@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from treadle.graph import as_shape
 
@@ -38,7 +39,7 @@ class _Reader:
         if self._left:
             raise ValueError(f"the file is too long or damaged: {self._left:,} bytes follow its last name")
 
-    def array(self, shape: tuple[int, ...], dtype: Any, what: str) -> np.ndarray:
+    def array(self, shape: tuple[int, ...], dtype: DTypeLike, what: str) -> np.ndarray:
         self.need(math.prod(shape) * np.dtype(dtype).itemsize, what)
         result = np.empty(as_shape(shape), dtype)
         if self._file.readinto(result.reshape(-1).view(np.uint8)) != result.nbytes:  # type: ignore[attr-defined]

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from treadle.graph import Expression, Graph, Value, as_dtype, nodes_between, placeholder, value_of
 
@@ -54,7 +54,9 @@ def _newest_params(path: Path) -> Path | None:
     return newest and path.with_name(newest[0])
 
 
-def _check_complete(symbol: SymbolFile, arrays: Mapping[str, Any], path: Path, source: Path | None) -> None:
+def _check_complete(
+    symbol: SymbolFile, arrays: Mapping[str, np.ndarray], path: Path, source: Path | None
+) -> None:
     """The format does not tell parameters from inputs, so this goes by their uses and their names."""
     missing = {}
     for record in symbol.records.values():
@@ -77,7 +79,7 @@ def _check_complete(symbol: SymbolFile, arrays: Mapping[str, Any], path: Path, s
         raise ModelFileError(f"{source}: missing parameters of {path.name}: {listing(missing)}{hint}")
 
 
-def _usual_dtype(symbol: SymbolFile, arrays: Mapping[str, np.ndarray]) -> Any:
+def _usual_dtype(symbol: SymbolFile, arrays: Mapping[str, np.ndarray]) -> DTypeLike:
     """Return the dtype of inputs that state none: as MXNet infers it, that of the first product's weight."""
     for record in symbol.records.values():
         if record.op in ("Cast", "cast", "amp_cast", "Embedding"):
@@ -88,7 +90,7 @@ def _usual_dtype(symbol: SymbolFile, arrays: Mapping[str, np.ndarray]) -> Any:
     return np.float32
 
 
-def _variable(record: Record, arrays: Mapping[str, np.ndarray], usual: Any) -> Expression:
+def _variable(record: Record, arrays: Mapping[str, np.ndarray], usual: DTypeLike) -> Expression:
     if (array := arrays.get(record.name)) is not None:
         return placeholder(record.name, array.shape, array.dtype)
     # An input's __shape__ is only a default in MXNet, so it does not bind here.

@@ -39,15 +39,14 @@ class SymbolFile(NamedTuple):
     has_scalars: bool  # saved under NumPy's rules for shapes
 
 
-def _entry(entry: Any, count: int) -> Entry:
-    if len(expect(entry, list, "an input")) not in (2, 3):
-        raise ValueError(
-            f"expected an input as [node, output] or [node, output, version], got {len(entry)} items"
-        )
-    return position(entry[0], count, "node"), expect(entry[1], int, "an output's number")
+def _entry(entry: object, count: int) -> Entry:
+    items = expect(entry, list, "an input")
+    if (size := len(items)) not in (2, 3):
+        raise ValueError(f"expected an input as [node, output] or [node, output, version], got {size} items")
+    return position(items[0], count, "node"), expect(items[1], int, "an output's number")
 
 
-def _record(node: Any, count: int) -> Record:
+def _record(node: object, count: int) -> Record:
     attrs = {}
     for key in ("attr", "attrs", "param"):
         for name, value in field(node, key, dict, {}).items():
@@ -110,12 +109,12 @@ def _with_attributes(records: dict[int, Record]) -> dict[int, Record]:
     return result
 
 
-def _setting(document: Any, key: str, default: int) -> int:
+def _setting(document: object, key: str, default: int) -> int:
     stored = field(field(document, "attrs", dict, {}), key, list, ["int", default])
     return expect(stored[-1] if stored else None, int, key)
 
 
-def read_symbol(document: Any) -> SymbolFile:
+def read_symbol(document: object) -> SymbolFile:
     """Check a parsed -symbol.json."""
     if not isinstance(document, dict) or "nodes" not in document:
         raise ValueError("this is JSON, but not an MXNet graph: it has no 'nodes'")

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from treadle.graph import (
     Expression,
@@ -36,6 +37,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Axis = Annotated[int, "an axis"]
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
+Results = Expression | list[Expression]
 DType = Literal["float16", "float32", "float64", "uint8", "int8", "int32", "int64", "bool"]
 
 # Hints for training, placement and tuning, and the user's own notes in double underscores.
@@ -50,10 +52,10 @@ _LONGEST_TUPLE = 2**16
 class Operator:
     """A translation, and the attributes that it has no use for: they matter in training only."""
 
-    def __init__(self, translate: Callable[..., Any], unused: str, output: str | None) -> None:
+    def __init__(self, translate: Callable[..., Results], unused: str, output: str | None) -> None:
         self.function, self._unused, self.output = translate, unused.split(), output
 
-    def translate(self, *inputs: Any, **attrs: Any) -> Any:
+    def translate(self, *inputs: Expression, **attrs: object) -> Results:
         """Return a node's result, or a list of its results."""
         with translating():
             return self.function(*inputs, **attrs)
@@ -105,7 +107,7 @@ def operator(names: str, unused: str = "", output: str | None = None) -> Callabl
     return decorate
 
 
-def _read(text: str, kind: Any) -> Any:
+def _read(text: str, kind: object) -> object:
     origin, members = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):  # always `X | None`
         return None if text == "None" else _read(text, members[0])
@@ -124,44 +126,45 @@ def _read(text: str, kind: Any) -> Any:
     return number
 
 
-def _choices(kind: Any) -> str:
+def _choices(kind: object) -> str:
     for candidate in (kind, *typing.get_args(kind)):
         if typing.get_origin(candidate) is Literal:
             return f" (supported: {', '.join(typing.get_args(candidate))})"
     return ""
 
 
-def later(op: str, x: Any, /, *others: Any, **attrs: Any) -> Any:
+def deferred(op: str, x: Expression, /, *others: Expression | None, **attrs: Any) -> Expression:
     """Apply an op that takes its form at bind, and whose result has the dtype of `x`."""
     return typed(apply(op, x, *others, **attrs), x.dtype)
 
 
-def constant(data: Any, dtype: Any) -> Any:
+def constant(data: ArrayLike, dtype: DTypeLike) -> Expression:
     """Return a constant. Numbers that do not fit become whatever C makes of them."""
     with np.errstate(all="ignore"):
         return Expression([graph_constant(np.asarray(data).astype(dtype))])
 
 
-def size_of(x: Any, axis: int) -> Any:
+def size_of(x: Expression, axis: int) -> Expression:
     """Return the size of an axis as an int64 scalar, which is a constant from bind on."""
     return typed(functions.shape(x), np.int64)[axis]
 
 
-def along(x: Any, vector: Any, axis: int) -> Any:
+def along(x: Expression, vector: Expression, axis: int) -> Expression:
     """Return `vector` shaped to broadcast along an axis of `x`."""
     return typed(apply("mx_along", x, vector, axis=axis), vector.dtype)
 
 
-def counting(count: int, dtype: Any, **progression: Any) -> Any:
+def counting(count: int, dtype: DTypeLike, **progression: float) -> Expression:
     """Return 0, 1, 2... or another progression. Loading allocates nothing for it."""
-    return later("mx_arange_like", functions.broadcast_to(constant(0, dtype), count), axis=0, **progression)
+    return deferred(
+        "mx_arange_like", functions.broadcast_to(constant(0, dtype), count), axis=0, **progression
+    )
 
 
-def stated(x: Any, what: str, *shape: int | None) -> Any:
-    """Hold an input to the shape that the attributes give it. A variable learns what it did not know."""
-    if x is not None:
-        with about(f"{what} {brief(x.name)}"):
-            merged = merge_shapes(as_shape(shape), x.shape)
-        if value_of(x).is_variable:
-            value_of(x).type = TensorType(x.dtype, merged)
+def stated(x: Expression, what: str, *shape: int | None) -> Expression:
+    """Check an input against the shape that the attributes imply. A variable takes on the sizes it lacked."""
+    with about(f"{what} {brief(x.name)}"):
+        merged = merge_shapes(as_shape(shape), x.shape)
+    if value_of(x).is_variable:
+        value_of(x).type = TensorType(x.dtype, merged)
     return x

@@ -2,33 +2,33 @@
 
 from typing import Any
 
-from treadle.graph import apply
+from treadle.graph import Expression, Shape, apply
 from treadle.ops import functions as f
 
 from ..dtypes import cast, widened
-from .layers import check_kernel, padding_of
-from .table import Setting, Tensor, choice, constant, translates
+from .layers import check_kernel, window_of
+from .table import Setting, choice, constant, translates
 
 
 @translates("NonMaxSuppression")
 def non_max_suppression(
-    boxes: Tensor,
-    scores: Tensor,
+    boxes: Expression,
+    scores: Expression,
     most: Setting = None,
     overlap: Setting = None,
     floor: Setting = None,
     *,
     center_point_box: int,
-) -> Tensor:
+) -> Expression:
     limits: Any = {"most": 0 if most is None else most, "overlap": 0 if overlap is None else overlap}
     return apply("surviving_boxes", boxes, scores, centred=bool(center_point_box), floor=floor, **limits)
 
 
 @translates("RoiAlign")
 def roi_align(
-    x: Tensor,
-    corners: Tensor,
-    items: Tensor,
+    x: Expression,
+    corners: Expression,
+    items: Expression,
     *,
     mode: str,
     output_height: int,
@@ -36,7 +36,7 @@ def roi_align(
     sampling_ratio: int,
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
-) -> Tensor:
+) -> Expression:
     choice("mode", mode, {"avg": None})
     mappings = {"half_pixel": True, "output_half_pixel": False}
     aligned = choice("coordinate_transformation_mode", coordinate_transformation_mode, mappings)
@@ -46,26 +46,26 @@ def roi_align(
 
 
 @translates("MaxRoiPool")
-def max_roi_pool(x: Tensor, regions: Tensor, *, pooled_shape: Any, spatial_scale: float) -> Tensor:
+def max_roi_pool(
+    x: Expression, regions: Expression, *, pooled_shape: Shape, spatial_scale: float
+) -> Expression:
     return apply("mx_roi_pool", x, regions, size=pooled_shape, scale=spatial_scale)
 
 
-@translates("DeformConv", widens=True)
+@translates("DeformConv", attributes_of=[window_of], widens=True)
 def deform_conv(
-    x: Tensor,
-    weight: Tensor,
-    offsets: Tensor,
-    bias: Tensor = None,
-    mask: Tensor = None,
+    x: Expression,
+    weight: Expression,
+    offsets: Expression,
+    bias: Expression | None = None,
+    mask: Expression | None = None,
     *,
     group: int,
     offset_group: int,
-    dilations: Any = None,
-    kernel_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    window = {"stride": strides or 1, "padding": padding_of("NOTSET", pads), "dilation": dilations or 1}
+    kernel_shape: Shape = (),
+    **attrs: Any,
+) -> Expression:
+    window = window_of(**attrs)
     check_kernel(weight, kernel_shape)
     bias = constant(0, x.dtype) if bias is None else bias
     return apply("deformed_conv", x, weight, offsets, bias, mask, groups=group, fields=offset_group, **window)

@@ -2,20 +2,21 @@
 
 from typing import Any
 
-from treadle.graph import apply
+from treadle.graph import Expression, Shape, apply
 from treadle.ops import functions as f
+from treadle.ops.composite import Padding
 
 from ..dtypes import cast, typed, widened
 from ..loaded import ModelFileError
-from .table import Setting, Tensor, choice, dtype_of, scalar_of, translates
+from .table import Setting, choice, dtype_of, scalar_of, translates
 
 _AUTO_PAD = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same_upper", "SAME_LOWER": "same_lower"}
 
 
-def padding_of(auto_pad: str, pads: Any) -> Any:
+def _padding(auto_pad: str, pads: Shape) -> Padding | str:
     """Return the padding as a (before, after) pair for each axis, as 0, or as the name of a rule."""
     automatic = choice("auto_pad", auto_pad, _AUTO_PAD)
-    if automatic is not None and any(pads or ()):
+    if automatic is not None and any(pads):
         raise ModelFileError(f"expected either auto_pad or pads, got {auto_pad} and {pads}")
     if automatic is not None or not pads:
         return automatic or 0
@@ -24,173 +25,131 @@ def padding_of(auto_pad: str, pads: Any) -> Any:
     return tuple(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
 
 
-def check_kernel(weight: Tensor, kernel_shape: Any) -> None:
+def check_kernel(weight: Expression, kernel_shape: Shape) -> None:
     """Refuse a `kernel_shape` that is not the weight's."""
     sizes = weight.shape and weight.shape[2:]
     if sizes and kernel_shape and None not in sizes and sizes != kernel_shape:
         raise ModelFileError(f"expected a kernel_shape of {sizes}, as the weight has, got {kernel_shape}")
 
 
-@translates("Conv")
+def window_of(
+    *, auto_pad: str = "NOTSET", dilations: Shape = (), pads: Shape = (), strides: Shape = ()
+) -> dict[str, Any]:
+    """Return the attributes that all of ONNX's sliding windows have, as Treadle's ops name them."""
+    return {"stride": strides or 1, "padding": _padding(auto_pad, pads), "dilation": dilations or 1}
+
+
+@translates("Conv", attributes_of=[window_of])
 def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor = None,
+    x: Expression,
+    weight: Expression,
+    bias: Expression | None = None,
     *,
-    auto_pad: str,
     group: int,
-    dilations: Any = None,
-    kernel_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
+    kernel_shape: Shape = (),
+    **attrs: Any,
+) -> Expression:
     check_kernel(weight, kernel_shape)
-    padding = padding_of(auto_pad, pads)
-    rank = len(kernel_shape or (weight.shape or ())[2:])
-    op = f"conv{rank}d" if 1 <= rank <= 3 and not isinstance(padding, str) else "conv_any"
-    return apply(
-        op, x, weight, bias, stride=strides or 1, padding=padding, dilation=dilations or 1, groups=group
-    )
+    window, rank = window_of(**attrs), len(kernel_shape or (weight.shape or ())[2:])
+    op = f"conv{rank}d" if 1 <= rank <= 3 and not isinstance(window["padding"], str) else "conv_any"
+    return apply(op, x, weight, bias, **window, groups=group)
 
 
-@translates("ConvTranspose")
+@translates("ConvTranspose", attributes_of=[window_of])
 def conv_transpose(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor = None,
+    x: Expression,
+    weight: Expression,
+    bias: Expression | None = None,
     *,
-    auto_pad: str,
     group: int,
-    dilations: Any = None,
-    kernel_shape: Any = None,
-    output_padding: Any = None,
-    output_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
+    kernel_shape: Shape = (),
+    output_padding: Shape = (),
+    output_shape: Shape = (),
+    pads: Shape = (),
+    **attrs: Any,
+) -> Expression:
     check_kernel(weight, kernel_shape)
-    padding = padding_of(auto_pad, None if output_shape else pads)  # an output_shape overrides the pads
-    attrs: Any = {"stride": strides or 1, "dilation": dilations or 1, "output_padding": output_padding or 0}
+    window = window_of(pads=() if output_shape else pads, **attrs)  # an output_shape overrides the pads
+    padding = window.pop("padding")
+    window["output_padding"] = output_padding or 0
     if not output_shape and not isinstance(padding, str):
-        return f.conv_transpose(x, weight, bias, padding=padding, groups=group, **attrs)
-    attrs |= {"sizes": output_shape or None, "odd_at_end": padding == "same_upper"}
-    return apply("conv_transpose_to", x, weight, bias, groups=group, **attrs)
+        return f.conv_transpose(x, weight, bias, padding=padding, groups=group, **window)
+    window |= {"sizes": output_shape or None, "odd_at_end": padding == "same_upper"}
+    return apply("conv_transpose_to", x, weight, bias, groups=group, **window)
 
 
-def _window(kernel: Any, strides: Any, dilations: Any, padding: Any, ceil_mode: int) -> dict[str, Any]:
-    steps = {"stride": strides or 1, "dilation": dilations or 1}
-    return {"kernel": kernel, "padding": padding, "ceil_mode": bool(ceil_mode), **steps}
+def _pool_window(*, kernel_shape: Shape, ceil_mode: int = 0, **attrs: Any) -> dict[str, Any]:
+    return {"kernel": kernel_shape, **window_of(**attrs), "ceil_mode": bool(ceil_mode)}
 
 
-def _pool(kind: str, x: Tensor, window: dict[str, Any], **attrs: Any) -> Tensor:
+def _pool(kind: str, x: Expression, window: dict[str, Any]) -> Expression:
     rank = len(window["kernel"])
     if 1 <= rank <= 3 and not isinstance(window["padding"], str):
-        return apply(f"{kind}_pool{rank}d", x, **window, **attrs)
-    return apply("pool_any", x, kind=kind, **window, **attrs)
+        return apply(f"{kind}_pool{rank}d", x, **window)
+    return apply("pool_any", x, kind=kind, **window)
 
 
-@translates("MaxPool")
-def max_pool(
-    x: Tensor,
-    *,
-    auto_pad: str,
-    kernel_shape: Any,
-    ceil_mode: int = 0,
-    dilations: Any = None,
-    pads: Any = None,
-    storage_order: int = 0,
-    strides: Any = None,
-    outputs: int,
-) -> Any:
-    window = _window(kernel_shape, strides, dilations, padding_of(auto_pad, pads), ceil_mode)
+@translates("MaxPool", attributes_of=[_pool_window, window_of])
+def max_pool(x: Expression, *, storage_order: int = 0, outputs: int, **attrs: Any) -> list[Expression]:
+    window = _pool_window(**attrs)
     if outputs == 1:
-        return _pool("max", x, window)
-    return _pool("max", x, window), apply("max_pool_indices", x, column_major=bool(storage_order), **window)
+        return [_pool("max", x, window)]
+    return [_pool("max", x, window), apply("max_pool_indices", x, column_major=bool(storage_order), **window)]
 
 
-@translates("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    auto_pad: str,
-    kernel_shape: Any,
-    count_include_pad: int,
-    ceil_mode: int = 0,
-    dilations: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    window = _window(kernel_shape, strides, dilations, padding_of(auto_pad, pads), ceil_mode)
-    if ceil_mode and count_include_pad and max(dilations or (1,)) > 1:
+@translates("AveragePool", attributes_of=[_pool_window, window_of])
+def average_pool(x: Expression, *, count_include_pad: int, **attrs: Any) -> Expression:
+    window = _pool_window(**attrs)
+    if window["ceil_mode"] and count_include_pad and max(attrs.get("dilations") or (1,)) > 1:
         raise ModelFileError(
             "ceil_mode with count_include_pad and dilations has no settled meaning: "
             "ONNX's reference counts what a window overhangs, and ONNX Runtime does not"
         )
-    return _pool("avg", x, window, count_include_pad=bool(count_include_pad))
+    return _pool("avg", x, window | {"count_include_pad": bool(count_include_pad)})
 
 
-def _root(total: Tensor, p: int) -> Tensor:
+def _root(total: Expression, p: int) -> Expression:
     if p < 1:
         raise ModelFileError(f"expected p to be at least 1, got {p}")
     return total if p == 1 else f.sqrt(total) if p == 2 else f.power(total, 1 / p)
 
 
-@translates("LpPool", widens=True)
-def lp_pool(
-    x: Tensor,
-    *,
-    auto_pad: str,
-    kernel_shape: Any,
-    p: int,
-    ceil_mode: int = 0,
-    dilations: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    window = _window(kernel_shape, strides, dilations, padding_of(auto_pad, pads), ceil_mode)
-    return _root(typed(apply("sum_pool", abs(x) ** p, **window), x.dtype), p)
+@translates("LpPool", attributes_of=[_pool_window, window_of], widens=True)
+def lp_pool(x: Expression, *, p: int, **attrs: Any) -> Expression:
+    return _root(typed(apply("sum_pool", abs(x) ** p, **_pool_window(**attrs)), x.dtype), p)
 
 
 @translates("MaxUnpool")
 def max_unpool(
-    x: Tensor,
-    indices: Tensor,
+    x: Expression,
+    indices: Expression,
     shape: Setting = None,
     *,
-    kernel_shape: Any,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    padding = padding_of("NOTSET", pads)
+    kernel_shape: Shape,
+    pads: Shape = (),
+    strides: Shape = (),
+) -> Expression:
+    padding = _padding("NOTSET", pads)
     return apply("unpool", x, indices, kernel=kernel_shape, stride=strides or 1, padding=padding, shape=shape)
 
 
-@translates("Col2Im", widens=True)
-def col2im(
-    x: Tensor,
-    sizes: Setting,
-    kernel: Setting,
-    *,
-    dilations: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    window = {"stride": strides or 1, "padding": padding_of("NOTSET", pads), "dilation": dilations or 1}
-    return apply("overlap_add", x, sizes=sizes, kernel=kernel, **window)
+@translates("Col2Im", attributes_of=[window_of], widens=True)
+def col2im(x: Expression, sizes: Setting, kernel: Setting, **attrs: Any) -> Expression:
+    return apply("overlap_add", x, sizes=sizes, kernel=kernel, **window_of(**attrs))
 
 
 @translates("GlobalAveragePool")
-def global_average_pool(x: Tensor) -> Tensor:
+def global_average_pool(x: Expression) -> Expression:
     return apply("global_pool", x, op="mean")
 
 
 @translates("GlobalMaxPool")
-def global_max_pool(x: Tensor) -> Tensor:
+def global_max_pool(x: Expression) -> Expression:
     return apply("global_pool", x, op="max")
 
 
 @translates("GlobalLpPool", widens=True)
-def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
+def global_lp_pool(x: Expression, *, p: int) -> Expression:
     return _root(typed(apply("global_pool", abs(x) ** p, op="sum"), x.dtype), p)
 
 
@@ -199,16 +158,16 @@ def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
 
 @translates("BatchNormalization")
 def batch_normalization(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    var: Tensor,
+    x: Expression,
+    scale: Expression,
+    bias: Expression,
+    mean: Expression,
+    var: Expression,
     *,
     epsilon: float,
     momentum: float,
     training_mode: int = 0,
-) -> Any:
+) -> list[Expression]:
     # A vector is a batch of one channel.
     may_be_vector = x.ndim == 1 if x.shape is not None else scale.shape in (None, (None,), (1,))
     batch = typed(apply("with_channels", x), x.dtype) if may_be_vector else x
@@ -221,33 +180,46 @@ def batch_normalization(
     else:
         y, running = f.batch_norm(batch, scale, bias, mean, var, eps=epsilon, momentum=1 - momentum), []
     y = cast(y, x.dtype)
-    return apply("shaped_like", y, x) if may_be_vector else y, *running
+    return [apply("shaped_like", y, x) if may_be_vector else y, *running]
 
 
 @translates("InstanceNormalization", widens=True)
-def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+def instance_normalization(
+    x: Expression, scale: Expression, bias: Expression, *, epsilon: float
+) -> Expression:
     return f.instance_norm(x, scale, bias, eps=epsilon)
 
 
 @translates("LayerNormalization")
 def layer_normalization(
-    x: Tensor, scale: Tensor, bias: Tensor = None, *, axis: int, epsilon: float, stash_type: int
-) -> Any:
+    x: Expression,
+    scale: Expression,
+    bias: Expression | None = None,
+    *,
+    axis: int,
+    epsilon: float,
+    stash_type: int,
+) -> list[Expression]:
     y = apply("trailing_norm", x, scale, bias, start=axis, eps=epsilon)
     mean, inverse = apply("trailing_moments", cast(x, dtype_of(stash_type)), start=axis, eps=epsilon)
-    return y, typed(mean, dtype_of(stash_type)), typed(inverse, dtype_of(stash_type))
+    return [y, typed(mean, dtype_of(stash_type)), typed(inverse, dtype_of(stash_type))]
 
 
 @translates("LRN", widens=True)
-def lrn(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
+def lrn(x: Expression, *, alpha: float, beta: float, bias: float, size: int) -> Expression:
     return f.lrn(x, size, alpha, beta, bias)
 
 
 @translates("Dropout")
 def dropout(
-    x: Tensor, ratio: Setting = 0.5, training_mode: Tensor = None, *, seed: int = 0, version: int
-) -> Any:
+    x: Expression,
+    ratio: Setting = 0.5,
+    training_mode: Expression | None = None,
+    *,
+    seed: int = 0,
+    version: int,
+) -> list[Expression]:
     mask = f.ones_like(x, bool if version >= 10 else x.dtype)
     if training_mode is not None and scalar_of(training_mode) is not False:
         x = apply("without_dropout", x, p=0.5 if ratio is None else ratio, training=training_mode)
-    return x, mask
+    return [x, mask]

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import apply
+from treadle.graph import Expression, apply
 from treadle.ops import functions as f
+from treadle.ops.compat.recurrent import Activations
 
 from ..loaded import ModelFileError
-from .table import Tensor, choice, constant, translates
+from .table import choice, constant, translates
 
 # The defaults of alpha and beta, for the activations that take them.
 _NUMBERS = {
@@ -22,41 +23,34 @@ _NUMBERS = {
 }
 
 
-def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Any]:
+def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Activations:
     """Pair each activation with its numbers, which those that take any consume in order."""
-    supplies = iter(alphas), iter(betas)
-    return [
-        (
-            name,
-            *[
-                next(supply, default)
-                for supply, default in zip(supplies, _NUMBERS.get(name, ()), strict=False)
-            ],
-        )
-        for name in map(str.lower, names)
-    ]
+    supplies, paired = (iter(alphas), iter(betas)), []
+    for name in map(str.lower, names):
+        paired.append((name, *map(next, supplies, _NUMBERS.get(name, ()))))
+    return paired
 
 
 def _layer(
     cell: str,
     usual: tuple[str, ...],
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor = None,
-    lengths: Tensor = None,
-    h: Tensor = None,
-    c: Tensor = None,
-    peepholes: Tensor = None,
+    x: Expression,
+    w: Expression,
+    r: Expression,
+    bias: Expression | None = None,
+    lengths: Expression | None = None,
+    h: Expression | None = None,
+    c: Expression | None = None,
+    peepholes: Expression | None = None,
     *,
     direction: str,
-    activation_alpha: Any = (),
-    activation_beta: Any = (),
-    activations: Any = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
     clip: float | None = None,
     hidden_size: int | None = None,
     layout: int = 0,
-) -> list[Tensor]:
+) -> list[Expression]:
     ways = choice(
         "direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     )
@@ -69,7 +63,8 @@ def _layer(
     functions = _activations(activations or usual * len(ways), activation_alpha, activation_beta)
     absent = constant(0, x.dtype)
     if layout:
-        x, h, c = (None if tensor is None else f.swapaxes(tensor, 0, 1) for tensor in (x, h, c))
+        x = f.swapaxes(x, 0, 1)
+        h, c = (None if state is None else f.swapaxes(state, 0, 1) for state in (h, c))
     results = []
     for way, reverse in enumerate(ways):
         w_bias, r_bias = (None, absent) if bias is None else f.split(bias[way], 2)
@@ -96,18 +91,17 @@ def _layer(
     return [f.stack(y, 1), f.stack(last_h), f.stack(last_c)]
 
 
-@translates("RNN", attributes_of=_layer, widens=True)
-def rnn(*inputs: Tensor, **attrs: Any) -> Any:
+@translates("RNN", attributes_of=[_layer], widens=True)
+def rnn(*inputs: Expression, **attrs: Any) -> list[Expression]:
     return _layer("plain", ("tanh",), *inputs, **attrs)[:2]
 
 
-@translates("GRU", attributes_of=_layer, widens=True)
-def gru(*inputs: Tensor, linear_before_reset: int, **attrs: Any) -> Any:
-    return _layer("gru_reset_after" if linear_before_reset else "gru", ("sigmoid", "tanh"), *inputs, **attrs)[
-        :2
-    ]
+@translates("GRU", attributes_of=[_layer], widens=True)
+def gru(*inputs: Expression, linear_before_reset: int, **attrs: Any) -> list[Expression]:
+    cell = "gru_reset_after" if linear_before_reset else "gru"
+    return _layer(cell, ("sigmoid", "tanh"), *inputs, **attrs)[:2]
 
 
-@translates("LSTM", attributes_of=_layer, widens=True)
-def lstm(*inputs: Tensor, input_forget: int, **attrs: Any) -> Any:
+@translates("LSTM", attributes_of=[_layer], widens=True)
+def lstm(*inputs: Expression, input_forget: int, **attrs: Any) -> list[Expression]:
     return _layer("lstm_coupled" if input_forget else "lstm", ("sigmoid", "tanh", "tanh"), *inputs, **attrs)

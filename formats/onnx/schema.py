@@ -1,4 +1,4 @@
-"""Holding an ONNX node to its operator's schema."""
+"""Checking an ONNX node against its operator's schema."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, TensorProto, defs, helper
 
-from treadle.graph import freeze
+from treadle.graph import Expression, freeze
 
 from ..loaded import ModelFileError
 from .table import DTYPES
@@ -15,7 +15,7 @@ _NAMED = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, 
 _OPTION = defs.OpSchema.FormalParameterOption
 
 
-def attribute_value(attribute: Any, read: Callable[[Any], np.ndarray]) -> Any:
+def attribute_value(attribute: AttributeProto, read: Callable[[TensorProto], np.ndarray]) -> Any:
     """Return an attribute as numbers, strings and tuples of them, as an array, or as a GraphProto."""
     kind, value = attribute.type, helper.get_attribute_value(attribute)
     if kind == AttributeProto.TENSOR:
@@ -28,7 +28,7 @@ def attribute_value(attribute: Any, read: Callable[[Any], np.ndarray]) -> Any:
 class Signature:
     """What a schema says, read out once: asking the schema itself copies all of it each time."""
 
-    def __init__(self, schema: Any) -> None:
+    def __init__(self, schema: defs.OpSchema) -> None:
         self.schema = schema
         self._inputs, self._outputs = list(schema.inputs), list(schema.outputs)
         self._attributes = dict(schema.attributes)
@@ -38,7 +38,7 @@ class Signature:
             for formal in (*self._inputs, *self._outputs)
         }
 
-    def check_attributes(self, attributes: Mapping[str, Any]) -> None:
+    def check_attributes(self, attributes: Mapping[str, AttributeProto]) -> None:
         """Refuse attributes that are unknown, of the wrong kind, or missing."""
         for name, attribute in attributes.items():
             if name not in self._attributes:
@@ -51,7 +51,7 @@ class Signature:
             if formal.required and name not in attributes:
                 raise ModelFileError(f"the attribute {name!r} is missing")
 
-    def output_dtypes(self, inputs: Sequence[Any], count: int) -> list[Any]:
+    def output_dtypes(self, inputs: Sequence[Expression | None], count: int) -> list[np.dtype | None]:
         """Check the inputs, and return the dtype of each output. It is None where attributes decide."""
         schema = self.schema
         for what, given, low, high in (

@@ -5,98 +5,98 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import apply, value_of
+from treadle.graph import Expression, Shape, apply, value_of
 from treadle.ops import functions as f
 
 from ..dtypes import cast, typed, widened
 from ..loaded import ModelFileError
-from .table import Setting, Tensor, choice, constant, dtype_of, translates
+from .table import Setting, choice, constant, dtype_of, translates
 
 # Shapes
 
 
 @translates("Identity")
-def identity(x: Tensor) -> Tensor:
+def identity(x: Expression) -> Expression:
     return x
 
 
 @translates("Shape")
-def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+def shape_of(x: Expression, *, start: int = 0, end: int | None = None) -> Expression:
     return f.shape(x) if start == 0 and end is None else f.shape(x)[start:end]
 
 
 @translates("Size")
-def size_of(x: Tensor) -> Tensor:
+def size_of(x: Expression) -> Expression:
     return f.prod(f.shape(x))
 
 
 @translates("Reshape")
-def reshape(x: Tensor, shape: Setting, *, allowzero: int = 0) -> Tensor:
+def reshape(x: Expression, shape: Setting, *, allowzero: int = 0) -> Expression:
     if allowzero or (isinstance(shape, tuple) and 0 not in shape):
         return f.reshape(x, shape)
     return apply("reshape_keeping", x, shape=shape)
 
 
 @translates("Flatten")
-def flatten(x: Tensor, *, axis: int) -> Tensor:
+def flatten(x: Expression, *, axis: int) -> Expression:
     return apply("as_matrix", x, axis=axis)
 
 
 @translates("Squeeze")
-def squeeze(x: Tensor, axes: Setting = None, *, version: int) -> Tensor:
+def squeeze(x: Expression, axes: Setting = None, *, version: int) -> Expression:
     return f.squeeze(x, (axes or None) if version < 13 else axes)
 
 
 @translates("Unsqueeze")
-def unsqueeze(x: Tensor, axes: Setting) -> Tensor:
+def unsqueeze(x: Expression, axes: Setting) -> Expression:
     return f.expand_dims(x, axes)
 
 
 @translates("Transpose")
-def transpose(x: Tensor, *, perm: Any = None) -> Tensor:
+def transpose(x: Expression, *, perm: Shape | None = None) -> Expression:
     return f.transpose(x, perm)
 
 
 @translates("Expand")
-def expand(x: Tensor, shape: Setting) -> Tensor:
+def expand(x: Expression, shape: Setting) -> Expression:
     return apply("broadcast_with", x, shape=shape)
 
 
 @translates("Tile")
-def tile(x: Tensor, repeats: Setting) -> Tensor:
+def tile(x: Expression, repeats: Setting) -> Expression:
     return f.tile(x, repeats)
 
 
 @translates("Concat")
-def concat(*parts: Tensor, axis: int) -> Tensor:
+def concat(*parts: Expression, axis: int) -> Expression:
     return f.concatenate(parts, axis)
 
 
 @translates("Split")
 def split(
-    x: Tensor, split: Setting = None, *, axis: int, outputs: int, num_outputs: int | None = None
-) -> Any:
+    x: Expression, split: Setting = None, *, axis: int, outputs: int, num_outputs: int | None = None
+) -> list[Expression]:
     if num_outputs not in (None, outputs):
         raise ModelFileError(f"expected num_outputs to be the node's {outputs}, got {num_outputs}")
     return list(apply("split_sizes", x, sizes=split, count=outputs, axis=axis))
 
 
 @translates("DepthToSpace")
-def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def depth_to_space(x: Expression, *, blocksize: int, mode: str = "DCR") -> Expression:
     blocks_first = choice("mode", mode, {"DCR": True, "CRD": False})
     return apply("channels_to_blocks", x, size=blocksize, blocks_first=blocks_first)
 
 
 @translates("SpaceToDepth")
-def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def space_to_depth(x: Expression, *, blocksize: int, mode: str = "DCR") -> Expression:
     blocks_first = choice("mode", mode, {"DCR": True, "CRD": False})
     return apply("blocks_to_channels", x, size=blocksize, blocks_first=blocks_first)
 
 
 @translates("Pad")
 def pad(
-    x: Tensor, pads: Setting, value: Setting = None, axes: Setting = None, *, mode: str = "constant"
-) -> Tensor:
+    x: Expression, pads: Setting, value: Setting = None, axes: Setting = None, *, mode: str = "constant"
+) -> Expression:
     choice("mode", mode, dict.fromkeys(["constant", "reflect", "edge", "wrap"]))
     return apply("pad_or_crop", x, pads=pads, axes=axes, mode=mode, value=value)
 
@@ -105,7 +105,7 @@ def pad(
 
 
 @translates("ConstantOfShape")
-def constant_of_shape(shape: Setting, *, value: np.ndarray | None = None) -> Tensor:
+def constant_of_shape(shape: Setting, *, value: np.ndarray | None = None) -> Expression:
     fill = np.zeros((), np.float32) if value is None else value
     if fill.size != 1:
         raise ModelFileError(f"expected a value of one element, got {fill.size}")
@@ -113,24 +113,24 @@ def constant_of_shape(shape: Setting, *, value: np.ndarray | None = None) -> Ten
 
 
 @translates("Range")
-def arange(start: Tensor, limit: Setting, delta: Setting, *, stash_type: int = 1) -> Tensor:
+def arange(start: Expression, limit: Setting, delta: Setting, *, stash_type: int = 1) -> Expression:
     return apply("range_like", start, start=start, stop=limit, step=delta)
 
 
 @translates("EyeLike")
-def eye_like(x: Tensor, *, k: int, dtype: int | None = None) -> Tensor:
+def eye_like(x: Expression, *, k: int, dtype: int | None = None) -> Expression:
     ones = f.ones_like(x, bool)
     diagonal = apply("triangle", apply("triangle", ones, k=k, upper=True), k=k, upper=False)
     return cast(diagonal, x.dtype if dtype is None else dtype_of(dtype))
 
 
 @translates("Trilu")
-def trilu(x: Tensor, k: Setting = 0, *, upper: int) -> Tensor:
+def trilu(x: Expression, k: Setting = 0, *, upper: int) -> Expression:
     return apply("triangle", x, k=k, upper=bool(upper))
 
 
 @translates("OneHot")
-def one_hot(indices: Tensor, depth: Setting, values: Tensor, *, axis: int) -> Tensor:
+def one_hot(indices: Expression, depth: Setting, values: Expression, *, axis: int) -> Expression:
     # A huge unsigned index must not wrap round to one that counts from the end.
     indices = f.minimum(indices, 2**62) if indices.dtype == np.uint64 else indices
     return f.where(apply("one_hot", cast(indices, np.int64), depth=depth, axis=axis), values[1], values[0])
@@ -141,47 +141,47 @@ def one_hot(indices: Tensor, depth: Setting, values: Tensor, *, axis: int) -> Te
 
 @translates("Slice")
 def strided_slice(
-    x: Tensor, starts: Setting, ends: Setting, axes: Setting = None, steps: Setting = None
-) -> Tensor:
+    x: Expression, starts: Setting, ends: Setting, axes: Setting = None, steps: Setting = None
+) -> Expression:
     return apply("slice_axes", x, starts=starts, stops=ends, axes=axes, steps=steps)
 
 
 @translates("Gather")
-def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+def gather(x: Expression, indices: Expression, *, axis: int) -> Expression:
     if value_of(indices).data is not None and indices.shape == () and 0 <= axis < 32:
         return x[(*itertools.repeat(slice(None), axis), value_of(indices).data.item())]  # a view, not a copy
     return f.take(x, indices, axis)
 
 
 @translates("GatherElements")
-def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+def gather_elements(x: Expression, indices: Expression, *, axis: int) -> Expression:
     return apply("gather_elements", x, indices, axis=axis)
 
 
 @translates("GatherND")
-def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def gather_nd(x: Expression, indices: Expression, *, batch_dims: int = 0) -> Expression:
     return apply("gather_tuples", x, indices, batch_axes=batch_dims)
 
 
 @translates("NonZero")
-def non_zero(x: Tensor) -> Tensor:
+def non_zero(x: Expression) -> Expression:
     return apply("nonzero_places", x)
 
 
 @translates("Compress")
-def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+def compress(x: Expression, condition: Expression, *, axis: int | None = None) -> Expression:
     return f.take(x, f.squeeze(non_zero(condition), 0), axis)
 
 
 @translates("Unique")
-def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> Any:
+def unique(x: Expression, *, sorted: int, axis: int | None = None) -> list[Expression]:
     if axis is None:
         x, axis = typed(x.ravel(), x.dtype), 0
     first, which, counts = apply("distinct_places", x, axis=axis, ascending=bool(sorted))
-    return f.take(x, first, axis), first, which, counts
+    return [f.take(x, first, axis), first, which, counts]
 
 
-def _scatter(op: str, x: Tensor, indices: Tensor, updates: Tensor, **attrs: Any) -> Tensor:
+def _scatter(op: str, x: Expression, indices: Expression, updates: Expression, **attrs: Any) -> Expression:
     if attrs["reduction"] in ("add", "mul") and x.dtype == np.float16:  # rounded once, not at each update
         return cast(apply(op, widened(x), indices, widened(updates), **attrs), x.dtype)
     return apply(op, x, indices, updates, **attrs)
@@ -190,22 +190,26 @@ def _scatter(op: str, x: Tensor, indices: Tensor, updates: Tensor, **attrs: Any)
 @translates("Scatter")
 @translates("ScatterElements")
 def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
-) -> Tensor:
+    x: Expression, indices: Expression, updates: Expression, *, axis: int, reduction: str = "none"
+) -> Expression:
     return _scatter("scatter_along_axis", x, indices, updates, axis=axis, reduction=reduction)
 
 
 @translates("ScatterND")
-def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+def scatter_nd(
+    x: Expression, indices: Expression, updates: Expression, *, reduction: str = "none"
+) -> Expression:
     return _scatter("scatter_tuples", x, indices, updates, reduction=reduction)
 
 
 @translates("TensorScatter")
-def tensor_scatter(cache: Tensor, update: Tensor, starts: Tensor = None, *, axis: int, mode: str) -> Tensor:
+def tensor_scatter(
+    cache: Expression, update: Expression, starts: Expression | None = None, *, axis: int, mode: str
+) -> Expression:
     wrap = choice("mode", mode, {"linear": False, "circular": True})
     return apply("write_runs", cache, update, starts, axis=axis, wrap=wrap)
 
 
 @translates("ReverseSequence")
-def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
+def reverse_sequence(x: Expression, lengths: Expression, *, batch_axis: int, time_axis: int) -> Expression:
     return apply("reverse_prefixes", x, lengths, batch_axis=batch_axis, time_axis=time_axis)

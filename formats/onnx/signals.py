@@ -1,28 +1,27 @@
 """ONNX's operators that resample, transform or draw signals."""
 
-from typing import Any
-
 import numpy as np
 
-from treadle.graph import apply
+from treadle.graph import Expression, Shape, apply
+from treadle.graph.tensor import call
 from treadle.ops import functions as f
 
 from ..dtypes import cast, typed
-from .table import Setting, Tensor, constant, dtype_of, translates
+from .table import Setting, constant, dtype_of, translates
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 
 @translates("Resize")
 def resize(
-    x: Tensor,
+    x: Expression,
     roi: Setting = None,
     scales: Setting = None,
     sizes: Setting = None,
     *,
     mode: str,
     antialias: int = 0,
-    axes: Any = None,
+    axes: Shape | None = None,
     coordinate_transformation_mode: str = "asymmetric",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
@@ -30,7 +29,7 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     nearest_mode: str = "legacy",
     version: int,
-) -> Tensor:
+) -> Expression:
     if version == 10:  # its only inputs are the data and the scales
         roi, scales = None, roi
     return apply(
@@ -52,49 +51,55 @@ def resize(
 
 
 @translates("Upsample")
-def upsample(x: Tensor, scales: Setting, *, mode: str) -> Tensor:
+def upsample(x: Expression, scales: Setting, *, mode: str) -> Expression:
     return resize(x, scales, mode=mode, version=10)
 
 
 @translates("GridSample")
-def grid_sample(x: Tensor, grid: Tensor, *, align_corners: int, mode: str, padding_mode: str) -> Tensor:
+def grid_sample(
+    x: Expression, grid: Expression, *, align_corners: int, mode: str, padding_mode: str
+) -> Expression:
     mode = _OLD_MODES.get(mode, mode)
     return apply("grid_sample", x, grid, mode=mode, padding=padding_mode, align_corners=bool(align_corners))
 
 
 @translates("DFT")
-def dft(x: Tensor, length: Setting = None, axis: Setting = -2, *, inverse: int, onesided: int) -> Tensor:
+def dft(
+    x: Expression, length: Setting = None, axis: Setting = -2, *, inverse: int, onesided: int
+) -> Expression:
     return apply("fourier", x, axis=axis, length=length, inverse=bool(inverse), onesided=bool(onesided))
 
 
 @translates("STFT", widens=True)
-def stft(x: Tensor, step: Setting, window: Tensor = None, length: Setting = None, *, onesided: int) -> Tensor:
+def stft(
+    x: Expression, step: Setting, window: Expression | None = None, length: Setting = None, *, onesided: int
+) -> Expression:
     return dft(apply("frames", x, window, step=step, length=length), inverse=0, onesided=onesided)
 
 
 # Draws come from Treadle's generator, which `td.random.seed` sets, so a node's own `seed` is refused.
 
 
-def _sizes(shape: tuple[int, ...]) -> Tensor:
+def _sizes(shape: tuple[int, ...]) -> Expression:
     return constant(shape, np.int64)  # as a symbol, so that the draw is a node and is not made now
 
 
 @translates("RandomUniform")
-def random_uniform(*, dtype: int, high: float, low: float, shape: Any) -> Tensor:
-    return typed(f.uniform(low, high, _sizes(shape), dtype_of(dtype)), dtype_of(dtype))
+def random_uniform(*, dtype: int, high: float, low: float, shape: Shape) -> Expression:
+    return typed(call("uniform", low, high, _sizes(shape), dtype_of(dtype)), dtype_of(dtype))
 
 
 @translates("RandomNormal")
-def random_normal(*, dtype: int, mean: float, scale: float, shape: Any) -> Tensor:
-    return typed(f.normal(mean, scale, _sizes(shape), dtype_of(dtype)), dtype_of(dtype))
+def random_normal(*, dtype: int, mean: float, scale: float, shape: Shape) -> Expression:
+    return typed(call("normal", mean, scale, _sizes(shape), dtype_of(dtype)), dtype_of(dtype))
 
 
 @translates("RandomNormalLike")
-def random_normal_like(x: Tensor, *, mean: float, scale: float, dtype: int | None = None) -> Tensor:
+def random_normal_like(x: Expression, *, mean: float, scale: float, dtype: int | None = None) -> Expression:
     drawn = x.dtype if dtype is None else dtype_of(dtype)
-    return typed(f.normal(mean, scale, f.shape(x), drawn), drawn)
+    return typed(call("normal", mean, scale, f.shape(x), drawn), drawn)
 
 
 @translates("Multinomial", widens=True)
-def multinomial(logits: Tensor, *, dtype: int, sample_size: int) -> Tensor:
+def multinomial(logits: Expression, *, dtype: int, sample_size: int) -> Expression:
     return cast(f.multinomial(f.softmax(logits), sample_size, replacement=True), dtype_of(dtype))

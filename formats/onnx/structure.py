@@ -4,9 +4,8 @@ import collections
 import functools
 import graphlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
-from onnx import defs
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs
 
 from ..loaded import ModelFileError
 from .table import TRANSLATIONS
@@ -18,26 +17,26 @@ STRUCTURAL = frozenset({"Constant"})  # operators that the translator handles it
 _NODES_LISTED = 3
 
 Opsets = dict[str, int]
-Functions = dict[tuple[str, str, str], Any]
+Functions = dict[tuple[str, str, str], FunctionProto]
 
 
-def domain_of(item: Any) -> str:
+def domain_of(item: NodeProto | OperatorSetIdProto) -> str:
     """Return the domain of a node or an opset, with one spelling for the standard one."""
     return "" if item.domain == "ai.onnx" else item.domain
 
 
-def opsets_of(item: Any) -> Opsets:
+def opsets_of(item: ModelProto | FunctionProto) -> Opsets:
     """Return the version that a model or a function imports of each domain."""
     return {domain_of(opset): opset.version for opset in item.opset_import}
 
 
-def label(node: Any) -> str:
+def label(node: NodeProto) -> str:
     """Return a node's name, or that of its first output."""
     return str(node.name or next(filter(None, node.output), node.op_type))
 
 
 @functools.lru_cache(maxsize=1024)
-def find_schema(op_type: str, domain: str, version: int) -> Any:
+def find_schema(op_type: str, domain: str, version: int) -> defs.OpSchema | None:
     """Return an operator's schema in some opset, or None."""
     try:
         return defs.get_schema(op_type, version, domain)
@@ -45,12 +44,12 @@ def find_schema(op_type: str, domain: str, version: int) -> Any:
         return None
 
 
-def has_body(schema: Any) -> bool:
+def has_body(schema: defs.OpSchema) -> bool:
     """Whether ONNX defines an operator by a function of others."""
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def _obstacle(node: Any, opsets: Opsets) -> str | None:
+def _obstacle(node: NodeProto, opsets: Opsets) -> str | None:
     """Return the operator's name as an error lists it, or None if it can be translated."""
     domain = domain_of(node)
     version = opsets.get(domain, 0)
@@ -66,7 +65,7 @@ def _obstacle(node: Any, opsets: Opsets) -> str | None:
     return None if known else node.op_type
 
 
-def _subgraphs(node: Any) -> Iterator[Any]:
+def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
@@ -76,9 +75,9 @@ class _Survey:
     def __init__(self, functions: Functions) -> None:
         self.functions = functions
         self.unsupported: dict[str, list[str]] = collections.defaultdict(list)
-        self.sizes: dict[Any, int] = {}
+        self.sizes: dict[tuple[str, str, str], int] = {}
 
-    def walk(self, nodes: Iterable[Any], opsets: Opsets, depth: int) -> int:
+    def walk(self, nodes: Iterable[NodeProto], opsets: Opsets, depth: int) -> int:
         """Note what is unsupported, and return the number of nodes after inlining."""
         if depth > MAX_DEPTH:
             raise ModelFileError(f"functions or subgraphs call themselves, or nest deeper than {MAX_DEPTH}")
@@ -106,7 +105,7 @@ def _listing(names: Sequence[str]) -> str:
     return f"node{'s' * (len(names) > 1)} {', '.join(map(repr, names[:_NODES_LISTED]))}{more}"
 
 
-def survey(nodes: Sequence[Any], opsets: Opsets, functions: Functions, depth: int = 0) -> None:
+def survey(nodes: Sequence[NodeProto], opsets: Opsets, functions: Functions, depth: int = 0) -> None:
     """Refuse, in one error, all the operators that cannot be translated."""
     found = _Survey(functions)
     count = found.walk(nodes, opsets, depth)
@@ -120,11 +119,11 @@ def survey(nodes: Sequence[Any], opsets: Opsets, functions: Functions, depth: in
         raise ModelFileError(f"expected functions that inline to at most {MAX_INLINED} nodes, got {count}")
 
 
-def _reads(node: Any) -> list[str]:
+def _reads(node: NodeProto) -> list[str]:
     return [*filter(None, node.input), *(name for graph in _subgraphs(node) for name in captures(graph))]
 
 
-def captures(graph: Any) -> list[str]:
+def captures(graph: GraphProto) -> list[str]:
     """Return the names that a subgraph takes from outside."""
     own = {item.name for item in (*graph.input, *graph.initializer)}
     own.update(name for node in graph.node for name in node.output)
@@ -132,7 +131,7 @@ def captures(graph: Any) -> list[str]:
     return [name for name in dict.fromkeys(used) if name not in own]
 
 
-def in_order(nodes: Sequence[Any]) -> list[Any]:
+def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     """Return the nodes with each after those that it reads. Files mostly have them so already."""
     producers: dict[str, int] = {}
     for index, node in enumerate(nodes):

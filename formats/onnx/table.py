@@ -7,10 +7,11 @@ It refuses by raising ModelFileError.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from treadle.graph import Expression, as_dtype, value_of
 from treadle.graph import constant as graph_constant
@@ -18,10 +19,12 @@ from treadle.graph import constant as graph_constant
 from ..loaded import ModelFileError
 
 F = TypeVar("F", bound=Callable[..., Any])
+Meaning = TypeVar("Meaning")
 
 Tensor = Any
 # Marks an input that becomes an attribute. It arrives as Python numbers if the file fixes it, and
-# otherwise as a symbol that is worked out at bind.
+# otherwise as a symbol that is worked out at bind. Op functions take either, but their signatures show only
+# the numbers, so it has no narrower type.
 Setting = Annotated[Any, "setting"]
 
 _DTYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8"}
@@ -42,9 +45,12 @@ class Translation(NamedTuple):
 TRANSLATIONS: dict[str, Translation] = {}
 
 
-def translates(op_type: str, attributes_of: Any = None, widens: bool = False) -> Callable[[F], F]:
-    """Make the decorated function an operator's translation. It may pass attributes on to another.
+def translates(
+    op_type: str, attributes_of: Sequence[Callable[..., object]] = (), widens: bool = False
+) -> Callable[[F], F]:
+    """Make the decorated function an operator's translation.
 
+    It also accepts the attributes of the functions in `attributes_of`, to which it passes them on.
     One that `widens` gets float32 in the place of float16, and its results are rounded back. That is for
     translations of several steps, whose intermediates could overflow or lose digits.
     """
@@ -52,7 +58,7 @@ def translates(op_type: str, attributes_of: Any = None, widens: bool = False) ->
     def decorate(function: F) -> F:
         parameters = inspect.signature(function).parameters
         settings = frozenset(i for i, p in enumerate(parameters.values()) if p.annotation is Setting)
-        passed_on = inspect.signature(attributes_of).parameters if attributes_of else {}
+        passed_on = [name for other in attributes_of for name in inspect.signature(other).parameters]
         TRANSLATIONS[op_type] = Translation(function, frozenset([*parameters, *passed_on]), settings, widens)
         return function
 
@@ -70,17 +76,17 @@ def dtype_of(code: int) -> np.dtype:
     return DTYPES[code]
 
 
-def constant(data: Any, dtype: Any = None) -> Expression:
+def constant(data: ArrayLike, dtype: DTypeLike | None = None) -> Expression:
     """Return a constant symbol."""
     return Expression([graph_constant(np.asarray(data, dtype))])
 
 
-def scalar_of(x: Tensor) -> Any:
+def scalar_of(x: Expression) -> float | None:
     """Return the number that `x` holds if it is a constant scalar, and otherwise None."""
     return value_of(x).data.item() if value_of(x).data is not None and x.shape == () else None
 
 
-def choice(what: str, value: str, options: dict[str, Any]) -> Any:
+def choice(what: str, value: str, options: dict[str, Meaning]) -> Meaning:
     """Return what an attribute's value stands for."""
     if value not in options:
         raise ModelFileError(f"expected {what} to be one of {', '.join(options)}, got {value!r}")

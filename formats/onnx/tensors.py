@@ -4,19 +4,18 @@ import collections
 import math
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, ValueInfoProto, numpy_helper
 
 from treadle.graph import TensorType, as_shape
 
-from .. import placeholders as stand_ins
+from .. import bad_downloads
 from ..files import start_of
 from .table import dtype_of
 
 
-def declared_type(info: Any) -> TensorType:
+def declared_type(info: ValueInfoProto) -> TensorType:
     """Return the type of a ValueInfoProto. A symbolic size is left to be found at bind."""
     kind = info.type.WhichOneof("value")
     if kind != "tensor_type":
@@ -31,16 +30,16 @@ class TensorReader:
 
     def __init__(self, model_path: Path | None) -> None:
         self._model_path = model_path
-        self._ranges: dict[Any, np.ndarray] = {}
+        self._ranges: dict[tuple[Path, int, int], np.ndarray] = {}
         self._bytes_read: collections.Counter[Path] = collections.Counter()
 
-    def read(self, tensor: Any) -> np.ndarray:
+    def read(self, tensor: TensorProto) -> np.ndarray:
         """Return a TensorProto's array, which may be read-only."""
         dtype, shape = dtype_of(tensor.data_type), as_shape(tensor.dims)
         size = math.prod(shape) * dtype.itemsize
         if tensor.data_location == TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in tensor.external_data}
-            data: Any = self._external(entries, size, dtype)
+            data: np.ndarray | bytes = self._external(entries, size, dtype)
         elif tensor.HasField("raw_data"):
             data = tensor.raw_data
         else:
@@ -81,10 +80,14 @@ class TensorReader:
             return shared
         available = path.stat().st_size
         start, fits = start_of(path), 0 <= offset <= available - size
-        kind = stand_ins.placeholder(start)
+        kind = bad_downloads.placeholder(start)
         # The data has no header of its own, but may lie behind one, and a tensor of bytes may hold anything.
         if not fits or (offset < len(start) and dtype.itemsize > 1):
-            kind = kind or stand_ins.message(start) or (None if fits and offset else stand_ins.archive(start))
+            kind = (
+                kind
+                or bad_downloads.message(start)
+                or (None if fits and offset else bad_downloads.archive(start))
+            )
         if kind:
             raise ValueError(f"its external data file {location!r} is {kind}")
         with path.open("rb") as file:
