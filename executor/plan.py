@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.engine import Engine, Var
 from treadle.graph import Graph, Node, infer, is_deferred
-from treadle.lowering import Constants, Lowering, ShortcutFailed, Shortcuts, Source, View
+from treadle.lowering import Buffer, Constants, Lowering, ShortcutFailed, Shortcuts, Source, View
 from treadle.lowering.cuda import device_input, device_outputs
 from treadle.subgraph import Property
 from treadle.subgraph.backends import is_built_in
@@ -44,7 +44,7 @@ class Binding:
         self.derived: weakref.WeakValueDictionary[Hashable, Derived] = weakref.WeakValueDictionary()
         self.constants = Constants()
         # A pushed run that uses the GPU writes the next of these, so that two at most hold an arena there.
-        self.lanes = itertools.cycle([Var(), Var()])
+        self.gpu_queues = self.lanes = itertools.cycle([Var(), Var()])
 
 
 class Plan:
@@ -58,7 +58,7 @@ class Plan:
     def __init__(
         self,
         binding: Binding,
-        fed: Mapping[str, Layout],
+        fed: Mapping[str, Layout | DeviceLayout],
         contents: Callable[[str], np.ndarray],
         monitor: Monitor | None,
         failed: frozenset[Hashable] = frozenset(),
@@ -85,15 +85,14 @@ class Plan:
         self._failed, self._fallbacks = failed, Recent[Plan](2)
         self._plan_without = functools.partial(type(self), binding, fed, consulted.__getitem__, monitor)
         lowering.observer = monitor and functools.partial(_observe, lowering, monitor)
-        views = [
-            device_input(lowering, v.name, *layouts[v.name])
-            if isinstance(layouts[v.name], DeviceLayout)
-            else lowering.input(
-                v.name, *layouts[v.name], stable=v.name not in fed, mutable=v.name in typed.mutated
-            )
-            for v in typed.inputs
-        ]
-        outputs = self._lower(lowering, typed, views)
+
+        def view_of(name: str) -> View:
+            type, strides = layouts[name]
+            if isinstance(layouts[name], DeviceLayout):
+                return device_input(lowering, name, type, strides)
+            return lowering.input(name, type, strides, stable=name not in fed, mutable=name in typed.mutated)
+
+        outputs = self._lower(lowering, typed, [view_of(value.name) for value in typed.inputs])
         self.program = Program(lowering.steps, outputs)
         if len(self.program.tables.units):
             # Load now whatever another shape could need, so that it compiles nothing.
@@ -102,8 +101,11 @@ class Plan:
             for kernel in lowering.spare_kernels:
                 _ = kernel.address
         self.outputs = [(view.shape, view.dtype) for view in outputs]
+        self._fill_slots(self.program.slots[: len(self.program.slots) - len(outputs)])
 
-        slots = self.program.slots[: len(self.program.slots) - len(outputs)]
+    def _fill_slots(self, slots: Sequence[Buffer]) -> None:
+        """Find what each run reads in each slot: a bound array, a derived array or the random key."""
+        binding = self._binding
         self.slot_of = {b.origin: slot for slot, b in enumerate(slots) if b.source is Source.INPUT}
         self._key_slots = [slot for slot, b in enumerate(slots) if b.source is Source.RANDOM_KEY]
         bound = {name: array._data for name, array in binding.arrays.items()}
@@ -121,7 +123,7 @@ class Plan:
         aligned = all(array.flags.aligned for array in self._template if array is not None)
         self._run = self.program.run if aligned else self.program.run_on_any
 
-    def _lower(self, lowering: Lowering, typed: Any, inputs: Sequence[View]) -> list[View]:
+    def _lower(self, lowering: Lowering, typed: Graph, inputs: Sequence[View]) -> list[View]:
         self.graph = optimize(typed, self._backend)
         return self._own(lowering, lowering.inline(self.graph, inputs, outermost=True))
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from treadle.engine import Var
-from treadle.graph import TensorType, declared_types
+from treadle.graph import Shape, TensorType, declared_types
 
 from .arguments import check_new_shape
 from .array.device_array import DeviceArray, DeviceLayout
@@ -17,6 +17,8 @@ from .array.snapshots import snapshot_of
 from .plan import Binding, Monitor, Plan
 from .recent import Recent
 from .train.plan import TrainingPlan
+
+Input = np.ndarray | NDArray | DeviceArray
 
 _KEPT = 16
 
@@ -29,7 +31,7 @@ class Route(NamedTuple):
     writes: tuple[Var, ...]
 
 
-def _layout(array: Any) -> Any:
+def _layout(array: Input) -> Layout | DeviceLayout:
     if isinstance(array, DeviceArray):
         return DeviceLayout(TensorType(array.dtype, array.shape), array._strides)
     return Layout.of(array._data if isinstance(array, NDArray) else array)
@@ -50,14 +52,14 @@ class Planner:
         """Plan with this monitor from now on."""
         self.monitor, self.routes = monitor, Recent(_KEPT)
 
-    def check_shapes(self, shapes: Mapping[str, Any]) -> None:
+    def check_shapes(self, shapes: Mapping[str, Shape]) -> None:
         """Hold new shapes to the declared ones."""
         graph = self.binding.graph
         for variable in graph.inputs:
             if variable.name in shapes:
                 check_new_shape(variable, declared_types(graph)[variable.name], shapes[variable.name])
 
-    def _key(self, layouts: Hashable, fed: Mapping[str, Any], contents: dict[str, np.ndarray]) -> Hashable:
+    def _key(self, layouts: Hashable, fed: Mapping[str, Input], contents: dict[str, np.ndarray]) -> Hashable:
         if not (names := self._consulted):
             return layouts
         self._read(names, fed, contents)
@@ -65,7 +67,7 @@ class Planner:
         return layouts, *[sha256(contents[name].tobytes()).digest() for name in names]
 
     def _read(
-        self, names: Sequence[str], fed: Mapping[str, Any], contents: dict[str, np.ndarray]
+        self, names: Sequence[str], fed: Mapping[str, Input], contents: dict[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
         """Add to `contents`, and return it. Each input is read once, so that a plan and its key agree."""
         arrays = {name: fed.get(name, self.binding.arrays[name]) for name in names if name not in contents}
@@ -74,7 +76,7 @@ class Planner:
         contents |= {name: np.array(array) for name, array in arrays.items() if name not in own}
         return contents
 
-    def route(self, layouts: Hashable, fed: Mapping[str, Any], kind: type[Plan]) -> Route:
+    def route(self, layouts: Hashable, fed: Mapping[str, Input], kind: type[Plan]) -> Route:
         """Return the route for the arrays in `fed`. `layouts` stands for them all, and for `kind`."""
         routes = self.routes
         contents: dict[str, np.ndarray] = {}
@@ -89,14 +91,14 @@ class Planner:
         routes.put(self._key(layouts, fed, contents), route)
         return route
 
-    def _suits(self, bound: Plan, fed: Mapping[str, Any]) -> bool:
+    def _suits(self, bound: Plan, fed: Mapping[str, Input]) -> bool:
         if self.monitor or self._consulted or not bound.parameters.isdisjoint(fed):
             return False
         if any(isinstance(array, DeviceArray) for array in fed.values()):
             return False
         return all(_layout(array) == _layout(self.binding.arrays[name]) for name, array in fed.items())
 
-    def _plan(self, fed: Mapping[str, Any], kind: type[Plan], contents: dict[str, np.ndarray]) -> Plan:
+    def _plan(self, fed: Mapping[str, Input], kind: type[Plan], contents: dict[str, np.ndarray]) -> Plan:
         self.check_shapes({name: array.shape for name, array in fed.items()})
         layouts = {name: _layout(array) for name, array in fed.items()}
         try:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -72,7 +71,7 @@ class Lowering:
         self._op = ""
         self._key: View | None = None
         self._streams = 0
-        self._paused = self._preloading = self._has_outputs = False
+        self._paused = self._preloading = False
         self._concatenations = Concatenations()
         self._returned: frozenset[Value] = frozenset()
 
@@ -96,11 +95,6 @@ class Lowering:
     def version(self, buffer: Buffer) -> int | None:
         """Return something that changes with each write to `buffer`, to tell whether a copy is current."""
         return self._steps.version(buffer)
-
-    @property
-    def device(self) -> Any:
-        """Deprecated: use `overrides`."""
-        return SimpleNamespace(**self.overrides) if self.overrides else None
 
     # Views
 
@@ -211,13 +205,10 @@ class Lowering:
     @property
     def steps(self) -> list[Step]:
         """The steps emitted so far, in program order. Every one of them has to run."""
-        if not self._has_outputs:  # Deprecated: to learn what work would load, use `preload`.
-            return self._steps.everything()
         return self._steps.emitted()
 
     def require(self, views: list[View]) -> list[View]:
         """Emit the steps that compute `views`, and return those."""
-        self._has_outputs = True
         self._steps.require(view.buffer for view in views)
         return views
 

@@ -1,7 +1,6 @@
 """Steps, which are what lowering produces, and emitting them on demand."""
 
 import enum
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -86,14 +85,6 @@ class LazySteps:
     def emitted(self) -> list[Step]:
         """Return the steps that are needed so far, in program order."""
         return [self._emitted[position] for position in sorted(self._emitted)]
-
-    def everything(self) -> list[Step]:
-        """Deprecated: return the steps of all the work so far, needed or not."""
-        for position, (make, needs) in self._waiting.items():
-            if not hasattr(make, "cache_info"):
-                self._waiting[position] = functools.cache(make), needs
-        steps = self._emitted | {position: make() for position, (make, _) in self._waiting.items()}
-        return [steps[position] for position in sorted(steps)]
 
     def _writers(self, buffers: Iterable[Buffer]) -> list[int]:
         return [self._last_write[buffer] for buffer in buffers if buffer in self._last_write]

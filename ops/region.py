@@ -18,7 +18,7 @@ class Lowered:
     inputs. It returns a view for each output, or None to have the inner nodes run as they are.
     """
 
-    emit: Callable[[Any, Any, Sequence[Any]], Sequence[Any] | None]
+    emit: Callable[[Lowering, Any, Sequence[View]], Sequence[View] | None]  # the graph is a Symbol
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,14 @@ class OnDevice(Lowered):
     overrides: Callable[[], Overrides]  # called at bind, when the device must be present
 
 
-def _call(function: Callable[..., Any], by: str, subgraph: Graph, arrays: Sequence[np.ndarray]) -> list[Any]:
+Runner = (
+    Graph | Lowered | Callable[..., object] | None
+)  # what a property answered; None: the nodes themselves
+
+
+def _call(
+    function: Callable[..., object], by: str, subgraph: Graph, arrays: Sequence[np.ndarray]
+) -> list[np.ndarray]:
     answer = function(*arrays)
     results = [np.asarray(item) for item in (answer if isinstance(answer, list | tuple) else [answer])]
     fits = len(results) == len(subgraph.outputs) and all(
@@ -44,7 +51,7 @@ def _call(function: Callable[..., Any], by: str, subgraph: Graph, arrays: Sequen
     return results
 
 
-def _reference(*arrays: np.ndarray, subgraph: Graph, by: str, runner: Any) -> list[Any]:
+def _reference(*arrays: np.ndarray, subgraph: Graph, by: str, runner: Runner) -> list[np.ndarray]:
     if callable(runner):
         return _call(runner, by, subgraph, arrays)
     graph = runner if isinstance(runner, Graph) else subgraph
@@ -52,7 +59,7 @@ def _reference(*arrays: np.ndarray, subgraph: Graph, by: str, runner: Any) -> li
     return evaluate(graph.outputs, named.__getitem__)
 
 
-def _lower(lowering: Lowering, *views: View, subgraph: Graph, by: str, runner: Any) -> Any:
+def _lower(lowering: Lowering, *views: View, subgraph: Graph, by: str, runner: Runner) -> Sequence[View]:
     if isinstance(runner, Graph):
         # A symbol that was given before the types were known can only be held to them now.
         expected, got = ([str(value.type) for value in graph.outputs] for graph in (subgraph, runner))

@@ -3,24 +3,13 @@
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
 
 from treadle.graph import quote
 
 from .memory_picture import draw_plan, in_units
+from .placement import Placement
 
 _LISTED = 40
-
-
-class Placement(NamedTuple):
-    """A piece of the arena: its bytes, and the first and last step at which they are live."""
-
-    name: str
-    offset: int
-    size: int
-    first: int
-    last: int
-    names: tuple[str, ...]  # every result that lives in it, one after another, in place
 
 
 @dataclass(frozen=True)
@@ -48,7 +37,7 @@ class MemoryPlan:
         Path(path).write_text(self._repr_svg_(), encoding="utf-8")
 
     def _repr_svg_(self) -> str:
-        return draw_plan(self)
+        return draw_plan(self.summary, self.buffers, self.arena_bytes, self.lower_bound_bytes)
 
     @property
     def summary(self) -> str:

@@ -4,6 +4,7 @@ import bisect
 import heapq
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,17 @@ from .schedule import Lifetime
 _SEARCHED = 3000  # placing by size is quadratic, so longer plans keep the sweep's offsets
 _EFFORT = 12_000  # placements that the search may try in all
 _GOOD_ENOUGH = 1.01
+
+
+class Placement(NamedTuple):
+    """A piece of the arena: its bytes, and the first and last step at which they are live."""
+
+    name: str
+    offset: int
+    size: int
+    first: int
+    last: int
+    names: tuple[str, ...]  # every result that lives in it, one after another, in place
 
 
 def lower_bound(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> int:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,8 +9,8 @@ from treadle.engine import Engine
 from treadle.lowering import ALIGNMENT, Buffer, Source, Step, View
 
 from .frame import Frame
-from .memory_plan import MemoryPlan, Placement
-from .placement import extent, lower_bound, place, reuses
+from .memory_plan import MemoryPlan
+from .placement import Placement, extent, lower_bound, place, reuses
 from .schedule import Access, Lifetime, schedule
 from .tables import Tables
 
@@ -30,15 +29,14 @@ class Program:
         results = [view.buffer for view in outputs]
         numbers: dict[Buffer, int] = {}
 
-        def number(buffers: Sequence[Buffer]) -> Any:
+        def number(buffers: Sequence[Buffer]) -> tuple[int, ...]:
             return tuple([numbers.setdefault(buffer, len(numbers)) for buffer in buffers])
 
-        accesses = tuple(
-            Access(
-                number(s.reads), number(s.writes), tuple(map(number, s.overwrites)), s.place, s.after_pause
-            )
-            for s in steps
-        )
+        def access(step: Step) -> Access:
+            touched = number(step.reads), number(step.writes), tuple(map(number, step.overwrites))
+            return Access(*touched, step.place, step.after_pause)
+
+        accesses = tuple(map(access, steps))
         buffers, returned = list(numbers), set(results)
         managed = [b for b in buffers if b.source is Source.TEMPORARY and b not in returned]
         plan = schedule(accesses, frozenset(number(managed)))
@@ -49,23 +47,19 @@ class Program:
 
         self.offsets: dict[Buffer, int] = {}
         self.needs = [set(needed) for needed in plan.needs]
-        host, device = (
-            self._arena(
-                [life for life in plan.lifetimes if buffers[life.buffers[0]].on_device is side], buffers
-            )
-            for side in (False, True)
-        )
+        host, device = (self._arena(plan.lifetimes, buffers, on_device) for on_device in (False, True))
         self.uses_device = any(step.on_device for step in steps)
         self.memory = dataclasses.replace(host, device=device) if self.uses_device else host
         for step in steps:
             if load := getattr(step.function, "load", None):  # the GPU's kernels compile at bind too
                 load()
-        self.tables = Tables(self)
+        self.tables = Tables(self.steps, self.stages, self.needs, self.slots, self.offsets)
         self._idle: list[Frame] = []
         self._keeps_frames = self.memory.arena_bytes <= keep_bytes
 
-    def _arena(self, lifetimes: Sequence[Lifetime], buffers: Sequence[Buffer]) -> MemoryPlan:
+    def _arena(self, lifetimes: Sequence[Lifetime], buffers: Sequence[Buffer], on_device: bool) -> MemoryPlan:
         """Place the lifetimes of one arena, and order the steps that reuse its bytes."""
+        lifetimes = [life for life in lifetimes if buffers[life.buffers[0]].on_device is on_device]
         pieces = [[buffers[index] for index in life.buffers] for life in lifetimes]
         sizes = [max(-(-piece[0].high // ALIGNMENT), 1) * ALIGNMENT for piece in pieces]
         offsets = place(lifetimes, sizes)

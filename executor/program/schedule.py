@@ -16,7 +16,7 @@ class Access(NamedTuple):
 
     reads: tuple[int, ...]
     writes: tuple[int, ...]
-    overwrites: tuple[tuple[int, int], ...]
+    overwrites: tuple[tuple[int, ...], ...]  # (result, operand) pairs
     place: Place
     after_pause: bool = False
 
@@ -57,15 +57,14 @@ def _dependencies(accesses: Sequence[Access]) -> list[set[int]]:
 
 
 def _stages(accesses: Sequence[Access]) -> list[int]:
-    """Give each step the earliest stage that it can have. The stages go round the places in turn."""
+    """Give each step the earliest stage that it can have. Stage `n` runs steps of place `n % len(Place)`."""
     stages: list[int] = []
+    past_pause = 2 * len(Place) * len(accesses)  # later than any stage before the pause can be
     effects: set[int] = set()  # steps that write nothing, such as a monitor's, go one at a time and in order
     for access, needed in zip(accesses, _dependencies(accesses), strict=True):
         if not access.writes:
             needed, effects = needed | effects, {len(stages)}
-        earliest = (
-            2 * len(Place) * len(accesses) if access.after_pause else 0
-        )  # past any stage before the pause
+        earliest = past_pause if access.after_pause else 0
         earliest = max([earliest, *(stages[step] + (access.place is Place.PYTHON) for step in needed)])
         stages.append(earliest + (access.place - earliest) % len(Place))
     return stages

@@ -2,18 +2,16 @@
 
 import ctypes
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from treadle.kernels import CORES, Kernel, control
-from treadle.lowering import Source, View
-
-if TYPE_CHECKING:
-    from .program import Program
+from treadle.lowering import ALIGNMENT, Buffer, Source, Step, View
 
 _CHEAP = 3_000  # nanoseconds: handing less than this to another core costs more than it saves
-_PER_HELPER = 40_000  # nanoseconds of work that pay for waking a helper
+_PER_WORKER = 40_000  # nanoseconds of work that pay for waking a worker
 
 
 class Stage(NamedTuple):
@@ -25,25 +23,45 @@ class Stage(NamedTuple):
 
 
 class Tables:
-    """Everything about a replay that all frames share. Addresses of a frame's own memory are offsets here."""
+    """Everything about a replay that all frames share. Addresses of a frame's own memory are offsets here.
 
-    def __init__(self, program: "Program") -> None:
-        self._lay_out_arguments(program)
-        self.scratch = -(-max([step.scratch for step in program.steps], default=0) // 64) * 64
+    The arguments are the attributes of a `Program`. A unit is what threads claim: one step's tiles, or a
+    run of cheap steps.
+
+    Attributes:
+        words: The arguments of all the kernel steps, one after another.
+        in_arena: The indices of the words that are offsets into the arena.
+        patches: For each word that points into a run's array: its byte, the array's slot, and the offset.
+        calls: For each step: its kernel, the byte of its first word, its tiles, and a tile's cost.
+        units: For each unit: its steps, its tiles, its counters, and its span of `needs`.
+        needs: The units that must be done before each unit starts.
+        threads: The most that any stage can keep busy.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        stages: Sequence[range],
+        needs: Sequence[set[int]],
+        slots: Sequence[Buffer],
+        offsets: Mapping[Buffer, int],
+    ) -> None:
+        self.slot_of = {buffer: slot for slot, buffer in enumerate(slots)}
+        self._lay_out_arguments(steps, offsets)
+        self.scratch = -(-max([step.scratch for step in steps], default=0) // ALIGNMENT) * ALIGNMENT
         self._units: list[list[int]] = []
         self._needs: list[int] = []
         self.counter_bytes = 0
-        self.stages = [self._stage(program, steps) for steps in program.stages]
+        self.stages = [self._stage(stage, steps, needs) for stage in stages]
         self.units = np.array(self._units, np.int64).reshape(-1, 8)
         self.needs = np.array(self._needs, np.int64)
-        self.seats = max([stage.threads for stage in self.stages], default=1)
+        self.threads = self.seats = max([stage.threads for stage in self.stages], default=1)
         self.all_native = len(self.stages) == 1 and bool(self._units)
 
-    def _lay_out_arguments(self, program: "Program") -> None:
-        self.slot_of = {buffer: slot for slot, buffer in enumerate(program.slots)}
+    def _lay_out_arguments(self, steps: Sequence[Step], offsets: Mapping[Buffer, int]) -> None:
         words: list[int] = []
         calls, in_arena, patches = [], [], []
-        for step in program.steps:
+        for step in steps:
             entry = (step.kernel.address, 8 * len(words), step.tiles) if step.kernel else (0, 0, 0)
             calls.append((*entry, int(step.cost / max(step.tiles, 1)) + 1))
             for arg in step.args:
@@ -55,7 +73,7 @@ class Tables:
                         word += buffer.origin.ctypes.data
                     else:
                         in_arena.append(len(words))
-                        word += program.offsets[buffer]
+                        word += offsets[buffer]
                 elif isinstance(arg, Kernel):
                     word = arg.address
                 else:
@@ -66,15 +84,15 @@ class Tables:
         self.calls = np.array(calls, np.int64).reshape(-1, 4)
         self.patches = np.array(patches, np.int64).reshape(-1, 3)
 
-    def _stage(self, program: "Program", steps: range) -> Stage:
+    def _stage(self, stage: range, steps: Sequence[Step], needs: Sequence[set[int]]) -> Stage:
         """Group a stage's kernels into units, and weigh its work against its longest chain."""
         first = len(self._units)
-        if program.steps[steps.start].kernel is None:
-            return Stage(steps, range(0), 1)
+        if steps[stage.start].kernel is None:
+            return Stage(stage, range(0), 1)
         groups: list[list[int]] = []
         filled = np.inf
-        for index in steps:
-            cost = program.steps[index].cost
+        for index in stage:
+            cost = steps[index].cost
             if cost >= _CHEAP or filled >= _CHEAP:
                 groups.append([])
                 filled = 0
@@ -83,9 +101,9 @@ class Tables:
         unit_of = {index: first + number for number, group in enumerate(groups) for index in group}
         finish: dict[int, float] = {}
         for unit, group in enumerate(groups, first):
-            cost = sum(program.steps[index].cost for index in group)
-            tiles = max(1, program.steps[group[0]].tiles) if cost >= _CHEAP and len(group) == 1 else 1
-            needed = {unit_of[n] for index in group for n in program.needs[index] if n in unit_of} - {unit}
+            cost = sum(steps[index].cost for index in group)
+            tiles = max(1, steps[group[0]].tiles) if cost >= _CHEAP and len(group) == 1 else 1
+            needed = {unit_of[n] for index in group for n in needs[index] if n in unit_of} - {unit}
             ranges, listed = min(tiles, CORES), len(self._needs)
             self._needs += needed
             self._units.append(
@@ -93,13 +111,13 @@ class Tables:
             )
             self.counter_bytes += control.LINE * (1 + ranges)
             finish[unit] = max([finish[earlier] for earlier in needed], default=0) + cost / tiles
-        work = sum(program.steps[index].cost for index in steps)
-        threads = min(CORES, int(work / _PER_HELPER), int(work / max(*finish.values(), 1) + 0.8))
-        return Stage(steps, range(first, len(self._units)), max(threads, 1))
+        work = sum(steps[index].cost for index in stage)
+        threads = min(CORES, int(work / _PER_WORKER), int(work / max(*finish.values(), 1) + 0.8))
+        return Stage(stage, range(first, len(self._units)), max(threads, 1))
 
 
 @functools.cache
-def replay_kernel(name: str) -> Any:
+def replay_kernel(name: str) -> Callable[[int, int, int], int]:
     """Return "alone" or "shared" as a Python callable that releases the GIL."""
     word = ctypes.c_int64
     return ctypes.CFUNCTYPE(word, word, word, word)(Kernel("replay", name).address)

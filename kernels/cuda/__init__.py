@@ -1,7 +1,7 @@
 """Running elementwise loops, reductions and multinomial on an NVIDIA GPU.
 
-Importing this package loads neither numba nor the driver. To read the source, start with `_twins` (where
-data lives), then `_writer` (how the CPU's scalar code becomes a CUDA kernel).
+Importing this package loads neither numba nor the driver. `writer.py` turns the CPU's scalar code into CUDA
+kernels, and `lowering/cuda` holds the kernels themselves.
 """
 
 from .memory import Memory, Window, span

@@ -14,7 +14,7 @@ from numba import cuda
 
 from ..jit.exclusive import once
 from .memory import Memory, Window
-from .writer import Source
+from .writer import KernelSource
 
 _POOLED = 2**28  # bytes of freed blocks that are kept, since allocating costs more than a small kernel
 _GRAIN = 512  # blocks come in multiples of this, so that similar sizes share them
@@ -105,22 +105,22 @@ class Gpu:
 
     # Kernels
 
-    def load(self, source: Source) -> Any:
+    def load(self, source: KernelSource) -> Any:
         """Return a kernel, compiled the first time."""
         return self._compiled(source)
 
-    def _compile_on_device(self, source: Source) -> Any:
+    def _compile_on_device(self, source: KernelSource) -> Any:
         with cuda.gpus[0]:
             return self._compile(source)
 
-    def _compile(self, source: Source) -> Any:
+    def _compile(self, source: KernelSource) -> Any:
         # The options are named, or NUMBA_CUDA_DEBUGINFO and NUMBA_OPT would choose them.
         return cuda.jit(signature(source), debug=False, opt=True)(python_function(source))
 
-    def _configure(self, source: Source, blocks: int, threads: int) -> Any:
+    def _configure(self, source: KernelSource, blocks: int, threads: int) -> Any:
         return configure(self.load(source), blocks, threads)
 
-    def launch(self, source: Source, blocks: int, threads: int, args: Sequence[Window | int]) -> None:
+    def launch(self, source: KernelSource, blocks: int, threads: int, args: Sequence[Window | int]) -> None:
         """Start a kernel, during a turn."""
         self._configured(source, blocks, threads)(
             *[
@@ -143,7 +143,7 @@ def configure(kernel: Any, blocks: int, threads: int) -> Any:
     return configured
 
 
-def signature(source: Source) -> Any:
+def signature(source: KernelSource) -> Any:
     """Return a kernel's numba signature."""
     from numba.cuda import types
 
@@ -151,7 +151,7 @@ def signature(source: Source) -> Any:
     return types.void(*kinds)
 
 
-def python_function(source: Source) -> Callable[..., None]:
+def python_function(source: KernelSource) -> Callable[..., None]:
     """Return a kernel as the compiler takes it."""
     from numba.cuda import libdevice
 
@@ -165,8 +165,10 @@ def _half_conversions() -> Mapping[str, Any]:
     from numba.cuda import types
     from numba.cuda.extending import intrinsic
 
-    def conversion(goal: Any, given: Any, instruction: str, registers: str) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def conversion(goal: types.Type, given: types.Type, instruction: str, registers: str) -> Any:
+        def emit(
+            context: Any, builder: ir.IRBuilder, signature: object, args: Sequence[ir.Value]
+        ) -> ir.Value:
             kind = ir.FunctionType(context.get_value_type(goal), [args[0].type])
             return builder.call(ir.InlineAsm(kind, f"{instruction} $0, $1;", registers), args)
 

@@ -17,7 +17,7 @@ class Memory:
 
 
 class Window(NamedTuple):
-    """A view in one run: its buffer is `size` bytes from `start`, and its first element is `offset` in."""
+    """A view's device memory: its buffer is `size` bytes from `start`, and it begins at element `offset`."""
 
     memory: Memory
     start: int

@@ -16,13 +16,13 @@ from treadle.host.fork import hold_across_fork
 
 from .hardware import Gpu
 from .memory import Memory, Window
-from .writer import Source, stored_as
+from .writer import KernelSource, stored_as
 
 _LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
-_boards: dict[int, np.ndarray] = {}
+_shared_arrays: dict[int, np.ndarray] = {}
 _launching = threading.RLock()  # the simulator keeps the running kernel in its globals
 hold_across_fork(_launching)
-_OWN: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "fmul_rn": np.multiply,
     "dmul_rn": np.multiply,
     "float_as_int": lambda value: value.view(np.int32),
@@ -37,7 +37,7 @@ _OWN: dict[str, Callable[..., Any]] = {
 def _from_libm(name: str) -> Callable[..., Any]:
     """Return the C library's function of the name that libdevice has too. NumPy lacks fma and erf."""
 
-    def call(*operands: Any) -> Any:
+    def call(*operands: np.floating) -> np.floating:
         kind = type(operands[0])
         c_type = ctypes.c_float if kind is np.float32 else ctypes.c_double
         return kind(ctypes.CFUNCTYPE(c_type, *[c_type] * len(operands))((name, _LIBM))(*operands))
@@ -45,9 +45,11 @@ def _from_libm(name: str) -> Callable[..., Any]:
     return call
 
 
-def _shared(size: int, dtype: Any) -> np.ndarray:
+def _shared(size: int, dtype: type[np.generic]) -> np.ndarray:
     """Return the running kernel's shared array for the calling line."""
-    return _boards.setdefault(sys._getframe(1).f_lineno, np.full(size * 8, 0xFF, np.uint8).view(dtype)[:size])
+    return _shared_arrays.setdefault(
+        sys._getframe(1).f_lineno, np.full(size * 8, 0xFF, np.uint8).view(dtype)[:size]
+    )
 
 
 class _Pointer:
@@ -58,16 +60,16 @@ class _Pointer:
         block = window.memory.bytes._ary[window.start : window.start + whole]
         self._elements, self._origin = block.view(stored_as(window.dtype)), window.offset
 
-    def _place(self, index: Any) -> int:
+    def _place(self, index: np.integer) -> int:
         place = self._origin + int(index)
         if not 0 <= place < len(self._elements):
             raise IndexError(f"element {place} is outside a buffer of {len(self._elements)}")
         return place
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: np.integer) -> np.generic:
         return self._elements[self._place(index)]
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: np.integer, value: np.generic) -> None:
         self._elements[self._place(index)] = value
 
 
@@ -88,22 +90,22 @@ class Simulator(Gpu):
         array = np.asarray(SimpleNamespace(__array_interface__=flat, owner=owner))
         return Memory(cuda.devicearray.FakeCUDAArray(array), address)
 
-    def _compile(self, source: Source) -> Any:
+    def _compile(self, source: KernelSource) -> Any:
         # numba's own may give two threads of a block different arrays, if both ask at the same moment.
         source = dataclasses.replace(source, text=source.text.replace("cuda.shared.array", "shared"))
-        body = source.define({name: _OWN.get(name) or _from_libm(name) for name in source.calls}, cuda)
+        body = source.define({name: _FUNCTIONS.get(name) or _from_libm(name) for name in source.calls}, cuda)
         # The simulator replaces `cuda` among the globals of the function that it is given, so share them.
         body.__globals__.update(np=np, body=body, shared=_shared)
         return cuda.jit(FunctionType(_quietly.__code__, body.__globals__), debug=False)
 
-    def launch(self, source: Source, blocks: int, threads: int, args: Sequence[Window | int]) -> None:
+    def launch(self, source: KernelSource, blocks: int, threads: int, args: Sequence[Window | int]) -> None:
         words = [_Pointer(arg) if isinstance(arg, Window) else np.int64(arg) for arg in args]
         kernel = self.load(source)
         with _launching:
-            _boards.clear()
+            _shared_arrays.clear()
             kernel[blocks, threads](*words)
 
 
-def _quietly(*args: Any) -> None:
+def _quietly(*args: object) -> None:
     with np.errstate(all="ignore"):
         globals()["body"](*args)

@@ -12,16 +12,16 @@ from ..lowering import Lowering
 from ..reductions.index_space import normalise, split
 from ..view import View
 from .launch import launch
-from .operands import Form, Inputs, Operands, Strided, coordinates, distance, smaller, strided
+from .operands import FormulaKey, Inputs, Operands, Strided, coordinates, distance, smaller, strided
 from .transfers import device_result, to_host
 
 
-def _per_thread(form: Form) -> int:
+def _per_thread(form: FormulaKey) -> int:
     return 4 if form.is_short else 1
 
 
 @kernel
-def _elementwise(w: Writer, form: Form, stored: Sequence[tuple[int, str]], rank: int) -> None:
+def _elementwise(w: Writer, form: FormulaKey, stored: Sequence[tuple[int, str]], rank: int) -> None:
     """Neighbouring threads take neighbouring elements. Each loads all of its own before it stores any."""
     count, sizes = w.word(), [w.word() for _ in range(rank)]
     inputs = Inputs(w, form, rank)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.kernels.cuda import gpu
-from treadle.kernels.cuda.writer import Source
+from treadle.kernels.cuda.writer import KernelSource
 
 from ..lowering import Lowering
 from ..steps import Place
@@ -26,7 +26,7 @@ Argument = int | float | View | RunTimeArguments  # a view here is of device mem
 class Launch:
     """The function of a step that starts a kernel. It gets a Window or an array for each view in `args`."""
 
-    def __init__(self, source: Source, blocks: int, threads: int, args: Sequence[Argument]) -> None:
+    def __init__(self, source: KernelSource, blocks: int, threads: int, args: Sequence[Argument]) -> None:
         self.source, self.blocks, self.threads = source, blocks, threads
         self._args = [int(np.float64(a).view(np.int64)) if isinstance(a, float) else a for a in args]
 
@@ -47,7 +47,7 @@ class Launch:
 
 def launch(
     lowering: Lowering,
-    source: Source,
+    source: KernelSource,
     grid: tuple[int, int],
     args: Sequence[Argument],
     writes: Sequence[View],

@@ -4,22 +4,23 @@ One block builds a row's tree. Without replacement it then draws in rounds: ever
 tree, repeats of an earlier thread's pick are dropped, and the rest leave the tree. Rejecting repeats gives
 exactly the distribution of drawing one at a time.
 
-A bad row has a total that is zero or NaN. The kernel leaves it a scale of 0, and `check_weights` finds the
-words, so nothing ever asserts on the device.
+A bad row has a total that is zero or NaN. The kernel leaves it a scale of 0, and `check_weights` raises the
+error on the host, so nothing ever asserts on the device.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
 
 import numpy as np
 
+from treadle.graph import Shape
 from treadle.kernels.cpu.multinomial import LARGEST, SMALLEST, next_scale, widened
 from treadle.kernels.cpu.philox import fractions, philox
 from treadle.kernels.cpu.tree_layout import FAN
 from treadle.kernels.cuda.memory import Window
 from treadle.kernels.cuda.runtime import gpu
-from treadle.kernels.cuda.writer import Writer, kernel
+from treadle.kernels.cuda.writer import Array, Writer, kernel
 from treadle.kernels.dsl.simd import Vec, constant, where
 
 from ..layout import ceil_div
@@ -46,7 +47,7 @@ class _Tree:
         self.rows, self._row_step, self._step, self._size, self._nodes, self.depth = (
             w.word("int64") for _ in range(6)
         )
-        self.taken: Any = w.pointer("uint16") if depletes else None  # a bit for each weight, by leaf
+        self.taken = w.pointer("uint16") if depletes else None  # a bit for each weight, by leaf
         self.leaves = self.count(_long(0))
         self.scale = w.variable(1, "float64")
 
@@ -66,12 +67,12 @@ class _Tree:
         return self._sums[self._root]
 
     def _leaf(self, leaf: Vec) -> Callable[[Vec], Vec]:
-        taken = self.taken and self.taken[self.row * self.leaves + leaf]
+        taken = self.taken[self.row * self.leaves + leaf] if self.taken else None
 
         def weight(lane: Vec) -> Vec:
             index = leaf * FAN + lane
             present = index < self._size
-            if self.taken:
+            if taken is not None:
                 present = present & (((taken >> lane) & 1) == 0)
             raw = self._weights[self.row * self._row_step + smaller(index, self._size - 1) * self._step]
             return where(present, widened(raw, self.scale), 0.0)
@@ -94,7 +95,7 @@ class _Tree:
     def sum_leaf(self, leaf: Vec) -> None:
         self._store_sum(self.bottom() + leaf, self._leaf(leaf))
 
-    def sum_upwards(self, parents: Callable[[Vec], Any]) -> None:
+    def sum_upwards(self, parents: Callable[[Vec], AbstractContextManager[Vec]]) -> None:
         """Have the block add up each level afresh. `parents(level)` opens a block for each node to sum."""
         w, start = self._w, self._w.variable(self.bottom())
         w.barrier()
@@ -129,7 +130,7 @@ class _Tree:
         return node
 
 
-def _uniform(state: Sequence[Vec], position: Vec, attempt: Any = 0) -> Vec:
+def _uniform(state: Sequence[Vec], position: Vec, attempt: Vec | int = 0) -> Vec:
     """Return the number that the CPU's generator gives a position. Later attempts get other numbers."""
     counter = position.astype("uint64") >> 1
     words = philox([counter, counter >> 32, state[2] ^ attempt, state[3]], state[:2])
@@ -167,8 +168,9 @@ def _descend(w: Writer, dtype: str) -> None:
             out[thread] = tree.pick(_uniform(state, thread))
 
 
-def _draw_round(w: Writer, tree: _Tree, picks: Any, fraction: Vec, left: Vec, store: Any) -> Vec:
-    """Let up to `left` threads draw, `store(rank, pick)` those that are new, and return how many were."""
+def _draw_round(w: Writer, tree: _Tree, picks: Array, fraction: Vec, left: Vec, out: Array, at: Vec) -> Vec:
+    """Let up to `left` threads draw, store the new picks in `out` from `at` on, and return their number."""
+    assert tree.taken
     thread = w.place("threadIdx").astype("int64")
     drawing = smaller(left, w.place("blockDim"))
     mine, is_new = w.variable(0, "int64"), w.variable(thread < drawing)
@@ -191,11 +193,11 @@ def _draw_round(w: Writer, tree: _Tree, picks: Any, fraction: Vec, left: Vec, st
         marked = where((pick >> _BITS) == leaf, taken | bit, taken)
         w.assign([rank, found, taken], [rank + where(other < thread, counts, 0), found + counts, marked])
     with w.when(is_new):
-        store(rank, mine)
+        out[at + rank] = mine
         tree.taken[tree.row * tree.leaves + leaf] = taken
         tree.sum_leaf(leaf)
 
-    def ancestor(level: Vec) -> Any:
+    def ancestor(level: Vec) -> AbstractContextManager[Vec]:
         node = leaf >> (level * _BITS)
         return w.count(node, node + is_new)
 
@@ -212,7 +214,7 @@ def _build_and_draw(w: Writer, dtype: str, replacement: bool, most_threads: int)
     thread, threads = w.place("threadIdx").astype("int64"), w.place("blockDim").astype("int64")
     tree.open(w.place("blockIdx").astype("int64"))
     first = tree.row * draws
-    if not replacement:
+    if tree.taken:
         picks = w.shared(most_threads, "int64")
         with w.count(thread, tree.leaves, threads) as leaf:
             tree.taken[tree.row * tree.leaves + leaf] = constant(0, "uint16")
@@ -235,15 +237,18 @@ def _build_and_draw(w: Writer, dtype: str, replacement: bool, most_threads: int)
                 w.assign([done], [draws])
             else:
                 fraction = _uniform(state, first + thread, attempt)
-                store = lambda rank, pick: out.__setitem__(first + done + rank, pick)  # noqa: E731
-                found = _draw_round(w, tree, picks, fraction, draws - done, store)
+                found = _draw_round(w, tree, picks, fraction, draws - done, out, first + done)
                 w.assign([done, attempt], [done + found, attempt + 1])
     with w.when(thread == 0):
         scales[tree.row] = tree.scale
 
 
 def _check(
-    explain: Callable[[np.ndarray], None], layout: Any, scales: Window, weights: Window, _: Window
+    explain: Callable[[np.ndarray], None],
+    layout: tuple[Shape, Shape],
+    scales: Window,
+    weights: Window,
+    _: Window,
 ) -> None:
     if not scales.download().view(np.float64).all():
         explain(weights.array(*layout))

@@ -4,7 +4,7 @@ Offsets are 32 bits wide, which is several times cheaper on a GPU. `split` cuts 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from treadle.kernels.cuda.writer import Writer
 from treadle.kernels.dsl.simd import Vec, constant, where
 
 from ..buffers import Source
-from ..formula import Formula
+from ..formula import Formula, Instruction
 from ..lowering import Lowering
 from ..reductions.index_space import Space
 from ..view import View
@@ -22,7 +22,7 @@ from .transfers import to_device
 _SHORT = 4  # instructions in a formula that is worth unrolling: a longer one hides its loads anyway
 
 
-def smaller(a: Vec, b: Any) -> Vec:
+def smaller(a: Vec, b: Vec | int) -> Vec:
     """Return the smaller of two integers."""
     return where(a < b, a, b)
 
@@ -37,7 +37,7 @@ def coordinates(index: Vec, sizes: Sequence[Vec]) -> list[Vec]:
     return [*found, index]
 
 
-def distance(position: Sequence[Vec], strides: Sequence[Vec], start: Any = None) -> Vec:
+def distance(position: Sequence[Vec], strides: Sequence[Vec], start: Vec | None = None) -> Vec:
     """Return the offset of a position, in the strides' dtype."""
     total = constant(0, strides[0].dtype) if start is None else start
     for coordinate, stride in zip(position, strides, strict=True):
@@ -45,11 +45,11 @@ def distance(position: Sequence[Vec], strides: Sequence[Vec], start: Any = None)
     return total
 
 
-class Form(NamedTuple):
+class FormulaKey(NamedTuple):
     """The part of a formula that a kernel is compiled for."""
 
     inputs: tuple[tuple[str, bool], ...]  # the dtype, and whether it comes by value
-    instructions: tuple[Any, ...]
+    instructions: tuple[Instruction, ...]
 
     @property
     def is_short(self) -> bool:
@@ -71,21 +71,24 @@ class Operands:
                 self._words.append(None)
                 self.views.append(to_device(lowering, view).spread(shape))
         inputs = zip(formula.inputs, self._words, strict=True)
-        self.form = Form(
+        self.form = FormulaKey(
             tuple((view.dtype.name, word is not None) for view, word in inputs), tuple(formula.instructions)
         )
 
-    def arguments(self, piece: Space) -> list[Any]:
+    def arguments(self, piece: Space) -> list[View | int]:
         """Return what `Inputs` reads. The piece's first operands are these."""
-        numbers = iter(range(len(self.views)))
-        args: list[Any] = []
+        views = enumerate(self.views)
+        args: list[View | int] = []
         for word in self._words:
-            number = next(numbers) if word is None else None
-            args += [word] if number is None else strided(self.views[number], piece, number)
+            if word is None:
+                number, view = next(views)
+                args += strided(view, piece, number)
+            else:
+                args.append(word)
         return args
 
 
-def strided(view: View, piece: Space, operand: int) -> list[Any]:
+def strided(view: View, piece: Space, operand: int) -> list[View | int]:
     """Return what `Strided` reads, for one operand of a piece."""
     strides = [
         step if size > 1 else 0 for size, step in zip(piece.sizes, piece.strides[operand], strict=True)
@@ -104,7 +107,7 @@ class Strided:
 class Inputs:
     """A formula's inputs inside a kernel."""
 
-    def __init__(self, writer: Writer, form: Form, rank: int) -> None:
+    def __init__(self, writer: Writer, form: FormulaKey, rank: int) -> None:
         self._instructions = form.instructions
         self._inputs = [
             writer.word(dtype) if by_value else Strided(writer, dtype, rank)

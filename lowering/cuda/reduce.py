@@ -24,7 +24,7 @@ from ..reductions.index_space import Space, normalise, split
 from ..reductions.tiling import Elements
 from ..view import View
 from .launch import Argument, launch
-from .operands import Form, Inputs, Operands, Strided, coordinates, distance, smaller, strided
+from .operands import FormulaKey, Inputs, Operands, Strided, coordinates, distance, smaller, strided
 from .transfers import device_empty, device_result, to_host
 
 _BATCH = 8  # elements that a thread loads at once, and summarises before it merges
@@ -42,7 +42,7 @@ class _Registers(Block):
     def first(self) -> Vec:
         return self._values[0]
 
-    def fold(self, starts: Vecs, step: Callable[..., Vecs], combine: Any, *given: Vec) -> list[Vec]:
+    def fold(self, starts: Vecs, step: Callable[..., Vecs], combine: object, *given: Vec) -> list[Vec]:
         for number, x in enumerate(self._values):
             index = constant(number, "int32")
             starts = step(x, Spot(index, index, None, index), *given, *starts)
@@ -71,7 +71,9 @@ class _Accumulator:
             self._words[self._index(field, result, slot)] = value.view(f"u{value.dtype.itemsize}")
 
 
-def _element_reader(w: Writer, reducer: Reducer, form: Form, at: Vecs, sizes: Vecs) -> Callable[[Vecs], Vecs]:
+def _element_reader(
+    w: Writer, reducer: Reducer, form: FormulaKey, at: Vecs, sizes: Vecs
+) -> Callable[[Vecs], Vecs]:
     """Return the function that gives the state of some elements, by number, of the result `at`."""
     inputs, zero = Inputs(w, form, len(at) + len(sizes)), constant(0, "int64")
     finds = isinstance(reducer, Position)
@@ -89,25 +91,34 @@ def _element_reader(w: Writer, reducer: Reducer, form: Form, at: Vecs, sizes: Ve
     return read
 
 
-def _merge_threads(w: Writer, reducer: Reducer, state: Vecs, lane: Vec, filled: Vec, shape: Any) -> None:
+def _merge_threads(
+    w: Writer, reducer: Reducer, state: Vecs, lane: Vec, filled: Vec, layout: tuple[Vec, Vec, int]
+) -> None:
     """Merge the states of a result's first `filled` lanes into that of lane 0, by halves."""
-    along, lane_shift, threads = shape
-    boards: list[Array] = [w.shared(threads, value.dtype) for value in state]
+    along, lane_shift, threads = layout
+    shared: list[Array] = [w.shared(threads, value.dtype) for value in state]
     thread, half = w.place("threadIdx"), w.variable(along >> 1)
     with w.loop(lambda: half > 0):
         # Each round writes lanes that no earlier round read, so one barrier is enough.
         with w.when((lane >= half) & (lane < 2 * half)):
-            for board, value in zip(boards, state, strict=True):
-                board[thread] = value
+            for array, value in zip(shared, state, strict=True):
+                array[thread] = value
         w.barrier()
         with w.when((lane < half) & (lane + half < filled)):
-            w.assign(state, reducer.merge(state, [board[thread + (half << lane_shift)] for board in boards]))
+            w.assign(state, reducer.merge(state, [array[thread + (half << lane_shift)] for array in shared]))
         w.assign([half], [half >> 1])
 
 
 @kernel
 def _reduce(
-    w: Writer, name: str, dtype: str, form: Form | None, stored: Any, kept: int, rank: int, threads: int
+    w: Writer,
+    name: str,
+    dtype: str,
+    form: FormulaKey | None,
+    stored: Sequence[tuple[int, str]],
+    kept: int,
+    rank: int,
+    threads: int,
 ) -> None:
     """Reduce a formula's elements, or with no `form` an accumulator's slots.
 
@@ -180,17 +191,10 @@ class _Grid(NamedTuple):
         return cls(across, along, groups, ceil_div(extent, share), min(share, extent), space.columns)
 
     def header(self, space: Space) -> list[int]:
+        """Return the first arguments of `_reduce`."""
         shifts = (0, self.across.bit_length() - 1) if self.columns else (self.along.bit_length() - 1, 0)
-        return [
-            space.results,
-            space.extent,
-            self.groups,
-            self.share,
-            self.across,
-            self.along,
-            *shifts,
-            *space.sizes,
-        ]
+        blocks = self.groups, self.share, self.across, self.along
+        return [space.results, space.extent, *blocks, *shifts, *space.sizes]
 
 
 def _power_below(number: int) -> int:
@@ -224,7 +228,9 @@ def reduce(
     space = normalise(x.shape, axes, strides, reaches.index(max(reaches)), for_vectors=False)
     stored = tuple((number, view.dtype.name) for number, view in outputs)
 
-    def emit(piece: Space, grid: _Grid, form: Form | None, states: View | None, slot: int | None) -> None:
+    def emit(
+        piece: Space, grid: _Grid, form: FormulaKey | None, states: View | None, slot: int | None
+    ) -> None:
         """Launch over elements or states. The states go to `slot` and on, or with None are finished."""
         args: list[Argument] = [*grid.header(piece), *(() if states is None else (states, states.shape[-1]))]
         if form:
@@ -237,7 +243,7 @@ def reduce(
             args.append(slot)
         layout = (stored if slot is None else (), piece.kept, len(piece.sizes), gpu().threads)
         blocks = grid.groups * grid.parts, grid.across * grid.along
-        writes: Any = goals if slot is None else [states]
+        writes = goals if slot is None or states is None else [states]
         launch(lowering, _reduce(name, dtype.name, form, *layout), blocks, args, writes)
 
     for piece, first, last in split(space):

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from treadle.graph import Node, Value, op_of
+from treadle.graph import Graph, Node, Value, op_of
 from treadle.lowering import Formula, Lowering, View, expression
 from treadle.ops.region import Lowered
 
@@ -66,7 +65,7 @@ def emit_loop(
     return True
 
 
-def _emit(lowering: Lowering, subgraph: Any, inputs: Sequence[View]) -> list[View] | None:
+def _emit(lowering: Lowering, subgraph: Graph, inputs: Sequence[View]) -> list[View] | None:
     views = dict(zip(subgraph.inputs, inputs, strict=True))
     if not emit_loop(lowering, subgraph.nodes, subgraph.outputs, views):
         return None
@@ -86,5 +85,5 @@ class FuseElementwise(Property):
     def selector(self) -> Selector:
         return _SameShape(self.options.get("max_nodes", MAX_NODES))
 
-    def replace(self, subgraph: Any) -> Lowered:
+    def replace(self, subgraph: Graph) -> Lowered:
         return Lowered(_emit)

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from treadle.graph import Node, Value, op_of
+from treadle.graph import Graph, Node, Value, op_of
 from treadle.lowering import Formula, Lowering, View, scaled_weight
 from treadle.lowering.products.matmul import Epilogue
 from treadle.ops import functions
@@ -24,8 +23,8 @@ _FOLLOWERS = 16  # the most nodes that a region takes after its product
 _LEAST_CONSTANT, _MOST_CONSTANT = 2.0**-12, 1.0
 
 
-class _Tail(Selector):
-    """Takes the longest run of followers from which only one value is needed."""
+class _ProductAndFollowers(Selector):
+    """Takes a product and the longest run of elementwise nodes after it of which one value is needed."""
 
     def __init__(self) -> None:
         self._room = _FOLLOWERS
@@ -45,14 +44,14 @@ class _Tail(Selector):
         for count in range(len(nodes), 1, -1):
             if (
                 nodes[0] is self._head
-                and _is_tail(nodes[:count])
+                and _is_epilogue(nodes[:count])
                 and len(self.graph.escaping(nodes[:count])) == 1
             ):
                 return nodes[:count]
         return [self._head] if self._head.op in _CONVOLUTIONS else []
 
 
-def _is_tail(nodes: Sequence[Node]) -> bool:
+def _is_epilogue(nodes: Sequence[Node]) -> bool:
     """Whether the nodes are a chain of affine steps, then an activation that reads nothing else."""
     made = {nodes[0].outputs[0]}
     activating = False
@@ -84,7 +83,7 @@ class _Fused:
         self.depthwise = self.convolves and is_depthwise(self.weight.shape, head.attrs["groups"])
         self.epilogue = Epilogue()
 
-    def _per_channel(self, view: View) -> Any:
+    def _per_channel(self, view: View) -> View | None:
         """Return `view` as a vector over the channels, if it varies along no other axis."""
         shape = (1,) * (len(self.value.shape) - view.ndim) + view.shape
         if view.size != shape[self.axis]:
@@ -96,9 +95,9 @@ class _Fused:
         known = scale.literal()
         return known is None or bool(np.all((abs(known) >= _LEAST_CONSTANT) & (abs(known) <= _MOST_CONSTANT)))
 
-    def _scale(self, factor: Any) -> bool:
+    def _scale(self, factor: View) -> bool:
         """Fold a factor into the weights, if that pays and holds."""
-        if factor is None or self.epilogue.residual is not None:
+        if self.epilogue.residual is not None:
             return False
         weight = scaled_weight(
             self.lowering.shortcuts, self.weight, factor, -1 if self.head.op == "matmul" else 0
@@ -109,7 +108,7 @@ class _Fused:
         self.bias = None if self.bias is None else self.bias * factor
         return True
 
-    def _shift(self, shift: Any) -> bool:
+    def _shift(self, shift: View) -> bool:
         self.bias = shift if self.bias is None else self.bias + shift
         return True
 
@@ -173,17 +172,17 @@ def _bounds(nodes: Sequence[Node], value: Value) -> tuple[float, float] | None:
         or any(v.data is None or v.shape != () or np.isnan(v.data) for v in limits)
     ):
         return None
-    numbers: Any = [float(limit.data) for limit in limits]
+    numbers = [float(limit.data) for limit in limits]
     forms = {
         "relu": [0.0, math.inf],
         "clip": numbers,
         "maximum": [*numbers, math.inf],
         "minimum": [-math.inf, *numbers],
     }
-    return tuple(forms[op]) if op in forms else None
+    return (forms[op][0], forms[op][1]) if op in forms else None
 
 
-def _emit(lowering: Lowering, subgraph: Any, inputs: Sequence[View]) -> list[View] | None:
+def _emit(lowering: Lowering, subgraph: Graph, inputs: Sequence[View]) -> list[View] | None:
     head, *rest = subgraph.nodes
     views = dict(zip(subgraph.inputs, inputs, strict=True))
     result = head.outputs[0]
@@ -209,7 +208,7 @@ class FuseProducts(Property):
     name = "product"
 
     def selector(self) -> Selector:
-        return _Tail()
+        return _ProductAndFollowers()
 
-    def replace(self, subgraph: Any) -> Lowered:
+    def replace(self, subgraph: Graph) -> Lowered:
         return Lowered(_emit)

@@ -1,9 +1,8 @@
 """A reduction together with the elementwise nodes that only it reads."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
-from treadle.graph import Node, op_of
+from treadle.graph import Graph, Node, op_of
 from treadle.lowering import Formula, Lowering, View
 from treadle.ops.region import Lowered
 
@@ -49,7 +48,7 @@ class _Producers(Selector):
         return kept if len(kept) > 1 else []
 
 
-def _emit(lowering: Lowering, subgraph: Any, inputs: Sequence[View]) -> list[View] | None:
+def _emit(lowering: Lowering, subgraph: Graph, inputs: Sequence[View]) -> list[View] | None:
     *producers, reduction = subgraph.nodes
     shape = reduction.inputs[0].shape
     if any(node.outputs[0].shape != shape for node in producers):  # sizes that were unknown may broadcast
@@ -74,5 +73,5 @@ class FuseReductions(Property):
     def selector(self) -> Selector:
         return _Producers(self.options.get("max_nodes", MAX_NODES), self.options.get("ops", _REDUCTIONS))
 
-    def replace(self, subgraph: Any) -> Lowered:
+    def replace(self, subgraph: Graph) -> Lowered:
         return Lowered(_emit)

@@ -1,9 +1,8 @@
 """The CUDA backend: the default backend's regions, lowered for the GPU."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from treadle.graph import Node, declared_types, infer
+from treadle.graph import Graph, Node, declared_types, infer
 from treadle.lowering import Lowering, View
 from treadle.lowering.cuda import cuda_overrides
 from treadle.ops.region import Lowered, OnDevice
@@ -20,18 +19,18 @@ _REDUCTIONS = frozenset(_NAMES.split())
 _OPS = _REDUCTIONS | {"softmax", "log_softmax", "layer_norm", "multinomial"}
 
 
-class _One(Selector):
+class _SupportedNode(Selector):
     def select(self, node: Node) -> bool:
         return is_elementwise(node) or (node.op in _OPS and not needs_whole_operand(node))
 
 
-class _Single(Property):
+class _Unfused(Property):
     """Each supported node that no fusion took."""
 
     name = "op"
 
     def selector(self) -> Selector:
-        return _One()
+        return _SupportedNode()
 
 
 class OnGpu(Property):
@@ -48,18 +47,17 @@ class OnGpu(Property):
     def selector(self) -> Selector:
         return self._inner.selector()
 
-    def replace(self, subgraph: Any) -> Lowered | None:
+    def replace(self, subgraph: Graph) -> Lowered | None:
         return None if self._inner.replace(subgraph) is None else OnDevice(self._emit, cuda_overrides)
 
-    def _emit(self, lowering: Lowering, subgraph: Any, views: Sequence[View]) -> Sequence[View] | None:
+    def _emit(self, lowering: Lowering, subgraph: Graph, views: Sequence[View]) -> Sequence[View] | None:
         answer = self._inner.replace(subgraph)
         if isinstance(answer, Lowered):
             return answer.emit(lowering, subgraph, views)
         if answer is None or answer is subgraph:
             return None
-        return lowering.inline(
-            infer(type(subgraph)(answer.outputs, subgraph.inputs), declared_types(subgraph)), views
-        )
+        replacement = type(subgraph)(answer.outputs, subgraph.inputs)
+        return lowering.inline(infer(replacement, declared_types(subgraph)), views)
 
 
 CUDA = (
@@ -69,7 +67,7 @@ CUDA = (
     *(owner for owner in CPU if isinstance(owner, FuseProducts)),
     OnGpu(FuseReductions(ops=_REDUCTIONS)),
     OnGpu(FuseElementwise()),
-    OnGpu(_Single()),
+    OnGpu(_Unfused()),
     # Only a backward pass, which runs on the CPU, has anything left for these.
     *(owner for owner in CPU if isinstance(owner, FuseReductions | FuseElementwise)),
 )

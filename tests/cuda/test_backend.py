@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from cuda_cases import bind, needs_gpu, steps
+from lowering_helpers import assert_all_run_and_are_needed, steps_made
 from random_graphs import random_graph
 from support import assert_close, assert_close_to_scale, assert_same, normal, python
 
@@ -100,6 +101,15 @@ def test_intermediates_stay_in_a_planned_arena_on_the_device(moved):
     assert executor.memory.arena_bytes == 0
     assert plan.arena_bytes == plan.lower_bound_bytes < plan.unshared_bytes / 2
     assert "on the GPU: arena" in str(executor.memory)
+
+
+@needs_gpu
+@pytest.mark.parametrize("grad_req", ["null", "write"])
+def test_a_download_is_emitted_only_for_what_the_host_reads(grad_req):
+    with steps_made() as made:
+        executor = bind(lambda v: td.sym.cumsum((v - v.mean(0)).max(1)), normal(4, 6), grad_req=grad_req)
+    assert_all_run_and_are_needed(made, executor)
+    assert [step.function for step in steps(executor)].count(Window.download) == 1
 
 
 @needs_gpu
