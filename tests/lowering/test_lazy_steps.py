@@ -55,6 +55,7 @@ def test_work_that_is_needed_late_stays_before_an_update_and_the_pause():
     state = lowering.input("state", *VECTOR, mutable=True)
     before = state * 2
     lowering.copy(lowering.constant(0, "float32"), state)
+    lowering.require([])
     assert [step.writes for step in lowering.steps] == [(state.buffer,)]
     lowering.pause()
     (after,) = lowering.own([before + state])
@@ -67,6 +68,7 @@ def test_a_buffer_that_is_filled_in_parts_needs_every_part():
     x, joined = lowering.input("x", *VECTOR), lowering.empty((8,), "float32")
     lowering.copy(x, joined[:4])
     lowering.copy(x, joined[4:])
+    lowering.require([])
     assert not lowering.steps
     lowering.own([joined])
     assert len(lowering.steps) == 2
