@@ -10,7 +10,7 @@ from treadle.graph.checks import expect_rank, floating, integer, working
 from treadle.kernels import Kernel
 from treadle.lowering.layout import channels_last
 from treadle.lowering.products.geometry import Geometry
-from treadle.lowering.products.matmul import Epilogue, Product, Window, batch_offsets, multiply, pack
+from treadle.lowering.products.matmul import Epilogue, Product, batch_offsets, multiply, pack, plain_rows
 
 from . import functions as f
 from .gradients_shapes import filled
@@ -79,7 +79,9 @@ def _lower_weights(lowering: Any, x: Any, g: Any, kernel: Shape, groups: int, **
     group = np.arange(groups) * item
     job = Product(
         x=x,
-        window=Window(lowering.constant(lines, np.int64), lines.shape[1], inner, 1, 1, 1, 0, inner, item),
+        window=plain_rows(lowering, inner, item).replace(
+            lines=lowering.constant(lines, np.int64), line_taps=lines.shape[1]
+        ),
         panels=pack(lowering, g.transpose(order).reshape(pixels, groups, outer).swapaxes(0, 1), rows),
         bias=None,
         y=result,

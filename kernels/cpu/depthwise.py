@@ -7,8 +7,9 @@ import numpy as np
 from ..dsl.math import at_least, at_most
 from ..dsl.memory import Memory
 from ..dsl.simd import Vec, constant, fma, where
-from ..dsl.trace import as_float, invoke_with, traced, unpacker, words
+from ..dsl.trace import as_float, traced, unpacker, words
 from ..jit.target import Target
+from .epilogue import activate
 
 
 def depthwise(unit: Target, dtype_name: str, lanes: int, block: int, taps: int, stride: int) -> Any:
@@ -89,7 +90,7 @@ def depthwise(unit: Target, dtype_name: str, lanes: int, block: int, taps: int, 
                     entry += entry_bytes
                 store(sums, out, y_step, count, scratch, channel, bounds)
             if activation:
-                invoke_with(activation, (channels, count, (out, 1, y_step), (out, 1, y_step)))
+                activate(activation, out, y_step, count, channels)
             line, column = (line, column + block) if column + block < across else (line + 1, 0)
         return 0
 

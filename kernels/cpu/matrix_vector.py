@@ -7,8 +7,9 @@ import numpy as np
 from ..dsl.math import at_least, at_most
 from ..dsl.memory import Memory
 from ..dsl.simd import Vec, constant, first_lanes, fma, intrinsic
-from ..dsl.trace import as_float, invoke_with, traced, unpacker
+from ..dsl.trace import as_float, traced, unpacker
 from ..jit.target import Target
+from .epilogue import activate
 
 _ROWS = 4  # read side by side, so that their sums overlap
 
@@ -54,8 +55,7 @@ def dots(unit: Target, dtype_name: str) -> Any:
                     total = add(total, residual, index) if residual else total
                     store(total, y, index, as_float(low), as_float(high))
         if activation:
-            block = (y + first * item, 1, 0)
-            invoke_with(activation, (end - first, 1, block, block))
+            activate(activation, y + first * item, 0, 1, end - first)
         return 0
 
     return kernel

@@ -1,14 +1,17 @@
 """The register tile: the innermost loop of every matrix product."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..dsl.math import at_least, at_most
+from ..arguments.products import Strips
 from ..dsl.memory import Memory
+from ..dsl.record import Record
 from ..dsl.simd import Vec, branch, first_lanes, fma, intrinsic
-from ..dsl.trace import as_float, helper, traced, unpacker
+from ..dsl.trace import helper, traced
 from ..jit.target import Target
+from .epilogue import clipper
 
 
 def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Any:
@@ -52,9 +55,9 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Any
         ]
 
     @traced
-    def store(sums: Any, address: Vec, step: Vec, rows: Vec, columns: Vec, bounds: Any) -> None:
-        low, high = (bound.astype(dtype).splat(lanes) for bound in bounds)
-        results = [[at_most(at_least(total, low), high) for total in row] for row in sums]
+    def store(sums: Any, address: Vec, step: Vec, rows: Vec, columns: Vec, bounds: Record) -> None:
+        clip = clipper(bounds, dtype, lanes)
+        results = [list(map(clip, row)) for row in sums]
 
         def write(vector: int, mask: Vec | None) -> None:
             for r, row in enumerate(results):
@@ -77,27 +80,24 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Any
         write_from(0)
 
     @helper
-    def tile(left: Any, right: Any, start: Any, out: Any, bounds: Any) -> None:
-        table, tap_step, taps, first, last, k_step = left
-        weights, weight_step, ahead, ahead_step = right
-        bias, addend, addend_step = start
-        result, result_step, rows, columns = out
-        mask = columns_below(columns)
-        sums = from_bias(bias, mask)
-        if addend:
-            sums = add_rows(sums, addend, addend_step, rows, mask)
-        for tap in range(taps):
-            pointers = sources(table + tap * tap_step)
-            for k in range(first, last):
-                sums = update(sums, pointers, k * k_step, weights, ahead)
-                weights += weight_step
+    def tile(args: Strips, row: int, ahead: int, ahead_step: int) -> None:
+        chunk, start, out = args.chunk, args.start, args.out
+        weights, rows, mask = chunk.weights, out.rows - row, columns_below(out.columns)
+        sums = from_bias(start.bias, mask)
+        if start.addend:
+            sums = add_rows(sums, start.addend + row * start.addend_step, start.addend_step, rows, mask)
+        for tap in range(chunk.taps):
+            pointers = sources(chunk.table + 8 * (tap * chunk.pitch + row))
+            for k in range(chunk.first, chunk.last):
+                sums = update(sums, pointers, k * chunk.run_step, weights, ahead)
+                weights += chunk.weight_step
                 ahead += ahead_step
-        store(sums, result, result_step, rows, columns, bounds)
+        store(sums, out.address + row * out.step, out.step, rows, out.columns, args.bounds)
 
     return tile
 
 
-def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Any:
+def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Callable[..., int]:
     """Return the kernel that adds one chunk of the inner dimension to a panel, `height` rows at a time.
 
     The left operand's rows are found through a table of pointers, `[tap, row]`. The chunk's weights serve
@@ -110,28 +110,22 @@ def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Any:
     tall, medium, short = (
         _fixed_height(dtype, n, vectors, unit.lanes(dtype)) for n in (height, middle, least)
     )
-    unpack, row_bytes = unpacker(19), vectors * unit.width
+    row_bytes = vectors * unit.width
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        values = unpack(args)
-        table, pitch, taps, first, last, k_step, weights, weight_step, bias = values[:9]
-        addend, addend_step, result, result_step, rows, columns, low, high, ahead, ahead_step = values[9:]
-        length = taps * (last - first)
+    def kernel(args: Strips, tile: int, scratch: int) -> int:
+        chunk, rows, ahead, ahead_step = args.chunk, args.out.rows, args.ahead, args.ahead_step
+        length = chunk.taps * (chunk.last - chunk.first)
         if not ahead_step:
-            ahead = weights + length * weight_step
-            ahead_step = min(128, np.int32(row_bytes * height) // np.int32(pitch) + 1)
-        bounds = as_float(low), as_float(high)
+            ahead = chunk.weights + length * chunk.weight_step
+            share: Any = np.int32(row_bytes * height) // np.int32(chunk.pitch)  # faster in 32 bits
+            ahead_step = min(128, share + 1)
         for row in range(0, rows, height):
-            left = (table + 8 * row, 8 * pitch, taps, first, last, k_step)
-            right = (weights, weight_step, ahead, ahead_step)
-            start = (bias, addend + row * addend_step if addend else 0, addend_step)
-            out = (result + row * result_step, result_step, rows - row, columns)
             if rows - row > middle:
-                tall(left, right, start, out, bounds)
+                tall(args, row, ahead, ahead_step)
             elif rows - row > least:
-                medium(left, right, start, out, bounds)
+                medium(args, row, ahead, ahead_step)
             else:
-                short(left, right, start, out, bounds)
+                short(args, row, ahead, ahead_step)
             ahead += length * ahead_step
         return 0
 

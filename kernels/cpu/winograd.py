@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ..arguments.products import Block, Bounds, Chunk, Start, Strips
 from ..dsl.math import at_least, at_most
 from ..dsl.memory import Memory
 from ..dsl.simd import Vec, fma
-from ..dsl.trace import as_float, helper, invoke_with, traced, unpacker, words
+from ..dsl.trace import as_float, helper, invoke, traced, unpacker, words
 from ..jit.target import Target
-from .matmul import UNBOUNDED
+from .epilogue import activate
 
 Matrix = Sequence[Sequence[float]]
 
@@ -117,9 +118,26 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
                     position * x_step // 4,
                     weights + 4 * (panel * positions + position) * inner * width,
                 )
-                chunk = (rows, task_patches, 1, k, k + inner, 1, matrix, 4 * width)
-                out = (products + position * y_step, 4 * width, count, width)
-                invoke_with(strips, (chunk, (zeros, 0, 0), out, UNBOUNDED, (0, 0)))
+                call = Strips(
+                    chunk=Chunk(
+                        table=rows,
+                        pitch=task_patches,
+                        taps=1,
+                        first=k,
+                        last=k + inner,
+                        run_step=1,
+                        weights=matrix,
+                        weight_step=4 * width,
+                    ),
+                    start=Start(bias=zeros, addend=0, addend_step=0),
+                    out=Block(
+                        address=products + position * y_step, step=4 * width, rows=count, columns=width
+                    ),
+                    bounds=Bounds(low=-np.inf, high=np.inf),
+                    ahead=0,
+                    ahead_step=0,
+                )
+                invoke(strips, call, 0, 0)
             offset, columns = 4 * panel * width, min(width, outer - panel * width)
             for row in range(count):
                 image, place = divmod(first + row, down * across)
@@ -136,8 +154,9 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
                         source, y_step, (pixels, addends), channel, bias + offset, bounds
                     )
                 for i in range(min(square, y_height - top) if activation else 0):
-                    line = (words(pixels)[i * square], 1, y_pixel)
-                    invoke_with(activation, (columns, min(square, y_width - left), line, line))
+                    activate(
+                        activation, words(pixels)[i * square], y_pixel, min(square, y_width - left), columns
+                    )
         # The transforms spread an infinity or a NaN over a whole square, and turn infinities into NaN.
         return is_checked if not_finite else 0
 

@@ -44,6 +44,15 @@ class Memory:
         element = builders[-1].gep(self.value, [_as_index(index).value])
         return builders[-1].bitcast(element, llvm_type(self._stored, lanes).as_pointer())
 
+    def skip(self, count: Vec | int) -> "Memory":
+        """Return the elements from number `count` on."""
+        return Memory(self.at(count), self.dtype)
+
+    @property
+    def address(self) -> Vec:
+        """The address of the first element."""
+        return Vec(builders[-1].ptrtoint(self.value, ir.IntType(64)), "int64")
+
     def __getitem__(self, index: Any) -> Vec:
         return self.load(index, 0)
 

@@ -2,94 +2,141 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 from numba.np.numpy_support import as_dtype, from_dtype
+from numpy.typing import DTypeLike
 
+from ..arguments.declaration import Declaration
 from ..jit.pipeline import translate
 from .memory import Memory
+from .record import Array, Record, address_of
 from .simd import Vec, builders, llvm_type
 
+_MACHINE = cpu_target.target_context
 _I64 = ir.IntType(64)
 _KERNEL = ir.FunctionType(_I64, [_I64] * 3).as_pointer()
 
+Traced = Vec | Memory | Record | Array | Sequence["Traced"] | None  # what crosses to and from numba code
 
-class _VectorType(types.Type):
+
+class VectorType(types.Type):
+    """numba's type of a Vec that is no scalar."""
+
     def __init__(self, element: np.dtype, lanes: int) -> None:
-        self.element, self.lanes = element, lanes
+        self.element, self.lanes, self.llvm = element, lanes, llvm_type(element, lanes)
         super().__init__(name=f"{element}x{lanes}")
 
 
-@register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: _VectorType) -> None:
-        super().__init__(manager, kind, llvm_type(kind.element, kind.lanes))
+class RecordType(types.Type):
+    """numba's type of a Record: the pointers to its words and to their origin."""
+
+    llvm = ir.LiteralStructType([_I64.as_pointer()] * 2)
+
+    def __init__(self, declaration: Declaration) -> None:
+        self.declaration = declaration
+        super().__init__(name=f"{declaration.__module__}.{declaration.__qualname__}")
 
 
-def _wrap(kind: Any, value: Any) -> Any:
+class ArrayType(types.Type):
+    """numba's type of an Array: the pointer to its words, and its length if it has one."""
+
+    def __init__(self, item: type, counted: bool) -> None:
+        self.item, self.counted = item, counted
+        self.llvm = ir.LiteralStructType([_I64.as_pointer(), *[_I64] * counted])
+        super().__init__(name=f"{'Items' if counted else 'Rest'}[{item.__module__}.{item.__qualname__}]")
+
+
+@register_model(VectorType)
+@register_model(RecordType)
+@register_model(ArrayType)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: object, kind: VectorType | RecordType | ArrayType) -> None:
+        super().__init__(manager, kind, kind.llvm)
+
+
+def _wrap(kind: types.Type, value: ir.Value) -> Traced:
+    def part(index: int) -> ir.Value:
+        return builders[-1].extract_value(value, index)
+
     if isinstance(kind, types.BaseTuple):
-        return tuple(_wrap(item, builders[-1].extract_value(value, i)) for i, item in enumerate(kind))
+        return tuple(_wrap(item, part(i)) for i, item in enumerate(kind))
     if isinstance(kind, types.CPointer):
         return Memory(value, as_dtype(kind.dtype))
-    if isinstance(kind, _VectorType):
+    if isinstance(kind, VectorType):
         return Vec(value, kind.element, kind.lanes)
+    if isinstance(kind, RecordType):
+        return Record(kind.declaration, Memory(part(0), "int64"), Memory(part(1), "int64"))
+    if isinstance(kind, ArrayType):
+        return Array(kind.item, Memory(part(0), "int64"), Vec(part(1), "int64") if kind.counted else None)
     return Vec(value, as_dtype(kind))
 
 
-def _type_of(result: Any) -> Any:
+def _type_of(result: Traced) -> types.Type:
     if result is None:
         return types.none
-    if isinstance(result, tuple | list):
-        return types.BaseTuple.from_types([_type_of(item) for item in result])
     if isinstance(result, Memory):
         return types.CPointer(from_dtype(result.dtype))
-    return _VectorType(result.dtype, result.lanes) if result.lanes else from_dtype(result.dtype)
+    if isinstance(result, Vec):
+        return VectorType(result.dtype, result.lanes) if result.lanes else from_dtype(result.dtype)
+    if isinstance(result, Record):
+        return RecordType(result._declaration)
+    if isinstance(result, Array):
+        return ArrayType(result.kind, result.length is not None)
+    return types.BaseTuple.from_types([_type_of(item) for item in result])
 
 
-def _unwrap(context: Any, result: Any) -> Any:
+def _unwrap(result: Traced) -> ir.Value:
     if result is None:
-        return context.get_dummy_value()
-    if isinstance(result, tuple | list):
-        return context.make_tuple(builders[-1], _type_of(result), [_unwrap(context, item) for item in result])
-    return result.value
+        return _MACHINE.get_dummy_value()
+    if isinstance(result, Vec | Memory):
+        return result.value
+    if isinstance(result, Record | Array):
+        parts = (
+            (result._words, result._origin) if isinstance(result, Record) else (result.words, result.length)
+        )
+        return cgutils.pack_struct(builders[-1], [part.value for part in parts if part is not None])
+    return _MACHINE.make_tuple(builders[-1], _type_of(result), [_unwrap(item) for item in result])
 
 
-def _blank(kind: Any) -> Any:
-    """Return a stand-in of a numba type, for the trial run that finds a traced function's result type."""
-    if isinstance(kind, types.BaseTuple):
-        return tuple(map(_blank, kind))
-    if isinstance(kind, types.CPointer):
-        return Memory(_blank(types.int64), as_dtype(kind.dtype))
-    vector = isinstance(kind, _VectorType)
-    dtype, lanes = (kind.element, kind.lanes) if vector else (as_dtype(kind), 0)
-    return Vec(llvm_type(dtype, lanes)(ir.Undefined), dtype, lanes)
+def traced_type(function: Callable[..., Any], kinds: Sequence[types.Type]) -> types.Type:
+    """Return the type of a traced function's result, from a trial run whose instructions are dropped."""
+    trial = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "trial")
+    builders.append(ir.IRBuilder(trial.append_basic_block()))
+    try:
+        return _type_of(function(*(_wrap(k, _MACHINE.get_value_type(k)(ir.Undefined)) for k in kinds)))
+    finally:
+        builders.pop()
+
+
+def emit_traced(
+    function: Callable[..., Any],
+    builder: ir.IRBuilder,
+    kinds: Sequence[types.Type],
+    values: Sequence[ir.Value],
+) -> ir.Value:
+    """Emit a traced function's instructions, for numba's values of the given types."""
+    builders.append(builder)
+    try:
+        return _unwrap(function(*map(_wrap, kinds, values)))
+    finally:
+        builders.pop()
 
 
 def traced(function: Callable[..., Any]) -> Any:
-    """Make a function of Vecs, Memorys and tuples of them callable, inline, from numba code."""
-
-    @functools.cache
-    def result_type(kinds: tuple[Any, ...]) -> Any:
-        trial = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "trial")
-        builders.append(ir.IRBuilder(trial.append_basic_block()))
-        try:
-            return _type_of(function(*map(_blank, kinds)))
-        finally:
-            builders.pop()
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builders.append(builder)
-        try:
-            return _unwrap(context, function(*map(_wrap, signature.args, values)))
-        finally:
-            builders.pop()
-
-    return _callable(function, result_type, emit)
+    """Make a function of Vecs, Memorys, Records and tuples of them callable, inline, from numba code."""
+    return _callable(
+        function,
+        functools.cache(functools.partial(traced_type, function)),
+        lambda _, builder, signature, values: emit_traced(function, builder, signature.args, values),
+    )
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -111,10 +158,14 @@ def _callable(function: Callable[..., Any], result_type: Callable[..., Any], emi
         kinds = tuple(map(types.unliteral, given))
         return result_type(kinds)(*kinds), emit
 
-    names = ["typing_context", *inspect.signature(function).parameters]
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-    declare.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    declare.__name__ = function.__name__
+    return as_intrinsic(declare, function.__name__, inspect.signature(function).parameters)
+
+
+def as_intrinsic(declare: Callable[..., object], name: str, parameters: Iterable[str]) -> object:
+    """Return numba's `intrinsic` of a typing function, under another name and with these parameters."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(each, kind) for each in ("typing_context", *parameters)])
+    vars(declare)["__signature__"], declare.__name__ = signature, name
     return intrinsic(declare)
 
 
@@ -125,9 +176,10 @@ def unpacker(count: int) -> Any:
 
 
 @functools.cache
-def pointer_to(dtype: Any) -> Any:
-    """Return a function that makes an address into a pointer, for indexing in numba code."""
-    return traced(lambda address: Memory(address, dtype))
+def pointer_to(kind: DTypeLike | Declaration) -> Any:
+    """Return a function that makes an address into a pointer to a dtype, or into a block of arguments."""
+    block: Any = kind if isinstance(kind, Declaration) else None
+    return traced(lambda address: Record(block, address) if block else Memory(address, kind))
 
 
 words = pointer_to("int64")
@@ -139,19 +191,11 @@ def as_float(word: Vec) -> Vec:
     return word.view("float64")
 
 
-@traced
-def invoke(kernel: Vec, args: Vec, tile: Vec, scratch: Vec) -> Vec:
-    """Call the kernel at an address, with the address of its arguments. Return its status."""
+def call_kernel(kernel: Vec, args: Record | Vec, tile: Vec, scratch: Vec) -> Vec:
+    """Call the kernel at an address, with a block of arguments or its address. Return its status."""
     function = builders[-1].inttoptr(kernel.value, _KERNEL)
-    return Vec(builders[-1].call(function, [args.value, tile.value, scratch.value]), "int64")
+    block = address_of(args) if isinstance(args, Record) else args
+    return Vec(builders[-1].call(function, [block.value, tile.value, scratch.value]), "int64")
 
 
-@traced
-def invoke_with(kernel: Vec, args: Any) -> None:
-    """Call a kernel that needs no tile and no scratch. `args` holds its words, or tuples of them."""
-    flat = [word for item in args for word in (item if isinstance(item, tuple) else (item,))]
-    table = Memory.on_stack("int64", len(flat))
-    for index, word in enumerate(flat):
-        table[index] = word
-    function = builders[-1].inttoptr(kernel.value, _KERNEL)
-    builders[-1].call(function, [builders[-1].ptrtoint(table.value, _I64), _I64(0), _I64(0)])
+invoke = traced(call_kernel)

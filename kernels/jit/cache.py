@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ..arguments.declaration import DECLARATIONS, Declaration
 from .exclusive import exclusively
 from .symbols import missing_symbols
 from .target import Target, target
@@ -30,13 +31,26 @@ class Kernel:
 
     `module` is a file of `kernels/cpu` and `factory` a function in it. Called with the target and `options`,
     it returns the Python function to compile. Options are plain data, such as dtype names; sizes belong in
-    `args`, so that a new shape compiles nothing.
+    `args`, so that a new shape compiles nothing. `kernels.arguments` declares what `args` holds.
     """
 
     __slots__ = ("key",)
 
     def __init__(self, module: str, factory: str, *options: Any) -> None:
         self.key = (module, factory, target(), options)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.key[0]}.{self.key[1]}>"
+
+    @property
+    def arguments(self) -> Declaration | None:
+        """The declaration of the kernel's arguments."""
+        return DECLARATIONS.get(f"{self.key[0]}.{self.key[1]}")
+
+    def check(self, args: object) -> None:
+        """Raise TypeError if `args` was built for another kernel."""
+        if type(args) not in (self.arguments, list):
+            raise TypeError(f"{self} does not take {type(args).__name__}")
 
     @property
     def address(self) -> int:

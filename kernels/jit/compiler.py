@@ -5,6 +5,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from ..arguments.declaration import DECLARATIONS, Declaration
+from ..dsl.record_syntax import entry
 from .float16 import CONVERSIONS, conversions_module
 from .pipeline import kernel_modules
 from .symbols import missing_symbols, undefined_symbols
@@ -14,7 +16,14 @@ from .target import Target
 def compile_kernel(module: str, factory: str, unit: Target, options: tuple[Any, ...], name: str) -> bytes:
     """Return an object file whose only public symbol is the kernel, called `name`."""
     function = getattr(importlib.import_module(f"..cpu.{module}", __package__), factory)(unit, *options)
-    code, *others = map(llvm.parse_assembly, kernel_modules(function, name))
+    declared = function.__annotations__.get("args")
+    if not isinstance(declared, Declaration):
+        texts = kernel_modules(function, name)
+    elif declared is DECLARATIONS.get(f"{module}.{factory}"):
+        texts = kernel_modules(function, name, *entry(declared))
+    else:
+        raise TypeError(f"{module}.{factory} takes {declared.__name__}, which does not list it as a kernel")
+    code, *others = map(llvm.parse_assembly, texts)
     for other in others:
         code.link_in(other)
     code.verify()

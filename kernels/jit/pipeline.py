@@ -22,7 +22,7 @@ from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 _TYPING, _MACHINE = cpu_target.typing_context, cpu_target.target_context
-_ARGUMENTS = (types.CPointer(types.int64), types.int64, types.int64)
+_WORDS = types.CPointer(types.int64)
 
 
 def _extreme(beats: Callable[[Any, Any], Any]) -> Any:
@@ -132,12 +132,21 @@ def translate(function: Callable[..., Any], kinds: Sequence[Any], result: Any = 
 
 
 @global_compiler_lock
-def kernel_modules(function: Callable[..., Any], name: str) -> list[str]:
-    """Return the modules of a kernel whose C entry point is `name`. If it raises, it returns 1."""
-    kernel = translate(function, _ARGUMENTS, types.int64)
+def kernel_modules(
+    function: Callable[..., int],
+    name: str,
+    first: types.Type = _WORDS,
+    convert: Callable[[ir.IRBuilder, ir.Value], ir.Value] = lambda _, words: words,
+) -> list[str]:
+    """Return the modules of a kernel whose C entry point is `name`. If it raises, it returns 1.
+
+    `convert` makes the function's first argument, of the type `first`, from the pointer to the words.
+    """
+    kernel = translate(function, (first, types.int64, types.int64), types.int64)
     module, word = _MACHINE.create_module(name), ir.IntType(64)
     entry = ir.Function(module, ir.FunctionType(word, [word.as_pointer(), word, word]), name)
     builder = ir.IRBuilder(entry.append_basic_block())
-    status, result = _MACHINE.call_internal_no_propagate(builder, kernel.fndesc, kernel.signature, entry.args)
+    values = convert(builder, entry.args[0]), *entry.args[1:]
+    status, result = _MACHINE.call_internal_no_propagate(builder, kernel.fndesc, kernel.signature, values)
     builder.ret(builder.select(status.is_error, word(1), result))
     return [str(module), *kernel.library.texts]

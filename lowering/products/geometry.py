@@ -9,9 +9,9 @@ import numpy as np
 
 from treadle.graph import Shape
 from treadle.graph.checks import integer
+from treadle.kernels.arguments.products import Window
 
 from ..layout import channels_last, reshaped_strides
-from .matmul import Window
 
 _LARGEST = 2**24  # the most that a stride, a dilation, a padding or the taps of a window may be
 
@@ -105,8 +105,17 @@ class Geometry(NamedTuple):
             offsets = (offsets[:, None, :, None] + at * x.strides[2 + axis] * item).reshape(shape)
             inside = (inside[:, None, :, None] & (at >= 0) & (at < x.shape[2 + axis])).reshape(shape)
         lines = lowering.constant(np.where(inside, offsets, -1), np.int64)
-        last = self.kernel[-1], self.stride[-1], self.dilation[-1], self.padding[-1][0]
-        return Window(lines, lines.shape[1], counts[-1], *last, x.shape[-1], x.strides[-1] * item)
+        return Window(
+            lines=lines,
+            line_taps=lines.shape[1],
+            across=counts[-1],
+            column_taps=self.kernel[-1],
+            stride=self.stride[-1],
+            dilation=self.dilation[-1],
+            padding=self.padding[-1][0],
+            size=x.shape[-1],
+            pixel_step=x.strides[-1] * item,
+        )
 
 
 def pixel_step(image: Any) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from treadle.graph import apply
 from treadle.kernels import Kernel, target
+from treadle.kernels.arguments.products import Bounds, Grid, Multiply, Window
 
 from ..layout import ceil_div
 from .tiling import CACHED_BYTES, STREAMED_BYTES, Costs, cut, weight_time
@@ -23,23 +24,19 @@ class Epilogue(NamedTuple):
     activation: Kernel | None = None  # a `rows` kernel of one operand
 
 
-class Window(NamedTuple):
-    """Where the taps of each output pixel lie. Pixels come in lines of `across`; see `_geometry.py`."""
-
-    lines: Any  # int64[line, line_taps]: the byte offset of each tap's line of input, or -1 in the padding
-    line_taps: int
-    across: int
-    column_taps: int
-    stride: int
-    dilation: int
-    padding: int
-    size: int
-    pixel_step: int
-
-
 def plain_rows(lowering: Any, count: int, step: int) -> Window:
     """Return the window of a matrix whose rows are `step` bytes apart."""
-    return Window(lowering.constant([0], np.int64), 1, count, 1, 1, 1, 0, count, step)
+    return Window(
+        lines=lowering.constant([0], np.int64),
+        line_taps=1,
+        across=count,
+        column_taps=1,
+        stride=1,
+        dilation=1,
+        padding=0,
+        size=count,
+        pixel_step=step,
+    )
 
 
 class Tile(NamedTuple):
@@ -187,17 +184,46 @@ def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
         epilogue.residual,
         [view.buffer for view in (x, panels.view, bias) if view is not None],
     )
-    zeros = lowering.constant(np.zeros(max(run, width), y.dtype))
-    args = [x, panels.view, 0 if bias is None else bias, 0 if residual is None else residual, y, zeros]
-    args += [lowering.constant(table, np.int64), *window]
-    args += [rows, columns, run, y_step, residual_step, panels.row_step, panels.panel_step]
-    args += [tasks.strips * height, tasks.panels, groups, tasks.downs, tasks.acrosses, *steps]
-    args += [chunk_taps, chunk_run]
-    args += [float(epilogue.low), float(epilogue.high), epilogue.activation or 0]
     # Where the rows come from main memory and the weights do not, fetch the next task's rows instead.
     streams = taps == groups == run_step == window.stride == 1 and weight_bytes <= CACHED_BYTES
     streams &= rows * run * item > STREAMED_BYTES
-    args += [*panels.tile, item, run_step, ceil_div(height * item, tasks.panels) if streams else 0]
+    args = Multiply(
+        x=x,
+        weights=panels.view,
+        bias=bias,
+        residual=residual,
+        y=y,
+        zeros=lowering.constant(np.zeros(max(run, width), y.dtype)),
+        offsets=lowering.constant(table, np.int64),
+        window=window,
+        rows=rows,
+        columns=columns,
+        run=run,
+        run_step=run_step,
+        y_step=y_step,
+        residual_step=residual_step,
+        weight_step=panels.row_step,
+        panel_step=panels.panel_step,
+        grid=Grid(
+            rows=tasks.strips * height,
+            panels=tasks.panels,
+            downs=tasks.downs,
+            acrosses=tasks.acrosses,
+            down_step=steps[1],
+            across_step=steps[2],
+        ),
+        groups=groups,
+        group_step=steps[0],
+        chunk_taps=chunk_taps,
+        chunk_run=chunk_run,
+        bounds=Bounds(low=epilogue.low, high=epilogue.high),
+        activation=epilogue.activation,
+        strips=panels.tile.kernel,
+        height=height,
+        width=width,
+        item=item,
+        ahead_step=ceil_div(height * item, tasks.panels) if streams else 0,
+    )
     lowering.step(
         Kernel("matmul", "multiply"),
         args,

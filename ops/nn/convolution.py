@@ -108,7 +108,7 @@ def convolve(
         shape = (*x.shape[:-1], x.shape[-1] + sum(widths[-1]))
         x = pad_into(lowering, x, lowering.empty(shape, x.dtype, order), widths, 0)
         window = geometry._replace(padding=(*geometry.padding[:-1], (0, 0))).window(lowering, x)
-        window, run = window._replace(column_taps=1), run * geometry.kernel[-1]
+        window, run = window.replace(column_taps=1), run * geometry.kernel[-1]
     else:
         x = in_pixels(lowering, x)
         pointwise = set(geometry.kernel + geometry.stride) == {1} and y.shape[2:] == x.shape[2:]

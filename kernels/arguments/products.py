@@ -1,0 +1,114 @@
+"""The arguments of the kernels for products, convolution and pooling. Steps are in bytes unless they say."""
+
+from .declaration import Address, Arguments, KernelOf, OptionalAddress, OptionalKernelOf
+from .elementwise import Rows
+
+
+class Window(Arguments):
+    """Where the taps of a sliding window lie for each output pixel.
+
+    A line is the output pixels that differ only on the last axis. That axis is walked by formula, and the
+    batch and the other axes are listed in a table.
+    """
+
+    lines: Address  # int64[line, line_taps]: the offset of each tap's line of input, or -1 in the padding
+    line_taps: int
+    across: int  # output pixels in a line
+    column_taps: int  # this and the next four describe the last axis
+    stride: int
+    dilation: int
+    padding: int
+    size: int
+    pixel_step: int
+
+
+class Bounds(Arguments):
+    """What results are clipped to."""
+
+    low: float
+    high: float
+
+
+class Chunk(Arguments):
+    """Part of a product's inner dimension: elements `first` to `last` of the run at each of `taps` taps."""
+
+    table: Address  # int64[tap, pitch]: the address of each row's run
+    pitch: int
+    taps: int
+    first: int
+    last: int
+    run_step: int  # elements between those of a run
+    weights: Address
+    weight_step: int
+
+
+class Start(Arguments):
+    """What the sums start from: a row of bias, plus a matrix if there is one."""
+
+    bias: Address
+    addend: OptionalAddress
+    addend_step: int
+
+
+class Block(Arguments):
+    """The part of the result that one call writes."""
+
+    address: Address
+    step: int
+    rows: int
+    columns: int
+
+
+class Strips(Arguments, kernels=["register_tile.strips"]):
+    """One chunk of the product of some rows with one panel of weights."""
+
+    chunk: Chunk
+    start: Start
+    out: Block
+    bounds: Bounds
+    ahead: OptionalAddress  # memory to prefetch, `ahead_step` bytes at each step of the inner loop
+    ahead_step: int  # 0 prefetches the next chunk's weights instead
+
+
+class Grid(Arguments):
+    """How a tile number names a task: its part of the rows is `tile // down_step % downs`, and so on."""
+
+    rows: int  # in a task
+    panels: int
+    downs: int  # tasks down the rows
+    acrosses: int  # tasks across the panels
+    down_step: int
+    across_step: int
+
+
+class Multiply(Arguments, kernels=["matmul.multiply"]):
+    """`groups` products of `rows` by `columns`, with `run` elements at each tap of the window."""
+
+    x: Address
+    weights: Address
+    bias: OptionalAddress
+    residual: OptionalAddress
+    y: Address
+    zeros: Address
+    offsets: Address  # int64[group, 5]: each group's bytes into the five operands above, in their order
+    window: Window
+    rows: int
+    columns: int
+    run: int
+    run_step: int  # elements between those of a run
+    y_step: int
+    residual_step: int
+    weight_step: int
+    panel_step: int
+    grid: Grid
+    groups: int
+    group_step: int  # tile numbers between groups
+    chunk_taps: int
+    chunk_run: int
+    bounds: Bounds
+    activation: OptionalKernelOf[Rows]
+    strips: KernelOf[Strips]
+    height: int  # of the register tile
+    width: int
+    item: int  # bytes in an element
+    ahead_step: int  # if not 0, the next task's rows are prefetched, as `Strips` describes

@@ -1,0 +1,24 @@
+"""The last steps of a product, which all its kernels share: clipping, and calling the activation."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..arguments.elementwise import Operand, Rows
+from ..dsl.math import at_least, at_most
+from ..dsl.record import Record, build
+from ..dsl.simd import Vec, constant
+from ..dsl.trace import call_kernel, traced
+
+
+def clipper(bounds: Record, dtype: np.dtype, lanes: int = 0) -> Callable[[Vec], Vec]:
+    """Return the function that holds a vector within `Bounds`."""
+    low, high = (bound.astype(dtype).splat(lanes) for bound in (bounds.low, bounds.high))
+    return lambda x: at_most(at_least(x, low), high)
+
+
+@traced
+def activate(kernel: Vec, address: Vec, step: Vec, rows: Vec, columns: Vec) -> None:
+    """Run an elementwise kernel of one operand in place, on rows that are `step` bytes apart."""
+    block, zero = build(Operand, address=address, step=1, row_step=step), constant(0, "int64")
+    call_kernel(kernel, build(Rows, length=columns, count=rows, operands=(block, block)), zero, zero)
