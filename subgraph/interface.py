@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from treadle.graph import Graph, Node
+from treadle.graph.substitution import Substitution
 
 
 class Selector:
@@ -63,6 +64,12 @@ class Property:
         - None, to leave the nodes where they were.
         """
         return subgraph
+
+
+class Rewrite(Property):
+    """Replaces nodes by others and makes no region, so later properties see the new ones. Not public."""
+
+    substitutions: Sequence[Substitution]
 
 
 class _ByName(Selector):

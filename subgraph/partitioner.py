@@ -16,9 +16,10 @@ from treadle.graph import (
     with_outputs,
 )
 from treadle.graph.ir import G
+from treadle.graph.substitution import substitute
 from treadle.ops.region import REGION, Lowered
 
-from .interface import Property
+from .interface import Property, Rewrite
 from .ordering import order_groups
 from .selection import Candidate, PropertyError, ask, candidates, filtered
 
@@ -26,11 +27,13 @@ _ROUNDS = 4  # of splitting and filtering again; after them, a piece that its fi
 
 
 def optimize(graph: G, properties: Sequence[Property]) -> G:
-    """Simplify a typed graph, then partition it by each property in turn. With none, leave it as it is."""
+    """Simplify a typed graph, then apply each property in turn. With none, leave it as it is."""
     if properties:
         graph = simplify(graph)
     for owner in properties:
-        graph = partition(graph, owner)
+        graph = (
+            substitute(graph, owner.substitutions) if isinstance(owner, Rewrite) else partition(graph, owner)
+        )
     return graph
 
 

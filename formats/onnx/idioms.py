@@ -1,91 +1,77 @@
-"""Recognising layers that exporters spell out in arithmetic, so that each runs as one op."""
+"""Recognising layers that exporters spell out in arithmetic, so that each runs as one op.
 
-import math
-from typing import Any
+The translations of Add, Sub and Mul pass their results through these. So the layers are there under every
+backend and in training, but shapes, and even ranks, may still be unknown.
+"""
 
-from treadle.graph import Expression, Value, apply, value_of
+from collections.abc import Iterator
+
+import numpy as np
+
+from treadle.graph import Expression, Value, apply
+from treadle.graph.patterns import Match, Pattern
+from treadle.graph.substitution import Substitution
 from treadle.ops import functions as f
+from treadle.ops.nn.spellings import ERF_GELU, layer_norm_spellings, softmax_spellings
 
-from ..dtypes import typed
-from .table import Tensor
+from ..dtypes import cast, typed
 
-# A pattern is a name, which stands for one value throughout; a number, for a scalar constant close to it;
-# or a tuple of an op and its operands' patterns.
-_CENTRED = ("subtract", "x", ("mean", "x"))
-_NORMALISED = ("divide", _CENTRED, ("sqrt", ("add", ("mean", ("square", _CENTRED)), "eps")))
-_LAYER_NORM = ("add", ("multiply", _NORMALISED, "gamma"), "beta")
-_GATES = [("add", ("erf", (op, "x", 2**power)), 1.0) for op, power in (("divide", 0.5), ("multiply", -0.5))]
-_GELUS = [
-    pattern
-    for gate in _GATES
-    for pattern in (
-        ("multiply", ("multiply", "x", gate), 0.5),
-        ("multiply", ("multiply", "x", 0.5), gate),
-        ("multiply", "x", ("multiply", gate, 0.5)),
+
+def _reduction(name: str, operand: Pattern, **_: object) -> Pattern:
+    """Match a reduction as the reader makes it, if it keeps its axes and the file fixes them.
+
+    All the reductions of a match must list the same axes, which get the name "axes".
+    """
+    op, key, attrs = (
+        ("reduce_axes", "axes", {"op": "max", "none_is_all": True})
+        if name == "max"
+        else (name, "axis", {"dtype": None})
     )
-]
-_SHIFTED = ("subtract", "x", ("reduce_axes", "x"))
-_LOG_SOFTMAX = ("subtract", _SHIFTED, ("log", ("sum", ("exp", _SHIFTED))))
 
-# The attributes that an op must have. _AXES stands for any fixed axes, the same throughout.
-_AXES = "axes"
-_ATTRIBUTES: dict[str, dict[str, Any]] = {
-    "mean": {"axis": (-1,), "keepdims": True, "dtype": None},
-    "sum": {"axis": _AXES, "keepdims": True, "dtype": None},
-    "reduce_axes": {"axes": _AXES, "keepdims": True, "op": "max", "none_is_all": True},
-}
+    def search(value: Value, match: Match) -> Iterator[Match]:
+        if (node := value.node) is None or node.op != op:
+            return
+        axes = node.attrs.get(key)
+        if axes and isinstance(axes, tuple) and node.attrs == {key: axes, "keepdims": True, **attrs}:
+            for found in match.taking(node).naming("axes", axes):
+                yield from operand(node.inputs[0], found)
 
-
-def _is_scalar(value: Value) -> bool:
-    return value.data is not None and value.shape == ()
+    return search
 
 
-def _match(pattern: Any, value: Value, found: dict[str, Any]) -> dict[str, Any] | None:
-    """Return `found` with the names that make `value` fit `pattern`, or None."""
-    if isinstance(pattern, str):
-        return {**found, pattern: value} if found.get(pattern, value) is value else None
-    if isinstance(pattern, float):
-        tolerance = 1e-15 if value.dtype == "float64" else 1e-7
-        return found if _is_scalar(value) and math.isclose(value.data, pattern, rel_tol=tolerance) else None
-    node, (op, *operands) = value.node, pattern
-    if node is None or node.op != op or node.attrs.keys() != _ATTRIBUTES.get(op, {}).keys():
-        return None
-    for key, expected in _ATTRIBUTES.get(op, {}).items():
-        if expected is _AXES and isinstance(node.attrs[key], tuple):
-            found = {_AXES: node.attrs[key], **found}
-        if node.attrs[key] != (found.get(_AXES, ()) if expected is _AXES else expected):
-            return None
-    for inputs in (node.inputs, node.inputs[::-1])[: 2 if op in ("add", "multiply") else 1]:
-        attempt: Any = found
-        for operand, source in zip(operands, inputs, strict=True):
-            attempt = None if attempt is None else _match(operand, source, attempt)
-        if attempt is not None:
-            return attempt
-    return None
+def _has_scalar_numbers(match: Match, result: Value) -> bool:
+    """Whether the match is of floats, and none of its constants of one element adds axes to the result."""
+    constants = [value for node in match.nodes for value in node.inputs if value.data is not None]
+    return result.dtype.kind == "f" and all(v.shape == () or v.data.size != 1 for v in constants)
 
 
-def as_layer_norm(total: Tensor) -> Tensor:
-    """Return a sum as `layer_norm` if it ends one over the last axis."""
-    found = _match(_LAYER_NORM, value_of(total), {})
-    if not found or not _is_scalar(found["eps"]) or not found["eps"].data >= 0:
-        return total
-    x, gamma, beta = (Expression([found[name]]) for name in ("x", "gamma", "beta"))
-    vectors = gamma.shape == beta.shape and gamma.shape and gamma.ndim == 1 and (gamma.shape[0] or 0) > 1
-    if not vectors or x.dtype.kind != "f" or (x.shape and x.shape[-1] == 1):
-        return total
+def _is_layer_norm(match: Match, result: Value) -> bool:
+    """Whether the last axis is normalised, and gamma and beta are vectors that are not broadcast along it."""
+    x, gamma, beta = (match.names[key].shape for key in ("x", "gamma", "beta"))
+    vectors = gamma == beta and gamma is not None and len(gamma) == 1 and (gamma[0] or 0) > 1
+    last_axis = match.names["axes"] == (-1,) and not (x and x[-1] == 1)
+    return vectors and last_axis and match.names.get("eps", -1) >= 0 and _has_scalar_numbers(match, result)
+
+
+def _layer_norm(x: Expression, gamma: Expression, beta: Expression, eps: float, **_: object) -> Expression:
     op = "layer_norm" if x.shape and x.shape[-1] is not None else "broadcast_layer_norm"
-    return typed(apply(op, x, gamma, beta, eps=float(found["eps"].data)), x.dtype)
+    return typed(apply(op, x, gamma, beta, eps=eps), x.dtype)
 
 
-def log_softmax_parts(difference: Tensor) -> tuple[Tensor, Any] | None:
-    """Return the operand and the axes if a difference ends a log-softmax."""
-    found = _match(_LOG_SOFTMAX, value_of(difference), {})
-    return (Expression([found["x"]]), found[_AXES]) if found and found[_AXES] else None
+def precise_log_softmax(x: Expression, axis: int | tuple[int, ...]) -> Expression:
+    """ONNX asks for the likeliest class's value to full relative precision, however close to 0 it is."""
+    wide = cast(x, np.promote_types(x.dtype, np.float32))
+    shifted = wide - apply("reduce_axes", wide, op="max", axes=axis, keepdims=True, none_is_all=True)
+    # The sum of exponentials, less the 1 of a maximum, is taken without ever adding that 1.
+    others = f.where(shifted < 0, f.exp(shifted), 0).sum(axis=axis, keepdims=True)
+    ties = (shifted == 0).astype(wide.dtype).sum(axis=axis, keepdims=True) - 1
+    return cast(typed(shifted - f.log1p(others + ties), wide.dtype), x.dtype)
 
 
-def as_gelu(product: Tensor) -> Tensor:
-    """Return a product as `gelu` if it ends one."""
-    for pattern in _GELUS:
-        if found := _match(pattern, value_of(product), {}):
-            return f.gelu(Expression([found["x"]]))
-    return product
+as_gelu = Substitution(ERF_GELU.usual, f.gelu, _has_scalar_numbers)
+as_layer_norm = Substitution(layer_norm_spellings(_reduction).usual, _layer_norm, _is_layer_norm)
+as_log_softmax = Substitution(
+    softmax_spellings(_reduction)[1].usual,
+    lambda x, axes, name: precise_log_softmax(x, axes),
+    _has_scalar_numbers,
+)

@@ -10,7 +10,7 @@ from treadle.ops import functions as f
 
 from ..dtypes import cast, typed, widened
 from ..loaded import ModelFileError
-from .idioms import as_gelu, as_layer_norm, log_softmax_parts
+from .idioms import as_gelu, as_layer_norm, as_log_softmax, precise_log_softmax
 from .table import Setting, Tensor, choice, constant, dtype_of, scalar_of, translates
 
 _SAME_MEANING = {
@@ -79,8 +79,7 @@ def add(a: Tensor, b: Tensor) -> Tensor:
 
 @translates("Sub")
 def sub(a: Tensor, b: Tensor) -> Tensor:
-    parts = log_softmax_parts(a - b)
-    return _log_softmax(*parts) if parts else a - b
+    return as_log_softmax(a - b)
 
 
 @translates("Mul")
@@ -254,21 +253,11 @@ def softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
     return apply("trailing_softmax", x, start=axis)
 
 
-def _log_softmax(x: Tensor, axis: Any) -> Tensor:
-    """ONNX asks for the likeliest class's value to full relative precision, however close to 0 it is."""
-    wide = cast(x, np.promote_types(x.dtype, np.float32))
-    shifted = wide - apply("reduce_axes", wide, op="max", axes=axis, keepdims=True, none_is_all=True)
-    # The sum of exponentials, less the 1 of a maximum, is taken without ever adding that 1.
-    others = f.where(shifted < 0, f.exp(shifted), 0).sum(axis=axis, keepdims=True)
-    ties = (shifted == 0).astype(wide.dtype).sum(axis=axis, keepdims=True) - 1
-    return cast(typed(shifted - f.log1p(others + ties), wide.dtype), x.dtype)
-
-
 @translates("LogSoftmax")
 def log_softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
     if version >= 13 or axis == -1:
-        return _log_softmax(x, axis)
-    return f.reshape(_log_softmax(typed(f.flatten(x, axis), x.dtype), -1), f.shape(x))
+        return precise_log_softmax(x, axis)
+    return f.reshape(precise_log_softmax(typed(f.flatten(x, axis), x.dtype), -1), f.shape(x))
 
 
 @translates("Hardmax")

@@ -6,12 +6,11 @@ from .products import FuseProducts
 from .reductions import FuseReductions
 
 CPU = (
-    # These go first, or a product would take the `exp` that starts a softmax.
+    # Layers are recognised before anything is fused, or a product would take the `exp` that starts a softmax.
     RecogniseSoftmax(),
     RecogniseLayerNorm(),
-    # A region cannot join a later one. So a GELU is left written out for a product or a reduction to absorb.
+    RecogniseGelu(),
     FuseProducts(),
     FuseReductions(),
-    RecogniseGelu(),
     FuseElementwise(),
 )

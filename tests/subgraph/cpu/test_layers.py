@@ -12,8 +12,8 @@ import scipy.special
 from support import assert_close, assert_close_to_scale, normal, run
 
 import treadle as td
+from treadle.graph.patterns import Match
 from treadle.subgraph.cpu import layers as _patterns
-from treadle.subgraph.cpu import matching as _patterns_match
 
 NUMPY = SimpleNamespace(
     **vars(np),
@@ -285,8 +285,8 @@ def test_a_softmax_without_its_max_no_longer_overflows():
 
 
 def test_the_search_costs_the_same_for_each_layer(monkeypatch):
-    calls, taking = [], _patterns_match.Match.taking
-    monkeypatch.setattr(_patterns_match.Match, "taking", lambda *args: calls.append(1) or taking(*args))
+    calls, taking = [], Match.taking
+    monkeypatch.setattr(Match, "taking", lambda *args: calls.append(1) or taking(*args))
 
     def work(layers):
         calls.clear()

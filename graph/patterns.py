@@ -2,6 +2,8 @@
 
 A pattern is a function of a value and a match so far that yields each way of extending the match. Every
 pattern looks at a bounded number of nodes, so a search costs the same in a graph of any size.
+For example, `op("subtract", x, reduction("mean", x))` with `x = anything("x")` matches a centred tensor.
+`substitution.py` replaces what patterns match.
 """
 
 import math
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.graph import Node, Value, is_deferred
+from .ir import Node, Value, is_deferred
 
 _TOLERANCE = {2: 1e-3, 4: 1e-6, 8: 1e-14}  # relative, by item size: a constant's last digit may differ
 _MAX_PRODUCT = 6  # nodes in one product
@@ -24,16 +26,24 @@ class Match(NamedTuple):
     nodes: frozenset[Node]
     names: Mapping[str, Any]
 
+    @property
+    def operands(self) -> list[Value]:
+        """The values that have names."""
+        return [meaning for meaning in self.names.values() if isinstance(meaning, Value)]
+
     def taking(self, *nodes: Node) -> "Match":
+        """Return the match with `nodes` added."""
         return Match(self.nodes.union(nodes), self.names)
 
-    def naming(self, name: str, meaning: Any) -> Iterator["Match"]:
+    def naming(self, name: str, meaning: object) -> Iterator["Match"]:
         """Yield the match with `name` settled, unless that stands for something else already."""
         if self.names.get(name, meaning) == meaning:
             yield Match(self.nodes, {**self.names, name: meaning})
 
 
 Pattern = Callable[[Value, Match], Iterator[Match]]
+
+EMPTY = Match(frozenset(), {})
 
 
 def _scalar(value: Value) -> float | None:
@@ -104,7 +114,7 @@ def _only_adds_axes(node: Node) -> bool:
     return node.op in ("reshape", "expand_dims")
 
 
-def reduction(name: str, operand: Pattern, output: int = 0, **attrs: Any) -> Pattern:
+def reduction(name: str, operand: Pattern, output: int = 0, **attrs: object) -> Pattern:
     """Match a reduction whose result lines up with its operand, by `keepdims` or otherwise.
 
     All the reductions of a match are over the same axes, which get the name "axes".
@@ -131,27 +141,35 @@ def reduction(name: str, operand: Pattern, output: int = 0, **attrs: Any) -> Pat
     return search
 
 
-def _factors(node: Node | None, power: float) -> list[tuple[Value, float]]:
+def _factors(node: Node, power: float) -> list[tuple[Value, float]]:
     """Return the (value, exponent) pairs that multiply to a node's result raised to `power`, if any do."""
-    if node is None or power % 1:  # the root of a product is not the product of the roots
+    if power % 1:  # the root of a product is not the product of the roots
         return []
-    exponents: Any = _POWERS.get(node.op, ())
-    if node.op == "power" and (exponent := _scalar(node.inputs[1])) in (2, 3, -1, 0.5, -0.5):
+    exponents: Sequence[float] = _POWERS.get(node.op, ())
+    if node.op == "power" and (exponent := _scalar(node.inputs[1])) and exponent in (2, 3, -1, 0.5, -0.5):
         exponents = (exponent,)
     if any(exponent % 1 and not exponent * power % 1 for exponent in exponents):
         return []  # nor is the square of a root the number itself
     return [(value, exponent * power) for value, exponent in zip(node.inputs, exponents, strict=False)]
 
 
-def product(*factors: Pattern | tuple[Pattern, float], times: float | Callable[[Match], Any] = 1) -> Pattern:
+def product(
+    *factors: Pattern | tuple[Pattern, float], times: float | Callable[[Match], float | None] = 1
+) -> Pattern:
     """Match factors, or (factor, exponent) pairs, multiplied with constants that come to `times`.
 
     Any order and grouping will do, and any of multiply, divide, reciprocal, square, sqrt and power.
     """
     pairs = [factor if isinstance(factor, tuple) else (factor, 1) for factor in factors]
 
-    def assign(pending: list[Any], owed: list[float], scale: float, room: int, match: Match) -> Iterator[Any]:
-        """Account for each pending (value, exponent). `scale` is the logarithm of the constants so far."""
+    def assign(
+        pending: list[tuple[Value, float]], owed: list[float], scale: float, room: int, match: Match
+    ) -> Iterator[tuple[float, Match]]:
+        """Take each pending (value, exponent) as a constant, as one of `factors` or as a product to open up.
+
+        `owed` has the exponent that each factor still lacks, `scale` is the logarithm of the constants so
+        far, and `room` is how many more nodes may be opened.
+        """
         if not pending:
             yield from [] if any(owed) else [(scale, match)]
             return
@@ -163,7 +181,7 @@ def product(*factors: Pattern | tuple[Pattern, float], times: float | Callable[[
             if power == owed[i] or (not power % 1 and owed[i] / power > 1):
                 for found in pattern(value, match):
                     yield from assign(rest, [*owed[:i], owed[i] - power, *owed[i + 1 :]], scale, room, found)
-        if room and (inner := _factors(value.node, power)):
+        if room and value.node and (inner := _factors(value.node, power)):
             yield from assign(inner + rest, owed, scale, room - 1, match.taking(value.node))
 
     def search(value: Value, match: Match) -> Iterator[Match]:
