@@ -10,9 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .ir import Node, Value, is_deferred
+from .ir import Node, Value, is_deferred, is_number
 
 _TOLERANCE = {2: 1e-3, 4: 1e-6, 8: 1e-14}  # relative, by item size: a constant's last digit may differ
 _MAX_PRODUCT = 6  # nodes in one product
@@ -47,7 +45,9 @@ EMPTY = Match(frozenset(), {})
 
 
 def _scalar(value: Value) -> float | None:
-    return None if value.data is None or np.size(value.data) != 1 else float(np.ravel(value.data)[0])
+    if value.data is None or is_number(value):
+        return None if value.data is None else float(value.data)
+    return float(value.data.item()) if value.data.size == 1 else None
 
 
 def _logarithm(value: Value) -> float | None:
@@ -131,7 +131,7 @@ def reduction(name: str, operand: Pattern, output: int = 0, **attrs: object) -> 
         shape, axis = node.inputs[0].shape, node.attrs["axis"]
         if not shape or value.shape is None or any(node.attrs[key] != attrs[key] for key in attrs):
             return
-        listed = range(len(shape)) if axis is None else np.ravel(axis).tolist()
+        listed = range(len(shape)) if axis is None else axis if isinstance(axis, tuple) else (axis,)
         axes = tuple(sorted(item % len(shape) for item in listed))
         kept = tuple(1 if i in axes else size for i, size in enumerate(shape))
         if axes and (1,) * (len(shape) - len(value.shape)) + value.shape == kept:
@@ -174,7 +174,7 @@ def product(
             yield from [] if any(owed) else [(scale, match)]
             return
         (value, power), *rest = pending
-        if (logarithm := _logarithm(value)) is not None:
+        if value.data is not None and (logarithm := _logarithm(value)) is not None:
             yield from assign(rest, owed, scale + power * logarithm, room, match)
             return
         for i, (pattern, _) in enumerate(pairs):

@@ -80,12 +80,14 @@ def find(graph: Graph, anchor: Node, substitutions: Sequence[Substitution]) -> F
 
 def substitute(graph: G, substitutions: Sequence[Substitution]) -> G:
     """Return `graph` with each match replaced, or `graph` itself if it has none."""
-    ends = {}
+    ends: dict[Node, Found] = {}
+    inside: set[Node] = set()
     for node in graph.nodes:
-        found = find(graph, node, substitutions)
+        found = None if node in inside else find(graph, node, substitutions)
         # The replacement reads its operands where the last node stood, by when a state may have changed.
         if found and not any(v.is_variable and v.name in graph.mutated for v in found.match.operands):
             ends[found.last] = found
+            inside |= found.match.nodes
 
     def at_the_end_of_a_match(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
         if node not in ends:
