@@ -5,52 +5,24 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.graph import (
-    Graph,
-    Node,
-    Op,
-    Value,
-    constant,
-    is_pinned,
-    op_of,
-    state_names,
-    stored_name,
-    stored_op,
-    variable,
-)
+from treadle.graph import Graph, Op, constant, is_pinned, state_names, stored_name, stored_op, variable
+from treadle.graph.serialisation import Row, read_rows, to_table
 from treadle.ops.region import REGION
 from treadle.ops.user import UserOp
 
 
-def as_tables(graph: Graph) -> tuple[Any, ...]:
-    """Return the arguments of `from_tables`. Values are numbered: variables and constants, then results."""
-    nodes = graph.nodes
-    read = [*graph.inputs, *(value for node in nodes for value in node.inputs), *graph.outputs]
-    leaves = [value for value in dict.fromkeys(read) if value.node is None]
-    results = [value for node in nodes for value in node.outputs]
-    numbers = {value: number for number, value in enumerate(leaves + results)}
-
-    def numbered(values: Sequence[Value]) -> list[int]:
-        return [numbers[value] for value in values]
-
-    return (
-        type(graph),
-        [(value.data, value.name, value.type, is_pinned(value)) for value in leaves],
-        [
-            (op_of(n), numbered(n.inputs), dict(n.attrs), [v.type for v in n.outputs], n.name, n.origin)
-            for n in nodes
-        ],
-        numbered(graph.outputs),
-        numbered(graph.inputs),
-        state_names(graph),
-        graph.list_outputs(),
-    )
+def as_tables(graph: Graph) -> tuple[object, ...]:
+    """Return the arguments of `from_tables`. A region's inner graph is an attribute, and pickles itself."""
+    leaves, rows, outputs = to_table(graph, graph.inputs)
+    described = [(value.data, value.name, value.type, is_pinned(value)) for value in leaves]
+    plain, inputs = [tuple(row) for row in rows], range(len(graph.inputs))
+    return type(graph), described, plain, outputs, inputs, state_names(graph), graph.list_outputs()
 
 
 def from_tables(
     kind: type[Graph],
-    leaves: Sequence[Any],
-    nodes: Sequence[Any],
+    leaves: Sequence[tuple[Any, ...]],
+    rows: Sequence[Row],
     outputs: Sequence[int],
     inputs: Sequence[int],
     states: frozenset[str],
@@ -58,8 +30,7 @@ def from_tables(
 ) -> Graph:
     """Make a graph again, with its nodes in the same order."""
     values = [variable(*declared) if data is None else constant(data) for data, *declared in leaves]
-    for op, operands, *rest in nodes:
-        values += Node(op, [values[number] for number in operands], *rest).outputs
+    read_rows(values, rows)
     return kind([values[number] for number in outputs], [values[number] for number in inputs], states, names)
 
 

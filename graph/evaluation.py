@@ -1,17 +1,17 @@
 """Computing values with the ops' NumPy references."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .ir import Node, Value, in_program_order, is_deferred
-from .op import Op
+from .op import Attrs, Op
 from .types import NotKnown, TensorType
 
 
 def run_reference(
-    op: Op, arrays: Sequence[ArrayLike], attrs: Mapping[str, object], types: Sequence[TensorType]
+    op: Op, arrays: Sequence[ArrayLike], attrs: Attrs, types: Sequence[TensorType]
 ) -> list[np.ndarray]:
     """Run an op's reference, and hold its results to the inferred types."""
     if op.reference is None:

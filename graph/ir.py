@@ -5,7 +5,7 @@ Only whoever has just made a node may still touch it, as a reader does to name i
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .cached import cached_property
-from .op import Op
+from .op import Attrs, Op
 from .types import Shape, TensorType, as_dtype, merge_shapes
 
 Origin = tuple[str, int] | None  # the file and line of the user's code that made a node
@@ -107,7 +107,7 @@ class Node:
         self,
         definition: Op,
         inputs: Sequence[Value],
-        attrs: Mapping[str, Any],
+        attrs: Attrs,
         types: Sequence[TensorType],
         name: str,
         origin: Origin,
@@ -167,9 +167,6 @@ class Graph:
         self._inputs = inputs
         self._stated = frozenset(states)
         self._names = names
-
-    def _derive(self: "G", outputs: Iterable[Value], inputs: Sequence[Value]) -> "G":
-        return with_outputs(self, outputs, inputs)
 
     @cached_property
     def _walk(self) -> tuple[list[Node], list[Value]]:
@@ -326,7 +323,7 @@ def op_of(node: Node) -> Op:
 def is_deferred(node: Node) -> bool:
     """Return whether a node takes its final form only at bind."""
     op = node._definition
-    return op.expand is not None or op.by_values or any(type(a) is FromInput for a in node.attrs.values())
+    return op.expand is not None or op.by_values or FromInput in map(type, node.attrs.values())
 
 
 def is_number(value: Value) -> bool:

@@ -1,113 +1,134 @@
 """Branches and loops that are settled at bind: the branch taken is inlined, and a loop is unrolled.
 
-A body is an attribute, so it is made of tuples: (steps, the slots of the results). A step is (op, node name,
-the slots of its operands, attributes, attributes that come from slots). The operands of the branch or loop
-fill the first slots, and each step's results the next ones.
+A body is an attribute, which `graph/serialisation.py` makes from nodes. It reads the op's operands.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from treadle.graph import FromInput, Graph, Value, apply, get
+import numpy as np
+
+from treadle.graph import Expression, FromInput, apply, infer, placeholder, value_of
 from treadle.graph.checks import integer, one_axis
+from treadle.graph.serialisation import Body, decode_body, read_rows
 
-from .composite import along, composite, full, number
+from .composite import Number, along, composite, full, number
 from .shapes import stack, zeros_like
 
 MAX_UNROLLED = 200_000  # nodes that a loop, with those inside it, may become
 _NESTING = ("branch", "counted_loop", "scan_loop")
 
-
-def outside_values(outputs: Sequence[Value], formals: Sequence[Value]) -> list[Value]:
-    """Return the constants and variables, other than `formals`, that `outputs` need."""
-    read = [*(value for node in Graph(outputs).nodes for value in node.inputs), *outputs]
-    own = set(formals)
-    return [value for value in dict.fromkeys(read) if value.node is None and value not in own]
+Walk = tuple[int, bool]  # an axis, and whether it is walked backwards
 
 
-def encode_body(outputs: Sequence[Value], inputs: Sequence[Value]) -> Any:
-    """Return the nodes from `inputs` to `outputs` as an attribute."""
-    slots = {value: slot for slot, value in enumerate(inputs)}
-    steps = []
-    for node in Graph(outputs).nodes:
-        plain = tuple((key, attr) for key, attr in node.attrs.items() if type(attr) is not FromInput)
-        linked = tuple(
-            (k, slots[node.inputs[a.index]]) for k, a in node.attrs.items() if type(a) is FromInput
-        )
-        operands = tuple(slots[value] for value in node.inputs[: len(node.inputs) - len(linked)])
-        steps.append((node.op, node.name, operands, plain, linked))
-        slots.update({value: len(slots) + index for index, value in enumerate(node.outputs)})
-    return tuple(steps), tuple(slots[value] for value in outputs)
+def _as_function(body: Body, count: int, repeats: int, budget: int) -> Callable[..., list[Expression]]:
+    """Return a function that applies a body with `count` results, which will be called `repeats` times.
 
-
-def _share(body: Any, repeats: int, budget: int) -> int:
-    """Return the nodes that are left for each branch or loop inside `repeats` copies of a body."""
-    steps, results = body
-    left = min(budget, MAX_UNROLLED) - repeats * max(len(steps), len(results))
+    All the calls together may make `budget` nodes. The branches and loops inside share what is left of that.
+    """
+    rows, outputs = decode_body(body)
+    left = min(budget, MAX_UNROLLED) - repeats * max(len(rows), len(outputs))
     if left < 0:
         raise ValueError(f"expected loops that unroll to at most {MAX_UNROLLED} nodes, got {repeats} rounds")
-    return left // max(repeats * sum(step[0] in _NESTING for step in steps), 1)
+    if len(outputs) != count:
+        raise ValueError(f"expected a body with {count} results, got {len(outputs)}")
+    nested = [index for index, row in enumerate(rows) if row.op.name in _NESTING]
+    for index in nested:
+        if type(rows[index].attrs.get("budget")) is FromInput:
+            raise ValueError("expected a number for the budget of a nested body, got a tensor")
+        share = left // (repeats * len(nested))
+        rows[index] = rows[index]._replace(attrs={**rows[index].attrs, "budget": share})
+
+    def call(*operands: Expression) -> list[Expression]:
+        values = [value_of(operand) for operand in operands]
+        read_rows(values, rows)
+        return [Expression([values[number]]) for number in outputs]
+
+    return call
 
 
-def _inline(body: Any, operands: Sequence[Any], count: int, budget: int) -> list[Any]:
-    steps, results = body
-    if len(results) != count:
-        raise ValueError(f"expected a body with {count} results, got {len(results)}")
-    slots = list(operands)
-    for op, name, inputs, plain, linked in steps:
-        attrs = dict(plain) | {key: slots[slot] for key, slot in linked}
-        if op in _NESTING:
-            attrs["budget"] = budget
-        result = apply(op, *[slots[slot] for slot in inputs], name=name, **attrs)
-        slots += list(result) if get(op).outputs else [result]
-    return [slots[slot] for slot in results]
+def _result_dtypes(body: Body, dtypes: Sequence[np.dtype], count: int, budget: int) -> list[np.dtype]:
+    operands = [placeholder(f"operand {index}", None, dtype) for index, dtype in enumerate(dtypes)]
+    results = _as_function(body, count, 1, budget)(*operands)
+    return [value.dtype for value in infer(Expression(map(value_of, results)), complete=False).outputs]
 
 
-def _count(count: Any, **attrs: Any) -> int:
+def _count(count: int, **_: object) -> int:
     if integer(count, "the number of results", 1) > 2**16:
         raise ValueError(f"expected at most 65536 results, got {count}")
     return count
 
 
-@composite(outputs=_count)
-def branch(
-    *operands: Any, condition: Any, then: Any, otherwise: Any, count: int, budget: int = MAX_UNROLLED
-) -> Any:
-    """Apply one of two bodies to the operands. The other is not even typed."""
+def _is_true(condition: object) -> bool:
     while isinstance(condition, tuple) and len(condition) == 1:
         condition = condition[0]
-    body = then if number(condition, "the condition") else otherwise
-    return _inline(body, operands, count, _share(body, 1, budget))
+    return bool(number(condition, "the condition"))
+
+
+def _branch_dtypes(
+    *dtypes: np.dtype, condition: Number, then: Body, otherwise: Body, count: int, budget: int = MAX_UNROLLED
+) -> list[np.dtype]:
+    return _result_dtypes(then if _is_true(condition) else otherwise, dtypes, count, budget)
+
+
+@composite(outputs=_count, dtype=_branch_dtypes)
+def branch(
+    *operands: Expression,
+    condition: Number,
+    then: Body,
+    otherwise: Body,
+    count: int,
+    budget: int = MAX_UNROLLED,
+) -> list[Expression]:
+    """Apply one of two bodies to the operands. The other is not even typed."""
+    return _as_function(then if _is_true(condition) else otherwise, count, 1, budget)(*operands)
 
 
 def _unroll(
-    body: Any, rounds: int, items: Any, state: Sequence[Any], rest: Sequence[Any], count: int, budget: int
-) -> tuple[Sequence[Any], list[list[Any]]]:
+    body: Body,
+    rounds: int,
+    items: Callable[[int], list[Expression]],
+    state: Sequence[Expression],
+    rest: Sequence[Expression],
+    count: int,
+    budget: int,
+) -> tuple[Sequence[Expression], list[list[Expression]]]:
     """Apply `body` to (state, `items(round)`, rest) again and again. Return the state and what else it gave.
 
     With no rounds, one is still typed, since the empty results need their other sizes.
     """
-    share, first = _share(body, max(rounds, 1), budget), state
-    gathered: list[list[Any]] = [[] for _ in range(count - len(state))]
+    one_round, first = _as_function(body, count, max(rounds, 1), budget), state
+    gathered: list[list[Expression]] = [[] for _ in range(count - len(state))]
     for index in range(max(rounds, bool(gathered))):
-        results = _inline(body, [*state, *items(index), *rest], count, share)
+        results = one_round(*state, *items(index), *rest)
         state = results[: len(state)]
         for series, result in zip(gathered, results[len(state) :], strict=True):
             series.append(result)
     return state if rounds else first, gathered
 
 
-def _stacked(series: Sequence[Any], rounds: int, axis: int) -> Any:
+def _stacked(series: Sequence[Expression], rounds: int, axis: int) -> Expression:
     if rounds:
         return stack(series, axis)
     blank = stack([zeros_like(series[0])], axis)
     return apply("slice_axes", blank, starts=(0,), stops=(0,), axes=(axis,), steps=None)
 
 
-@composite(outputs=_count)
+def _counted_dtypes(
+    *dtypes: np.dtype, body: Body, carried: int, count: int, budget: int = MAX_UNROLLED, **_: object
+) -> list[np.dtype]:
+    return _result_dtypes(body, [*dtypes[:carried], np.dtype("int64"), *dtypes[carried:]], count, budget)
+
+
+@composite(outputs=_count, dtype=_counted_dtypes)
 def counted_loop(
-    *operands: Any, rounds: Any, enabled: Any, body: Any, carried: int, count: int, budget: int = MAX_UNROLLED
-) -> Any:
+    *operands: Expression,
+    rounds: Number,
+    enabled: Number,
+    body: Body,
+    carried: int,
+    count: int,
+    budget: int = MAX_UNROLLED,
+) -> list[Expression]:
     """Apply `body`, `rounds` times, to the `carried` first operands, the round's number and the others.
 
     Its first results are carried to the next round, and the others are stacked.
@@ -115,20 +136,29 @@ def counted_loop(
     total = max(integer(number(rounds, "the rounds"), "the rounds"), 0) if number(enabled, "enabled") else 0
     carried = integer(carried, "carried", 0)
 
-    def counter(index: int) -> list[Any]:
+    def counter(index: int) -> list[Expression]:
         return [full(operands[0], (), index, "int64")]
 
     state, gathered = _unroll(body, total, counter, operands[:carried], operands[carried:], count, budget)
     return [*state, *(_stacked(series, total, 0) for series in gathered)]
 
 
-@composite(outputs=_count)
+@composite(
+    outputs=_count,
+    dtype=lambda *dtypes, body, count, budget=MAX_UNROLLED, **_: _result_dtypes(body, dtypes, count, budget),
+)
 def scan_loop(
-    *operands: Any, body: Any, carried: int, inputs: Any, outputs: Any, count: int, budget: int = MAX_UNROLLED
-) -> Any:
+    *operands: Expression,
+    body: Body,
+    carried: int,
+    inputs: Sequence[Walk],
+    outputs: Sequence[Walk],
+    count: int,
+    budget: int = MAX_UNROLLED,
+) -> list[Expression]:
     """As `counted_loop`, but each round gets a slice of the operands after the carried ones, not a number.
 
-    `inputs` and `outputs` hold an (axis, backwards) pair for each tensor that is sliced or stacked.
+    `inputs` and `outputs` say how each tensor is sliced or stacked.
     """
     end = integer(carried, "carried", 0) + len(inputs)
     scanned = [
@@ -140,7 +170,7 @@ def scan_loop(
         raise ValueError(f"expected scanned axes of one length, got {sorted(lengths)}")
     (total,) = lengths
 
-    def slices(index: int) -> list[Any]:
+    def slices(index: int) -> list[Expression]:
         if not total:
             return [full(x, x.shape[:axis] + x.shape[axis + 1 :], 0) for x, axis, _ in scanned]
         return [along(x, axis, total - 1 - index if back else index) for x, axis, back in scanned]

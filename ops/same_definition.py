@@ -1,13 +1,13 @@
 """Whether two definitions are the same, as those from two runs of one notebook cell are."""
 
 import functools
+from collections.abc import Sequence
 from types import CellType, CodeType, FunctionType
-from typing import Any
 
 import numpy as np
 
 
-def _parts(item: Any) -> Any:
+def _parts(item: object) -> Sequence[object] | None:
     """Return what decides an item's behaviour, or None if only the item itself is sure to behave so."""
     if isinstance(item, FunctionType):
         return item.__code__, id(item.__globals__), item.__defaults__, item.__kwdefaults__, item.__closure__
@@ -26,7 +26,7 @@ def _parts(item: Any) -> Any:
     return item if isinstance(item, tuple | list) else None
 
 
-def same_definition(first: Any, second: Any) -> bool:
+def same_definition(first: object, second: object) -> bool:
     """Whether two functions, or options of an op, have equal code and hold equal values."""
     pending, seen = [(first, second)], {}
     while pending:

@@ -4,7 +4,6 @@ import functools
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -27,7 +26,7 @@ def save_file(tensors: Mapping[str, np.ndarray], path: Path, metadata: Mapping[s
     The library's function of this name makes a temporary file of its own, which outlives a killed process.
     """
     ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))  # which aligns them all
-    header: dict[str, Any] = {"__metadata__": metadata}
+    header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for key, array in ordered:
         start, end = end, end + array.nbytes
@@ -57,7 +56,7 @@ def save_own(path: Path, graph: Graph, params: Mapping[str, np.ndarray]) -> None
         save_file(tensors, draft, {_KEY: json.dumps(document, separators=(",", ":"), allow_nan=False)})
 
 
-def _tensor(file: Any, keys: Collection[str], key: str) -> np.ndarray:
+def _tensor(file: safe_open, keys: Collection[str], key: str) -> np.ndarray:
     if key not in keys:
         raise ValueError(f"tensor {brief(key)} is missing")
     if (dtype := file.get_slice(key).get_dtype()) not in _DTYPES:
@@ -66,7 +65,7 @@ def _tensor(file: Any, keys: Collection[str], key: str) -> np.ndarray:
     return np.asarray(array.view(np.uint8) != 0) if dtype == "BOOL" else array  # kernels count on 0 or 1
 
 
-def _read(file: Any) -> Loaded:
+def _read(file: safe_open) -> Loaded:
     text, keys = (file.metadata() or {}).get(_KEY), set(file.keys())
     if text is None:
         raise ValueError("it holds tensors but no graph, so Treadle did not write it; td.Model joins the two")

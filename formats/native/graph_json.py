@@ -1,17 +1,15 @@
-"""A graph as JSON: version 1 of Treadle's own format, which docs/models.md describes."""
+"""A graph's table as JSON: version 1 of Treadle's own format, which docs/models.md describes."""
 
 import functools
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
 from treadle.graph import (
     FromInput,
     Graph,
-    Node,
     Op,
     TensorType,
     Value,
@@ -19,26 +17,28 @@ from treadle.graph import (
     as_shape,
     constant,
     declared_types,
+    flatten,
     is_number,
     is_pinned,
-    make_node,
-    op_of,
     state_names,
     stored_name,
     stored_op,
     variable,
 )
+from treadle.graph.serialisation import Row, read_rows, to_table
 from treadle.ops.user import UserOp
 
 from ..checked_json import brief, check_results, expect, field, listing, position
 
 VERSION = 1
 
+Place = list[object]  # where a value is, such as ["input", 0] or ["node", 3, 0]
+
 _DEEPEST = 100  # levels of tuples in an attribute
 _DTYPES = {name: np.dtype(name) for name in (np.dtype(code).name for code in "?bhiqBHIQefd")}
 
 
-def _encode_attribute(attr: Any, depth: int = 0) -> Any:
+def _encode_attribute(attr: object, depth: int = 0) -> object:
     if type(attr) is tuple and depth < _DEEPEST:
         return [_encode_attribute(item, depth + 1) for item in attr]
     if type(attr) is FromInput:
@@ -50,7 +50,7 @@ def _encode_attribute(attr: Any, depth: int = 0) -> Any:
     return {"float": repr(attr)} if type(attr) is float and not math.isfinite(attr) else attr
 
 
-def _decode_attribute(attr: Any, depth: int = 0) -> Any:
+def _decode_attribute(attr: object, depth: int = 0) -> object:
     if depth > _DEEPEST:
         raise ValueError(f"expected attributes nested at most {_DEEPEST} deep")
     if type(attr) is list:
@@ -64,82 +64,70 @@ def _decode_attribute(attr: Any, depth: int = 0) -> Any:
     )
 
 
-class _Encoder:
-    def __init__(self, taken: Collection[str]) -> None:
-        self.nodes: list[Any] = []
-        self.constants: dict[str, np.ndarray] = {}
-        self._taken = taken
-        self._places: dict[Value, Any] = {}
-
-    def _place(self, value: Value, ports: Mapping[str, Any], results: Mapping[Value, Any]) -> Any:
-        if value.data is None:
-            return ports[value.name] if value.is_variable else results[value]
-        if is_number(value):
-            return ["number", _encode_attribute(value.data)]
-        if value not in self._places:
-            key = f"constant:{len(self.constants)}"
-            while key in self._taken:
-                key += "_"
-            self.constants[key], self._places[value] = value.data, ["tensor", key]
-        return self._places[value]
-
-    def inline(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
-        """Add a graph's nodes, with each region's in its place, and return where the outputs are."""
-        ports = {value.name: place for value, place in zip(graph.inputs, inputs, strict=True)}
-        results: dict[Value, Any] = {}
-        for node in graph.nodes:
-            operands = [self._place(value, ports, results) for value in node.inputs]
-            places = (
-                self._add(node, operands) if node.subgraph is None else self.inline(node.subgraph, operands)
-            )
-            results.update(zip(node.outputs, places, strict=True))
-        return [self._place(value, ports, results) for value in graph.outputs]
-
-    def _add(self, node: Node, operands: list[Any]) -> list[Any]:
-        with about(f"{node.op} (node {node.name!r}) cannot be saved"):
-            if isinstance(record := op_of(node), UserOp):
-                record.check_current()
-            attrs = {key: _encode_attribute(attr) for key, attr in node.attrs.items()}
-        op = stored_name(op_of(node))
-        self.nodes.append({"op": op, "name": node.name, "inputs": operands, "attrs": attrs})
-        return [["node", len(self.nodes) - 1, index] for index in range(len(node.outputs))]
-
-
-def encode(graph: Graph, params: Collection[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Return the JSON of a graph, and its constants under keys that no parameter has."""
-    encoder, inputs = _Encoder(params), []
-    for value in graph.inputs:
-        dtype, shape = declared_types(graph)[value.name]
-        marks = {
-            "parameter": value.name in params,
-            "state": value.name in state_names(graph),
-            "pinned": is_pinned(value),
-        }
-        stated = {
-            "dtype": None if dtype is None else dtype.name,
-            "shape": None if shape is None else list(shape),
-        }
-        inputs.append({"name": value.name, **stated, **{key: True for key, mark in marks.items() if mark}})
-    places = encoder.inline(graph, [["input", index] for index in range(len(inputs))])
-    outputs = [{"name": n, "value": place} for n, place in zip(graph.list_outputs(), places, strict=True)]
+def _encode_input(graph: Graph, value: Value, is_parameter: bool) -> dict[str, object]:
+    dtype, shape = declared_types(graph)[value.name]
+    flags = {"parameter": is_parameter, "state": value.name in state_names(graph), "pinned": is_pinned(value)}
     return {
+        "name": value.name,
+        "dtype": None if dtype is None else dtype.name,
+        "shape": None if shape is None else list(shape),
+        **{key: True for key, is_set in flags.items() if is_set},
+    }
+
+
+def _encode_row(row: Row, places: Sequence[Place]) -> dict[str, object]:
+    with about(f"{row.op.name} (node {row.name!r}) cannot be saved"):
+        if isinstance(row.op, UserOp):
+            row.op.check_current()
+        attrs = {key: _encode_attribute(attr) for key, attr in row.attrs.items()}
+    inputs = [places[number] for number in row.inputs]
+    return {"op": stored_name(row.op), "name": row.name, "inputs": inputs, "attrs": attrs}
+
+
+def encode(graph: Graph, params: Collection[str]) -> tuple[dict[str, object], dict[str, np.ndarray]]:
+    """Return a graph's JSON, with regions opened, and its constants under keys that no parameter has."""
+    leaves, rows, outputs = to_table(flatten(graph), graph.inputs)
+    positions = {value.name: index for index, value in enumerate(graph.inputs)}
+    constants: dict[str, np.ndarray] = {}
+
+    def place_of(leaf: Value) -> Place:
+        if leaf.is_variable:
+            return ["input", positions[leaf.name]]
+        if is_number(leaf):
+            return ["number", _encode_attribute(leaf.data)]
+        key = f"constant:{len(constants)}"
+        while key in params:
+            key += "_"
+        constants[key] = leaf.data
+        return ["tensor", key]
+
+    places = [place_of(leaf) for leaf in leaves]
+    places += [["node", n, index] for n, row in enumerate(rows) for index in range(len(row.types or ()))]
+    named = zip(graph.list_outputs(), outputs, strict=True)
+    document = {
         "version": VERSION,
-        "inputs": inputs,
-        "nodes": encoder.nodes,
-        "outputs": outputs,
-    }, encoder.constants
+        "inputs": [_encode_input(graph, value, value.name in params) for value in graph.inputs],
+        "nodes": [_encode_row(row, places) for row in rows],
+        "outputs": [{"name": name, "value": places[number]} for name, number in named],
+    }
+    return document, constants
 
 
-def _decode_input(record: Any) -> Value:
-    name, dtype, shape = field(record, "name", str), record.get("dtype"), record.get("shape")
+def _decode_input(record: object) -> Value:
+    name, members = field(record, "name", str), expect(record, dict, "an input")
+    dtype, shape = members.get("dtype"), members.get("shape")
     with about(f"input {brief(name)}"):
         if dtype is not None and expect(dtype, str, "its dtype") not in _DTYPES:
             raise ValueError(f"expected a dtype among {', '.join(sorted(_DTYPES))}, got {brief(dtype)}")
         sizes = None if shape is None else as_shape(expect(shape, list, "its shape"))
-        return variable(name, TensorType(_DTYPES.get(dtype), sizes), field(record, "pinned", bool, False))
+        return variable(
+            name,
+            TensorType(None if dtype is None else _DTYPES[dtype], sizes),
+            field(record, "pinned", bool, False),
+        )
 
 
-def _rules(op: Op) -> Iterator[tuple[Callable[..., Any], int]]:
+def _rules(op: Op) -> Iterator[tuple[Callable[..., object], int]]:
     """Yield the functions that get a node's operands and attributes, and how many arguments come first."""
     for rule, leading in ((op.expand, 0), (op.shape, 0), (op.reference, 0), (op.lower, 1)):
         if rule is not None:
@@ -163,41 +151,50 @@ def _check_call(op: Op, count: int, keys: tuple[str, ...]) -> None:
 
 
 class _Decoder:
-    def __init__(self, inputs: Sequence[Value], tensor: Callable[[str], np.ndarray]) -> None:
-        self.nodes: list[Node] = []
-        self._inputs = inputs
-        self._constant = functools.cache(lambda key: constant(tensor(key)))
+    """Turns places into the numbers of a table, checking each. A constant is numbered at its first use."""
 
-    def value(self, place: Any) -> Value:
+    def __init__(self, inputs: Sequence[Value], tensor: Callable[[str], np.ndarray]) -> None:
+        self.values = list(inputs)
+        self._input_count = len(inputs)
+        self._results: list[range] = []  # by node
+        self._tensor = functools.cache(lambda key: self._new_constant(tensor(key)))
+
+    def _new_constant(self, data: object) -> int:
+        self.values.append(constant(data))
+        return len(self.values) - 1
+
+    def number(self, place: object) -> int:
+        """Return where in `values` a place is."""
         match place:
             case ["input", index]:
-                return self._inputs[position(index, len(self._inputs), "input")]
-            case ["node", number, index]:  # only earlier nodes are there, so there can be no cycle
-                results = self.nodes[
-                    position(number, len(self.nodes), "among the earlier nodes, node")
-                ].outputs
+                return position(index, self._input_count, "input")
+            case ["node", node, index]:  # only earlier nodes are there, so there can be no cycle
+                results = self._results[position(node, len(self._results), "among the earlier nodes, node")]
                 return results[position(index, len(results), "result")]
             case ["tensor", str(key)]:
-                return self._constant(key)
+                return self._tensor(key)
             case ["number", number] if type(_decode_attribute(number)) in (int, float):
-                return constant(_decode_attribute(number))
+                return self._new_constant(_decode_attribute(number))
         raise ValueError("expected a value as an input, a node's result, a tensor or a number")
 
-    def add(self, op: Op, record: Any) -> Node:
-        name = record["name"]
+    def add(self, op: Op, record: object) -> int:
+        """Make a record's node, and return how many results it has."""
+        name = field(record, "name", str)
         with about(f"{op.name} (node {brief(name)})"):
-            inputs = [self.value(place) for place in field(record, "inputs", list)]
+            inputs = [self.number(place) for place in field(record, "inputs", list)]
             attrs = {key: _decode_attribute(attr) for key, attr in field(record, "attrs", dict).items()}
             linked = sorted(attr.index for attr in attrs.values() if type(attr) is FromInput)
             count = len(inputs) - len(linked)
             if count < 0 or linked != list(range(count, len(inputs))):
                 raise ValueError("expected the inputs that are attributes to come last, once each")
             _check_call(op, count, tuple(attrs))
-        self.nodes.append(make_node(op, inputs, attrs, name))
-        return self.nodes[-1]
+        first = len(self.values)
+        read_rows(self.values, [Row(op, inputs, attrs, None, name)])
+        self._results.append(range(first, len(self.values)))
+        return len(self.values) - first
 
 
-def _find_ops(records: Sequence[Any]) -> list[Op]:
+def _find_ops(records: Sequence[object]) -> list[Op]:
     ops, unknown = [], dict[str, list[str]]()
     for record in records:
         op, name = field(record, "op", str), field(record, "name", str)
@@ -211,7 +208,7 @@ def _find_ops(records: Sequence[Any]) -> list[Op]:
     return ops
 
 
-def decode(document: Any, tensor: Callable[[str], np.ndarray]) -> tuple[Graph, list[str]]:
+def decode(document: object, tensor: Callable[[str], np.ndarray]) -> tuple[Graph, list[str]]:
     """Return a document's graph and the names of its parameters. `tensor` reads a constant."""
     if (version := field(document, "version", int)) != VERSION:
         advice = "; upgrade Treadle to read it" if version > VERSION else ""
@@ -222,13 +219,12 @@ def decode(document: Any, tensor: Callable[[str], np.ndarray]) -> tuple[Graph, l
         raise ValueError("expected inputs with distinct names, and at least one output")
     decoder, total = _Decoder(inputs, tensor), 0
     for op, record in zip(_find_ops(records), records, strict=True):
-        total += len(decoder.add(op, record).outputs)
+        total += decoder.add(op, record)
         check_results(total, len(records))
 
     def marked(key: str) -> list[str]:
         return [record["name"] for record in described if field(record, key, bool, False)]
 
-    outputs = [decoder.value(field(end, "value", list)) for end in ends]
-    return Graph(outputs, inputs, marked("state"), [field(end, "name", str) for end in ends]), marked(
-        "parameter"
-    )
+    outputs = [decoder.values[decoder.number(field(end, "value", list))] for end in ends]
+    names = [field(end, "name", str) for end in ends]
+    return Graph(outputs, inputs, marked("state"), names), marked("parameter")

@@ -1,16 +1,18 @@
 """ONNX's If, Loop and Scan."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from treadle.graph import Expression, Value, apply, placeholder, value_of
-from treadle.ops.control import encode_body, outside_values
+from treadle.graph import Expression, Graph, Value, apply, placeholder, value_of
+from treadle.graph.serialisation import encode_body, to_table
+from treadle.ops.control import Walk
 
 from ..dtypes import typed
 from ..loaded import ModelFileError
-from .table import Setting, Tensor, constant, scalar_of, translates
+from .table import Setting, constant, scalar_of, translates
 
 
 class Subgraph(NamedTuple):
@@ -22,38 +24,43 @@ class Subgraph(NamedTuple):
             a branch which would not fit is not refused unless it is taken.
     """
 
-    translate: Callable[[Sequence[Tensor]], list[Tensor]]
-    captured: dict[Value, Tensor]
+    translate: Callable[[Sequence[Expression]], list[Expression]]
+    captured: dict[Value, Expression]
 
 
-def stand_in(dtype: Any) -> Expression:
+def stand_in(dtype: DTypeLike) -> Expression:
     """Return a variable for a body to read."""
     return placeholder("stand_in", None, dtype)
 
 
-def _values(symbols: Sequence[Tensor]) -> list[Value]:
+def _values(symbols: Sequence[Expression]) -> list[Value]:
     return [value_of(symbol) for symbol in symbols]
 
 
-def _operands(values: Sequence[Value], captured: dict[Value, Tensor]) -> list[Tensor]:
+def _outside_values(outputs: Sequence[Value], formals: Sequence[Value]) -> list[Value]:
+    """Return the constants and variables, other than a body's own inputs, that its outputs need."""
+    return to_table(Graph(outputs), formals).leaves[len(formals) :]
+
+
+def _operands(values: Sequence[Value], captured: dict[Value, Expression]) -> list[Expression]:
     return [captured[value] if value in captured else Expression([value]) for value in values]
 
 
-def _typed_like(results: Any, models: Sequence[Tensor]) -> list[Tensor]:
+def _typed_like(results: Expression, models: Sequence[Expression]) -> list[Expression]:
     return [typed(result, model.dtype) for result, model in zip(results, models, strict=True)]
 
 
-def _check_alike(what: str, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
+def _check_alike(what: str, first: Sequence[Expression], second: Sequence[Expression]) -> None:
     dtypes = [[x.dtype.name for x in symbols] for symbols in (first, second)]
     if dtypes[0] != dtypes[1]:
         raise ModelFileError(f"expected {what} to be {dtypes[0]}, got {dtypes[1]}")
 
 
 @translates("If")
-def branch(condition: Setting, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
+def branch(condition: Setting, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Expression]:
     then, otherwise = then_branch.translate([]), else_branch.translate([])
     _check_alike("the results of both branches", then, otherwise)
-    needed = outside_values(_values(then + otherwise), [])
+    needed = _outside_values(_values(then + otherwise), [])
     results = apply(
         "branch",
         *_operands(needed, then_branch.captured | else_branch.captured),
@@ -66,20 +73,21 @@ def branch(condition: Setting, *, then_branch: Subgraph, else_branch: Subgraph) 
 
 
 @translates("Loop")
-def loop(rounds: Setting = None, condition: Setting = None, *initial: Tensor, body: Subgraph) -> Any:
+def loop(
+    rounds: Setting = None, condition: Setting = None, *initial: Expression, body: Subgraph
+) -> list[Expression]:
     counter, state = stand_in(np.int64), [stand_in(x.dtype) for x in initial]
-    again, *outputs = body.translate([counter, constant(True), *state]) or [None]
-    if again is None:
+    if not (given := body.translate([counter, constant(True), *state])):
         raise ModelFileError("expected a body that gives a condition, got one with no outputs")
+    again, *outputs = given
     if rounds is None or scalar_of(again) is not True:
         raise ModelFileError(
             "expected a loop with a trip count, got one that decides when to stop as it runs"
         )
     _check_alike("the values carried round", initial, outputs[: len(initial)])
     formals = _values([*state, counter])
-    needed = outside_values(
-        [*_values(outputs), value_of(constant(0))], formals
-    )  # never none: it makes the counter
+    # The op makes its counter like its first operand, so the constant sees to it that there is one.
+    needed = _outside_values([*_values(outputs), value_of(constant(0))], formals)
     results = apply(
         "counted_loop",
         *initial,
@@ -93,7 +101,7 @@ def loop(rounds: Setting = None, condition: Setting = None, *initial: Tensor, bo
     return _typed_like(results, outputs)
 
 
-def _walks(count: int, axes: Any, directions: Any) -> tuple[tuple[int, bool], ...]:
+def _walks(count: int, axes: Sequence[int], directions: Sequence[int]) -> tuple[Walk, ...]:
     axes, directions = axes or (0,) * count, directions or (0,) * count
     if not len(axes) == len(directions) == count:
         raise ModelFileError(f"expected {count} axes and directions, got {axes} and {directions}")
@@ -102,15 +110,15 @@ def _walks(count: int, axes: Any, directions: Any) -> tuple[tuple[int, bool], ..
 
 @translates("Scan")
 def scan(
-    *inputs: Tensor,
+    *inputs: Expression,
     body: Subgraph,
     num_scan_inputs: int,
-    scan_input_axes: Any = None,
-    scan_input_directions: Any = None,
-    scan_output_axes: Any = None,
-    scan_output_directions: Any = None,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
     version: int,
-) -> Any:
+) -> list[Expression]:
     if version < 9:
         raise ModelFileError(f"expected opset 9 or later, where Scan has no batch axis, got {version}")
     if not 1 <= num_scan_inputs <= len(inputs):
@@ -118,7 +126,7 @@ def scan(
     carried, formals = len(inputs) - num_scan_inputs, [stand_in(x.dtype) for x in inputs]
     outputs = body.translate(formals)
     _check_alike("the values carried round", inputs[:carried], outputs[:carried])
-    needed = outside_values(_values(outputs), _values(formals))
+    needed = _outside_values(_values(outputs), _values(formals))
     results = apply(
         "scan_loop",
         *inputs,

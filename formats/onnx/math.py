@@ -1,17 +1,17 @@
 """ONNX's elementwise operators, matrix products and reductions."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from treadle.graph import apply
+from treadle.graph import Expression, apply
 from treadle.ops import functions as f
 
 from ..dtypes import cast, typed, widened
 from ..loaded import ModelFileError
 from .idioms import as_gelu, as_layer_norm, as_log_softmax, precise_log_softmax
-from .table import Setting, Tensor, choice, constant, dtype_of, scalar_of, translates
+from .table import Setting, choice, constant, dtype_of, scalar_of, translates
 
 _SAME_MEANING = {
     "Abs": "absolute",
@@ -61,7 +61,7 @@ _SAME_MEANING = {
 }
 
 
-def _same_meaning(op: str) -> Any:
+def _same_meaning(op: str) -> Callable[..., Expression]:
     return lambda *operands: apply(op, *operands)
 
 
@@ -73,33 +73,33 @@ for _op_type, _op in _SAME_MEANING.items():
 
 
 @translates("Add")
-def add(a: Tensor, b: Tensor) -> Tensor:
+def add(a: Expression, b: Expression) -> Expression:
     return as_layer_norm(a + b)
 
 
 @translates("Sub")
-def sub(a: Tensor, b: Tensor) -> Tensor:
+def sub(a: Expression, b: Expression) -> Expression:
     return as_log_softmax(a - b)
 
 
 @translates("Mul")
-def mul(a: Tensor, b: Tensor) -> Tensor:
+def mul(a: Expression, b: Expression) -> Expression:
     return as_gelu(a * b)
 
 
 @translates("Div")
-def div(a: Tensor, b: Tensor) -> Tensor:
+def div(a: Expression, b: Expression) -> Expression:
     if a.dtype.kind == "f":
         return a / b
     return a // b if a.dtype.kind == "u" else (a - f.fmod(a, b)) // b  # integers round towards zero
 
 
 @translates("Mod")
-def mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+def mod(a: Expression, b: Expression, *, fmod: int) -> Expression:
     return f.fmod(a, b) if fmod else a % b
 
 
-def _whole_power(x: Tensor, y: Tensor) -> Tensor:
+def _whole_power(x: Expression, y: Expression) -> Expression:
     """A negative power rounds towards zero, which leaves only those of 1 and -1."""
     # Unsigned arithmetic wraps to the same bits as signed, and takes every exponent. Only parity matters to
     # the negative ones, and the cast keeps that.
@@ -108,7 +108,7 @@ def _whole_power(x: Tensor, y: Tensor) -> Tensor:
 
 
 @translates("Pow")
-def power(x: Tensor, y: Tensor) -> Tensor:
+def power(x: Expression, y: Expression) -> Expression:
     if x.dtype.kind == "f" and scalar_of(y) in (2, 3):
         return f.square(x) if scalar_of(y) == 2 else f.square(x) * x
     if x.dtype.kind != "f" and y.dtype.kind != "f":
@@ -119,60 +119,60 @@ def power(x: Tensor, y: Tensor) -> Tensor:
 
 
 @translates("Sum")
-def total(*terms: Tensor) -> Tensor:
+def total(*terms: Expression) -> Expression:
     return functools.reduce(f.add, map(widened, terms) if len(terms) > 2 else terms)
 
 
 @translates("Mean", widens=True)
-def mean(*terms: Tensor) -> Tensor:
+def mean(*terms: Expression) -> Expression:
     return total(*terms) / len(terms)
 
 
 @translates("Max")
-def largest(*operands: Tensor) -> Tensor:
+def largest(*operands: Expression) -> Expression:
     return functools.reduce(f.maximum, operands)
 
 
 @translates("Min")
-def smallest(*operands: Tensor) -> Tensor:
+def smallest(*operands: Expression) -> Expression:
     return functools.reduce(f.minimum, operands)
 
 
 @translates("Erf")
-def erf(x: Tensor) -> Tensor:
+def erf(x: Expression) -> Expression:
     return f.erf(x) if x.dtype.kind == "f" else cast(f.erf(cast(x, np.float64)), x.dtype)
 
 
 @translates("BitShift")
-def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+def bit_shift(x: Expression, y: Expression, *, direction: str) -> Expression:
     return choice("direction", direction, {"LEFT": f.left_shift, "RIGHT": f.right_shift})(x, y)
 
 
 @translates("IsInf")
-def is_inf(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+def is_inf(x: Expression, *, detect_negative: int, detect_positive: int) -> Expression:
     if detect_negative and detect_positive:
         return f.isinf(x)
     return x == (-np.inf if detect_negative else np.inf if detect_positive else np.nan)
 
 
 @translates("Clip")
-def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
+def clip(x: Expression, min: Expression | None = None, max: Expression | None = None) -> Expression:
     return f.clip(x, min, max)
 
 
 # `saturate` and `round_mode` bear only on float8, which is refused.
 @translates("Cast")
-def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast_to(x: Expression, *, to: int, saturate: int = 1, round_mode: str = "up") -> Expression:
     return cast(x, dtype_of(to))
 
 
 @translates("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast_like(x: Expression, like: Expression, *, saturate: int = 1, round_mode: str = "up") -> Expression:
     return cast(x, like.dtype)
 
 
 @translates("BitCast")
-def bit_cast(x: Tensor, *, to: int) -> Tensor:
+def bit_cast(x: Expression, *, to: int) -> Expression:
     return apply("bitcast", x, dtype=dtype_of(to).name)
 
 
@@ -180,59 +180,59 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
 
 
 @translates("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
+def leaky_relu(x: Expression, *, alpha: float) -> Expression:
     return f.leaky_relu(x, alpha)
 
 
 @translates("PRelu")
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
+def prelu(x: Expression, slope: Expression) -> Expression:
     return f.leaky_relu(x, slope) if x.dtype.kind == "f" else f.where(x < 0, x * slope, x)
 
 
 @translates("Gelu")
-def gelu(x: Tensor, *, approximate: str) -> Tensor:
+def gelu(x: Expression, *, approximate: str) -> Expression:
     return f.gelu(x, approximate)
 
 
 @translates("Elu", widens=True)
-def elu(x: Tensor, *, alpha: float) -> Tensor:
+def elu(x: Expression, *, alpha: float) -> Expression:
     # An exponential that overflowed on the side not taken would still make the gradient NaN.
     return f.where(x > 0, x, f.expm1(f.where(x > 0, 0, x)) * alpha)
 
 
 @translates("Celu", widens=True)
-def celu(x: Tensor, *, alpha: float) -> Tensor:
+def celu(x: Expression, *, alpha: float) -> Expression:
     return f.where(x > 0, x, f.expm1(f.where(x > 0, 0, x) / alpha) * alpha)
 
 
-def _factor(number: float, x: Tensor) -> Any:
+def _factor(number: float, x: Expression) -> Expression | float:
     """Return a float attribute for arithmetic with `x`. A whole one keeps integers out of floats."""
     is_whole = x.dtype.kind != "f" and number.is_integer() and abs(number) < 2**63
     return constant(np.int64(number).astype(x.dtype)) if is_whole else number
 
 
 @translates("Shrink", widens=True)
-def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
+def shrink(x: Expression, *, bias: float, lambd: float) -> Expression:
     shift = _factor(bias, x)
     return f.where(x < -lambd, x + shift, f.where(x > lambd, x - shift, 0))
 
 
 @translates("Selu", widens=True)
-def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
+def selu(x: Expression, *, alpha: float, gamma: float) -> Expression:
     return elu(x, alpha=alpha) * gamma
 
 
 @translates("HardSigmoid", widens=True)
-def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+def hard_sigmoid(x: Expression, *, alpha: float, beta: float) -> Expression:
     return f.clip(x * alpha + beta, 0, 1)
 
 
 @translates("HardSwish", widens=True)
-def hard_swish(x: Tensor) -> Tensor:
+def hard_swish(x: Expression) -> Expression:
     return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
 
 
-def _as_if_float16(x: Tensor) -> Tensor:
+def _as_if_float16(x: Expression) -> Expression:
     """Round positive float32 to float16, but for those that are too large or too small for its 11 bits."""
     limits = np.finfo(np.float16)
     fits = (x >= float(limits.smallest_normal)) & (x <= float(limits.max))
@@ -243,7 +243,7 @@ def _as_if_float16(x: Tensor) -> Tensor:
 
 
 @translates("Softmax")
-def softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
+def softmax(x: Expression, *, axis: int, version: int) -> Expression:
     if version >= 13 and x.dtype == np.float16:  # ONNX's own cases expect these two roundings
         wide = widened(x)
         weights = _as_if_float16(f.exp(wide - _reduce("max", wide, (axis,), keepdims=1, noop=0)))
@@ -254,14 +254,14 @@ def softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
 
 
 @translates("LogSoftmax")
-def log_softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
+def log_softmax(x: Expression, *, axis: int, version: int) -> Expression:
     if version >= 13 or axis == -1:
         return precise_log_softmax(x, axis)
     return f.reshape(precise_log_softmax(typed(f.flatten(x, axis), x.dtype), -1), f.shape(x))
 
 
 @translates("Hardmax")
-def hardmax(x: Tensor, *, axis: int, version: int) -> Tensor:
+def hardmax(x: Expression, *, axis: int, version: int) -> Expression:
     rows, along = (x, axis) if version >= 13 else (f.flatten(x, axis), -1)
     hot = apply("one_hot", f.argmax(rows, along), depth=f.shape(rows)[along], axis=along)
     return cast(hot if version >= 13 else f.reshape(hot, f.shape(x)), x.dtype)
@@ -272,15 +272,23 @@ def hardmax(x: Tensor, *, axis: int, version: int) -> Tensor:
 
 @translates("Gemm")
 def gemm(
-    a: Tensor, b: Tensor, c: Tensor = None, *, alpha: float, beta: float, transA: int, transB: int
-) -> Any:
+    a: Expression,
+    b: Expression,
+    c: Expression | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+) -> Expression:
     dtype, vector = a.dtype, a.shape is not None and a.ndim == 1
     a = f.swapaxes(a, -1, -2) if transA and not vector else a
     c = None if beta == 0 else c
     if transB and alpha == beta == 1 and c is not None and b.shape and b.shape[0] and c.shape == b.shape[:1]:
         return f.linear(a, b, c)
     if alpha != 1 or c is not None:
-        a, b, c = (None if x is None else widened(typed(x, dtype)) for x in (a, b, c))
+        a, b = widened(typed(a, dtype)), widened(typed(b, dtype))
+        c = None if c is None else widened(typed(c, dtype))
     y = f.linear(a, b) if transB else a @ b
     y = y if alpha == 1 else y * _factor(alpha, a)
     y = y if c is None else y + (c if beta == 1 else c * _factor(beta, c))
@@ -288,31 +296,38 @@ def gemm(
 
 
 @translates("Einsum", widens=True)
-def einsum(*operands: Tensor, equation: str) -> Tensor:
+def einsum(*operands: Expression, equation: str) -> Expression:
     return f.einsum(equation, *operands)
 
 
 # Reductions
 
 
-def _reduce(op: str, x: Tensor, axes: Any, keepdims: int, noop: int) -> Tensor:
+def _reduce(op: str, x: Expression, axes: Setting, keepdims: int, noop: int) -> Expression:
     if op in ("sum", "prod", "mean") and isinstance(axes, tuple) and axes:
         return apply(op, x, axis=axes, dtype=None, keepdims=bool(keepdims))
     return apply("reduce_axes", x, op=op, axes=axes, keepdims=bool(keepdims), none_is_all=not noop)
 
 
-def _whole_mean(x: Tensor, *over: Any) -> Tensor:
+def _whole_mean(x: Expression, axes: Setting, keepdims: int, noop: int) -> Expression:
     """The mean of 64-bit integers, towards zero. Neither a float nor their sum would hold it."""
-    ones, (axes, _, noop) = typed(f.ones_like(x), x.dtype), over
+    ones, over = typed(f.ones_like(x), x.dtype), (axes, keepdims, noop)
     each, count = _reduce("sum", ones, axes, 1, noop), _reduce("sum", ones, *over)
     rest = _reduce("sum", x % each, *over)
     floor = _reduce("sum", x // each, *over) + rest // count
     return f.where((floor < 0) & (rest % count != 0), floor + 1, floor)
 
 
-def _reduction(op_type: str, op: str, before: Any = None, after: Any = None) -> None:
+def _reduction(
+    op_type: str,
+    op: str,
+    before: Callable[..., Expression] | None = None,
+    after: Callable[..., Expression] | None = None,
+) -> None:
     @translates(op_type, widens=bool(before or after))
-    def reduction(x: Tensor, axes: Setting = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
+    def reduction(
+        x: Expression, axes: Setting = None, *, keepdims: int, noop_with_empty_axes: int = 0
+    ) -> Expression:
         if op == "mean" and x.dtype in (np.int64, np.uint64):
             return _whole_mean(x, axes, keepdims, noop_with_empty_axes)
         # A sum outgrows the integers long before its root or its logarithm does.
@@ -336,7 +351,7 @@ _reduction("ReduceLogSum", "sum", after=f.log)
 
 def _position(op_type: str, op: str) -> None:
     @translates(op_type)
-    def position(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+    def position(x: Expression, *, axis: int, keepdims: int, select_last_index: int = 0) -> Expression:
         found = apply(op, f.flip(x, axis) if select_last_index else x, axis=axis, keepdims=bool(keepdims))
         return f.shape(x)[axis] - 1 - found if select_last_index else found
 
@@ -347,7 +362,7 @@ _position("ArgMin", "argmin")
 
 def _running(op_type: str, op: str) -> None:
     @translates(op_type, widens=True)
-    def running(x: Tensor, axis: Setting, *, exclusive: int, reverse: int) -> Tensor:
+    def running(x: Expression, axis: Setting, *, exclusive: int, reverse: int) -> Expression:
         return apply("accumulate", x, op=op, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))
 
 
@@ -356,7 +371,7 @@ _running("CumProd", "cumprod")
 
 
 @translates("TopK")
-def top_k(x: Tensor, k: Setting, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
+def top_k(x: Expression, k: Setting, *, axis: int, largest: int = 1, sorted: int = 1) -> list[Expression]:
     # Where `sorted` is 0, any order will do, so the sorted one does.
     if isinstance(k, tuple) and len(k) != 1:
         raise ModelFileError(f"expected one number for k, got {len(k)}")
@@ -365,6 +380,6 @@ def top_k(x: Tensor, k: Setting, *, axis: int, largest: int = 1, sorted: int = 1
 
 
 @translates("LpNormalization", widens=True)
-def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
+def lp_normalization(x: Expression, *, axis: int, p: int) -> Expression:
     norm = typed(f.norm(x, choice("p", str(p), {"1": 1, "2": 2}), axis, keepdims=True), x.dtype)
     return f.where(norm == 0, 0, x / f.where(norm == 0, 1, norm))

@@ -3,10 +3,13 @@
 import os
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..files import checked_file
 from ..loaded import Loaded, ModelFileError
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 def require_onnx() -> ModuleType:
@@ -19,7 +22,7 @@ def require_onnx() -> ModuleType:
     return onnx
 
 
-def translate(model: Any, path: str | os.PathLike[str] | None = None) -> Loaded:
+def translate(model: "ModelProto", path: str | os.PathLike[str] | None = None) -> Loaded:
     """Turn a ModelProto into a graph and its parameters. External data is looked for beside `path`."""
     require_onnx()
     from .translator import translate_model
@@ -27,7 +30,7 @@ def translate(model: Any, path: str | os.PathLike[str] | None = None) -> Loaded:
     return translate_model(model, None if path is None else Path(path))
 
 
-def _parse(path: Path) -> Any:
+def _parse(path: Path) -> "ModelProto":
     onnx = require_onnx()
     from google.protobuf.message import DecodeError
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import FunctionProto, NodeProto, TypeProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
+from onnx.defs import OpSchema
 from onnx.shape_inference import InferenceError
 
-from treadle.graph import Expression, Graph, Value, freeze, placeholder, value_of
+from treadle.graph import Expression, Graph, Node, Value, freeze, placeholder, value_of
 
 from ..checked_json import FAULTS
 from ..dtypes import cast, typed, widened
@@ -20,19 +21,22 @@ from . import detection, layers, math, quantized, recurrent, shapes, signals  # 
 from .control import Subgraph, stand_in
 from .schema import Signature, attribute_value
 from .structure import MAX_DEPTH, Opsets, captures, domain_of, find_schema, in_order, label, opsets_of, survey
-from .table import CODES, TRANSLATIONS, Translation, constant
+from .table import CODES, TRANSLATIONS, Setting, Translation, constant
 from .tensors import TensorReader, declared_type
 
 _SMALL = 64  # elements of a tensor that is taken for a shape or the like, not for a weight
-_MAX_SETTING = 2**16
+_MAX_SETTING = 2**16  # elements of an input that is turned into Python numbers
+
+Slots = list[Expression | None]  # a node's inputs or outputs, with None for one that is left out
+Attributes = Mapping[str, AttributeProto]
 
 
 class _Scope(NamedTuple):
     """Where nodes are read: the values in sight, and the attributes of the function that holds them."""
 
-    values: MutableMapping[str, Any]
+    values: MutableMapping[str, Expression | None]
     opsets: Opsets
-    attributes: Mapping[str, Any]
+    attributes: Attributes
     prefix: str = ""
     depth: int = 0
 
@@ -51,7 +55,7 @@ def _signature(op_type: str, domain: str, version: int) -> Signature:
     return Signature(find_schema(op_type, domain, version))
 
 
-def _text(name: Any) -> str:
+def _text(name: str | bytes) -> str:
     """Protobuf hands over bytes where a name is not UTF-8."""
     if not isinstance(name, str):
         raise ModelFileError(f"expected names in UTF-8, got {name!r}")
@@ -61,18 +65,18 @@ def _text(name: Any) -> str:
 class _Translator:
     """The state of one model's translation."""
 
-    def __init__(self, model: Any, path: Path | None) -> None:
+    def __init__(self, model: ModelProto, path: Path | None) -> None:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.reader = TensorReader(path)
         self.params: dict[str, np.ndarray] = {}
         self.fixed: dict[Value, np.ndarray] = {}  # parameters that no input may replace
         self.variable_names = {info.name for info in model.graph.input}
         self.node_names: set[str] = set()
-        self.named: set[Any] = set()
+        self.named: set[Node] = set()
 
     # Values
 
-    def attribute(self, attribute: Any) -> Any:
+    def attribute(self, attribute: AttributeProto) -> Any:
         """Return an AttributeProto's value."""
         with _parsing():
             return attribute_value(attribute, self.reader.read)
@@ -91,7 +95,7 @@ class _Translator:
         self.fixed[value_of(symbol)] = array
         return symbol
 
-    def initializers(self, graph: Any, scope: _Scope, replaceable: Sequence[str] = ()) -> None:
+    def initializers(self, graph: GraphProto, scope: _Scope, replaceable: Sequence[str] = ()) -> None:
         """Put a graph's initializers into its scope."""
         if graph.sparse_initializer:
             raise ModelFileError(f"expected dense initializers, got {len(graph.sparse_initializer)} sparse")
@@ -107,14 +111,14 @@ class _Translator:
                     is_weight = array.dtype.kind == "f" and array.ndim > 0
                     scope.values[name] = self.stored(scope.prefix + name, array, is_weight)
 
-    def setting(self, x: Any) -> Any:
+    def setting(self, x: Expression | None) -> Setting:
         """Return an input as plain numbers if the file fixes it."""
         data = None if x is None else self.fixed.get(value_of(x), value_of(x).data)
         return x if data is None or data.size > _MAX_SETTING else freeze(data)
 
     # Nodes
 
-    def run(self, nodes: Sequence[Any], outputs: Sequence[str], scope: _Scope) -> list[Expression]:
+    def run(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Expression]:
         """Translate the nodes of a graph or a function, and return its outputs."""
         if scope.depth > MAX_DEPTH:
             raise ModelFileError(f"expected functions and subgraphs to nest at most {MAX_DEPTH} deep")
@@ -127,12 +131,12 @@ class _Translator:
                         raise ModelFileError(f"its output {index}, {name!r}, is not supported")
                     if name:
                         scope.values[name] = results[index]
-        results = [_lookup(name, scope) for name in outputs]
-        if any(result is None for result in results):
+        found = [result for name in outputs if (result := _lookup(name, scope)) is not None]
+        if len(found) < len(outputs):
             raise ModelFileError("a subgraph returns an input that its function was not given")
-        return results
+        return found
 
-    def node(self, node: Any, inputs: list[Any], scope: _Scope) -> Sequence[Any]:
+    def node(self, node: NodeProto, inputs: Slots, scope: _Scope) -> Slots:
         """Return the results of one node."""
         given = {}
         for attribute in node.attribute:
@@ -175,11 +179,11 @@ class _Translator:
         self,
         translation: Translation,
         signature: Signature,
-        node: Any,
-        inputs: list[Any],
-        given: Any,
+        node: NodeProto,
+        inputs: Slots,
+        given: Attributes,
         scope: _Scope,
-    ) -> list[Any]:
+    ) -> Slots:
         """Return the results of a node that has a translation."""
         keywords = self.keywords(translation, signature, given)
         keywords |= {name: self.subgraph(a.g, node, scope) for name, a in given.items() if a.type == a.GRAPH}
@@ -189,7 +193,9 @@ class _Translator:
         answer = translation.function(*operands, **keywords)
         return list(answer) if isinstance(answer, list | tuple) else [answer]
 
-    def keywords(self, translation: Translation, signature: Signature, given: Mapping[str, Any]) -> Any:
+    def keywords(
+        self, translation: Translation, signature: Signature, given: Attributes
+    ) -> dict[str, object]:
         """Return the attributes for a translation. One that it does not know must have its default."""
         keywords = {}
         for name, attribute in {**signature.defaults, **given}.items():
@@ -202,17 +208,17 @@ class _Translator:
                 raise ModelFileError(f"the attribute {name}={value!r} is not supported")
         return keywords
 
-    def subgraph(self, graph: Any, node: Any, scope: _Scope) -> Subgraph:
+    def subgraph(self, graph: GraphProto, node: NodeProto, scope: _Scope) -> Subgraph:
         """Prepare a branch or a loop's body."""
         values, captured = {}, {}
         for name in captures(graph):
             values[name] = outer = _lookup(name, scope)
             if outer is not None and value_of(outer).data is None:
-                values[name] = stand_in(outer.dtype)
-                captured[value_of(values[name])] = outer
+                values[name] = inside = stand_in(outer.dtype)
+                captured[value_of(inside)] = outer
         inner = scope._replace(values=values, prefix=f"{scope.prefix}{label(node)}/", depth=scope.depth + 1)
 
-        def translate(inputs: Sequence[Any]) -> list[Expression]:
+        def translate(inputs: Sequence[Expression]) -> list[Expression]:
             if len(inputs) != len(graph.input):
                 raise ModelFileError(f"expected a subgraph with {len(inputs)} inputs, got {len(graph.input)}")
             self.initializers(graph, inner)
@@ -221,7 +227,7 @@ class _Translator:
 
         return Subgraph(translate, captured)
 
-    def literal(self, given: Mapping[str, Any]) -> np.ndarray:
+    def literal(self, given: Attributes) -> np.ndarray:
         """Return what a Constant node holds."""
         if len(given) != 1:
             raise ModelFileError(f"expected one attribute, got {len(given)}")
@@ -231,7 +237,9 @@ class _Translator:
         dtype = None if name == "value" else np.int64 if "int" in name else np.float32
         return np.asarray(self.attribute(attribute), dtype)
 
-    def call(self, function: Any, node: Any, inputs: list[Any], attributes: Any, scope: _Scope) -> Any:
+    def call(
+        self, function: FunctionProto, node: NodeProto, inputs: Slots, attributes: Attributes, scope: _Scope
+    ) -> Slots:
         """Inline a function. Inputs that the call leaves out stay absent in its body."""
         if len(inputs) > len(function.input):
             raise ModelFileError(f"expected at most {len(function.input)} inputs, got {len(inputs)}")
@@ -241,7 +249,7 @@ class _Translator:
         self.run(function.node, [], inner)
         return [values.get(name) for name in function.output]
 
-    def name_nodes(self, results: Sequence[Any], name: str) -> None:
+    def name_nodes(self, results: Slots, name: str) -> None:
         """Give the nodes just made the name of the ONNX node, so that errors and profiles show it."""
         stack = [value_of(result) for result in reversed(results) if result is not None]
         while stack:
@@ -261,13 +269,15 @@ def _unused(name: str, taken: set[str]) -> str:
     return name
 
 
-def _lookup(name: str, scope: _Scope) -> Any:
+def _lookup(name: str, scope: _Scope) -> Expression | None:
     if name not in scope.values:
         raise ModelFileError(f"the value {name!r} is missing: no input, initializer or node gives it")
     return scope.values[name]
 
 
-def _body(schema: Any, version: int, node: Any, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
+def _body(
+    schema: OpSchema, version: int, node: NodeProto, inputs: Slots, attributes: Attributes
+) -> FunctionProto:
     """Return ONNX's own definition of a node: the newest that its opset allows, or else the oldest."""
     dependent = schema.has_context_dependent_function
     versions = (
@@ -298,7 +308,7 @@ def _body(schema: Any, version: int, node: Any, inputs: Sequence[Any], attribute
     return FunctionProto.FromString(text)
 
 
-def translate_model(model: Any, path: Path | None) -> Loaded:
+def translate_model(model: ModelProto, path: Path | None) -> Loaded:
     """Return the graph and the parameters of a ModelProto."""
     graph, opsets = model.graph, opsets_of(model)
     if not graph.output or not opsets:
