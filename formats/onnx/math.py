@@ -257,14 +257,14 @@ def softmax(x: Expression, *, axis: int, version: int) -> Expression:
 def log_softmax(x: Expression, *, axis: int, version: int) -> Expression:
     if version >= 13 or axis == -1:
         return precise_log_softmax(x, axis)
-    return f.reshape(precise_log_softmax(typed(f.flatten(x, axis), x.dtype), -1), f.shape(x))
+    return apply("reshape", precise_log_softmax(typed(f.flatten(x, axis), x.dtype), -1), shape=f.shape(x))
 
 
 @translates("Hardmax")
 def hardmax(x: Expression, *, axis: int, version: int) -> Expression:
     rows, along = (x, axis) if version >= 13 else (f.flatten(x, axis), -1)
     hot = apply("one_hot", f.argmax(rows, along), depth=f.shape(rows)[along], axis=along)
-    return cast(hot if version >= 13 else f.reshape(hot, f.shape(x)), x.dtype)
+    return cast(hot if version >= 13 else apply("reshape", hot, shape=f.shape(x)), x.dtype)
 
 
 # Products

@@ -44,7 +44,7 @@ def test_a_body_is_spelled_as_saved_files_hold_it():
 def test_a_damaged_body_is_refused(row, error):
     body = ((row,), (1,))
     with pytest.raises(error, match="branch"):
-        apply("branch", A, condition=True, then=body, otherwise=body, count=1).infer_shape(a=(2,))
+        apply("branch", A, condition=True, then=body, otherwise=body, count=1).simple_bind(a=(2,))
 
 
 def test_a_body_tells_its_dtypes_before_any_shape_is_known():
