@@ -23,9 +23,9 @@ from .threads import device_turn, side_by_side
 Arrays = tuple[Any, ...]  # NumPy's, and device memory
 
 _BUDGET = 20_000_000  # nanoseconds between returns to Python, where Ctrl-C is noticed
-_crowd = aligned_empty(at.LINE).view(np.int64)
-_crowd.fill(0)
-os.register_at_fork(after_in_child=lambda: _crowd.fill(0))
+_busy_threads = aligned_empty(at.LINE).view(np.int64)  # how many are in any shared replay
+_busy_threads.fill(0)
+os.register_at_fork(after_in_child=lambda: _busy_threads.fill(0))
 
 
 class Compiled(Protocol):
@@ -48,35 +48,29 @@ class Frame:
         self._counters = aligned_empty(tables.counter_bytes)
         self._words = tables.words.copy()
         self._words[tables.in_arena] += self._arena.ctypes.data
-        self._calls, self._patches, self._units = (
-            tables.calls.copy(),
-            tables.patches.copy(),
-            tables.units.copy(),
-        )
-        self._calls[:, 1] += self._words.ctypes.data
-        self._patches[:, 0] += self._words.ctypes.data
-        self._units[:, 3] += self._counters.ctypes.data
+        self._calls, self._patches, self._units = map(np.copy, (tables.calls, tables.patches, tables.units))
+        self._calls[:, at.CALL.args] += self._words.ctypes.data
+        self._patches[:, at.PATCH.word] += self._words.ctypes.data
+        self._units[:, at.UNIT.counters] += self._counters.ctypes.data
 
         self._control = control = aligned_empty(8 * at.SIZE).view(np.int64)
         control.fill(0)
-        parts = {at.CALLS: self._calls, at.UNITS: self._units, at.NEEDS: tables.needs, at.CROWD: _crowd}
-        for position, array in (parts | {at.PATCHES: self._patches, at.SCRATCH: self._scratch}).items():
+        parts = {at.CALLS: self._calls, at.UNITS: self._units, at.NEEDS: tables.needs}
+        parts |= {at.PATCHES: self._patches, at.SCRATCH: self._scratch, at.BUSY_THREADS: _busy_threads}
+        for position, array in parts.items():
             control[position] = array.ctypes.data
-        control[[at.PATCH_COUNT, at.SCRATCH_STEP, at.SEATS]] = (
-            len(self._patches),
-            tables.scratch,
-            tables.seats,
-        )
+        control[at.PATCH_COUNT] = len(self._patches)
+        control[at.SCRATCH_STEP], control[at.THREADS] = tables.scratch, tables.seats
         control[[at.CORES, at.CLOCK, at.BUDGET]] = CORES, time.CLOCK_MONOTONIC, _BUDGET
         self._address, self._process = control.ctypes.data, os.getpid()
         self._alone = replay_kernel("alone") if len(self._units) else None
-        self._short = tables.all_native and tables.seats == 1
-        self._threads = [0] * tables.seats  # who last had each seat, for the profile
+        self._is_one_replay = tables.all_native and tables.seats == 1
+        self._threads = [0] * tables.seats  # the ident of the last thread with each number, for a profile
 
     def run(self, program: Compiled, engine: Engine, arrays: Arrays, stages: slice | None = None) -> None:
         """Run every stage, or some."""
         recorder = Recorder.active
-        if self._short and recorder is None and stages is None:
+        if self._is_one_replay and recorder is None and stages is None:
             if status := self._alone(self._address, len(program.steps), id(arrays)):  # type: ignore[misc]
                 self._finish_alone(program, status, len(program.steps), arrays)
             return
@@ -95,7 +89,7 @@ class Frame:
             elif stage.threads > 1 and engine.workers > 1:
                 self._replay_shared(program, engine, stage, arrays)
             else:
-                self._control[at.CALL] = stage.steps.start
+                self._control[at.NEXT_CALL] = stage.steps.start
                 self._finish_alone(program, at.AGAIN, stage.steps.stop, arrays)
             if recorder and trace is not None:
                 self._report(program, stage, recorder, trace)
@@ -109,28 +103,25 @@ class Frame:
 
     def _replay_shared(self, program: Compiled, engine: Engine, stage: Stage, arrays: Arrays) -> None:
         shared, control = replay_kernel("shared"), self._control
-        if self._process != os.getpid():  # a helper that was inside at a fork will never leave
+        if self._process != os.getpid():  # a worker that was inside at a fork will never leave
             self._process, control[at.INSIDE] = os.getpid(), 0
         self._counters.fill(0)
-        control[at.FIRST_UNIT], control[at.END_UNIT], control[at.STOP] = (
-            stage.units.start,
-            stage.units.stop,
-            0,
-        )
-        epoch, helpers = int(control[at.EPOCH]), min(stage.threads, engine.workers) - 1
-        seats = iter(range(1, helpers + 1))
+        control[at.FIRST_UNIT], control[at.END_UNIT] = stage.units.start, stage.units.stop
+        control[at.STOP] = 0
+        epoch, workers = int(control[at.EPOCH]), min(stage.threads, engine.workers) - 1
+        numbers = iter(range(1, workers + 1))
 
         def join() -> None:
-            seat = next(seats)
-            self._threads[seat] = threading.get_ident()
-            shared(self._address, seat, epoch)
+            number = next(numbers)
+            self._threads[number] = threading.get_ident()
+            shared(self._address, number, epoch)
 
         try:
-            invite(engine, join, helpers)
+            invite(engine, join, workers)
             while shared(self._address, 0, epoch) == at.AGAIN:
                 pass
         finally:
-            # No helper may still be writing when the arrays are let go.
+            # No worker may still be writing when the arrays are let go.
             status = shared(self._address, -1, epoch)
         if status:
             self._explain(program, program.steps[status - 1], arrays)

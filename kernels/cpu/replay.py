@@ -1,7 +1,6 @@
-"""Replaying a table of kernel calls without the GIL. `executor/program/frame.py` builds the tables.
+"""Replaying a table of kernel calls without the GIL. `replay_state` describes the tables.
 
-A call is (kernel, args, tiles, cost of a tile). A unit is what threads share out: the tiles of one call, or
-several cheap calls as a single tile.
+Thread 0 is the caller, which runs the task. The other threads are idle workers that it has invited.
 """
 
 import platform
@@ -14,11 +13,13 @@ from ..dsl.simd import Vec, builders, call, constant
 from ..dsl.trace import helper, invoke, traced, words
 from ..jit.target import Target
 from . import replay_state as at
-from .replay_state import AGAIN, LINE
+from .replay_state import AGAIN, CALL, LINE, PATCH, UNIT
 
 _WINDOW = 32  # units past the first unfinished one that a thread looks at
 _SPINS = 400  # idle rounds before a thread yields its core
 _YIELDS = 4000  # and before it sleeps
+
+_CALL_BYTES, _PATCH_BYTES, _UNIT_BYTES = (8 * len(row) for row in (CALL, PATCH, UNIT))
 
 # Where CPython keeps a tuple's items, and NumPy an array's address. Both are fixed by their ABIs.
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
@@ -71,15 +72,15 @@ def _back_off(idle: int) -> None:
 
 
 @helper
-def _run_tile(control: Any, index: int, tile: int, seat: int) -> int:
-    entry = words(control[at.CALLS] + 32 * index)
-    scratch = control[at.SCRATCH] + seat * control[at.SCRATCH_STEP]
+def _run_tile(control: Any, index: int, tile: int, thread: int) -> int:
+    entry = words(control[at.CALLS] + _CALL_BYTES * index)
+    scratch = control[at.SCRATCH] + thread * control[at.SCRATCH_STEP]
     if not control[at.TRACE]:
-        return invoke(entry[0], entry[1], tile, scratch)
-    span = words(control[at.TRACE] + 16 * (index * control[at.SEATS] + seat))
+        return invoke(entry[CALL.kernel], entry[CALL.args], tile, scratch)
+    span = words(control[at.TRACE] + 16 * (index * control[at.THREADS] + thread))
     if not span[0]:
         span[0] = _now(control[at.CLOCK])
-    status = invoke(entry[0], entry[1], tile, scratch)
+    status = invoke(entry[CALL.kernel], entry[CALL.args], tile, scratch)
     span[1] = _now(control[at.CLOCK])
     return status
 
@@ -87,66 +88,69 @@ def _run_tile(control: Any, index: int, tile: int, seat: int) -> int:
 def alone(unit: Target) -> Any:
     """Return the kernel that patches in a run's addresses, then makes calls on this thread.
 
-    It goes on from the cursor to call number `end`. `arrays` is the address of a tuple of NumPy arrays, or 0
+    It goes on from NEXT_CALL to call number `end`. `arrays` is the address of a tuple of NumPy arrays, or 0
     if they are patched in already. It returns 0, AGAIN once its budget is spent, or 1 + a failed call.
     """
 
     def kernel(control: Any, end: int, arrays: int) -> int:
         if arrays:
-            patches = words(control[at.PATCHES])
-            for i in range(0, 3 * control[at.PATCH_COUNT], 3):
-                array = words(arrays + _TUPLE_ITEMS)[patches[i + 1]]
-                words(patches[i])[0] = words(array + _ARRAY_DATA)[0] + patches[i + 2]
-            control[at.CALL] = control[at.TILE] = 0
-        calls, spent, first = words(control[at.CALLS]), 0, control[at.TILE]
-        for index in range(control[at.CALL], end):
-            for tile in range(first, calls[4 * index + 2]):
+            patches = control[at.PATCHES]
+            for index in range(control[at.PATCH_COUNT]):
+                patch = words(patches + _PATCH_BYTES * index)
+                array = words(arrays + _TUPLE_ITEMS)[patch[PATCH.slot]]
+                words(patch[PATCH.word])[0] = words(array + _ARRAY_DATA)[0] + patch[PATCH.offset]
+            control[at.NEXT_CALL] = control[at.NEXT_TILE] = 0
+        calls, spent, first = control[at.CALLS], 0, control[at.NEXT_TILE]
+        for index in range(control[at.NEXT_CALL], end):
+            entry = words(calls + _CALL_BYTES * index)
+            for tile in range(first, entry[CALL.tiles]):
                 if spent > control[at.BUDGET]:
-                    control[at.CALL], control[at.TILE] = index, tile
+                    control[at.NEXT_CALL], control[at.NEXT_TILE] = index, tile
                     return AGAIN
                 if _run_tile(control, index, tile, 0):
                     return 1 + index
-                spent += calls[4 * index + 3]
+                spent += entry[CALL.tile_cost]
             first = 0
-        control[at.CALL], control[at.TILE] = end, 0
+        control[at.NEXT_CALL], control[at.NEXT_TILE] = end, 0
         return 0
 
     return kernel
 
 
 @helper
-def _must_leave(control: Any, base: int, seat: int, spent: int) -> bool:
-    """The owner leaves to let Python handle signals, a helper when there are more threads than cores."""
+def _must_leave(control: Any, base: int, thread: int, spent: int) -> bool:
+    """The caller leaves to let Python handle signals, a worker when there are more threads than cores."""
     if _read(base + 8 * at.STOP):
         return True
-    return _read(control[at.CROWD]) > control[at.CORES] if seat else spent > control[at.BUDGET]
+    return _read(control[at.BUSY_THREADS]) > control[at.CORES] if thread else spent > control[at.BUDGET]
 
 
 @helper
-def _sweep(control: Any, base: int, unit: Any, seat: int, spent: int) -> int:
-    """Run unclaimed tiles of a ready unit: this seat's own range first, then the others'.
+def _run_unit(control: Any, base: int, unit: Any, thread: int, spent: int) -> int:
+    """Run unclaimed tiles of a ready unit: this thread's own range first, then the others'.
 
-    A seat has the same range of every unit, so it mostly reads what it wrote itself. The unit's counters
-    are (tiles done, all claimed) on one cache line, then a line for each range.
+    A thread has the same range of every unit, so it mostly reads what it wrote itself.
     """
-    first, last, tiles, counters, ranges = unit[0], unit[1], unit[2], unit[3], unit[4]
-    calls, finished = words(control[at.CALLS]), 0
+    first, last = unit[UNIT.first_call], unit[UNIT.end_call]
+    tiles, counters, ranges = unit[UNIT.tiles], unit[UNIT.counters], unit[UNIT.ranges]
+    calls, finished = control[at.CALLS], 0
     for turn in range(ranges):
-        part = (seat + turn) % ranges
+        part = (thread + turn) % ranges
         start, end = tiles * part // ranges, tiles * (part + 1) // ranges
         while True:
-            if _must_leave(control, base, seat, spent):
+            if _must_leave(control, base, thread, spent):
                 _add(counters, finished)
                 return spent
             tile = start + _add(counters + LINE * (1 + part), 1)
             if tile >= end:
                 break
             for index in range(first, last):
-                for piece in range(tile, tile + 1 if tiles > 1 else calls[4 * index + 2]):
-                    if _run_tile(control, index, piece, seat):
+                entry = words(calls + _CALL_BYTES * index)
+                for piece in range(tile, tile + 1 if tiles > 1 else entry[CALL.tiles]):
+                    if _run_tile(control, index, piece, thread):
                         _write(base + 8 * at.STOP, 1 + index)
                         return spent
-                    spent += calls[4 * index + 3]
+                    spent += entry[CALL.tile_cost]
             finished += 1
     _write(counters + 8, 1)
     _add(counters, finished)
@@ -154,25 +158,30 @@ def _sweep(control: Any, base: int, unit: Any, seat: int, spent: int) -> int:
 
 
 @helper
-def _work(control: Any, base: int, seat: int) -> int:
-    """Run ready units until all are done. A unit is (calls, tiles, counters, ranges, needs)."""
+def _is_done(units: int, index: int) -> bool:
+    unit = words(units + _UNIT_BYTES * index)
+    return _read(unit[UNIT.counters]) == unit[UNIT.tiles]
+
+
+@helper
+def _work(control: Any, base: int, thread: int) -> int:
+    """Run ready units until all are done."""
     units, needs = control[at.UNITS], words(control[at.NEEDS])
     cursor, end, spent, idle = control[at.FIRST_UNIT], control[at.END_UNIT], 0, 0
     while cursor < end:
-        if _read(words(units + 64 * cursor)[3]) == words(units + 64 * cursor)[2]:
+        if _is_done(units, cursor):
             cursor += 1
             continue
-        if _must_leave(control, base, seat, spent):
+        if _must_leave(control, base, thread, spent):
             return AGAIN
         idle += 1
         for candidate in range(cursor, min(cursor + _WINDOW, end)):
-            unit = words(units + 64 * candidate)
-            ready = not _read(unit[3] + 8)
-            for need in range(unit[5], unit[6]):
-                earlier = words(units + 64 * needs[need])
-                ready = ready and _read(earlier[3]) == earlier[2]
+            unit = words(units + _UNIT_BYTES * candidate)
+            ready = not _read(unit[UNIT.counters] + 8)
+            for need in range(unit[UNIT.first_need], unit[UNIT.end_need]):
+                ready = ready and _is_done(units, needs[need])
             if ready:
-                spent, idle = _sweep(control, base, unit, seat, spent), 0
+                spent, idle = _run_unit(control, base, unit, thread, spent), 0
                 break
         _back_off(idle)
         spent += 10_000 * (idle > _SPINS)
@@ -180,9 +189,9 @@ def _work(control: Any, base: int, seat: int) -> int:
 
 
 def shared(unit: Target) -> Any:
-    """Return the kernel by which a thread takes a seat at a replay: 0 is the owner's, -1 closes the replay.
+    """Return the kernel by which a thread joins a replay under its number. The number -1 closes the replay.
 
-    A helper may arrive at any time, even after the replay that invited it. It counts itself inside before
+    A worker may arrive at any time, even after the replay that invited it. It counts itself inside before
     it compares epochs, and closing moves the epoch before it waits for those inside, so one sees the other.
     """
 
@@ -190,9 +199,9 @@ def shared(unit: Target) -> Any:
     def address_of(control: Memory) -> Vec:
         return Vec(builders[-1].ptrtoint(control.value, ir.IntType(64)), "int64")
 
-    def kernel(control: Any, seat: int, epoch: int) -> int:
+    def kernel(control: Any, thread: int, epoch: int) -> int:
         base = address_of(control)
-        if seat < 0:
+        if thread < 0:
             _add(base + 8 * at.EPOCH, 1)
             status = _read(base + 8 * at.STOP)
             _write(base + 8 * at.STOP, status if status else AGAIN)
@@ -204,9 +213,9 @@ def shared(unit: Target) -> Any:
         status = 0
         _add(base + 8 * at.INSIDE, 1)
         if _read(base + 8 * at.EPOCH) == epoch:
-            _add(control[at.CROWD], 1)
-            status = _work(control, base, seat)
-            _add(control[at.CROWD], -1)
+            _add(control[at.BUSY_THREADS], 1)
+            status = _work(control, base, thread)
+            _add(control[at.BUSY_THREADS], -1)
             status = 0 if _read(base + 8 * at.STOP) else status
         _add(base + 8 * at.INSIDE, -1)
         return status

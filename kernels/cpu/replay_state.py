@@ -1,17 +1,53 @@
-"""The block of words through which Python and the replay kernels talk."""
+"""What Python and the replay kernels share: the rows of three tables, and a control block. All are int64."""
+
+from typing import NamedTuple
 
 LINE = 64  # bytes between counters that different threads write
-AGAIN = -1  # the owner's budget is spent: it should call again
+AGAIN = -1  # the caller's time is spent: it should let Python handle signals, and call again
 
-# Positions in the block
-CALLS, UNITS, NEEDS = 0, 1, 2  # addresses of the tables
-PATCHES, PATCH_COUNT = 3, 4  # (where, which array, offset) for each address that changes between runs
-SCRATCH, SCRATCH_STEP, SEATS = 5, 6, 7
-TRACE, CLOCK = 8, 9  # (start, end) for each call and seat, or 0
-CROWD, CORES = 10, 11  # the address of the count of threads in any shared replay, and its limit
-BUDGET = 12  # rough nanoseconds that the owner may stay away from Python
-CALL, TILE = 13, 14  # the cursor of a replay on one thread
-FIRST_UNIT, END_UNIT = 15, 16
+
+class Call(NamedTuple):
+    """A step: a kernel that is called once for each tile."""
+
+    kernel: int
+    args: int  # the address of its arguments
+    tiles: int
+    tile_cost: int  # nanoseconds
+
+
+class Patch(NamedTuple):
+    """An argument that points into one of a run's arrays, and so is written anew for each run."""
+
+    word: int  # its address
+    slot: int  # which of the arrays
+    offset: int
+
+
+class Unit(NamedTuple):
+    """What threads share out: the tiles of one call, or several cheap calls as a single tile."""
+
+    first_call: int
+    end_call: int
+    tiles: int
+    counters: int  # the address of a line with (tiles done, all claimed), then a line for each range
+    ranges: int  # of tiles, each with its own count of those claimed
+    first_need: int  # the span of NEEDS that lists the units which must be done first
+    end_need: int
+    padding: int = 0  # to a cache line
+
+
+# Each table's column numbers by name
+CALL, PATCH, UNIT = Call(*range(4)), Patch(*range(3)), Unit(*range(8))
+
+# Positions in the control block
+CALLS, UNITS, NEEDS, PATCHES = 0, 1, 2, 3  # addresses of the tables
+PATCH_COUNT = 4
+SCRATCH, SCRATCH_STEP, THREADS = 5, 6, 7  # scratch memory, its bytes for each thread, and how many threads
+TRACE, CLOCK = 8, 9  # the address of (start, end) for each call and thread, or 0; and the clock's id
+BUSY_THREADS, CORES = 10, 11  # the address of the count of threads in all shared replays, and its limit
+BUDGET = 12  # rough nanoseconds that the caller may stay away from Python
+NEXT_CALL, NEXT_TILE = 13, 14  # where a replay on one thread goes on
+FIRST_UNIT, END_UNIT = 15, 16  # what a shared replay runs
 STOP = 24  # nonzero ends a shared replay; above zero it is 1 + the call that failed
-EPOCH, INSIDE = 32, 33
+EPOCH, INSIDE = 32, 33  # how many shared replays have closed, and how many threads are in the kernel
 SIZE = 40

@@ -8,7 +8,7 @@ import pytest
 from support import assert_close, assert_close_to_scale, assert_same, normal, python
 
 import treadle as td
-from treadle.kernels import compiling
+from treadle.kernels import CORES, compiling
 from treadle.kernels.jit import cache
 from treadle.sym import Variable, linear, relu
 
@@ -267,7 +267,7 @@ def test_a_replay_releases_the_gil_and_uses_the_workers():
         for _ in range(5):
             executor.run()
     threads = {span.thread_id for span in profile._spans if span.category == "step"}
-    assert min(2, td.ops.kernels.CORES) <= len(threads) <= 3
+    assert min(2, CORES) <= len(threads) <= 3
 
 
 @pytest.mark.parametrize("name", ["threaded", "naive"])

@@ -64,7 +64,8 @@ def test_workers_and_kernels_follow_the_quota_and_results_do_not(tmp_path):
         x = np.random.default_rng(0).standard_normal((500, 700), np.float32)
         results = td.nd.matmul(x, x.T), td.nd.sum(x, axis=0), td.nd.sum(x)
         digest = hashlib.sha256(b"".join(result.numpy().tobytes() for result in results)).hexdigest()
-        print(td.engine.get().workers, td.ops.kernels.CORES, digest)
+        from treadle.kernels import CORES
+        print(td.engine.get().workers, CORES, digest)
     """
     digests = set()
     for quota, cores in [(50_000, "1"), (300_000, "3"), (6_400_000, "7")]:
