@@ -2,29 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 from treadle.kernels import Kernel
+from treadle.kernels.arguments.elementwise import Operand, Rows, Strided, Walk
 
-from .buffers import Buffer
 from .layout import ceil_div, merge_axes
-from .steps import Argument, overwrites
+from .steps import overwrites
 from .view import View
 
 _TILE = 2**15  # elements: long enough to hide a claim, short enough to share out
 _CROSSWISE = 128  # elements in a tile's row when some operand is read across its own rows
 _SHORT = 8  # a row this short is not worth being the inner loop
-
-
-class LoopCall(NamedTuple):
-    """The fields of a loop's step."""
-
-    kernel: Kernel
-    args: Sequence[Argument]
-    tiles: int
-    cost: float
-    scratch: int
-    overwrites: Sequence[tuple[Buffer, Buffer]]
 
 
 def copy_kernel(source: View, goal: View) -> Kernel:
@@ -34,8 +23,8 @@ def copy_kernel(source: View, goal: View) -> Kernel:
     return Kernel("elementwise", "rows", ((source.dtype.name, False),), (), ((0, goal.dtype.name),))
 
 
-def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cost: float) -> LoopCall:
-    """Return the call that runs a `rows` kernel over all the elements, at `cost` nanoseconds for each."""
+def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cost: float) -> dict[str, Any]:
+    """Return the fields of the step that `Lowering.loop` describes."""
     shape, order = outputs[0].shape, outputs[0].order
     views = [*(view.spread(shape) for view in inputs), *outputs]
     sizes, strides = merge_axes(
@@ -55,20 +44,30 @@ def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cos
     tile_rows = max(1, _TILE // max(tile_length, 32))
     tiles = ceil_div(length, tile_length) * ceil_div(count, tile_rows)
 
-    args: list[Argument]
+    args: Rows | Walk
     if tiles == 1 and len(outer) == 1:
-        kernel, args = loop, [length, count]
-        for i, view in enumerate(views):
-            args += view, along[i], outer[0][1][i] * view.dtype.itemsize
+        blocks = [
+            Operand(address=view, step=step, row_step=row_step * view.dtype.itemsize)
+            for view, step, row_step in zip(views, along, outer[0][1], strict=True)
+        ]
+        kernel, args = loop, Rows(length=length, count=count, operands=blocks)
     else:
-        kernel, args = (
-            Kernel("elementwise", "walk"),
-            [loop, len(views), len(outer), length, count, tile_length, tile_rows],
-        )
-        args += [size for size, _ in outer]
+        operands = []
         for i, view in enumerate(views):
             item = view.dtype.itemsize
-            args += view, item, along[i], *[steps[i] * item for _, steps in outer]
-    total = count * (5 + length * (cost + 0.5 * len(crosswise)))
-    in_place = [(result, operand) for result in outputs for operand in views[: len(inputs)]]
-    return LoopCall(kernel, args, tiles, total, 8 * (2 + 3 * len(views)), overwrites(in_place, views))
+            outer_steps = [steps[i] * item for _, steps in outer]
+            operands.append(Strided(address=view, item=item, step=along[i], outer_steps=outer_steps))
+        kernel = Kernel("elementwise", "walk")
+        args = Walk(
+            loop=loop,
+            length=length,
+            count=count,
+            tile_length=tile_length,
+            tile_rows=tile_rows,
+            outer_sizes=[size for size, _ in outer],
+            operands=operands,
+        )
+    cost = count * (5 + length * (cost + 0.5 * len(crosswise)))
+    in_place = overwrites([(result, x) for result in outputs for x in views[: len(inputs)]], views)
+    call = {"kernel": kernel, "args": args, "scratch": Rows.nbytes(len(views))}
+    return call | {"tiles": tiles, "cost": cost, "overwrites": in_place}

@@ -109,7 +109,7 @@ class Lowering:
         self, name: Hashable, type: TensorType, strides: Shape, stable: bool = False, mutable: bool = False
     ) -> View:
         """Return a view of an array that each run supplies. A `stable` one is a parameter."""
-        view = self._new_view(Source.INPUT, name, *KnownType._make(type), strides)
+        view = self._new_view(Source.INPUT, name, *cast(KnownType, type), strides)
         if mutable:
             self.mutable.add(view.buffer)
         elif stable:
@@ -263,13 +263,14 @@ class Lowering:
         """Call `kernel` once for each tile, on any threads in any order.
 
         Args:
-            args: One word each: an int, a float (as float64), a view's address or a kernel's.
+            args: An instance of the kernel's declaration in `kernels.arguments`.
             writes: The views among `args` that are written. The step reads the others.
             cost: Rough nanoseconds on one core for all the tiles. It decides whether threads are worth it.
             scratch: Bytes of aligned memory that each call gets to itself.
             explain: If the kernel returns nonzero, gets the arrays of `about` and raises the reason.
             in_place: (result, operand) pairs for which the kernel is right if they are the same memory.
         """
+        kernel.check(args)
         views = [arg for arg in args if isinstance(arg, View)]
         call = {"kernel": kernel, "args": args, "tiles": tiles, "cost": cost, "scratch": scratch}
         fields = {"function": explain, "views": about, "overwrites": overwrites(in_place, views)}
@@ -280,7 +281,7 @@ class Lowering:
 
         def describe() -> dict[str, Any]:
             self.spare_kernels.append(Kernel("elementwise", "walk"))  # which a larger loop needs
-            return plan_loop(kernel, inputs, outputs, cost)._asdict()
+            return plan_loop(kernel, inputs, outputs, cost)
 
         if 0 not in outputs[0].shape:
             self._add([*inputs, *outputs], outputs, describe)
@@ -327,7 +328,7 @@ class Lowering:
     ) -> list[View]:
         """Lower one op with known result types. If `derivable`, results of parameters get derivations."""
         outer = self.types, self._op
-        self.types, self._op = [*map(KnownType._make, types)], self._op or op.name
+        self.types, self._op = cast(Sequence[KnownType], types), self._op or op.name
         try:
             results = self._results(op, views, attrs, types)
         finally:

@@ -1,6 +1,6 @@
 """The arguments of the elementwise kernels."""
 
-from .declaration import Address, Arguments, Rest
+from .declaration import Address, Arguments, Items, KernelOf, Rest
 
 
 class Operand(Arguments):
@@ -17,3 +17,24 @@ class Rows(Arguments, kernels=["elementwise.rows", "elementwise.move"]):
     length: int
     count: int
     operands: Rest[Operand]  # the inputs, then the outputs
+
+
+class Strided(Arguments):
+    """One input or output of a walk."""
+
+    address: Address
+    item: int  # bytes in an element
+    step: int  # elements along a row
+    outer_steps: Items[int]  # bytes along each outer axis
+
+
+class Walk(Arguments, kernels=["elementwise.walk"]):
+    """A loop over `count` rows of `length` elements, where the rows make up any number of outer axes."""
+
+    loop: KernelOf[Rows]
+    length: int
+    count: int
+    tile_length: int
+    tile_rows: int
+    outer_sizes: Items[int]  # innermost first
+    operands: Items[Strided]

@@ -1,17 +1,22 @@
 """Elementwise kernels: a generated loop over rows, and one driver that walks any shape with it."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ..arguments.elementwise import Rows, Walk
 from ..dsl.math import VOCABULARY
 from ..dsl.memory import Memory
+from ..dsl.record import Record, private_copy
 from ..dsl.simd import Vec, branch, shuffle
-from ..dsl.trace import invoke, pointer_to, traced, unpacker, words
+from ..dsl.trace import invoke, pointer_to, traced
 from ..jit.target import Target
 
+Numbered = Sequence[tuple[int, str]]  # values of a formula by number, each with a dtype
+Instructions = Sequence[tuple[str, Numbered, str]]  # an expression, its operands, and the result's dtype
 
-def compute(values: list[Vec], instructions: Any) -> None:
+
+def compute(values: list[Vec], instructions: Instructions) -> None:
     """Append each instruction's result to `values`. float16 is computed in float32 and rounded each time."""
     for expression, operands, dtype in instructions:
         cast = [values[index].astype(wanted) for index, wanted in operands]
@@ -21,14 +26,13 @@ def compute(values: list[Vec], instructions: Any) -> None:
         values.append(result.astype(dtype))
 
 
-def rows(unit: Target, inputs: Any, instructions: Any, outputs: Any) -> Any:
+def rows(
+    unit: Target, inputs: Sequence[tuple[str, bool]], instructions: Instructions, outputs: Numbered
+) -> Callable[..., int]:
     """Return the loop of one formula over a two-dimensional block.
 
-    `inputs` holds (dtype, is a scalar) pairs; `instructions` holds (expression, ((value number, dtype to
-    compute in), ...), result dtype); `outputs` holds (value number, dtype) pairs. Values are numbered from
-    the inputs on. The arguments are the length of a row and the number of rows, then for each input and
-    output its address, its step along a row in elements, and its step between rows in bytes. For
-    `relu(x + y)` the loop amounts to:
+    `inputs` holds (dtype, is a scalar) pairs. Values are numbered: the inputs, then the instructions'
+    results. For `relu(x + y)` the loop amounts to:
 
         for row in range(count):
             for i in range(0, length, 32):
@@ -37,20 +41,19 @@ def rows(unit: Target, inputs: Any, instructions: Any, outputs: Any) -> Any:
     dtypes = [dtype for dtype, _ in inputs] + [dtype for _, dtype in outputs]
     widest = max(np.dtype(dtype).itemsize for dtype in dtypes + [dtype for *_, dtype in instructions])
     lanes = 2 * unit.width // max(widest, 4)  # two registers, so that dependent chains overlap
-    unpack = unpacker(2 + 3 * len(dtypes))
 
     @traced
-    def read_scalars(table: Any) -> Any:
-        return [
-            Memory(table[2 + 3 * i], dtype)[0].splat(lanes) for i, (dtype, one) in enumerate(inputs) if one
-        ]
+    def load(args: Record) -> tuple[list[Record], list[Vec]]:
+        """Return what stays in registers throughout: the operands' fields, and the scalar inputs."""
+        operands = [private_copy(args.operands[i]) for i in range(len(dtypes))]
+        scalars = [Memory(operands[i].address, dtype)[0] for i, (dtype, one) in enumerate(inputs) if one]
+        return operands, [scalar.splat(lanes) for scalar in scalars]
 
     @traced
-    def apply(table: Any, scalars: Any, row: Vec, start: Vec) -> None:
-        left = table[0] - start
+    def apply(operands: Sequence[Record], scalars: Sequence[Vec], row: Vec, start: Vec, left: Vec) -> None:
         places = [
-            (Memory(table[2 + 3 * i] + row * table[4 + 3 * i], dtype), table[3 + 3 * i])
-            for i, dtype in enumerate(dtypes)
+            (Memory(operand.address + row * operand.row_step, dtype), operand.step)
+            for operand, dtype in zip(operands, dtypes, strict=True)
         ]
         hoisted = iter(scalars)
         values = [
@@ -61,22 +64,21 @@ def rows(unit: Target, inputs: Any, instructions: Any, outputs: Any) -> Any:
         for (index, _), (memory, step) in zip(outputs, places[len(inputs) :], strict=True):
             memory.scatter(start, step, values[index], left)
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        table = unpack(args)
-        scalars = read_scalars(table)
-        for row in range(table[1]):
-            for start in range(0, table[0], lanes):
-                apply(table, scalars, row, start)
+    def kernel(args: Rows, tile: int, scratch: int) -> int:
+        operands, scalars = load(args)
+        for row in range(args.count):
+            for start in range(0, args.length, lanes):
+                apply(operands, scalars, row, start, args.length - start)
         return 0
 
     return kernel
 
 
-def move(unit: Target, dtype: str) -> Any:
+def move(unit: Target, dtype: str) -> Callable[..., int]:
     """Return a `rows` kernel that only copies. With strides, a plain loop beats building vectors."""
     item = np.dtype(dtype).itemsize
     side = unit.width // max(item, 4)
-    lanes, unpack, elements = 2 * side, unpacker(8), pointer_to(dtype)
+    lanes, elements = 2 * side, pointer_to(dtype)
 
     @traced
     def move_vector(source: Memory, goal: Memory, start: Vec, left: Vec) -> None:
@@ -109,8 +111,10 @@ def move(unit: Target, dtype: str) -> Any:
 
         branch(count == 4, lambda: among(4), lambda: branch(count == 3, lambda: among(3), lambda: among(2)))
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        length, count, x, x_step, x_row, y, y_step, y_row = unpack(args)
+    def kernel(args: Rows, tile: int, scratch: int) -> int:
+        length, count, read, written = args.length, args.count, args.operands[0], args.operands[1]
+        x, x_step, x_row = read.address, read.step, read.row_step
+        y, y_step, y_row = written.address, written.step, written.row_step
         if x_step != 1 and x_row == item and y_step == 1 and min(length, count) >= side:
             for top in range(0, count, side):  # the last squares overlap their neighbours
                 for left in range(0, length, side):
@@ -135,36 +139,30 @@ def move(unit: Target, dtype: str) -> Any:
     return kernel
 
 
-def walk(unit: Target) -> Any:
-    """Return the kernel that runs a `rows` loop on one tile of an index space of any rank.
+def walk(unit: Target) -> Callable[..., int]:
+    """Return the kernel that runs a `rows` loop on one tile of an index space of any rank."""
+    rows_at = pointer_to(Rows)
 
-    After the header come the outer sizes, innermost first, then for each operand its address, its item
-    size, its step along a row in elements and its outer steps in bytes.
-    """
-    unpack = unpacker(7)
-
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        loop, operands, rank, length, count, tile_length, tile_rows = unpack(args)
-        across = (length + tile_length - 1) // tile_length
-        start = tile % across * tile_length
-        row = tile // across * tile_rows
-        end = min(row + tile_rows, count)
-        table = words(scratch)
-        table[0] = min(tile_length, length - start)
-        while row < end:
-            table[1] = min(args[7] - row % args[7], end - row)
-            for operand in range(operands):
-                at = 7 + rank + operand * (3 + rank)
-                table[2 + 3 * operand] = args[at] + start * args[at + 1] * args[at + 2]
-                table[3 + 3 * operand] = args[at + 2]
-                table[4 + 3 * operand] = args[at + 3]
+    def kernel(args: Walk, tile: int, scratch: int) -> int:
+        across = (args.length + args.tile_length - 1) // args.tile_length
+        start = tile % across * args.tile_length
+        row = tile // across * args.tile_rows
+        end = min(row + args.tile_rows, args.count)
+        block = rows_at(scratch)
+        block.length = min(args.tile_length, args.length - start)
+        while row < end:  # each block ends where the innermost outer axis does
+            block.count = min(args.outer_sizes[0] - row % args.outer_sizes[0], end - row)
+            for i in range(len(args.operands)):
+                whole, part = args.operands[i], block.operands[i]
+                part.address = whole.address + start * whole.item * whole.step
+                part.step, part.row_step = whole.step, whole.outer_steps[0]
             rest = row
-            for axis in range(rank):
-                rest, index = divmod(rest, args[7 + axis])
-                for operand in range(operands):
-                    table[2 + 3 * operand] += index * args[10 + rank + operand * (3 + rank) + axis]
-            invoke(loop, scratch, 0, 0)
-            row += table[1]
+            for axis in range(len(args.outer_sizes)):
+                rest, index = divmod(rest, args.outer_sizes[axis])
+                for i in range(len(args.operands)):
+                    block.operands[i].address += index * args.operands[i].outer_steps[axis]
+            invoke(args.loop, block, 0, 0)
+            row += block.count
         return 0
 
     return kernel
