@@ -12,20 +12,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from treadle import formats
 from treadle.engine import Engine
 from treadle.engine.lowlevel import in_task
-from treadle.executor import (
-    Executor,
-    Named,
-    NDArray,
-    Sizes,
-    Together,
-    as_parameter,
-    by_name,
-    check_names,
-    read_together,
-    snapshot_of,
-    stated_types,
-    zeros,
-)
+from treadle.executor import Executor, NDArray, zeros
+from treadle.executor.arguments import Named, Sizes, as_parameter, by_name, check_names, stated_types
+from treadle.executor.array.snapshots import Together, read_together, snapshot_of
 from treadle.graph import (
     Graph,
     TensorType,

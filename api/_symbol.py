@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from treadle import _drawing
 from treadle.engine import Engine
-from treadle.executor import Executor, Named, Sizes, by_name, check_names, stated_types, zero_arrays
+from treadle.executor import Executor
+from treadle.executor.arguments import Named, Sizes, by_name, check_names, stated_types, zero_arrays
 from treadle.graph import Expression, infer, placeholder
 from treadle.graph.types import PartialShape
 from treadle.subgraph.backends import Backend, resolve_backend

@@ -1,8 +1,6 @@
 """Arrays on the GPU, for executors bound with `backend="cuda"`."""
 
-from treadle.executor import DeviceArray
-from treadle.executor import device_array as array
-from treadle.executor import device_asarray as asarray
+from treadle.executor.array.device_array import DeviceArray, array, asarray
 from treadle.kernels.cuda import CudaUnavailableError
 from treadle.kernels.cuda import gpu as _gpu
 

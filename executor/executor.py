@@ -9,17 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle import engine as engines
-from treadle.engine import Engine, Var
-from treadle.engine.lowlevel import (
-    MemoryVar,
-    Recovery,
-    Vars,
-    call,
-    call_async,
-    in_task,
-    submit,
-    wait_for_room,
-)
+from treadle.engine import Engine, Var, lowlevel
+from treadle.engine.lowlevel import MemoryVar, Recovery, Vars, call, submit
 from treadle.graph import Graph, about, as_shape, state_names
 from treadle.subgraph.backends import Backend, resolve_backend
 
@@ -66,8 +57,8 @@ class Executor(Generic[G]):
     def _start(self, binding: Binding, engine: Engine | None) -> None:
         self._graph, self._arrays, self._engine = binding.graph, binding.arrays, engine
         self._dtypes = {name: array.dtype for name, array in self._arrays.items()}
-        # Of the inputs that a run only reads, so that a NumPy array of that dtype can be used where it lies.
-        self._argument_dtypes = {n: d for n, d in self._dtypes.items() if n not in state_names(self._graph)}
+        # A run may use a NumPy array where it lies if it has this dtype. A state is always copied.
+        self._as_is = {n: d for n, d in self._dtypes.items() if n not in state_names(self._graph)}
         self._planner = Planner(binding)
         self._trainer = Trainer(binding)
         self._outputs: list[NDArray] = []
@@ -119,10 +110,8 @@ class Executor(Generic[G]):
             check_names(given, self._arrays)
         values = {name: self._conform(name, given[name]) for name in self._arrays if name in given}
         for name, value in values.items():
-            if value.shape != self._arrays[name].shape:
-                raise ValueError(
-                    f"argument {name!r}: expected shape {self._arrays[name].shape}, got {value.shape}"
-                )
+            if value.shape != (shape := self._arrays[name].shape):
+                raise ValueError(f"argument {name!r}: expected shape {shape}, got {value.shape}")
         goals = {name: self._arrays[name] for name in values if values[name] is not self._arrays[name]}
         for name, goal in goals.items():
             if not goal._data.flags.writeable:
@@ -188,11 +177,7 @@ class Executor(Generic[G]):
         # This is `_prepare` for NumPy arrays that need no conversion, the case in which microseconds count.
         key: list[object] = [Plan]
         for name, x in fed.items():
-            if (
-                type(x) is not np.ndarray
-                or x.dtype is not self._argument_dtypes.get(name)
-                or not x.flags.aligned
-            ):
+            if type(x) is not np.ndarray or x.dtype is not self._as_is.get(name) or not x.flags.aligned:
                 plan, arrays, reads, writes, _ = self._prepare(fed, {}, borrow=True)
                 break
             key += name, x.shape, x.strides
@@ -204,9 +189,9 @@ class Executor(Generic[G]):
     async def run_async(self, inputs: Named[ArrayLike] = None, /, **named: ArrayLike) -> list[np.ndarray]:
         """As `run`, under trio or asyncio."""
         plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=False)
-        engine = await wait_for_room(self._engine)
+        engine = await lowlevel.wait_for_room(self._engine)
         work, limit = functools.partial(plan.execute, engine, arrays), self._gpu_limit(plan)
-        return await call_async(engine, work, reads, writes + limit, "run", limit)
+        return await lowlevel.call_async(engine, work, reads, writes + limit, "run", limit)
 
     def forward(
         self, inputs: Named[ArrayLike] = None, /, is_train: bool = False, **named: ArrayLike
@@ -244,8 +229,8 @@ class Executor(Generic[G]):
 
     def _gpu_limit(self, plan: Plan) -> Vars:
         """Return the variable that limits runs on the GPU; none in a task, whose followers may hold it."""
-        is_limited = plan.program.uses_device and not in_task()
-        return (next(self._planner.binding.lanes),) if is_limited else ()
+        is_limited = plan.program.uses_device and not lowlevel.in_task()
+        return (next(self._planner.binding.gpu_queues),) if is_limited else ()
 
     def backward(self, out_grads: OutputGradients = None) -> None:
         """Push the gradients of the last training forward into `grad_dict`, and return at once.
@@ -279,7 +264,7 @@ class Executor(Generic[G]):
             if type(value) is NDArray:
                 shared[name] = value = value if value._data.flags.aligned else value.copy()
                 value = value._data
-            elif name not in self._argument_dtypes or not value.flags.aligned:
+            elif name not in self._as_is or not value.flags.aligned:
                 value = value.copy()
             elif not borrow:
                 value = snapshot(value)

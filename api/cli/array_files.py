@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from treadle import formats
-from treadle.executor import check_names
+from treadle.executor.arguments import check_names
 
 _SUFFIXES = (".npy", ".npz")
 _DAMAGED = (

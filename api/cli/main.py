@@ -100,13 +100,8 @@ def _bench_options(parser: argparse.ArgumentParser) -> None:
     _model_options(parser, "input", "shape", "backend")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--runs", type=_count, help="time this many runs")
-    add(
-        "--duration",
-        type=_seconds,
-        default=2.0,
-        metavar="SECONDS",
-        help="time runs for this long (default: 2)",
-    )
+    text = "time runs for this long (default: 2)"
+    add("--duration", type=_seconds, default=2.0, metavar="SECONDS", help=text)
     parser.add_argument("--profile", metavar="FILE", help="show one run by op, and write its Perfetto trace")
 
 

@@ -1,4 +1,4 @@
-"""The subcommands that work on models. `_cli.py` declares their options, and imports this only to run one."""
+"""The subcommands that work on models. `main.py` declares their options, and imports this only to run one."""
 
 import contextlib
 import statistics
@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from treadle import engine, formats
 from treadle._errors import blaming
-from treadle._model import Model, load
+from treadle._model import Inputs, Model, load
 from treadle.dask import _imported
-from treadle.executor import check_names
+from treadle.executor.arguments import check_names
 from treadle.graph import TensorType, infer, quote
 from treadle.kernels import cache_folder, compiling
 
@@ -49,7 +49,7 @@ def _showing_compilation(options: Namespace) -> Iterator[None]:
             yield
 
 
-def _table(rows: Iterable[Sequence[Any]]) -> str:
+def _table(rows: Iterable[Sequence[object]]) -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
@@ -67,7 +67,7 @@ def _summary(array: np.ndarray) -> list[str]:
 
 
 def _results(
-    model: Model, batches: Iterable[tuple[str, Any]], options: Namespace
+    model: Model, batches: Iterable[tuple[str, Inputs]], options: Namespace
 ) -> Generator[list[np.ndarray], None, None]:
     """Run named batches in order, here or on a cluster."""
     if options.scheduler is not None:
@@ -176,7 +176,7 @@ def inspect(options: Namespace) -> Result:
     ]
     kinds = Counter((node.attrs["by"], " ".join(each.op for each in node.subgraph.nodes)) for node in regions)
     count = sum(value.size for value in model.params.values())
-    size = sum(value.size * value.dtype.itemsize for value in model.params.values())
+    size = sum(value.nbytes for value in model.params.values())
     outputs = list(zip(model.output_names, [value.type for value in symbol.outputs], strict=True))
     ends = [("input", quote(n), t) for n, t in types.items()] + [("output", quote(n), t) for n, t in outputs]
     sections = [

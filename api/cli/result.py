@@ -1,4 +1,4 @@
-"""What a subcommand hands back to `_cli.main`."""
+"""What a subcommand hands back to `main`."""
 
 from typing import Any, NamedTuple
 

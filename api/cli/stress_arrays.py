@@ -113,14 +113,12 @@ class Scenarios:
             if how == "saved":
                 with tempfile.TemporaryDirectory() as folder:
                     self._model.save(path := Path(folder, "model.safetensors"))
-                    twin = td.load(path)
+                    restored = td.load(path)
+            elif how == "pickled":
+                restored = pickle.loads(pickle.dumps(self._model))
             else:
-                twin = (
-                    pickle.loads(pickle.dumps(self._model))
-                    if how == "pickled"
-                    else copy.deepcopy(self._model)
-                )
-        values = np.concatenate([array.numpy() for array in twin.params.values()])
+                restored = copy.deepcopy(self._model)
+        values = np.concatenate([array.numpy() for array in restored.params.values()])
         return None if values.min() == values.max() else f"a model that was {how} during writes is torn"
 
     # Another thread's engines

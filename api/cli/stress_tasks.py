@@ -3,7 +3,7 @@
 Each variable guards one cell of a list. A task hashes the cells that it reads into the one that it writes, so
 any wrong order changes every later value. Beside the engine, a serial model works out what each task must
 give. Pushers take turns at this program, which makes its order known; between turns they race each other
-with tasks whose order does not matter, and play the scenarios of `_stress_arrays`.
+with tasks whose order does not matter, and play the scenarios of `stress_arrays`.
 """
 
 import random

@@ -58,7 +58,7 @@ def mean(
     split_every: int | dict[int, int] | None = None,
 ) -> "Array":
     """As `td.nd.mean`, from a `dask.array` to a lazy one. `split_every` is Dask's: the fan-in of merges."""
-    return _imported("reductions").reduce("mean", x, axis, keepdims, dtype, split_every)
+    return _imported("reductions").reduce("mean", x, split_every, axis, keepdims, dtype=dtype)
 
 
 def var(
@@ -73,7 +73,7 @@ def var(
 ) -> "Array":
     """As `td.nd.var`, from a `dask.array` to a lazy one. `split_every` is Dask's: the fan-in of merges."""
     reduce = _imported("reductions").reduce
-    return reduce("var", x, axis, keepdims, dtype, split_every, correction=correction, ddof=ddof)
+    return reduce("var", x, split_every, axis, keepdims, dtype=dtype, correction=correction, ddof=ddof)
 
 
 def std(
@@ -88,7 +88,7 @@ def std(
 ) -> "Array":
     """As `td.nd.std`, from a `dask.array` to a lazy one. `split_every` is Dask's: the fan-in of merges."""
     reduce = _imported("reductions").reduce
-    return reduce("std", x, axis, keepdims, dtype, split_every, correction=correction, ddof=ddof)
+    return reduce("std", x, split_every, axis, keepdims, dtype=dtype, correction=correction, ddof=ddof)
 
 
 def _imported(part: str) -> ModuleType:

@@ -11,7 +11,8 @@ from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_wo
 
 from treadle._model import Model
 from treadle.engine import ThreadedEngine
-from treadle.executor import Executor, drawing_with
+from treadle.executor import Executor
+from treadle.executor.random import drawing_with
 from treadle.host.fork import ProcessLock
 from treadle.ops.user import UserOp
 from treadle.subgraph.backends import Backend

@@ -16,7 +16,7 @@ from distributed.deploy.utils import nprocesses_nthreads
 from treadle import engine
 from treadle._errors import blaming
 from treadle._model import Inputs, Model
-from treadle.executor import next_key
+from treadle.executor.random import next_key
 from treadle.subgraph.backends import Backend
 
 from ._plugins import CleanupPlugin, Resident, run_batch

@@ -10,13 +10,13 @@ import dask.array as da
 import numpy as np
 from dask.core import flatten
 from numpy.lib.array_utils import normalize_axis_tuple
-from numpy.typing import DTypeLike
 
 from treadle import nd, sym
 from treadle.engine import NaiveEngine
 from treadle.graph import Axes, Op, apply, get
 from treadle.ops.reductions.partial_states import PARTIAL_MOMENTS, PARTIAL_TOTAL
 
+_Axes = tuple[int, ...]  # as Dask passes them
 _FAN_IN = 32  # a merge costs far less than the Dask task that it runs in
 
 _engine = NaiveEngine()  # Dask runs a chunk on each of its threads, so a kernel takes no more
@@ -29,22 +29,14 @@ class _State(NamedTuple):
     fields: Sequence[np.ndarray]
 
 
-def reduce(
-    op: str,
-    x: da.Array,
-    axis: Axes,
-    keepdims: bool,
-    dtype: DTypeLike | None,
-    split_every: object,
-    **options: object,
-) -> da.Array:
+def reduce(op: str, x: da.Array, fan_in: object, axis: Axes, keepdims: bool, **options: object) -> da.Array:
     """Return the lazy result of the op "mean", "var" or "std"."""
     x = da.asanyarray(x)
     if type(x._meta) is not np.ndarray and not isinstance(x._meta, np.memmap):
         raise TypeError(f"expected chunks that are plain NumPy arrays, got {type(x._meta).__name__}")
     # The op's own rules check the arguments now, and not in every task.
     stand_in = sym.Variable("x", (None,) * x.ndim, x.dtype)
-    (node,) = getattr(sym, op)(stand_in, axis=axis, keepdims=keepdims, dtype=dtype, name=op, **options).nodes
+    (node,) = getattr(sym, op)(stand_in, axis=axis, keepdims=keepdims, name=op, **options).nodes
     result, attrs = node.outputs[0], node.attrs
     if result.dtype.kind != "f":
         raise TypeError(f"{op}: expected float16, float32 or float64 for dtype, got {result.dtype}")
@@ -60,7 +52,7 @@ def reduce(
         axis=axes,
         keepdims=keepdims,
         dtype=result.dtype,
-        split_every=split_every or _FAN_IN,
+        split_every=fan_in or _FAN_IN,
         combine=partial(_merge, op),
         name=f"treadle_{op}",
         concatenate=False,
@@ -80,25 +72,20 @@ def _whole(
     op: str,
     attrs: Mapping[str, Any],
     chunk: np.ndarray,
-    axis: tuple[int, ...],
+    axis: _Axes,
     keepdims: bool,
     computing_meta: bool = False,
 ) -> Any:
     return chunk if computing_meta else _on_this_thread(get(op), chunk, attrs)[0]
 
 
-def _only(results: object, axis: tuple[int, ...], keepdims: bool) -> np.ndarray:
+def _only(results: object, axis: _Axes, keepdims: bool) -> np.ndarray:
     (result,) = flatten([results])
     return result if keepdims else result.squeeze(axis)[()]
 
 
 def _summarise(
-    op: str,
-    chunk: np.ndarray,
-    axis: tuple[int, ...],
-    keepdims: bool,
-    dtype: np.dtype,
-    computing_meta: bool = False,
+    op: str, chunk: np.ndarray, axis: _Axes, keepdims: bool, dtype: np.dtype, computing_meta: bool = False
 ) -> Any:
     if computing_meta:  # Dask asks what kind of array comes out
         return chunk
@@ -146,7 +133,7 @@ def _pool(states: Sequence[_State]) -> Sequence[np.ndarray]:
     return mean * unit, rest * unit, variance, unit
 
 
-def _merge(op: str, nested: object, axis: tuple[int, ...], keepdims: bool) -> _State:
+def _merge(op: str, nested: object, axis: _Axes, keepdims: bool) -> _State:
     states = list(flatten([nested]))
     states = [state for state in states if state.size] or states[:1]
     if len(states) == 1:
@@ -156,7 +143,7 @@ def _merge(op: str, nested: object, axis: tuple[int, ...], keepdims: bool) -> _S
 
 
 def _finish(
-    op: str, correction: float, nested: object, axis: tuple[int, ...], keepdims: bool, dtype: np.dtype
+    op: str, correction: float, nested: object, axis: _Axes, keepdims: bool, dtype: np.dtype
 ) -> np.ndarray:
     size, fields = _merge(op, nested, axis, keepdims)
     with np.errstate(all="ignore"):

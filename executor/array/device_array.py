@@ -57,12 +57,12 @@ class DeviceArray:
 
     def _download(self) -> np.ndarray:
         with device_turn():
-            return self._window.array(self._shape, self._strides)
+            values = self._window.array(self._shape, self._strides)
+        return np.array(values, order="C", copy=None)
 
     def numpy(self) -> np.ndarray:
         """Wait for the run that writes the array, and return a copy of the values on the host."""
-        values = call(engines.get(), self._download, (self._var,), (), "download")
-        return np.array(values, order="C", copy=None)
+        return call(engines.get(), self._download, (self._var,), (), "download")
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -73,8 +73,7 @@ class DeviceArray:
         return self._numpy_async().__await__()
 
     async def _numpy_async(self) -> np.ndarray:
-        values = await call_async(await wait_for_room(None), self._download, (self._var,), (), "download")
-        return np.array(values, order="C", copy=None)
+        return await call_async(await wait_for_room(None), self._download, (self._var,), (), "download")
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

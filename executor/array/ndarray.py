@@ -11,17 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from treadle import engine as engines
-from treadle.engine import Engine, Var
-from treadle.engine.lowlevel import (
-    MemoryVar,
-    Recovery,
-    call,
-    call_async,
-    holds,
-    submit,
-    wait_for_ops,
-    wait_for_room,
-)
+from treadle.engine import Engine, Var, lowlevel
+from treadle.engine.lowlevel import MemoryVar, Recovery, call, holds, submit
 from treadle.graph import Op, Plain, Tensor, as_dtype, as_shape, freeze, get, run_plain_operands_as
 
 from .checks import checked, snapshot
@@ -286,7 +277,7 @@ class NDArray(NumPyDispatch):
         """Wait for pending ops, since the caller may write, and return the memory itself."""
         if holds(self._var):
             return self.numpy()
-        wait_for_ops(engines.get(), self._var)
+        lowlevel.wait_for_ops(engines.get(), self._var)
         self._var.shared |= self._data.flags.writeable
         return self._exported().view()
 
@@ -307,7 +298,8 @@ class NDArray(NumPyDispatch):
     async def _numpy_async(self) -> np.ndarray:
         if holds(self._var):
             return self.numpy()
-        return await call_async(await wait_for_room(None), self._data.copy, (self._var,), (), "numpy")
+        engine = await lowlevel.wait_for_room(None)
+        return await lowlevel.call_async(engine, self._data.copy, (self._var,), (), "numpy")
 
     def item(self) -> Any:
         """Wait, and return the only element as a Python number."""

@@ -44,7 +44,7 @@ class Frame:
         tables = program.tables
         self._arena = aligned_empty(program.memory.arena_bytes)
         self._device_arena: Any = program.memory.device and gpu().allocate(program.memory.device.arena_bytes)
-        self._scratch = aligned_empty(tables.scratch * tables.seats)
+        self._scratch = aligned_empty(tables.scratch * tables.threads)
         self._counters = aligned_empty(tables.counter_bytes)
         self._words = tables.words.copy()
         self._words[tables.in_arena] += self._arena.ctypes.data
@@ -60,12 +60,12 @@ class Frame:
         for position, array in parts.items():
             control[position] = array.ctypes.data
         control[at.PATCH_COUNT] = len(self._patches)
-        control[at.SCRATCH_STEP], control[at.THREADS] = tables.scratch, tables.seats
+        control[at.SCRATCH_STEP], control[at.THREADS] = tables.scratch, tables.threads
         control[[at.CORES, at.CLOCK, at.BUDGET]] = CORES, time.CLOCK_MONOTONIC, _BUDGET
         self._address, self._process = control.ctypes.data, os.getpid()
         self._alone = replay_kernel("alone") if len(self._units) else None
-        self._is_one_replay = tables.all_native and tables.seats == 1
-        self._threads = [0] * tables.seats  # the ident of the last thread with each number, for a profile
+        self._is_one_replay = tables.all_native and tables.threads == 1
+        self._threads = [0] * tables.threads  # the ident of the last thread with each number, for a profile
 
     def run(self, program: Compiled, engine: Engine, arrays: Arrays, stages: slice | None = None) -> None:
         """Run every stage, or some."""

@@ -2,6 +2,7 @@
 
 import threading
 from functools import partial
+from pathlib import Path
 
 import pytest
 from engine_helpers import PATIENCE, boom, eventually, in_threads, nothing
@@ -107,3 +108,44 @@ def test_idle_workers_are_parked():
             lowlevel.invite(engine, nothing, 3)
         eventually(lambda: 0 < engine._parked == len(engine._threads) + engine._launching)
         assert (engine._awake, engine._seeking, engine._helping, len(engine._invitations)) == (0, 0, 0, 0)
+
+
+def test_a_version_is_withheld_where_memory_can_change_without_it(engine):
+    plain, shared, written = variables = [lowlevel.MemoryVar(8) for _ in range(3)]
+    shared.shared = True
+    engine.push(nothing, writes=variables)
+    look = partial(lowlevel.call, engine, partial(lowlevel.versions, variables), tuple(variables), (), "look")
+    assert look() == [1, None, 1]
+    assert engine.push(look, reads=[plain], writes=[written]).result() == [1, None, None]
+
+
+def test_the_last_write_changes_at_the_push_and_not_at_the_end(engine, hold):
+    var = Var()
+    before = lowlevel.last_write(var)
+    release = hold(writes=[var])
+    pushed = lowlevel.last_write(var)
+    release()
+    engine.wait_for_all()
+    assert before != pushed == lowlevel.last_write(var)
+
+
+def test_a_brief_op_runs_here_only_if_its_turn_has_come():
+    with ThreadedEngine(2) as engine:
+        var, go = Var(), threading.Event()
+        brief = partial(lowlevel.submit, engine, threading.get_ident, (), (var,), "op", brief=True)
+        assert brief().result(0) == threading.get_ident()
+        engine.push(partial(go.wait, PATIENCE), writes=[var])
+        behind = brief()
+        go.set()
+        assert behind.result() != threading.get_ident()
+
+
+def test_a_push_from_code_of_no_module_still_names_its_line(engine):
+    task = eval("engine.push(boom)", {"engine": engine, "boom": boom})
+    assert "pushed at <string>:1" in task.exception().__notes__[0]
+
+
+def test_the_manual_describes_every_name():
+    manual = (Path(__file__).parents[2] / "docs" / "engine.md").read_text(encoding="utf-8")
+    table = manual.partition("## The low-level interface")[2].partition("\n## ")[0]
+    assert [name for name in lowlevel.__all__ if name not in table] == ["Vars"]  # only an annotation

@@ -200,7 +200,7 @@ def test_ctrl_c_at_any_moment_leaves_the_engine_sound(kind):
                     note = lambda number=number: log.append(number)
                     rng.shuffle(variables)
                     reads, writes = tuple(variables[:1]), tuple(variables[1:])
-                    task = lowlevel.submit(engine, note, reads, writes, "push", writes)
+                    task = lowlevel.submit(engine, note, reads, writes, "push", writes, brief=number % 2)
                     engine.reset_var(reads[0])
                     if number % 3 == 0:
                         try:
