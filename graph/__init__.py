@@ -9,10 +9,8 @@ from .inference import freeze, infer, make_node
 from .ir import (
     FromInput,
     Node,
-    Origin,
     Value,
     constant,
-    copy_node,
     declared_types,
     in_program_order,
     is_deferred,
@@ -47,13 +45,12 @@ from .verification import verify
 
 __all__ = [
     "BARE_NAMES", "UNKNOWN", "Axes", "Expression", "FromInput", "Graph", "LossGradient", "Node", "NotKnown",
-    "Op", "Origin", "Plain", "Rewriter", "Shape", "T", "Tensor", "TensorType", "Value", "about", "add_op",
-    "apply", "apply_like", "as_dtype", "as_scalar", "as_shape", "blame", "cached_property", "constant",
-    "constant_like", "copy_node", "declared_types", "define", "describe_attrs", "describe_constant",
-    "differentiate", "evaluate", "flatten", "for_training", "freeze", "get", "has_own_ufuncs",
-    "in_program_order", "infer", "inline", "into", "is_deferred", "is_number", "is_pinned", "make_node",
-    "merge_shapes", "no_gradient", "nodes_between", "op_of", "op_of_ufunc", "placeholder", "quote",
-    "result_types", "rewrite", "run_plain_operands_as", "run_reference", "scalar_dtypes", "set_gradient",
-    "shown_as", "simplify", "state_names", "stored_name", "stored_op", "user_ops", "value_of", "variable",
-    "verify", "with_outputs",
+    "Op", "Plain", "Rewriter", "Shape", "T", "Tensor", "TensorType", "Value", "about", "add_op", "apply",
+    "apply_like", "as_dtype", "as_scalar", "as_shape", "blame", "cached_property", "constant",
+    "constant_like", "declared_types", "define", "describe_attrs", "describe_constant", "differentiate",
+    "evaluate", "flatten", "for_training", "freeze", "get", "has_own_ufuncs", "in_program_order", "infer",
+    "inline", "into", "is_deferred", "is_number", "is_pinned", "make_node", "merge_shapes", "no_gradient",
+    "nodes_between", "op_of", "op_of_ufunc", "placeholder", "quote", "result_types", "rewrite",
+    "run_plain_operands_as", "run_reference", "scalar_dtypes", "set_gradient", "shown_as", "simplify",
+    "state_names", "stored_name", "stored_op", "user_ops", "value_of", "variable", "verify", "with_outputs",
 ]  # fmt: skip

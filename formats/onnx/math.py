@@ -13,7 +13,12 @@ from ..loaded import ModelFileError
 from .idioms import as_gelu, as_layer_norm, as_log_softmax, precise_log_softmax
 from .table import Setting, choice, constant, dtype_of, scalar_of, translates
 
-_SAME_MEANING = {
+# Operators that are one of our ops, under the same name in lower case or under another.
+_SAME_NAME = """
+    Ceil Cos Cosh Det Equal Exp Expm1 Floor Greater IsNaN Less Log Log1p MatMul Reciprocal Relu Sigmoid
+    Sign Sin Sinh Softplus Sqrt Tan Tanh Where
+"""
+_SAME_MEANING = {name: name.lower() for name in _SAME_NAME.split()} | {
     "Abs": "absolute",
     "Acos": "arccos",
     "Acosh": "arccosh",
@@ -26,37 +31,12 @@ _SAME_MEANING = {
     "BitwiseNot": "invert",
     "BitwiseOr": "bitwise_or",
     "BitwiseXor": "bitwise_xor",
-    "Ceil": "ceil",
-    "Cos": "cos",
-    "Cosh": "cosh",
-    "Det": "det",
-    "Equal": "equal",
-    "Exp": "exp",
-    "Expm1": "expm1",
-    "Floor": "floor",
-    "Greater": "greater",
     "GreaterOrEqual": "greater_equal",
-    "IsNaN": "isnan",
-    "Less": "less",
     "LessOrEqual": "less_equal",
-    "Log": "log",
-    "Log1p": "log1p",
-    "MatMul": "matmul",
     "Neg": "negative",
     "Not": "logical_not",
     "Or": "logical_or",
-    "Reciprocal": "reciprocal",
-    "Relu": "relu",
     "Round": "rint",
-    "Sigmoid": "sigmoid",
-    "Sign": "sign",
-    "Sin": "sin",
-    "Sinh": "sinh",
-    "Softplus": "softplus",
-    "Sqrt": "sqrt",
-    "Tan": "tan",
-    "Tanh": "tanh",
-    "Where": "where",
     "Xor": "logical_xor",
 }
 

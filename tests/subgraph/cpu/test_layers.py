@@ -244,6 +244,12 @@ def test_the_cpu_backend_keeps_gelu_in_its_product_or_loop():
     shapes = {"x": (4, 8), "w": (8, 8), "b": (8,)}
     assert regions(gelu(td.sym, x @ w + b), **shapes) == ["product"]
     assert regions(gelu_tanh(td.sym, x @ w + b), **shapes) == ["product"]
+    for curve in (gelu, gelu_tanh):
+        assert list(running_ops(curve(td.sym, x @ w).optimize_for("cpu", x=(4, 8), w=(8, 8)))) == [
+            "matmul",
+            "gelu",
+        ]
+    assert regions(gelu(td.sym, x + b).sum(axis=1), x=(4, 8), b=(8,)) == ["reduction"]
     assert regions(shares(td.sym.exp(x @ w + b)), **shapes) == ["product", "softmax"]
     assert regions(normalised(td.sym, x @ w + x) * b, **shapes) == ["product", "layer_norm"]
     gated = (gelu(td.sym, x + b) * x).bind(x=normal(4, 8), b=normal(8))
