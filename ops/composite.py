@@ -1,8 +1,7 @@
 """Ops that are defined by other ops, and become those at bind."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,26 +21,23 @@ Floats = tuple[float, ...]
 Padding = int | tuple[Ints, ...]  # for all sides, or for each axis one width or a pair
 
 
-@overload
-def composite(function: F, /) -> F: ...
-@overload
-def composite(**rules: Any) -> Callable[[F], F]: ...
-def composite(function: F | None = None, /, **rules: Any) -> F | Callable[[F], F]:
-    """Define an op by a function of tensors whose sizes are all known. `rules` are Op's fields.
+def composite(**rules: Any) -> Callable[[F], F]:
+    """Define an op by the decorated function of tensors, whose sizes are all known. `rules` are Op's fields.
 
     The result has the first operand's dtype, unless a `dtype` rule says otherwise. Inference relies on that
     rule while sizes are unknown, so it must give exactly the dtype that the function will.
     """
-    if function is None:
-        return functools.partial(composite, **rules)
 
-    def expand(*operands: Tensor, **attrs: object) -> Tensor | Sequence[Tensor]:
-        if any(size is UNKNOWN for x in operands for size in x.shape):
-            raise NotKnown
-        return function(*operands, **attrs)
+    def decorate(function: F) -> F:
+        def expand(*operands: Tensor, **attrs: object) -> Tensor | Sequence[Tensor]:
+            if any(size is UNKNOWN for x in operands for size in x.shape):
+                raise NotKnown
+            return function(*operands, **attrs)
 
-    add_op(Op(function.__name__, expand=expand, function=function, **rules))
-    return function
+        add_op(Op(function.__name__, expand=expand, function=function, **rules))
+        return function
+
+    return decorate
 
 
 def partial_composite(**rules: Any) -> Callable[[F], F]:

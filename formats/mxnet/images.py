@@ -29,17 +29,14 @@ def upsampling(
     if sample_type == "bilinear":  # whatever its weights are, they are stored
         if len(others) != 1:
             raise ModelFileError(f"expected data and a weight, got {1 + len(others)} inputs")
-        window: Any = {
-            "kernel": (2 * scale - scale % 2,) * 2,
-            "stride": (scale,) * 2,
-            "pad": (scale // 2,) * 2,
-        }
-        return deconvolution(x, others[0], num_filter=num_filter, num_group=num_filter, **window)
+        kernel, stride, pad = ((size, size) for size in (2 * scale - scale % 2, scale, scale // 2))
+        return deconvolution(
+            x, others[0], kernel=kernel, num_filter=num_filter, stride=stride, pad=pad, num_group=num_filter
+        )
     first = f.repeat(f.repeat(x, scale, 3), scale, 2)
     parts = [first, *(deferred("mx_upsample_like", other, first) for other in others)]
-    return (
-        f.concatenate(parts, 1) if others and multi_input_mode == "concat" else functools.reduce(f.add, parts)
-    )
+    joins = others and multi_input_mode == "concat"
+    return f.concatenate(parts, 1) if joins else functools.reduce(f.add, parts)
 
 
 @operator("_contrib_BilinearResize2D")

@@ -191,7 +191,7 @@ def pooling_v1(
     if global_pool:
         return pooling(x, pool_type=pool_type, global_pool=True)
     padded = f.pad(x, [(0, 0), (0, 0), *zip(pad, pad, strict=True)]) if any(pad) else x
-    mode: Any = "max" if pool_type == "max" else "sum"
+    mode: Literal["max", "sum"] = "max" if pool_type == "max" else "sum"
     y = pooling(padded, kernel=kernel, pool_type=mode, pooling_convention=pooling_convention, stride=stride)
     return y / math.prod(kernel) if pool_type == "avg" else y
 
@@ -218,11 +218,10 @@ def batch_norm(
         gamma = f.broadcast_to(constant(1, gamma.dtype), gamma.shape)
     elif fix_gamma:
         gamma = typed(f.ones_like(along(moved, gamma, 1)), gamma.dtype).ravel()
-    training: Any = {
-        "momentum": round(1 - momentum, 9),
-        "running": "frozen" if use_global_stats else "biased",
-    }
-    y = apply("batch_norm", moved, gamma, beta, moving_mean, moving_var, eps=eps, **training)
+    rate, running = round(1 - momentum, 9), "frozen" if use_global_stats else "biased"
+    y = apply(
+        "batch_norm", moved, gamma, beta, moving_mean, moving_var, eps=eps, momentum=rate, running=running
+    )
     y = cast(y, x.dtype)  # float16 networks keep their statistics in float32
     return y if axis == 1 else f.moveaxis(y, 1, axis)
 

@@ -215,19 +215,13 @@ def cumsum(x: Expression, *, axis: Axis | None = None, dtype: DType | None = Non
     return f.cumsum(x, axis, dtype or x.dtype)
 
 
-@operator("argmax")
-def argmax(x: Expression, *, axis: Axis | None = None, keepdims: bool = False) -> Expression:
-    return _vector(cast(f.argmax(x, axis, keepdims), x.dtype), keepdims)
+def _position(op: str, x: Expression, *, axis: Axis | None = None, keepdims: bool = False) -> Expression:
+    return _vector(cast(call(op, x, axis, keepdims), x.dtype), keepdims)
 
 
-@operator("argmin")
-def argmin(x: Expression, *, axis: Axis | None = None, keepdims: bool = False) -> Expression:
-    return _vector(cast(f.argmin(x, axis, keepdims), x.dtype), keepdims)
-
-
-@operator("argmax_channel")
-def argmax_channel(x: Expression) -> Expression:
-    return argmax(x, axis=1)
+operator("argmax")(functools.partial(_position, "argmax"))
+operator("argmin")(functools.partial(_position, "argmin"))
+operator("argmax_channel")(lambda x: _position("argmax", x, axis=1))
 
 
 @operator("topk")

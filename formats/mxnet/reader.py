@@ -144,9 +144,8 @@ def _translate(symbol: SymbolFile, arrays: Mapping[str, np.ndarray]) -> Graph:
             total += len(results[number])
             check_results(total, len(symbol.records))
         except FAULTS as error:
-            raise ValueError(
-                f"{'variable' if record.op == 'null' else record.op} {brief(record.name)}: {error}"
-            ) from None
+            kind = "variable" if record.op == "null" else record.op
+            raise ValueError(f"{kind} {brief(record.name)}: {error}") from None
 
     outputs: list[Value] = [value_of(result(entry)) for entry in symbol.heads]
     names = [_output_name(symbol.records[number], i, len(results[number])) for number, i in symbol.heads]

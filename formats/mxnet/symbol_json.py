@@ -82,10 +82,8 @@ def _needed(records: list[Record], heads: list[Entry]) -> dict[int, Record]:
             done[number] = records[number]
         elif number not in entered:
             entered.add(number)
-            stack += [
-                (number, True),
-                *reversed([(source, False) for _, (source, _) in records[number].reads()]),
-            ]
+            sources = [(source, False) for _, (source, _) in records[number].reads()]
+            stack += [(number, True), *reversed(sources)]
         elif number not in done:
             raise ValueError(f"the graph has a cycle through node {brief(records[number].name)}")
     return done

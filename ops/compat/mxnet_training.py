@@ -12,18 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from treadle.graph import (
-    Expression,
-    LossGradient,
-    Op,
-    Shape,
-    T,
-    add_op,
-    apply,
-    constant_like,
-    get,
-    value_of,
-)
+from treadle.graph import Expression, LossGradient, Op, Shape, T, add_op, apply, constant_like, get, value_of
 from treadle.graph.checks import expect_among, floating, some_axes, working
 
 from .. import functions as f

@@ -49,7 +49,7 @@ def global_pool(x: T, op: str) -> T:
     return call(op, x, axis=tuple(range(2, x.ndim)), keepdims=True)
 
 
-@composite
+@composite()
 def accumulate(x: T, op: str, axis: Number, exclusive: bool, reverse: bool) -> T:
     """Running sums or products in the dtype of `x`. An `exclusive` one leaves out the element itself."""
     _check_op(op, "cumsum", "cumprod")

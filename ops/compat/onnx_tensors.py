@@ -6,24 +6,18 @@ import math
 import numpy as np
 
 from treadle.graph import Axes, Op, Shape, T, add_op, apply, as_dtype
-from treadle.graph.checks import (
-    broadcast,
-    expect_rank,
-    expect_shape,
-    integer,
-    one_axis,
-    some_axes,
-)
+from treadle.graph.checks import broadcast, expect_rank, expect_shape, integer, one_axis, some_axes
 from treadle.lowering.layout import ceil_div
 
 from ..composite import Ints, Number, along, composite, full, integers, number
 from ..indexing import pad, take_along_axis
 from ..shapes import broadcast_to, expand_dims, split
+from .numpy_ops import in_numpy
 
 # Shapes
 
 
-@composite
+@composite()
 def reshape_keeping(x: T, shape: Ints) -> T:
     """Reshape, where a size of 0 keeps that of the same axis."""
     sizes = integers(shape, "each size")
@@ -32,32 +26,32 @@ def reshape_keeping(x: T, shape: Ints) -> T:
     return x.reshape(tuple(size or x.shape[axis] for axis, size in enumerate(sizes)))
 
 
-@composite
+@composite()
 def as_matrix(x: T, axis: int) -> T:
     """Join the axes before `axis`, and those from it on."""
     cut = x.ndim if axis == x.ndim else one_axis(axis, x.ndim)
     return x.reshape(math.prod(x.shape[:cut]), math.prod(x.shape[cut:]))
 
 
-@composite
+@composite()
 def vector_as_column(x: T) -> T:
     """Stand a vector up, to give one value for each row of a matrix. Leave anything else as it is."""
     return x[:, None] if x.ndim == 1 and x.size > 1 else x
 
 
-@composite
+@composite()
 def with_channels(x: T) -> T:
     """Make a vector a batch with one channel. Leave anything else as it is."""
     return x[:, None] if x.ndim == 1 else x
 
 
-@composite
+@composite()
 def shaped_like(x: T, like: T) -> T:
     """Reshape to the shape of `like`, adding no node where `x` has that already."""
     return x if x.shape == like.shape else x.reshape(like.shape)
 
 
-@composite
+@composite()
 def broadcast_with(x: T, shape: Ints) -> T:
     """Broadcast as an operation with a tensor of `shape` would."""
     return broadcast_to(x, broadcast(x.shape, integers(shape, "each size")))
@@ -82,7 +76,7 @@ def split_sizes(x: T, sizes: Ints | None, count: int, axis: int) -> list[T]:
     return list(split(x, tuple(itertools.accumulate(sizes[:-1])), axis))
 
 
-@composite
+@composite()
 def channels_to_blocks(x: T, size: int, blocks_first: bool) -> T:
     """Spread channels over blocks of pixels. With `blocks_first`, the place in a block varies slowest."""
     expect_rank("images", x.shape, 4)
@@ -95,7 +89,7 @@ def channels_to_blocks(x: T, size: int, blocks_first: bool) -> T:
     return blocks.reshape(batch, depth, height * size, width * size)
 
 
-@composite
+@composite()
 def blocks_to_channels(x: T, size: int, blocks_first: bool) -> T:
     """The inverse of `channels_to_blocks`."""
     expect_rank("images", x.shape, 4)
@@ -106,7 +100,7 @@ def blocks_to_channels(x: T, size: int, blocks_first: bool) -> T:
     return blocks.reshape(batch, depth * size * size, height, width)
 
 
-@composite
+@composite()
 def pad_or_crop(x: T, pads: Ints, axes: Axes, mode: str, value: Number | tuple[()] | None) -> T:
     """Pad by all the amounts before, then all those after. A negative amount removes elements first."""
     chosen, amounts = some_axes(axes, x.ndim), integers(pads, "each padding")
@@ -139,7 +133,7 @@ def _bounded(start: int, stop: int, step: int, size: int) -> slice:
     return slice(min(max(first, 0), size), None if end < 0 else min(end, size), step)
 
 
-@composite
+@composite()
 def slice_axes(x: T, starts: Shape, stops: Shape, axes: Shape | None, steps: Shape | None) -> T:
     """Slice some axes, by default the first ones. Starts and stops beyond an axis are moved to its ends."""
     if not all(isinstance(items, tuple) for items in (starts, stops, steps or ())):
@@ -183,21 +177,13 @@ def _range_length(start: float, stop: float, step: float, dtype: str) -> tuple[i
     return (max(math.ceil(-((start - stop) // step) if whole else (stop - start) / step), 0),)
 
 
-def _range_reference(start: float, stop: float, step: float, dtype: str) -> np.ndarray:
+@in_numpy(lambda like, **attrs: _range_length(**attrs), lambda like, dtype, **_: dtype)
+def progression(like: np.ndarray, start: float, stop: float, step: float, dtype: str) -> np.ndarray:
+    """Count from `start` towards `stop`. The operand is not read."""
     return (start + np.arange(*_range_length(start, stop, step, dtype)) * step).astype(dtype)
 
 
-add_op(
-    Op(
-        "progression",
-        shape=lambda like, **attrs: _range_length(**attrs),
-        dtype=lambda like, dtype, **attrs: dtype,
-        reference=lambda like, **attrs: _range_reference(**attrs),
-    )
-)
-
-
-@composite
+@composite()
 def range_like(like: T, start: Number, stop: Number, step: Number) -> T:
     """Count from `start` towards `stop` in the dtype of `like`."""
     start, stop, step = number(start, "the start"), number(stop, "the end"), number(step, "the step")
@@ -221,7 +207,7 @@ def _bitcast_reference(x: np.ndarray, dtype: str) -> np.ndarray:
 add_op(Op("bitcast", dtype=_bitcast_dtype, reference=_bitcast_reference))
 
 
-@composite
+@composite()
 def without_dropout(x: T, p: Number, training: Number) -> T:
     """Return `x`, having checked that a dropout whose mode comes at bind drops nothing."""
     if number(training, "the mode") and number(p, "p"):
@@ -229,7 +215,7 @@ def without_dropout(x: T, p: Number, training: Number) -> T:
     return x
 
 
-@composite
+@composite()
 def align_with(values: T, x: T, axis: int, block: int) -> T:
     """Shape one value, or one for each index or block of an axis, to broadcast with `x`."""
     if values.size == 1 and (values.ndim <= 1 or not block):

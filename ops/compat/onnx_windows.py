@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import Op, Shape, T, add_op, apply
+from treadle.graph import Shape, T, apply
 from treadle.graph.checks import expect_rank, expect_shape, floating, integer, promoted
 from treadle.lowering.layout import ceil_div
 from treadle.lowering.products.geometry import Geometry, per_axis
@@ -14,6 +14,7 @@ from ..composite import Ints, Padding, composite, full, integers
 from ..indexing import pad
 from ..nn.transposed_convolution import conv_transpose
 from ..shapes import broadcast_to, stack
+from .numpy_ops import in_numpy
 from .onnx_tensors import pad_or_crop
 
 
@@ -47,7 +48,7 @@ def conv_any(x: T, weight: T, bias: T | None = None, *, groups: int, **attrs: An
     return apply(f"conv{x.ndim - 2}d", x, weight, bias, groups=groups, **attrs)
 
 
-@composite
+@composite()
 def pool_any(x: T, kind: str, count_include_pad: bool = False, **attrs: Any) -> T:
     """Pool, by "max" or "avg", over as many axes as the data has."""
     attrs["padding"] = _geometry(x.shape, **attrs).padding
@@ -56,7 +57,7 @@ def pool_any(x: T, kind: str, count_include_pad: bool = False, **attrs: Any) -> 
     return apply(f"{kind}_pool{x.ndim - 2}d", x, count_include_pad=count_include_pad, **attrs)
 
 
-@composite
+@composite()
 def sum_pool(x: T, **attrs: Any) -> T:
     """Sum each window."""
     geometry = _geometry(x.shape, **attrs)
@@ -85,18 +86,16 @@ def conv_transpose_to(
     """A transposed convolution cut evenly to `sizes`, by default the data's times the stride."""
     rank = _spatial_rank(x.shape)
     if sizes is None:
-        sizes = tuple(
-            n * step for n, step in zip(x.shape[2:], per_axis(attrs["stride"], rank, "stride"), strict=True)
-        )
+        strides = per_axis(attrs["stride"], rank, "stride")
+        sizes = tuple(n * step for n, step in zip(x.shape[2:], strides, strict=True))
     sizes = per_axis(sizes[2:] if isinstance(sizes, tuple) and len(sizes) == x.ndim else sizes, rank, "size")
     whole = conv_transpose(x, weight, output_padding=output_padding, **attrs)
     totals = [size - wanted for size, wanted in zip(whole.shape[2:], sizes, strict=True)]
     if min(totals) >= 0:
         padding = [_halves(total, odd_at_end) for total in totals]
         return conv_transpose(x, weight, bias, padding=padding, output_padding=output_padding, **attrs)
-    before, after = zip(
-        *[_halves(total, odd_at_end) if total > 0 else (0, total) for total in totals], strict=True
-    )
+    cuts = [_halves(total, odd_at_end) if total > 0 else (0, total) for total in totals]
+    before, after = zip(*cuts, strict=True)
     y = pad_or_crop(whole, tuple(-n for n in before + after), tuple(range(2, x.ndim)), "constant", 0)
     if bias is None:
         return y
@@ -111,7 +110,7 @@ def _tap_positions(geometry: Geometry, counts: Shape) -> np.ndarray:
     return np.stack([geometry.positions(i, counts[i])[places[rank + i], places[i]] for i in range(rank)])
 
 
-@composite
+@composite()
 def overlap_add(x: T, *, sizes: Ints, kernel: Ints, **window: Any) -> T:
     """Add windows, given as (batch, channels * taps, windows), into the images that they were cut from."""
     sizes = integers(sizes, "each size")
@@ -159,7 +158,9 @@ def _indices_shape(x: Shape, column_major: bool, **attrs: Any) -> Shape:
     return (*x[:2], *_geometry(tuple(map(int, x)), **attrs).output(x[2:]))
 
 
-def _indices_reference(x: np.ndarray, column_major: bool, **attrs: Any) -> np.ndarray:
+@in_numpy(_indices_shape, lambda x, **_: np.int64)
+def max_pool_indices(x: np.ndarray, column_major: bool, **attrs: Any) -> np.ndarray:
+    """Return where in the flattened data each window's first largest value lies."""
     geometry, sizes = _geometry(x.shape, **attrs), x.shape[2:]
     inside = np.arange(math.prod(sizes)).reshape(sizes, order="F" if column_major else "C")
     places = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(sizes)) * inside.size + inside
@@ -171,7 +172,3 @@ def _indices_reference(x: np.ndarray, column_major: bool, **attrs: Any) -> np.nd
         better = (place >= 0) & ((found < 0) | (value > best))
         best, found = np.where(better, value, best), np.where(better, place, found)
     return found
-
-
-# Where in the flattened data each window's first largest value lies.
-add_op(Op("max_pool_indices", _indices_shape, lambda x, **attrs: np.int64, _indices_reference))

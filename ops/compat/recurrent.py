@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import Op, Shape, add_op
+from treadle.graph import Shape
 from treadle.graph.checks import expect_rank, expect_shape, floating, working
+
+from .numpy_ops import in_numpy
 
 # For each cell, the number of gates and of activation functions.
 CELLS = {"plain": (1, 1), "gru": (3, 2), "gru_reset_after": (3, 2), "lstm": (4, 3), "lstm_coupled": (4, 3)}
@@ -38,12 +40,7 @@ def _activation(name: str, *numbers: float) -> Callable[[np.ndarray], np.ndarray
 def _shape(
     x: Shape,
     weight: Shape,
-    bias: Shape,
-    peepholes: Shape,
-    lengths: Shape,
-    h: Shape,
-    c: Shape,
-    *,
+    *optional: Shape,
     cell: str,
     activations: Activations,
     clip: float | None,
@@ -62,19 +59,19 @@ def _shape(
     expect_shape("inputs", x, (steps, batch, gates * hidden))
     expect_shape("a recurrent weight", weight, (gates * hidden, hidden))
     # An empty shape stands for an operand that is absent.
-    optional = (gates * hidden,), (3 * hidden,), (batch,), (batch, hidden), (batch, hidden)
+    wanted = (gates * hidden,), (3 * hidden,), (batch,), (batch, hidden), (batch, hidden)
     names = "a bias", "peepholes", "lengths", "a first state", "a first cell state"
-    for what, shape, expected in zip(names, (bias, peepholes, lengths, h, c), optional, strict=True):
+    for what, shape, expected in zip(names, optional, wanted, strict=True):
         if shape:
             expect_shape(what, shape, expected)
     return [(steps, batch, hidden), (batch, hidden), (batch, hidden)]
 
 
-def _dtype(*dtypes: np.dtype, **_: object) -> list[np.dtype]:
+def _dtype(*dtypes: np.dtype) -> np.dtype:
     x, weight, bias, peepholes, lengths, *states = dtypes
     if lengths.kind not in "iu":
         raise TypeError(f"expected integer lengths, got {lengths}")
-    return [floating(x, weight, bias, peepholes, *states)] * 3
+    return floating(x, weight, bias, peepholes, *states)
 
 
 def _stepper(
@@ -115,7 +112,8 @@ def _stepper(
     return {1: plain, 3: gru, 4: lstm}[CELLS[cell][0]]
 
 
-def _reference(
+@in_numpy(_shape, _dtype, outputs=3)
+def recur(
     x: np.ndarray,
     weight: np.ndarray,
     bias: np.ndarray,
@@ -127,6 +125,7 @@ def _reference(
     reverse: bool,
     **attrs: Any,
 ) -> list[np.ndarray]:
+    """From inputs already multiplied by their weights, return every step's h, the last h and the last c."""
     steps, state = len(x), (x.shape[1], weight.shape[1])
     lengths = lengths if lengths.ndim else np.full(state[0], steps)
     if ((lengths < 0) | (lengths > steps)).any():
@@ -141,7 +140,3 @@ def _reference(
         new_h, new_c = step(x[time], h, c)
         y[time], h, c = np.where(live, new_h, 0), np.where(live, new_h, h), np.where(live, new_c, c)
     return [y, h, c]
-
-
-# From inputs that are already multiplied by their weights: every step's h, the last h and the last c.
-add_op(Op("recur", _shape, _dtype, _reference, outputs=lambda **attrs: 3))

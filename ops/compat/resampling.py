@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import Axes, Op, Shape, T, add_op, apply
+from treadle.graph import Axes, Shape, T, apply
 from treadle.graph.checks import expect_among, expect_shape, floating, integer, some_axes
 
 from ..composite import Floats, composite, number
 from ..indexing import take
+from .numpy_ops import in_numpy
 
 _LARGEST = 2**24  # positions on a resized axis
 _UNROLLED_TAPS = 4
@@ -93,7 +94,7 @@ def _extents(
     return [(int(n * scale + 0.5), n * scale) for n in old]
 
 
-@composite
+@composite()
 def resample(
     x: T,
     *,
@@ -201,7 +202,9 @@ def _grid_taps(
     return taps
 
 
-def _grid_reference(x: np.ndarray, grid: np.ndarray, **attrs: Any) -> np.ndarray:
+@in_numpy(_grid_shape, lambda x, grid, **_: floating(x))
+def grid_sample(x: np.ndarray, grid: np.ndarray, **attrs: Any) -> np.ndarray:
+    """Interpolate images at the points of a grid, whose coordinates run from -1 to 1."""
     shares = np.moveaxis(grid.astype(np.float64), -1, 0)[::-1]  # a point lists the last axis first
     axes = [_grid_taps(share, size, **attrs) for share, size in zip(shares, x.shape[2:], strict=True)]
     batch, pixels = np.arange(len(x)).reshape(-1, *[1] * len(axes)), np.moveaxis(x, 1, -1)
@@ -211,7 +214,3 @@ def _grid_reference(x: np.ndarray, grid: np.ndarray, **attrs: Any) -> np.ndarray
         values = pixels[batch, *[pixel for pixel, _ in taps]]
         total = total + np.where(weight[..., None] == 0, 0, values * weight[..., None])
     return np.moveaxis(total, -1, 1)
-
-
-# Interpolates images at the points of a grid, whose coordinates run from -1 to 1.
-add_op(Op("grid_sample", _grid_shape, lambda x, grid, **attrs: floating(x), _grid_reference))

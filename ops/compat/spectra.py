@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import Op, Shape, T, add_op
-from treadle.graph.checks import expect_shape, floating, integer, one_axis, promoted, working
+from treadle.graph import Shape, T
+from treadle.graph.checks import expect_shape, integer, one_axis, promoted, working
 
 from ..composite import Number, composite, counting, number
 from ..indexing import take
+from .numpy_ops import in_numpy
 
 
 def _fourier_length(size: int, length: Number | None, inverse: bool, onesided: bool) -> int:
@@ -28,18 +29,14 @@ def _fourier_shape(x: Shape, axis: Number, length: Number | None, inverse: bool,
     return (*x[:along], count, *x[along + 1 : -1], 1 if inverse and onesided else 2)
 
 
-def _fourier_reference(
-    x: np.ndarray, axis: Number, length: Number | None, inverse: bool, onesided: bool
-) -> np.ndarray:
+@in_numpy(_fourier_shape)
+def fourier(x: np.ndarray, axis: Number, length: Number | None, inverse: bool, onesided: bool) -> np.ndarray:
+    """Return the discrete Fourier transform. Real and imaginary parts lie on the last axis."""
     along, wide = one_axis(number(axis, "the axis"), x.ndim), x.astype(working(x.dtype))
     signal = wide[..., 0] if x.shape[-1] == 1 else wide[..., 0] + 1j * wide[..., 1]
     transforms: Any = (np.fft.rfft, np.fft.irfft) if onesided else (np.fft.fft, np.fft.ifft)
     y = transforms[bool(inverse)](signal, _fourier_length(x.shape[along], length, inverse, onesided), along)
     return y[..., None] if inverse and onesided else np.stack([y.real, y.imag], axis=-1)
-
-
-# The discrete Fourier transform of numbers whose real and imaginary parts lie on the last axis.
-add_op(Op("fourier", _fourier_shape, floating, _fourier_reference))
 
 
 @composite(dtype=promoted)

@@ -10,7 +10,7 @@ from ..composite import Number, composite, counting, number
 __all__ = ["tril", "triu"]
 
 
-@composite
+@composite()
 def triangle(x: T, k: Number, upper: bool) -> T:
     """Keep the part of each matrix on and above, or on and below, diagonal `k`."""
     if x.ndim < 2:
