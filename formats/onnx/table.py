@@ -21,7 +21,6 @@ from ..loaded import ModelFileError
 F = TypeVar("F", bound=Callable[..., Any])
 Meaning = TypeVar("Meaning")
 
-Tensor = Any
 # Marks an input that becomes an attribute. It arrives as Python numbers if the file fixes it, and
 # otherwise as a symbol that is worked out at bind. Op functions take either, but their signatures show only
 # the numbers, so it has no narrower type.

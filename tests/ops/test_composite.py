@@ -10,11 +10,13 @@ from model_helpers import FIXTURES
 from safetensors.numpy import load_file
 
 import treadle as td
-from treadle.graph import Expression, Op, TensorType, apply, infer, placeholder
+import treadle.ops
+from treadle.graph import Op, TensorType, apply, infer, placeholder, value_of
 from treadle.graph.registry import registry
-from treadle.ops.control import encode_body
+from treadle.graph.serialisation import encode_body
 
 COMPOSITES = sorted(name for name, op in registry.items() if op.expand)
+assert COMPOSITES
 DTYPES = [np.dtype(name) for name in ("bool", "uint8", "int32", "float16", "float32", "float64")]
 
 
@@ -101,13 +103,12 @@ def test_shapes_are_known_without_dtypes_or_a_batch_size():
     assert images.infer_shape(x=(None, 3, 2, 2))[1] == [(None, 3, 4, 6)]
 
 
-def test_a_loop_has_the_dtypes_of_its_body():
-    total, counter, step = (td.sym.Variable(name).outputs[0] for name in ("total", "counter", "step"))
-    results = [Expression([total]) + Expression([step]), td.sym.isnan(Expression([counter]))]
-    body = encode_body([x.outputs[0] for x in results], [total, counter, step])
+def test_a_number_that_a_body_reads_adapts_to_the_node_that_reads_it():
+    total, counter, step = inputs = [td.sym.Variable(name) for name in ("total", "counter", "step")]
+    body = encode_body([value_of(total + step), value_of(counter * step)], list(map(value_of, inputs)))
     start = td.sym.Variable("start", dtype="float16")
-    loop = apply("counted_loop", start, 0.5, rounds=2, enabled=True, body=body, carried=1, count=2)
-    assert loop.infer_type()[1] == [np.float16, np.bool_]
+    loop = apply("counted_loop", start, 3, rounds=2, enabled=True, body=body, carried=1, count=2)
+    assert loop.infer_type()[1] == [np.float16, np.int64]
 
 
 def test_a_bug_in_a_definition_is_not_taken_for_an_unknown_shape():
