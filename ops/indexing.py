@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define
 from treadle.graph.checks import broadcast, expect_rank, integer, one_axis
 from treadle.kernels import Kernel, target
+from treadle.kernels.arguments.gather import Gather
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div
 
@@ -140,6 +141,15 @@ def _as_int64(lowering: Lowering, indices: View, order: Sequence[int] | None = N
     return lowering.dense(indices, order, np.int64)
 
 
+def _emit_gather(
+    lowering: Lowering, kernel: Kernel, args: Gather, result: View, cost: float, indices: View, what: str
+) -> None:
+    """If one of `indices` is out of range, the step raises an IndexError that calls it `what`."""
+    explain = functools.partial(check_range, args.lowest, args.size, what)
+    tiles = ceil_div(args.rows, args.tile_rows)
+    lowering.step(kernel, args, [result], tiles=tiles, cost=cost, explain=explain, about=[indices])
+
+
 def _take_shape(x: Shape, indices: Shape, axis: int) -> Shape:
     along = one_axis(axis, len(x))
     return (*x[:along], *indices, *x[along + 1 :])
@@ -153,15 +163,12 @@ def _lower_take(lowering: Lowering, x: View, indices: View, axis: int) -> View:
     inside = range(along + 1, x.ndim) if order is None else order[order.index(along) + 1 :]
     size, inner = x.shape[along], math.prod(x.shape[i] for i in inside)
     rows, tile_rows = result.size // inner, max(1, _TILE // inner)
-    lowering.step(
-        Kernel("gather", "take", _raw(x.dtype), target().width // max(x.dtype.itemsize, 4)),
-        [x, _as_int64(lowering, indices), result, size, indices.size, inner, rows, tile_rows],
-        [result],
-        tiles=ceil_div(rows, tile_rows),
-        cost=2 * rows + 0.15 * result.size,
-        explain=functools.partial(check_range, -size, size, "index"),
-        about=[indices],
-    )
+    args = Gather(
+        x=x, indices=_as_int64(lowering, indices), y=result, lowest=-size,
+        size=size, count=indices.size, inner=inner, rows=rows, tile_rows=tile_rows,
+    )  # fmt: skip
+    kernel = Kernel("gather", "take", _raw(x.dtype), target().width // max(x.dtype.itemsize, 4))
+    _emit_gather(lowering, kernel, args, result, 2 * rows + 0.15 * result.size, indices, "index")
     return result
 
 
@@ -206,17 +213,13 @@ def gather_along(lowering: Lowering, x: View, indices: View, axis: int, lowest: 
     result, size = lowering.empty(shape, x.dtype, order), x.shape[along]
     if result.size:
         count, inner = (math.prod(shape[i] for i in axes) for axes in (joined, after))
-        rows, tile_rows = result.size // inner, max(1, _TILE // inner)
-        source, chosen = lowering.dense(x), _as_int64(lowering, indices.spread(shape), order)
-        lowering.step(
-            Kernel("gather", "take_along", _raw(x.dtype)),
-            [source, chosen, result, lowest, size, count, inner, rows, tile_rows],
-            [result],
-            tiles=ceil_div(rows, tile_rows),
-            cost=2 * result.size,
-            explain=functools.partial(check_range, lowest, size, what),
-            about=[indices],
-        )
+        args = Gather(
+            x=lowering.dense(x), indices=_as_int64(lowering, indices.spread(shape), order), y=result,
+            lowest=lowest, size=size, count=count, inner=inner,
+            rows=result.size // inner, tile_rows=max(1, _TILE // inner),
+        )  # fmt: skip
+        kernel = Kernel("gather", "take_along", _raw(x.dtype))
+        _emit_gather(lowering, kernel, args, result, 2 * result.size, indices, what)
     return result
 
 

@@ -1,57 +1,57 @@
-"""Reading elements by index. These kernels check the indices, which only they get to see."""
+"""Reading elements by index. Indices are only known at run time, so a kernel returns 1 for a bad one."""
 
-from typing import Any
+from collections.abc import Callable
 
+from ..arguments.gather import Gather
 from ..dsl.memory import Memory
 from ..dsl.simd import Vec
-from ..dsl.trace import pointer_to, traced, unpacker, words
+from ..dsl.trace import pointer_to, traced, words
 from ..jit.target import Target
 
 
-def take(unit: Target, dtype: str, lanes: int) -> Any:
-    """Return the kernel for `y[i, j, :] = x[i, indices[j], :]` on dense data."""
-    unpack, elements = unpacker(8), pointer_to(dtype)
+def take(unit: Target, dtype: str, lanes: int) -> Callable[..., int]:
+    """Return the kernel for `y[i, j, :] = x[i, indices[j], :]`."""
+    elements = pointer_to(dtype)
 
     @traced
     def move(x: Memory, source: Vec, y: Memory, goal: Vec, left: Vec) -> None:
         y.store(goal, x.load(source, lanes, left), left)
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        x, indices, y, size, count, inner, rows, tile_rows = unpack(args)
-        outer, j = divmod(tile * tile_rows, count)
-        for row in range(tile * tile_rows, min((tile + 1) * tile_rows, rows)):
-            index = words(indices)[j]
-            if index < -size or index >= size:
+    def kernel(args: Gather, tile: int, scratch: int) -> int:
+        x, y, size, inner = elements(args.x), elements(args.y), args.size, args.inner
+        first = tile * args.tile_rows
+        outer, j = divmod(first, args.count)
+        for row in range(first, min(first + args.tile_rows, args.rows)):
+            index = words(args.indices)[j]
+            if index < args.lowest or index >= size:
                 return 1
             source = (outer * size + index + (size if index < 0 else 0)) * inner
             if inner == 1:
-                elements(y)[row] = elements(x)[source]
+                y[row] = x[source]
             else:
                 for i in range(0, inner, lanes):
-                    move(elements(x), source + i, elements(y), row * inner + i, inner - i)
+                    move(x, source + i, y, row * inner + i, inner - i)
             j += 1
-            if j == count:
+            if j == args.count:
                 outer, j = outer + 1, 0
         return 0
 
     return kernel
 
 
-def take_along(unit: Target, dtype: str) -> Any:
-    """Return the kernel for `y[i, j, k] = x[i, indices[i, j, k], k]` on dense data."""
-    unpack, elements = unpacker(9), pointer_to(dtype)
+def take_along(unit: Target, dtype: str) -> Callable[..., int]:
+    """Return the kernel for `y[i, j, k] = x[i, indices[i, j, k], k]`."""
+    elements = pointer_to(dtype)
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        x, indices, y, lowest, size, count, inner, rows, tile_rows = unpack(args)
-        for row in range(tile * tile_rows, min((tile + 1) * tile_rows, rows)):
-            base = row // count * size
+    def kernel(args: Gather, tile: int, scratch: int) -> int:
+        x, y, size, inner = elements(args.x), elements(args.y), args.size, args.inner
+        for row in range(tile * args.tile_rows, min((tile + 1) * args.tile_rows, args.rows)):
+            base = row // args.count * size
             for k in range(inner):
-                index = words(indices)[row * inner + k]
-                if index < lowest or index >= size:
+                index = words(args.indices)[row * inner + k]
+                if index < args.lowest or index >= size:
                     return 1
-                elements(y)[row * inner + k] = elements(x)[
-                    (base + index + (size if index < 0 else 0)) * inner + k
-                ]
+                y[row * inner + k] = x[(base + index + (size if index < 0 else 0)) * inner + k]
         return 0
 
     return kernel

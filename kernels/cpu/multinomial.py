@@ -4,21 +4,23 @@ A leaf is 16 adjacent weights, summed in float64. A draw finds its leaf, through
 table, and then its weight within the leaf. Vectors have 16 lanes on every processor, so sums round alike.
 
 A negative weight is read as NaN, so every bad row has a total that is zero or not finite. The kernels then
-return 1, and `check_weights` finds the words.
+return 1, and `check_weights` works out the error.
 """
 
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from llvmlite import ir
 
+from ..arguments.random import Descend, LookUp, SumLeaves, Tabulate
 from ..dsl.memory import Memory, repeat
+from ..dsl.record import Record
 from ..dsl.simd import Vec, call, constant, intrinsic, shuffle, where
-from ..dsl.trace import helper, pointer_to, traced, unpacker, words
+from ..dsl.trace import helper, pointer_to, traced, words
 from ..jit.target import Target
-from .tree_layout import FAN, LOOK_UP_BATCH, TABLE_HEAD, TABLE_TAIL
+from .tree_layout import FAN, LOOK_UP_BATCH, TABLE_HEAD, TABLE_TAIL, TableHead
 
 # float64 weights are multiplied by 1 / _RESCALE, 1 or _RESCALE, whichever puts their total in this range.
 # Then no sum overflows, and no fraction of the total is subnormal. Narrower floats are always in range.
@@ -69,7 +71,7 @@ def _children(level: Vec, count: Vec, parent: Vec) -> Vec:
 
 @traced
 def _replace_child(level: Vec, count: Vec, child: Vec, value: Vec) -> Vec:
-    """Store one sum, and return its parent's. That is added up afresh: subtraction would leave crumbs."""
+    """Store one sum, and return its parent's. That is summed afresh, as subtraction leaves residues."""
     first = child & -FAN
     siblings = Memory(level, "float64").load(first, FAN, count - first)
     Memory(level, "float64")[child] = value
@@ -86,13 +88,14 @@ _next_scale = traced(next_scale)
 
 
 def widened(weights: Vec, scale: Vec) -> Vec:
+    """Return weights as float64, with NaN for negative ones. Only those that were float64 are scaled."""
     if weights.dtype == np.float64:
         return where(weights < 0, math.nan, weights) * scale
     weights = weights.astype("float32")
     return where(weights < 0, math.nan, weights).astype("float64")
 
 
-def _leaf_reader(dtype: str) -> Any:
+def _leaf_reader(dtype: str) -> Callable[..., Vec]:
     @traced
     def read(row: Vec, size: Vec, leaf: Vec, scale: Vec) -> Vec:
         return widened(Memory(row, dtype).load(leaf * FAN, FAN, size - leaf * FAN), scale)
@@ -111,7 +114,7 @@ def _totals(vectors: list[Vec]) -> Vec:
     return vectors[0]
 
 
-def _leaf_summer(dtype: str) -> Any:
+def _leaf_summer(dtype: str) -> Callable[..., None]:
     """Return a function that stores the sums of a row's leaves from `first` up to `end`."""
 
     @traced
@@ -133,47 +136,40 @@ def _leaf_summer(dtype: str) -> Any:
     return add_up
 
 
-def sum_leaves(unit: Target, dtype: str) -> Any:
+def sum_leaves(unit: Target, dtype: str) -> Callable[..., int]:
     """Return the kernel that sums leaves on many threads. Its tiles run on from one row to the next."""
-    unpack, add_up = unpacker(8), _leaf_summer(dtype)
+    add_up = _leaf_summer(dtype)
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        weights, row_step, size, rows, sums, sums_step, leaves, tile_leaves = unpack(args)
-        row, first = divmod(tile * tile_leaves, leaves)
-        left = tile_leaves
-        while left and row < rows:
-            end = min(first + left, leaves)
-            add_up(weights + row * row_step, size, first, end, 1.0, _floats(sums + row * sums_step))
+    def kernel(args: SumLeaves, tile: int, scratch: int) -> int:
+        row, first = divmod(tile * args.tile_leaves, args.leaves)
+        left = args.tile_leaves
+        while left and row < args.rows:
+            end, sums = min(first + left, args.leaves), _floats(args.sums + row * args.sums_step)
+            add_up(args.weights + row * args.row_step, args.size, first, end, 1.0, sums)
             row, first, left = row + 1, 0, left - (end - first)
         return 0
 
     return kernel
 
 
-def descend(unit: Target, dtype: str, replacement: bool) -> Any:
-    """Return the kernel that builds a tree of sums for each row and draws by walking down it.
-
-    After the header come the byte offset and the length of each level, from the leaves' sums to the total.
-    The tree is in scratch memory, unless `trees` has one for each row with the first level filled. Without
-    replacement, a bit for each weight says whether it is taken; those are at the offset `marks`.
-    """
-    unpack, read, add_up = unpacker(11), _leaf_reader(dtype), _leaf_summer(dtype)
+def descend(unit: Target, dtype: str, replacement: bool) -> Callable[..., int]:
+    """Return the kernel that builds a tree of sums for each row and draws by walking down it."""
+    read, add_up = _leaf_reader(dtype), _leaf_summer(dtype)
     depletes, rescales = not replacement, dtype == "float64"
     masks = depletes and rescales  # only a change of scale sums the leaves again after a draw
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        weights, row_step, size, rows, tile_rows, out, draws, trees, tree_step, marks, depth = unpack(args)
-        leaves, top = args[12], args[9 + 2 * depth]
-        for index in range(tile * tile_rows, min((tile + 1) * tile_rows, rows)):
-            row = weights + index * row_step
-            tree = trees + index * tree_step if trees else scratch
-            taken = _masks(tree + marks)
+    def kernel(args: Descend, tile: int, scratch: int) -> int:
+        size, leaves, levels, top = args.size, args.leaves, args.levels, len(args.levels) - 1
+        for index in range(tile * args.tile_rows, min((tile + 1) * args.tile_rows, args.rows)):
+            row = args.weights + index * args.row_step
+            tree = args.trees + index * args.tree_bytes if args.trees else scratch
+            taken = _masks(tree + args.taken_offset)
             if depletes:
                 for leaf in range(leaves):
                     taken[leaf] = 0
-            scale, total, summed = 1.0, 0.0, trees != 0
+            scale, total, summed = 1.0, 0.0, args.trees != 0
             built = False
-            for draw in range(index * draws, (index + 1) * draws):
+            for draw in range(index * args.draws, (index + 1) * args.draws):
                 while not SMALLEST <= total <= LARGEST:
                     if built:
                         scale = _next_scale(total, scale)
@@ -184,31 +180,39 @@ def descend(unit: Target, dtype: str, replacement: bool) -> Any:
                     if masks and built:
                         for leaf in range(leaves):
                             _floats(tree)[leaf] = _total(_without(read(row, size, leaf, scale), taken[leaf]))
-                    for level in range(1, depth):
-                        below, count = tree + args[9 + 2 * level], args[10 + 2 * level]
-                        above = _floats(tree + args[11 + 2 * level])
-                        for parent in range(args[12 + 2 * level]):
+                    for level in range(top):
+                        below, count = tree + levels[level].offset, levels[level].count
+                        above = _floats(tree + levels[level + 1].offset)
+                        for parent in range(levels[level + 1].count):
                             above[parent] = _total(_children(below, count, parent))
-                    total, built, summed = _floats(tree + top)[0], True, False
+                    total, built, summed = _floats(tree + levels[top].offset)[0], True, False
 
-                node, target = 0, _floats(out)[draw] * total
-                for level in range(depth - 1, 0, -1):
-                    sums = _children(tree + args[9 + 2 * level], args[10 + 2 * level], node)
+                node, target = 0, _floats(args.out)[draw] * total
+                for level in range(top - 1, -1, -1):
+                    sums = _children(tree + levels[level].offset, levels[level].count, node)
                     lane, target = _choose(sums, target)
                     node = node * FAN + lane
                 part = read(row, size, node, scale)
                 lane, target = _choose(_without(part, taken[node]) if depletes else part, target)
-                words(out)[draw] = node * FAN + lane
+                words(args.out)[draw] = node * FAN + lane
 
                 if depletes:
                     taken[node] |= 1 << lane
                     total = _total(_without(part, taken[node]))
-                    for level in range(1, depth):
-                        total = _replace_child(tree + args[9 + 2 * level], args[10 + 2 * level], node, total)
+                    for level in range(top):
+                        total = _replace_child(tree + levels[level].offset, levels[level].count, node, total)
                         node //= FAN
         return 0
 
     return kernel
+
+
+@traced
+def _table(args: Record, index: Vec) -> tuple[Record, Memory, Memory]:
+    """Return the head, the running sums and the guide of one row."""
+    table = args.tables + 8 * index * (TABLE_HEAD + args.leaves + TABLE_TAIL)
+    guide = args.guides + 8 * index * (args.leaves + 2)
+    return Record(TableHead, table), Memory(table + 8 * TABLE_HEAD, "float64"), Memory(guide, "int64")
 
 
 @traced
@@ -217,37 +221,34 @@ def _slot(position: Vec, density: Vec) -> Vec:
     return (position * density).astype("int64")
 
 
-def tabulate(unit: Target, dtype: str) -> Any:
+def tabulate(unit: Target, dtype: str) -> Callable[..., int]:
     """Return the kernel that turns each row's leaf sums into running sums, and writes its guide.
 
-    A table is the scale, the guide's slots per unit of weight, a zero, the running sums, then infinities.
     `guide[s]` counts the leaves that end before slot `s`, so a search in that slot may skip them.
     """
-    unpack, add_up = unpacker(8), _leaf_summer(dtype)
-    rescales = dtype == "float64"
+    add_up, rescales = _leaf_summer(dtype), dtype == "float64"
 
     @helper
-    def accumulate(sums: Any, leaves: int) -> float:
+    def accumulate(sums: list[float], leaves: int) -> float:
         total = 0.0
         for leaf in range(leaves):
             total += sums[leaf]
             sums[leaf] = total
         return total
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        weights, row_step, size, rows, tile_rows, tables, guides, leaves = unpack(args)
-        for index in range(tile * tile_rows, min((tile + 1) * tile_rows, rows)):
-            table = tables + 8 * index * (TABLE_HEAD + leaves + TABLE_TAIL)
-            sums, guide = _floats(table + 8 * TABLE_HEAD), words(guides + 8 * index * (leaves + 2))
+    def kernel(args: Tabulate, tile: int, scratch: int) -> int:
+        leaves = args.leaves
+        for index in range(tile * args.tile_rows, min((tile + 1) * args.tile_rows, args.rows)):
+            head, sums, guide = _table(args, index)
             scale, total = 1.0, accumulate(sums, leaves)
             while not SMALLEST <= total <= LARGEST:
                 scale = _next_scale(total, scale)
                 if scale == 0 or not rescales:
                     return 1
-                add_up(weights + index * row_step, size, 0, leaves, scale, sums)
+                add_up(args.weights + index * args.row_step, args.size, 0, leaves, scale, sums)
                 total = accumulate(sums, leaves)
             density = leaves / total
-            _floats(table)[0], _floats(table)[1], _floats(table)[2] = scale, density, 0.0
+            head.scale, head.density, head.zero = scale, density, 0.0
             for i in range(TABLE_TAIL):
                 sums[leaves + i] = math.inf
             for slot in range(leaves + 2):
@@ -263,9 +264,9 @@ def tabulate(unit: Target, dtype: str) -> Any:
     return kernel
 
 
-def look_up(unit: Target, dtype: str) -> Any:
+def look_up(unit: Target, dtype: str) -> Callable[..., int]:
     """Return the kernel that draws with replacement from `tabulate`'s tables. Tiles may span rows."""
-    unpack, read = unpacker(10), _leaf_reader(dtype)
+    read = _leaf_reader(dtype)
 
     @traced
     def passed(sums: Memory, leaf: Vec, target: Vec) -> Vec:
@@ -276,17 +277,15 @@ def look_up(unit: Target, dtype: str) -> Any:
         Memory(row, dtype).prefetch(leaf * FAN)
         Memory(row, dtype).prefetch(leaf * FAN + FAN - 1)
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        weights, row_step, size, rows, tile_draws, out, draws, tables, guides, leaves = unpack(args)
-        start, end = tile * tile_draws, min((tile + 1) * tile_draws, rows * draws)
-        found = words(scratch)
+    def kernel(args: LookUp, tile: int, scratch: int) -> int:
+        draws, found = args.draws, words(scratch)
+        start, end = tile * args.tile_draws, min((tile + 1) * args.tile_draws, args.rows * draws)
         while start < end:
             index = start // draws
             count = min(LOOK_UP_BATCH, min(end, (index + 1) * draws) - start)
-            row, table = weights + index * row_step, tables + 8 * index * (TABLE_HEAD + leaves + TABLE_TAIL)
-            sums, guide = _floats(table + 8 * TABLE_HEAD), words(guides + 8 * index * (leaves + 2))
-            scale, density, total = _floats(table)[0], _floats(table)[1], sums[leaves - 1]
-            targets = _floats(out + 8 * start)
+            head, sums, guide = _table(args, index)
+            scale, density, total = head.scale, head.density, sums[args.leaves - 1]
+            row, targets = args.weights + index * args.row_step, _floats(args.out + 8 * start)
             for i in range(count):
                 targets[i] *= total  # below the total, since the factor is below 1
                 found[i] = guide[_slot(targets[i], density)]
@@ -299,8 +298,8 @@ def look_up(unit: Target, dtype: str) -> Any:
                 found[i] = leaf
                 targets[i] -= sums[leaf - 1]
             for i in range(count):
-                lane, _ = _choose(read(row, size, found[i], scale), targets[i])
-                words(out)[start + i] = found[i] * FAN + lane
+                lane, _ = _choose(read(row, args.size, found[i], scale), targets[i])
+                words(args.out)[start + i] = found[i] * FAN + lane
             start += count
         return 0
 

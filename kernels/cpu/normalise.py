@@ -1,72 +1,66 @@
 """softmax, log_softmax and layer_norm over rows of adjacent elements.
 
 A few rows at a time go through all the passes while they are cached. A result may take its operand's place.
-The arguments start with the operand, the bytes between its rows, the result, the length of a row, the number
-of rows, and how many of them make a tile and a group.
 """
 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from ..arguments.reductions import FOLD_SCRATCH, LayerNorm, Normalise
 from ..dsl.blocks import Rows, Spot, Vecs, loop, smaller
 from ..dsl.math import log, sqrt
 from ..dsl.memory import Memory
+from ..dsl.record import Record
 from ..dsl.reducers import Moments, exp_below_zero, highest
 from ..dsl.simd import Vec, branch, constant, fma, where
 from ..dsl.trace import traced
 from ..jit.target import Target
 
-_ADDS = 32  # that one lane may make in float32 before the roundings would show
+_ADDS = 32  # the most additions in one float32 lane whose rounding errors stay within the accuracy goal
 
 
 def _over_groups(
-    unit: Target, dtype: np.dtype, normalise: Callable[[Rows, Rows, Rows, list[Vec]], None]
-) -> Any:
-    """Return the kernel that calls `normalise(operand, spare, result, further arguments)` for each group."""
+    unit: Target, dtype: np.dtype, normalise: Callable[[Record, Rows, Rows, Rows], None]
+) -> Callable[..., None]:
+    """Return the body of a kernel: it calls `normalise(args, operand, spare, result)` for each group."""
 
     @traced
-    def work(args: Memory, tile: Vec, scratch: Vec) -> None:
-        x, x_step, y, length, rows, tile_rows, group_rows, *further = (args[i] for i in range(10))
-        y_step, first = length * dtype.itemsize, tile * tile_rows
-        padded = (y_step + 127) & -128
-        count, group = smaller(rows - first, tile_rows), smaller(group_rows, unit.width // 8)
+    def work(args: Record, tile: Vec, scratch: Vec) -> None:
+        y_step, first = args.length * dtype.itemsize, tile * args.tile_rows
+        count, group = smaller(args.rows - first, args.tile_rows), smaller(args.group_rows, unit.width // 8)
 
         def some_rows(start: Vec) -> None:
+            def rows(address: Vec, step: Vec) -> Rows:
+                return Rows(unit, dtype, address, step, args.length, left, scratch)
+
             row, left = first + start, smaller(count - start, group)
-            places = (x + row * x_step, x_step), (scratch + Rows.SCRATCH, padded), (y + row * y_step, y_step)
-            source, spare, result = (
-                Rows(unit, dtype, at, step, length, left, scratch) for at, step in places
-            )
-            normalise(source, spare, result, further)
+            x, y = rows(args.x + row * args.row_step, args.row_step), rows(args.y + row * y_step, y_step)
+            normalise(args, x, rows(scratch + FOLD_SCRATCH, (y_step + 127) & -128), y)
 
         loop(count, group, some_rows)
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        work(args, tile, scratch)
-        return 0
-
-    return kernel
+    return work
 
 
 def _put(y: Rows, spot: Spot, value: Vec) -> None:
     y.row(spot.row).store(spot.start, value, spot.count)
 
 
-def _prefetch(rows: Rows, later: Any, spot: Spot, lanes: int) -> None:
-    """Ask for the place of `spot`, `later` rows on. Each pass that computes hides the misses of another."""
+def _prefetch(rows: Rows, later: Vec | int, spot: Spot, lanes: int) -> None:
+    """Prefetch `spot`, `later` rows on, so that this pass's arithmetic hides another's cache misses."""
     for line in range(0, lanes, 64 // rows.dtype.itemsize):
         rows.row(spot.row + later).prefetch(spot.start + line)
 
 
-def softmax(unit: Target, dtype_name: str, logarithm: bool) -> Any:
+def softmax(unit: Target, dtype_name: str, logarithm: bool) -> Callable[..., int]:
     """Return the kernel of softmax or log_softmax."""
     dtype = np.dtype(dtype_name)
 
-    def normalise(x: Rows, spare: Rows, y: Rows, further: list[Vec]) -> None:
+    def normalise(args: Record, x: Rows, spare: Rows, y: Rows) -> None:
         def weigh(value: Vec, spot: Spot, peak: Vec, total: Vec) -> Vecs:
             weight = exp_below_zero(value - peak)
             if not logarithm:
@@ -76,7 +70,7 @@ def softmax(unit: Target, dtype_name: str, logarithm: bool) -> Any:
             _prefetch(x, x.count, spot, value.lanes)
             return [total + weight.astype(total.dtype)]
 
-        def add_up(wide: Any) -> Vec:
+        def add_up(wide: DTypeLike) -> Vec:
             return x.fold([constant(0, wide)], weigh, operator.add, peak)[0].astype(dtype)
 
         peak = highest(x)
@@ -90,16 +84,22 @@ def softmax(unit: Target, dtype_name: str, logarithm: bool) -> Any:
         else:
             spare.each(lambda weight, spot, scale: _put(y, spot, weight * scale), 1 / total)
 
-    return _over_groups(unit, dtype, normalise)
+    work = _over_groups(unit, dtype, normalise)
+
+    def kernel(args: Normalise, tile: int, scratch: int) -> int:
+        work(args, tile, scratch)
+        return 0
+
+    return kernel
 
 
-def layer_norm(unit: Target, dtype_name: str) -> Any:
-    """Return the kernel of layer_norm. Its further arguments are gamma, beta and eps."""
+def layer_norm(unit: Target, dtype_name: str) -> Callable[..., int]:
+    """Return the kernel of layer_norm."""
     dtype = np.dtype(dtype_name)
     moments = Moments(dtype)
 
-    def normalise(x: Rows, spare: Rows, y: Rows, further: list[Vec]) -> None:
-        gamma, beta, eps = Memory(further[0], dtype), Memory(further[1], dtype), further[2].view("float64")
+    def normalise(args: Record, x: Rows, spare: Rows, y: Rows) -> None:
+        gamma, beta, eps = Memory(args.gamma, dtype), Memory(args.beta, dtype), args.eps
 
         def write(value: Vec, spot: Spot, centre: Vec, scale: Vec, shift: Vec) -> None:
             factor, offset = (memory.load(spot.start, value.lanes, spot.count) for memory in (gamma, beta))
@@ -113,9 +113,15 @@ def layer_norm(unit: Target, dtype_name: str) -> Any:
         if moments.double:  # the variance may be out of range though its root is not
             alone = moments.finish(state, count, constant(True, bool))[0]
             deviation = where((deviation == math.inf) | (eps == 0).splat(x.lanes), alone, deviation)
-        # What rounding the mean loses is taken off after the subtraction, which is exact for a large offset.
+        # The mean's rounding error is taken off after the subtraction, which is exact for a large offset.
         centre, scale = mean.astype(dtype), 1 / deviation
         shift = (centre.astype("float64") - mean - mean_low) * scale
         x.each(write, centre, scale.astype(dtype), shift.astype(dtype))
 
-    return _over_groups(unit, dtype, normalise)
+    work = _over_groups(unit, dtype, normalise)
+
+    def kernel(args: LayerNorm, tile: int, scratch: int) -> int:
+        work(args, tile, scratch)
+        return 0
+
+    return kernel

@@ -1,27 +1,31 @@
 """Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), and the kernel that fills an array from it.
 
 An element's value follows from the run's key, the op's stream and the element's position, and from nothing
-else, so tiles, threads and the vector width never show.
+else, so it does not depend on tiles, threads or the vector width.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
+from ..arguments.random import Fill
 from ..dsl.math import at_least, at_most, cos, log, sin, sqrt
 from ..dsl.memory import Memory
+from ..dsl.record import Record
 from ..dsl.simd import Vec, constant, shuffle
-from ..dsl.trace import as_float, traced, unpacker
+from ..dsl.trace import traced
 from ..jit.target import Target
+
+Word = TypeVar("Word", Vec, int)
 
 _LOW = 2**32 - 1
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
-def philox(counter: Sequence[Any], key: Sequence[Any]) -> list[Any]:
+def philox(counter: Sequence[Word], key: Sequence[Word]) -> list[Word]:
     """Return the four words of a block. A word is the low half of a uint64, whose high half is ignored."""
     a, b, c, d = counter
     for _ in range(10):
@@ -62,36 +66,31 @@ def _interleaved(vectors: Sequence[Vec]) -> Vec:
     return shuffle(even, odd, [i // 2 + i % 2 * even.lanes for i in range(2 * even.lanes)])
 
 
-def fill(unit: Target, distribution: str, dtype: str) -> Any:
-    """Return the kernel that writes `offset + factor * x`, for x "uniform" or "normal".
-
-    Uniform results are then held between `lowest` and `highest`, which rounding could take them past.
-    """
+def fill(unit: Target, distribution: str, dtype: str) -> Callable[..., int]:
+    """Return the kernel that fills an array from the "uniform" or the "normal" distribution."""
     double = dtype == "float64"
     working = "float64" if double else "float32"
     blocks, per_block = unit.width // 4, 2 if double else 4
-    lanes, unpack = blocks * per_block, unpacker(9)
+    lanes = blocks * per_block
 
     @traced
-    def write(out: Vec, start: Vec, left: Vec, state: Any, line: Any, bounds: Any) -> None:
+    def write(args: Record, start: Vec, left: Vec, state: Sequence[Vec]) -> None:
         counter = constant(range(blocks), "uint64") + start // per_block
         upper = [word.splat(blocks) for word in state[2:]]
         numbers = fractions(philox([counter, counter >> 32, *upper], state[:2]), double)
         if distribution == "normal":
             pairs = zip(numbers[::2], numbers[1::2], strict=True)
             numbers = [x.astype(np.float64) for pair in pairs for x in _box_muller(*pair, working)]
-        numbers = [x * line[1] + line[0] for x in numbers]
+        numbers = [x * args.factor + args.offset for x in numbers]
         if distribution == "uniform":
-            numbers = [at_most(at_least(x, bounds[0]), bounds[1]) for x in numbers]
-        Memory(out, dtype).store(start, _interleaved([x.astype(working) for x in numbers]), left)
+            numbers = [at_most(at_least(x, args.lowest), args.highest) for x in numbers]
+        Memory(args.out, dtype).store(start, _interleaved([x.astype(working) for x in numbers]), left)
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        key, stream, out, size, tile_size, offset, factor, lowest, highest = unpack(args)
-        state = _stream_state(key, stream)
-        line, bounds = (as_float(offset), as_float(factor)), (as_float(lowest), as_float(highest))
-        end = min((tile + 1) * tile_size, size)
-        for start in range(tile * tile_size, end, lanes):
-            write(out, start, end - start, state, line, bounds)
+    def kernel(args: Fill, tile: int, scratch: int) -> int:
+        state = _stream_state(args.key, args.stream)
+        end = min((tile + 1) * args.tile_size, args.size)
+        for start in range(tile * args.tile_size, end, lanes):
+            write(args, start, end - start, state)
         return 0
 
     return kernel

@@ -1,165 +1,120 @@
 """The driver that walks any reduction's index space, and the kernels that it hands blocks to.
 
-The driver is compiled once. It reaches by their addresses the worker, which knows the reduction and the
-dtype, and the `rows` loops that load blocks which cannot be read in place and that store the results.
+The driver is compiled once for all reductions and dtypes, and calls other kernels by their addresses: a
+worker, which folds a block into the states of its results; a loader, for blocks that cannot be read in place;
+and a loop that stores each result. The last two are elementwise `rows` kernels.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
+from ..arguments import elementwise
+from ..arguments.elementwise import Operand
+from ..arguments.reductions import FOLD_SCRATCH, Axis, Drive, Job, ReduceOptions
 from ..dsl.blocks import Block, Columns, Rows, Vecs, loop, smaller, vector_lanes, when
 from ..dsl.memory import Memory
+from ..dsl.record import Record
 from ..dsl.reducers import REDUCERS
-from ..dsl.simd import Vec, builders, constant
-from ..dsl.trace import helper, invoke, traced, unpacker, words
+from ..dsl.simd import Vec, constant
+from ..dsl.trace import helper, invoke, pointer_to, traced, words
 from ..jit.target import Target
 
 # What a worker is asked to do, in the place of a tile number.
 ROWS, COLUMNS, MERGE, FINISH = range(4)
 
-
-class Job(NamedTuple):
-    """A worker's arguments."""
-
-    data: Any  # the block; for MERGE the other states; for FINISH where the results go
-    row_step: Any  # bytes
-    size: Any  # elements for each result
-    count: Any  # results
-    states: Any
-    field_step: Any  # bytes between fields of the states, and between results
-    seen: Any  # elements that the states already hold, for each result
-    place: Any  # the block's first position, and its steps from element to element and result to result
-    element_step: Any
-    result_step: Any
-    options: Any  # the address of the words that belong to the worker
-
-
-(
-    _DATA,
-    _ROW_STEP,
-    _SIZE,
-    _COUNT,
-    _STATES,
-    _FIELD_STEP,
-    _SEEN,
-    _PLACE,
-    _ELEMENT_STEP,
-    _RESULT_STEP,
-    _OPTIONS,
-) = range(len(Job._fields))
-_HEADER = 19
-_JOB = Rows.SCRATCH  # where the driver's own part of the scratch memory starts
-
-
-def read_job(args: Memory) -> Job:
-    """Return a worker's arguments in traced code."""
-    return Job(*[args[i] for i in range(len(Job._fields))])
-
-
-@traced
-def _address_of(memory: Memory, index: Vec) -> Vec:
-    return Vec(builders[-1].ptrtoint(memory.at(index), index.value.type), "int64")
+_Loop = elementwise.Rows
+_loop_at = pointer_to(_Loop)
 
 
 @helper
-def _locate(layout: Any, operands: int, rank: int, axes: Any, index: int, run: int, at: Any) -> int:
-    """Move the addresses in `at` to run number `index` of some axes, and return that run's length.
+def _locate(axes: list[Axis], first: int, end: int, index: int, run: int, at: list[int], count: int) -> int:
+    """Move `count` addresses in `at` to run number `index` of some axes, and return that run's length.
 
-    The first of the axes is cut into runs of `run`. `layout` holds the sizes, then for each operand its
-    address, item size and strides.
+    The axes are those from `first` up to `end`. The first of them is cut into runs of `run`.
     """
-    first, end = axes
-    rest, start = divmod(index, (layout[first] + run - 1) // run)
+    size = axes[first].size
+    rest, start = divmod(index, (size + run - 1) // run)
     start *= run
     position = start
     for axis in range(first, end):
         if axis > first:
-            rest, position = divmod(rest, layout[axis])
-        for operand in range(operands):
-            entry = rank + operand * (rank + 2)
-            at[operand] += position * layout[entry + 1] * layout[entry + 2 + axis]
-    return min(run, layout[first] - start)
+            rest, position = divmod(rest, axes[axis].size)
+        steps = axes[axis].steps
+        for operand in range(count):
+            at[operand] += position * steps[operand]
+    return min(run, size - start)
 
 
-def drive(unit: Target) -> Any:
+def drive(unit: Target) -> Callable[..., int]:
     """Return the kernel that folds one part of the reduced axes into the states of some chunks of results.
 
-    After the header come eight words of options for the worker, a result number and a `rows` loop for each
-    output, and the layout. Its axes are the kept ones, then the reduced ones, each innermost first; its
-    operands are the inputs, the position and the outputs. The accumulator holds states by slot and chunk.
+    It follows each operand, which are the inputs, the position and the outputs, by an address. Scratch memory
+    holds in turn: the worker's part, those addresses for the chunk and for the block, the loader's arguments,
+    the states, and a loaded block or the finished results.
     """
-    unpack = unpacker(_HEADER)
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        values = unpack(args)
-        worker, loader, inputs, outputs, kept, rank, columns, item, width, depth = values[:10]
-        chunks, tile_chunks, blocks, part_blocks, accumulator, slots, state_bytes, field_step, room = values[
-            10:
-        ]
-        operands = inputs + 1 + outputs
-        stores = words(_address_of(args, _HEADER + 8))
-        layout = words(_address_of(stores, 2 * outputs))
-        job = words(scratch + _JOB)
-        base = words(_address_of(job, 16))
-        at = words(_address_of(base, operands))
-        table = words(_address_of(at, operands))
-        staging = scratch + room + state_bytes  # a loaded block, or finished results
-        along, between = (0, kept) if columns else (kept, 0)
-        job[_FIELD_STEP] = field_step
-        job[_ELEMENT_STEP] = layout[rank + inputs * (rank + 2) + 2 + kept]
-        job[_RESULT_STEP] = layout[rank + inputs * (rank + 2) + 2]
-        job[_OPTIONS] = _address_of(args, _HEADER)
-        part, group = divmod(tile, (chunks + tile_chunks - 1) // tile_chunks)
+    def kernel(args: Drive, tile: int, scratch: int) -> int:
+        inputs, outputs, axes, chunks = args.inputs, args.outputs, args.axes, args.chunks
+        position = len(inputs)  # its number among the operands
+        operands = position + 1 + len(outputs)
+        own = scratch + FOLD_SCRATCH
+        chunk_at, block_at, load = words(own), words(own + 8 * operands), _loop_at(own + 16 * operands)
+        states = scratch + args.state_offset
+        staging = states + args.state_bytes
+        job = Job(
+            data=0, row_step=0, size=0, count=0, states=states, field_step=args.field_step,
+            seen=0, position=0, element_step=args.element_step, result_step=args.result_step,
+            options=args.options,
+        )  # fmt: skip
+        part, group = divmod(tile, (chunks + args.tile_chunks - 1) // args.tile_chunks)
 
-        for chunk in range(group * tile_chunks, min((group + 1) * tile_chunks, chunks)):
-            for operand in range(operands):
-                base[operand] = layout[rank + operand * (rank + 2)]
-            count = _locate(layout, operands, rank, (0, kept), chunk, width, base)
-            states = accumulator + (part * chunks + chunk) * state_bytes if accumulator else scratch + room
-            job[_COUNT], job[_STATES], job[_SEEN] = count, states, 0
+        for chunk in range(group * args.tile_chunks, min((group + 1) * args.tile_chunks, chunks)):
+            for i in range(len(inputs)):
+                chunk_at[i] = inputs[i].address
+            chunk_at[position] = args.position
+            for i in range(len(outputs)):
+                chunk_at[position + 1 + i] = outputs[i].address
+            count = _locate(axes, 0, args.kept, chunk, args.width, chunk_at, operands)
+            if args.accumulator:
+                states = args.accumulator + (part * chunks + chunk) * args.state_bytes
+            job.count, job.states, job.seen = count, states, 0
 
-            for block in range(part * part_blocks, min((part + 1) * part_blocks, blocks)):
-                for operand in range(inputs + 1):
-                    at[operand] = base[operand]
-                size = _locate(layout, inputs + 1, rank, (kept, rank), block, depth, at)
-                job[_DATA], job[_ROW_STEP] = at[0], layout[rank + 2 + between] * item
-                if loader:
-                    table[0], table[1] = (count, size) if columns else (size, count)
-                    for operand in range(inputs):
-                        entry = rank + operand * (rank + 2)
-                        table[2 + 3 * operand] = at[operand]
-                        table[3 + 3 * operand] = layout[entry + 2 + along]
-                        table[4 + 3 * operand] = layout[entry + 2 + between] * layout[entry + 1]
-                    job[_DATA], job[_ROW_STEP] = staging, table[0] * item
-                    table[2 + 3 * inputs] = staging
-                    table[3 + 3 * inputs] = 1
-                    table[4 + 3 * inputs] = job[_ROW_STEP]
-                    invoke(loader, _address_of(table, 0), 0, 0)
-                job[_SIZE], job[_PLACE] = size, at[inputs]
-                invoke(worker, scratch + _JOB, COLUMNS if columns else ROWS, scratch)
-                job[_SEEN] += size
+            for block in range(part * args.part_blocks, min((part + 1) * args.part_blocks, args.blocks)):
+                for i in range(position + 1):
+                    block_at[i] = chunk_at[i]
+                size = _locate(axes, args.kept, len(axes), block, args.depth, block_at, position + 1)
+                job.data, job.size, job.position = block_at[0], size, block_at[position]
+                job.row_step = inputs[0].row_step
+                if args.loader:
+                    load.length, load.count = (count, size) if args.columns else (size, count)
+                    job.data, job.row_step = staging, load.length * args.item
+                    for i in range(len(inputs)):
+                        load.operands[i] = inputs[i]
+                        load.operands[i].address = block_at[i]
+                    load.operands[len(inputs)] = Operand(address=staging, step=1, row_step=job.row_step)
+                    invoke(args.loader, load, 0, 0)
+                invoke(args.worker, job, COLUMNS if args.columns else ROWS, scratch)
+                job.seen += size
 
-            for slot in range(1, slots):
-                job[_DATA] = states + slot * chunks * state_bytes
-                invoke(worker, scratch + _JOB, MERGE, scratch)
+            for slot in range(1, args.slots):
+                job.data = states + slot * chunks * args.state_bytes
+                invoke(args.worker, job, MERGE, scratch)
 
-            if outputs:
-                job[_DATA] = staging
-                invoke(worker, scratch + _JOB, FINISH, scratch)
-            for output in range(outputs):
-                operand = inputs + 1 + output
-                table[0], table[1] = count, 1
-                table[2], table[3] = staging + stores[2 * output] * field_step, 1
-                table[5], table[6] = base[operand], layout[rank + operand * (rank + 2) + 2]
-                invoke(stores[2 * output + 1], _address_of(table, 0), 0, 0)
+            if len(outputs):
+                job.data = staging
+                invoke(args.worker, job, FINISH, scratch)
+            for i in range(len(outputs)):
+                source = Operand(address=staging + outputs[i].result * args.field_step, step=1, row_step=0)
+                goal = Operand(address=chunk_at[position + 1 + i], step=outputs[i].step, row_step=0)
+                invoke(outputs[i].store, _Loop(length=count, count=1, operands=(source, goal)), 0, 0)
         return 0
 
     return kernel
 
 
-def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Any:
-    """Return the worker of one reduction. Its options are a float64 divisor and whether to take a root.
+def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..., int]:
+    """Return the worker of one reduction. Its options are `ReduceOptions`.
 
     States and results are padded to whole vectors, so only the elements are read under a mask.
     """
@@ -173,9 +128,7 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Any:
     wide = min(64, narrow * (4 if fields == 1 else 2 if fields <= 4 else 1))  # as the registers allow
 
     @traced
-    def work(args: Memory, task: Vec, scratch: Vec) -> None:
-        job = read_job(args)
-
+    def work(job: Record, task: Vec, scratch: Vec) -> None:
         def read(address: Vec, start: Vec, lanes: int) -> Vecs:
             kinds = enumerate(reducer.fields)
             return [Memory(address + job.field_step * i, kind).load(start, lanes) for i, kind in kinds]
@@ -188,7 +141,7 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Any:
             def after_earlier(*state: Vec) -> Vecs:
                 return reducer.merge(read(job.states, start, block.lanes), state)
 
-            state = reducer.summarise(block, job.place, job.element_step)
+            state = reducer.summarise(block, job.position, job.element_step)
             write(job.states, start, when(job.seen != 0, after_earlier, state))
 
         def some_rows(start: Vec) -> None:
@@ -206,20 +159,20 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Any:
             loop(rest, narrow, lambda start: some_columns(bulk + start, rest - start, narrow))
 
         def merge(start: Vec) -> None:
-            write(
-                job.states, start, reducer.merge(read(job.states, start, group), read(job.data, start, group))
-            )
+            ours, theirs = read(job.states, start, group), read(job.data, start, group)
+            write(job.states, start, reducer.merge(ours, theirs))
 
         def finish(start: Vec) -> None:
             write(job.data, start, reducer.finish(read(job.states, start, group), divisor, root))
 
-        divisor, root = Memory(job.options, "float64")[0], Memory(job.options, "int64")[1] != 0
+        options = Record(ReduceOptions, job.options)
+        divisor, root = options.divisor, options.root != 0
         when(task == ROWS, lambda: loop(job.count, group, some_rows))
         when(task == COLUMNS, all_columns)
         when(task == MERGE, lambda: loop(job.count, group, merge))
         when(task == FINISH, lambda: loop(job.count, group, finish))
 
-    def kernel(args: Any, task: int, scratch: int) -> int:
+    def kernel(args: Job, task: int, scratch: int) -> int:
         work(args, task, scratch)
         return 0
 

@@ -1,23 +1,26 @@
-"""Workers that the reductions' driver leads along one axis in order: cumsum and topk."""
+"""The workers of cumsum and topk. The reductions' driver gives them the blocks of one axis in order."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
+from ..arguments import Arguments
+from ..arguments.reductions import CumsumOptions, Job, TopkOptions
 from ..dsl.blocks import Vecs, loop, vector_lanes, when
 from ..dsl.memory import Memory
+from ..dsl.record import Record, private_copy
 from ..dsl.simd import Vec, call, constant, first_lanes, shuffle, where
-from ..dsl.trace import helper, traced, unpacker, words
+from ..dsl.trace import helper, traced
 from ..jit.target import Target
-from .reduce import COLUMNS, ROWS, Job, read_job
+from .reduce import COLUMNS, ROWS
 
 _FEW = 128  # up to this k, inserting each candidate in its place beats sorting them in batches
 _HIGHEST = 2**63 - 1
 
 
-def cumsum(unit: Target, dtype_name: str) -> Any:
-    """Return the worker whose state is the total so far. Its option is the result's address."""
+def cumsum(unit: Target, dtype_name: str) -> Callable[..., int]:
+    """Return the worker whose state is the total so far."""
     dtype = np.dtype(dtype_name)
     wide = np.dtype("float64") if dtype.kind == "f" else dtype
     lanes, nothing = unit.width // 8, -0.0 if dtype.kind == "f" else 0
@@ -28,12 +31,11 @@ def cumsum(unit: Target, dtype_name: str) -> Any:
         return x
 
     @traced
-    def work(args: Memory, task: Vec) -> None:
-        job = read_job(args)
-        totals, result = Memory(job.states, wide), Memory(job.options, "int64")[0]
+    def work(job: Record, task: Vec) -> None:
+        totals, result = Memory(job.states, wide), Record(CumsumOptions, job.options).result
 
         def rows(number: Vec, step: Vec) -> tuple[Memory, Memory]:
-            goal = result + (job.place + number * step) * dtype.itemsize
+            goal = result + (job.position + number * step) * dtype.itemsize
             return Memory(job.data + number * job.row_step, dtype), Memory(goal, dtype)
 
         def along(number: Vec) -> None:
@@ -61,7 +63,7 @@ def cumsum(unit: Target, dtype_name: str) -> Any:
         when(task == ROWS, lambda: loop(job.count, 1, along))
         when(task == COLUMNS, lambda: loop(job.size, 1, across))
 
-    def kernel(args: Any, task: int, scratch: int) -> int:
+    def kernel(args: Job, task: int, scratch: int) -> int:
         work(args, task)
         return 0
 
@@ -69,7 +71,7 @@ def cumsum(unit: Target, dtype_name: str) -> Any:
 
 
 def _key(x: Vec) -> Vec:
-    """Return int64 in the order of the elements. NaNs are equal and last, and so are the two zeros equal."""
+    """Return int64 keys that sort as the elements do. NaNs share the highest, and both zeros share one."""
     if x.dtype.kind != "f":
         return x.view("int64") ^ (0 if x.dtype.kind == "i" else -(2**63))
     bits = where(x != x, math.nan, x + 0.0).view(f"i{x.dtype.itemsize}")
@@ -86,7 +88,7 @@ def _lowest_bit(mask: Vec) -> Vec:
 
 
 @helper
-def _sort(entries: Any, spare: Any, count: int) -> None:
+def _sort(entries: list[int], spare: list[int], count: int) -> None:
     """Sort (key, tag) pairs by key, keeping equal keys in their order."""
     source, goal, run, moved = entries, spare, 1, False
     while run < count or moved:
@@ -105,8 +107,8 @@ def _sort(entries: Any, spare: Any, count: int) -> None:
 
 
 @helper
-def _insert(entries: Any, filled: int, k: int, key: int, tag: int) -> int:
-    """Put a pair behind those with keys as low, of which there may be k. Return how many count now."""
+def _insert(entries: list[int], filled: int, k: int, key: int, tag: int) -> int:
+    """Insert a pair into sorted entries, after any of equal key. Return their new number, at most `k`."""
     place = filled
     while place > 0 and key < entries[2 * place - 2]:
         entries[2 * place], entries[2 * place + 1] = entries[2 * place - 2], entries[2 * place - 1]
@@ -115,16 +117,27 @@ def _insert(entries: Any, filled: int, k: int, key: int, tag: int) -> int:
     return min(filled + 1, k)
 
 
-def topk(unit: Target, dtype_name: str) -> Any:
-    """Return the worker that keeps the k lowest keys of each row; a vector compare turns most elements away.
+class _Selection(Arguments):
+    """The start of topk's state. Two buffers of (key, tag) pairs follow: entries, and room to sort them."""
 
-    The options are the addresses of the values and the indices, their stride, k, the length of a row, a mask
-    that inverts the keys, and the capacity of the buffer. The state is the number of entries, the highest key
-    that is still wanted, and two buffers of (key, tag). A tag is twice the index, plus 1 for a negative zero.
+    filled: int  # entries so far
+    bound: int  # the highest key that is still wanted
+
+
+@traced
+def _topk_state(job: Record) -> tuple[Record, Record, Memory, Memory]:
+    options, entries = private_copy(Record(TopkOptions, job.options)), job.states + _Selection.nbytes()
+    spare = entries + 16 * (options.capacity + 1)
+    return options, Record(_Selection, job.states), Memory(entries, "int64"), Memory(spare, "int64")
+
+
+def topk(unit: Target, dtype_name: str) -> Callable[..., int]:
+    """Return the worker that keeps the k lowest keys of each row. A vector compare rejects most elements.
+
+    An entry's tag is twice its index, plus 1 for a negative zero, which its key does not tell from zero.
     """
     dtype = np.dtype(dtype_name)
     lanes, floats = vector_lanes(unit, dtype), dtype.kind == "f"
-    unpack_job, unpack_options = unpacker(len(Job._fields)), unpacker(7)
 
     @traced
     def candidates(row: Vec, start: Vec, left: Vec, invert: Vec, bound: Vec) -> Vec:
@@ -138,22 +151,21 @@ def topk(unit: Target, dtype_name: str) -> Any:
         return _key(x)[0] ^ invert, 2 * (seen + index) + negative_zero[0]
 
     @traced
-    def put(values: Vec, indices: Vec, place: Vec, key: Vec, tag: Vec) -> None:
+    def put(options: Record, place: Vec, key: Vec, tag: Vec) -> None:
         if floats:
             value = _flip_negatives(key.astype(f"i{dtype.itemsize}")).view(dtype)
             value = where((tag & 1) != 0, -value, value)
         else:
             value = _key(key.view(dtype)).view(dtype)
-        Memory(values, dtype)[place] = value
-        Memory(indices, "int64")[place] = tag >> 1
+        Memory(options.values, dtype)[place] = value
+        Memory(options.indices, "int64")[place] = tag >> 1
 
-    def kernel(args: Any, task: int, scratch: int) -> int:
-        data, row_step, size, count, states, _, seen, place, _, result_step, options = unpack_job(args)
-        values, indices, stride, k, length, invert, capacity = unpack_options(words(options))
-        state, entries, spare = words(states), words(states + 16), words(states + 32 + 16 * capacity)
-        for number in range(count):
-            row = data + number * row_step
-            filled, bound = (state[0], state[1]) if seen else (0, _HIGHEST)
+    def kernel(args: Job, task: int, scratch: int) -> int:
+        options, state, entries, spare = _topk_state(args)
+        size, seen, k, invert = args.size, args.seen, options.k, options.invert
+        for number in range(args.count):
+            row = args.data + number * args.row_step
+            filled, bound = (state.filled, state.bound) if seen else (0, _HIGHEST)
             for start in range(0, size, lanes):
                 mask = candidates(row, start, size - start, invert, bound)
                 while mask:
@@ -165,19 +177,19 @@ def topk(unit: Target, dtype_name: str) -> Any:
                     else:
                         entries[2 * filled], entries[2 * filled + 1] = key, tag
                         filled += 1
-                        settled = filled == capacity
+                        settled = filled == options.capacity
                         if settled:
                             _sort(entries, spare, filled)
                             filled = k
                     if settled:
                         bound = max(entries[2 * k - 2], -_HIGHEST) - 1
-            state[0], state[1] = filled, bound
-            if seen + size == length:
+            state.filled, state.bound = filled, bound
+            if seen + size == options.length:
                 if k > _FEW and (filled > k or bound == _HIGHEST):
                     _sort(entries, spare, filled)
                 for i in range(k):
-                    where_to = place + number * result_step + i * stride
-                    put(values, indices, where_to, entries[2 * i] ^ invert, entries[2 * i + 1])
+                    place = args.position + number * args.result_step + i * options.stride
+                    put(options, place, entries[2 * i] ^ invert, entries[2 * i + 1])
         return 0
 
     return kernel

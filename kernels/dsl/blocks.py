@@ -1,38 +1,41 @@
 """Two-dimensional blocks as traced reductions see them.
 
-A reduction is written once, against `Block`, on vectors that hold one lane for each result. Whether the
-elements of a result lie side by side (`Rows`) or the results do (`Columns`) is this module's business.
+A reduction is written once, against `Block`, on vectors that hold one lane for each result. Its subclasses
+hide whether the elements of a result lie side by side (`Rows`) or the results do (`Columns`). `loop` and
+`when` are the control flow that traced reductions use.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
+from ..arguments.reductions import FOLD_SCRATCH
 from ..jit.target import Target
 from .memory import Memory
 from .simd import Vec, builders, constant, first_lanes, intrinsic, shuffle, where
 
 Vecs = Sequence[Vec]
 Combine = Callable[[Vec, Vec], Vec]
+Body = Callable[..., Vecs | None]  # traced code that returns the values it carries on, if any
 
 _AHEAD = 4096  # bytes between a load and its prefetch, when memory is read as one stream
 _AHEAD_IN_EACH = 256  # and when several rows are read side by side
 
 
-def _phis(values: Vecs, origin: Any) -> list[Vec]:
+def _phis(values: Vecs, origin: ir.Block) -> list[Vec]:
     merged = [value.like(builders[-1].phi(value.value.type)) for value in values]
     _arrive(merged, values, origin)
     return merged
 
 
-def _arrive(phis: Vecs, values: Vecs, origin: Any) -> None:
+def _arrive(phis: Vecs, values: Vecs, origin: ir.Block) -> None:
     for phi, value in zip(phis, values, strict=True):
         phi.value.add_incoming(value.value, origin)
 
 
-def loop(stop: Vec, step: Any, body: Callable[..., Any], carried: Vecs = ()) -> list[Vec]:
+def loop(stop: Vec, step: Vec | int, body: Body, carried: Vecs = ()) -> list[Vec]:
     """Emit `for i in range(0, stop, step): carried = body(i, *carried)`, and return what is carried out."""
     builder = builders[-1]
     origin = builder.block
@@ -54,7 +57,7 @@ def loop(stop: Vec, step: Any, body: Callable[..., Any], carried: Vecs = ()) -> 
     return values
 
 
-def when(condition: Vec, body: Callable[..., Any], carried: Vecs = ()) -> list[Vec]:
+def when(condition: Vec, body: Body, carried: Vecs = ()) -> list[Vec]:
     """Emit `if condition: carried = body(*carried)`, and return what is carried out."""
     builder = builders[-1]
     origin = builder.block
@@ -66,7 +69,7 @@ def when(condition: Vec, body: Callable[..., Any], carried: Vecs = ()) -> list[V
     return merged
 
 
-def smaller(a: Vec, b: Any) -> Vec:
+def smaller(a: Vec, b: Vec | int) -> Vec:
     """Return the smaller of two signed integers."""
     return intrinsic("smin", a, b)
 
@@ -98,7 +101,7 @@ class Block:
         self.unit, self.dtype, self.size, self.count = unit, dtype, size, count
         self._address, self._row_step = address, row_step
 
-    def row(self, number: Any) -> Memory:
+    def row(self, number: Vec | int) -> Memory:
         return Memory(self._address + self._row_step * number, self.dtype)
 
     def first(self) -> Vec:
@@ -137,12 +140,10 @@ class Columns(Block):
 
 
 class Rows(Block):
-    """Each row holds the elements of one result. `scratch` is the address of `SCRATCH` aligned bytes.
+    """Each row holds the elements of one result. `scratch` is the address of `FOLD_SCRATCH` aligned bytes.
 
     Rows are summed up together, by a tree that transposes as it goes, which makes short rows cheap.
     """
-
-    SCRATCH = 2048
 
     def __init__(
         self, unit: Target, dtype: np.dtype, address: Vec, row_step: Vec, size: Vec, count: Vec, scratch: Vec
@@ -162,7 +163,7 @@ class Rows(Block):
     def _slots(self, values: Vecs, start: int, lanes: int) -> list[Memory]:
         return [Memory(self._scratch + (start + 8 * lanes * i), v.dtype) for i, v in enumerate(values)]
 
-    def _along(self, number: Vec, starts: Vecs, step: Any, combine: Any, given: Vecs) -> Vecs:
+    def _along(self, number: Vec, starts: Vecs, step: Body, combine: Combine, given: Vecs) -> Vecs:
         """Return one row's totals, still spread over `lanes` lanes."""
         row, narrow = self.row(number), vector_lanes(self.unit, self.dtype)
 
@@ -194,10 +195,10 @@ class Rows(Block):
         totals = when(rest != 0, lambda *totals: include(self.size - rest, narrow, rest, totals), totals)
         return halved(totals, self.lanes)
 
-    def fold(self, starts: Vecs, step: Callable[..., Vecs], combine: Combine, *given: Vec) -> list[Vec]:
+    def fold(self, starts: Vecs, step: Body, combine: Combine, *given: Vec) -> list[Vec]:
         lanes = self.lanes
         constants = self._slots(given, 0, lanes)
-        partials = self._slots(starts, self.SCRATCH // 4, lanes * lanes)
+        partials = self._slots(starts, FOLD_SCRATCH // 4, lanes * lanes)
         for slot, value in zip(constants, given, strict=True):
             slot.store(0, value)
 
@@ -219,4 +220,4 @@ class Rows(Block):
 
     def each(self, visit: Callable[..., None], *given: Vec) -> None:
         """Call `visit(x, spot, *given)` on every vector of every row."""
-        self.fold((), visit, lambda a, b: a, *given)  # type: ignore[arg-type]
+        self.fold((), visit, lambda a, b: a, *given)

@@ -5,10 +5,10 @@ Everything here is traced code on vectors with one lane for each result. No stat
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .blocks import Block, Spot, Vecs, when
 from .math import at_least, at_most, log, polynomial, sqrt
@@ -17,7 +17,7 @@ from .simd import Vec, constant, fma, where
 _WIDE = np.dtype("float64")
 
 
-def _zeros(count: int, dtype: Any = _WIDE) -> list[Vec]:
+def _zeros(count: int, dtype: DTypeLike = _WIDE) -> list[Vec]:
     return [constant(0, dtype) for _ in range(count)]
 
 
@@ -26,7 +26,7 @@ def _finite(x: Vec) -> Vec:
 
 
 def _two_sum(a: Vec, b: Vec) -> tuple[Vec, Vec]:
-    """Return the rounded sum and exactly what the rounding lost."""
+    """Return the rounded sum and its exact rounding error."""
     total = a + b
     share = total - a
     return total, (a - (total - share)) + (b - share)
@@ -86,7 +86,7 @@ _LN2 = {4: (math.log(2),), 8: (math.log(2), 2.3190468138462996e-17)}
 class Reducer:
     """One reduction of elements of `dtype`. A state is a vector for each of `fields`."""
 
-    fields: Sequence[Any]
+    fields: Sequence[np.dtype]
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
@@ -125,13 +125,15 @@ class Sum(Reducer):
         return _add_pairs(a, b) if self.double else [a[0] + b[0]]
 
     def finish(self, state: Vecs, divisor: Vec, root: Vec) -> Vecs:
-        """Return the sum over `divisor`, and for float64 what rounding the sum has lost."""
+        """Return the sum over `divisor`, and for float64 the sum's rounding error."""
         total = _rounded(*state) if self.double else state[0]
         result = when(divisor != 1, lambda x: [x / divisor], [total]) if self.dtype.kind == "f" else [total]
         return [*result, state[0] - total + state[1]] if self.double else result
 
 
 class Product(Reducer):
+    """Integers wrap in 64 bits. Floats multiply in float64."""
+
     def __init__(self, dtype: np.dtype) -> None:
         super().__init__(dtype)
         self.fields = [_WIDE if dtype.kind == "f" else dtype]
@@ -159,7 +161,7 @@ class Extreme(Reducer):
 
     def summarise(self, block: Block, place: Vec, place_step: Vec) -> Vecs:
         def include(x: Vec, spot: Spot, best: Vec, nan: Vec) -> Vecs:
-            # NaNs are noted apart, so that no comparison waits for the one before it.
+            # NaNs are tracked separately, so that no comparison waits for the one before it.
             return [where(self.beats(x, best), x, best), where(x != x, x, nan)]
 
         return [self.better(*block.fold([constant(self.worst, self.dtype)] * 2, include, self.better))]
@@ -197,7 +199,8 @@ class Position(Extreme):
 class Moments(Reducer):
     """Count, mean, the mean's correction and the sum of squared deviations, merged by Chan's rule.
 
-    For float64 the squares have a correction too, and all is measured in a unit, which comes last.
+    For float64 the squares have a correction too. The last field is then a power of two, the unit, by which
+    the elements are divided so that their squares stay in range.
     """
 
     def __init__(self, dtype: np.dtype) -> None:
@@ -255,7 +258,7 @@ class Moments(Reducer):
         return [count, *means, a[3] + gained]
 
     def finish(self, state: Vecs, divisor: Vec, root: Vec) -> Vecs:
-        """Return the variance or its root, the mean, and what rounding the mean has lost.
+        """Return the variance or its root, the mean, and the mean's rounding error.
 
         For float64, the variance in the state's unit and that unit follow: they are always in range.
         """
@@ -336,7 +339,7 @@ def highest(block: Block) -> Vec:
     return block.fold([start], lambda x, spot, peak: [at_least(peak, x)], at_least)[0]
 
 
-REDUCERS: dict[str, Any] = {
+REDUCERS: dict[str, Callable[[np.dtype], Reducer]] = {
     "sum": Sum,
     "prod": Product,
     "max": lambda dtype: Extreme(dtype, True),

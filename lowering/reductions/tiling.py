@@ -1,30 +1,33 @@
 """Cutting a reduction's index space into tiles, and emitting the steps of the driver kernel.
 
 Tiles follow from the shape and strides alone, and their states merge in a fixed order, so the number of
-threads never shows in a result.
+threads never changes a result.
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from treadle.graph import Shape, get
 from treadle.graph.checks import broadcast
 from treadle.kernels import Kernel
+from treadle.kernels.arguments import Arguments
+from treadle.kernels.arguments.elementwise import Operand, Rows
+from treadle.kernels.arguments.reductions import FOLD_SCRATCH, Axis, Drive, Output
 
 from ..formula import Formula
 from ..layout import ceil_div
+from ..lowering import Lowering
 from ..view import View
 from .index_space import Space, normalise, split
 
-_TILE = 2**15  # elements: long enough to hide a claim, short enough to share out
+_TILE = 2**15  # elements: enough to outweigh scheduling a tile, few enough to share among threads
 _TILES = 64  # a reduction with fewer results than fill this many tiles also cuts its reduced axes
 _STAGED = 4096  # elements in a block that a loader writes, which stays in the first cache level
 _LANES = 64  # states are padded to the widest vector
-_OPTIONS = 8
-_RESULTS = 5  # that a worker may finish
-_WORKERS_OWN = 2048  # bytes at the start of the scratch memory
+_RESULTS = 5  # the most that a worker gives
 
 
 class Elements:
@@ -43,7 +46,7 @@ class Elements:
     def dtype(self) -> np.dtype:
         return self.formula.dtypes[-1]
 
-    def then(self, op: str, result_dtype: Any, *others: View, **attrs: Any) -> "Elements":
+    def then(self, op: str, result_dtype: DTypeLike, *others: View, **attrs: object) -> "Elements":
         """Return an elementwise op of these elements and of scalar views."""
         old, added = self.formula, len(others)
         formula = Formula([*others, *old.inputs])
@@ -53,7 +56,7 @@ class Elements:
         formula.add(get(op), [len(formula.dtypes) - 1, *range(added)], attrs, np.dtype(result_dtype))
         return Elements(formula)
 
-    def astype(self, dtype: Any) -> "Elements":
+    def astype(self, dtype: DTypeLike) -> "Elements":
         return self if self.dtype == dtype else self.then("astype", dtype, dtype=dtype)
 
     def loader(self) -> Kernel:
@@ -67,18 +70,22 @@ class Worker(NamedTuple):
     kernel: Kernel
     fields: int  # of a state, 8 bytes each
     cost: float  # rough nanoseconds for each element
-    options: Sequence[Any] = ()
-    results: Sequence[np.dtype] = ()
+    options: Arguments
+    results: Sequence[np.dtype] = ()  # the dtypes of those that it finishes
 
 
 class Tiling(NamedTuple):
-    """A block is `width` results by `depth` elements. A tile folds some blocks of `tile_chunks` widths."""
+    """How an index space is cut up.
+
+    The results are cut into `chunks` of `width`, and a chunk's elements into `blocks` of `depth` for each
+    result. A tile takes `tile_chunks` chunks, and of each one part, which is `part_blocks` blocks.
+    """
 
     width: int
     depth: int
     chunks: int
     tile_chunks: int
-    blocks: int  # for each chunk
+    blocks: int
     part_blocks: int
 
     @property
@@ -91,7 +98,7 @@ class Tiling(NamedTuple):
 
 
 def _block(space: Space, item: int, direct: bool, width: int | None = None) -> tuple[int, int]:
-    """Return a block's width and depth."""
+    """Return a block's width and depth. It is `direct` if it is read in place, rather than by a loader."""
     across, along = space.sizes[0], space.sizes[space.kept]
     if not space.columns:
         depth = min(along, 4 * _STAGED if direct and item < 8 else _STAGED)
@@ -117,7 +124,12 @@ class _Launcher:
     """Emits the steps of one reduction. The operands of its space are the inputs, a position, the outputs."""
 
     def __init__(
-        self, lowering: Any, x: Elements, worker: Worker, outputs: Sequence[tuple[int, View]], space: Space
+        self,
+        lowering: Lowering,
+        x: Elements,
+        worker: Worker,
+        outputs: Sequence[tuple[int, View]],
+        space: Space,
     ) -> None:
         self.lowering, self.x, self.worker, self.outputs = lowering, x, worker, outputs
         self.item = x.dtype.itemsize
@@ -142,54 +154,71 @@ class _Launcher:
         room: int = 0,
     ) -> None:
         """Fold the space's elements into `states`, or else merge `slots` of those into the first."""
-        x, worker = self.x, self.worker
-        outputs = self.outputs if finish else ()
+        x, worker, position = self.x, self.worker, len(self.x.views)
         # A step that only merges reads no input, so the input's memory is free by then.
-        inputs = [None] * len(x.views) if slots else x.views
-        operands = [*inputs, None, *(view for _, view in outputs)]
-        layout: list[Any] = [*space.sizes]
-        for view, offset, strides in zip(operands, space.offsets, space.strides, strict=False):
-            start = offset if view is None else view.restride(space.sizes, strides, offset)
-            layout += start, 1 if view is None else view.dtype.itemsize, *strides
-        stores: list[Any] = []
-        for number, view in outputs:
-            stores += number, _store(worker.results[number], view.dtype)
-
-        own = 64 * ceil_div(_WORKERS_OWN + 8 * (24 + 5 * len(operands)), 64)
-        state_bytes = self.state_bytes(tiling) + 64 * ceil_div(room, 64)
-        staging = max(
-            _RESULTS * tiling.field_step, 0 if self.direct else tiling.width * tiling.depth * self.item
-        )
-        header: list[Any] = [
-            worker.kernel,
-            0 if self.direct or slots else x.loader(),
-            len(inputs),
-            len(outputs),
+        inputs = [] if slots else [_input(space, i, view) for i, view in enumerate(x.views)]
+        outputs = self.outputs if finish else ()
+        stores = [_output(space, i, worker, *output) for i, output in enumerate(outputs, position + 1)]
+        items = [*(view.dtype.itemsize for view in x.views), 1, *(view.dtype.itemsize for _, view in outputs)]
+        used = range(position - len(inputs), len(items))
+        axes = [
+            Axis(size=size, steps=[items[i] * space.strides[i][axis] for i in used])
+            for axis, size in enumerate(space.sizes)
         ]
-        header += space.kept, len(space.sizes), int(space.columns), self.item, tiling.width, tiling.depth
-        header += tiling.chunks, tiling.tile_chunks, 0 if slots else tiling.blocks, tiling.part_blocks
-        header += 0 if states is None else states, slots, state_bytes, tiling.field_step, own
-        options = [*worker.options, *[0] * (_OPTIONS - len(worker.options))]
+        driver_bytes = 16 * len(used) + Rows.nbytes(len(inputs) + 1)
+        args = Drive(
+            worker=worker.kernel,
+            options=worker.options,
+            loader=None if self.direct or slots else x.loader(),
+            inputs=inputs,
+            outputs=stores,
+            item=self.item,
+            axes=axes,
+            kept=space.kept,
+            columns=int(space.columns),
+            position=space.offsets[position],
+            element_step=space.strides[position][space.kept],
+            result_step=space.strides[position][0],
+            field_step=tiling.field_step,
+            **tiling._replace(blocks=0 if slots else tiling.blocks)._asdict(),
+            accumulator=states,
+            slots=slots,
+            state_bytes=self.state_bytes(tiling) + 64 * ceil_div(room, 64),
+            state_offset=FOLD_SCRATCH + 64 * ceil_div(driver_bytes, 64),
+        )
+        loaded = 0 if self.direct else tiling.width * tiling.depth * self.item
         each = 2 * slots if slots else space.extent * (worker.cost + (0 if self.direct else x.formula.cost))
         # The finishing step is the accumulator's last user, and counts as reading it: that keeps its writers.
         carried = [] if states is None or finish else [states]
         self.lowering.step(
             Kernel("reduce", "drive"),
-            [*header, *options, *stores, *layout],
+            args,
             [*writes, *(view for _, view in outputs), *carried],
             tiles=ceil_div(tiling.chunks, tiling.tile_chunks) * (1 if slots else tiling.parts),
             cost=space.results * (each + 1) + 30 * tiling.chunks * (slots or tiling.blocks),
-            scratch=own + state_bytes + staging,
+            scratch=args.state_offset + args.state_bytes + max(_RESULTS * tiling.field_step, loaded),
         )
 
 
-def _store(source: np.dtype, goal: np.dtype) -> Kernel:
+def _input(space: Space, operand: int, view: View) -> Operand:
+    """Describe the blocks of an input, which is this `operand` of the space."""
+    strides = space.strides[operand]
+    along, between = (0, space.kept) if space.columns else (space.kept, 0)
+    start = view.restride(space.sizes, strides, space.offsets[operand])
+    return Operand(address=start, step=strides[along], row_step=strides[between] * view.dtype.itemsize)
+
+
+def _output(space: Space, operand: int, worker: Worker, result: int, view: View) -> Output:
+    """Describe how one of the worker's results gets into a view, which is this `operand` of the space."""
+    source, goal = worker.results[result], view.dtype
     names = (f"uint{8 * goal.itemsize}",) * 2 if source == goal else (source.name, goal.name)
-    return Kernel("elementwise", "rows", ((names[0], False),), (), ((0, names[1]),))
+    store = Kernel("elementwise", "rows", ((names[0], False),), (), ((0, names[1]),))
+    start = view.restride(space.sizes, space.strides[operand], space.offsets[operand])
+    return Output(result=result, store=store, address=start, step=start.strides[0])
 
 
 def reduce(
-    lowering: Any,
+    lowering: Lowering,
     x: Elements,
     axes: Collection[int],
     worker: Worker,
@@ -226,7 +255,7 @@ def reduce(
 
 
 def scan(
-    lowering: Any,
+    lowering: Lowering,
     x: Elements,
     axis: int,
     worker: Worker,

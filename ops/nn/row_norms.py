@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from treadle.graph import Axes, Op, Plain, Shape, T, add_op, apply, define, get
 from treadle.graph.checks import expect_shape, floating, some_axes, working
 from treadle.kernels import Kernel
+from treadle.kernels.arguments.reductions import FOLD_SCRATCH, LayerNorm, Normalise
 from treadle.lowering import Formula, Lowering, View
 from treadle.lowering.layout import ceil_div, merge_axes
 from treadle.lowering.reductions.tiling import Elements
@@ -34,12 +35,12 @@ class _RowKernel(NamedTuple):
     order: Sequence[int]  # of the result's axes; the last `rank` make a row
     rank: int
     cost: float  # rough nanoseconds for each byte
-    further: Sequence[Any] = (0, 0, 0)
+    arguments: Callable[..., Normalise] = Normalise  # given the fields of `Normalise`, adds any others
 
 
 def _by_rows(lowering: Lowering, x: View, how: _RowKernel) -> View | None:
     """Emit a row kernel, if the rows are short, gapless and evenly spaced."""
-    kernel, order, rank, cost, further = how
+    kernel, order, rank, cost, arguments = how
 
     def loops(axes: Sequence[int]) -> list[tuple[int, int]]:
         sizes, (steps,) = merge_axes([x.shape[i] for i in axes], [[x.strides[i] for i in axes]])
@@ -52,13 +53,14 @@ def _by_rows(lowering: Lowering, x: View, how: _RowKernel) -> View | None:
     result = lowering.output(order=order)
     group = min(max(1, _GROUP // length), 8)
     tile_rows = group * max(1, _TILE // (group * length))
+    sizes = {"length": length, "rows": rows, "tile_rows": tile_rows, "group_rows": group}
     lowering.step(
         kernel,
-        [x, row_step * x.dtype.itemsize, result, length, rows, tile_rows, group, *further],
+        arguments(x=x, row_step=row_step * x.dtype.itemsize, y=result, **sizes),
         [result],
         tiles=ceil_div(rows, tile_rows),
         cost=rows * (4 + cost * length * x.dtype.itemsize),
-        scratch=2048 + group * 128 * ceil_div(length * x.dtype.itemsize, 128),
+        scratch=FOLD_SCRATCH + group * 128 * ceil_div(length * x.dtype.itemsize, 128),
         in_place=[(result, x)],
     )
     return result
@@ -232,8 +234,9 @@ def _lower_layer_norm(
     how = None
     if x.dtype == dtype == working(dtype):
         order = [*(axis for axis in x.order if axis not in axes), *axes]
-        further = [*(lowering.prepared(converted(view, dtype)) for view in (gamma, shift)), float(eps)]
-        how = _RowKernel(Kernel("normalise", "layer_norm", dtype.name), order, len(axes), 0.04, further)
+        factor, offset = (lowering.prepared(converted(view, dtype)) for view in (gamma, shift))
+        arguments = partial(LayerNorm, gamma=factor, beta=offset, eps=float(eps))
+        how = _RowKernel(Kernel("normalise", "layer_norm", dtype.name), order, len(axes), 0.04, arguments)
     return _by_rows_or(lowering, x, how, general)
 
 

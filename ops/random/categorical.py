@@ -1,12 +1,14 @@
 """Drawing categories by weight."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from treadle.graph import Plain, Shape, T, apply, define
 from treadle.kernels import Kernel
+from treadle.kernels.arguments.random import Descend, Level, LookUp, SumLeaves, Tabulate, Weights
 from treadle.kernels.cpu.tree_layout import FAN, LOOK_UP_BATCH, TABLE_HEAD, TABLE_TAIL
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div
@@ -15,11 +17,12 @@ from .distributions import fill_uniform
 
 __all__ = ["multinomial"]
 
-
 _MANY = 128  # draws from a row, with replacement, that pay for a guide table
 _LONG = 2**21  # weights in a row that is worth sharing among threads
 _TILE_COST = 10_000  # nanoseconds
 _LEAF_COST, _LEVEL_COST, _LOOK_UP_COST = 1.2, 12.0, 6.0
+
+_Check = Callable[[np.ndarray], None]  # raises the error for bad weights
 
 
 def _multinomial_shape(weights: Shape, num_samples: int, replacement: bool) -> Shape:
@@ -74,80 +77,80 @@ def check_weights(weights: np.ndarray, num_samples: int, replacement: bool) -> N
     )
 
 
-def _rows_of(weights: View) -> list[Any]:
-    """Return the arguments that every kernel starts with."""
-    return [weights, weights.strides[0] * weights.dtype.itemsize, weights.shape[1], weights.shape[0]]
+def _weight_fields(weights: View) -> dict[str, Any]:
+    """Return the fields of `Weights`, which all the kernels' arguments include."""
+    (rows, size), step = weights.shape, weights.strides[0] * weights.dtype.itemsize
+    return {"weights": weights, "row_step": step, "size": size, "rows": rows, "leaves": ceil_div(size, FAN)}
 
 
 def _per_tile(cost: float) -> int:
     return max(1, int(_TILE_COST / cost))
 
 
+def _emit(
+    lowering: Lowering,
+    kernel: Kernel,
+    args: Weights,
+    writes: list[View],
+    count: int,
+    cost: float,
+    **rest: Any,
+) -> None:
+    """Emit a step of `count` items at `cost` nanoseconds each, with `_per_tile(cost)` in a tile."""
+    lowering.step(kernel, args, writes, tiles=ceil_div(count, _per_tile(cost)), cost=count * cost, **rest)
+
+
 def _sum_leaves(lowering: Lowering, weights: View, sums: View) -> None:
-    rows, leaves = weights.shape[0], ceil_div(weights.shape[1], FAN)
-    lowering.step(
-        Kernel("multinomial", "sum_leaves", weights.dtype.name),
-        [*_rows_of(weights), sums, 8 * sums.strides[0], leaves, _per_tile(_LEAF_COST)],
-        [sums],
-        tiles=ceil_div(rows * leaves, _per_tile(_LEAF_COST)),
-        cost=rows * leaves * _LEAF_COST,
-    )
+    step, tile_leaves = 8 * sums.strides[0], _per_tile(_LEAF_COST)
+    args = SumLeaves(**_weight_fields(weights), sums=sums, sums_step=step, tile_leaves=tile_leaves)
+    kernel = Kernel("multinomial", "sum_leaves", weights.dtype.name)
+    _emit(lowering, kernel, args, [sums], args.rows * args.leaves, _LEAF_COST)
 
 
-def _draw_from_trees(lowering: Lowering, weights: View, out: View, replacement: bool, failure: Any) -> None:
+def _draw_from_trees(
+    lowering: Lowering, weights: View, out: View, replacement: bool, explain: _Check
+) -> None:
     (rows, size), draws = weights.shape, out.shape[-1]
-    counts = [ceil_div(size, FAN)]
-    while counts[-1] > 1:
-        counts.append(ceil_div(counts[-1], FAN))
-    levels: list[int] = []
-    marks = 0
-    for count in counts:
-        levels += marks, count
-        marks += 8 * FAN * ceil_div(count, FAN)
-    tree_bytes = marks + 64 * ceil_div(2 * counts[0], 64)
+    levels: list[Level] = []
+    count, end = size, 0
+    while count > 1 or not levels:
+        count = ceil_div(count, FAN)
+        levels.append(Level(offset=end, count=count))
+        end += 8 * FAN * ceil_div(count, FAN)
+    tree_bytes = end + 64 * ceil_div(2 * levels[0].count, 64)  # 16 bits for each leaf come last
 
-    row_cost = draws * len(counts) * _LEVEL_COST * (1 if replacement else 2)
-    trees: Any = 0
-    if size >= _LONG:
-        trees = lowering.empty((rows, tree_bytes // 8), np.float64)
-        _sum_leaves(lowering, weights, trees)
-    else:
+    row_cost = draws * len(levels) * _LEVEL_COST * (1 if replacement else 2)
+    trees = lowering.empty((rows, tree_bytes // 8), np.float64) if size >= _LONG else None
+    if trees is None:
         lowering.spare_kernels.append(Kernel("multinomial", "sum_leaves", weights.dtype.name))
-        row_cost += counts[0] * _LEAF_COST
-    tile_rows = _per_tile(row_cost)
-    lowering.step(
-        Kernel("multinomial", "descend", weights.dtype.name, replacement),
-        [*_rows_of(weights), tile_rows, out, draws, trees, tree_bytes, marks, len(counts), *levels],
-        [out],  # what it adds to the trees is private: no later step reads them
-        tiles=ceil_div(rows, tile_rows),
-        cost=rows * row_cost,
-        scratch=0 if size >= _LONG else tree_bytes,
-        **failure,
-    )
+        row_cost += levels[0].count * _LEAF_COST
+    else:
+        _sum_leaves(lowering, weights, trees)
+    args = Descend(
+        **_weight_fields(weights), tile_rows=_per_tile(row_cost), out=out, draws=draws,
+        trees=trees, tree_bytes=tree_bytes, taken_offset=end, levels=levels,
+    )  # fmt: skip
+    kernel = Kernel("multinomial", "descend", weights.dtype.name, replacement)
+    scratch = tree_bytes if trees is None else 0
+    # The step also writes to the trees, but no later one reads them.
+    _emit(lowering, kernel, args, [out], rows, row_cost, scratch=scratch, explain=explain, about=[weights])
 
 
-def _draw_from_tables(lowering: Lowering, weights: View, out: View, failure: Any) -> None:
+def _draw_from_tables(lowering: Lowering, weights: View, out: View, explain: _Check) -> None:
     rows, leaves = weights.shape[0], ceil_div(weights.shape[1], FAN)
     tables = lowering.empty((rows, TABLE_HEAD + leaves + TABLE_TAIL), np.float64)
     guides = lowering.empty((rows, leaves + 2), np.int64)
     _sum_leaves(lowering, weights, tables.narrow(1, TABLE_HEAD, leaves))
-    row_cost = 20 + 3 * leaves
-    lowering.step(
-        Kernel("multinomial", "tabulate", weights.dtype.name),
-        [*_rows_of(weights), _per_tile(row_cost), tables, guides, leaves],
-        [tables, guides],
-        tiles=ceil_div(rows, _per_tile(row_cost)),
-        cost=rows * row_cost,
-        **failure,
-    )
-    lowering.step(
-        Kernel("multinomial", "look_up", weights.dtype.name),
-        [*_rows_of(weights), _per_tile(_LOOK_UP_COST), out, out.shape[-1], tables, guides, leaves],
-        [out],
-        tiles=ceil_div(out.size, _per_tile(_LOOK_UP_COST)),
-        cost=out.size * _LOOK_UP_COST,
-        scratch=8 * LOOK_UP_BATCH,
-    )
+    shared, row_cost = _weight_fields(weights), 20 + 3 * leaves
+
+    kernel = Kernel("multinomial", "tabulate", weights.dtype.name)
+    tabulate = Tabulate(**shared, tile_rows=_per_tile(row_cost), tables=tables, guides=guides)
+    _emit(lowering, kernel, tabulate, [tables, guides], rows, row_cost, explain=explain, about=[weights])
+
+    kernel = Kernel("multinomial", "look_up", weights.dtype.name)
+    draws, tile_draws = out.shape[-1], _per_tile(_LOOK_UP_COST)
+    look_up = LookUp(**shared, tile_draws=tile_draws, out=out, draws=draws, tables=tables, guides=guides)
+    _emit(lowering, kernel, look_up, [out], out.size, _LOOK_UP_COST, scratch=8 * LOOK_UP_BATCH)
 
 
 def _lower_multinomial(lowering: Lowering, weights: View, num_samples: int, replacement: bool) -> View:
@@ -164,11 +167,10 @@ def _lower_multinomial(lowering: Lowering, weights: View, num_samples: int, repl
     weights = weights.spread((1, *weights.shape)[-2:])
     # Each pick takes the place of the uniform number that decides it.
     fill_uniform(lowering, View(lowering, out.buffer, np.dtype(np.float64), out.shape, out.strides))
-    failure = {"explain": explain, "about": [weights]}
     if replacement and num_samples >= _MANY:
-        _draw_from_tables(lowering, weights, out, failure)
+        _draw_from_tables(lowering, weights, out, explain)
     else:
-        _draw_from_trees(lowering, weights, out, bool(replacement), failure)
+        _draw_from_trees(lowering, weights, out, bool(replacement), explain)
     return out
 
 

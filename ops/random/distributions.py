@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from treadle.graph import Shape, Tensor, apply, as_dtype, as_shape, define
 from treadle.kernels import Kernel
+from treadle.kernels.arguments.random import Fill
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div
 
@@ -17,12 +18,13 @@ __all__ = ["normal", "uniform"]
 _TILE = 2**14  # elements
 
 
-def _fill(lowering: Lowering, out: View, distribution: str, *numbers: float) -> View:
+def _fill(lowering: Lowering, out: View, distribution: str, **numbers: float) -> View:
     libm = distribution == "normal" and out.dtype == np.float64
     if out.size:
+        key, stream = lowering.random_key()
         lowering.step(
             Kernel("philox", "fill", distribution, out.dtype.name),
-            [*lowering.random_key(), out, out.size, _TILE, *map(float, numbers)],
+            Fill(key=key, stream=stream, out=out, size=out.size, tile_size=_TILE, **numbers),
             [out],
             tiles=ceil_div(out.size, _TILE),
             cost=50 + out.size * (15 if libm else 0.7),
@@ -38,7 +40,8 @@ def fill_uniform(lowering: Lowering, out: View, low: float = 0.0, high: float = 
         highest = kind(high) if float(kind(high)) < high else np.nextafter(kind(high), kind(-np.inf))
     if lowest > highest:  # the dtype has no number in the interval
         lowest = highest = kind(low)
-    return _fill(lowering, out, "uniform", low, float(high) - float(low), lowest, highest)
+    width = float(high) - float(low)
+    return _fill(lowering, out, "uniform", offset=low, factor=width, lowest=lowest, highest=highest)
 
 
 def _float_dtype(dtype: str, **attrs: object) -> np.dtype:
@@ -90,14 +93,11 @@ def uniform(
     return apply("uniform", low=low, high=high, size=size, dtype=np.dtype(dtype).name, name=name)
 
 
-@define(
-    shape=_normal_shape,
-    dtype=_float_dtype,
-    lower=lambda lowering, loc, scale, **attrs: _fill(
-        lowering, lowering.output(), "normal", loc, scale, 0, 0
-    ),
-    pure=False,
-)
+def _lower_normal(lowering: Lowering, loc: float, scale: float, **_: object) -> View:
+    return _fill(lowering, lowering.output(), "normal", offset=loc, factor=scale, lowest=0, highest=0)
+
+
+@define(shape=_normal_shape, dtype=_float_dtype, lower=_lower_normal, pure=False)
 def normal(
     loc: float = 0.0,
     scale: float = 1.0,

@@ -11,6 +11,7 @@ import numpy as np
 from treadle.graph import Axes
 from treadle.graph.checks import some_axes, working
 from treadle.kernels import Kernel
+from treadle.kernels.arguments.reductions import ReduceOptions
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import dense_strides
 from treadle.lowering.reductions.tiling import Elements, Worker, reduce
@@ -49,7 +50,8 @@ def run(
     finds = name.startswith("arg")
     result = x.dtype if name in ("max", "min") else _LONG if finds or dtype.kind != "f" else DOUBLE
     kernel = Kernel("reduce", "reduce", name, dtype.name, fields)
-    worker = Worker(kernel, fields, cost * dtype.itemsize / 4, [float(divisor), int(root)], [result] * 5)
+    options = ReduceOptions(divisor=divisor, root=int(root))
+    worker = Worker(kernel, fields, cost * dtype.itemsize / 4, options, [result] * 5)
 
     shape = reduced_shape(x.shape, tuple(axes), True)
     order = lowering.natural_order(shape, x.views)

@@ -6,6 +6,7 @@ from numpy.typing import DTypeLike
 from treadle.graph import Plain, Shape, T, apply, define, into
 from treadle.graph.checks import integer, one_axis, working
 from treadle.kernels import Kernel
+from treadle.kernels.arguments.reductions import CumsumOptions, TopkOptions
 from treadle.lowering import Formula, Lowering, View
 from treadle.lowering.reductions.tiling import Elements, Worker, scan
 
@@ -35,7 +36,7 @@ def _lower_cumsum(lowering: Lowering, x: View | Formula, axis: int, dtype: str |
     kept = wanted if wanted == np.uint64 else elements.dtype  # the kernel's int64 has the same bits
     shape = elements.shape
     result = lowering.empty(shape, kept, lowering.natural_order(shape, elements.views))
-    worker = Worker(Kernel("scan", "cumsum", elements.dtype.name), 1, 0.3, [result])
+    worker = Worker(Kernel("scan", "cumsum", elements.dtype.name), 1, 0.3, CumsumOptions(result=result))
     scan(lowering, elements, axis % len(shape), worker, result.strides, [result])
     return converted(result, wanted)
 
@@ -113,10 +114,13 @@ def _lower_topk(
     indices = lowering.output(1)
     values = lowering.empty(indices.shape, dtype)
     capacity = min(2 * k, length + 1)
-    options = [values, indices, indices.strides[axis], k, length, -bool(largest), capacity]
+    options = TopkOptions(
+        values=values, indices=indices, stride=indices.strides[axis],
+        k=k, length=length, invert=-bool(largest), capacity=capacity,
+    )  # fmt: skip
     worker = Worker(Kernel("scan", "topk", dtype.name), 0, 0.15 + 100 * k / length, options)
     positions = tuple(0 if i == axis else stride for i, stride in enumerate(indices.strides))
-    elements, room = elements.astype(dtype), 32 * (capacity + 2)
+    elements, room = elements.astype(dtype), 32 * (capacity + 2)  # a header and two buffers of pairs
     scan(lowering, elements, axis, worker, positions, [values, indices], columns=False, room=room)
     return [converted(values, given), indices]
 

@@ -1,0 +1,99 @@
+"""The arguments of the kernels for reductions, scans and row normalisation."""
+
+from .declaration import Address, Arguments, Items, KernelOf, Opaque, OptionalAddress, OptionalKernelOf
+from .elementwise import Operand, Rows
+
+FOLD_SCRATCH = 2048  # bytes at the start of the scratch memory, in which `dsl.blocks.Rows` combines rows
+
+
+class Job(Arguments, kernels=["reduce.reduce", "scan.cumsum", "scan.topk"]):
+    """What the driver gives a worker: a block of `size` elements for each of `count` results."""
+
+    data: int  # the block's address; for MERGE that of the other states; for FINISH where the results go
+    row_step: int  # bytes
+    size: int
+    count: int
+    states: int  # their address
+    field_step: int  # bytes between the fields of the states, and between the worker's numbered results
+    seen: int  # elements that the states already hold, for each result
+    position: int  # of the block's first element; the next two lead to the next element and the next result
+    element_step: int
+    result_step: int
+    options: int  # the address of the worker's own arguments: one of the next three declarations
+
+
+class ReduceOptions(Arguments):
+    divisor: float  # of a sum or a variance
+    root: int  # whether to take the square root of a variance
+
+
+class CumsumOptions(Arguments):
+    result: Address
+
+
+class TopkOptions(Arguments):
+    values: Address
+    indices: Address
+    stride: int  # of both, along the axis
+    k: int
+    length: int  # of the axis
+    invert: int  # -1, which inverts the keys, to keep the largest; 0 to keep the smallest
+    capacity: int  # entries in the buffer of candidates
+
+
+class Axis(Arguments):
+    size: int
+    steps: Items[int]  # bytes for each input, then the step of the position, then bytes for each output
+
+
+class Output(Arguments):
+    result: int  # which of the worker's results
+    store: KernelOf[Rows]  # converts it to the output's dtype
+    address: Address
+    step: int  # elements between neighbouring results
+
+
+class Drive(Arguments, kernels=["reduce.drive"]):
+    """One pass over a reduction's index space. `lowering.reductions.tiling.Tiling` explains the tiles."""
+
+    worker: KernelOf[Job]
+    options: Opaque
+    loader: OptionalKernelOf[Rows]  # computes a block from the inputs, unless the only one is read in place
+    inputs: Items[Operand]
+    outputs: Items[Output]  # none unless this pass finishes the results
+    item: int  # bytes in an element of a block
+    axes: Items[Axis]  # the first `kept` tell results apart, the rest are reduced; each group innermost first
+    kept: int
+    columns: int  # whether a block's rows run across results, rather than along the elements of one
+    position: int  # these three and `field_step` are as in `Job`
+    element_step: int
+    result_step: int
+    field_step: int
+    width: int
+    depth: int
+    chunks: int
+    tile_chunks: int
+    blocks: int
+    part_blocks: int
+    accumulator: OptionalAddress  # the states by slot and chunk; without it they are in scratch memory
+    slots: int  # of the accumulator, to merge into its first
+    state_bytes: int  # for one chunk
+    state_offset: int  # in the scratch memory, past the worker's part and the driver's
+
+
+class Normalise(Arguments, kernels=["normalise.softmax"]):
+    """Rows of `length` adjacent elements. Those of the result `y` have no gaps between them."""
+
+    x: Address
+    row_step: int  # bytes
+    y: Address
+    length: int
+    rows: int
+    tile_rows: int
+    group_rows: int  # that go through the passes together
+
+
+class LayerNorm(Normalise, kernels=["normalise.layer_norm"]):
+    gamma: Address
+    beta: Address
+    eps: float
