@@ -1,6 +1,8 @@
 """Elementwise formulas: chains and DAGs of scalar ops that run as one loop."""
 
+import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ Instruction = tuple[str, tuple[tuple[int, str], ...], str]
 
 _POWERS = {1: "a", 2: "a * a", 3: "a * a * a", 4: "(a * a) * (a * a)", -1: "1 / a"}
 _COSTLY = ("exp", "log", "tanh", "erf", "sin", "cos", "sigmoid", "sqrt", "/")
+_name = functools.cache(attrgetter("name"))  # NumPy works out a dtype's name in Python, each time
 
 
 def expression(
@@ -28,6 +31,11 @@ def expression(
     text = op.scalar(computed[-1], **attrs) if len(set(computed[1:]) | {computed[-1]}) == 1 else None
     mixed = len(computed) == 2 and computed[0] != computed[1]  # NumPy compares int64 with uint64 exactly
     return None if text is None or mixed else (text, computed)
+
+
+@functools.lru_cache(maxsize=1024)
+def _extra_cost(text: str) -> float:
+    return 6.0 if "libm" in text else 0.35 * any(word in text for word in _COSTLY)
 
 
 class Formula:
@@ -75,8 +83,8 @@ class Formula:
         form = expression(op, [self.dtypes[number] for number in operands], attrs)
         if form is None:
             return None
-        cast = tuple((number, wanted.name) for number, wanted in zip(operands, form[1], strict=True))
-        self.instructions.append((self._plain_power(op, operands) or form[0], cast, dtype.name))
+        cast = tuple((number, _name(wanted)) for number, wanted in zip(operands, form[1], strict=True))
+        self.instructions.append((self._plain_power(op, operands) or form[0], cast, _name(dtype)))
         self.dtypes.append(dtype)
         return len(self.dtypes) - 1
 
@@ -93,8 +101,8 @@ class Formula:
 
     def kernel(self, outputs: Iterable[tuple[int, np.dtype]]) -> Kernel:
         """Return the `rows` kernel that stores the numbered values in the given dtypes."""
-        inputs = tuple((view.dtype.name, view.shape == ()) for view in self.inputs)
-        stored = tuple((number, dtype.name) for number, dtype in outputs)
+        inputs = tuple((_name(view.dtype), view.shape == ()) for view in self.inputs)
+        stored = tuple((number, _name(dtype)) for number, dtype in outputs)
         return Kernel("elementwise", "rows", inputs, tuple(self.instructions), stored)
 
     def in_place_kernel(self, result: int) -> Kernel | None:
@@ -121,11 +129,8 @@ class Formula:
     @property
     def cost(self) -> float:
         """Rough nanoseconds for each element."""
-        texts = [text for text, *_ in self.instructions]
-        costly = sum(
-            6.0 if "libm" in text else 0.35 * any(word in text for word in _COSTLY) for text in texts
-        )
-        return 0.1 + 0.05 * len(self.inputs) + 0.02 * len(texts) + costly
+        costly = sum(_extra_cost(text) for text, _, _ in self.instructions)
+        return 0.1 + 0.05 * len(self.inputs) + 0.02 * len(self.instructions) + costly
 
     def run(self, lowering: Lowering, outputs: Sequence[tuple[int, View]]) -> None:
         """Write the numbered values into views, all of one shape."""

@@ -1,5 +1,6 @@
 """Arithmetic on shapes and strides. Strides count elements."""
 
+import functools
 from collections.abc import Sequence
 
 from treadle.graph import Shape
@@ -14,6 +15,7 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
+@functools.lru_cache(maxsize=1024)
 def memory_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
     """Return the axes from outermost to innermost. Those that do not move keep their places."""
     moving = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis]]

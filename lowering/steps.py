@@ -103,8 +103,8 @@ def overwrites(in_place: Iterable[tuple[View, View]], views: Sequence[View]) -> 
         (result.buffer, operand.buffer)
         for result, operand in in_place
         if operand.buffer.source is Source.TEMPORARY
+        and operand.buffer.high == result.buffer.high
         and result.same_layout(operand)
         and result.fills_buffer
-        and operand.buffer.high == result.buffer.high
         and all(view.same_layout(operand) for view in views if view.buffer is operand.buffer)
     ]

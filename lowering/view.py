@@ -105,13 +105,11 @@ class View(Tensor):
 
     def same_layout(self, other: "View") -> bool:
         """Whether both have each element at the same place of their buffers."""
-        if (self.shape, self.offset, self.dtype.itemsize) != (
-            other.shape,
-            other.offset,
-            other.dtype.itemsize,
-        ):
+        alike = self.shape == other.shape and self.dtype.itemsize == other.dtype.itemsize
+        if not alike or self.offset != other.offset:
             return False
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, other.strides, strict=True))
+        triples = zip(self.shape, self.strides, other.strides, strict=True)
+        return self.strides == other.strides or all(size == 1 or a == b for size, a, b in triples)
 
     def restride(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> "View":
         """Return another view of the same buffer, starting `skip` elements further on."""

@@ -65,7 +65,9 @@ class Tables:
             entry = (step.kernel.address, 8 * len(words), step.tiles) if step.kernel else (0, 0, 0)
             calls.append((*entry, int(step.cost / max(step.tiles, 1)) + 1))
             for arg in step.args:
-                if isinstance(arg, View):
+                if type(arg) is int:  # as most are
+                    word = arg
+                elif isinstance(arg, View):
                     buffer, word = arg.buffer, arg.offset * arg.dtype.itemsize
                     if buffer in self.slot_of:
                         patches.append((8 * len(words), self.slot_of[buffer], word))
