@@ -1,4 +1,4 @@
-"""The arguments of the kernels for products, convolution and pooling. Steps are in bytes unless they say."""
+"""The arguments of the kernels for products, convolution and pooling. Steps count bytes, unless noted."""
 
 from .declaration import Address, Arguments, KernelOf, OptionalAddress, OptionalKernelOf
 from .elementwise import Rows
@@ -81,16 +81,23 @@ class Grid(Arguments):
     across_step: int
 
 
-class Multiply(Arguments, kernels=["matmul.multiply"]):
-    """`groups` products of `rows` by `columns`, with `run` elements at each tap of the window."""
+class Fused(Arguments):
+    """What every product has: `y = activation(clip(x * weights + bias + residual))`, in its sense of `*`."""
 
     x: Address
     weights: Address
     bias: OptionalAddress
-    residual: OptionalAddress
     y: Address
+    residual: OptionalAddress
+    bounds: Bounds
+    activation: OptionalKernelOf[Rows]
+
+
+class Multiply(Fused, kernels=["matmul.multiply"]):
+    """`groups` products of `rows` by `columns`, with `run` elements at each tap of the window."""
+
     zeros: Address
-    offsets: Address  # int64[group, 5]: each group's bytes into the five operands above, in their order
+    offsets: Address  # int64[group, 5]: each group's bytes into x, weights, bias, residual and y
     window: Window
     rows: int
     columns: int
@@ -105,10 +112,73 @@ class Multiply(Arguments, kernels=["matmul.multiply"]):
     group_step: int  # tile numbers between groups
     chunk_taps: int
     chunk_run: int
-    bounds: Bounds
-    activation: OptionalKernelOf[Rows]
     strips: KernelOf[Strips]
     height: int  # of the register tile
     width: int
     item: int  # bytes in an element
     ahead_step: int  # if not 0, the next task's rows are prefetched, as `Strips` describes
+
+
+class Dots(Fused, kernels=["matrix_vector.dots"]):
+    """A vector `x` times each row of `weights`."""
+
+    weight_step: int
+    rows: int
+    depth: int
+    tile_rows: int
+
+
+class Depthwise(Fused, kernels=["depthwise.depthwise"]):
+    """A filter for each channel, over `blocks` blocks of pixels. It needs a bias, and takes no residual."""
+
+    zeros: Address
+    window: Window
+    y_step: int
+    channels: int
+    blocks: int
+    tile_blocks: int
+    slot_step: int  # input pixels between slots
+    table_start: int  # in scratch; before it is room for a pixel past the end of a line
+    streams: int  # the data is large enough to be worth prefetching
+
+
+class Image(Arguments):
+    """The sizes of a batch of images whose pixels are evenly spaced rows of channels."""
+
+    channels: int
+    height: int
+    width: int
+    pixel_step: int
+
+
+class Winograd(Fused, kernels=["winograd.convolve"]):
+    """A 3x3 convolution, whose rows are `patches` patches of the input. It needs a bias."""
+
+    zeros: Address
+    input: Image
+    output: Image
+    residual_step: int
+    pad_top: int
+    pad_left: int
+    patches: int
+    grid: Grid
+    strips: KernelOf[Strips]
+    width: int  # of the register tile
+    inputs_step: int  # in scratch, between the positions of the transformed patches
+    products_step: int
+    is_checked: int  # fail if a product is not finite
+
+
+class Pool(Arguments, kernels=["pooling.slide", "pooling.spread"]):
+    """Pooling from `x` to `y`, or spreading `y` back into `gradient`, which is laid out as `x` is."""
+
+    x: OptionalAddress  # a mean's gradient does not read it
+    y: Address
+    gradient: OptionalAddress
+    by_line: OptionalAddress  # float64: a mean's divisor is `by_line[line] * by_column[column]`
+    by_column: OptionalAddress
+    window: Window
+    y_step: int
+    channels: int
+    pixels: int  # of `y`
+    tile_pixels: int

@@ -1,40 +1,43 @@
 """Depthwise convolution on channels-last data, a block of neighbouring pixels at a time."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..dsl.math import at_least, at_most
+from ..arguments.products import Depthwise
 from ..dsl.memory import Memory
+from ..dsl.record import Record
 from ..dsl.simd import Vec, constant, fma, where
-from ..dsl.trace import as_float, traced, unpacker, words
+from ..dsl.trace import traced, words
 from ..jit.target import Target
-from .epilogue import activate
+from .epilogue import activate, clipper
 
 
-def depthwise(unit: Target, dtype_name: str, lanes: int, block: int, taps: int, stride: int) -> Any:
+def depthwise(
+    unit: Target, dtype_name: str, lanes: int, block: int, taps: int, stride: int
+) -> Callable[..., int]:
     """Return the kernel for at least `lanes` channels.
 
     The window is cut into runs of `taps` along a line. The pixels of a block share what they read of a run:
     pixel p multiplies slot `p * stride + tap`. Scratch lists, for each run that is not on a line of padding,
     the address of each slot and then that of the weights.
     """
-    dtype, unpack = np.dtype(dtype_name), unpacker(24)
+    dtype = np.dtype(dtype_name)
     item, slots = dtype.itemsize, (block - 1) * stride + taps
     entry_bytes = 8 * (slots + 1)
 
     @traced
-    def point(entry: Vec, line: Vec, first: Vec, slot_step: Vec, size: Vec, step: Vec, zeros: Vec) -> None:
-        distances = constant(range(slots), "int64") * slot_step
-        inside = (distances + first).view("uint64") < size
-        Memory(entry, "int64").store(0, where(inside, distances * step + (line + first * step), zeros))
+    def point(entry: Vec, line: Vec, first: Vec, args: Record) -> None:
+        distances, step = constant(range(slots), "int64") * args.slot_step, args.window.pixel_step
+        inside = (distances + first).view("uint64") < args.window.size
+        Memory(entry, "int64").store(0, where(inside, distances * step + (line + first * step), args.zeros))
 
     @traced
-    def begin(bias: Vec, channel: Vec) -> Any:
+    def begin(bias: Vec, channel: Vec) -> list[Vec]:
         return [Memory(bias, dtype).load(channel, lanes)] * block
 
     @traced
-    def update(sums: Any, entry: Vec, channel: Vec, channels: Vec) -> Any:
+    def update(sums: Sequence[Vec], entry: Vec, channel: Vec, channels: Vec) -> list[Vec]:
         table, sums = Memory(entry, "int64"), list(sums)
         weights = [Memory(table[slots], dtype).load(channel + tap * channels, lanes) for tap in range(taps)]
         for slot in range(slots):
@@ -51,46 +54,42 @@ def depthwise(unit: Target, dtype_name: str, lanes: int, block: int, taps: int, 
             Memory(start + channel * (block * item), "uint8").prefetch(line)
 
     @traced
-    def store(sums: Any, out: Vec, step: Vec, count: Vec, spill: Vec, channel: Vec, bounds: Any) -> None:
-        low, high = (bound.astype(dtype).splat(lanes) for bound in bounds)
+    def store(sums: Sequence[Vec], out: Vec, count: Vec, spill: Vec, channel: Vec, args: Record) -> None:
+        clip = clipper(args.bounds, dtype, lanes)
         for pixel, total in enumerate(sums):
-            goal = Memory(where(count > pixel, out + pixel * step, spill), dtype)
-            goal.store(channel, at_most(at_least(total, low), high))
+            Memory(where(count > pixel, out + pixel * args.y_step, spill), dtype).store(channel, clip(total))
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        values = unpack(args)
-        x, weights, bias, y, zeros, y_step, channels, blocks, tile_blocks, slot_step = values[:10]
-        table_start, low, high, activation, lines, line_taps, across, column_taps = values[10:18]
-        pixel_stride, dilation, padding, size, step, streams = values[18:]
-        table, bounds = scratch + table_start, (as_float(low), as_float(high))
-        line, column = divmod(tile * tile_blocks, (across + block - 1) // block)
+    def kernel(args: Depthwise, tile: int, scratch: int) -> int:
+        window, channels, y_step, table = args.window, args.channels, args.y_step, scratch + args.table_start
+        across, step = window.across, window.pixel_step
+        line, column = divmod(tile * args.tile_blocks, (across + block - 1) // block)
         column *= block
-        for _ in range(min(tile_blocks, blocks - tile * tile_blocks)):
+        for _ in range(min(args.tile_blocks, args.blocks - tile * args.tile_blocks)):
             end = table
-            for i in range(line_taps):
-                offset = words(lines)[line * line_taps + i]
-                for j in range(0, column_taps if offset >= 0 else 0, taps):
-                    first = column * pixel_stride + j * dilation - padding
-                    point(end, x + offset, first, slot_step, size, step, zeros)
-                    words(end)[slots] = weights + (i * column_taps + j) * channels * item
+            for i in range(window.line_taps):
+                offset = words(window.lines)[line * window.line_taps + i]
+                for j in range(0, window.column_taps if offset >= 0 else 0, taps):
+                    first = column * window.stride + j * window.dilation - window.padding
+                    point(end, args.x + offset, first, args)
+                    words(end)[slots] = args.weights + (i * window.column_taps + j) * channels * item
                     end += entry_bytes
-            out, count = y + (line * across + column) * y_step, min(block, across - column)
-            # The block walks across its pixels, which hides from the processor that it reads in order.
+            out, count = args.y + (line * across + column) * y_step, min(block, across - column)
+            # A block jumps between its pixels, so the hardware prefetcher does not see a stream.
             newest = words(max(table, end - entry_bytes))[taps - 1] + block * stride * step
             for start in range(0, channels, lanes):
-                if streams:
+                if args.streams:
                     fetch(out + block * y_step, start)
                     for down in range(stride):
                         for part in range(stride):
-                            fetch(newest + (part * block - down * size) * step, start)
+                            fetch(newest + (part * block - down * window.size) * step, start)
                 channel = min(start, channels - lanes)  # the last vector overlaps its neighbour
-                sums, entry = begin(bias, channel), table
+                sums, entry = begin(args.bias, channel), table
                 while entry < end:
                     sums = update(sums, entry, channel, channels)
                     entry += entry_bytes
-                store(sums, out, y_step, count, scratch, channel, bounds)
-            if activation:
-                activate(activation, out, y_step, count, channels)
+                store(sums, out, count, scratch, channel, args)
+            if args.activation:
+                activate(args.activation, out, y_step, count, channels)
             line, column = (line, column + block) if column + block < across else (line + 1, 0)
         return 0
 

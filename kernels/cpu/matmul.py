@@ -1,11 +1,10 @@
-"""The one kernel behind matmul and convolution: the register tile over rows that are found through pointers.
+"""The kernel of matmul and of direct convolution. It runs the register tile on rows given by pointers.
 
 Row m of the left operand is an output pixel. Its entries are `taps` runs of adjacent elements, one for each
 position of the window, and a tap in the padding points at zeros. A plain matmul has one tap.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, MutableSequence
 
 import numpy as np
 
@@ -16,7 +15,9 @@ from .epilogue import activate
 
 
 @helper
-def _point(table: Any, pitch: int, x: int, zeros: int, first: int, count: int, window: Window) -> None:
+def _point(
+    table: MutableSequence[int], pitch: int, x: int, zeros: int, first: int, count: int, window: Window
+) -> None:
     """Fill `table[tap * pitch + row]` with the address of each tap of `count` pixels from `first` on."""
     line_taps, column_taps, across = window.line_taps, window.column_taps, window.across
     line, column = divmod(first, across)

@@ -1,44 +1,49 @@
 """Max and average pooling on channels-last data, and their gradients."""
 
-from typing import Any
+from collections.abc import Callable, MutableSequence
 
 import numpy as np
 
+from ..arguments.products import Pool, Window
 from ..dsl.math import maximum
 from ..dsl.memory import Memory
+from ..dsl.record import Record
 from ..dsl.simd import Vec, constant, where
-from ..dsl.trace import helper, pointer_to, traced, unpacker, words
+from ..dsl.trace import helper, traced, words
 from ..jit.target import Target
 
 _UNROLLED = 9  # the taps of the commonest window
 
 
 @helper
-def _list_taps(taps: Any, x: int, line: int, start: int, window: Any) -> int:
+def _list_taps(taps: MutableSequence[int], x: int, line: int, start: int, window: Window) -> int:
     """Fill `taps` with the address of each tap outside the padding, and count them."""
-    lines, line_taps, _, column_taps, _, dilation, _, size, pixel_step = window
     count = 0
-    for i in range(line_taps):
-        offset = words(lines)[line * line_taps + i]
-        for j in range(column_taps):
-            position = start + j * dilation
-            taps[count] = x + offset + position * pixel_step
-            count += (offset >= 0) & (position >= 0) & (position < size)
+    for i in range(window.line_taps):
+        offset = words(window.lines)[line * window.line_taps + i]
+        for j in range(window.column_taps):
+            position = start + j * window.dilation
+            taps[count] = x + offset + position * window.pixel_step
+            count += (offset >= 0) & (position >= 0) & (position < window.size)
     return count
 
 
-def slide(unit: Target, dtype_name: str, mode: str) -> Any:
-    """Return the kernel of "max" or "mean". A mean's divisor has a factor for each line and each column."""
-    dtype = np.dtype(dtype_name)
+@traced
+def _divisor(args: Record, line: Vec, column: Vec) -> Vec:
+    return Memory(args.by_line, "float64")[line] * Memory(args.by_column, "float64")[column]
+
+
+def slide(unit: Target, dtype_name: str, mode: str) -> Callable[..., int]:
+    """Return the kernel of "max" or "mean" pooling."""
+    dtype, averages = np.dtype(dtype_name), mode == "mean"
     lanes = 2 * unit.width // max(dtype.itemsize, 4)
-    unpack, factors, averages = unpacker(17), pointer_to("float64"), mode == "mean"
 
     @traced
     def begin() -> Vec:
         lowest = -np.inf if dtype.kind == "f" else np.iinfo(dtype).min
         return constant(0 if averages else lowest, dtype, lanes)
 
-    def add_tap(total: Vec, taps: Memory, tap: Any, shift: Vec, channel: Vec, left: Any) -> Vec:
+    def add_tap(total: Vec, taps: Memory, tap: Vec | int, shift: Vec, channel: Vec, left: Vec | None) -> Vec:
         x = Memory(taps[tap] + shift, dtype).load(channel, lanes, left)
         return total + x if averages else maximum(x, total)
 
@@ -54,21 +59,19 @@ def slide(unit: Target, dtype_name: str, mode: str) -> Any:
     def end(total: Vec, out: Vec, channel: Vec, left: Vec, divisor: Vec) -> None:
         Memory(out, dtype).store(channel, total / divisor if averages else total, left)
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        values = unpack(args)
-        x, by_line, by_column, y, y_step, channels, pixels, tile_pixels = values[:8]
-        across, column_taps, stride, dilation, padding, size, pixel_step = values[10:]
+    def kernel(args: Pool, tile: int, scratch: int) -> int:
+        window, channels, first = args.window, args.channels, tile * args.tile_pixels
         taps, count, shift = words(scratch), 0, 0
-        line, column = divmod(tile * tile_pixels, across)
+        line, column = divmod(first, window.across)
         clear = False  # the last window, on this line, was clear of the padding at both ends
-        for pixel in range(tile * tile_pixels, min((tile + 1) * tile_pixels, pixels)):
-            start = column * stride - padding
-            fits = (start >= 0) & (start + (column_taps - 1) * dilation < size)
+        for pixel in range(first, min(first + args.tile_pixels, args.pixels)):
+            start = column * window.stride - window.padding
+            fits = (start >= 0) & (start + (window.column_taps - 1) * window.dilation < window.size)
             if clear and fits:
-                shift += stride * pixel_step
+                shift += window.stride * window.pixel_step
             else:
-                count, shift = _list_taps(taps, x, line, start, values[8:]), 0
-            divisor = factors(by_line)[line] * factors(by_column)[column] if averages else 1.0
+                count, shift = _list_taps(taps, args.x, line, start, window), 0
+            divisor = _divisor(args, line, column) if averages else 1.0
             for next_channel in range(0, channels, lanes):
                 channel = max(0, min(next_channel, channels - lanes))  # the last vector overlaps, if it can
                 left, total = channels - channel, begin()
@@ -77,24 +80,19 @@ def slide(unit: Target, dtype_name: str, mode: str) -> Any:
                 else:
                     for tap in range(count):
                         total = include(total, taps, tap, shift, channel, left)
-                end(total, y + pixel * y_step, channel, left, divisor)
+                end(total, args.y + pixel * args.y_step, channel, left, divisor)
             column, clear = column + 1, fits
-            if column == across:
+            if column == window.across:
                 line, column, clear = line + 1, 0, False
         return 0
 
     return kernel
 
 
-def spread(unit: Target, dtype_name: str, mode: str) -> Any:
-    """Return the kernel that adds a pooling's gradient to that of its input, one image to a tile.
-
-    For "max", `first` is the input, laid out as its gradient is. For "mean", `first` and `second` hold the
-    divisor's factors.
-    """
-    dtype = np.dtype(dtype_name)
-    item, lanes = dtype.itemsize, 2 * unit.lanes(dtype)
-    unpack, factors, averages = unpacker(15), pointer_to("float64"), mode == "mean"
+def spread(unit: Target, dtype_name: str, mode: str) -> Callable[..., int]:
+    """Return the kernel that adds a pooling's gradient to that of its input, one image to a tile."""
+    dtype, averages = np.dtype(dtype_name), mode == "mean"
+    lanes = 2 * unit.lanes(dtype)
 
     @traced
     def read(address: Vec, channel: Vec, left: Vec) -> Vec:
@@ -112,30 +110,28 @@ def spread(unit: Target, dtype_name: str, mode: str) -> Any:
         memory.store(channel, memory.load(channel, lanes, left) + amount, left)
 
     @traced
-    def claim(gradient: Vec, x: Vec, largest: Vec) -> Any:
+    def claim(gradient: Vec, x: Vec, largest: Vec) -> tuple[Vec, Vec]:
         wins = (x == largest) | (x != x)
         return where(wins, gradient, 0), where(wins, 0, gradient)
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        values = unpack(args)
-        g, first, second, result, channels, pixels = values[:6]
-        across, stride, padding, taps = values[8], values[10], values[12], words(scratch)
-        for pixel in range(tile * pixels, (tile + 1) * pixels):
-            line, column = divmod(pixel, across)
-            count = _list_taps(taps, 0, line, column * stride - padding, values[6:])
+    def kernel(args: Pool, tile: int, scratch: int) -> int:
+        x, result, window, channels, taps = args.x, args.gradient, args.window, args.channels, words(scratch)
+        for pixel in range(tile * args.tile_pixels, (tile + 1) * args.tile_pixels):
+            line, column = divmod(pixel, window.across)
+            count = _list_taps(taps, 0, line, column * window.stride - window.padding, window)
             for channel in range(0, channels if count else 0, lanes):
                 left = channels - channel
-                gradient = read(g + pixel * channels * item, channel, left)
+                gradient = read(args.y + pixel * args.y_step, channel, left)
                 if averages:
-                    amount = share(gradient, factors(first)[line] * factors(second)[column])
+                    amount = share(gradient, _divisor(args, line, column))
                     for tap in range(count):
                         give(amount, result + taps[tap], channel, left)
                     continue
-                largest = read(first + taps[0], channel, left)
+                largest = read(x + taps[0], channel, left)
                 for tap in range(1, count):
-                    largest = larger(read(first + taps[tap], channel, left), largest)
+                    largest = larger(read(x + taps[tap], channel, left), largest)
                 for tap in range(count):
-                    amount, gradient = claim(gradient, read(first + taps[tap], channel, left), largest)
+                    amount, gradient = claim(gradient, read(x + taps[tap], channel, left), largest)
                     give(amount, result + taps[tap], channel, left)
         return 0
 

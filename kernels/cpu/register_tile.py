@@ -1,6 +1,6 @@
 """The register tile: the innermost loop of every matrix product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,38 +13,43 @@ from ..dsl.trace import helper, traced
 from ..jit.target import Target
 from .epilogue import clipper
 
+Sums = Sequence[Sequence[Vec]]  # the tile's accumulators, by row and by vector
 
-def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Any:
-    """Rows past the end repeat the last real row, in the pointer table too, so they store what it stores."""
+
+def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Callable[..., None]:
+    """Return the loop of one tile.
+
+    Rows past the end repeat the last real row, in the pointer table too, so they store what it stores.
+    """
     starts = range(0, vectors * lanes, lanes)
 
     def row_of(address: Vec, step: Vec, row: int, rows: Vec) -> Memory:
         return Memory(address + step * intrinsic("smin", rows - 1, row), dtype)
 
-    def load(memory: Memory, mask: Any) -> list[Vec]:
+    def load(memory: Memory, mask: Sequence[Vec]) -> list[Vec]:
         return [memory.load_where(start, chosen) for start, chosen in zip(starts, mask, strict=True)]
 
     @traced
-    def columns_below(count: Vec) -> Any:
+    def columns_below(count: Vec) -> list[Vec]:
         return [first_lanes(count - start, lanes) for start in starts]
 
     @traced
-    def from_bias(bias: Vec, mask: Any) -> Any:
+    def from_bias(bias: Vec, mask: Sequence[Vec]) -> Sums:
         return [load(Memory(bias, dtype), mask)] * height
 
     @traced
-    def add_rows(sums: Any, address: Vec, step: Vec, rows: Vec, mask: Any) -> Any:
+    def add_rows(sums: Sums, address: Vec, step: Vec, rows: Vec, mask: Sequence[Vec]) -> Sums:
         return [
             list(map(Vec.__add__, row, load(row_of(address, step, r, rows), mask)))
             for r, row in enumerate(sums)
         ]
 
     @traced
-    def sources(table: Vec) -> Any:
+    def sources(table: Vec) -> list[Memory]:
         return [Memory(Memory(table, "int64")[r], dtype) for r in range(height)]
 
     @traced
-    def update(sums: Any, left: Any, k: Vec, right: Vec, ahead: Vec) -> Any:
+    def update(sums: Sums, left: Sequence[Memory], k: Vec, right: Vec, ahead: Vec) -> Sums:
         for line in range(0, min(128, vectors * lanes * dtype.itemsize // 2), 64):
             Memory(ahead, "uint8").prefetch(line, locality=2)
         weights = [Memory(right, dtype).load(start, lanes) for start in starts]
@@ -55,7 +60,7 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Any
         ]
 
     @traced
-    def store(sums: Any, address: Vec, step: Vec, rows: Vec, columns: Vec, bounds: Record) -> None:
+    def store(sums: Sums, address: Vec, step: Vec, rows: Vec, columns: Vec, bounds: Record) -> None:
         clip = clipper(bounds, dtype, lanes)
         results = [list(map(clip, row)) for row in sums]
 
@@ -100,9 +105,8 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Any
 def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Callable[..., int]:
     """Return the kernel that adds one chunk of the inner dimension to a panel, `height` rows at a time.
 
-    The left operand's rows are found through a table of pointers, `[tap, row]`. The chunk's weights serve
-    all the strips while the next chunk, which follows them in memory, is fetched a little at each step.
-    The caller may name other memory to fetch, and its bytes for each step.
+    The left operand's rows are found through a table of pointers, `[tap, row]`. Every strip reads the same
+    weights. Meanwhile the next chunk, which follows them in memory, is prefetched a little at each step.
     Other kernels call this one, so it is compiled once for them all.
     """
     dtype = np.dtype(dtype_name)

@@ -4,18 +4,17 @@ A task transforms a block of input patches into scratch, multiplies each positio
 matrix of weights, and transforms the products back into squares of output. Nothing else touches memory.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, MutableSequence, Sequence
 
 import numpy as np
 
-from ..arguments.products import Block, Bounds, Chunk, Start, Strips
-from ..dsl.math import at_least, at_most
+from ..arguments.products import Block, Bounds, Chunk, Start, Strips, Winograd
 from ..dsl.memory import Memory
+from ..dsl.record import Record
 from ..dsl.simd import Vec, fma
-from ..dsl.trace import as_float, helper, invoke, traced, unpacker, words
+from ..dsl.trace import helper, invoke, traced, words
 from ..jit.target import Target
-from .epilogue import activate
+from .epilogue import activate, clipper
 
 Matrix = Sequence[Sequence[float]]
 
@@ -30,7 +29,7 @@ def _combine(factors: Sequence[float], values: Sequence[Vec]) -> Vec:
     return total
 
 
-def _sandwich(matrix: Matrix, load: Any, store: Any) -> None:
+def _sandwich(matrix: Matrix, load: Callable[[int], Vec], store: Callable[[int, Vec], None]) -> None:
     """Emit `matrix @ square @ matrix.T`, with the square's entries and the result's numbered row by row."""
     size = len(matrix[0])
     halves = []
@@ -43,7 +42,15 @@ def _sandwich(matrix: Matrix, load: Any, store: Any) -> None:
 
 
 @helper
-def _point(table: Any, size: int, image: int, top: int, left: int, shape: Any, outside: int) -> None:
+def _point(
+    table: MutableSequence[int],
+    size: int,
+    image: int,
+    top: int,
+    left: int,
+    shape: Sequence[int],
+    outside: int,
+) -> None:
     """Fill `table` with the address of each pixel of a square, or with `outside`."""
     height, width, step = shape
     for i in range(size):
@@ -52,10 +59,10 @@ def _point(table: Any, size: int, image: int, top: int, left: int, shape: Any, o
             table[i * size + j] = image + ((top + i) * width + left + j) * step if inside else outside
 
 
-def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
+def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[..., int]:
     """Return the float32 kernel. Both numbers of channels are multiples of the lanes."""
     lanes, patch, square = unit.width // 4, len(to_patch), len(to_output)
-    unpack, positions = unpacker(32), patch * patch
+    positions = patch * patch
 
     def pixel(table: Vec, number: int) -> Memory:
         return Memory(Memory(table, "int64")[number], np.float32)
@@ -68,17 +75,17 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
         _sandwich(to_patch, lambda number: pixel(table, number).load(channel, lanes), store)
 
     @traced
-    def transform_output(source: Vec, step: Vec, tables: Any, channel: Vec, bias: Vec, bounds: Any) -> Vec:
+    def transform_output(source: Vec, goals: Vec, addends: Vec, channel: Vec, bias: Vec, args: Record) -> Vec:
         """Return nonzero if a product is not finite. Each of them is a term of one corner at least."""
         corners = []
-        low, high = (bound.astype("float32").splat(lanes) for bound in bounds)
+        clip, step = clipper(args.bounds, np.dtype("float32"), lanes), args.products_step
         shift = Memory(bias, np.float32).load(channel, lanes)
 
         def store(number: int, value: Vec) -> None:
             if number in (0, square - 1, square * (square - 1), square * square - 1):
                 corners.append(value)
-            total = value + shift + pixel(tables[1], number).load(channel, lanes)
-            pixel(tables[0], number).store(channel, at_most(at_least(total, low), high))
+            total = value + shift + pixel(addends, number).load(channel, lanes)
+            pixel(goals, number).store(channel, clip(total))
 
         _sandwich(
             to_output, lambda position: Memory(source + position * step, np.float32).load(0, lanes), store
@@ -86,78 +93,73 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Any:
         probe = (corners[0] + corners[1]) + (corners[2] + corners[3])
         return (probe - probe != 0).bits()
 
-    def kernel(args: Any, tile: int, scratch: int) -> int:
-        values = unpack(args)
-        x, weights, bias, residual, y, zeros, low, high, activation, strips, width = values[:11]
-        x_height, x_width, inner, y_height, y_width, outer, pad_top, pad_left = values[11:19]
-        patches, task_patches, task_panels, downs, acrosses, down_step, across_step = values[19:26]
-        x_step, y_step, x_pixel, y_pixel, residual_pixel, is_checked = values[26:]
-        not_finite = 0
-        down, across = (y_height + square - 1) // square, (y_width + square - 1) // square
-        first = tile // down_step % downs * task_patches
-        count = min(task_patches, patches - first)
+    def kernel(args: Winograd, tile: int, scratch: int) -> int:
+        x, y, grid, width, zeros, residual = (
+            args.input,
+            args.output,
+            args.grid,
+            args.width,
+            args.zeros,
+            args.residual,
+        )
+        not_finite, inner = 0, x.channels
+        down, across = (y.height + square - 1) // square, (y.width + square - 1) // square
+        first = tile // grid.down_step % grid.downs * grid.rows
+        count = min(grid.rows, args.patches - first)
         pixels, addends, rows = scratch, scratch + 512, scratch + 1024
-        inputs = rows + (8 * task_patches + 63) // 64 * 64
-        products = inputs + positions * x_step
-        spill = products + positions * y_step  # takes what falls outside the image
+        inputs = rows + (8 * grid.rows + 63) // 64 * 64
+        products = inputs + positions * args.inputs_step
+        spill = products + positions * args.products_step  # takes what falls outside the image
 
-        for row in range(task_patches):
+        for row in range(grid.rows):
             words(rows)[row] = inputs + 4 * inner * min(row, count - 1)
         for row in range(count):
             image, place = divmod(first + row, down * across)
-            top, left = place // across * square - pad_top, place % across * square - pad_left
-            start = x + image * x_height * x_width * x_pixel
-            _point(words(pixels), patch, start, top, left, (x_height, x_width, x_pixel), zeros)
+            top, left = place // across * square - args.pad_top, place % across * square - args.pad_left
+            start = args.x + image * x.height * x.width * x.pixel_step
+            _point(words(pixels), patch, start, top, left, (x.height, x.width, x.pixel_step), zeros)
             for channel in range(0, inner, lanes):
-                transform_input(pixels, channel, words(rows)[row], x_step)
+                transform_input(pixels, channel, words(rows)[row], args.inputs_step)
 
-        first_panel = tile // across_step % acrosses * task_panels
-        for panel in range(first_panel, min(first_panel + task_panels, (outer + width - 1) // width)):
+        first_panel = tile // grid.across_step % grid.acrosses * grid.panels
+        for panel in range(first_panel, min(first_panel + grid.panels, (y.channels + width - 1) // width)):
             for position in range(positions):
-                k, matrix = (
-                    position * x_step // 4,
-                    weights + 4 * (panel * positions + position) * inner * width,
+                k, goal = position * args.inputs_step // 4, products + position * args.products_step
+                chunk = Chunk(
+                    table=rows,
+                    pitch=grid.rows,
+                    taps=1,
+                    first=k,
+                    last=k + inner,
+                    run_step=1,
+                    weights=args.weights + 4 * (panel * positions + position) * inner * width,
+                    weight_step=4 * width,
                 )
-                call = Strips(
-                    chunk=Chunk(
-                        table=rows,
-                        pitch=task_patches,
-                        taps=1,
-                        first=k,
-                        last=k + inner,
-                        run_step=1,
-                        weights=matrix,
-                        weight_step=4 * width,
-                    ),
-                    start=Start(bias=zeros, addend=0, addend_step=0),
-                    out=Block(
-                        address=products + position * y_step, step=4 * width, rows=count, columns=width
-                    ),
-                    bounds=Bounds(low=-np.inf, high=np.inf),
-                    ahead=0,
-                    ahead_step=0,
+                begin, unbounded = (
+                    Start(bias=zeros, addend=0, addend_step=0),
+                    Bounds(low=-np.inf, high=np.inf),
                 )
-                invoke(strips, call, 0, 0)
-            offset, columns = 4 * panel * width, min(width, outer - panel * width)
+                out = Block(address=goal, step=4 * width, rows=count, columns=width)
+                call = Strips(chunk=chunk, start=begin, out=out, bounds=unbounded, ahead=0, ahead_step=0)
+                invoke(args.strips, call, 0, 0)
+            offset, columns = 4 * panel * width, min(width, y.channels - panel * width)
             for row in range(count):
                 image, place = divmod(first + row, down * across)
                 top, left = place // across * square, place % across * square
-                before = image * y_height * y_width
-                start, shape = y + before * y_pixel + offset, (y_height, y_width, y_pixel)
+                before = image * y.height * y.width
+                start, shape = args.y + before * y.pixel_step + offset, (y.height, y.width, y.pixel_step)
                 _point(words(pixels), square, start, top, left, shape, spill)
                 if residual or row == 0:
-                    start, height = residual + before * residual_pixel + offset, y_height if residual else 0
-                    _point(words(addends), square, start, top, left, (height, y_width, residual_pixel), zeros)
+                    start = residual + before * args.residual_step + offset
+                    shape = (y.height if residual else 0, y.width, args.residual_step)
+                    _point(words(addends), square, start, top, left, shape, zeros)
                 for channel in range(0, columns, lanes):
-                    source, bounds = products + 4 * (row * width + channel), (as_float(low), as_float(high))
-                    not_finite |= transform_output(
-                        source, y_step, (pixels, addends), channel, bias + offset, bounds
-                    )
-                for i in range(min(square, y_height - top) if activation else 0):
-                    activate(
-                        activation, words(pixels)[i * square], y_pixel, min(square, y_width - left), columns
-                    )
+                    source = products + 4 * (row * width + channel)
+                    not_finite |= transform_output(source, pixels, addends, channel, args.bias + offset, args)
+                for i in range(min(square, y.height - top) if args.activation else 0):
+                    line = words(pixels)[i * square]
+                    activate(args.activation, line, y.pixel_step, min(square, y.width - left), columns)
         # The transforms spread an infinity or a NaN over a whole square, and turn infinities into NaN.
-        return is_checked if not_finite else 0
+        return args.is_checked if not_finite else 0
 
     return kernel

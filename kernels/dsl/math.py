@@ -22,7 +22,7 @@ rint = functools.partial(intrinsic, "rint")
 copysign = functools.partial(intrinsic, "copysign")
 
 
-def libm(name: str, *operands: Any) -> Vec:
+def libm(name: str, *operands: Vec | float) -> Vec:
     """Apply the C library's function `name` to each lane."""
     values = unify(*operands)
     lead = values[0]
@@ -48,10 +48,10 @@ def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
     return result
 
 
-def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> Any:
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """Return the coefficients of the Chebyshev interpolant, which is close to the best polynomial."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
-    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return series.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
 
 _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
@@ -65,12 +65,12 @@ _LOG_ERFC = _fit(lambda t: math.log(math.erfc(t + 1)), 0, 3, 8)
 _SIN = _fit(lambda s: (math.sin(s**0.5) / s**0.5 - 1) / s, 0, (math.pi / 2) ** 2, 4)
 
 
-def at_most(x: Vec, limit: Any) -> Vec:
+def at_most(x: Vec, limit: Vec | float) -> Vec:
     """Return the smaller, keeping a NaN in `x`. This is one instruction."""
     return where(x > limit, limit, x)
 
 
-def at_least(x: Vec, limit: Any) -> Vec:
+def at_least(x: Vec, limit: Vec | float) -> Vec:
     """Return the larger, keeping a NaN in `x`. This is one instruction."""
     return where(x < limit, limit, x)
 

@@ -1,22 +1,22 @@
 """Loads and stores for traced code. Nothing here checks bounds."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numpy.typing import DTypeLike
 
-from .simd import Vec, branch, builders, call, constant, first_lanes, llvm_type
+from .simd import Vec, branch, builders, call, constant, first_lanes, intrinsic, llvm_type
 
 _I32 = ir.IntType(32)
 
 
-def _as_index(index: Any) -> Vec:
+def _as_index(index: Vec | int) -> Vec:
     return index.astype("int64") if isinstance(index, Vec) else constant(index, "int64")
 
 
-def repeat(count: Any, body: Callable[[Vec], None]) -> None:
+def repeat(count: Vec | int, body: Callable[[Vec], None]) -> None:
     """Emit a loop that calls `body(i)` for each i below `count`."""
     with cgutils.for_range(builders[-1], _as_index(count).value) as loop:
         body(Vec(loop.index, "int64"))
@@ -25,21 +25,20 @@ def repeat(count: Any, body: Callable[[Vec], None]) -> None:
 class Memory:
     """Elements of one dtype from an address on. A numba pointer arrives in traced code as one of these."""
 
-    def __init__(self, address: Any, dtype: Any) -> None:
+    def __init__(self, address: Vec | ir.Value, dtype: DTypeLike) -> None:
         self.dtype = np.dtype(dtype)
         self._stored = np.dtype("uint8") if self.dtype.kind == "b" else self.dtype
         kind = llvm_type(self._stored).as_pointer()
-        traced = isinstance(address, Vec)
-        self.value = builders[-1].inttoptr(address.value, kind) if traced else address
+        self.value = builders[-1].inttoptr(address.value, kind) if isinstance(address, Vec) else address
 
     @classmethod
-    def on_stack(cls, dtype: Any, count: int) -> "Memory":
+    def on_stack(cls, dtype: DTypeLike, count: int) -> "Memory":
         """Return room for `count` elements that lasts until the kernel returns."""
         stored = np.dtype("uint8" if np.dtype(dtype).kind == "b" else dtype)
         slot = cgutils.alloca_once(builders[-1], ir.ArrayType(llvm_type(stored), count))
         return cls(builders[-1].bitcast(slot, llvm_type(stored).as_pointer()), dtype)
 
-    def at(self, index: Any, lanes: int = 0) -> Any:
+    def at(self, index: Vec | int, lanes: int = 0) -> ir.Value:
         """Return LLVM's pointer to the element, or the vector, at `index`."""
         element = builders[-1].gep(self.value, [_as_index(index).value])
         return builders[-1].bitcast(element, llvm_type(self._stored, lanes).as_pointer())
@@ -53,13 +52,13 @@ class Memory:
         """The address of the first element."""
         return Vec(builders[-1].ptrtoint(self.value, ir.IntType(64)), "int64")
 
-    def __getitem__(self, index: Any) -> Vec:
+    def __getitem__(self, index: Vec | int) -> Vec:
         return self.load(index, 0)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Vec | int, value: Vec | float) -> None:
         self.store(index, value if isinstance(value, Vec) else constant(value, self.dtype))
 
-    def load(self, index: Any, lanes: int, count: Vec | None = None, fill: Any = 0) -> Vec:
+    def load(self, index: Vec | int, lanes: int, count: Vec | None = None, fill: float = 0) -> Vec:
         """Read `lanes` adjacent elements. With `count`, touch only that many and give `fill` for the rest."""
         if count is not None:
             return branch(
@@ -70,15 +69,14 @@ class Memory:
         loaded = builders[-1].load(self.at(index, lanes), align=self._stored.itemsize)
         return Vec(loaded, self._stored, lanes).astype(self.dtype)
 
-    def load_where(self, index: Any, mask: Vec, fill: Any = 0) -> Vec:
+    def load_where(self, index: Vec | int, mask: Vec, fill: float = 0) -> Vec:
         """Read the lanes of a mask, and give `fill` for the rest."""
         rest = constant(fill, self._stored, mask.lanes)
         operands = self.at(index, mask.lanes), _I32(self._stored.itemsize), mask.value, rest.value
-        return rest.like(call(f"llvm.masked.load.{rest.suffix}.p0", rest.value.type, *operands)).astype(
-            self.dtype
-        )
+        loaded = call(f"llvm.masked.load.{rest.suffix}.p0", rest.value.type, *operands)
+        return rest.like(loaded).astype(self.dtype)
 
-    def store(self, index: Any, value: Vec, count: Vec | None = None) -> None:
+    def store(self, index: Vec | int, value: Vec, count: Vec | None = None) -> None:
         """Write a scalar or vector, converted to this dtype. With `count`, touch only that many elements."""
         data = value.astype(self.dtype)
         if count is None:
@@ -89,21 +87,15 @@ class Memory:
             lambda: self.store_where(index, data, first_lanes(count, data.lanes)),
         )
 
-    def store_where(self, index: Any, value: Vec, mask: Vec | None) -> None:
+    def store_where(self, index: Vec | int, value: Vec, mask: Vec | None) -> None:
         """Write the lanes of a mask, or all."""
         data = value.astype(self.dtype).astype(self._stored)
         place, size = self.at(index, data.lanes), self._stored.itemsize
         if mask is None:
             builders[-1].store(data.value, place, align=size)
         else:
-            call(
-                f"llvm.masked.store.{data.suffix}.p0",
-                ir.VoidType(),
-                data.value,
-                place,
-                _I32(size),
-                mask.value,
-            )
+            operands = data.value, place, _I32(size), mask.value
+            call(f"llvm.masked.store.{data.suffix}.p0", ir.VoidType(), *operands)
 
     def gather(self, start: Vec, stride: Vec, lanes: int, count: Vec) -> Vec:
         """Read up to `count` elements `stride` apart, from number `start` on. Other lanes hold any value."""
@@ -111,7 +103,7 @@ class Memory:
         def scattered() -> Vec:
             buffer = Memory.on_stack(self.dtype, lanes)
             buffer.store(0, constant(0, self.dtype, lanes))
-            repeat(_at_most(count, lanes), lambda i: buffer.store(i, self[(start + i) * stride]))
+            repeat(intrinsic("smin", count, lanes), lambda i: buffer.store(i, self[(start + i) * stride]))
             return buffer.load(0, lanes)
 
         return branch(
@@ -126,15 +118,13 @@ class Memory:
         def scattered() -> None:
             buffer = Memory.on_stack(self.dtype, value.lanes)
             buffer.store(0, value)
-            repeat(_at_most(count, value.lanes), lambda i: self.store((start + i) * stride, buffer[i]))
+            repeat(
+                intrinsic("smin", count, value.lanes), lambda i: self.store((start + i) * stride, buffer[i])
+            )
 
         branch(stride == 1, lambda: self.store(start, value, count), scattered)
 
-    def prefetch(self, index: Any, locality: int = 3) -> None:
+    def prefetch(self, index: Vec | int, locality: int = 3) -> None:
         """Ask for a cache line early, into the first level (3) or the second (2). Any address is safe."""
         line = builders[-1].bitcast(self.at(index), ir.IntType(8).as_pointer())
         call("llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(locality), _I32(1))
-
-
-def _at_most(count: Vec, limit: int) -> Vec:
-    return count.like(call("llvm.smin.i64", count.value.type, count.value, count.value.type(limit)))

@@ -6,12 +6,12 @@ Each is the operation of that name in `record.py`, traced.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core.imputils import lower_builtin, lower_getattr_generic, lower_setattr_generic
 from numba.core.registry import cpu_target
+from numba.core.typing import Signature
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global
 from numba.extending import typeof_impl
 
@@ -40,7 +40,9 @@ def _get(context: object, builder: ir.IRBuilder, block: RecordType, value: ir.Va
 
 
 @lower_setattr_generic(RecordType)
-def _set(context: object, builder: ir.IRBuilder, signature: Any, values: list[ir.Value], name: str) -> None:
+def _set(
+    context: object, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value], name: str
+) -> None:
     emit_traced(lambda record, value: setattr(record, name, value), builder, signature.args, values)
 
 

@@ -15,22 +15,23 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numpy.typing import DTypeLike
 
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 _I32 = ir.IntType(32)
 _BOOL = np.dtype(bool)
 
-builders: list[Any] = []  # the last one takes the instructions; `exclusively` guards the list
+builders: list[ir.IRBuilder] = []  # the last one takes the instructions; `exclusively` guards the list
 
 
-def llvm_type(dtype: np.dtype, lanes: int = 0) -> Any:
+def llvm_type(dtype: np.dtype, lanes: int = 0) -> ir.Type:
     """Return LLVM's type for `lanes` elements, or for a scalar if `lanes` is 0."""
     bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
     element = _FLOATS[dtype.itemsize] if dtype.kind == "f" else ir.IntType(bits)
     return ir.VectorType(element, lanes) if lanes else element
 
 
-def call(name: str, result: Any, *operands: Any) -> Any:
+def call(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
     """Emit a call of an LLVM intrinsic or a C library function."""
     module = builders[-1].module
     signature = ir.FunctionType(result, [operand.type for operand in operands])
@@ -38,7 +39,7 @@ def call(name: str, result: Any, *operands: Any) -> Any:
 
 
 def _binary(floats: str, signed: str, unsigned: str | None = None) -> tuple[Any, Any]:
-    def forward(left: Any, right: Any) -> "Vec":
+    def forward(left: "Vec | float", right: "Vec | float") -> "Vec":
         a, b = unify(left, right)
         name = {"f": floats, "u": unsigned or signed}.get(a.dtype.kind, signed)
         return a.like(getattr(builders[-1], name)(a.value, b.value))
@@ -47,7 +48,7 @@ def _binary(floats: str, signed: str, unsigned: str | None = None) -> tuple[Any,
 
 
 def _comparison(symbol: str) -> Any:
-    def compare(left: "Vec", right: Any) -> "Vec":
+    def compare(left: "Vec", right: "Vec | float") -> "Vec":
         a, b = unify(left, right)
         floats = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
         name = {"f": floats, "i": "icmp_signed"}.get(a.dtype.kind, "icmp_unsigned")
@@ -63,9 +64,9 @@ class Vec:
     `//` and `%` are the machine's: they truncate, and must not see a zero divisor.
     """
 
-    def __init__(self, value: Any, dtype: Any, lanes: int = 0) -> None:
+    def __init__(self, value: ir.Value, dtype: DTypeLike, lanes: int = 0) -> None:
         self.value = value
-        self.dtype = np.dtype(dtype)
+        self.dtype: np.dtype = np.dtype(dtype)
         self.lanes = lanes
 
     __add__, __radd__ = _binary("fadd", "add")
@@ -97,7 +98,7 @@ class Vec:
             return intrinsic("fabs", self)
         return where(self < 0, -self, self) if self.dtype.kind == "i" else self
 
-    def __getitem__(self, index: Any) -> "Vec":
+    def __getitem__(self, index: "Vec | int | slice | list[int]") -> "Vec":
         """Return one lane, or those of a slice or list."""
         if isinstance(index, slice | list):
             chosen = list(range(self.lanes)[index]) if isinstance(index, slice) else index
@@ -111,7 +112,7 @@ class Vec:
         element = f"f{8 * self.dtype.itemsize}" if self.dtype.kind == "f" else str(llvm_type(self.dtype))
         return f"v{self.lanes}{element}" if self.lanes else element
 
-    def like(self, value: Any) -> "Vec":
+    def like(self, value: ir.Value) -> "Vec":
         """Wrap an LLVM value of the same type."""
         return Vec(value, self.dtype, self.lanes)
 
@@ -123,12 +124,12 @@ class Vec:
         single = Vec(builders[-1].insert_element(empty, self.value, _I32(0)), self.dtype, 1)
         return shuffle(single, single, [0] * lanes)
 
-    def view(self, dtype: Any) -> "Vec":
+    def view(self, dtype: DTypeLike) -> "Vec":
         """Reinterpret the bits; the lane count follows the size of `dtype`."""
         lanes = self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize
         return Vec(builders[-1].bitcast(self.value, llvm_type(np.dtype(dtype), lanes)), dtype, lanes)
 
-    def astype(self, dtype: Any) -> "Vec":
+    def astype(self, dtype: DTypeLike) -> "Vec":
         """Convert each lane, as NumPy does. A float outside an integer type's range gives any value."""
         source, goal = self.dtype, np.dtype(dtype)
         if source == goal:
@@ -183,7 +184,7 @@ def _truncate(x: Vec, goal: np.dtype) -> Vec:
     return Vec(builders[-1].fptosi(safe.value, llvm_type(through, x.lanes)), through, x.lanes).astype(goal)
 
 
-def constant(number: Any, dtype: Any, lanes: int = 0) -> Vec:
+def constant(number: float | Sequence[float], dtype: DTypeLike | None, lanes: int = 0) -> Vec:
     """Return a number in every lane, or a sequence of numbers as a vector."""
     dtype = np.dtype(dtype)
     element = llvm_type(dtype)
@@ -193,7 +194,7 @@ def constant(number: Any, dtype: Any, lanes: int = 0) -> Vec:
     return Vec(element(convert(number)), dtype).splat(lanes)
 
 
-def unify(*operands: Any) -> list[Vec]:
+def unify(*operands: Vec | float) -> list[Vec]:
     """Bring operands to the type of the first vector among them, or else of the first traced scalar."""
     traced = [operand for operand in operands if isinstance(operand, Vec)]
     lead = next((operand for operand in traced if operand.lanes), traced[0])
@@ -205,7 +206,7 @@ def unify(*operands: Any) -> list[Vec]:
     ]
 
 
-def where(condition: Vec, yes: Any, no: Any) -> Vec:
+def where(condition: Vec, yes: Vec | float, no: Vec | float) -> Vec:
     """Choose lane by lane. One of the choices must be traced, to give the dtype."""
     a, b = (x.splat(condition.lanes) for x in unify(yes, no))
     return a.like(builders[-1].select(condition.value, a.value, b.value))
@@ -217,7 +218,7 @@ def shuffle(first: Vec, second: Vec, chosen: Sequence[int]) -> Vec:
     return Vec(builders[-1].shuffle_vector(first.value, second.value, mask), first.dtype, len(chosen))
 
 
-def intrinsic(name: str, *operands: Any) -> Vec:
+def intrinsic(name: str, *operands: Vec | float) -> Vec:
     """Apply `llvm.<name>`, whose operands and result all have one type."""
     values = unify(*operands)
     lead = values[0]

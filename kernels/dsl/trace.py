@@ -9,7 +9,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.registry import cpu_target
+from numba.core.typing import Signature
 from numba.extending import intrinsic, models, register_model
 from numba.np.numpy_support import as_dtype, from_dtype
 from numpy.typing import DTypeLike
@@ -130,7 +132,7 @@ def emit_traced(
         builders.pop()
 
 
-def traced(function: Callable[..., Any]) -> Any:
+def traced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make a function of Vecs, Memorys, Records and tuples of them callable, inline, from numba code."""
     return _callable(
         function,
@@ -139,11 +141,13 @@ def traced(function: Callable[..., Any]) -> Any:
     )
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function with loops or branches for use inside kernels."""
     translated = functools.cache(functools.partial(translate, function))
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
         callee = translated(signature.args)
         context.add_linking_libs([callee.library])
         return context.call_internal(builder, callee.fndesc, signature, values)
@@ -151,10 +155,12 @@ def helper(function: Callable[..., Any]) -> Any:
     return _callable(function, lambda kinds: translated(kinds).signature.return_type, emit)
 
 
-def _callable(function: Callable[..., Any], result_type: Callable[..., Any], emit: Any) -> Any:
+def _callable(
+    function: Callable[..., Any], result_type: Callable[..., Any], emit: Callable[..., ir.Value]
+) -> Any:
     """Return what numba code calls in the place of `function`."""
 
-    def declare(typing_context: Any, *given: Any) -> Any:
+    def declare(typing_context: object, *given: types.Type) -> object:
         kinds = tuple(map(types.unliteral, given))
         return result_type(kinds)(*kinds), emit
 
@@ -176,7 +182,7 @@ def unpacker(count: int) -> Any:
 
 
 @functools.cache
-def pointer_to(kind: DTypeLike | Declaration) -> Any:
+def pointer_to(kind: DTypeLike | Declaration) -> Callable[..., Any]:
     """Return a function that makes an address into a pointer to a dtype, or into a block of arguments."""
     block: Any = kind if isinstance(kind, Declaration) else None
     return traced(lambda address: Record(block, address) if block else Memory(address, kind))

@@ -18,7 +18,7 @@ from .exclusive import exclusively
 from .symbols import missing_symbols
 from .target import Target, target
 
-_Key = tuple[str, str, Target, tuple[Any, ...]]  # module, factory, target, options
+_Key = tuple[str, str, Target, tuple[object, ...]]  # module, factory, target, options
 
 _DIGEST = hashlib.sha256().digest_size
 
@@ -36,7 +36,7 @@ class Kernel:
 
     __slots__ = ("key",)
 
-    def __init__(self, module: str, factory: str, *options: Any) -> None:
+    def __init__(self, module: str, factory: str, *options: object) -> None:
         self.key = (module, factory, target(), options)
 
     def __repr__(self) -> str:
@@ -111,7 +111,7 @@ def _installation() -> str:
     """Hash all that machine code depends on, apart from a kernel's own key.
 
     The source is this whole package, and an import contract lets the rest of Treadle in only through
-    options. numba's settings are not here, because `_pipeline` lets none of them have an effect.
+    options. numba's settings are not here, because `pipeline.py` lets none of them have an effect.
     """
     import llvmlite
     import llvmlite.binding as llvm

@@ -1,7 +1,6 @@
 """Turning a kernel's Python function into an object file that loads without numba."""
 
 import importlib
-from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -13,7 +12,7 @@ from .symbols import missing_symbols, undefined_symbols
 from .target import Target
 
 
-def compile_kernel(module: str, factory: str, unit: Target, options: tuple[Any, ...], name: str) -> bytes:
+def compile_kernel(module: str, factory: str, unit: Target, options: tuple[object, ...], name: str) -> bytes:
     """Return an object file whose only public symbol is the kernel, called `name`."""
     function = getattr(importlib.import_module(f"..cpu.{module}", __package__), factory)(unit, *options)
     declared = function.__annotations__.get("args")
@@ -52,7 +51,7 @@ def compile_kernel(module: str, factory: str, unit: Target, options: tuple[Any, 
     return result
 
 
-def _hide_all_but(code: Any, name: str) -> None:
+def _hide_all_but(code: llvm.ModuleRef, name: str) -> None:
     for symbol in (*code.functions, *code.global_variables):
         if symbol.name != name and not symbol.is_declaration:
             symbol.linkage = "internal"

@@ -1,4 +1,4 @@
-"""The one way into numba and LLVM: a thread at a time, out of reach of signals, and never across a fork.
+"""Calling numba and LLVM safely: one thread at a time, never interrupted by a signal or split by a fork.
 
 Neither library survives an exception at an arbitrary line. llvmlite then frees a module twice or keeps its
 lock, its finalizers swallow the exception, and numba is left half imported. Python runs signal handlers only
@@ -27,7 +27,7 @@ _lock: Any = threading.RLock()
 hold_across_fork(_lock)
 
 
-def exclusively(function: Callable[..., T], *args: Any) -> T:
+def exclusively(function: Callable[..., T], *args: object) -> T:
     """Return `function(*args)`. It should store its own result, since nobody may be left waiting for it."""
     on_main = threading.get_ident() == threading.main_thread().ident
     # Another thread would wait for ever for a lock that this one holds, or for an interpreter that is ending.
@@ -64,7 +64,7 @@ def once(function: Callable[..., T]) -> Callable[..., T]:
     return functools.cache(functools.partial(exclusively, functools.cache(function)))
 
 
-def _run(function: Callable[..., T], args: tuple[Any, ...]) -> T:
+def _run(function: Callable[..., T], args: tuple[object, ...]) -> T:
     with _lock:
         return contextvars.Context().run(function, *args)  # without the caller's np.errstate
 

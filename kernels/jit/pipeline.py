@@ -1,6 +1,6 @@
-"""A short way through numba: from a Python function to LLVM's text, and no further.
+"""A reduced numba pipeline, which turns a Python function into LLVM IR and stops there.
 
-numba's own way optimises each function and makes machine code of it, then does both again in every caller.
+numba itself optimises each function and makes machine code of it, then does both again in every caller.
 Here LLVM sees a kernel once, with its helpers. The passes for arrays, closures and objects are left out.
 
 None of numba's settings changes the code: its optimiser and its `jit`, which obey them, never see a kernel.
@@ -14,11 +14,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import compiler, lowering, typed_passes, untyped_passes
 from numba.core import ir as numba_ir
+from numba.core.base import BaseContext
 from numba.core.codegen import CodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import FunctionPass, PassManager, register_pass
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 _TYPING, _MACHINE = cpu_target.typing_context, cpu_target.target_context
@@ -28,11 +30,13 @@ _WORDS = types.CPointer(types.int64)
 def _extreme(beats: Callable[[Any, Any], Any]) -> Any:
     """Return `min` or `max` of two numbers."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
         compare = context.get_function(beats, types.boolean(*signature.args))
         return builder.select(compare(builder, values[::-1]), values[1], values[0])
 
-    def extreme(typing_context: Any, first: Any, second: Any) -> Any:
+    def extreme(typing_context: Context, first: types.Type, second: types.Type) -> object:
         kind = typing_context.unify_types(types.unliteral(first), types.unliteral(second))
         return kind(kind, kind), emit
 
@@ -50,7 +54,7 @@ class _ReplaceBuiltIns(FunctionPass):
     def __init__(self) -> None:
         super().__init__()
 
-    def run_pass(self, state: Any) -> bool:
+    def run_pass(self, state: compiler.StateDict) -> bool:
         for block in state.func_ir.blocks.values():
             for statement in block.find_insts(numba_ir.Assign):
                 found = statement.value
@@ -87,7 +91,7 @@ _PASSES = (
 
 
 class _Pipeline(compiler.CompilerBase):
-    def define_pipelines(self) -> list[Any]:
+    def define_pipelines(self) -> list[PassManager]:
         manager = PassManager("kernel")
         for step in _PASSES:
             manager.add_pass(step)
@@ -102,10 +106,10 @@ class _Texts(CodeLibrary):
         super().__init__(_MACHINE.codegen(), name)
         self.texts: dict[str, None] = {}
 
-    def add_ir_module(self, module: Any) -> None:
+    def add_ir_module(self, module: ir.Module) -> None:
         self.texts[str(module)] = None
 
-    def add_linking_library(self, library: Any) -> None:
+    def add_linking_library(self, library: CodeLibrary) -> None:
         if isinstance(library, _Texts):
             self.texts.update(library.texts)
         elif library is not rtsys.library:
@@ -120,7 +124,9 @@ class _Texts(CodeLibrary):
 
 
 @global_compiler_lock
-def translate(function: Callable[..., Any], kinds: Sequence[Any], result: Any = None) -> Any:
+def translate(
+    function: Callable[..., Any], kinds: Sequence[types.Type], result: types.Type | None = None
+) -> compiler.CompileResult:
     """Return numba's record of a function compiled for these types. `library.texts` holds its code."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True

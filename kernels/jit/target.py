@@ -2,7 +2,9 @@
 
 import functools
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from treadle.host.cores import usable_cores
 
@@ -22,7 +24,7 @@ class Target(NamedTuple):
     cpu: str
     features: str
 
-    def lanes(self, dtype: Any) -> int:
+    def lanes(self, dtype: np.dtype) -> int:
         """Return how many elements of a NumPy dtype fill a register."""
         return self.width // dtype.itemsize
 

@@ -1,13 +1,15 @@
 """Planning depthwise convolution, in which each channel is filtered by itself."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from treadle.kernels import Kernel, target
+from treadle.kernels.arguments.products import Depthwise
 
 from ..layout import ceil_div
+from ..lowering import Lowering
+from ..view import View
 from .geometry import Geometry, pixel_step
 from .matmul import Epilogue
 from .tiling import STREAMED_BYTES
@@ -18,7 +20,13 @@ _TILE_PRODUCTS = 2**17
 
 
 def convolve(
-    lowering: Any, x: Any, weight: Any, bias: Any, y: Any, geometry: Geometry, epilogue: Epilogue
+    lowering: Lowering,
+    x: View,
+    weight: View,
+    bias: View | None,
+    y: View,
+    geometry: Geometry,
+    epilogue: Epilogue,
 ) -> None:
     """Emit the convolution, on images whose pixels are rows. The epilogue has no residual."""
     channels, item, window = y.shape[1], y.dtype.itemsize, geometry.window(lowering, x)
@@ -29,12 +37,24 @@ def convolve(
     taps, slots = math.prod(geometry.kernel), (_BLOCK - 1) * stride + run
     blocks = y.size // channels // window.across * ceil_div(window.across, _BLOCK)
     tile_blocks = ceil_div(_TILE_PRODUCTS, _BLOCK * taps * max(channels, 16))
-    table_start = 64 * ceil_div(channels * item, 64)  # before it is room for a pixel past the end of a line
+    table_start = 64 * ceil_div(channels * item, 64)
     zeros = lowering.constant(np.zeros(channels, y.dtype))
-    args = [x, lowering.prepared(weight.transpose(*range(1, x.ndim), 0)), zeros if bias is None else bias, y]
-    args += [zeros, pixel_step(y), channels, blocks, tile_blocks, slot_step, table_start]
-    args += [float(epilogue.low), float(epilogue.high), epilogue.activation or 0, *window]
-    args.append(int(x.size * item > STREAMED_BYTES))
+    args = Depthwise(
+        x=x,
+        weights=lowering.prepared(weight.transpose(*range(1, x.ndim), 0)),
+        bias=zeros if bias is None else bias,
+        y=y,
+        zeros=zeros,
+        window=window,
+        y_step=pixel_step(y),
+        channels=channels,
+        blocks=blocks,
+        tile_blocks=tile_blocks,
+        slot_step=slot_step,
+        table_start=table_start,
+        streams=x.size * item > STREAMED_BYTES,
+        **epilogue.fields(),
+    )
     lowering.step(
         Kernel("depthwise", "depthwise", y.dtype.name, lanes, _BLOCK, run, stride),
         args,

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -12,11 +12,16 @@ from treadle.graph.checks import integer
 from treadle.kernels.arguments.products import Window
 
 from ..layout import channels_last, reshaped_strides
+from ..lowering import Lowering
+from ..view import View
+
+PerAxis = int | Sequence[int]  # one number for all the spatial axes, or one for each
+Padding = int | Sequence[PerAxis]  # the same, where an axis may have a (before, after) pair
 
 _LARGEST = 2**24  # the most that a stride, a dilation, a padding or the taps of a window may be
 
 
-def per_axis(value: Any, rank: int, what: str, lowest: int = 1) -> Shape:
+def per_axis(value: object, rank: int, what: str, lowest: int = 1) -> Shape:
     """Return an attribute that is one integer, or one for each spatial axis, as the latter."""
     items = value if isinstance(value, tuple) else (value,) * rank
     if len(items) != rank:
@@ -25,6 +30,14 @@ def per_axis(value: Any, rank: int, what: str, lowest: int = 1) -> Shape:
     if max(numbers) > _LARGEST:
         raise ValueError(f"expected {what} to be at most {_LARGEST}, got {value}")
     return numbers
+
+
+class Sliding(TypedDict):
+    """The attributes that say how a window moves."""
+
+    stride: PerAxis
+    padding: Padding
+    dilation: PerAxis
 
 
 class Geometry(NamedTuple):
@@ -38,7 +51,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(
-        cls, kernel: Shape, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+        cls, kernel: Shape, stride: object, padding: object, dilation: object, ceil_mode: object = False
     ) -> "Geometry":
         """Check the attributes as users give them. Padding may hold a (before, after) pair for an axis."""
         rank = len(kernel)
@@ -59,9 +72,8 @@ class Geometry(NamedTuple):
     def output(self, sizes: Shape) -> Shape:
         """Return the number of window positions on each axis."""
         result = []
-        for size, span, stride, (before, after) in zip(
-            sizes, self.spans, self.stride, self.padding, strict=True
-        ):
+        axes = zip(sizes, self.spans, self.stride, self.padding, strict=True)
+        for size, span, stride, (before, after) in axes:
             count = (size + before + after - span + (stride - 1 if self.ceil_mode else 0)) // stride + 1
             if self.ceil_mode and (count - 1) * stride >= size + before:
                 count -= 1  # a window may not start in the trailing padding
@@ -83,19 +95,13 @@ class Geometry(NamedTuple):
             axes = zip(tap, self.dilation, self.stride, counts, strict=True)
             yield tap, tuple(slice(i * gap, i * gap + (n - 1) * step + 1, step) for i, gap, step, n in axes)
 
-    def padded(self, x: np.ndarray, fill: Any) -> Any:
+    def padded(self, x: np.ndarray, fill: float) -> np.ndarray:
         """Return a batch of images with padding enough for every window."""
-        extra = [
-            (before, after + stride)
-            for (before, after), stride in zip(self.padding, self.stride, strict=True)
-        ]
+        extra = [(pair[0], pair[1] + step) for pair, step in zip(self.padding, self.stride, strict=True)]
         return np.pad(x, [(0, 0), (0, 0), *extra], constant_values=fill)
 
-    def window(self, lowering: Any, x: Any) -> Window:
-        """Describe the windows over a view whose strides are not negative.
-
-        The last axis is walked by formula. The batch and the other axes form lines, listed in a table.
-        """
+    def window(self, lowering: Lowering, x: View) -> Window:
+        """Describe the windows over a view whose strides are not negative."""
         counts, item = self.output(x.shape[2:]), x.dtype.itemsize
         offsets = (np.arange(x.shape[0]) * x.strides[0] * item)[:, None]
         inside = np.ones_like(offsets, bool)
@@ -118,7 +124,7 @@ class Geometry(NamedTuple):
         )
 
 
-def pixel_step(image: Any) -> int:
+def pixel_step(image: View) -> int:
     """Return the bytes between pixels, or 0 unless each is a row of channels and all are evenly spaced."""
     order, channels = channels_last(image.ndim), image.shape[1]
     shape, strides = (tuple(items[axis] for axis in order) for items in (image.shape, image.strides))
@@ -128,6 +134,6 @@ def pixel_step(image: Any) -> int:
     return image.dtype.itemsize * (channels if image.size == channels else max(steps[0], 0))
 
 
-def in_pixels(lowering: Any, image: Any) -> Any:
+def in_pixels(lowering: Lowering, image: View) -> View:
     """Return `image` if it has a `pixel_step`, or else a copy that has."""
     return image if pixel_step(image) else lowering.dense(image, channels_last(image.ndim))

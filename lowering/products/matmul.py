@@ -1,15 +1,18 @@
 """Planning for the matmul kernel: the register tile, the packing of weights, and the arguments."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.graph import apply
 from treadle.kernels import Kernel, target
-from treadle.kernels.arguments.products import Bounds, Grid, Multiply, Window
+from treadle.kernels.arguments.products import Bounds, Dots, Multiply, Window
 
 from ..layout import ceil_div
+from ..lowering import Lowering
+from ..view import View
 from .tiling import CACHED_BYTES, STREAMED_BYTES, Costs, cut, weight_time
 
 _CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the strips of a task pass
@@ -18,13 +21,18 @@ _CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the str
 class Epilogue(NamedTuple):
     """What follows a product: `activation(clip(product + residual, low, high))`."""
 
-    residual: Any = None
+    residual: View | None = None
     low: float = -math.inf
     high: float = math.inf
     activation: Kernel | None = None  # a `rows` kernel of one operand
 
+    def fields(self) -> dict[str, Any]:
+        """Return the epilogue's share of a kernel's `Fused` arguments."""
+        bounds = Bounds(low=self.low, high=self.high)
+        return {"residual": self.residual, "bounds": bounds, "activation": self.activation}
 
-def plain_rows(lowering: Any, count: int, step: int) -> Window:
+
+def plain_rows(lowering: Lowering, count: int, step: int) -> Window:
     """Return the window of a matrix whose rows are `step` bytes apart."""
     return Window(
         lines=lowering.constant([0], np.int64),
@@ -50,18 +58,18 @@ class Tile(NamedTuple):
 class Panels(NamedTuple):
     """A right operand as strips of columns, each as wide as the register tile. Steps are in bytes."""
 
-    view: Any
+    view: View
     tile: Tile
     row_step: int
     panel_step: int
-    offsets: Any  # of each matrix of a batch
+    offsets: np.ndarray  # of each matrix of a batch
 
 
 def _tiles(dtype: np.dtype, stable: bool) -> dict[Tile, float]:
     """Return the tiles that fit the registers, each with its rough share of the peak.
 
-    Weights keep their shape, so they can have the tile that suits it. Other operands get a choice of two,
-    both loaded at bind.
+    A `stable` operand is a weight, whose shape never changes, so it may have any tile. Other operands get
+    one of two, both loaded at bind, so that a new shape compiles nothing.
     """
     unit = target()
     shapes = (
@@ -69,14 +77,11 @@ def _tiles(dtype: np.dtype, stable: bool) -> dict[Tile, float]:
         if unit.registers >= 32
         else [(2, 6, 1.0), (1, 8, 0.7), (3, 4, 0.97), (5, 2, 0.9)]
     )
-    return {
-        Tile(
-            Kernel("register_tile", "strips", dtype.name, height, vectors),
-            height,
-            vectors * unit.lanes(dtype),
-        ): share
-        for vectors, height, share in (shapes if stable else shapes[:2])
-    }
+    tiles = {}
+    for vectors, height, share in shapes if stable else shapes[:2]:
+        kernel = Kernel("register_tile", "strips", dtype.name, height, vectors)
+        tiles[Tile(kernel, height, vectors * unit.lanes(dtype))] = share
+    return tiles
 
 
 def choose_tile(dtype: np.dtype, columns: int, stable: bool) -> Tile:
@@ -85,7 +90,7 @@ def choose_tile(dtype: np.dtype, columns: int, stable: bool) -> Tile:
     return min(tiles, key=lambda tile: ceil_div(columns, tile.width) * tile.width / tiles[tile])
 
 
-def kernels_for(matrices: Any) -> list[Kernel]:
+def kernels_for(matrices: View) -> list[Kernel]:
     """Return every kernel that a product with this right operand may need, whatever the left one's shape."""
     dtype = matrices.dtype
     tiles = [choose_tile(dtype, matrices.shape[-1], True)] if matrices.derivation else _tiles(dtype, False)
@@ -96,13 +101,13 @@ def kernels_for(matrices: Any) -> list[Kernel]:
     ]
 
 
-def padded_columns(view: Any, width: int) -> Any:
+def padded_columns(view: View, width: int) -> View:
     """Return `view` with zeros added to its last axis, up to a multiple of `width`."""
     widths = [(0, 0)] * (view.ndim - 1) + [(0, -view.shape[-1] % width)]
     return apply("pad", view, pad_width=widths, mode="constant", constant_values=0) if widths[-1][1] else view
 
 
-def batch_offsets(view: Any, axes: int) -> np.ndarray:
+def batch_offsets(view: View, axes: int) -> np.ndarray:
     """Return the byte offset of each matrix, over the first `axes` axes of `view`."""
     offsets = np.zeros((), np.int64)
     for size, stride in zip(view.shape[:axes], view.strides, strict=False):
@@ -110,7 +115,7 @@ def batch_offsets(view: Any, axes: int) -> np.ndarray:
     return offsets
 
 
-def pack(lowering: Any, matrices: Any, rows: int) -> Panels:
+def pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
     """Arrange `matrices[..., k, n]` for the kernel, which will multiply `rows` rows by each."""
     *batch, depth, columns = matrices.shape
     item, stable = matrices.dtype.itemsize, matrices.derivation is not None
@@ -136,21 +141,21 @@ def pack(lowering: Any, matrices: Any, rows: int) -> Panels:
 class Product(NamedTuple):
     """`groups` products of `rows` by `columns`, with `run` elements at each tap of the window."""
 
-    x: Any
+    x: View
     window: Window
     panels: Panels
-    bias: Any
-    y: Any
+    bias: View | None
+    y: View
     rows: int
     columns: int
     run: int
     y_step: int  # bytes between rows
     residual_step: int
-    offsets: tuple[Any, Any, Any, Any]  # each group's bytes into x, the bias, the residual and y
+    offsets: Sequence[np.ndarray | int]  # each group's bytes into x, the bias, the residual and y
     run_step: int = 1  # elements between those of a run
 
 
-def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
+def multiply(lowering: Lowering, product: Product, epilogue: Epilogue) -> None:
     """Emit the step of a product."""
     x, window, panels, bias, y, rows, columns, run, y_step, residual_step, offsets, run_step = product
     _, height, width = panels.tile
@@ -180,10 +185,8 @@ def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
     else:
         steps = tasks.downs * tasks.acrosses, tasks.acrosses, 1
 
-    residual, factors = (
-        epilogue.residual,
-        [view.buffer for view in (x, panels.view, bias) if view is not None],
-    )
+    residual = epilogue.residual
+    factors = [view.buffer for view in (x, panels.view, bias) if view is not None]
     # Where the rows come from main memory and the weights do not, fetch the next task's rows instead.
     streams = taps == groups == run_step == window.stride == 1 and weight_bytes <= CACHED_BYTES
     streams &= rows * run * item > STREAMED_BYTES
@@ -191,7 +194,6 @@ def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
         x=x,
         weights=panels.view,
         bias=bias,
-        residual=residual,
         y=y,
         zeros=lowering.constant(np.zeros(max(run, width), y.dtype)),
         offsets=lowering.constant(table, np.int64),
@@ -204,25 +206,17 @@ def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
         residual_step=residual_step,
         weight_step=panels.row_step,
         panel_step=panels.panel_step,
-        grid=Grid(
-            rows=tasks.strips * height,
-            panels=tasks.panels,
-            downs=tasks.downs,
-            acrosses=tasks.acrosses,
-            down_step=steps[1],
-            across_step=steps[2],
-        ),
+        grid=tasks.grid(height, *steps[1:]),
         groups=groups,
         group_step=steps[0],
         chunk_taps=chunk_taps,
         chunk_run=chunk_run,
-        bounds=Bounds(low=epilogue.low, high=epilogue.high),
-        activation=epilogue.activation,
         strips=panels.tile.kernel,
         height=height,
         width=width,
         item=item,
         ahead_step=ceil_div(height * item, tasks.panels) if streams else 0,
+        **epilogue.fields(),
     )
     lowering.step(
         Kernel("matmul", "multiply"),
@@ -235,17 +229,26 @@ def multiply(lowering: Any, product: Product, epilogue: Epilogue) -> None:
     )
 
 
-def multiply_vector(lowering: Any, matrix: Any, vector: Any, bias: Any, epilogue: Epilogue) -> Any:
+def multiply_vector(
+    lowering: Lowering, matrix: View, vector: View, bias: View | None, epilogue: Epilogue
+) -> View:
     """Emit the product of a matrix whose rows are contiguous with a vector of any shape."""
     (count, depth), y = matrix.shape, lowering.empty(matrix.shape[:1], matrix.dtype)
-    residual = epilogue.residual
-    addends = (
-        0 if bias is None else lowering.prepared(bias),
-        0 if residual is None else lowering.dense(residual),
-    )
+    bias = None if bias is None else lowering.prepared(bias)
+    if epilogue.residual is not None:
+        epilogue = epilogue._replace(residual=lowering.dense(epilogue.residual))
     tile_rows = 16 * ceil_div(2**12, depth)
-    args = [matrix, matrix.strides[0] * y.dtype.itemsize, lowering.dense(vector), *addends, y]
-    args += [count, depth, tile_rows, float(epilogue.low), float(epilogue.high), epilogue.activation or 0]
+    args = Dots(
+        x=lowering.dense(vector),
+        weights=matrix,
+        bias=bias,
+        y=y,
+        weight_step=matrix.strides[0] * y.dtype.itemsize,
+        rows=count,
+        depth=depth,
+        tile_rows=tile_rows,
+        **epilogue.fields(),
+    )
     kernel = Kernel("matrix_vector", "dots", y.dtype.name)
     lowering.step(kernel, args, [y], tiles=ceil_div(count, tile_rows), cost=count * (2 + depth / 12))
     return y

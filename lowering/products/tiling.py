@@ -1,13 +1,14 @@
 """Cutting a product into tasks, by a model of their cost.
 
 A task takes some strips of rows and some panels of columns. The cut never changes the order in which any
-sum is added up, so it may follow the machine and the results still do not.
+sum is added up, so it may depend on the machine without changing any result.
 """
 
 import functools
 from typing import NamedTuple
 
 from treadle.kernels import CORES
+from treadle.kernels.arguments.products import Grid
 
 from ..layout import ceil_div
 
@@ -16,7 +17,7 @@ STREAMED_BYTES = 2**22  # larger data is taken to come from main memory, and is 
 
 _CLAIM = 250  # nanoseconds to claim and set up a task
 _LONGEST = 2e6  # nanoseconds: longer tasks would hold up Ctrl-C
-_STRAGGLING = 0.1  # the share of a task that the last thread is expected to be late by
+_STRAGGLING = 0.1  # the share of a task that the last thread is expected to lag by
 
 
 class Costs(NamedTuple):
@@ -35,6 +36,11 @@ class Cut(NamedTuple):
     downs: int
     acrosses: int
     cost: float
+
+    def grid(self, height: int, down_step: int, across_step: int) -> Grid:
+        """Return the cut for a kernel whose strips have `height` rows, with the tasks in the given order."""
+        counts = {"panels": self.panels, "downs": self.downs, "acrosses": self.acrosses}
+        return Grid(rows=self.strips * height, down_step=down_step, across_step=across_step, **counts)
 
 
 def weight_time(panel_bytes: int, total_bytes: int) -> float:

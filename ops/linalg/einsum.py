@@ -3,11 +3,11 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from treadle.graph import UNKNOWN, NotKnown, apply, define
+from treadle.graph import UNKNOWN, NotKnown, Plain, T, Tensor, apply, define
 from treadle.graph.checks import broadcast
 
 from ..shapes import broadcast_to, moveaxis
@@ -22,10 +22,10 @@ Label = str | int  # a letter, or the place of an axis in the ellipsis, counted 
 class _Factor(NamedTuple):
     """A tensor and the label of each of its axes."""
 
-    x: Any
+    x: Tensor
     labels: list[Label]
 
-    def arranged(self, *groups: Sequence[Label]) -> Any:
+    def arranged(self, *groups: Sequence[Label]) -> Tensor:
         """Return the tensor with its axes in the order of `groups`, each group joined into one."""
         sizes = dict(zip(self.labels, self.x.shape, strict=True))
         ordered = self.x.transpose([self.labels.index(label) for group in groups for label in group])
@@ -36,8 +36,7 @@ class _Factor(NamedTuple):
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in needed)
         if not axes:
             return self
-        total = self.x.sum(axis=axes)
-        total = total if total.dtype == self.x.dtype else total.astype(self.x.dtype)
+        total = self.x.sum(axis=axes).astype(self.x.dtype, copy=False)
         return _Factor(total, [label for label in self.labels if label in needed])
 
 
@@ -53,7 +52,7 @@ def _parse(term: str, rank: int | None, spare: int = 0) -> list[Label]:
     return [*head, *range(-spare if dots else 0, 0), *tail]
 
 
-def _diagonals(x: Any, labels: list[Label]) -> _Factor:
+def _diagonals(x: Tensor, labels: list[Label]) -> _Factor:
     """Merge the axes that share a label."""
     while repeated := [label for label in labels if labels.count(label) > 1]:
         pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
@@ -78,7 +77,7 @@ def _contract(a: _Factor, b: _Factor, needed: set[Label], sizes: dict[Label, int
     return _Factor((left @ right if inner else left * right).reshape([sizes[n] for n in labels]), labels)
 
 
-def _expand(*operands: Any, subscripts: str) -> Any:
+def _expand(*operands: Tensor, subscripts: str) -> Tensor:
     if not isinstance(subscripts, str):
         raise TypeError(f"expected a string of subscripts, got {subscripts!r}")
     if any(size is UNKNOWN for x in operands for size in x.shape):
@@ -87,7 +86,7 @@ def _expand(*operands: Any, subscripts: str) -> Any:
     if left.count(",") + 1 != len(operands):
         raise ValueError(f"expected subscripts for {len(operands)} tensors, got {subscripts!r}")
     dtype = np.result_type(*[x.dtype for x in operands])
-    operands = tuple(x if x.dtype == dtype else x.astype(dtype) for x in operands)
+    operands = tuple(x.astype(dtype, copy=False) for x in operands)
     factors = [_diagonals(x, _parse(term, x.ndim)) for x, term in zip(operands, left.split(","), strict=True)]
     sizes: dict[Label, int] = {}
     for factor in factors:
@@ -108,6 +107,6 @@ def _expand(*operands: Any, subscripts: str) -> Any:
 
 
 @define(expand=_expand)
-def einsum(subscripts: str, *operands: Any, name: str | None = None) -> Any:
+def einsum(subscripts: str, *operands: T | Plain, name: str | None = None) -> T:
     """As `numpy.einsum`. The operands are multiplied from left to right."""
     return apply("einsum", *operands, subscripts=subscripts, name=name)

@@ -1,12 +1,13 @@
 """Matrix products."""
 
 import math
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
-from treadle.graph import UNKNOWN, Shape, apply, define
+from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define
 from treadle.graph.checks import broadcast, expect_rank, expect_shape, promoted, working
+from treadle.lowering import Lowering, View
 from treadle.lowering.layout import reshaped_strides
 from treadle.lowering.products.matmul import (
     Epilogue,
@@ -22,36 +23,38 @@ from treadle.lowering.products.tiling import CACHED_BYTES
 
 __all__ = ["dot", "linear", "matmul"]
 
-_FEWEST = 16  # rows that are worth a register as columns
+_Optional = TypeVar("_Optional", bound=Tensor | None)
+
+_FEWEST = 16  # with fewer rows, the transposed product would leave most of a vector empty
 _NARROW = 256  # up to this many columns, a transposed left operand is used too little to repay a copy
 
 
-def converted(view: Any, dtype: np.dtype) -> Any:
-    """Return a view in `dtype`, with no copy if it has that already. None stays None."""
-    return view if view is None or view.dtype == dtype else view.astype(dtype)
+def converted(x: _Optional, dtype: np.dtype) -> _Optional:
+    """Return a tensor in `dtype`, with no copy if it has that already. None stays None."""
+    return x if x is None else x.astype(dtype, copy=False)
 
 
-def _in_rows(lowering: Any, view: Any) -> Any:
+def _in_rows(lowering: Lowering, view: View) -> View:
     return view if view.strides[-1] == 1 or view.shape[-1] == 1 else lowering.dense(view)
 
 
-def _read_by_columns(left: Any, columns: int) -> bool:
-    """Whether a left operand lies by columns, and is small enough to be read so in place."""
+def _read_by_columns(left: View, columns: int) -> bool:
+    """Whether a left operand is column-major, and small enough to be read in place."""
     small = math.prod(left.shape[-2:]) * left.dtype.itemsize <= CACHED_BYTES and columns <= _NARROW
     return left.derivation is None and left.strides[-2] == 1 and small
 
 
-def _better_transposed(a: Any, b: Any) -> bool:
+def _better_transposed(a: View, b: View) -> bool:
     """Whether `(b.T @ a.T).T` moves less memory. A right operand that changes is packed in every run."""
     (rows, depth), columns = a.shape, b.shape[1]
-    # The result lies by columns, which may cost whoever reads it a copy.
+    # The result is column-major, which may cost whoever reads it a copy.
     saves = _FEWEST <= rows <= columns // 2 and depth * (columns - rows) > rows * columns
     if b.derivation or not saves:
         return False
     return b.strides[0] == 1 or (a.strides[0] == 1 and _read_by_columns(b.T, rows))
 
 
-def product(lowering: Any, a: Any, b: Any, bias: Any = None, epilogue: Epilogue = Epilogue()) -> Any:  # noqa: B008
+def product(lowering: Lowering, a: View, b: View, bias: View | None, epilogue: Epilogue) -> View:
     """Emit `a @ b + bias` and the epilogue, for float32 or float64 matrices that are not empty."""
     shape = _matmul_shape(a.shape, b.shape)
     residual = epilogue.residual
@@ -90,7 +93,7 @@ def product(lowering: Any, a: Any, b: Any, bias: Any = None, epilogue: Epilogue 
         run=a.shape[-1],
         y_step=columns * item,
         residual_step=0 if residual is None else residual.strides[-2] * item,
-        offsets=tuple(offsets),  # type: ignore[arg-type]
+        offsets=offsets,
         run_step=a.strides[-1],
     )
     multiply(lowering, job, epilogue._replace(residual=residual))
@@ -106,17 +109,31 @@ def _matmul_shape(a: Shape, b: Shape) -> Shape:
     return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _lower_matmul(lowering: Any, a: Any, b: Any, bias: Any = None) -> Any:
+def _lower_matmul(lowering: Lowering, a: View, b: View, bias: View | None = None) -> View | None:
     type = lowering.types[0]
     if type.dtype.kind != "f" or not a.size:
         return None
-    a, b, bias = (converted(view, working(type.dtype)) for view in (a, b, bias))
-    result = product(lowering, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, bias)
+    wide = working(type.dtype)
+    a, b, bias = converted(a, wide), converted(b, wide), converted(bias, wide)
+    result = product(
+        lowering, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, bias, Epilogue()
+    )
     return converted(result.reshape(type.shape), type.dtype)
 
 
 def _matmul_parameters(a: Shape, b: Shape | None) -> dict[int, Shape]:
     return {1: (a[-1], b[1])} if b is not None and len(b) == 2 and b[0] is UNKNOWN else {}
+
+
+def _matrix(x: T) -> T:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _matmul_gradient(g: T, y: T, a: T, b: T) -> tuple[T, T]:
+    g, right = (g[..., None], b[:, None]) if b.ndim == 1 else (g, b)
+    g, left = (g[..., None, :], a[None]) if a.ndim == 1 else (g, a)
+    for_b = _matrix(left).T @ _matrix(g) if right.ndim == 2 else left.swapaxes(-1, -2) @ g
+    return g @ right.swapaxes(-1, -2), for_b[..., 0] if b.ndim == 1 else for_b
 
 
 @define(
@@ -125,25 +142,25 @@ def _matmul_parameters(a: Shape, b: Shape | None) -> dict[int, Shape]:
     reference=np.matmul,
     lower=_lower_matmul,
     parameters=_matmul_parameters,
+    gradient=_matmul_gradient,
 )
-def matmul(a: Any, b: Any, /, *, name: str | None = None) -> Any:
+def matmul(a: T | Plain, b: T | Plain, /, *, name: str | None = None) -> T:
     """Multiply matrices, or batches of them with broadcasting."""
     return apply("matmul", a, b, name=name)
 
 
-def _expand_dot(a: Any, b: Any) -> Any:
+def _expand_dot(a: T, b: T) -> T:
     if a.ndim == 0 or b.ndim == 0:
         return a * b
     if b.ndim <= 2:
         return a @ b
     columns = apply("moveaxis", b, source=-2, destination=0)
-    return (a @ columns.reshape(b.shape[-2], math.prod(columns.shape[1:]))).reshape(
-        a.shape[:-1] + columns.shape[1:]
-    )
+    flat = a @ columns.reshape(b.shape[-2], math.prod(columns.shape[1:]))
+    return flat.reshape(a.shape[:-1] + columns.shape[1:])
 
 
 @define(expand=_expand_dot)
-def dot(a: Any, b: Any, *, name: str | None = None) -> Any:
+def dot(a: T | Plain, b: T | Plain, *, name: str | None = None) -> T:
     """As `numpy.dot`."""
     return apply("dot", a, b, name=name)
 
@@ -164,13 +181,19 @@ def _linear_parameters(x: Shape, weight: Shape | None, bias: Shape | None = None
     return {1: (units, x[-1] if not weight or weight[-1] is UNKNOWN else UNKNOWN), 2: (units,)}
 
 
+def _linear_gradient(g: T, y: T, x: T, weight: T, bias: T | None = None) -> tuple[T, T, T]:
+    for_weight = _matrix(g).T @ _matrix(x)  # first, so that its scratch is free before the data's is made
+    return g @ weight, for_weight, g
+
+
 @define(
     shape=_linear_shape,
     dtype=promoted,
     reference=lambda x, weight, bias=None: x @ weight.T if bias is None else x @ weight.T + bias,
     lower=lambda lowering, x, weight, bias=None: _lower_matmul(lowering, x, weight.T, bias),
     parameters=_linear_parameters,
+    gradient=_linear_gradient,
 )
-def linear(x: Any, weight: Any, bias: Any = None, *, name: str | None = None) -> Any:
+def linear(x: T | Plain, weight: T | Plain, bias: T | Plain | None = None, *, name: str | None = None) -> T:
     """Return `x @ weight.T + bias`. The weight is (out, in)."""
     return apply("linear", x, weight, bias, name=name)

@@ -2,28 +2,34 @@
 
 import functools
 import math
-from typing import Any
+from typing import TypeVar, Unpack
 
 import numpy as np
 
-from treadle.graph import UNKNOWN, Shape, apply, define, shown_as
+from treadle.graph import UNKNOWN, Expression, Plain, Shape, T, apply, define, shown_as
 from treadle.graph.checks import expect_rank, expect_shape, floating, integer, working
 from treadle.graph.registry import F
+from treadle.graph.tensor import call
+from treadle.lowering import Lowering, View
 from treadle.lowering.layout import channels_last
 from treadle.lowering.products import depthwise as _depthwise
 from treadle.lowering.products import winograd as _winograd
-from treadle.lowering.products.geometry import Geometry, in_pixels, pixel_step
+from treadle.lowering.products.geometry import Geometry, Padding, PerAxis, Sliding, in_pixels, pixel_step
 from treadle.lowering.products.matmul import Epilogue, Product, multiply, pack, plain_rows
 
-from ..indexing import pad_into
+from ..indexing import pad, pad_into
 from ..linalg.products import converted
+from ..shapes import flip, stack
+from .weight_gradient import conv_weight_gradient
 
 __all__ = ["conv1d", "conv2d", "conv3d"]
+
+_Weight = TypeVar("_Weight", View, Expression, np.ndarray)
 
 _FEW_CHANNELS = 16  # with fewer, the taps along a line are read as one run
 
 
-def check_groups(rank: int, x: Shape, weight: Shape, groups: Any) -> int:
+def check_groups(rank: int, x: Shape, weight: Shape, groups: object) -> int:
     expect_rank("data (batch, channels, ...)", x, rank + 2)
     expect_rank("a weight", weight, rank + 2)
     count = integer(groups, "groups", 1)
@@ -33,7 +39,7 @@ def check_groups(rank: int, x: Shape, weight: Shape, groups: Any) -> int:
 
 
 def _shape(
-    rank: int, x: Shape, weight: Shape, bias: Shape | None = None, *, groups: int, **attrs: Any
+    rank: int, x: Shape, weight: Shape, bias: Shape | None = None, *, groups: int, **attrs: Unpack[Sliding]
 ) -> Shape:
     count = check_groups(rank, x, weight, groups)
     if x[1] != weight[1] * count:
@@ -43,7 +49,9 @@ def _shape(
     return (x[0], weight[0], *Geometry.of(weight[2:], **attrs).output(x[2:]))
 
 
-def _parameters(x: Shape, weight: Any, bias: Any = None, *, groups: int, **attrs: Any) -> dict[int, Shape]:
+def _parameters(
+    x: Shape, weight: Shape | None, bias: Shape | None = None, *, groups: int, **_: object
+) -> dict[int, Shape]:
     if not weight:
         return {}
     channels = x[1] // integer(groups, "groups", 1) if weight[1] is UNKNOWN else weight[1]
@@ -55,7 +63,12 @@ def with_bias(y: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
 
 
 def _reference(
-    x: np.ndarray, weight: np.ndarray, bias: Any = None, *, groups: int, **attrs: Any
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    groups: int,
+    **attrs: Unpack[Sliding],
 ) -> np.ndarray:
     geometry = Geometry.of(weight.shape[2:], **attrs)
     counts, padded = geometry.output(x.shape[2:]), geometry.padded(x.astype(np.float64), 0)
@@ -72,17 +85,17 @@ def is_depthwise(weight: Shape, groups: int) -> bool:
 
 
 def convolve(
-    lowering: Any,
-    x: Any,
-    weight: Any,
-    bias: Any,
+    lowering: Lowering,
+    x: View,
+    weight: View,
+    bias: View | None,
     epilogue: Epilogue,
     *,
     winograd: bool,
     groups: int,
-    y: Any = None,
-    **attrs: Any,
-) -> Any:
+    y: View | None = None,
+    **attrs: Unpack[Sliding],
+) -> View:
     """Emit a convolution and its epilogue, on float32 or float64 views that are not empty.
 
     `y`, if given, takes the result. Its pixels are rows of channels.
@@ -130,49 +143,103 @@ def convolve(
     return y
 
 
-def _lower(lowering: Any, x: Any, weight: Any, bias: Any = None, **attrs: Any) -> Any:
+def _lower(
+    lowering: Lowering,
+    x: View,
+    weight: View,
+    bias: View | None = None,
+    *,
+    groups: int,
+    **attrs: Unpack[Sliding],
+) -> View | None:
     if not x.size:
         return None
     dtype = lowering.types[0].dtype
-    x, weight, bias = (converted(view, working(dtype)) for view in (x, weight, bias))
-    return converted(convolve(lowering, x, weight, bias, Epilogue(), winograd=False, **attrs), dtype)
+    wide = working(dtype)
+    x, weight, bias = converted(x, wide), converted(weight, wide), converted(bias, wide)
+    return converted(
+        convolve(lowering, x, weight, bias, Epilogue(), winograd=False, groups=groups, **attrs), dtype
+    )
+
+
+def swap_channels(weight: _Weight, groups: int) -> _Weight:
+    """Return a weight (a, b / groups, ...) as (groups, b / groups, a / groups, ...)."""
+    return weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:]).swapaxes(1, 2)
+
+
+def per_channel(g: T) -> T:
+    """Sum a batch of images over all but the channels, which gives the gradient of a bias."""
+    return g.sum(axis=(0, *range(2, g.ndim)))
+
+
+def _gradient(
+    g: Expression,
+    y: Expression,
+    x: Expression,
+    weight: Expression,
+    bias: Expression | None = None,
+    *,
+    groups: int,
+    **attrs: Unpack[Sliding],
+) -> tuple[Expression, ...]:
+    kernel = weight.shape[2:]
+    geometry = Geometry.of(kernel, **attrs)
+    rest = [
+        (span - 1 - a, span - 1 - b) for span, (a, b) in zip(geometry.spans, geometry.padding, strict=True)
+    ]
+    if set(geometry.stride) == {1} and min(map(min, rest)) >= 0:
+        # This transpose is a convolution itself, which a backend can fuse and speed up like any other.
+        turned = swap_channels(weight, groups).reshape(x.shape[1], weight.shape[0] // groups, *kernel)
+        back: Sliding = {**attrs, "padding": rest}
+        for_x = apply(f"conv{len(kernel)}d", g, flip(turned, tuple(range(2, x.ndim))), groups=groups, **back)
+    else:
+        axes = zip(x.shape[2:], geometry.padding, geometry.spans, geometry.stride, strict=True)
+        extra = [(size + sum(pair) - span) % stride for size, pair, span, stride in axes]
+        for_x = call("conv_transpose", g, weight, output_padding=extra, groups=groups, **attrs)
+    if is_depthwise(weight.shape, groups):
+        padded = pad(x, [(0, 0), (0, 0), *geometry.padding])
+        sums = [per_channel(padded[..., *slices] * g) for _, slices in geometry.taps(g.shape[2:])]
+        return for_x, stack(sums, -1).reshape(weight.shape), per_channel(g)
+    return for_x, conv_weight_gradient(x, g, kernel, groups, **attrs), per_channel(g)
 
 
 def _conv(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    x: T | Plain,
+    weight: T | Plain,
+    bias: T | Plain | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
     groups: int = 1,
     *,
     name: str | None = None,
-) -> Any:
+) -> T:
     """Cross-correlate data (batch, channels, ...) with a weight (out, in / groups, ...).
 
     `stride`, `padding` and `dilation` are one integer or one for each spatial axis. An axis's padding
     may also be a (before, after) pair.
     """
+    raise NotImplementedError
 
 
-def _convolution(look: F, rank: int) -> F:
+def _convolution(signature: F, rank: int) -> F:
     def function(
-        x: Any,
-        weight: Any,
-        bias: Any = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
+        x: T | Plain,
+        weight: T | Plain,
+        bias: T | Plain | None = None,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
         groups: int = 1,
         *,
         name: str | None = None,
-    ) -> Any:
+    ) -> T:
         attrs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         return apply(function.__name__, x, weight, bias, name=name, **attrs)
 
+    named = shown_as(signature, f"conv{rank}d", function)
     rules = {"shape": functools.partial(_shape, rank), "dtype": floating, "parameters": _parameters}
-    return define(reference=_reference, lower=_lower, **rules)(shown_as(look, f"conv{rank}d", function))
+    return define(reference=_reference, lower=_lower, gradient=_gradient, **rules)(named)
 
 
 conv1d, conv2d, conv3d = _convolution(_conv, 1), _convolution(_conv, 2), _convolution(_conv, 3)

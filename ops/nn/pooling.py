@@ -1,48 +1,61 @@
-"""Max and average pooling."""
+"""Max and average pooling, and their gradients."""
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NotRequired, TypedDict, Unpack
 
 import numpy as np
 
-from treadle.graph import Shape, apply, define, shown_as
+from treadle.graph import Plain, Shape, T, apply, define, get, shown_as
 from treadle.graph.checks import expect_rank, floating, working
 from treadle.graph.registry import F
 from treadle.kernels import Kernel
+from treadle.kernels.arguments.products import Pool
+from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div, channels_last
-from treadle.lowering.products.geometry import Geometry, in_pixels, per_axis, pixel_step
+from treadle.lowering.products.geometry import Geometry, Padding, PerAxis, in_pixels, per_axis, pixel_step
 
 from ..linalg.products import converted
+from ..shapes import filled
 
 __all__ = ["avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d"]
 
 
-def pool_geometry(
-    rank: int, kernel: Any, stride: Any, count_include_pad: bool = True, **attrs: Any
+class _Attrs(TypedDict):
+    kernel: PerAxis
+    stride: PerAxis | None
+    padding: Padding
+    dilation: PerAxis
+    ceil_mode: NotRequired[bool]
+    count_include_pad: NotRequired[bool]  # only a mean has it
+
+
+def _geometry(
+    rank: int, kernel: object, stride: object, count_include_pad: bool = True, **rest: object
 ) -> Geometry:
-    return Geometry.of(per_axis(kernel, rank, "kernel"), kernel if stride is None else stride, **attrs)
+    return Geometry.of(per_axis(kernel, rank, "kernel"), kernel if stride is None else stride, **rest)
 
 
-def _shape(rank: int, x: Shape, **attrs: Any) -> Shape:
+def _shape(rank: int, x: Shape, **attrs: Unpack[_Attrs]) -> Shape:
     expect_rank("data (batch, channels, ...)", x, rank + 2)
-    return (*x[:2], *pool_geometry(rank, **attrs).output(x[2:]))
+    return (*x[:2], *_geometry(rank, **attrs).output(x[2:]))
 
 
-def _numeric(x: np.dtype, **attrs: Any) -> np.dtype:
+def _numeric(x: np.dtype, **_: object) -> np.dtype:
     if x.kind == "b":
         raise TypeError("expected numbers, got bool")
     return x
 
 
-def _windows(x: np.ndarray, geometry: Geometry, fill: Any) -> Any:
+def _windows(x: np.ndarray, geometry: Geometry, fill: float) -> Iterator[np.ndarray]:
     padded = geometry.padded(x, fill)
     return (padded[..., *slices] for _, slices in geometry.taps(geometry.output(x.shape[2:])))
 
 
-def _max_reference(x: np.ndarray, **attrs: Any) -> np.ndarray:
+def _max_reference(x: np.ndarray, **attrs: Unpack[_Attrs]) -> np.ndarray:
     lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return functools.reduce(np.maximum, _windows(x, pool_geometry(x.ndim - 2, **attrs), lowest))
+    return functools.reduce(np.maximum, _windows(x, _geometry(x.ndim - 2, **attrs), lowest))
 
 
 def _divisors(sizes: Shape, geometry: Geometry, count_include_pad: bool) -> list[np.ndarray]:
@@ -55,120 +68,162 @@ def _divisors(sizes: Shape, geometry: Geometry, count_include_pad: bool) -> list
     return counted
 
 
-def _mean_reference(x: np.ndarray, **attrs: Any) -> np.ndarray:
-    geometry = pool_geometry(x.ndim - 2, **attrs)
+def _mean_reference(x: np.ndarray, **attrs: Unpack[_Attrs]) -> np.ndarray:
+    geometry = _geometry(x.ndim - 2, **attrs)
     divisor = functools.reduce(
         np.multiply.outer, _divisors(x.shape[2:], geometry, attrs["count_include_pad"])
     )
     return sum(_windows(x.astype(np.float64), geometry, 0)) / divisor
 
 
-def divisor_tables(lowering: Any, x: Any, geometry: Geometry, attrs: Any) -> list[Any]:
+def _divisor_tables(lowering: Lowering, x: View, geometry: Geometry, attrs: _Attrs) -> tuple[View, View]:
     """Return the factors of a mean's divisor, by line and by column."""
     *leading, last = _divisors(x.shape[2:], geometry, attrs["count_include_pad"])
     lines = functools.reduce(np.multiply.outer, leading, np.ones(x.shape[0]))
-    return [lowering.constant(lines), lowering.constant(last)]
+    return lowering.constant(lines), lowering.constant(last)
 
 
-def _lower(mode: str, lowering: Any, x: Any, **attrs: Any) -> Any:
-    geometry, order = pool_geometry(x.ndim - 2, **attrs), channels_last(x.ndim)
+def _lower(mode: str, lowering: Lowering, x: View, **attrs: Unpack[_Attrs]) -> View:
+    geometry, order = _geometry(x.ndim - 2, **attrs), channels_last(x.ndim)
     dtype, name = working(x.dtype), f"{'max' if mode == 'max' else 'avg'}_pool{x.ndim - 2}d"
     if dtype != x.dtype or (y := lowering.concatenation_slot(name)) is None:
         y = lowering.empty(lowering.types[0].shape, dtype, order)
     source = in_pixels(lowering, x) if dtype == x.dtype else lowering.dense(x, order, dtype)
-    divisors = divisor_tables(lowering, x, geometry, attrs) if mode == "mean" else [0, 0]
+    by_line, by_column = _divisor_tables(lowering, x, geometry, attrs) if mode == "mean" else (None, None)
     channels, taps = y.shape[1], math.prod(geometry.kernel)
     pixels, tile_pixels = y.size // channels, max(1, 2**16 // (taps * max(channels, 16)))
-    lowering.step(
-        Kernel("pooling", "slide", dtype.name, mode),
-        [
-            source,
-            *divisors,
-            y,
-            pixel_step(y),
-            channels,
-            pixels,
-            tile_pixels,
-            *geometry.window(lowering, source),
-        ],
-        [y],
-        tiles=ceil_div(pixels, tile_pixels),
-        cost=pixels * taps * (1 + 0.03 * channels),
-        scratch=8 * (taps + 1),
+    args = Pool(
+        x=source,
+        y=y,
+        gradient=None,
+        by_line=by_line,
+        by_column=by_column,
+        window=geometry.window(lowering, source),
+        y_step=pixel_step(y),
+        channels=channels,
+        pixels=pixels,
+        tile_pixels=tile_pixels,
     )
+    kernel, cost = Kernel("pooling", "slide", dtype.name, mode), pixels * taps * (1 + 0.03 * channels)
+    lowering.step(kernel, args, [y], tiles=ceil_div(pixels, tile_pixels), cost=cost, scratch=8 * (taps + 1))
     return converted(y, x.dtype)
 
 
+def _gradient_shape(g: Shape, x: Shape, mode: str, **attrs: Unpack[_Attrs]) -> Shape:
+    if mode not in ("max", "mean") or get(f"max_pool{len(x) - 2}d").shape(x, **attrs) != g:
+        raise ValueError(f"expected the gradient of a pooling of shape {x}, got {g}")
+    return x
+
+
+def _lower_gradient(lowering: Lowering, g: View, x: View, mode: str, **attrs: Unpack[_Attrs]) -> View:
+    geometry, order, dtype = _geometry(x.ndim - 2, **attrs), channels_last(x.ndim), working(x.dtype)
+    result = lowering.copy(lowering.constant(0, dtype), lowering.empty(x.shape, dtype, order))
+    by_line, by_column = _divisor_tables(lowering, x, geometry, attrs) if mode == "mean" else (None, None)
+    channels, taps = x.shape[1], math.prod(geometry.kernel)
+    args = Pool(
+        x=None if mode == "mean" else lowering.dense(x, order, dtype),
+        y=lowering.dense(g, order, dtype),
+        gradient=result,
+        by_line=by_line,
+        by_column=by_column,
+        window=geometry.window(lowering, result),
+        y_step=channels * dtype.itemsize,
+        channels=channels,
+        pixels=g.size // channels,
+        tile_pixels=math.prod(g.shape[2:]),  # windows overlap, so one thread has a whole image
+    )
+    kernel = Kernel("pooling", "spread", dtype.name, mode)
+    lowering.step(kernel, args, [result], tiles=x.shape[0], cost=g.size * taps * 0.1, scratch=16 * (taps + 1))
+    return converted(result, lowering.types[0].dtype)
+
+
+@define(shape=_gradient_shape, dtype=floating, lower=_lower_gradient)
+def pool_gradient(g: T, x: T, mode: str, **attrs: Unpack[_Attrs]) -> T:
+    """Return the gradient of "max" or "mean" pooling. Of equal largest values, the first has it all."""
+    return apply("pool_gradient", g, x, mode=mode, **attrs)
+
+
+def _gradient(mode: str, g: T, y: T, x: T, **attrs: Unpack[_Attrs]) -> T:
+    # Only the shape of the data counts for a mean, so the data need not be kept.
+    return pool_gradient(g, filled(x, x.shape) if mode == "mean" else x, mode, **attrs)
+
+
+def _define(mode: str, rank: int) -> Callable[[F], F]:
+    return define(
+        shape=functools.partial(_shape, rank),
+        dtype=_numeric if mode == "max" else floating,
+        reference=_max_reference if mode == "max" else _mean_reference,
+        lower=functools.partial(_lower, mode),
+        gradient=functools.partial(_gradient, mode),
+    )
+
+
 def _max_pool(
-    x: Any,
-    kernel: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    x: T | Plain,
+    kernel: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
     ceil_mode: bool = False,
-    dilation: Any = 1,
+    dilation: PerAxis = 1,
     *,
     name: str | None = None,
-) -> Any:
+) -> T:
     """Take the largest value of each window of data (batch, channels, ...).
 
     `stride` defaults to `kernel`. With `ceil_mode`, a last window may reach past the padding.
     """
+    raise NotImplementedError
 
 
 def _avg_pool(
-    x: Any,
-    kernel: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    x: T | Plain,
+    kernel: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-    dilation: Any = 1,
+    dilation: PerAxis = 1,
     *,
     name: str | None = None,
-) -> Any:
+) -> T:
     """Take the mean of each window of data (batch, channels, ...). By default, padding counts too."""
+    raise NotImplementedError
 
 
-def _max_pool_of(look: F, rank: int) -> F:
+def _max_pool_of(signature: F, rank: int) -> F:
     def largest(
-        x: Any,
-        kernel: Any,
-        stride: Any = None,
-        padding: Any = 0,
+        x: T | Plain,
+        kernel: PerAxis,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
         ceil_mode: bool = False,
-        dilation: Any = 1,
+        dilation: PerAxis = 1,
         *,
         name: str | None = None,
-    ) -> Any:
+    ) -> T:
         attrs = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
         return apply(largest.__name__, x, ceil_mode=ceil_mode, name=name, **attrs)
 
-    rules = {"shape": functools.partial(_shape, rank), "lower": functools.partial(_lower, "max")}
-    return define(dtype=_numeric, reference=_max_reference, **rules)(
-        shown_as(look, f"max_pool{rank}d", largest)
-    )
+    return _define("max", rank)(shown_as(signature, f"max_pool{rank}d", largest))
 
 
-def _avg_pool_of(look: F, rank: int) -> F:
+def _avg_pool_of(signature: F, rank: int) -> F:
     def average(
-        x: Any,
-        kernel: Any,
-        stride: Any = None,
-        padding: Any = 0,
+        x: T | Plain,
+        kernel: PerAxis,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
-        dilation: Any = 1,
+        dilation: PerAxis = 1,
         *,
         name: str | None = None,
-    ) -> Any:
+    ) -> T:
         attrs = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
         counting = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
         return apply(average.__name__, x, name=name, **attrs, **counting)
 
-    rules = {"shape": functools.partial(_shape, rank), "lower": functools.partial(_lower, "mean")}
-    return define(dtype=floating, reference=_mean_reference, **rules)(
-        shown_as(look, f"avg_pool{rank}d", average)
-    )
+    return _define("mean", rank)(shown_as(signature, f"avg_pool{rank}d", average))
 
 
 max_pool1d, avg_pool1d = _max_pool_of(_max_pool, 1), _avg_pool_of(_avg_pool, 1)

@@ -2,26 +2,28 @@
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from treadle.graph import UNKNOWN, Shape, apply, define
+from treadle.graph import UNKNOWN, Plain, Shape, T, apply, define
 from treadle.graph.checks import expect_shape, floating, working
+from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div, channels_last
-from treadle.lowering.products.geometry import Geometry, per_axis
+from treadle.lowering.products.geometry import Geometry, Padding, PerAxis, Sliding, per_axis
 from treadle.lowering.products.matmul import Epilogue
 
 from ..linalg.products import converted
-from .convolution import check_groups, convolve, with_bias
+from .convolution import check_groups, convolve, per_channel, swap_channels, with_bias
+from .weight_gradient import conv_weight_gradient
 
 __all__ = ["conv_transpose"]
 
 _MAX_PHASES = 4096  # with more, the op runs through NumPy
 
 
-def _canvas(sizes: Shape, geometry: Geometry, output_padding: Any) -> tuple[Shape, Any]:
-    """Return the extent that the input reaches, and the part of it that is the result."""
+def _uncropped(sizes: Shape, geometry: Geometry, output_padding: PerAxis) -> tuple[Shape, Any]:
+    """Return the sizes of the result before the padding is cut off, and the slices that cut it off."""
     extra = per_axis(output_padding, len(sizes), "output_padding", 0)
     axes = zip(sizes, geometry.stride, geometry.spans, extra, strict=True)
     extent = tuple((size - 1) * stride + span + more for size, stride, span, more in axes)
@@ -34,33 +36,39 @@ def _canvas(sizes: Shape, geometry: Geometry, output_padding: Any) -> tuple[Shap
 
 
 def _shape(
-    x: Shape, weight: Shape, bias: Shape | None = None, *, groups: int, output_padding: Any, **attrs: Any
+    x: Shape,
+    weight: Shape,
+    bias: Shape | None = None,
+    *,
+    groups: int,
+    output_padding: PerAxis,
+    **attrs: Unpack[Sliding],
 ) -> Shape:
     channels = check_groups(max(len(x) - 2, 1), x, weight, groups) * weight[1]
     expect_shape("a weight (in, out / groups, ...)", weight, (x[1], *[UNKNOWN] * (len(x) - 1)))
     if bias is not None:
         expect_shape("a bias", bias, (channels,))
-    _, kept = _canvas(x[2:], Geometry.of(weight[2:], **attrs), output_padding)
+    _, kept = _uncropped(x[2:], Geometry.of(weight[2:], **attrs), output_padding)
     return (x[0], channels, *[part.stop - part.start for part in kept])
 
 
-def _filters(weight: Any, groups: int) -> Any:
-    """Return the weight as (groups, out / groups, in / groups, ...)."""
-    return weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:]).swapaxes(1, 2)
-
-
 def _reference(
-    x: Any, weight: Any, bias: Any = None, *, groups: int, output_padding: Any, **attrs: Any
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    groups: int,
+    output_padding: PerAxis,
+    **attrs: Unpack[Sliding],
 ) -> np.ndarray:
     geometry = Geometry.of(weight.shape[2:], **attrs)
-    extent, kept = _canvas(x.shape[2:], geometry, output_padding)
+    extent, kept = _uncropped(x.shape[2:], geometry, output_padding)
     pixels = x.astype(np.float64).reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
-    canvas = np.zeros((len(x), groups * weight.shape[1], *extent))
+    y = np.zeros((len(x), groups * weight.shape[1], *extent))
     for tap, slices in geometry.taps(x.shape[2:]):
-        canvas[..., *slices] += (_filters(weight, groups)[..., *tap] @ pixels).reshape(
-            *canvas.shape[:2], *x.shape[2:]
-        )
-    return with_bias(canvas[..., *kept], bias)
+        share = swap_channels(weight, groups)[..., *tap] @ pixels
+        y[..., *slices] += share.reshape(*y.shape[:2], *x.shape[2:])
+    return with_bias(y[..., *kept], bias)
 
 
 class _Phase(NamedTuple):
@@ -74,12 +82,8 @@ class _Phase(NamedTuple):
 
 def _phase(geometry: Geometry, axis: int, first: int, size: int, outputs: int) -> _Phase | None:
     """Return the phase of the outputs from `first` on, or None if no input reaches them."""
-    stride, dilation, shift = (
-        geometry.stride[axis],
-        geometry.dilation[axis],
-        first + geometry.padding[axis][0],
-    )
-    common, kernel = math.gcd(stride, dilation), geometry.kernel[axis]
+    kernel, stride, dilation = geometry.kernel[axis], geometry.stride[axis], geometry.dilation[axis]
+    common, shift = math.gcd(stride, dilation), first + geometry.padding[axis][0]
     step = stride // common
     last = next((k for k in range(kernel)[::-1][:step] if (shift - k * dilation) % stride == 0), None)
     if last is None:
@@ -88,60 +92,70 @@ def _phase(geometry: Geometry, axis: int, first: int, size: int, outputs: int) -
     high = low + last // step * (dilation // common) + ceil_div(outputs - first, stride)
     if high <= 0 or low >= size:
         return None
-    return _Phase(
-        slice(last, None, -step),
-        slice(max(low, 0), high),
-        dilation // common,
-        (max(-low, 0), max(high - size, 0)),
-    )
+    padding = max(-low, 0), max(high - size, 0)
+    return _Phase(slice(last, None, -step), slice(max(low, 0), high), dilation // common, padding)
 
 
 def _lower(
-    lowering: Any, x: Any, weight: Any, bias: Any = None, *, groups: int, output_padding: Any, **attrs: Any
-) -> Any:
+    lowering: Lowering,
+    x: View,
+    weight: View,
+    bias: View | None = None,
+    *,
+    groups: int,
+    output_padding: PerAxis,
+    **attrs: Unpack[Sliding],
+) -> View | None:
     geometry, (dtype, shape) = Geometry.of(weight.shape[2:], **attrs), lowering.types[0]
     if not x.size or math.prod(geometry.stride) > _MAX_PHASES:
         return None
     order, wide = channels_last(x.ndim), working(dtype)
     x, bias = lowering.dense(x, order, wide), converted(bias, wide)
-    filters = _filters(converted(weight, wide), groups).reshape(shape[1], -1, *weight.shape[2:])
+    filters = swap_channels(converted(weight, wide), groups).reshape(shape[1], -1, *weight.shape[2:])
     result = lowering.output(order=order)
-    for firsts in itertools.product(
-        *[range(min(pair)) for pair in zip(geometry.stride, shape[2:], strict=True)]
-    ):
-        phases: Any = [
-            _phase(geometry, i, first, x.shape[2 + i], shape[2 + i]) for i, first in enumerate(firsts)
-        ]
+    counts = map(min, geometry.stride, shape[2:])
+    for firsts in itertools.product(*map(range, counts)):
+        phases = [_phase(geometry, i, first, x.shape[2 + i], shape[2 + i]) for i, first in enumerate(firsts)]
         if None in phases:
             y = lowering.constant(0, dtype) if bias is None else bias.reshape(-1, *[1] * len(firsts))
         else:
             taps, inputs, dilation, padding = zip(*phases, strict=True)
-            how: Any = {"stride": 1, "dilation": dilation, "padding": padding, "groups": groups}
-            y = convolve(
-                lowering, x[..., *inputs], filters[..., *taps], bias, Epilogue(), winograd=False, **how
-            )
-        lowering.copy(
-            y,
-            result[
-                ..., *[slice(first, None, step) for first, step in zip(firsts, geometry.stride, strict=True)]
-            ],
-        )
+            part, weight = x[..., *inputs], filters[..., *taps]
+            window = Sliding(stride=1, dilation=dilation, padding=padding)
+            y = convolve(lowering, part, weight, bias, Epilogue(), winograd=False, groups=groups, **window)
+        places = [slice(first, None, step) for first, step in zip(firsts, geometry.stride, strict=True)]
+        lowering.copy(y, result[..., *places])
     return result
 
 
-@define(shape=_shape, dtype=floating, reference=_reference, lower=_lower)
+def _gradient(
+    g: T,
+    y: T,
+    x: T,
+    weight: T,
+    bias: T | None = None,
+    *,
+    groups: int,
+    output_padding: PerAxis,
+    **attrs: Unpack[Sliding],
+) -> tuple[T, T, T]:
+    for_x = apply(f"conv{x.ndim - 2}d", g, weight, **attrs, groups=groups)[tuple(map(slice, x.shape))]
+    return for_x, conv_weight_gradient(g, x, weight.shape[2:], groups, **attrs), per_channel(g)
+
+
+@define(shape=_shape, dtype=floating, reference=_reference, lower=_lower, gradient=_gradient)
 def conv_transpose(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    dilation: Any = 1,
+    x: T | Plain,
+    weight: T | Plain,
+    bias: T | Plain | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
     groups: int = 1,
     *,
     name: str | None = None,
-) -> Any:
+) -> T:
     """The transpose of a convolution over any number of axes. The weight is (in, out / groups, ...)."""
     attrs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     return apply("conv_transpose", x, weight, bias, output_padding=output_padding, name=name, **attrs)

@@ -1,0 +1,77 @@
+"""The op that gives the gradient of a convolution's weight, as one matrix product."""
+
+import math
+from typing import Unpack
+
+import numpy as np
+
+from treadle.graph import Shape, T, apply, define
+from treadle.graph.checks import expect_rank, floating, integer, working
+from treadle.lowering import Lowering, View
+from treadle.lowering.layout import channels_last
+from treadle.lowering.products.geometry import Geometry, Sliding
+from treadle.lowering.products.matmul import Epilogue, Product, batch_offsets, multiply, pack, plain_rows
+
+from ..indexing import pad_into
+
+
+def _shape(x: Shape, g: Shape, kernel: Shape, groups: int, **attrs: Unpack[Sliding]) -> Shape:
+    expect_rank("a gradient", g, len(x))
+    counts = Geometry.of(kernel, **attrs).output(x[2:])
+    divides = x[1] % integer(groups, "groups", 1) == g[1] % groups == 0
+    if not divides or x[0] != g[0] or any(size > count for size, count in zip(g[2:], counts, strict=True)):
+        raise ValueError(f"expected the gradient of a convolution of shape {x}, got {g}")
+    return (g[1], x[1] // groups, *kernel)
+
+
+def _lower(
+    lowering: Lowering, x: View, g: View, kernel: Shape, groups: int, **attrs: Unpack[Sliding]
+) -> View:
+    """Each (tap, channel) is a row of one product, whose inner dimension runs over all output pixels."""
+    dtype, order = lowering.types[0].dtype, channels_last(x.ndim)
+    if not g.size:
+        return lowering.copy(lowering.constant(0, dtype), lowering.output())
+    geometry, wide = Geometry.of(kernel, **attrs), working(dtype)
+    if any(map(sum, geometry.padding)):
+        sizes = (size + sum(pair) for size, pair in zip(x.shape[2:], geometry.padding, strict=True))
+        shape = (*x.shape[:2], *sizes)
+        x = pad_into(lowering, x, lowering.empty(shape, wide, order), [(0, 0), (0, 0), *geometry.padding], 0)
+    x, g = lowering.dense(x, order, wide), lowering.dense(g, order, wide)
+    inner, outer = x.shape[1] // groups, g.shape[1] // groups
+    item, pixels = wide.itemsize, g.size // g.shape[1]
+    steps = [x.strides[0], *(a * b for a, b in zip(x.strides[2:], geometry.stride, strict=True))]
+    outputs = x.restride((g.shape[0], *g.shape[2:]), steps)
+    if x.shape[2:] == g.shape[2:] and set(geometry.stride) == {1}:
+        outputs = x.restride((pixels,), (x.shape[1],))
+    taps = x.restride(kernel, [a * b for a, b in zip(x.strides[2:], geometry.dilation, strict=True)])
+    lines = np.add.outer(
+        batch_offsets(taps, taps.ndim).ravel(), batch_offsets(outputs, outputs.ndim - 1).ravel()
+    )
+    rows = math.prod(kernel) * inner
+    result = lowering.empty((groups, rows, outer), wide)
+    group = np.arange(groups) * item
+    table = lowering.constant(lines, np.int64)
+    window = plain_rows(lowering, inner, item).replace(lines=table, line_taps=lines.shape[1])
+    job = Product(
+        x=x,
+        window=window,
+        panels=pack(lowering, g.transpose(order).reshape(pixels, groups, outer).swapaxes(0, 1), rows),
+        bias=None,
+        y=result,
+        rows=rows,
+        columns=outer,
+        run=outputs.shape[-1],
+        y_step=outer * item,
+        residual_step=0,
+        offsets=(group * inner, 0, 0, group * rows * outer),
+        run_step=outputs.strides[-1],
+    )
+    multiply(lowering, job, Epilogue())
+    by_filter = result.reshape(groups, math.prod(kernel), inner, outer).transpose(0, 3, 2, 1)
+    return lowering.dense(by_filter, dtype=dtype).reshape(lowering.types[0].shape)
+
+
+@define(shape=_shape, dtype=floating, lower=_lower)
+def conv_weight_gradient(x: T, g: T, kernel: Shape, groups: int, **attrs: Unpack[Sliding]) -> T:
+    """Return the gradient of a convolution's weight, from its data and its result's gradient."""
+    return apply("conv_weight_gradient", x, g, kernel=kernel, groups=groups, **attrs)
