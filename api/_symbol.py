@@ -11,7 +11,7 @@ from treadle import _drawing
 from treadle.engine import Engine
 from treadle.executor import Executor
 from treadle.executor.arguments import Named, Sizes, by_name, check_names, stated_types, zero_arrays
-from treadle.graph import Expression, infer, placeholder
+from treadle.graph import Expression, group, infer, placeholder
 from treadle.graph.types import PartialShape
 from treadle.subgraph.backends import Backend, resolve_backend
 from treadle.subgraph.partitioner import optimize
@@ -107,7 +107,7 @@ class Symbol(Expression):
             return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_tables, as_tables(self), {"_grouped": self._grouped}
+        return from_tables, as_tables(self), self.__getstate__()
 
     def __str__(self) -> str:
         return Expression.__str__(self._shown())
@@ -120,4 +120,4 @@ def Variable(name: str, shape: Sizes = None, dtype: DTypeLike | None = None) -> 
 
 def Group(symbols: Iterable[Symbol]) -> Symbol:
     """Join the outputs of several symbols into one."""
-    return Symbol._group(symbols)
+    return group(Symbol, symbols)

@@ -11,15 +11,20 @@ from treadle.executor.array.ndarray import from_dlpack as from_dlpack
 from treadle.executor.array.ndarray import full as full
 from treadle.executor.array.ndarray import ones as ones
 from treadle.executor.array.ndarray import zeros as zeros
+from treadle.ops.reductions.aggregates import Order
+from treadle.ops.nn.transposed_convolution import Padding
+from treadle.ops.nn.transposed_convolution import PerAxis
+from treadle.ops.shapes import Sizes
+from treadle.ops.random.distributions import Tensor
 def absolute(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
 def adaptive_avg_pool2d(x: NDArray | Plain, size: int | Sequence[int], *, name: str | None=None) -> NDArray:
     """Average images (batch, channels, height, width) over a grid of `size` bins, which may overlap."""
 def add(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def all(x: Any, axis: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+def all(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.all`."""
-def any(x: Any, axis: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+def any(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.any`."""
 def arccos(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
@@ -35,19 +40,19 @@ def arctan2(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarr
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def arctanh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def argmax(x: Any, axis: int | None=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+def argmax(x: NDArray | Plain, axis: int | None=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.argmax`: the first NaN, or else the first of the largest."""
-def argmin(x: Any, axis: int | None=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+def argmin(x: NDArray | Plain, axis: int | None=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.argmin`: the first NaN, or else the first of the smallest."""
-def argsort(x: Any, axis: int | None=-1, *, name: str | None=None) -> Any:
+def argsort(x: NDArray | Plain, axis: int | None=-1, *, name: str | None=None) -> NDArray:
     """As `numpy.argsort`, and stable."""
 def astype(x: NDArray | Plain, dtype: DTypeLike, *, name: str | None=None) -> NDArray:
     """Convert to `dtype`."""
-def avg_pool1d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: Any=1, *, name: str | None=None) -> Any:
+def avg_pool1d(x: NDArray | Plain, kernel: PerAxis, stride: PerAxis | None=None, padding: Padding=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: PerAxis=1, *, name: str | None=None) -> NDArray:
     """Take the mean of each window of data (batch, channels, ...). By default, padding counts too."""
-def avg_pool2d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: Any=1, *, name: str | None=None) -> Any:
+def avg_pool2d(x: NDArray | Plain, kernel: PerAxis, stride: PerAxis | None=None, padding: Padding=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: PerAxis=1, *, name: str | None=None) -> NDArray:
     """Take the mean of each window of data (batch, channels, ...). By default, padding counts too."""
-def avg_pool3d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: Any=1, *, name: str | None=None) -> Any:
+def avg_pool3d(x: NDArray | Plain, kernel: PerAxis, stride: PerAxis | None=None, padding: Padding=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: PerAxis=1, *, name: str | None=None) -> NDArray:
     """Take the mean of each window of data (batch, channels, ...). By default, padding counts too."""
 def batch_norm(x: NDArray | Plain, gamma: NDArray | Plain, beta: NDArray | Plain, mean: NDArray | Plain, var: NDArray | Plain, eps: float=1e-05, momentum: float=0.1, *, name: str | None=None) -> NDArray:
     """Normalise axis 1 by its running `mean` and `var`, which are auxiliary states, then scale and shift."""
@@ -57,7 +62,7 @@ def bitwise_or(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.nd
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def bitwise_xor(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def broadcast_to(x: Any, shape: Any, *, name: str | None=None) -> Any:
+def broadcast_to(x: NDArray | Plain, shape: Sizes, *, name: str | None=None) -> NDArray:
     """Repeat `x` along new or unit axes."""
 def cbrt(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
@@ -65,17 +70,17 @@ def ceil(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: 
     """As NumPy's ufunc of this name, elementwise."""
 def clip(x: NDArray | Plain, min: NDArray | Plain | None=None, max: NDArray | Plain | None=None, *, name: str | None=None) -> NDArray:
     """Limit `x` to the interval from `min` to `max`. Either may be None."""
-def concatenate(arrays: Sequence[Any], axis: int | None=0, *, name: str | None=None) -> Any:
+def concatenate(arrays: Sequence[NDArray | Plain], axis: int | None=0, *, name: str | None=None) -> NDArray:
     """Join tensors along an existing axis."""
-def conv1d(x: Any, weight: Any, bias: Any=None, stride: Any=1, padding: Any=0, dilation: Any=1, groups: int=1, *, name: str | None=None) -> Any:
+def conv1d(x: NDArray | Plain, weight: NDArray | Plain, bias: NDArray | Plain | None=None, stride: PerAxis=1, padding: Padding=0, dilation: PerAxis=1, groups: int=1, *, name: str | None=None) -> NDArray:
     """Cross-correlate data (batch, channels, ...) with a weight (out, in / groups, ...)."""
-def conv2d(x: Any, weight: Any, bias: Any=None, stride: Any=1, padding: Any=0, dilation: Any=1, groups: int=1, *, name: str | None=None) -> Any:
+def conv2d(x: NDArray | Plain, weight: NDArray | Plain, bias: NDArray | Plain | None=None, stride: PerAxis=1, padding: Padding=0, dilation: PerAxis=1, groups: int=1, *, name: str | None=None) -> NDArray:
     """Cross-correlate data (batch, channels, ...) with a weight (out, in / groups, ...)."""
-def conv3d(x: Any, weight: Any, bias: Any=None, stride: Any=1, padding: Any=0, dilation: Any=1, groups: int=1, *, name: str | None=None) -> Any:
+def conv3d(x: NDArray | Plain, weight: NDArray | Plain, bias: NDArray | Plain | None=None, stride: PerAxis=1, padding: Padding=0, dilation: PerAxis=1, groups: int=1, *, name: str | None=None) -> NDArray:
     """Cross-correlate data (batch, channels, ...) with a weight (out, in / groups, ...)."""
-def conv_transpose(x: Any, weight: Any, bias: Any=None, stride: Any=1, padding: Any=0, output_padding: Any=0, dilation: Any=1, groups: int=1, *, name: str | None=None) -> Any:
+def conv_transpose(x: NDArray | Plain, weight: NDArray | Plain, bias: NDArray | Plain | None=None, stride: PerAxis=1, padding: Padding=0, output_padding: PerAxis=0, dilation: PerAxis=1, groups: int=1, *, name: str | None=None) -> NDArray:
     """The transpose of a convolution over any number of axes. The weight is (in, out / groups, ...)."""
-def copy(x: Any, *, name: str | None=None) -> Any:
+def copy(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return the same elements in new, C-ordered memory."""
 def copysign(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
@@ -85,19 +90,19 @@ def cosh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: 
     """As NumPy's ufunc of this name, elementwise."""
 def cross_entropy(logits: NDArray | Plain, labels: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return the mean negative log-probability that `softmax(logits)` gives to the integer `labels`."""
-def cumprod(x: Any, axis: int | None=None, *, out: Any=None, name: str | None=None) -> Any:
+def cumprod(x: NDArray | Plain, axis: int | None=None, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.cumprod`."""
-def cumsum(x: Any, axis: int | None=None, dtype: Any=None, *, out: Any=None, name: str | None=None) -> Any:
+def cumsum(x: NDArray | Plain, axis: int | None=None, dtype: DTypeLike | None=None, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.cumsum`. Floats are carried in float64."""
-def det(x: Any, *, name: str | None=None) -> Any:
+def det(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """As `numpy.linalg.det`."""
 def divide(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def dot(a: Any, b: Any, *, name: str | None=None) -> Any:
+def dot(a: NDArray | Plain, b: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """As `numpy.dot`."""
 def dropout(x: NDArray | Plain, p: float=0.5, *, name: str | None=None) -> NDArray:
     """Mark where training drops a share `p` of the elements. In inference, `x` passes unchanged."""
-def einsum(subscripts: str, *operands: Any, name: str | None=None) -> Any:
+def einsum(subscripts: str, *operands: NDArray | Plain, name: str | None=None) -> NDArray:
     """As `numpy.einsum`. The operands are multiplied from left to right."""
 def equal(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
@@ -107,13 +112,13 @@ def exp(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: s
     """As NumPy's ufunc of this name, elementwise."""
 def exp2(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def expand_dims(x: Any, axis: Any, *, name: str | None=None) -> Any:
+def expand_dims(x: NDArray | Plain, axis: int | Sequence[int], *, name: str | None=None) -> NDArray:
     """Insert axes of size 1."""
 def expm1(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def flatten(x: Any, start: int=1, *, name: str | None=None) -> Any:
+def flatten(x: NDArray | Plain, start: int=1, *, name: str | None=None) -> NDArray:
     """Join the axes from `start` on. By default, each item of a batch becomes a vector."""
-def flip(x: Any, axis: Any=None, *, name: str | None=None) -> Any:
+def flip(x: NDArray | Plain, axis: Axes=None, *, name: str | None=None) -> NDArray:
     """Reverse the order of the elements along axes."""
 def floor(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
@@ -121,11 +126,11 @@ def floor_divide(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def fmod(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def full_like(x: Any, fill_value: float, dtype: Any=None, *, name: str | None=None) -> Any:
+def full_like(x: NDArray | Plain, fill_value: float, dtype: DTypeLike | None=None, *, name: str | None=None) -> NDArray:
     """Return `fill_value` in the shape and dtype of `x`."""
 def gelu(x: NDArray | Plain, approximate: str='none', *, name: str | None=None) -> NDArray:
     """Return `x` times the normal distribution function of `x`, or its "tanh" approximation."""
-def getitem(x: Any, index: Any, *, name: str | None=None) -> Any:
+def getitem(x: NDArray | Plain, index: Any, *, name: str | None=None) -> NDArray:
     """Return `x[index]`, for integers, slices, None and `...`, or for an integer array alone."""
 def greater(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
@@ -143,7 +148,7 @@ def isinf(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name:
     """As NumPy's ufunc of this name, elementwise."""
 def isnan(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def layer_norm(x: Any, gamma: Any, beta: Any=None, eps: float=1e-05, *, name: str | None=None) -> Any:
+def layer_norm(x: NDArray | Plain, gamma: NDArray | Plain, beta: NDArray | Plain | None=None, eps: float=1e-05, *, name: str | None=None) -> NDArray:
     """Bring the trailing axes that `gamma` has to mean 0 and variance 1, then scale and shift."""
 def leaky_relu(x: NDArray | Plain, slope: NDArray | Plain=0.01, *, name: str | None=None) -> NDArray:
     """Multiply the negative entries by `slope`, which may be a tensor."""
@@ -153,7 +158,7 @@ def less(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray 
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def less_equal(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def linear(x: Any, weight: Any, bias: Any=None, *, name: str | None=None) -> Any:
+def linear(x: NDArray | Plain, weight: NDArray | Plain, bias: NDArray | Plain | None=None, *, name: str | None=None) -> NDArray:
     """Return `x @ weight.T + bias`. The weight is (out, in)."""
 def log(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
@@ -163,7 +168,7 @@ def log1p(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name:
     """As NumPy's ufunc of this name, elementwise."""
 def log2(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def log_softmax(x: Any, axis: Any=-1, *, name: str | None=None) -> Any:
+def log_softmax(x: NDArray | Plain, axis: Axes=-1, *, name: str | None=None) -> NDArray:
     """Return `x - logsumexp(x, axis)`, accurately at any offset."""
 def logaddexp(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
@@ -175,53 +180,53 @@ def logical_or(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.nd
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def logical_xor(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def logsumexp(x: Any, axis: Any=None, keepdims: bool=False, *, name: str | None=None) -> Any:
+def logsumexp(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, name: str | None=None) -> NDArray:
     """Return `log(sum(exp(x)))` without overflow."""
 def lrn(x: NDArray | Plain, size: int, alpha: float=0.0001, beta: float=0.75, bias: float=1.0, *, name: str | None=None) -> NDArray:
     """Divide by `(bias + alpha * m) ** beta`, where `m` is the mean square over `size` nearby channels."""
-def matmul(a: Any, b: Any, /, *, name: str | None=None) -> Any:
+def matmul(a: NDArray | Plain, b: NDArray | Plain, /, *, name: str | None=None) -> NDArray:
     """Multiply matrices, or batches of them with broadcasting."""
-def max(x: Any, axis: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+def max(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.max`."""
-def max_pool1d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, dilation: Any=1, *, name: str | None=None) -> Any:
+def max_pool1d(x: NDArray | Plain, kernel: PerAxis, stride: PerAxis | None=None, padding: Padding=0, ceil_mode: bool=False, dilation: PerAxis=1, *, name: str | None=None) -> NDArray:
     """Take the largest value of each window of data (batch, channels, ...)."""
-def max_pool2d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, dilation: Any=1, *, name: str | None=None) -> Any:
+def max_pool2d(x: NDArray | Plain, kernel: PerAxis, stride: PerAxis | None=None, padding: Padding=0, ceil_mode: bool=False, dilation: PerAxis=1, *, name: str | None=None) -> NDArray:
     """Take the largest value of each window of data (batch, channels, ...)."""
-def max_pool3d(x: Any, kernel: Any, stride: Any=None, padding: Any=0, ceil_mode: bool=False, dilation: Any=1, *, name: str | None=None) -> Any:
+def max_pool3d(x: NDArray | Plain, kernel: PerAxis, stride: PerAxis | None=None, padding: Padding=0, ceil_mode: bool=False, dilation: PerAxis=1, *, name: str | None=None) -> NDArray:
     """Take the largest value of each window of data (batch, channels, ...)."""
 def maximum(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def mean(x: Any, axis: Any=None, dtype: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+def mean(x: NDArray | Plain, axis: Axes=None, dtype: DTypeLike | None=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.mean`."""
-def min(x: Any, axis: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+def min(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.min`."""
 def minimum(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def moveaxis(x: Any, source: Any, destination: Any, *, name: str | None=None) -> Any:
+def moveaxis(x: NDArray | Plain, source: int | Sequence[int], destination: int | Sequence[int], *, name: str | None=None) -> NDArray:
     """Move axes to new positions."""
-def multinomial(weights: Any, num_samples: int, replacement: bool=False, *, name: str | None=None) -> Any:
+def multinomial(weights: NDArray | Plain, num_samples: int, replacement: bool=False, *, name: str | None=None) -> NDArray:
     """Draw int64 categories from each row of `weights`, in the order drawn. Each run draws afresh."""
 def multiply(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def negative(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def norm(x: Any, ord: Any=None, axis: Any=None, keepdims: bool=False, *, name: str | None=None) -> Any:
+def norm(x: NDArray | Plain, ord: Order=None, axis: Axes=None, keepdims: bool=False, *, name: str | None=None) -> NDArray:
     """As `numpy.linalg.norm`. Over more than two axes it is the vector norm of their elements."""
-def normal(loc: float=0.0, scale: float=1.0, size: Any=None, dtype: Any='float32', *, name: str | None=None) -> Any:
+def normal(loc: float=0.0, scale: float=1.0, size: Sizes | None=None, dtype: DTypeLike='float32', *, name: str | None=None) -> Tensor:
     """Draw normal numbers of mean `loc` and standard deviation `scale`. Each run draws afresh."""
 def not_equal(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def ones_like(x: Any, dtype: Any=None, *, name: str | None=None) -> Any:
+def ones_like(x: NDArray | Plain, dtype: DTypeLike | None=None, *, name: str | None=None) -> NDArray:
     """Return ones in the shape and dtype of `x`."""
-def pad(x: Any, pad_width: Any, mode: str='constant', constant_values: float=0, *, name: str | None=None) -> Any:
+def pad(x: NDArray | Plain, pad_width: ArrayLike, mode: str='constant', constant_values: float=0, *, name: str | None=None) -> NDArray:
     """Extend each axis, in mode "constant", "edge", "reflect", "symmetric" or "wrap"."""
 def positive(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
 def power(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def prod(x: Any, axis: Any=None, dtype: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+def prod(x: NDArray | Plain, axis: Axes=None, dtype: DTypeLike | None=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.prod`."""
-def ravel(x: Any, *, name: str | None=None) -> Any:
+def ravel(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return the elements in one dimension."""
 def reciprocal(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
@@ -229,9 +234,9 @@ def relu(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return `maximum(x, 0)`."""
 def remainder(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def repeat(x: Any, repeats: int, axis: int | None=None, *, name: str | None=None) -> Any:
+def repeat(x: NDArray | Plain, repeats: int, axis: int | None=None, *, name: str | None=None) -> NDArray:
     """Repeat each element `repeats` times."""
-def reshape(x: Any, shape: Any, *, name: str | None=None) -> Any:
+def reshape(x: NDArray | Plain, shape: Sizes, *, name: str | None=None) -> NDArray:
     """Give `x` a new shape. One size may be -1."""
 def resize_bilinear(x: NDArray | Plain, size: int | Sequence[int], align_corners: bool=False, *, name: str | None=None) -> NDArray:
     """Resample images (batch, channels, height, width) to `size`, with no antialiasing."""
@@ -239,7 +244,7 @@ def right_shift(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.n
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def rint(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def shape(x: Any, *, name: str | None=None) -> Any:
+def shape(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return the sizes of `x` as int64. In a graph they are constants from bind on."""
 def sigmoid(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return `1 / (1 + exp(-x))`."""
@@ -249,61 +254,61 @@ def sin(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: s
     """As NumPy's ufunc of this name, elementwise."""
 def sinh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def softmax(x: Any, axis: Any=-1, *, name: str | None=None) -> Any:
+def softmax(x: NDArray | Plain, axis: Axes=-1, *, name: str | None=None) -> NDArray:
     """Return `exp(x) / sum(exp(x), axis)` without overflow."""
 def softplus(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return `log(1 + exp(x))`."""
-def sort(x: Any, axis: int | None=-1, *, name: str | None=None) -> Any:
+def sort(x: NDArray | Plain, axis: int | None=-1, *, name: str | None=None) -> NDArray:
     """As `numpy.sort`: ascending, with NaNs last."""
-def split(x: Any, indices_or_sections: Any, axis: int=0, *, name: str | None=None) -> Any:
+def split(x: NDArray | Plain, indices_or_sections: Sizes, axis: int=0, *, name: str | None=None) -> Sequence[NDArray]:
     """Cut `x` into equal sections, or at the given indices."""
 def sqrt(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
 def square(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def squeeze(x: Any, axis: Any=None, *, name: str | None=None) -> Any:
+def squeeze(x: NDArray | Plain, axis: Axes=None, *, name: str | None=None) -> NDArray:
     """Remove axes of size 1."""
-def stack(arrays: Sequence[Any], axis: int=0, *, name: str | None=None) -> Any:
+def stack(arrays: Sequence[NDArray | Plain], axis: int=0, *, name: str | None=None) -> NDArray:
     """Join tensors along a new axis."""
-def std(x: Any, axis: Any=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: Any=None, out: Any=None, name: str | None=None) -> Any:
+def std(x: NDArray | Plain, axis: Axes=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: DTypeLike | None=None, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """Return the square root of `var`, even where `var` itself would leave the dtype's range."""
 def stop_gradient(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return `x` as a value that differentiation takes for a constant."""
 def subtract(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def sum(x: Any, axis: Any=None, dtype: Any=None, keepdims: bool=False, *, out: Any=None, name: str | None=None) -> Any:
+def sum(x: NDArray | Plain, axis: Axes=None, dtype: DTypeLike | None=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.sum`."""
-def swapaxes(x: Any, axis1: int, axis2: int, *, name: str | None=None) -> Any:
+def swapaxes(x: NDArray | Plain, axis1: int, axis2: int, *, name: str | None=None) -> NDArray:
     """Exchange two axes."""
-def take(x: Any, indices: Any, axis: int | None=None, *, name: str | None=None) -> Any:
+def take(x: NDArray | Plain, indices: NDArray | Plain, axis: int | None=None, *, name: str | None=None) -> NDArray:
     """Gather along an axis, or from the flattened tensor. An index out of range is an IndexError."""
-def take_along_axis(x: Any, indices: Any, axis: int=-1, *, name: str | None=None) -> Any:
+def take_along_axis(x: NDArray | Plain, indices: NDArray | Plain, axis: int=-1, *, name: str | None=None) -> NDArray:
     """Gather one element along `axis` for each entry of `indices`."""
 def tan(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
 def tanh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def tile(x: Any, reps: Any, *, name: str | None=None) -> Any:
+def tile(x: NDArray | Plain, reps: Sizes, *, name: str | None=None) -> NDArray:
     """Repeat the whole of `x` along each axis."""
-def topk(x: Any, k: int, axis: int=-1, largest: bool=True, sorted: bool=True, *, name: str | None=None) -> Any:
+def topk(x: NDArray | Plain, k: int, axis: int=-1, largest: bool=True, sorted: bool=True, *, name: str | None=None) -> tuple[NDArray, NDArray]:
     """Return the `k` largest (or smallest) values along `axis`, best first, and their int64 indices."""
-def transpose(x: Any, axes: Any=None, *, name: str | None=None) -> Any:
+def transpose(x: NDArray | Plain, axes: Axes=None, *, name: str | None=None) -> NDArray:
     """Reorder the axes; by default, reverse them."""
-def tril(x: Any, k: int=0, *, name: str | None=None) -> Any:
+def tril(x: NDArray | Plain, k: int=0, *, name: str | None=None) -> NDArray:
     """Zero what lies above diagonal `k` of each matrix."""
-def triu(x: Any, k: int=0, *, name: str | None=None) -> Any:
+def triu(x: NDArray | Plain, k: int=0, *, name: str | None=None) -> NDArray:
     """Zero what lies below diagonal `k` of each matrix."""
 def trunc(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def uniform(low: float=0.0, high: float=1.0, size: Any=None, dtype: Any='float32', *, name: str | None=None) -> Any:
+def uniform(low: float=0.0, high: float=1.0, size: Sizes | None=None, dtype: DTypeLike='float32', *, name: str | None=None) -> Tensor:
     """Draw numbers evenly from `low` up to, but not including, `high`. Each run draws afresh."""
-def var(x: Any, axis: Any=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: Any=None, out: Any=None, name: str | None=None) -> Any:
+def var(x: NDArray | Plain, axis: Axes=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: DTypeLike | None=None, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """Return the sum of squared deviations over `count - correction`. `ddof` is `correction`'s other name."""
-def var_mean(x: Any, axis: Any=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: Any=None, name: str | None=None) -> Any:
+def var_mean(x: NDArray | Plain, axis: Axes=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: DTypeLike | None=None, name: str | None=None) -> tuple[NDArray, NDArray]:
     """Return the variance and the mean, from one pass over `x`."""
 def where(condition: NDArray | Plain, x: NDArray | Plain, y: NDArray | Plain, /, *, name: str | None=None) -> NDArray:
     """Choose from `x` where `condition` holds and from `y` elsewhere."""
-def zeros_like(x: Any, dtype: Any=None, *, name: str | None=None) -> Any:
+def zeros_like(x: NDArray | Plain, dtype: DTypeLike | None=None, *, name: str | None=None) -> NDArray:
     """Return zeros in the shape and dtype of `x`."""
 abs = absolute
 concat = concatenate

@@ -1,13 +1,14 @@
 """The typed IR: values, nodes, graphs and the passes that need no particular op. Not public."""
 
+# ruff: noqa: F401
 from .cached import cached_property
 from .evaluation import evaluate, run_reference
-from .expression import Expression, placeholder, value_of
+from .expression import Expression, group, placeholder, value_of
 from .gradients import LossGradient, differentiate, for_training, no_gradient
-from .graph import Graph
 from .inference import freeze, infer, make_node
 from .ir import (
     FromInput,
+    Graph,
     Node,
     Value,
     constant,
@@ -31,7 +32,6 @@ from .registry import (
     get,
     into,
     run_plain_operands_as,
-    set_gradient,
     shown_as,
     user_ops,
 )
@@ -42,15 +42,3 @@ from .stored_names import BARE_NAMES, stored_name, stored_op
 from .tensor import Axes, Plain, T, Tensor, apply_like, constant_like, has_own_ufuncs, op_of_ufunc
 from .types import UNKNOWN, NotKnown, Shape, TensorType, as_dtype, as_shape, merge_shapes
 from .verification import verify
-
-__all__ = [
-    "BARE_NAMES", "UNKNOWN", "Axes", "Expression", "FromInput", "Graph", "LossGradient", "Node", "NotKnown",
-    "Op", "Plain", "Rewriter", "Shape", "T", "Tensor", "TensorType", "Value", "about", "add_op", "apply",
-    "apply_like", "as_dtype", "as_scalar", "as_shape", "blame", "cached_property", "constant",
-    "constant_like", "declared_types", "define", "describe_attrs", "describe_constant", "differentiate",
-    "evaluate", "flatten", "for_training", "freeze", "get", "has_own_ufuncs", "in_program_order", "infer",
-    "inline", "into", "is_deferred", "is_number", "is_pinned", "make_node", "merge_shapes", "no_gradient",
-    "nodes_between", "op_of", "op_of_ufunc", "placeholder", "quote", "result_types", "rewrite",
-    "run_plain_operands_as", "run_reference", "scalar_dtypes", "set_gradient", "shown_as", "simplify",
-    "state_names", "stored_name", "stored_op", "user_ops", "value_of", "variable", "verify", "with_outputs",
-]  # fmt: skip

@@ -4,18 +4,20 @@ import collections
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .graph import Graph
 from .inference import freeze, make_node
-from .ir import FromInput, Origin, Value, constant, variable
+from .ir import FromInput, Graph, Origin, Value, constant, variable
 from .op import Op
+from .printer import render
 from .rules import about
 from .tensor import Tensor
 from .types import TensorType, as_dtype, as_shape
+
+E = TypeVar("E", bound="Expression")
 
 _counters: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
@@ -41,17 +43,6 @@ class Expression(Tensor, Graph):
     @classmethod
     def _constant(cls, data: np.ndarray) -> Self:
         return cls([constant(data)])
-
-    @classmethod
-    def _group(cls, members: Iterable["Expression"], names: Sequence[str] | None = None) -> Self:
-        """Join the outputs of several symbols into one."""
-        members = list(members)
-        if not members or not all(isinstance(member, Graph) for member in members):
-            raise TypeError(f"expected one or more symbols to group, got {members!r}")
-        outputs = [value for member in members for value in member.outputs]
-        result = cls(outputs, names=names or [name for member in members for name in member.list_outputs()])
-        result._grouped = True
-        return result
 
     @property
     def _value(self) -> Value:
@@ -96,7 +87,7 @@ class Expression(Tensor, Graph):
     def get_internals(self) -> Self:
         """Return a group of every variable and every node's results."""
         values = [*self.inputs, *(value for node in self.nodes for value in node.outputs)]
-        return self._group(type(self)([value]) for value in values)
+        return group(type(self), [type(self)([value]) for value in values])
 
     def __len__(self) -> int:
         return len(self.outputs)
@@ -117,7 +108,7 @@ class Expression(Tensor, Graph):
         if not self._grouped and len(self.outputs) == 1:
             return super().__getitem__(index)
         if isinstance(index, slice):
-            return self._group(list(self)[index])
+            return group(type(self), list(self)[index])
         if not isinstance(index, int | np.integer):
             raise TypeError(f"expected an output's position or name, or a slice, got {index!r}")
         if not -len(self) <= index < len(self):
@@ -129,6 +120,13 @@ class Expression(Tensor, Graph):
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         raise TypeError("a symbol has no values: bind it and run it")
+
+    def __getstate__(self) -> dict[str, bool]:
+        """Return what a pickle holds besides the graph's tables."""
+        return {"_grouped": self._grouped}
+
+    def __str__(self) -> str:
+        return render(self)
 
     def __repr__(self) -> str:
         outputs = [
@@ -148,6 +146,17 @@ def placeholder(
             None if dtype is None else as_dtype(dtype), None if shape is None else as_shape(shape)
         )
     return Expression([variable(name, declared)])
+
+
+def group(kind: type[E], members: Iterable[Expression], names: Sequence[str] | None = None) -> E:
+    """Join the outputs of several symbols into one of class `kind`."""
+    members = list(members)
+    if not members or not all(isinstance(member, Graph) for member in members):
+        raise TypeError(f"expected one or more symbols to group, got {members!r}")
+    outputs = [value for member in members for value in member.outputs]
+    result = kind(outputs, names=names or [name for member in members for name in member.list_outputs()])
+    result._grouped = True
+    return result
 
 
 def value_of(symbol: Expression) -> Value:

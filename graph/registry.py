@@ -55,16 +55,6 @@ def get(name: str) -> Op:
     return _ops[name]
 
 
-def set_gradient(name: str) -> Callable[[F], F]:
-    """Make the decorated function an op's gradient rule. Rules use other ops, so they are added last."""
-
-    def decorate(rule: F) -> F:
-        get(name).gradient = rule
-        return rule
-
-    return decorate
-
-
 def run_plain_operands_as(kind: type) -> None:
     """Name the tensor class that takes calls in which no operand is a tensor."""
     _default[:] = [kind]

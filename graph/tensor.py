@@ -104,14 +104,16 @@ def _packed(items: tuple[object, ...]) -> object:
 class Tensor:
     """Something that ops apply to: a symbol, an array, or a view during lowering.
 
-    A subclass says what applying an op means, by overriding `_apply`, `_constant` and `_precedence`. Only
-    this package calls them; their underscores keep them out of the public classes' completions.
+    A subclass says what applying an op means, by overriding `_apply`, `_constant` and `_precedence`. One
+    whose elements can be overwritten also has `_receive`. Only this package calls them; their underscores
+    keep them out of the public classes' completions.
     """
 
     __slots__ = ()
     _precedence = 0  # among mixed operands, the highest decides how the op is applied
     shape: Any
     dtype: Any
+    _receive: Callable[..., None]  # stores an op's result in this tensor, for `out=`
 
     def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
         raise NotImplementedError

@@ -64,6 +64,9 @@ def compiler_locks() -> list[Any]:
     for module, path in _COMPILER_LOCKS.items():
         with contextlib.suppress(AttributeError):
             locks.append(operator.attrgetter(path)(sys.modules.get(module)))
+    # numba makes each of its two contexts under a lock of its own, which reading the property would take.
+    if target := getattr(sys.modules.get("numba.core.registry"), "CPUTarget", None):
+        locks += [vars(target)[f"_toplevel_{kind}_context"]._lock for kind in ("target", "typing")]
     return locks
 
 

@@ -71,7 +71,7 @@ class Lowering:
         self._op = ""
         self._key: View | None = None
         self._streams = 0
-        self._paused = self._preloading = self._has_outputs = False
+        self._paused = self._preloading = False
         self._concatenations = Concatenations()
         self._returned: frozenset[Value] = frozenset()
 
@@ -205,13 +205,10 @@ class Lowering:
     @property
     def steps(self) -> list[Step]:
         """The steps emitted so far, in program order. Every one of them has to run."""
-        if not self._has_outputs:  # Deprecated: call `require` or `own` first.
-            self._steps.require(list(self._steps._last_write))
         return self._steps.emitted()
 
     def require(self, views: list[View]) -> list[View]:
         """Emit the steps that compute `views`, and return those."""
-        self._has_outputs = True
         self._steps.require(view.buffer for view in views)
         return views
 

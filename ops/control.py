@@ -3,15 +3,17 @@
 A body is an attribute, which `graph/serialisation.py` makes from nodes. It reads the op's operands.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from treadle.graph import Expression, FromInput, apply, infer, placeholder, value_of
+from treadle.graph import Expression, FromInput, apply, constant, infer, placeholder, value_of
 from treadle.graph.checks import integer, one_axis
 from treadle.graph.serialisation import Body, decode_body, read_rows
 
 from .composite import Number, along, composite, full, number
+from .elementwise import Promoted
 from .shapes import stack, zeros_like
 
 MAX_UNROLLED = 200_000  # nodes that a loop, with those inside it, may become
@@ -46,8 +48,11 @@ def _as_function(body: Body, count: int, repeats: int, budget: int) -> Callable[
     return call
 
 
-def _result_dtypes(body: Body, dtypes: Sequence[np.dtype], count: int, budget: int) -> list[np.dtype]:
-    operands = [placeholder(f"operand {index}", None, dtype) for index, dtype in enumerate(dtypes)]
+def _result_dtypes(body: Body, dtypes: Sequence[Promoted], count: int, budget: int) -> list[np.dtype]:
+    operands = [
+        placeholder(f"operand {index}", None, x) if isinstance(x, np.dtype) else Expression([constant(x)])
+        for index, x in enumerate(dtypes)
+    ]
     results = _as_function(body, count, 1, budget)(*operands)
     return [value.dtype for value in infer(Expression(map(value_of, results)), complete=False).outputs]
 
@@ -56,6 +61,10 @@ def _count(count: int, **_: object) -> int:
     if integer(count, "the number of results", 1) > 2**16:
         raise ValueError(f"expected at most 65536 results, got {count}")
     return count
+
+
+# A number stays a number, since each node of a body adapts it in its own way.
+_with_bodies = functools.partial(composite, outputs=_count, operands=lambda *operands: operands)
 
 
 def _is_true(condition: object) -> bool:
@@ -70,7 +79,7 @@ def _branch_dtypes(
     return _result_dtypes(then if _is_true(condition) else otherwise, dtypes, count, budget)
 
 
-@composite(outputs=_count, dtype=_branch_dtypes)
+@_with_bodies(dtype=_branch_dtypes)
 def branch(
     *operands: Expression,
     condition: Number,
@@ -119,7 +128,7 @@ def _counted_dtypes(
     return _result_dtypes(body, [*dtypes[:carried], np.dtype("int64"), *dtypes[carried:]], count, budget)
 
 
-@composite(outputs=_count, dtype=_counted_dtypes)
+@_with_bodies(dtype=_counted_dtypes)
 def counted_loop(
     *operands: Expression,
     rounds: Number,
@@ -143,8 +152,7 @@ def counted_loop(
     return [*state, *(_stacked(series, total, 0) for series in gathered)]
 
 
-@composite(
-    outputs=_count,
+@_with_bodies(
     dtype=lambda *dtypes, body, count, budget=MAX_UNROLLED, **_: _result_dtypes(body, dtypes, count, budget),
 )
 def scan_loop(

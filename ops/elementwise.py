@@ -39,8 +39,7 @@ def lower_elementwise(
     op_name: str, lowering: Lowering, first: View, *later: View, **attrs: object
 ) -> View | None:
     """The `lower` rule of an op with a scalar expression."""
-    op = get(op_name)
-    type: Any = lowering.types[0]
+    op, type = get(op_name), lowering.types[0]
     views = [first, *(op.arrange(lowering, first.ndim, *later, **attrs) if op.arrange else later)]
     formula = Formula(views)
     number = formula.add(op, range(len(views)), attrs, type.dtype)

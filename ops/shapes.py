@@ -392,7 +392,7 @@ def repeat(x: T | Plain, repeats: int, axis: int | None = None, *, name: str | N
     return apply("repeat", ravel(x) if axis is None else x, repeats=repeats, axis=axis or 0, name=name)
 
 
-@define(expand=lambda x: constant_like(x, np.array(as_shape(x.shape), np.int64)))
+@define(expand=lambda x: constant_like(x, np.array(as_shape(x.shape), np.int64)), dtype=lambda x: np.int64)
 def shape(x: T | Plain, *, name: str | None = None) -> T:
     """Return the sizes of `x` as int64. In a graph they are constants from bind on."""
     return apply("shape", x, name=name)
@@ -402,7 +402,7 @@ def _full_like(x: T, fill_value: float, dtype: str | None) -> T:
     return broadcast_to(constant_like(x, np.full((), fill_value, dtype or x.dtype)), x.shape).copy()
 
 
-@define(expand=_full_like)
+@define(expand=_full_like, dtype=lambda x, fill_value, dtype: dtype or x)
 def full_like(
     x: T | Plain, fill_value: float, dtype: DTypeLike | None = None, *, name: str | None = None
 ) -> T:

@@ -35,7 +35,8 @@ def lowered(op, x, **attrs):
     """The steps of one op on an array's layout."""
     lowering = Lowering()
     strides = tuple(stride // x.itemsize for stride in x.strides)
-    getattr(td.nd, op)(lowering.input("x", TensorType(x.dtype, x.shape), strides), **attrs)
+    results = getattr(td.nd, op)(lowering.input("x", TensorType(x.dtype, x.shape), strides), **attrs)
+    lowering.require(list(results) if isinstance(results, tuple) else [results])
     return lowering.steps
 
 

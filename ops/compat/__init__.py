@@ -1,6 +1,5 @@
 """The ops that only model readers make. Saved files hold their names and attributes, so those must stay."""
 
-from .. import composite_dtypes  # noqa: F401
 from . import (  # noqa: F401 (importing them defines the ops)
     data_dependent,
     mxnet_boxes,

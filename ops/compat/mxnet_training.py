@@ -17,7 +17,7 @@ from treadle.graph.checks import expect_among, floating, some_axes, working
 
 from .. import functions as f
 from ..elementwise import lower_elementwise
-from ..nn.layers import draws
+from ..nn.dropout import draws
 
 
 def _add_view(name: str, check: Callable[..., object], **rules: Any) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.graph import UNKNOWN, NotKnown, Plain, T, Tensor, apply, define
-from treadle.graph.checks import broadcast
+from treadle.graph.checks import broadcast, promoted
 
 from ..shapes import broadcast_to, moveaxis
 
@@ -106,7 +106,7 @@ def _expand(*operands: Tensor, subscripts: str) -> Tensor:
     return result.keeping(set(wanted)).arranged(*[[label] for label in wanted])
 
 
-@define(expand=_expand)
+@define(expand=_expand, dtype=promoted)
 def einsum(subscripts: str, *operands: T | Plain, name: str | None = None) -> T:
     """As `numpy.einsum`. The operands are multiplied from left to right."""
     return apply("einsum", *operands, subscripts=subscripts, name=name)

@@ -159,7 +159,7 @@ def _expand_dot(a: T, b: T) -> T:
     return flat.reshape(a.shape[:-1] + columns.shape[1:])
 
 
-@define(expand=_expand_dot)
+@define(expand=_expand_dot, dtype=promoted)
 def dot(a: T | Plain, b: T | Plain, *, name: str | None = None) -> T:
     """As `numpy.dot`."""
     return apply("dot", a, b, name=name)

@@ -279,4 +279,4 @@ def _broadcast_layer_norm(x: T, gamma: T, beta: T, *, eps: float) -> T:
     return layer_norm(x, gamma, beta, eps)
 
 
-add_op(Op("broadcast_layer_norm", expand=_broadcast_layer_norm))
+add_op(Op("broadcast_layer_norm", expand=_broadcast_layer_norm, dtype=floating))

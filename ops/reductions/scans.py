@@ -161,7 +161,7 @@ def sort(x: T | Plain, axis: int | None = -1, *, name: str | None = None) -> T:
     return apply("sort", x, axis=axis, name=name)
 
 
-@define(expand=lambda x, axis: _ascending(x, axis)[1])
+@define(expand=lambda x, axis: _ascending(x, axis)[1], dtype=lambda x, axis: np.int64)
 def argsort(x: T | Plain, axis: int | None = -1, *, name: str | None = None) -> T:
     """As `numpy.argsort`, and stable."""
     return apply("argsort", x, axis=axis, name=name)

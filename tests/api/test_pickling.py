@@ -9,6 +9,7 @@ from model_helpers import TINY, tiny_expected
 from support import assert_close, assert_same, normal, python
 
 import treadle as td
+from treadle.graph import group
 
 
 def again(item):
@@ -38,8 +39,8 @@ def test_numbers_still_adapt_to_the_dtype_at_bind():
 
 def test_a_group_of_one_stays_a_group_and_a_tensor_a_tensor():
     x = td.sym.Variable("x", (2, 3))
-    assert again(td.Symbol._group([x], ["out"]))[0].shape == (2, 3)
-    assert again(td.Symbol._group([x], ["out"])).list_outputs() == ["out"]
+    assert again(group(td.Symbol, [x], ["out"]))[0].shape == (2, 3)
+    assert again(group(td.Symbol, [x], ["out"])).list_outputs() == ["out"]
     assert again(x)[0].shape == (3,)
 
 

@@ -12,6 +12,7 @@ from support import assert_close, assert_same, normal
 
 import treadle as td
 from treadle.cli.main import COMMANDS, main
+from treadle.graph import group
 
 DATA, EXPECTED = tiny_expected()
 
@@ -23,7 +24,7 @@ def files(tmp_path, monkeypatch):
     np.save("x.npy", DATA.astype(np.float64))
     table, ids = td.sym.Variable("table", (3, 2)), td.sym.Variable("ids", (None,), "int64")
     rows = td.sym.take(table, ids, 0)
-    td.Model(td.Symbol._group([rows, rows], ["file", "file"])).save("two.safetensors")
+    td.Model(group(td.Symbol, [rows, rows], ["file", "file"])).save("two.safetensors")
     np.savez("two.npz", table=normal(3, 2), ids=np.array([2, 0]), unrelated=np.ones(1))
 
 

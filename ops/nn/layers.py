@@ -1,1 +1,0 @@
-from .dropout import draws as draws
