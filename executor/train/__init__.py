@@ -1,1 +1,1 @@
-"""Training: forward and backward passes, and optimisers."""
+"""Training: the plan of a forward and a backward pass, and pushing them."""

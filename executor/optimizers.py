@@ -12,9 +12,9 @@ from treadle.graph import Expression, Graph, TensorType, placeholder, value_of
 from treadle.lowering import Formula, Lowering
 from treadle.ops import functions
 
-from ..array.eager import Layout
-from ..executor import Executor
-from ..program.program import Program
+from .array.eager import Layout
+from .executor import Executor
+from .program.program import Program
 
 
 class _Optimizer:
