@@ -6,9 +6,6 @@ from typing import Any, TypeVar
 
 Kind = TypeVar("Kind")
 
-# What translating a malformed graph can raise, all of which a reader reports as a fault of the file.
-FAULTS = (ValueError, TypeError, IndexError, ArithmeticError)
-
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
 _MOST_RESULTS = 2**18  # values that a graph may have beyond what its length accounts for
 

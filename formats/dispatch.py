@@ -20,10 +20,9 @@ def _graph_of_prefix(source: Source) -> Path | None:
     usual = Path(f"{os.fspath(source)}-symbol.json")
     if usual.is_file():
         return usual
-    pattern = (
-        glob.escape(usual.name.removesuffix("-symbol.json")) + "-[sS][yY][mM][bB][oO][lL].[jJ][sS][oO][nN]"
-    )
-    return max(filter(Path.is_file, usual.parent.glob(pattern)), default=None)
+    prefix = glob.escape(usual.name.removesuffix("-symbol.json"))
+    others = usual.parent.glob(f"{prefix}-[sS][yY][mM][bB][oO][lL].[jJ][sS][oO][nN]")
+    return max(filter(Path.is_file, others), default=None)
 
 
 def read(source: Source, params: Source | Mapping[str, np.ndarray] | None = None) -> Loaded:

@@ -4,10 +4,20 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
-from .checked_json import FAULTS
 from .loaded import ModelFileError
 
+# What reading or translating a malformed file can raise.
+_FAULTS = (ValueError, TypeError, IndexError, ArithmeticError)
 _CHECKING_LAYERS = ("treadle.graph.", "treadle.ops.")
+
+
+@contextlib.contextmanager
+def reading(subject: object = None) -> Iterator[None]:
+    """Read part of a file. Whatever goes wrong is the file's fault, and gets `subject` in front."""
+    try:
+        yield
+    except _FAULTS as error:
+        raise ModelFileError(f"{subject}: {error}" if subject else str(error)) from None
 
 
 def _is_from_an_op(error: Exception) -> bool:
@@ -24,7 +34,7 @@ def translating(subject: str | None = None) -> Iterator[None]:
     """
     try:
         yield
-    except FAULTS as error:
+    except _FAULTS as error:
         about = f"{subject}: " if subject else ""
         if isinstance(error, ModelFileError) or _is_from_an_op(error):
             raise ModelFileError(f"{about}{error}") from None

@@ -7,10 +7,10 @@ from typing import Any, Literal
 from treadle.graph import Expression, apply
 from treadle.ops import functions as f
 
-from ..dtypes import cast
+from ..expressions import Slot, cast, constant
 from ..loaded import ModelFileError
 from .layers import checked_bias, deconvolution
-from .table import Floats, Ints, constant, counting, deferred, operator, size_of, stated
+from .table import Floats, Ints, counting, deferred, operator, size_of, stated
 
 BoxFormat = Literal["corner", "center"]
 
@@ -42,7 +42,7 @@ def upsampling(
 @operator("_contrib_BilinearResize2D")
 def bilinear_resize(
     x: Expression,
-    like: Expression | None = None,
+    like: Slot = None,
     *,
     height: int = 1,
     width: int = 1,
@@ -60,9 +60,8 @@ def bilinear_resize(
 
 @operator("_contrib_AdaptiveAvgPooling2D")
 def adaptive_pooling(x: Expression, *, output_size: Ints = ()) -> Expression:
-    return deferred(
-        "adaptive_avg_pool2d", x, size=output_size[0] if len(output_size) == 1 else output_size or 1
-    )
+    size = output_size[0] if len(output_size) == 1 else output_size or 1
+    return deferred("adaptive_avg_pool2d", x, size=size)
 
 
 @operator("_image_to_tensor")
@@ -113,7 +112,7 @@ def deformable_convolution(
     x: Expression,
     offset: Expression,
     weight: Expression,
-    bias: Expression | None = None,
+    bias: Slot = None,
     *,
     kernel: Ints,
     num_filter: int,

@@ -10,9 +10,9 @@ import numpy as np
 from treadle.graph import Expression, apply, value_of
 from treadle.ops import functions as f
 
-from ..dtypes import cast, typed
+from ..expressions import Slot, cast, constant, elu, typed
 from ..loaded import ModelFileError
-from .table import Axis, Ints, Results, along, constant, deferred, operator, stated
+from .table import Axis, Ints, Results, along, deferred, operator, stated
 
 Layout = Literal["NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC"]
 FloatType = Literal["float16", "float32", "float64"]
@@ -39,7 +39,7 @@ def _filters(
     return _channels_first(stated(weight, "weight", first, *sizes), layout)
 
 
-def checked_bias(bias: Expression | None, no_bias: bool, size: int) -> Expression | None:
+def checked_bias(bias: Slot, no_bias: bool, size: int) -> Slot:
     """Return the bias of a product, or None if it has none."""
     if bias is None and not no_bias:
         raise ModelFileError("expected a bias among the inputs, since no_bias is False")
@@ -50,7 +50,7 @@ def checked_bias(bias: Expression | None, no_bias: bool, size: int) -> Expressio
 def convolution(
     x: Expression,
     weight: Expression,
-    bias: Expression | None = None,
+    bias: Slot = None,
     *,
     kernel: Ints,
     num_filter: int,
@@ -71,7 +71,7 @@ def convolution(
 def deconvolution(
     x: Expression,
     weight: Expression,
-    bias: Expression | None = None,
+    bias: Slot = None,
     *,
     kernel: Ints,
     num_filter: int,
@@ -90,9 +90,8 @@ def deconvolution(
     weight = _filters(weight, layout, None, num_filter // num_group, kernel)
     window: Any = {"stride": stride or 1, "dilation": dilate or 1, "groups": num_group}
     if any(target_shape):  # it overrides pad and adj
-        y = deferred(
-            "mx_crop", f.conv_transpose(x, weight, bias, **window), sizes=target_shape, offsets="centre_late"
-        )
+        whole = f.conv_transpose(x, weight, bias, **window)
+        y = deferred("mx_crop", whole, sizes=target_shape, offsets="centre_late")
     else:
         y = f.conv_transpose(x, weight, bias, padding=pad or 0, output_padding=adj or 0, **window)
     return _in_layout(y, layout)
@@ -102,7 +101,7 @@ def deconvolution(
 def fully_connected(
     x: Expression,
     weight: Expression,
-    bias: Expression | None = None,
+    bias: Slot = None,
     *,
     num_hidden: int,
     no_bias: bool = False,
@@ -141,10 +140,8 @@ def _pool(
         return f.maximum(y, float(np.finfo(x.dtype).min)) if x.dtype.kind == "f" else y
     if counts_pad and any(pad):
         x, padding = f.pad(x, [(0, 0), (0, 0), *zip(pad, pad, strict=True)]), [(0, n) for n in beyond]
-    y, of_ones = (
-        average(each, kernel, stride, padding, count_include_pad=False)
-        for each in (x, f.ones_like(x[:1, :1]))
-    )
+    ones = f.ones_like(x[:1, :1])
+    y, of_ones = (average(each, kernel, stride, padding, count_include_pad=False) for each in (x, ones))
     return typed(f.where(f.isnan(of_ones), 0, y), x.dtype)
 
 
@@ -282,11 +279,6 @@ def activation(
     return {"relu": f.relu, "sigmoid": f.sigmoid, "tanh": f.tanh, "softrelu": f.softplus}[act_type](x)  # type: ignore[operator]
 
 
-def _elu(x: Expression, slope: float) -> Expression:
-    # An exponential that overflowed on the side not taken would still make the gradient NaN.
-    return f.where(x > 0, x, f.expm1(f.where(x > 0, 0, x)) * slope)
-
-
 @operator("LeakyReLU", output="output mask")
 def leaky_relu(
     x: Expression,
@@ -303,9 +295,9 @@ def leaky_relu(
         case "prelu":
             return f.leaky_relu(x, along(x, gamma, 1))
         case "elu":
-            return _elu(x, slope)
+            return elu(x, slope)
         case "selu":
-            return _elu(x, 1.6732632423543772) * 1.0507009873554805
+            return elu(x, 1.6732632423543772) * 1.0507009873554805
         case "gelu":
             return f.gelu(x)
         case "rrelu":
@@ -323,7 +315,7 @@ def _scaled(x: Expression, temperature: float | None, dtype: str | None) -> Expr
 @operator("softmax")
 def softmax(
     x: Expression,
-    length: Expression | None = None,
+    length: Slot = None,
     *,
     axis: Axis = -1,
     temperature: float | None = None,

@@ -5,6 +5,7 @@ from typing import Literal
 from treadle.graph import Expression, apply
 from treadle.ops import functions as f
 
+from ..expressions import Slot
 from .table import deferred, operator
 
 
@@ -29,11 +30,7 @@ def _prediction(y: Expression, of: str, needs: str = "label") -> Expression:
     "SoftmaxOutput Softmax", unused="grad_scale ignore_label use_ignore normalization out_grad smooth_alpha"
 )
 def softmax_output(
-    x: Expression,
-    label: Expression | None = None,
-    *,
-    multi_output: bool = False,
-    preserve_shape: bool = False,
+    x: Expression, label: Slot = None, *, multi_output: bool = False, preserve_shape: bool = False
 ) -> Expression:
     if multi_output or preserve_shape:
         y = f.softmax(x, 1 if multi_output else -1)
@@ -43,13 +40,13 @@ def softmax_output(
 
 
 @operator("LogisticRegressionOutput", unused="grad_scale")
-def logistic_output(x: Expression, label: Expression | None = None) -> Expression:
+def logistic_output(x: Expression, label: Slot = None) -> Expression:
     return _prediction(f.sigmoid(x), "LogisticRegressionOutput")
 
 
 def _define_plain_output(name: str, unused: str, needs: str = "label") -> None:
     @operator(name, unused)
-    def plain_output(x: Expression, label: Expression | None = None) -> Expression:
+    def plain_output(x: Expression, label: Slot = None) -> Expression:
         return _prediction(x, name, needs)
 
 

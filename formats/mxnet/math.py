@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from treadle.graph import Expression, apply, value_of
+from treadle.graph import Expression, apply
 from treadle.graph.tensor import call
 from treadle.ops import functions as f
 
-from ..dtypes import cast, typed
+from ..expressions import Unary, cast, constant, scalar_of, typed, widened
 from ..loaded import ModelFileError
-from .table import Axis, DType, Ints, Results, constant, deferred, operator, size_of
+from .table import Axis, DType, Ints, Results, deferred, operator, size_of
 
 Binary = Callable[[Expression, Expression], Expression]
 
@@ -34,7 +34,7 @@ _SAME_NAME = (
     "abs arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil cos cosh erf exp expm1 floor log log10 log1p "
     "log2 logical_not negative reciprocal relu sigmoid sign sin sinh sqrt square tan tanh trunc"
 )
-_UNARY: dict[str, Callable[[Expression], Expression]] = {
+_UNARY: dict[str, Unary] = {
     **{name: getattr(f, name) for name in _SAME_NAME.split()},
     "fix": f.trunc,
     "round": _round,
@@ -46,13 +46,16 @@ _UNARY: dict[str, Callable[[Expression], Expression]] = {
     "degrees": lambda x: x * (180 / math.pi),
     "radians": lambda x: x * (math.pi / 180),
     "softsign": lambda x: x / (1 + abs(x)),
+    "_copy identity _CrossDeviceCopy": lambda x: x[...],  # a view, so that the result has its own name
+    "BlockGrad stop_gradient": f.stop_gradient,
+    "Flatten flatten": f.flatten,
     "zeros_like": lambda x: typed(f.zeros_like(x), x.dtype),
     "ones_like": lambda x: typed(f.ones_like(x), x.dtype),
     "_contrib_div_sqrt_dim": lambda x: x / cast(f.sqrt(size_of(x, -1)), x.dtype),
 }
 
 
-def _unary(function: Callable[[Expression], Expression]) -> Callable[..., Expression]:
+def _unary(function: Unary) -> Unary:
     return lambda x: cast(function(x), x.dtype)
 
 
@@ -72,10 +75,10 @@ def _mod(a: Expression, b: Expression) -> Expression:
 def _power(a: Expression, b: Expression) -> Expression:
     if a.dtype.kind != "f":
         return f.power(cast(a, "float64"), b)
-    is_two = value_of(b).data is not None and b.shape == () and value_of(b).data == 2
-    return f.square(a) if is_two else f.power(a, b)
+    return f.square(a) if scalar_of(b) == 2 else f.power(a, b)
 
 
+_SAME_WORD = "equal greater greater_equal hypot logical_and logical_or logical_xor not_equal"
 # MXNet's word for the operation: its function, and its names beyond those that follow from the word.
 _BINARY: dict[str, tuple[Binary, str]] = {
     "plus": (f.add, "_add _grad_add elemwise_add broadcast_add"),
@@ -86,16 +89,9 @@ _BINARY: dict[str, tuple[Binary, str]] = {
     "power": (_power, ""),
     "maximum": (functools.partial(apply, "mx_maximum"), ""),
     "minimum": (functools.partial(apply, "mx_minimum"), ""),
-    "hypot": (f.hypot, ""),
-    "equal": (f.equal, ""),
-    "not_equal": (f.not_equal, ""),
-    "greater": (f.greater, ""),
-    "greater_equal": (f.greater_equal, ""),
     "lesser": (f.less, ""),
     "lesser_equal": (f.less_equal, ""),
-    "logical_and": (f.logical_and, ""),
-    "logical_or": (f.logical_or, ""),
-    "logical_xor": (f.logical_xor, ""),
+    **{word: (getattr(f, word), "") for word in _SAME_WORD.split()},
 }
 
 
@@ -200,7 +196,7 @@ def norm(
     out_dtype: DType | None = None,
     keepdims: bool = False,
 ) -> Expression:
-    wide = cast(x, "float32") if x.dtype == "float16" else x
+    wide = widened(x)
     y = _reduce("sum", abs(wide) if ord == "1" else wide * wide, axis, keepdims)
     return cast(y if ord == "1" else f.sqrt(y), out_dtype or x.dtype)
 

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from treadle.graph import as_shape
 
 from ..checked_json import brief
-from ..loaded import ModelFileError
+from ..refusals import reading
 
 MAGIC = struct.pack("<Q", 0x112)
 DTYPES = dict(enumerate(["<f4", "<f8", "<f2", "u1", "<i4", "i1", "<i8", "?", "<i2", "<u2", "<u4", "<u8"]))
@@ -26,25 +26,21 @@ class _Reader:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._left = os.fstat(file.fileno()).st_size
+        self.left = os.fstat(file.fileno()).st_size
 
     def need(self, count: int, what: str) -> None:
-        if count > self._left:
+        if count > self.left:
             raise ValueError(
                 f"the file is cut short or damaged: {count:,} bytes are needed for {what}, "
-                f"and {self._left:,} are left"
+                f"and {self.left:,} are left"
             )
-
-    def expect_end(self) -> None:
-        if self._left:
-            raise ValueError(f"the file is too long or damaged: {self._left:,} bytes follow its last name")
 
     def array(self, shape: tuple[int, ...], dtype: DTypeLike, what: str) -> np.ndarray:
         self.need(math.prod(shape) * np.dtype(dtype).itemsize, what)
         result = np.empty(as_shape(shape), dtype)
         if self._file.readinto(result.reshape(-1).view(np.uint8)) != result.nbytes:  # type: ignore[attr-defined]
             raise ValueError("the file changed while it was being read")
-        self._left -= result.nbytes
+        self.left -= result.nbytes
         return result
 
     def numbers(self, layout: str, what: str) -> tuple[Any, ...]:
@@ -86,17 +82,11 @@ def _contents(reader: _Reader) -> tuple[list[str], list[np.ndarray | None]]:
         raise ValueError(f"the file is damaged: it has {named:,} names for {count:,} arrays")
     texts = (reader.array(reader.numbers("<Q", "a name"), np.uint8, "a name") for _ in range(named))
     names = [bytes(text).decode() for text in texts]
-    reader.expect_end()
+    if reader.left:
+        raise ValueError(f"the file is too long or damaged: {reader.left:,} bytes follow its last name")
+    if named != count:
+        raise ValueError(f"its {count} arrays have no names, so it is not a checkpoint")
     return names, arrays
-
-
-def read_arrays(path: Path) -> tuple[list[str], list[np.ndarray | None]]:
-    """Return the names in a file, which may have none, and its arrays."""
-    with path.open("rb") as file:
-        try:
-            return _contents(_Reader(file))
-        except ValueError as error:
-            raise ModelFileError(f"{path}: {error}") from None
 
 
 def bare(name: str) -> str:
@@ -106,16 +96,14 @@ def bare(name: str) -> str:
 
 def read_params(path: Path) -> dict[str, np.ndarray]:
     """Return a checkpoint's arrays by the names of their variables."""
-    names, arrays = read_arrays(path)
-    if len(names) != len(arrays):
-        raise ModelFileError(f"{path}: its {len(arrays)} arrays have no names, so it is not a checkpoint")
     params: dict[str, np.ndarray] = {}
-    for name, array in zip(map(bare, names), arrays, strict=True):
-        if array is not None and not _same(params.setdefault(name, array), array):
-            raise ModelFileError(f"{path}: two different arrays are named {brief(name)}")
+    with reading(path), path.open("rb") as file:
+        names, arrays = _contents(_Reader(file))
+        for name, array in zip(map(bare, names), arrays, strict=True):
+            if array is None:
+                continue
+            # Gluon writes a shared parameter once for each block that uses it.
+            if name in params and not np.array_equal(params[name], array, equal_nan=True):
+                raise ValueError(f"two different arrays are named {brief(name)}")
+            params.setdefault(name, array)
     return params
-
-
-def _same(first: np.ndarray, second: np.ndarray) -> bool:
-    """Gluon writes a shared parameter once for each block that uses it."""
-    return first is second or np.array_equal(first, second, equal_nan=True)

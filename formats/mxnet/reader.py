@@ -9,9 +9,10 @@ from numpy.typing import DTypeLike
 
 from treadle.graph import Expression, Graph, Value, as_dtype, nodes_between, placeholder, value_of
 
-from ..checked_json import FAULTS, brief, check_results, listing, parse
+from ..checked_json import brief, check_results, listing, parse
 from ..files import Source, checked_file
 from ..loaded import Loaded, ModelFileError
+from ..refusals import reading, translating
 from .params import DTYPES, MAGIC, bare, read_params
 from .symbol_json import Entry, Record, SymbolFile, read_symbol
 from .table import OPERATORS
@@ -22,13 +23,10 @@ _DTYPE_CODES = {str(code): dtype for code, dtype in DTYPES.items()}
 
 def load_mxnet(path: Path, params: Source | Mapping[str, np.ndarray] | None = None) -> Loaded:
     """Read a graph and its parameters. With a mapping for those, whatever it lacks becomes an input."""
-    try:
-        with path.open("rb") as file:
-            if file.read(len(MAGIC)) == MAGIC:
-                raise ValueError("expected a graph, but this file holds parameters; are the two swapped?")
+    with reading(path), path.open("rb") as file:
+        if file.read(len(MAGIC)) == MAGIC:
+            raise ValueError("expected a graph, but this file holds parameters; are the two swapped?")
         symbol = read_symbol(parse(path.read_bytes()))
-    except FAULTS as error:
-        raise ModelFileError(f"{path}: {error}") from None
 
     if isinstance(params, Mapping):
         source, arrays = None, {bare(name): array for name, array in params.items()}
@@ -36,10 +34,8 @@ def load_mxnet(path: Path, params: Source | Mapping[str, np.ndarray] | None = No
         source = _newest_params(path) if params is None else Path(params)
         arrays = read_params(checked_file(source)) if source else {}
         _check_complete(symbol, arrays, path, source)
-    try:
+    with reading(f"{path} with {source.name}" if source else path):
         graph = _translate(symbol, arrays)
-    except FAULTS as error:
-        raise ModelFileError(f"{path}{f' with {source.name}' if source else ''}: {error}") from None
     return Loaded(graph, {value.name: arrays[value.name] for value in graph.inputs if value.name in arrays})
 
 
@@ -73,10 +69,9 @@ def _check_complete(
     if missing:
         used = {record.name for record in symbol.records.values()}
         spare = [name for name in arrays if name not in used][:3]
-        hint = (
-            f"; it has others, such as {listing(spare)}, so it may belong to another graph" if spare else ""
-        )
-        raise ModelFileError(f"{source}: missing parameters of {path.name}: {listing(missing)}{hint}")
+        message = f"{source}: missing parameters of {path.name}: {listing(missing)}"
+        hint = f"; it has others, such as {listing(spare)}, so it may belong to another graph"
+        raise ModelFileError(message + hint if spare else message)
 
 
 def _usual_dtype(symbol: SymbolFile, arrays: Mapping[str, np.ndarray]) -> DTypeLike:
@@ -103,7 +98,8 @@ def _variable(record: Record, arrays: Mapping[str, np.ndarray], usual: DTypeLike
 def _apply(record: Record, inputs: Sequence[Expression]) -> list[Expression]:
     operator = OPERATORS[record.op]
     operator.signature.bind(*inputs, **record.attrs)
-    answer = operator.translate(*inputs, **record.attrs)
+    with translating():
+        answer = operator.function(*inputs, **record.attrs)
     results = answer if isinstance(answer, list) else [answer]
 
     # The node behind the result takes MXNet's name for it, so that get_internals() finds it by that name.
@@ -130,22 +126,18 @@ def _translate(symbol: SymbolFile, arrays: Mapping[str, np.ndarray]) -> Graph:
     def result(entry: Entry) -> Expression:
         number, index = entry
         if not 0 <= index < len(results[number]):
-            raise ValueError(
-                f"node {brief(symbol.records[number].name)} has no result {brief(index)} in prediction"
-            )
+            name = symbol.records[number].name
+            raise ValueError(f"node {brief(name)} has no result {brief(index)} in prediction")
         return results[number][index]
 
     for number, record in symbol.records.items():
-        try:
+        with reading(f"{'variable' if record.op == 'null' else record.op} {brief(record.name)}"):
             if record.op != "null":
                 results[number] = _apply(record, [result(entry) for _, entry in record.reads()])
             else:
                 results[number] = [variables.setdefault(record.name, _variable(record, arrays, usual))]
             total += len(results[number])
             check_results(total, len(symbol.records))
-        except FAULTS as error:
-            kind = "variable" if record.op == "null" else record.op
-            raise ValueError(f"{kind} {brief(record.name)}: {error}") from None
 
     outputs: list[Value] = [value_of(result(entry)) for entry in symbol.heads]
     names = [_output_name(symbol.records[number], i, len(results[number])) for number, i in symbol.heads]

@@ -128,6 +128,5 @@ def read_symbol(document: object) -> SymbolFile:
         for number in field(document, "arg_nodes", list, []):
             position(number, len(nodes), "node")
     _upgrade(records, _setting(document, "mxnet_version", _OLDEST))
-    return SymbolFile(
-        _with_attributes(_needed(records, heads)), heads, bool(_setting(document, "is_np_shape", 0))
-    )
+    needed = _with_attributes(_needed(records, heads))
+    return SymbolFile(needed, heads, bool(_setting(document, "is_np_shape", 0)))

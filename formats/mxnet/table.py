@@ -5,34 +5,23 @@ the attributes, whose annotations say how their text is read. An attribute that 
 It refuses by raising ModelFileError.
 """
 
+import functools
 import inspect
 import re
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from treadle.graph import (
-    Expression,
-    TensorType,
-    about,
-    apply,
-    as_shape,
-    cached_property,
-    merge_shapes,
-    value_of,
-)
-from treadle.graph import constant as graph_constant
-from treadle.ops import functions
+from treadle.graph import Expression, TensorType, about, apply, as_shape, merge_shapes, value_of
+from treadle.ops import functions as f
+from treadle.ops.composite import F
 
 from ..checked_json import brief
-from ..dtypes import typed
-from ..refusals import translating
-
-F = TypeVar("F", bound=Callable[..., Any])
+from ..expressions import Slot, constant, typed
 
 Axis = Annotated[int, "an axis"]
 Ints = tuple[int, ...]
@@ -55,17 +44,12 @@ class Operator:
     def __init__(self, translate: Callable[..., Results], unused: str, output: str | None) -> None:
         self.function, self._unused, self.output = translate, unused.split(), output
 
-    def translate(self, *inputs: Expression, **attrs: object) -> Results:
-        """Return a node's result, or a list of its results."""
-        with translating():
-            return self.function(*inputs, **attrs)
-
-    @cached_property
+    @functools.cached_property
     def signature(self) -> inspect.Signature:
         """The translation's inputs and attributes."""
         return inspect.signature(self.function)
 
-    @cached_property
+    @functools.cached_property
     def inputs(self) -> list[str]:
         """The names of the inputs, as far as they have any."""
         return [name for name, p in self.signature.parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -133,20 +117,14 @@ def _choices(kind: object) -> str:
     return ""
 
 
-def deferred(op: str, x: Expression, /, *others: Expression | None, **attrs: Any) -> Expression:
+def deferred(op: str, x: Expression, /, *others: Slot, **attrs: Any) -> Expression:
     """Apply an op that takes its form at bind, and whose result has the dtype of `x`."""
     return typed(apply(op, x, *others, **attrs), x.dtype)
 
 
-def constant(data: ArrayLike, dtype: DTypeLike) -> Expression:
-    """Return a constant. Numbers that do not fit become whatever C makes of them."""
-    with np.errstate(all="ignore"):
-        return Expression([graph_constant(np.asarray(data).astype(dtype))])
-
-
 def size_of(x: Expression, axis: int) -> Expression:
     """Return the size of an axis as an int64 scalar, which is a constant from bind on."""
-    return typed(functions.shape(x), np.int64)[axis]
+    return typed(f.shape(x), np.int64)[axis]
 
 
 def along(x: Expression, vector: Expression, axis: int) -> Expression:
@@ -156,9 +134,7 @@ def along(x: Expression, vector: Expression, axis: int) -> Expression:
 
 def counting(count: int, dtype: DTypeLike, **progression: float) -> Expression:
     """Return 0, 1, 2... or another progression. Loading allocates nothing for it."""
-    return deferred(
-        "mx_arange_like", functions.broadcast_to(constant(0, dtype), count), axis=0, **progression
-    )
+    return deferred("mx_arange_like", f.broadcast_to(constant(0, dtype), count), axis=0, **progression)
 
 
 def stated(x: Expression, what: str, *shape: int | None) -> Expression:

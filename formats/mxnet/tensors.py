@@ -7,21 +7,11 @@ from typing import Literal
 from treadle.graph import Expression, apply
 from treadle.ops import functions as f
 
-from ..dtypes import cast, typed
+from ..expressions import Slot, cast, constant, typed
 from ..loaded import ModelFileError
-from .table import Axis, DType, Ints, along, constant, counting, deferred, operator, size_of, stated
+from .table import Axis, DType, Ints, along, counting, deferred, operator, size_of, stated
 
 Bounds = tuple[int | None, ...]
-
-
-@operator("_copy identity _CrossDeviceCopy")
-def identity(x: Expression) -> Expression:
-    return x[...]  # a view, so that the result is there under its own name
-
-
-@operator("BlockGrad stop_gradient")
-def block_grad(x: Expression) -> Expression:
-    return f.stop_gradient(x)
 
 
 @operator("_contrib_gradientmultiplier", unused="is_int")
@@ -63,11 +53,6 @@ def reshape_like(
     rhs_end: Axis | None = None,
 ) -> Expression:
     return deferred("mx_reshape_like", x, like, span=(lhs_begin, lhs_end), like_span=(rhs_begin, rhs_end))
-
-
-@operator("Flatten flatten")
-def flatten(x: Expression) -> Expression:
-    return f.flatten(x)
 
 
 @operator("expand_dims")
@@ -127,12 +112,7 @@ def slice_like(x: Expression, like: Expression, *, axes: Ints = ()) -> Expressio
 
 @operator("Crop", unused="num_args")
 def crop(
-    x: Expression,
-    like: Expression | None = None,
-    *,
-    offset: Ints = (0, 0),
-    h_w: Ints = (0, 0),
-    center_crop: bool = False,
+    x: Expression, like: Slot = None, *, offset: Ints = (0, 0), h_w: Ints = (0, 0), center_crop: bool = False
 ) -> Expression:
     return deferred("mx_crop", x, like, sizes=h_w, offsets="centre" if center_crop else offset)
 

@@ -10,8 +10,9 @@ from safetensors import SafetensorError, safe_open
 
 from treadle.graph import Graph, about, declared_types, merge_shapes
 
-from ..checked_json import FAULTS, brief, listing, parse
+from ..checked_json import brief, listing, parse
 from ..loaded import Loaded, ModelFileError
+from ..refusals import reading
 from ..writing import replacing
 from .graph_json import decode, encode
 
@@ -39,9 +40,8 @@ def save_file(tensors: Mapping[str, np.ndarray], path: Path, metadata: Mapping[s
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, array in ordered:
-            file.write(
-                array.astype(array.dtype.newbyteorder("<"), copy=False).reshape(-1).view(np.uint8).data
-            )
+            little_endian = array.astype(array.dtype.newbyteorder("<"), copy=False)
+            file.write(little_endian.reshape(-1).view(np.uint8).data)
 
 
 def save_own(path: Path, graph: Graph, params: Mapping[str, np.ndarray]) -> None:
@@ -87,15 +87,10 @@ def load_own(path: Path) -> Loaded:
     """Read a model. Only registered ops are applied, and nothing is unpickled or evaluated."""
     try:
         # Mapping the file instead would double the peak memory, and crash if it were cut short meanwhile.
-        with safe_open(path, framework="np", backend="pread") as file:
+        with reading(path), safe_open(path, framework="np", backend="pread") as file:
             return _read(file)
     except SafetensorError as error:
-        named = path.suffix.lower() == ".safetensors"
-        cause = (
-            "it is cut short, too long, damaged or not safetensors"
-            if named
-            else "expected .safetensors, .onnx or -symbol.json"
-        )
+        cause = "it is cut short, too long, damaged or not safetensors"
+        if path.suffix.lower() != ".safetensors":
+            cause = "expected .safetensors, .onnx or -symbol.json"
         raise ModelFileError(f"{path}: {cause} ({error})") from None
-    except FAULTS as error:
-        raise ModelFileError(f"{path}: {error}") from None

@@ -7,24 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from treadle.graph import (
-    FromInput,
-    Graph,
-    Op,
-    TensorType,
-    Value,
-    about,
-    as_shape,
-    constant,
-    declared_types,
-    flatten,
-    is_number,
-    is_pinned,
-    state_names,
-    stored_name,
-    stored_op,
-    variable,
-)
+from treadle.graph import Graph, Op, TensorType, Value, about, as_shape, flatten, stored_name, stored_op
+from treadle.graph.ir import FromInput, constant, declared_types, is_number, is_pinned, state_names, variable
 from treadle.graph.serialisation import Row, read_rows, to_table
 from treadle.ops.user import UserOp
 
@@ -55,13 +39,9 @@ def _decode_attribute(attr: object, depth: int = 0) -> object:
         raise ValueError(f"expected attributes nested at most {_DEEPEST} deep")
     if type(attr) is list:
         return tuple([_decode_attribute(item, depth + 1) for item in attr])
-    if type(attr) is not dict:
-        return attr
-    return (
-        FromInput(field(attr, "input", int))
-        if "input" in attr and not depth
-        else float(field(attr, "float", str))
-    )
+    if type(attr) is dict and "input" in attr and not depth:
+        return FromInput(field(attr, "input", int))
+    return float(field(attr, "float", str)) if type(attr) is dict else attr
 
 
 def _encode_input(graph: Graph, value: Value, is_parameter: bool) -> dict[str, object]:
@@ -120,11 +100,8 @@ def _decode_input(record: object) -> Value:
         if dtype is not None and expect(dtype, str, "its dtype") not in _DTYPES:
             raise ValueError(f"expected a dtype among {', '.join(sorted(_DTYPES))}, got {brief(dtype)}")
         sizes = None if shape is None else as_shape(expect(shape, list, "its shape"))
-        return variable(
-            name,
-            TensorType(None if dtype is None else _DTYPES[dtype], sizes),
-            field(record, "pinned", bool, False),
-        )
+        declared = TensorType(None if dtype is None else _DTYPES[dtype], sizes)
+        return variable(name, declared, field(record, "pinned", bool, False))
 
 
 def _rules(op: Op) -> Iterator[tuple[Callable[..., object], int]]:
@@ -145,9 +122,8 @@ def _check_call(op: Op, count: int, keys: tuple[str, ...]) -> None:
         raise TypeError(f"got unexpected attributes among {listing(keys)}")
     for rule, leading in _rules(op):
         if inspect.isfunction(rule) or isinstance(rule, functools.partial):
-            inspect.signature(rule, follow_wrapped=False).bind(
-                *[None] * (leading + count), **dict.fromkeys(keys)
-            )
+            signature = inspect.signature(rule, follow_wrapped=False)
+            signature.bind(*[None] * (leading + count), **dict.fromkeys(keys))
 
 
 class _Decoder:

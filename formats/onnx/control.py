@@ -10,9 +10,9 @@ from treadle.graph import Expression, Graph, Value, apply, placeholder, value_of
 from treadle.graph.serialisation import encode_body, to_table
 from treadle.ops.control import Walk
 
-from ..dtypes import typed
+from ..expressions import constant, scalar_of, typed
 from ..loaded import ModelFileError
-from .table import Setting, constant, scalar_of, translates
+from .table import Setting, translates
 
 
 class Subgraph(NamedTuple):

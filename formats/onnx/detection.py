@@ -5,9 +5,9 @@ from typing import Any
 from treadle.graph import Expression, Shape, apply
 from treadle.ops import functions as f
 
-from ..dtypes import cast, widened
+from ..expressions import Slot, cast, constant, widened
 from .layers import check_kernel, window_of
-from .table import Setting, choice, constant, translates
+from .table import Setting, choice, same_as, translates
 
 
 @translates("NonMaxSuppression")
@@ -45,11 +45,7 @@ def roi_align(
     return cast(apply("mx_roi_align", x, regions, groups=1, aligned=aligned, **attrs), x.dtype)
 
 
-@translates("MaxRoiPool")
-def max_roi_pool(
-    x: Expression, regions: Expression, *, pooled_shape: Shape, spatial_scale: float
-) -> Expression:
-    return apply("mx_roi_pool", x, regions, size=pooled_shape, scale=spatial_scale)
+same_as("MaxRoiPool", "mx_roi_pool", size="pooled_shape", scale="spatial_scale")
 
 
 @translates("DeformConv", attributes_of=[window_of], widens=True)
@@ -57,8 +53,8 @@ def deform_conv(
     x: Expression,
     weight: Expression,
     offsets: Expression,
-    bias: Expression | None = None,
-    mask: Expression | None = None,
+    bias: Slot = None,
+    mask: Slot = None,
     *,
     group: int,
     offset_group: int,

@@ -14,7 +14,7 @@ from treadle.graph.substitution import Substitution
 from treadle.ops import functions as f
 from treadle.ops.nn.spellings import ERF_GELU, layer_norm_spellings, softmax_spellings
 
-from ..dtypes import cast, typed
+from ..expressions import cast, typed
 
 
 def _reduction(name: str, operand: Pattern, **_: object) -> Pattern:

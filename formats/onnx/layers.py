@@ -1,14 +1,15 @@
 """ONNX's convolutions, pools and normalisations."""
 
+import functools
 from typing import Any
 
 from treadle.graph import Expression, Shape, apply
 from treadle.ops import functions as f
 from treadle.ops.composite import Padding
 
-from ..dtypes import cast, typed, widened
+from ..expressions import Slot, cast, scalar_of, typed, widened
 from ..loaded import ModelFileError
-from .table import Setting, choice, dtype_of, scalar_of, translates
+from .table import Setting, choice, dtype_of, same_as, translates
 
 _AUTO_PAD = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same_upper", "SAME_LOWER": "same_lower"}
 
@@ -43,7 +44,7 @@ def window_of(
 def conv(
     x: Expression,
     weight: Expression,
-    bias: Expression | None = None,
+    bias: Slot = None,
     *,
     group: int,
     kernel_shape: Shape = (),
@@ -59,7 +60,7 @@ def conv(
 def conv_transpose(
     x: Expression,
     weight: Expression,
-    bias: Expression | None = None,
+    bias: Slot = None,
     *,
     group: int,
     kernel_shape: Shape = (),
@@ -138,14 +139,8 @@ def col2im(x: Expression, sizes: Setting, kernel: Setting, **attrs: Any) -> Expr
     return apply("overlap_add", x, sizes=sizes, kernel=kernel, **window_of(**attrs))
 
 
-@translates("GlobalAveragePool")
-def global_average_pool(x: Expression) -> Expression:
-    return apply("global_pool", x, op="mean")
-
-
-@translates("GlobalMaxPool")
-def global_max_pool(x: Expression) -> Expression:
-    return apply("global_pool", x, op="max")
+translates("GlobalAveragePool")(functools.partial(apply, "global_pool", op="mean"))
+translates("GlobalMaxPool")(functools.partial(apply, "global_pool", op="max"))
 
 
 @translates("GlobalLpPool", widens=True)
@@ -154,6 +149,9 @@ def global_lp_pool(x: Expression, *, p: int) -> Expression:
 
 
 # Normalisations
+
+same_as("InstanceNormalization", "instance_norm", widens=True, eps="epsilon")
+same_as("LRN", "lrn", widens=True, size="size", alpha="alpha", beta="beta", bias="bias")
 
 
 @translates("BatchNormalization")
@@ -183,41 +181,18 @@ def batch_normalization(
     return [apply("shaped_like", y, x) if may_be_vector else y, *running]
 
 
-@translates("InstanceNormalization", widens=True)
-def instance_normalization(
-    x: Expression, scale: Expression, bias: Expression, *, epsilon: float
-) -> Expression:
-    return f.instance_norm(x, scale, bias, eps=epsilon)
-
-
 @translates("LayerNormalization")
 def layer_normalization(
-    x: Expression,
-    scale: Expression,
-    bias: Expression | None = None,
-    *,
-    axis: int,
-    epsilon: float,
-    stash_type: int,
+    x: Expression, scale: Expression, bias: Slot = None, *, axis: int, epsilon: float, stash_type: int
 ) -> list[Expression]:
     y = apply("trailing_norm", x, scale, bias, start=axis, eps=epsilon)
     mean, inverse = apply("trailing_moments", cast(x, dtype_of(stash_type)), start=axis, eps=epsilon)
     return [y, typed(mean, dtype_of(stash_type)), typed(inverse, dtype_of(stash_type))]
 
 
-@translates("LRN", widens=True)
-def lrn(x: Expression, *, alpha: float, beta: float, bias: float, size: int) -> Expression:
-    return f.lrn(x, size, alpha, beta, bias)
-
-
 @translates("Dropout")
 def dropout(
-    x: Expression,
-    ratio: Setting = 0.5,
-    training_mode: Expression | None = None,
-    *,
-    seed: int = 0,
-    version: int,
+    x: Expression, ratio: Setting = 0.5, training_mode: Slot = None, *, seed: int = 0, version: int
 ) -> list[Expression]:
     mask = f.ones_like(x, bool if version >= 10 else x.dtype)
     if training_mode is not None and scalar_of(training_mode) is not False:

@@ -1,17 +1,16 @@
 """ONNX's elementwise operators, matrix products and reductions."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
 from treadle.graph import Expression, apply
 from treadle.ops import functions as f
 
-from ..dtypes import cast, typed, widened
+from ..expressions import Slot, Unary, cast, constant, elu, scalar_of, typed, widened
 from ..loaded import ModelFileError
 from .idioms import as_gelu, as_layer_norm, as_log_softmax, precise_log_softmax
-from .table import Setting, choice, constant, dtype_of, scalar_of, translates
+from .table import Setting, choice, dtype_of, same_as, translates
 
 # Operators that are one of our ops, under the same name in lower case or under another.
 _SAME_NAME = """
@@ -41,12 +40,10 @@ _SAME_MEANING = {name: name.lower() for name in _SAME_NAME.split()} | {
 }
 
 
-def _same_meaning(op: str) -> Callable[..., Expression]:
-    return lambda *operands: apply(op, *operands)
-
-
 for _op_type, _op in _SAME_MEANING.items():
-    translates(_op_type)(_same_meaning(_op))
+    same_as(_op_type, _op)
+same_as("Gelu", "gelu", approximate="approximate")
+translates("Clip")(f.clip)
 
 
 # Arithmetic
@@ -135,11 +132,6 @@ def is_inf(x: Expression, *, detect_negative: int, detect_positive: int) -> Expr
     return x == (-np.inf if detect_negative else np.inf if detect_positive else np.nan)
 
 
-@translates("Clip")
-def clip(x: Expression, min: Expression | None = None, max: Expression | None = None) -> Expression:
-    return f.clip(x, min, max)
-
-
 # `saturate` and `round_mode` bear only on float8, which is refused.
 @translates("Cast")
 def cast_to(x: Expression, *, to: int, saturate: int = 1, round_mode: str = "up") -> Expression:
@@ -169,15 +161,7 @@ def prelu(x: Expression, slope: Expression) -> Expression:
     return f.leaky_relu(x, slope) if x.dtype.kind == "f" else f.where(x < 0, x * slope, x)
 
 
-@translates("Gelu")
-def gelu(x: Expression, *, approximate: str) -> Expression:
-    return f.gelu(x, approximate)
-
-
-@translates("Elu", widens=True)
-def elu(x: Expression, *, alpha: float) -> Expression:
-    # An exponential that overflowed on the side not taken would still make the gradient NaN.
-    return f.where(x > 0, x, f.expm1(f.where(x > 0, 0, x)) * alpha)
+translates("Elu", widens=True)(elu)
 
 
 @translates("Celu", widens=True)
@@ -199,7 +183,7 @@ def shrink(x: Expression, *, bias: float, lambd: float) -> Expression:
 
 @translates("Selu", widens=True)
 def selu(x: Expression, *, alpha: float, gamma: float) -> Expression:
-    return elu(x, alpha=alpha) * gamma
+    return elu(x, alpha) * gamma
 
 
 @translates("HardSigmoid", widens=True)
@@ -252,14 +236,7 @@ def hardmax(x: Expression, *, axis: int, version: int) -> Expression:
 
 @translates("Gemm")
 def gemm(
-    a: Expression,
-    b: Expression,
-    c: Expression | None = None,
-    *,
-    alpha: float,
-    beta: float,
-    transA: int,
-    transB: int,
+    a: Expression, b: Expression, c: Slot = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Expression:
     dtype, vector = a.dtype, a.shape is not None and a.ndim == 1
     a = f.swapaxes(a, -1, -2) if transA and not vector else a
@@ -298,12 +275,7 @@ def _whole_mean(x: Expression, axes: Setting, keepdims: int, noop: int) -> Expre
     return f.where((floor < 0) & (rest % count != 0), floor + 1, floor)
 
 
-def _reduction(
-    op_type: str,
-    op: str,
-    before: Callable[..., Expression] | None = None,
-    after: Callable[..., Expression] | None = None,
-) -> None:
+def _reduction(op_type: str, op: str, before: Unary | None = None, after: Unary | None = None) -> None:
     @translates(op_type, widens=bool(before or after))
     def reduction(
         x: Expression, axes: Setting = None, *, keepdims: int, noop_with_empty_axes: int = 0
@@ -329,25 +301,19 @@ _reduction("ReduceL2", "sum", before=f.square, after=f.sqrt)
 _reduction("ReduceLogSum", "sum", after=f.log)
 
 
-def _position(op_type: str, op: str) -> None:
-    @translates(op_type)
-    def position(x: Expression, *, axis: int, keepdims: int, select_last_index: int = 0) -> Expression:
-        found = apply(op, f.flip(x, axis) if select_last_index else x, axis=axis, keepdims=bool(keepdims))
-        return f.shape(x)[axis] - 1 - found if select_last_index else found
+def _position(op: str, x: Expression, *, axis: int, keepdims: int, select_last_index: int = 0) -> Expression:
+    found = apply(op, f.flip(x, axis) if select_last_index else x, axis=axis, keepdims=bool(keepdims))
+    return f.shape(x)[axis] - 1 - found if select_last_index else found
 
 
-_position("ArgMax", "argmax")
-_position("ArgMin", "argmin")
+def _running(op: str, x: Expression, axis: Setting, *, exclusive: int, reverse: int) -> Expression:
+    return apply("accumulate", x, op=op, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))
 
 
-def _running(op_type: str, op: str) -> None:
-    @translates(op_type, widens=True)
-    def running(x: Expression, axis: Setting, *, exclusive: int, reverse: int) -> Expression:
-        return apply("accumulate", x, op=op, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))
-
-
-_running("CumSum", "cumsum")
-_running("CumProd", "cumprod")
+translates("ArgMax")(functools.partial(_position, "argmax"))
+translates("ArgMin")(functools.partial(_position, "argmin"))
+translates("CumSum", widens=True)(functools.partial(_running, "cumsum"))
+translates("CumProd", widens=True)(functools.partial(_running, "cumprod"))
 
 
 @translates("TopK")

@@ -9,7 +9,7 @@ from treadle.graph import Expression, apply
 from treadle.graph.op import Attrs
 from treadle.ops import functions as f
 
-from ..dtypes import cast, typed
+from ..expressions import Slot, cast, typed
 from ..loaded import ModelFileError
 from .layers import conv, window_of
 from .table import dtype_of, translates
@@ -21,7 +21,7 @@ def _aligned(values: Expression, x: Expression, dtype: DTypeLike, axis: int, blo
     return cast(values, dtype)
 
 
-def _saturated(x: Expression, zero: Expression | None, dtype: np.dtype) -> Expression:
+def _saturated(x: Expression, zero: Slot, dtype: np.dtype) -> Expression:
     rounded = f.rint(x) if zero is None else f.rint(x) + zero
     return cast(f.clip(rounded, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
 
@@ -31,7 +31,7 @@ def _saturated(x: Expression, zero: Expression | None, dtype: np.dtype) -> Expre
 def quantize(
     x: Expression,
     scale: Expression,
-    zero: Expression | None = None,
+    zero: Slot = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -49,9 +49,7 @@ def quantize(
     return _saturated(ratio if working == wide else cast(ratio, wide), zero, dtype)
 
 
-def _centred(
-    x: Expression, zero: Expression | None, dtype: DTypeLike, axis: int, block: int = 0
-) -> Expression:
+def _centred(x: Expression, zero: Slot, dtype: DTypeLike, axis: int, block: int = 0) -> Expression:
     wide = cast(x, dtype)
     return wide if zero is None else typed(wide - _aligned(zero, x, dtype, axis, block), dtype)
 
@@ -60,7 +58,7 @@ def _centred(
 def dequantize(
     x: Expression,
     scale: Expression,
-    zero: Expression | None = None,
+    zero: Slot = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -74,9 +72,7 @@ def _per_row(values: Expression) -> Expression:
     return cast(values if values.shape == () else apply("vector_as_column", values), np.float64)
 
 
-def _product(
-    a: Expression, b: Expression, a_zero: Expression | None, b_zero: Expression | None
-) -> Expression:
+def _product(a: Expression, b: Expression, a_zero: Slot, b_zero: Slot) -> Expression:
     left, right = cast(a, np.float64), cast(b, np.float64)
     left = left if a_zero is None else left - _per_row(a_zero)
     return left @ (right if b_zero is None else right - cast(b_zero, np.float64))
@@ -88,9 +84,7 @@ def _wrapped(total: Expression) -> Expression:
 
 
 @translates("MatMulInteger")
-def matmul_integer(
-    a: Expression, b: Expression, a_zero: Expression | None = None, b_zero: Expression | None = None
-) -> Expression:
+def matmul_integer(a: Expression, b: Expression, a_zero: Slot = None, b_zero: Slot = None) -> Expression:
     return _wrapped(_product(a, b, a_zero, b_zero))
 
 
@@ -110,12 +104,7 @@ def qlinear_matmul(
 
 
 def _convolution(
-    x: Expression,
-    weight: Expression,
-    x_zero: Expression | None,
-    w_zero: Expression | None,
-    bias: Expression | None,
-    attrs: Attrs,
+    x: Expression, weight: Expression, x_zero: Slot, w_zero: Slot, bias: Slot, attrs: Attrs
 ) -> Expression:
     bias = None if bias is None else cast(bias, np.float64)
     return conv(_centred(x, x_zero, np.float64, 1), _centred(weight, w_zero, np.float64, 0), bias, **attrs)
@@ -123,11 +112,7 @@ def _convolution(
 
 @translates("ConvInteger", attributes_of=[conv, window_of])
 def conv_integer(
-    x: Expression,
-    weight: Expression,
-    x_zero: Expression | None = None,
-    w_zero: Expression | None = None,
-    **attrs: Any,
+    x: Expression, weight: Expression, x_zero: Slot = None, w_zero: Slot = None, **attrs: Any
 ) -> Expression:
     return _wrapped(_convolution(x, weight, x_zero, w_zero, None, attrs))
 
@@ -142,7 +127,7 @@ def qlinear_conv(
     w_zero: Expression,
     y_scale: Expression,
     y_zero: Expression,
-    bias: Expression | None = None,
+    bias: Slot = None,
     **attrs: Any,
 ) -> Expression:
     y = _convolution(x, weight, x_zero, w_zero, bias, attrs)

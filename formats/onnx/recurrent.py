@@ -9,9 +9,11 @@ from treadle.graph import Expression, apply
 from treadle.ops import functions as f
 from treadle.ops.compat.recurrent import Activations
 
+from ..expressions import Slot, constant
 from ..loaded import ModelFileError
-from .table import choice, constant, translates
+from .table import choice, translates
 
+_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}  # for each pass
 # The defaults of alpha and beta, for the activations that take them.
 _NUMBERS = {
     "affine": (1.0, 0.0),
@@ -25,10 +27,8 @@ _NUMBERS = {
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Activations:
     """Pair each activation with its numbers, which those that take any consume in order."""
-    supplies, paired = (iter(alphas), iter(betas)), []
-    for name in map(str.lower, names):
-        paired.append((name, *map(next, supplies, _NUMBERS.get(name, ()))))
-    return paired
+    supplies = iter(alphas), iter(betas)
+    return [(name, *map(next, supplies, _NUMBERS.get(name, ()))) for name in map(str.lower, names)]
 
 
 def _layer(
@@ -37,11 +37,11 @@ def _layer(
     x: Expression,
     w: Expression,
     r: Expression,
-    bias: Expression | None = None,
-    lengths: Expression | None = None,
-    h: Expression | None = None,
-    c: Expression | None = None,
-    peepholes: Expression | None = None,
+    bias: Slot = None,
+    lengths: Slot = None,
+    h: Slot = None,
+    c: Slot = None,
+    peepholes: Slot = None,
     *,
     direction: str,
     activation_alpha: Sequence[float] = (),
@@ -51,9 +51,7 @@ def _layer(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> list[Expression]:
-    ways = choice(
-        "direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    )
+    ways = choice("direction", direction, _REVERSED)
     if r.shape and (
         r.shape[0] not in (None, len(ways)) or (hidden_size and r.shape[-1] not in (None, hidden_size))
     ):

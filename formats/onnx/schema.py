@@ -1,28 +1,16 @@
 """Checking an ONNX node against its operator's schema."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from onnx import AttributeProto, TensorProto, defs, helper
+from onnx import AttributeProto, TensorProto, defs
 
-from treadle.graph import Expression, freeze
-
+from ..expressions import Slot
 from ..loaded import ModelFileError
 from .table import DTYPES
 
 _NAMED = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in DTYPES.items()}
 _OPTION = defs.OpSchema.FormalParameterOption
-
-
-def attribute_value(attribute: AttributeProto, read: Callable[[TensorProto], np.ndarray]) -> Any:
-    """Return an attribute as numbers, strings and tuples of them, as an array, or as a GraphProto."""
-    kind, value = attribute.type, helper.get_attribute_value(attribute)
-    if kind == AttributeProto.TENSOR:
-        return read(value)
-    if kind == AttributeProto.STRINGS:
-        return tuple(item.decode(errors="replace") for item in value)
-    return value.decode(errors="replace") if kind == AttributeProto.STRING else freeze(value)
 
 
 class Signature:
@@ -51,7 +39,7 @@ class Signature:
             if formal.required and name not in attributes:
                 raise ModelFileError(f"the attribute {name!r} is missing")
 
-    def output_dtypes(self, inputs: Sequence[Expression | None], count: int) -> list[np.dtype | None]:
+    def output_dtypes(self, inputs: Sequence[Slot], count: int) -> list[np.dtype | None]:
         """Check the inputs, and return the dtype of each output. It is None where attributes decide."""
         schema = self.schema
         for what, given, low, high in (

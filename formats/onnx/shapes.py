@@ -1,16 +1,23 @@
 """ONNX's operators that make, rearrange and index tensors."""
 
-import itertools
+import functools
 from typing import Any
 
 import numpy as np
 
 from treadle.graph import Expression, Shape, apply, value_of
+from treadle.graph.checks import expect_among
 from treadle.ops import functions as f
+from treadle.ops.composite import along
 
-from ..dtypes import cast, typed, widened
+from ..expressions import Slot, cast, constant, typed, widened
 from ..loaded import ModelFileError
-from .table import Setting, choice, constant, dtype_of, translates
+from .table import Setting, choice, dtype_of, same_as, translates
+
+same_as("Flatten", "as_matrix", axis="axis")
+same_as("GatherElements", "gather_elements", axis="axis")
+same_as("NonZero", "nonzero_places")
+same_as("ReverseSequence", "reverse_prefixes", batch_axis="batch_axis", time_axis="time_axis")
 
 # Shapes
 
@@ -35,11 +42,6 @@ def reshape(x: Expression, shape: Setting, *, allowzero: int = 0) -> Expression:
     if allowzero or (isinstance(shape, tuple) and 0 not in shape):
         return f.reshape(x, shape)
     return apply("reshape_keeping", x, shape=shape)
-
-
-@translates("Flatten")
-def flatten(x: Expression, *, axis: int) -> Expression:
-    return apply("as_matrix", x, axis=axis)
 
 
 @translates("Squeeze")
@@ -81,23 +83,19 @@ def split(
     return list(apply("split_sizes", x, sizes=split, count=outputs, axis=axis))
 
 
-@translates("DepthToSpace")
-def depth_to_space(x: Expression, *, blocksize: int, mode: str = "DCR") -> Expression:
-    blocks_first = choice("mode", mode, {"DCR": True, "CRD": False})
-    return apply("channels_to_blocks", x, size=blocksize, blocks_first=blocks_first)
+def _blocks(op: str, x: Expression, *, blocksize: int, mode: str = "DCR") -> Expression:
+    return apply(op, x, size=blocksize, blocks_first=choice("mode", mode, {"DCR": True, "CRD": False}))
 
 
-@translates("SpaceToDepth")
-def space_to_depth(x: Expression, *, blocksize: int, mode: str = "DCR") -> Expression:
-    blocks_first = choice("mode", mode, {"DCR": True, "CRD": False})
-    return apply("blocks_to_channels", x, size=blocksize, blocks_first=blocks_first)
+translates("DepthToSpace")(functools.partial(_blocks, "channels_to_blocks"))
+translates("SpaceToDepth")(functools.partial(_blocks, "blocks_to_channels"))
 
 
 @translates("Pad")
 def pad(
     x: Expression, pads: Setting, value: Setting = None, axes: Setting = None, *, mode: str = "constant"
 ) -> Expression:
-    choice("mode", mode, dict.fromkeys(["constant", "reflect", "edge", "wrap"]))
+    expect_among("mode", mode, ("constant", "reflect", "edge", "wrap"))
     return apply("pad_or_crop", x, pads=pads, axes=axes, mode=mode, value=value)
 
 
@@ -149,13 +147,8 @@ def strided_slice(
 @translates("Gather")
 def gather(x: Expression, indices: Expression, *, axis: int) -> Expression:
     if value_of(indices).data is not None and indices.shape == () and 0 <= axis < 32:
-        return x[(*itertools.repeat(slice(None), axis), value_of(indices).data.item())]  # a view, not a copy
+        return along(x, axis, value_of(indices).data.item())  # a view, not a copy
     return f.take(x, indices, axis)
-
-
-@translates("GatherElements")
-def gather_elements(x: Expression, indices: Expression, *, axis: int) -> Expression:
-    return apply("gather_elements", x, indices, axis=axis)
 
 
 @translates("GatherND")
@@ -163,14 +156,9 @@ def gather_nd(x: Expression, indices: Expression, *, batch_dims: int = 0) -> Exp
     return apply("gather_tuples", x, indices, batch_axes=batch_dims)
 
 
-@translates("NonZero")
-def non_zero(x: Expression) -> Expression:
-    return apply("nonzero_places", x)
-
-
 @translates("Compress")
 def compress(x: Expression, condition: Expression, *, axis: int | None = None) -> Expression:
-    return f.take(x, f.squeeze(non_zero(condition), 0), axis)
+    return f.take(x, f.squeeze(apply("nonzero_places", condition), 0), axis)
 
 
 @translates("Unique")
@@ -204,12 +192,7 @@ def scatter_nd(
 
 @translates("TensorScatter")
 def tensor_scatter(
-    cache: Expression, update: Expression, starts: Expression | None = None, *, axis: int, mode: str
+    cache: Expression, update: Expression, starts: Slot = None, *, axis: int, mode: str
 ) -> Expression:
     wrap = choice("mode", mode, {"linear": False, "circular": True})
     return apply("write_runs", cache, update, starts, axis=axis, wrap=wrap)
-
-
-@translates("ReverseSequence")
-def reverse_sequence(x: Expression, lengths: Expression, *, batch_axis: int, time_axis: int) -> Expression:
-    return apply("reverse_prefixes", x, lengths, batch_axis=batch_axis, time_axis=time_axis)

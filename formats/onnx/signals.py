@@ -6,8 +6,8 @@ from treadle.graph import Expression, Shape, apply
 from treadle.graph.tensor import call
 from treadle.ops import functions as f
 
-from ..dtypes import cast, typed
-from .table import Setting, constant, dtype_of, translates
+from ..expressions import Slot, cast, constant, typed
+from .table import Setting, dtype_of, translates
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
@@ -72,7 +72,7 @@ def dft(
 
 @translates("STFT", widens=True)
 def stft(
-    x: Expression, step: Setting, window: Expression | None = None, length: Setting = None, *, onesided: int
+    x: Expression, step: Setting, window: Slot = None, length: Setting = None, *, onesided: int
 ) -> Expression:
     return dft(apply("frames", x, window, step=step, length=length), inverse=0, onesided=onesided)
 
@@ -80,24 +80,24 @@ def stft(
 # Draws come from Treadle's generator, which `td.random.seed` sets, so a node's own `seed` is refused.
 
 
-def _sizes(shape: tuple[int, ...]) -> Expression:
-    return constant(shape, np.int64)  # as a symbol, so that the draw is a node and is not made now
+def _draw(op: str, first: float, second: float, shape: Expression, dtype: np.dtype) -> Expression:
+    """The shape is a symbol, so that the draw is a node and is not made while loading."""
+    return typed(call(op, first, second, shape, dtype), dtype)
 
 
 @translates("RandomUniform")
 def random_uniform(*, dtype: int, high: float, low: float, shape: Shape) -> Expression:
-    return typed(call("uniform", low, high, _sizes(shape), dtype_of(dtype)), dtype_of(dtype))
+    return _draw("uniform", low, high, constant(shape, np.int64), dtype_of(dtype))
 
 
 @translates("RandomNormal")
 def random_normal(*, dtype: int, mean: float, scale: float, shape: Shape) -> Expression:
-    return typed(call("normal", mean, scale, _sizes(shape), dtype_of(dtype)), dtype_of(dtype))
+    return _draw("normal", mean, scale, constant(shape, np.int64), dtype_of(dtype))
 
 
 @translates("RandomNormalLike")
 def random_normal_like(x: Expression, *, mean: float, scale: float, dtype: int | None = None) -> Expression:
-    drawn = x.dtype if dtype is None else dtype_of(dtype)
-    return typed(call("normal", mean, scale, f.shape(x), drawn), drawn)
+    return _draw("normal", mean, scale, f.shape(x), x.dtype if dtype is None else dtype_of(dtype))
 
 
 @translates("Multinomial", widens=True)

@@ -13,7 +13,6 @@ from .table import TRANSLATIONS
 OLDEST_OPSET = 7
 MAX_DEPTH = 24  # functions and subgraphs inside each other
 MAX_INLINED = 200_000  # nodes that calls of a model's own functions may come to
-STRUCTURAL = frozenset({"Constant"})  # operators that the translator handles itself
 _NODES_LISTED = 3
 
 Opsets = dict[str, int]
@@ -61,7 +60,7 @@ def _obstacle(node: NodeProto, opsets: Opsets) -> str | None:
     oldest = find_schema(node.op_type, "", OLDEST_OPSET)
     if oldest and schema.since_version < oldest.since_version:
         return f"{node.op_type} of opset {version}, which changed by opset {OLDEST_OPSET}"
-    known = node.op_type in TRANSLATIONS or node.op_type in STRUCTURAL or has_body(schema)
+    known = node.op_type in TRANSLATIONS or node.op_type == "Constant" or has_body(schema)
     return None if known else node.op_type
 
 

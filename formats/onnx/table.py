@@ -11,14 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
-from treadle.graph import Expression, as_dtype, value_of
-from treadle.graph import constant as graph_constant
+from treadle.graph import Expression, apply, as_dtype
+from treadle.graph.checks import expect_among
+from treadle.ops.composite import F
 
 from ..loaded import ModelFileError
 
-F = TypeVar("F", bound=Callable[..., Any])
 Meaning = TypeVar("Meaning")
 
 # Marks an input that becomes an attribute. It arrives as Python numbers if the file fixes it, and
@@ -64,6 +63,15 @@ def translates(
     return decorate
 
 
+def same_as(op_type: str, op: str, widens: bool = False, **attrs: str) -> None:
+    """Translate an operator to one of our ops. `attrs` gives ONNX's name for each attribute of that op."""
+
+    def function(*operands: Expression, **given: object) -> Expression:
+        return apply(op, *operands, name=None, **{ours: given[theirs] for ours, theirs in attrs.items()})
+
+    TRANSLATIONS[op_type] = Translation(function, frozenset(attrs.values()), frozenset(), widens)
+
+
 def dtype_of(code: int) -> np.dtype:
     """Return the dtype for one of ONNX's element types."""
     if code not in DTYPES:
@@ -75,18 +83,7 @@ def dtype_of(code: int) -> np.dtype:
     return DTYPES[code]
 
 
-def constant(data: ArrayLike, dtype: DTypeLike | None = None) -> Expression:
-    """Return a constant symbol."""
-    return Expression([graph_constant(np.asarray(data, dtype))])
-
-
-def scalar_of(x: Expression) -> float | None:
-    """Return the number that `x` holds if it is a constant scalar, and otherwise None."""
-    return value_of(x).data.item() if value_of(x).data is not None and x.shape == () else None
-
-
 def choice(what: str, value: str, options: dict[str, Meaning]) -> Meaning:
     """Return what an attribute's value stands for."""
-    if value not in options:
-        raise ModelFileError(f"expected {what} to be one of {', '.join(options)}, got {value!r}")
+    expect_among(what, value, options)
     return options[value]

@@ -36,7 +36,7 @@ class TensorReader:
     def read(self, tensor: TensorProto) -> np.ndarray:
         """Return a TensorProto's array, which may be read-only."""
         dtype, shape = dtype_of(tensor.data_type), as_shape(tensor.dims)
-        size = math.prod(shape) * dtype.itemsize
+        size, stated = math.prod(shape) * dtype.itemsize, TensorType(dtype, shape)
         if tensor.data_location == TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in tensor.external_data}
             data: np.ndarray | bytes = self._external(entries, size, dtype)
@@ -46,11 +46,9 @@ class TensorReader:
             try:
                 return numpy_helper.to_array(tensor)
             except ValueError:
-                raise ValueError(
-                    f"its data is missing, or does not fill {TensorType(dtype, shape)}"
-                ) from None
+                raise ValueError(f"its data is missing, or does not fill {stated}") from None
         if len(data) != size:
-            raise ValueError(f"expected {size} bytes for {TensorType(dtype, shape)}, got {len(data)}")
+            raise ValueError(f"expected {size} bytes for {stated}, got {len(data)}")
         if dtype.kind == "b":  # kernels count on a bool's byte being 0 or 1
             return (np.frombuffer(data, np.uint8) != 0).reshape(shape)
         return np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(shape)
@@ -82,23 +80,17 @@ class TensorReader:
         start, fits = start_of(path), 0 <= offset <= available - size
         kind = bad_downloads.placeholder(start)
         # The data has no header of its own, but may lie behind one, and a tensor of bytes may hold anything.
-        if not fits or (offset < len(start) and dtype.itemsize > 1):
-            kind = (
-                kind
-                or bad_downloads.message(start)
-                or (None if fits and offset else bad_downloads.archive(start))
-            )
+        if not kind and (not fits or (offset < len(start) and dtype.itemsize > 1)):
+            kind = bad_downloads.message(start) or (None if fits and offset else bad_downloads.archive(start))
         if kind:
             raise ValueError(f"its external data file {location!r} is {kind}")
-        with path.open("rb") as file:
-            if not fits:
-                raise ValueError(
-                    f"expected bytes {offset} to {offset + size} of {location!r}, which has {available}; "
-                    "is it truncated?"
-                )
-            self._bytes_read[path] += size
-            if self._bytes_read[path] > available:
-                raise ValueError(f"the tensors in {location!r} overlap: they need more bytes than it has")
-            file.seek(offset)
-            data = self._ranges[path, offset, size] = np.fromfile(file, np.uint8, size)
+        if not fits:
+            raise ValueError(
+                f"expected bytes {offset} to {offset + size} of {location!r}, which has {available}; "
+                "is it truncated?"
+            )
+        self._bytes_read[path] += size
+        if self._bytes_read[path] > available:
+            raise ValueError(f"the tensors in {location!r} overlap: they need more bytes than it has")
+        data = self._ranges[path, offset, size] = np.fromfile(path, np.uint8, size, offset=offset)
         return data

@@ -1,8 +1,7 @@
 """Walking an ONNX graph: names to symbols, nodes to ops, functions inlined."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,41 +12,31 @@ from onnx.shape_inference import InferenceError
 
 from treadle.graph import Expression, Graph, Node, Value, freeze, placeholder, value_of
 
-from ..checked_json import FAULTS
-from ..dtypes import cast, typed, widened
+from ..expressions import Slot, cast, constant, typed, widened
 from ..loaded import Loaded, ModelFileError
-from ..refusals import translating
+from ..refusals import reading, translating
 from . import detection, layers, math, quantized, recurrent, shapes, signals  # noqa: F401 (they fill the table)
 from .control import Subgraph, stand_in
-from .schema import Signature, attribute_value
+from .schema import Signature
 from .structure import MAX_DEPTH, Opsets, captures, domain_of, find_schema, in_order, label, opsets_of, survey
-from .table import CODES, TRANSLATIONS, Setting, Translation, constant
+from .table import CODES, TRANSLATIONS, Setting
 from .tensors import TensorReader, declared_type
 
 _SMALL = 64  # elements of a tensor that is taken for a shape or the like, not for a weight
 _MAX_SETTING = 2**16  # elements of an input that is turned into Python numbers
 
-Slots = list[Expression | None]  # a node's inputs or outputs, with None for one that is left out
+Slots = list[Slot]
 Attributes = Mapping[str, AttributeProto]
 
 
 class _Scope(NamedTuple):
     """Where nodes are read: the values in sight, and the attributes of the function that holds them."""
 
-    values: MutableMapping[str, Expression | None]
+    values: MutableMapping[str, Slot]
     opsets: Opsets
     attributes: Attributes
     prefix: str = ""
     depth: int = 0
-
-
-@contextlib.contextmanager
-def _parsing() -> Iterator[None]:
-    """Read a tensor, an attribute or a type. Whatever does not parse is the file's fault."""
-    try:
-        yield
-    except FAULTS as error:
-        raise ModelFileError(str(error)) from None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -77,9 +66,14 @@ class _Translator:
     # Values
 
     def attribute(self, attribute: AttributeProto) -> Any:
-        """Return an AttributeProto's value."""
-        with _parsing():
-            return attribute_value(attribute, self.reader.read)
+        """Return an attribute as numbers, strings and tuples of them, as an array, or as a GraphProto."""
+        with reading():
+            kind, value = attribute.type, helper.get_attribute_value(attribute)
+            if kind == AttributeProto.TENSOR:
+                return self.reader.read(value)
+        if kind == AttributeProto.STRINGS:
+            return tuple(item.decode(errors="replace") for item in value)
+        return value.decode(errors="replace") if kind == AttributeProto.STRING else freeze(value)
 
     def parameter(self, name: str, array: np.ndarray) -> Expression:
         """Return a variable that has `array` as its parameter."""
@@ -103,7 +97,7 @@ class _Translator:
         for tensor in graph.initializer:
             name = _text(tensor.name)
             with translating(f"initializer {name!r}"):
-                with _parsing():
+                with reading():
                     array = self.reader.read(tensor)
                 if name in inputs:
                     scope.values[name] = self.parameter(name, array)
@@ -111,7 +105,7 @@ class _Translator:
                     is_weight = array.dtype.kind == "f" and array.ndim > 0
                     scope.values[name] = self.stored(scope.prefix + name, array, is_weight)
 
-    def setting(self, x: Expression | None) -> Setting:
+    def setting(self, x: Slot) -> Setting:
         """Return an input as plain numbers if the file fixes it."""
         data = None if x is None else self.fixed.get(value_of(x), value_of(x).data)
         return x if data is None or data.size > _MAX_SETTING else freeze(data)
@@ -163,7 +157,10 @@ class _Translator:
         if widens:
             inputs = [None if x is None else widened(x) for x in inputs]
         if translation:
-            results = self.translated(translation, signature, node, inputs, given, scope)
+            keywords = self.keywords(translation.keywords, signature.defaults, node, given, scope)
+            operands = [self.setting(x) if i in translation.settings else x for i, x in enumerate(inputs)]
+            answer = translation.function(*operands, **keywords)
+            results: Slots = list(answer) if isinstance(answer, list | tuple) else [answer]
         else:
             body = _body(signature.schema, version, node, inputs, given)
             survey(body.node, scope.opsets | opsets_of(body), {}, scope.depth)
@@ -175,38 +172,20 @@ class _Translator:
         self.name_nodes(results, scope.prefix + label(node))
         return results
 
-    def translated(
-        self,
-        translation: Translation,
-        signature: Signature,
-        node: NodeProto,
-        inputs: Slots,
-        given: Attributes,
-        scope: _Scope,
-    ) -> Slots:
-        """Return the results of a node that has a translation."""
-        keywords = self.keywords(translation, signature, given)
+    def keywords(
+        self, known: frozenset[str], defaults: Attributes, node: NodeProto, given: Attributes, scope: _Scope
+    ) -> dict[str, object]:
+        """Return a translation's keywords. An attribute that is not `known` to it must have its default."""
+        keywords = {}
+        for name, attribute in {**defaults, **given}.items():
+            value = self.attribute(attribute)
+            if name in known:
+                keywords[name] = value
+            elif name not in defaults or value != self.attribute(defaults[name]):
+                raise ModelFileError(f"the attribute {name}={value!r} is not supported")
         keywords |= {name: self.subgraph(a.g, node, scope) for name, a in given.items() if a.type == a.GRAPH}
         context = {"version": scope.opsets[""], "outputs": len(node.output)}
-        keywords |= {key: value for key, value in context.items() if key in translation.keywords}
-        operands = [self.setting(x) if i in translation.settings else x for i, x in enumerate(inputs)]
-        answer = translation.function(*operands, **keywords)
-        return list(answer) if isinstance(answer, list | tuple) else [answer]
-
-    def keywords(
-        self, translation: Translation, signature: Signature, given: Attributes
-    ) -> dict[str, object]:
-        """Return the attributes for a translation. One that it does not know must have its default."""
-        keywords = {}
-        for name, attribute in {**signature.defaults, **given}.items():
-            value = self.attribute(attribute)
-            if name in translation.keywords:
-                keywords[name] = value
-            elif name not in signature.defaults or value != attribute_value(
-                signature.defaults[name], np.array
-            ):
-                raise ModelFileError(f"the attribute {name}={value!r} is not supported")
-        return keywords
+        return keywords | {key: value for key, value in context.items() if key in known}
 
     def subgraph(self, graph: GraphProto, node: NodeProto, scope: _Scope) -> Subgraph:
         """Prepare a branch or a loop's body."""
@@ -269,7 +248,7 @@ def _unused(name: str, taken: set[str]) -> str:
     return name
 
 
-def _lookup(name: str, scope: _Scope) -> Expression | None:
+def _lookup(name: str, scope: _Scope) -> Slot:
     if name not in scope.values:
         raise ModelFileError(f"the value {name!r} is missing: no input, initializer or node gives it")
     return scope.values[name]
@@ -279,10 +258,8 @@ def _body(
     schema: OpSchema, version: int, node: NodeProto, inputs: Slots, attributes: Attributes
 ) -> FunctionProto:
     """Return ONNX's own definition of a node: the newest that its opset allows, or else the oldest."""
-    dependent = schema.has_context_dependent_function
-    versions = (
-        schema.context_dependent_function_opset_versions if dependent else schema.function_opset_versions
-    )
+    dependent = schema.context_dependent_function_opset_versions  # on the types and attributes
+    versions = dependent or schema.function_opset_versions
     chosen = max((v for v in versions if v <= version), default=min(versions))
     if dependent:
         call = NodeProto(op_type=node.op_type, domain=node.domain)
@@ -323,7 +300,7 @@ def translate_model(model: ModelProto, path: Path | None) -> Loaded:
     data = {}
     for info in graph.input:
         if info.name not in initialized:
-            with translating(f"input {info.name!r}"), _parsing():
+            with reading(f"input {info.name!r}"):
                 dtype, shape = declared_type(info)
                 data[info.name] = scope.values[info.name] = placeholder(info.name, shape, dtype)
     # Up to IR version 3 every initializer had to be listed as an input, so that meant nothing.
