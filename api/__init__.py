@@ -15,8 +15,8 @@ if _typing.TYPE_CHECKING:
     from treadle import aio, cuda, dask, nd, onnx_backend, ops, optim, random, subgraph, sym
     from treadle._model import Model, load
     from treadle._symbol import Symbol
-    from treadle.executor import Executor, NDArray, asarray, from_dlpack
-    from treadle.executor.array.ndarray import array
+    from treadle.executor import Executor
+    from treadle.executor.array.ndarray import NDArray, array, asarray, from_dlpack
     from treadle.formats import ModelFileError
 
 # After the engine's hook, so that a fork waits for a compiler before it takes the engine's lock, which a

@@ -12,20 +12,11 @@ from numpy.typing import ArrayLike, DTypeLike
 from treadle import formats
 from treadle.engine import Engine
 from treadle.engine.lowlevel import in_task
-from treadle.executor import Executor, NDArray, zeros
+from treadle.executor import Executor, NDArray, arguments
 from treadle.executor.arguments import Named, Sizes, as_parameter, by_name, check_names, stated_types
+from treadle.executor.array.ndarray import zeros
 from treadle.executor.array.snapshots import Together, read_together, snapshot_of
-from treadle.graph import (
-    Graph,
-    TensorType,
-    about,
-    as_shape,
-    declared_types,
-    infer,
-    is_pinned,
-    quote,
-    state_names,
-)
+from treadle.graph import Graph, TensorType, about, declared_types, infer, quote, state_names
 from treadle.host.fork import ProcessLock
 from treadle.subgraph.backends import Backend
 
@@ -106,7 +97,7 @@ class Model:
         """Return an executor on the model's parameters, with zeros of these shapes for the inputs."""
         sizes, kinds = by_name(shapes, self._inputs, named, "input"), by_name(dtypes, self._inputs, {})
         check_names([*sizes, *kinds], self._inputs, "input")
-        symbol = self._accepting(sizes)
+        symbol = arguments.with_free_batches(self._symbol, sizes)
         types = self._stated(symbol, sizes, kinds)
         if not all(types[name].known for name in self._inputs):
             types = declared_types(infer(symbol, types))
@@ -129,17 +120,6 @@ class Model:
         dtypes = {**{name: value.dtype for name, value in self._params.items()}, **dtypes}
         return stated_types(symbol, shapes, dtypes)
 
-    def _accepting(self, shapes: Mapping[str, Sizes]) -> Symbol:
-        """Return the symbol without the stated batch sizes that these shapes change, as any run may."""
-        freed = {}
-        for value in self._symbol.inputs:
-            dtype, stated = declared_types(self._symbol)[value.name]
-            if stated and not is_pinned(value) and (shape := shapes.get(value.name)) is not None:
-                with about(f"input {value.name!r}"):
-                    if stated[0] not in (None, *as_shape(shape)[:1]):
-                        freed[value.name] = TensorType(dtype, (None, *stated[1:]))
-        return infer(self._symbol, freed, complete=False) if freed else self._symbol
-
     def _complete(self, inputs: Any, named: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
         """Check that every input is given: none may fall back on what an earlier run was given."""
         if len(self._inputs) == 1 and hasattr(inputs, "__array__"):
@@ -157,7 +137,7 @@ class Model:
         copies = {
             name: _example(name, given[name], np.dtype(type.dtype)) for name, type in self.input_types.items()
         }
-        symbol = self._accepting({name: value.shape for name, value in copies.items()})
+        symbol = arguments.with_free_batches(self._symbol, {name: x.shape for name, x in copies.items()})
         return symbol.bind({**self._params, **copies}, backend=backend, engine=engine)
 
     def _bind_for(self, given: Mapping[str, ArrayLike]) -> Executor:

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from treadle.graph import (
     Graph,
     TensorType,
-    Value,
     about,
     as_dtype,
     as_shape,
@@ -25,6 +24,7 @@ from .array.checks import checked, converted
 from .array.ndarray import NDArray, array, zeros
 from .array.snapshots import Together
 
+G = TypeVar("G", bound=Graph)
 V = TypeVar("V")
 Named = Mapping[str, V] | Sequence[V] | None  # by name, or in the order that the graph lists them
 Sizes = int | Sequence[int | None] | None  # a shape as users give it; None is unknown
@@ -150,17 +150,28 @@ def zero_arrays(graph: Graph, types: Mapping[str, TensorType]) -> dict[str, NDAr
     return {value.name: zeros(value.shape, value.dtype) for value in inputs}
 
 
-def check_new_shape(variable: Value, declared: TensorType, shape: tuple[int, ...]) -> None:
-    """Hold a new shape to the declared one. Its first size, the batch, is free unless the graph is pinned."""
-    expected = declared.shape
-    if expected and not is_pinned(variable):
-        expected = (None, *expected[1:])
-    try:
-        merge_shapes(expected, shape)
-    except ValueError:
-        raise ValueError(
-            f"argument {variable.name!r}: expected shape {declared.shape}, got {shape}"
-        ) from None
+def check_new_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Hold new shapes to the declared ones. The first size, the batch, is free unless the graph is pinned."""
+    for variable in graph.inputs:
+        if (name := variable.name) in shapes:
+            declared, shape = declared_types(graph)[name].shape, shapes[name]
+            expected = (None, *declared[1:]) if declared and not is_pinned(variable) else declared
+            try:
+                merge_shapes(expected, shape)
+            except ValueError:
+                raise ValueError(f"argument {name!r}: expected shape {declared}, got {shape}") from None
+
+
+def with_free_batches(graph: G, shapes: Mapping[str, Sizes]) -> G:
+    """Return the graph without the declared batch sizes that these shapes change, as any run may."""
+    freed = {}
+    for value in graph.inputs:
+        dtype, declared = declared_types(graph)[value.name]
+        if declared and not is_pinned(value) and (shape := shapes.get(value.name)) is not None:
+            with about(f"input {value.name!r}"):
+                if declared[0] not in (None, *as_shape(shape)[:1]):
+                    freed[value.name] = TensorType(dtype, (None, *declared[1:]))
+    return infer(graph, freed, complete=False) if freed else graph
 
 
 def gradient_requests(

@@ -14,7 +14,8 @@ from treadle.engine.lowlevel import MemoryVar, Recovery, Vars, call, submit
 from treadle.graph import Graph, about, as_shape, state_names
 from treadle.subgraph.backends import Backend, resolve_backend
 
-from .arguments import BoundArrays, Named, bind_arrays, by_name, check_names, gradient_requests
+from . import arguments
+from .arguments import BoundArrays, Named, by_name, check_names
 from .array.checks import checked, converted, snapshot
 from .array.device_array import DeviceArray, device_empty
 from .array.device_array import asarray as device_asarray
@@ -50,9 +51,9 @@ class Executor(Generic[G]):
     ) -> None:
         if engine is not None and not isinstance(engine, Engine):
             raise TypeError(f"expected a ThreadedEngine or a NaiveEngine, got {engine!r}")
-        bound = bind_arrays(graph, arrays)
-        binding = Binding(graph, bound, resolve_backend(backend), gradient_requests(graph, bound, grad_req))
-        self._start(binding, engine)
+        bound, properties = arguments.bind_arrays(graph, arrays), resolve_backend(backend)
+        requests = arguments.gradient_requests(graph, bound, grad_req)
+        self._start(Binding(graph, bound, properties, requests), engine)
 
     def _start(self, binding: Binding, engine: Engine | None) -> None:
         self._graph, self._arrays, self._engine = binding.graph, binding.arrays, engine
@@ -131,7 +132,7 @@ class Executor(Generic[G]):
                     raise ValueError(f"expected every size, got {shape}")
             if sizes != arrays[name].shape:
                 arrays[name] = zeros(sizes, arrays[name].dtype)
-        self._planner.check_shapes({name: arrays[name].shape for name in given})
+        arguments.check_new_shapes(self._graph, {name: arrays[name].shape for name in given})
         other = self._rebound(arrays)
         for name, gradient in self.grad_dict.items():
             if arrays[name] is self._arrays[name] and gradient.shape == arrays[name].shape:

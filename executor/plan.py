@@ -4,6 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,23 +29,21 @@ from .recent import Recent
 Monitor = Callable[[str, np.ndarray], object]
 
 
+@dataclass(eq=False)
 class Binding:
     """What all the plans of an executor share: its arrays, and what was derived from them."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        arrays: Mapping[str, NDArray],
-        backend: Sequence[Property],
-        requests: Mapping[str, str],
-    ) -> None:
-        self.graph, self.arrays, self.backend = graph, arrays, backend
-        self.requests = requests  # "write" or "add", for each argument that has a gradient
-        self.parameters = {name: Parameter(array) for name, array in arrays.items()}
+    graph: Graph
+    arrays: Mapping[str, NDArray]
+    backend: Sequence[Property]
+    requests: Mapping[str, str]  # "write" or "add", for each argument that has a gradient
+
+    def __post_init__(self) -> None:
+        self.parameters = {name: Parameter(array) for name, array in self.arrays.items()}
         self.derived: weakref.WeakValueDictionary[Hashable, Derived] = weakref.WeakValueDictionary()
         self.constants = Constants()
         # A pushed run that uses the GPU writes the next of these, so that two at most hold an arena there.
-        self.gpu_queues = self.lanes = itertools.cycle([Var(), Var()])
+        self.gpu_queues = itertools.cycle([Var(), Var()])
 
 
 class Plan:
@@ -58,7 +57,7 @@ class Plan:
     def __init__(
         self,
         binding: Binding,
-        fed: Mapping[str, Layout | DeviceLayout],
+        fed: Mapping[str, Layout],
         contents: Callable[[str], np.ndarray],
         monitor: Monitor | None,
         failed: frozenset[Hashable] = frozenset(),

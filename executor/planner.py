@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.engine import Var
-from treadle.graph import Shape, TensorType, declared_types
+from treadle.engine.lowlevel import Vars
+from treadle.graph import TensorType
 
-from .arguments import check_new_shape
+from .arguments import check_new_shapes
 from .array.device_array import DeviceArray, DeviceLayout
 from .array.eager import Layout
 from .array.ndarray import NDArray
@@ -27,11 +27,11 @@ class Route(NamedTuple):
     """A plan, and the bound variables that a run of it holds."""
 
     plan: Plan
-    reads: tuple[Var, ...]
-    writes: tuple[Var, ...]
+    reads: Vars
+    writes: Vars
 
 
-def _layout(array: Input) -> Layout | DeviceLayout:
+def _layout(array: Input) -> Layout:
     if isinstance(array, DeviceArray):
         return DeviceLayout(TensorType(array.dtype, array.shape), array._strides)
     return Layout.of(array._data if isinstance(array, NDArray) else array)
@@ -51,13 +51,6 @@ class Planner:
     def watch(self, monitor: Monitor | None) -> None:
         """Plan with this monitor from now on."""
         self.monitor, self.routes = monitor, Recent(_KEPT)
-
-    def check_shapes(self, shapes: Mapping[str, Shape]) -> None:
-        """Hold new shapes to the declared ones."""
-        graph = self.binding.graph
-        for variable in graph.inputs:
-            if variable.name in shapes:
-                check_new_shape(variable, declared_types(graph)[variable.name], shapes[variable.name])
 
     def _key(self, layouts: Hashable, fed: Mapping[str, Input], contents: dict[str, np.ndarray]) -> Hashable:
         if not (names := self._consulted):
@@ -99,7 +92,7 @@ class Planner:
         return all(_layout(array) == _layout(self.binding.arrays[name]) for name, array in fed.items())
 
     def _plan(self, fed: Mapping[str, Input], kind: type[Plan], contents: dict[str, np.ndarray]) -> Plan:
-        self.check_shapes({name: array.shape for name, array in fed.items()})
+        check_new_shapes(self.binding.graph, {name: array.shape for name, array in fed.items()})
         layouts = {name: _layout(array) for name, array in fed.items()}
         try:
             plan = kind(

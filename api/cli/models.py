@@ -16,7 +16,7 @@ from treadle import engine, formats
 from treadle._errors import blaming
 from treadle._model import Inputs, Model, load
 from treadle.dask import _imported
-from treadle.executor.arguments import check_names
+from treadle.executor.arguments import check_names, with_free_batches
 from treadle.graph import TensorType, infer, quote
 from treadle.kernels import cache_folder, compiling
 
@@ -163,7 +163,7 @@ def inspect(options: Namespace) -> Result:
     types, memory = _input_types(model, options.shape), None
     if advice := _shape_advice(types):
         shapes = {name: type.shape for name, type in types.items() if type.known}
-        symbol = model._accepting(shapes)
+        symbol = with_free_batches(model.symbol, shapes)
         symbol = infer(symbol, model._stated(symbol, shapes, {}))
     else:
         with _showing_compilation(options):

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from treadle.graph import Shape, as_dtype, as_shape
+from treadle.graph import as_dtype, as_shape
 
 
 def checked(data: ArrayLike, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
@@ -34,13 +34,6 @@ def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _fit(integers: np.ndarray, limits: np.iinfo) -> bool:
     return limits.min <= int(integers.min()) and int(integers.max()) <= limits.max
-
-
-def element_strides(array: np.ndarray) -> Shape | None:
-    """Return the strides in elements, or None if kernels cannot address the array where it lies."""
-    if not array.flags.aligned:
-        return None
-    return tuple([stride // array.itemsize for stride in array.strides])
 
 
 def snapshot(array: np.ndarray) -> np.ndarray:

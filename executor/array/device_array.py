@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from treadle import engine as engines
 from treadle.engine.lowlevel import MemoryVar, call, call_async, holds, wait_for_room
-from treadle.graph import Shape, TensorType, as_dtype, as_shape
+from treadle.graph import Shape, as_dtype, as_shape
 from treadle.kernels.cuda import Memory, Window, gpu, span
 from treadle.lowering.layout import dense_strides
 
 from ..program.threads import device_turn
 from .checks import checked
+from .eager import Layout
 
 
 def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
@@ -25,11 +26,8 @@ def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     return -sum(step for step in steps if step < 0), sum(map(abs, steps)) + 1
 
 
-class DeviceLayout(NamedTuple):
-    """What lowering needs to know of an array on the GPU."""
-
-    type: TensorType
-    strides: Shape
+class DeviceLayout(Layout):
+    """The layout of an array on the GPU."""
 
 
 class DeviceArray:

@@ -25,7 +25,6 @@ from treadle.lowering.layout import dense_strides
 from ..program.program import Program
 from ..random import next_key
 from ..recent import Recent
-from .checks import element_strides
 
 SMALL = 2**14  # elements: below this, one call of NumPy costs less than a replay
 _BRIEF = 25_000  # nanoseconds: about what it takes to wake a worker
@@ -47,17 +46,17 @@ def quietly(function: Callable[..., Any], *args: object) -> Any:
 
 
 class Layout(NamedTuple):
-    """What lowering needs to know of an array."""
+    """What lowering needs to know of an array. The strides count elements."""
 
     type: TensorType
     strides: tuple[int, ...]
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Layout":
-        strides = element_strides(array)
-        return cls(
-            TensorType(array.dtype, array.shape), dense_strides(array.shape) if strides is None else strides
-        )
+        type = TensorType(array.dtype, array.shape)
+        if not array.flags.aligned:  # kernels cannot address it where it lies, so a run takes a dense copy
+            return cls(type, dense_strides(array.shape))
+        return cls(type, tuple([stride // array.itemsize for stride in array.strides]))
 
 
 class LoweredOp:

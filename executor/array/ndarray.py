@@ -120,7 +120,7 @@ class NDArray(NumPyDispatch):
             ):
                 results = [NDArray(window, operands[0]._var) for window in windows]
                 return tuple(results) if op.outputs else results[0]
-        updated = tuple(_updated(op, operands, index) for index in op.mutates)
+        updated = _updated(op, operands) if op.mutates else ()
         if op.name in EXACT_UFUNCS and lowered.results[0].size <= SMALL:
             filled = lowered.new_results()
             work: Callable[[], object] = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, *filled)
@@ -130,8 +130,7 @@ class NDArray(NumPyDispatch):
         for result in results:
             if not result._data.ndim and op.name not in _GIVES_ARRAY:
                 result._is_scalar = op.name not in _KEEPS_KIND or getattr(operands[0], "_is_scalar", False)
-        writes = tuple(dict.fromkeys([*(result._var for result in results), *updated]))
-        recovery = None
+        writes, recovery = (*[result._var for result in results], *updated), None
         if updated:
             reads, recovery = tuple(var for var in reads if var not in updated), Recovery(updated)
         submit(engine, work, reads, writes, name or op.name, (), recovery, lowered.is_brief)
@@ -364,22 +363,24 @@ run_plain_operands_as(NDArray)
 
 def _gather(op: Op, operands: Sequence[Any]) -> tuple[list[np.ndarray], tuple[Var, ...]]:
     """Return the operands' memory and variables. A bare array is copied, since its owner may change it."""
-    arrays = [
-        x._data if isinstance(x, NDArray) else x if type(x) in _NUMBERS else snapshot(checked(x))
-        for x in operands
-    ]
-    reads = {
-        x._var if isinstance(x, NDArray) else MemoryVar(data.nbytes): None
-        for x, data in zip(operands, arrays, strict=True)
-        if type(x) not in _NUMBERS
-    }
+    arrays = []
+    reads: dict[Var, None] = {}
+    for x in operands:
+        if isinstance(x, NDArray):
+            reads[x._var] = None
+            x = x._data
+        elif type(x) not in _NUMBERS:
+            x = snapshot(checked(x))
+            reads[MemoryVar(x.nbytes)] = None
+        arrays.append(x)
     return adapt_numbers(op, arrays), tuple(reads)
 
 
-def _updated(op: Op, operands: Sequence[Any], index: int) -> Var:
-    if not isinstance(operands[index], NDArray) or not operands[index]._data.flags.writeable:
-        raise TypeError(f"{op.name} updates operand {index}, so it must be a writable NDArray")
-    return operands[index]._var
+def _updated(op: Op, operands: Sequence[Any]) -> tuple[Var, ...]:
+    for index in op.mutates:
+        if not isinstance(operands[index], NDArray) or not operands[index]._data.flags.writeable:
+            raise TypeError(f"{op.name} updates operand {index}, so it must be a writable NDArray")
+    return tuple({operands[index]._var: None for index in op.mutates})
 
 
 def _without_leading_ones(value: NDArray, ndim: int) -> NDArray:

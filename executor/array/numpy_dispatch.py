@@ -15,6 +15,9 @@ from treadle.graph import Tensor, get, has_own_ufuncs, op_of_ufunc
 
 from .eager import quietly
 
+Args = Sequence[Any]
+Keywords = Mapping[str, Any]
+
 # The functions that write into their first argument, with its name.
 _IN_PLACE: dict[Any, str] = {
     np.copyto: "dst",
@@ -65,13 +68,7 @@ class NumPyDispatch(Tensor):
             return NotImplemented
         return _in_turn(getattr(ufunc, method), inputs, kwargs, written)
 
-    def __array_function__(
-        self,
-        func: Any,
-        types: Collection[type],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-    ) -> Any:
+    def __array_function__(self, func: Any, types: Collection[type], args: Args, kwargs: Keywords) -> Any:
         if not all(issubclass(kind, NumPyDispatch) or _is_plain(kind) for kind in types):
             return _on_copies(func, args, kwargs)
         if not hasattr(func, "_implementation"):  # a function that makes an array, called with `like`
@@ -116,7 +113,7 @@ def _is_plain(kind: type[Any]) -> bool:
     return kind.__array_function__ is np.ndarray.__array_function__
 
 
-def _first(args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
+def _first(args: Args, kwargs: Keywords, name: str) -> Any:
     return args[0] if args else kwargs.get(name)
 
 
@@ -137,7 +134,7 @@ def _arrays_in(item: object) -> list[NumPyDispatch]:
     return found
 
 
-def _on_copies(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _on_copies(function: Callable[..., Any], args: Args, kwargs: Keywords) -> Any:
     """Call NumPy again on copies. Another library's arrays know NumPy's arrays, but would refuse these."""
     if not _arrays_in((args, kwargs)):
         return NotImplemented
@@ -145,12 +142,7 @@ def _on_copies(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     return function(*args, **kwargs)
 
 
-def _in_turn(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    written: Sequence[NumPyDispatch],
-) -> Any:
+def _in_turn(function: Callable[..., Any], args: Args, kwargs: Keywords, written: list[NumPyDispatch]) -> Any:
     """Call NumPy on the arrays' memory while holding their variables. It must return no view of them."""
     writes = tuple({array._var for array in written})
     reads = tuple({array._var for array in _arrays_in((args, kwargs))}.difference(writes))

@@ -35,9 +35,7 @@ class Together(dict[Any, NDArray]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         snapshot = _Snapshot(snapshot_of({id(array): array for array in self.values()}))
-        pickling.snapshot = weakref.ref(
-            snapshot
-        )  # weakly, so that a pickler that fails leaves nothing behind
+        pickling.snapshot = weakref.ref(snapshot)  # weakly, so that a failed pickler leaves nothing behind
         return _first, (dict(self), snapshot)
 
 

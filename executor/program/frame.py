@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from types import SimpleNamespace
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from treadle.engine.lowlevel import Recorder, invite
 from treadle.kernels import CORES
 from treadle.kernels import control as at
 from treadle.kernels.cuda import Window, gpu
-from treadle.lowering import Buffer, Source, Step, View, aligned_empty
+from treadle.lowering import Source, Step, View, aligned_empty
 
 from .memory_plan import MemoryPlan
 from .tables import Stage, Tables, replay_kernel
@@ -28,22 +28,13 @@ _busy_threads.fill(0)
 os.register_at_fork(after_in_child=lambda: _busy_threads.fill(0))
 
 
-class Compiled(Protocol):
-    """What a frame reads of the `Program` that owns it."""
-
-    steps: list[Step]
-    offsets: dict[Buffer, int]
-    memory: MemoryPlan
-    tables: Tables
-
-
 class Frame:
     """An arena with the tables that point into it. One run at a time uses a frame."""
 
-    def __init__(self, program: Compiled) -> None:
-        tables = program.tables
-        self._arena = aligned_empty(program.memory.arena_bytes)
-        self._device_arena: Any = program.memory.device and gpu().allocate(program.memory.device.arena_bytes)
+    def __init__(self, tables: Tables, memory: MemoryPlan) -> None:
+        self._tables, self._steps = tables, tables.steps
+        self._arena = aligned_empty(memory.arena_bytes)
+        self._device_arena: Any = memory.device and gpu().allocate(memory.device.arena_bytes)
         self._scratch = aligned_empty(tables.scratch * tables.threads)
         self._counters = aligned_empty(tables.counter_bytes)
         self._words = tables.words.copy()
@@ -67,41 +58,41 @@ class Frame:
         self._is_one_replay = tables.all_native and tables.threads == 1
         self._threads = [0] * tables.threads  # the ident of the last thread with each number, for a profile
 
-    def run(self, program: Compiled, engine: Engine, arrays: Arrays, stages: slice | None = None) -> None:
+    def run(self, engine: Engine, arrays: Arrays, stages: slice | None = None) -> None:
         """Run every stage, or some."""
         recorder = Recorder.active
         if self._is_one_replay and recorder is None and stages is None:
-            if status := self._alone(self._address, len(program.steps), id(arrays)):  # type: ignore[misc]
-                self._finish_alone(program, status, len(program.steps), arrays)
+            if status := self._alone(self._address, len(self._steps), id(arrays)):  # type: ignore[misc]
+                self._finish_alone(status, len(self._steps), arrays)
             return
         if self._alone:
             self._alone(self._address, 0, id(arrays))
-        trace = np.zeros((len(program.steps), len(self._threads), 2), np.int64) if recorder else None
+        trace = np.zeros((len(self._steps), len(self._threads), 2), np.int64) if recorder else None
         self._control[at.TRACE] = 0 if trace is None else trace.ctypes.data
-        for stage in program.tables.stages[stages or slice(None)]:
-            if program.steps[stage.steps.start].on_device:
+        for stage in self._tables.stages[stages or slice(None)]:
+            if self._steps[stage.steps.start].on_device:
                 with device_turn():
                     for index in stage.steps:
-                        self._call(program, program.steps[index], arrays)
+                        self._call(self._steps[index], arrays)
             elif not stage.units:
-                steps = [program.steps[index] for index in stage.steps]
-                side_by_side(engine, [functools.partial(self._call, program, step, arrays) for step in steps])
+                steps = [self._steps[index] for index in stage.steps]
+                side_by_side(engine, [functools.partial(self._call, step, arrays) for step in steps])
             elif stage.threads > 1 and engine.workers > 1:
-                self._replay_shared(program, engine, stage, arrays)
+                self._replay_shared(engine, stage, arrays)
             else:
                 self._control[at.NEXT_CALL] = stage.steps.start
-                self._finish_alone(program, at.AGAIN, stage.steps.stop, arrays)
+                self._finish_alone(at.AGAIN, stage.steps.stop, arrays)
             if recorder and trace is not None:
-                self._report(program, stage, recorder, trace)
+                self._report(stage, recorder, trace)
         self._control[at.TRACE] = 0
 
-    def _finish_alone(self, program: Compiled, status: int, end: int, arrays: Arrays) -> None:
+    def _finish_alone(self, status: int, end: int, arrays: Arrays) -> None:
         while status == at.AGAIN:
             status = self._alone(self._address, end, 0)  # type: ignore[misc]
         if status:
-            self._explain(program, program.steps[status - 1], arrays)
+            self._explain(self._steps[status - 1], arrays)
 
-    def _replay_shared(self, program: Compiled, engine: Engine, stage: Stage, arrays: Arrays) -> None:
+    def _replay_shared(self, engine: Engine, stage: Stage, arrays: Arrays) -> None:
         shared, control = replay_kernel("shared"), self._control
         if self._process != os.getpid():  # a worker that was inside at a fork will never leave
             self._process, control[at.INSIDE] = os.getpid(), 0
@@ -124,12 +115,12 @@ class Frame:
             # No worker may still be writing when the arrays are let go.
             status = shared(self._address, -1, epoch)
         if status:
-            self._explain(program, program.steps[status - 1], arrays)
+            self._explain(self._steps[status - 1], arrays)
 
-    def _call(self, program: Compiled, step: Step, arrays: Arrays) -> None:
+    def _call(self, step: Step, arrays: Arrays) -> None:
         recorder, start = Recorder.active, time.perf_counter_ns()
         try:
-            step.function(*[self._array(program, view, step, arrays) for view in step.views])  # type: ignore[misc]
+            step.function(*[self._array(view, step, arrays) for view in step.views])  # type: ignore[misc]
         except Exception as error:
             if step.node is not None:
                 place = " made at {}, line {}".format(*step.node.origin) if step.node.origin else ""
@@ -138,24 +129,23 @@ class Frame:
         if recorder:
             recorder.record(step.name, start, time.perf_counter_ns(), threading.get_ident(), op=step.op)
 
-    def _explain(self, program: Compiled, step: Step, arrays: Arrays) -> NoReturn:
+    def _explain(self, step: Step, arrays: Arrays) -> NoReturn:
         if step.function:
-            self._call(program, step, arrays)
+            self._call(step, arrays)
         raise RuntimeError(f"the kernel of {step.op} (node {step.name!r}) failed")
 
-    def _array(self, program: Compiled, view: View, step: Step, arrays: Arrays) -> Any:
+    def _array(self, view: View, step: Step, arrays: Arrays) -> Any:
         """Return a view's memory as a NumPy array or a device's Window, which keeps that memory alive."""
         buffer, item = view.buffer, view.dtype.itemsize
+        offsets, slot_of = self._tables.offsets, self._tables.slot_of
         if buffer.on_device:
-            memory = (
-                self._device_arena if buffer in program.offsets else arrays[program.tables.slot_of[buffer]]
-            )
-            return Window(memory, program.offsets.get(buffer, 0), buffer.high, view.dtype, view.offset)
-        if buffer in program.offsets:
-            owner, offset = self._arena, program.offsets[buffer]
+            memory = self._device_arena if buffer in offsets else arrays[slot_of[buffer]]
+            return Window(memory, offsets.get(buffer, 0), buffer.high, view.dtype, view.offset)
+        if buffer in offsets:
+            owner, offset = self._arena, offsets[buffer]
         else:
             constant = buffer.source is Source.CONSTANT
-            owner, offset = buffer.origin if constant else arrays[program.tables.slot_of[buffer]], 0
+            owner, offset = buffer.origin if constant else arrays[slot_of[buffer]], 0
         interface = {
             "data": (owner.ctypes.data + offset + view.offset * item, buffer not in step.writes),
             "shape": view.shape,
@@ -165,11 +155,11 @@ class Frame:
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
-    def _report(self, program: Compiled, stage: Stage, recorder: Recorder, trace: np.ndarray) -> None:
+    def _report(self, stage: Stage, recorder: Recorder, trace: np.ndarray) -> None:
         shift = time.perf_counter_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         self._threads[0] = threading.get_ident()
         for index in stage.steps:
-            step = program.steps[index]
+            step = self._steps[index]
             for thread, (start, end) in zip(self._threads, trace[index].tolist(), strict=True):
                 if start:
                     recorder.record(step.name, start + shift, end + shift, thread, op=step.op)

@@ -4,7 +4,6 @@ import bisect
 import heapq
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,17 +12,6 @@ from .schedule import Lifetime
 _SEARCHED = 3000  # placing by size is quadratic, so longer plans keep the sweep's offsets
 _EFFORT = 12_000  # placements that the search may try in all
 _GOOD_ENOUGH = 1.01
-
-
-class Placement(NamedTuple):
-    """A piece of the arena: its bytes, and the first and last step at which they are live."""
-
-    name: str
-    offset: int
-    size: int
-    first: int
-    last: int
-    names: tuple[str, ...]  # every result that lives in it, one after another, in place
 
 
 def lower_bound(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> int:
@@ -107,9 +95,8 @@ def _search(lifetimes: Sequence[Lifetime], sizes: Sequence[int], goal: float) ->
             room = offsets[others] - floors[:-1]
             fitting = np.flatnonzero(room >= size[piece])
             tightest = fitting.size and attempt % 2 == 0  # otherwise the lowest gap
-            offsets[piece] = floors[
-                fitting[room[fitting].argmin() if tightest else 0] if fitting.size else -1
-            ]
+            gap = fitting[room[fitting].argmin() if tightest else 0] if fitting.size else -1
+            offsets[piece] = floors[gap]
         yield offsets.tolist()
         too_high = offsets + size > goal
         urgency *= shake.uniform(0.8, 1.25, len(size)) * np.where(too_high, 2, 1)

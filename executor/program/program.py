@@ -8,9 +8,9 @@ import numpy as np
 from treadle.engine import Engine
 from treadle.lowering import ALIGNMENT, Buffer, Source, Step, View
 
-from .frame import Frame
-from .memory_plan import MemoryPlan
-from .placement import Placement, extent, lower_bound, place, reuses
+from .frame import Arrays, Frame
+from .memory_plan import MemoryPlan, Placement
+from .placement import extent, lower_bound, place, reuses
 from .schedule import Access, Lifetime, schedule
 from .tables import Tables
 
@@ -41,7 +41,6 @@ class Program:
         managed = [b for b in buffers if b.source is Source.TEMPORARY and b not in returned]
         plan = schedule(accesses, frozenset(number(managed)))
         self.steps = [steps[index] for index in plan.order]
-        self.stages = plan.stages
         self.pause = sum(not self.steps[stage.start].after_pause for stage in plan.stages)
         self.slots = [b for b in buffers if b.source not in (Source.TEMPORARY, Source.CONSTANT)] + results
 
@@ -53,7 +52,7 @@ class Program:
         for step in steps:
             if load := getattr(step.function, "load", None):  # the GPU's kernels compile at bind too
                 load()
-        self.tables = Tables(self.steps, self.stages, self.needs, self.slots, self.offsets)
+        self.tables = Tables(self.steps, plan.stages, self.needs, self.slots, self.offsets)
         self._idle: list[Frame] = []
         self._keeps_frames = self.memory.arena_bytes <= keep_bytes
 
@@ -76,23 +75,19 @@ class Program:
             ),
         )
 
-    def run(self, engine: Engine, arrays: tuple[np.ndarray, ...]) -> None:
+    def run(self, engine: Engine, arrays: Arrays) -> None:
         """Run on this thread, with one array for each slot, laid out as its buffer was."""
         try:
             frame = self._idle.pop()
         except IndexError:
-            frame = Frame(self)
-        frame.run(self, engine, arrays)
+            frame = Frame(self.tables, self.memory)
+        frame.run(engine, arrays)
         # A frame that failed or was interrupted is not used again.
         if self._keeps_frames:
             self._idle.append(frame)
 
     def run_on_any(
-        self,
-        engine: Engine,
-        arrays: tuple[np.ndarray, ...],
-        frame: Frame | None = None,
-        stages: slice | None = None,
+        self, engine: Engine, arrays: Arrays, frame: Frame | None = None, stages: slice | None = None
     ) -> None:
         """Run with aligned, C-ordered copies in place of arrays that are not aligned.
 
@@ -102,7 +97,7 @@ class Program:
         if frame is None:
             self.run(engine, copies)
         else:
-            frame.run(self, engine, copies, stages)
+            frame.run(engine, copies, stages)
         for buffer, array, copy in zip(self.slots, arrays, copies, strict=True):
             if copy is not array and any(buffer in step.writes for step in self.steps):
                 np.copyto(array, copy)

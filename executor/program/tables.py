@@ -25,8 +25,8 @@ class Stage(NamedTuple):
 class Tables:
     """Everything about a replay that all frames share. Addresses of a frame's own memory are offsets here.
 
-    The arguments are the attributes of a `Program`. A unit is what threads claim: one step's tiles, or a
-    run of cheap steps.
+    `Program` describes the arguments. A unit is what threads claim: one step's tiles, or a run of cheap
+    steps.
 
     Attributes:
         words: The arguments of all the kernel steps, one after another.
@@ -46,6 +46,7 @@ class Tables:
         slots: Sequence[Buffer],
         offsets: Mapping[Buffer, int],
     ) -> None:
+        self.steps, self.offsets = steps, offsets
         self.slot_of = {buffer: slot for slot, buffer in enumerate(slots)}
         self._lay_out_arguments(steps, offsets)
         self.scratch = -(-max([step.scratch for step in steps], default=0) // ALIGNMENT) * ALIGNMENT
@@ -55,7 +56,7 @@ class Tables:
         self.stages = [self._stage(stage, steps, needs) for stage in stages]
         self.units = np.array(self._units, np.int64).reshape(-1, 8)
         self.needs = np.array(self._needs, np.int64)
-        self.threads = self.seats = max([stage.threads for stage in self.stages], default=1)
+        self.threads = max([stage.threads for stage in self.stages], default=1)
         self.all_native = len(self.stages) == 1 and bool(self._units)
 
     def _lay_out_arguments(self, steps: Sequence[Step], offsets: Mapping[Buffer, int]) -> None:

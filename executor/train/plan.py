@@ -66,7 +66,7 @@ class TrainingPlan(Plan):
 
     def forward(self, engine: Engine, arrays: list[Any], outputs: Sequence[np.ndarray]) -> None:
         """Run up to the pause, leaving in the frame what backward needs. An error changes no state."""
-        self._frame = self._frame or Frame(self.program)
+        self._frame = self._frame or Frame(self.program.tables, self.program.memory)
         if self._derived:
             self._derived.fill(engine, arrays)
         inputs = [_UNUSED if array is None else array for array in arrays]
