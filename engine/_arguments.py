@@ -8,6 +8,8 @@ from typing import Any
 
 from ._records import Var, Vars
 
+Items = Iterable[object]  # variables, or arrays that stand for theirs
+
 _SEQUENCES = (tuple, list)
 
 
@@ -44,7 +46,7 @@ def as_var(item: object) -> Var:
     return var
 
 
-def _variables(items: Iterable[object], argument: str) -> Vars:
+def _variables(items: Items, argument: str) -> Vars:
     # An array is iterable too, but its rows are not what the caller meant.
     if type(items) not in _SEQUENCES and (hasattr(items, "_var") or not isinstance(items, Iterable)):
         raise TypeError(f"{argument} must be a list of variables or arrays, got {type(items).__name__}")
@@ -55,7 +57,7 @@ def _variables(items: Iterable[object], argument: str) -> Vars:
     return found
 
 
-def accesses(reads: Iterable[object], writes: Iterable[object]) -> tuple[Vars, Vars]:
+def accesses(reads: Items, writes: Items) -> tuple[Vars, Vars]:
     """Check a task's lists and return them as variables. Repeats can stay: the graph counts each once."""
     if type(reads) in _SEQUENCES and type(writes) in _SEQUENCES:
         read: Any = tuple(reads)

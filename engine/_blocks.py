@@ -57,7 +57,7 @@ def borrow() -> BaseEngine | None:
     return None
 
 
-def stand_ins(engine: BaseEngine) -> list[BaseEngine]:
+def guest_engines(engine: BaseEngine) -> list[BaseEngine]:
     """Return the engines that may have taken this thread's tasks, if it is a guest and `engine` is one."""
     me = LOCAL.me
     engines = me.borrowed if default is None else [*me.borrowed, default]

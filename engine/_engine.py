@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import _thread
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from sys import _getframe
@@ -12,11 +12,11 @@ from types import TracebackType
 from typing import Any, Self
 
 from . import _backlog, _blocks
-from ._arguments import accesses, as_var, check_task, positive
+from ._arguments import Items, accesses, as_var, check_task, positive
 from ._backlog import MAX_PENDING_BYTES, Backlog
 from ._errors import INSIDE_TREADLE, MAX_LISTED, DeadlockError, note_origin, raise_together, take_unseen
 from ._order import place, upstream
-from ._records import LOCK, RUNNING, BaseEngine, BaseTask, ThreadState, Var, Vars, name_of, nothing
+from ._records import LOCK, RUNNING, Action, BaseEngine, BaseTask, ThreadState, Var, Vars, name_of, nothing
 from ._recovery import raise_notices
 from ._running import hand_over
 from ._state import LOCAL, current_task, holds, is_free
@@ -65,12 +65,7 @@ class Engine(BaseEngine):
         return Var(name)
 
     def push(
-        self,
-        fn: Callable[[], object],
-        reads: Iterable[object] = (),
-        writes: Iterable[object] = (),
-        priority: float = 0,
-        name: str | None = None,
+        self, fn: Action, reads: Items = (), writes: Items = (), priority: float = 0, name: str | None = None
     ) -> Task:
         """Have `fn()` run after the earlier writes to `reads`, and the earlier reads and writes of `writes`.
 
@@ -84,8 +79,8 @@ class Engine(BaseEngine):
     def push_async(
         self,
         fn: Callable[[Done], object],
-        reads: Iterable[object] = (),
-        writes: Iterable[object] = (),
+        reads: Items = (),
+        writes: Items = (),
         priority: float = 0,
         name: str | None = None,
     ) -> Task:
@@ -97,12 +92,7 @@ class Engine(BaseEngine):
         return self._admit(task)
 
     def new_operator(
-        self,
-        fn: Callable[[], object],
-        reads: Iterable[object] = (),
-        writes: Iterable[object] = (),
-        priority: float = 0,
-        name: str | None = None,
+        self, fn: Action, reads: Items = (), writes: Items = (), priority: float = 0, name: str | None = None
     ) -> Operator:
         """Check `push`'s arguments once, and return an operator whose `push()` can be called often."""
         check_task(fn, priority, name)
@@ -113,7 +103,7 @@ class Engine(BaseEngine):
         _, writes = accesses((), (var,))
         return self._admit(Housekeeping(self, nothing, (), writes, "reset_var", writes))
 
-    def delete_var(self, var: object, on_delete: Callable[[], object] | None = None) -> Task:
+    def delete_var(self, var: object, on_delete: Action | None = None) -> Task:
         """Refuse new tasks on the variable, and call `on_delete()` after its last, even if it has failed."""
         fn = nothing if on_delete is None else on_delete
         check_task(fn, 0, None)
@@ -201,7 +191,7 @@ class Engine(BaseEngine):
         if waiter is not None and waiter._engine is self:
             raise DeadlockError(f"task {waiter._describe()} would wait forever for all tasks: it is one")
         with LOCK:
-            for engine in [self, *_blocks.stand_ins(self)] if everywhere and waiter is None else [self]:
+            for engine in [self, *_blocks.guest_engines(self)] if everywhere and waiter is None else [self]:
                 for task in reversed(engine._pending):
                     if engine is self or engine is _blocks.default or task._guest is me:
                         return task
@@ -214,7 +204,7 @@ class Engine(BaseEngine):
         return True
 
     def _raise_unseen(self) -> None:
-        me, owner = LOCAL.me, _blocks.default if _blocks.stand_ins(self) else self
+        me, owner = LOCAL.me, _blocks.default if _blocks.guest_engines(self) else self
         raise_together(take_unseen(lambda task: task._engine is owner or task._guest is me))
 
     def statistics(self) -> Statistics:
@@ -276,13 +266,7 @@ class Operator:
     __slots__ = ("_engine", "_fn", "_name", "_priority", "_reads", "_writes")
 
     def __init__(
-        self,
-        engine: Engine,
-        fn: Callable[[], object],
-        reads: Vars,
-        writes: Vars,
-        priority: float,
-        name: str | None,
+        self, engine: Engine, fn: Action, reads: Vars, writes: Vars, priority: float, name: str | None
     ) -> None:
         self._engine, self._fn, self._reads, self._writes = engine, fn, reads, writes
         self._priority, self._name = priority, name

@@ -21,7 +21,8 @@ LOCK: Any = threading.RLock()
 NEW, WAITING, READY, RUNNING, ENDED = range(5)
 
 next_number = itertools.count().__next__  # numbers tasks in the order of their pushes
-Wakers = dict[Callable[[], object], None]  # an ordered set of callbacks, each of which wakes one waiter
+Action = Callable[[], object]
+Wakers = dict[Action, None]  # an ordered set of callbacks, each of which wakes one waiter
 _NO_BLOCKERS: dict[BaseTask, None] = {}  # shared, and always empty
 
 
@@ -132,7 +133,7 @@ class BaseTask:
         "_writes",
     )
 
-    # What only the rarer kinds of task change is kept on the class, where it costs a push nothing.
+    # What only a few kinds of task change is kept on the class, where it costs a push nothing.
     _version_step = 1  # what it adds to the version of each variable that it writes
     _caller: BaseTask | None = None  # the task in whose function it was called
     _host: ThreadState | None = None  # the thread of the event loop that runs it
@@ -190,6 +191,9 @@ class BaseTask:
         return f"{self.name!r}{origin}"
 
 
+TaskHeap = list[tuple[float, int, BaseTask]]  # by the priority, negated, and then the task's number
+
+
 class BaseEngine:
     """What tasks and threads need of their engine: its counts, and who runs a ready task."""
 
@@ -218,7 +222,7 @@ class BaseEngine:
         """Return whether a thread that is waiting for one of this engine's tasks may run it itself."""
         return True
 
-    def _invite(self, fn: Callable[[], object], count: int) -> int:
+    def _invite(self, fn: Action, count: int) -> int:
         """Ask up to `count` workers that have no task to call `fn()` once each. Return how many."""
         return 0
 
@@ -242,9 +246,7 @@ class ThreadState:
         self.task: BaseTask | None = None  # the innermost task running here
         self.depth = 0  # waits in progress that are running other tasks on this stack
         self.pool: BaseEngine | None = None  # the engine whose worker this is
-        self.deferred: list[
-            tuple[float, int, BaseTask]
-        ] = []  # a heap of naive tasks that this thread readied
+        self.deferred: TaskHeap = []  # the naive tasks that this thread readied
         self.engines: list[BaseEngine] = []  # the `with engine:` blocks open here
         self.borrowed: list[BaseEngine] = []  # those of other threads' blocks that it has been a guest of
         self.scopes = 0  # the trio scopes open here

@@ -7,7 +7,7 @@ from time import perf_counter_ns
 
 from ._errors import record
 from ._order import end
-from ._records import ENDED, LOCK, NEW, READY, RUNNING, BaseTask, Failure, ThreadState, nothing
+from ._records import ENDED, LOCK, NEW, READY, RUNNING, BaseTask, Failure, TaskHeap, ThreadState, nothing
 from ._recovery import after_raising
 from ._spans import Recorder
 from ._state import LOCAL
@@ -118,13 +118,12 @@ def run_deferred(me: ThreadState) -> None:
 def hand_over(me: ThreadState) -> None:
     """Give this thread's deferred tasks to a short-lived thread, because this one cannot run them now."""
     if any(entry[-1]._state == READY for entry in me.deferred):
-        threading.Thread(
-            target=_stand_in, args=(me.deferred[:],), name="treadle-stand-in", daemon=True
-        ).start()
+        tasks = me.deferred[:]
+        threading.Thread(target=_stand_in, args=(tasks,), name="treadle-stand-in", daemon=True).start()
     me.deferred.clear()
 
 
-def _stand_in(deferred: list[tuple[float, int, BaseTask]]) -> None:
+def _stand_in(deferred: TaskHeap) -> None:
     me = LOCAL.me
     me.deferred = deferred
     run_deferred(me)

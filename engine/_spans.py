@@ -25,13 +25,7 @@ class Recorder:
         self.thread_names: dict[int, str] = {}
 
     def record(
-        self,
-        name: str,
-        start_ns: int,
-        end_ns: int,
-        thread: int,
-        category: str = "step",
-        op: str | None = None,
+        self, name: str, start_ns: int, end_ns: int, thread: int, category: str = "step", op: str = ""
     ) -> None:
         """Add a span for the thread with that `threading.get_ident()`. Safe from any thread."""
         if thread not in self.thread_names:

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from heapq import heappop, heappush
 from queue import Empty, SimpleQueue
@@ -18,7 +18,7 @@ from ._arguments import positive
 from ._backlog import MAX_PENDING_BYTES
 from ._engine import MAX_PENDING, Engine
 from ._order import end, wake
-from ._records import LOCK, READY, RUNNING, BaseTask, ThreadState
+from ._records import LOCK, READY, RUNNING, Action, BaseTask, TaskHeap, ThreadState
 from ._running import execute, hand_over
 from ._state import LOCAL
 from ._waiting import sleep
@@ -55,10 +55,10 @@ class ThreadedEngine(Engine):
     def _forget_workers(self) -> None:
         # The ready queue. It may hold tasks that were claimed or cancelled since; `_take` drops those.
         self._plain: deque[BaseTask] = deque()  # priority 0, the usual case, which needs no heap
-        self._ranked: list[tuple[float, int, BaseTask]] = []
-        self._invitations: deque[Callable[[], object]] = deque()
+        self._ranked: TaskHeap = []
+        self._invitations: deque[Action] = deque()
         self._threads: dict[threading.Thread, None] = {}
-        self._bell: SimpleQueue[object] = SimpleQueue()  # each item wakes one parked worker
+        self._wakeups: SimpleQueue[object] = SimpleQueue()  # each item wakes one parked worker
         self._launching = 0  # workers that are not yet in `_threads`
         self._parked = 0
         self._awake = 0  # workers neither parked nor blocked in a task's wait
@@ -97,7 +97,7 @@ class ThreadedEngine(Engine):
         self._parked -= 1
         self._awake += 1
         self._seeking += 1
-        self._bell.put(None)
+        self._wakeups.put(None)
 
     def _launch(self, name: str) -> None:
         try:
@@ -132,7 +132,7 @@ class ThreadedEngine(Engine):
             wake(self)
 
     def _leave_pool(self, parked: bool) -> bool:
-        """Return whether this worker has left. A parked one cannot if the bell has just been rung for it."""
+        """Return whether this worker has left. A parked one cannot if it has just been sent a wake-up."""
         with LOCK:
             if parked and not self._parked:
                 return False
@@ -200,7 +200,7 @@ class ThreadedEngine(Engine):
     def _may_run_on(self, thread: ThreadState) -> bool:
         return thread.pool is self
 
-    def _invite(self, fn: Callable[[], object], count: int) -> int:
+    def _invite(self, fn: Action, count: int) -> int:
         with LOCK:
             # A worker still on its way out of the last invitation counts as free. It often is, between two
             # replays in a row, since it needs the GIL that the inviter holds.
@@ -233,24 +233,24 @@ class ThreadedEngine(Engine):
 def _work(handed: list[ThreadedEngine]) -> None:
     """Be a worker. A parked one refers to its engine only weakly, so an engine that is dropped goes away."""
     me, engine = LOCAL.me, handed.pop()
-    bell = engine._bell
-    reference = weakref.ref(engine, bell.put)
+    wakeups = engine._wakeups
+    reference = weakref.ref(engine, wakeups.put)
     engine._join_pool()
-    rung = True
+    woken = True
     while True:
         me.pool = engine
-        if rung and not engine._work_until_idle(me):
+        if woken and not engine._work_until_idle(me):
             engine._leave_pool(parked=False)
             return
-        if not rung and engine._leave_pool(parked=True):
+        if not woken and engine._leave_pool(parked=True):
             return
         me.pool = None
         del engine
         try:
-            bell.get(timeout=IDLE)
-            rung = True
+            wakeups.get(timeout=IDLE)
+            woken = True
         except Empty:
-            rung = False
+            woken = False
         if (alive := reference()) is None:
             return
         engine = alive

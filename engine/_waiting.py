@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from ._errors import MAX_LISTED, DeadlockError
 from ._order import add_wait, upstream
-from ._records import LOCK, READY, RUNNING, BaseEngine, BaseTask
+from ._records import LOCK, READY, RUNNING, Action, BaseEngine, BaseTask
 from ._running import hand_over, run_here
 from ._state import LOCAL, current_task, is_free
 
@@ -28,13 +28,13 @@ def deadline_of(timeout: float | None) -> float | None:
     return None if timeout >= threading.TIMEOUT_MAX else time.monotonic() + float(timeout)
 
 
-def _listen(awaited: BaseTask | BaseEngine, waker: Callable[[], object]) -> None:
+def _listen(awaited: BaseTask | BaseEngine, waker: Action) -> None:
     if awaited._wakers is None:
         awaited._wakers = {}
     awaited._wakers[waker] = None
 
 
-def _stop_listening(awaited: BaseTask | BaseEngine, waker: Callable[[], object]) -> None:
+def _stop_listening(awaited: BaseTask | BaseEngine, waker: Action) -> None:
     if awaited._wakers is not None:
         awaited._wakers.pop(waker, None)
 
@@ -42,20 +42,20 @@ def _stop_listening(awaited: BaseTask | BaseEngine, waker: Callable[[], object])
 def sleep(awaited: BaseTask | BaseEngine, until: Condition, deadline: float | None = None) -> bool:
     """Block until the condition holds, looking at each `wake(awaited)`. Return False at the deadline."""
     # Not a SimpleQueue: its `get` waits for ever if the timeout runs out at the wrong moment.
-    bell = threading.Lock()
+    asleep = threading.Lock()  # released to wake this thread
 
     def waker() -> None:
-        if bell.locked():  # wakers are called under LOCK, so one at a time
-            bell.release()
+        if asleep.locked():  # wakers are called under LOCK, so one at a time
+            asleep.release()
 
     try:
         while True:
             with LOCK:
                 if until():
                     return True
-                bell.acquire(blocking=False)
+                asleep.acquire(blocking=False)
                 _listen(awaited, waker)
-            if not bell.acquire(timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0)):
+            if not asleep.acquire(timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0)):
                 return until()
     finally:
         with LOCK:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
-from ._arguments import accesses, as_var, check_task
+from ._arguments import Items, accesses, as_var, check_task
 from ._default import get
 from ._engine import Engine, last_writer
 from ._errors import record
 from ._order import end
-from ._records import LOCK, RUNNING, name_of, nothing
+from ._records import LOCK, RUNNING, Action, name_of, nothing
 from ._recovery import raise_notices
 from ._running import abandon, hand_over, must_skip, run_deferred
 from ._spans import Recorder
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 
 
 async def push(
-    fn: Callable[[], object],
-    reads: Iterable[object] = (),
-    writes: Iterable[object] = (),
+    fn: Action,
+    reads: Items = (),
+    writes: Items = (),
     priority: float = 0,
     name: str | None = None,
     *,
@@ -78,8 +78,8 @@ class Scope:
     def push(
         self,
         async_fn: Callable[[], Awaitable[object]],
-        reads: Iterable[object] = (),
-        writes: Iterable[object] = (),
+        reads: Items = (),
+        writes: Items = (),
         name: str | None = None,
     ) -> Task:
         """Have `await async_fn()` run when its turn comes. It holds its variables until it returns."""

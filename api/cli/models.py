@@ -20,6 +20,7 @@ from treadle.executor.arguments import check_names, with_free_batches
 from treadle.graph import TensorType, infer, quote
 from treadle.kernels import cache_folder, compiling
 
+from . import Result
 from .array_files import (
     check_not_read,
     check_target,
@@ -29,7 +30,6 @@ from .array_files import (
     read_inputs,
     write_outputs,
 )
-from .result import Result
 
 
 @contextlib.contextmanager

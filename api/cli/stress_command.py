@@ -8,8 +8,7 @@ from tqdm import tqdm
 
 from treadle.engine import NaiveEngine, ThreadedEngine
 
-from . import stress_tasks as _stress
-from .result import Result
+from . import Result, stress_tasks
 
 
 def stress(options: Namespace) -> Result:
@@ -18,7 +17,7 @@ def stress(options: Namespace) -> Result:
     tasks = options.tasks or (None if options.duration else 100_000)
     engine = NaiveEngine() if options.engine == "naive" else ThreadedEngine(options.workers)
     with tqdm(total=tasks, desc=f"seed {seed}", unit="task", unit_scale=True, disable=options.json) as bar:
-        report = _stress.stress(
+        report = stress_tasks.stress(
             engine,
             seed,
             tasks,
