@@ -1,4 +1,4 @@
-"""What an earlier version saved still opens, and means the same. `fixtures/format1/write.py` adds samples."""
+"""What an earlier version saved still opens, and means the same. `python tests/renew.py` adds samples."""
 
 import collections
 import contextlib
@@ -91,8 +91,8 @@ def test_every_op_and_attribute_that_a_file_can_name_has_a_sample():
     lacking = {}
     for op in registry.values():
         name, named = stored_name(op), set()
-        late = [(op.function, 0)] if op.expand and op.function and not hasattr(td.sym, op.name) else []
-        for rule, leading in [*_rules(op), *late]:
+        composite = [(op.function, 0)] if op.expand and op.function and not hasattr(td.sym, op.name) else []
+        for rule, leading in [*_rules(op), *composite]:
             parameters = inspect.signature(rule).parameters.values() if inspect.isfunction(rule) else []
             positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
             named.update(positional[leading + operands[name] :])
@@ -103,4 +103,4 @@ def test_every_op_and_attribute_that_a_file_can_name_has_a_sample():
             with contextlib.suppress(TypeError):  # a rule that several ops share may take more than this one
                 _check_call(op, operands[name], (*attributes[name], key))
                 lacking.setdefault(name, f"no sample of {key}")
-    assert not lacking, f"add samples of these with {FOLDER / 'write.py'}"
+    assert not lacking, "define stored_sample_NAME() in a file of tests/ops, and run `python tests/renew.py`"
