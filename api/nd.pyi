@@ -224,6 +224,8 @@ def positive(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, na
     """As NumPy's ufunc of this name, elementwise."""
 def power(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def prelu(x: NDArray | Plain, slope: NDArray | Plain, axis: int=1, *, name: str | None=None) -> NDArray:
+    """Multiply the negative entries by a learned `slope` for each index of `axis`, the channels by default."""
 def prod(x: NDArray | Plain, axis: Axes=None, dtype: DTypeLike | None=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.prod`."""
 def ravel(x: NDArray | Plain, *, name: str | None=None) -> NDArray:

@@ -293,7 +293,7 @@ def leaky_relu(
         case "prelu" if gamma is None:
             raise ModelFileError("expected the slopes of prelu as a second input")
         case "prelu":
-            return f.leaky_relu(x, along(x, gamma, 1))
+            return f.prelu(x, gamma)
         case "elu":
             return elu(x, slope)
         case "selu":

@@ -158,7 +158,7 @@ def leaky_relu(x: Expression, *, alpha: float) -> Expression:
 
 @translates("PRelu")
 def prelu(x: Expression, slope: Expression) -> Expression:
-    return f.leaky_relu(x, slope) if x.dtype.kind == "f" else f.where(x < 0, x * slope, x)
+    return f.prelu(x, slope, axis=-1)
 
 
 translates("Elu", widens=True)(elu)

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from treadle.graph import Plain, T, apply
+from treadle.graph import Plain, Shape, T, apply
+from treadle.graph.checks import broadcast, integer, one_axis
 
 from ..elementwise import common_dtypes, elementwise, erf, erf_reference, exp, float_dtypes, in_float64, where
 
-__all__ = ["gelu", "leaky_relu", "relu", "sigmoid", "softplus"]
+__all__ = ["gelu", "leaky_relu", "prelu", "relu", "sigmoid", "softplus"]
 
 
 @elementwise(
@@ -31,6 +32,39 @@ def relu(x: T | Plain, *, name: str | None = None) -> T:
 def leaky_relu(x: T | Plain, slope: T | Plain = 0.01, *, name: str | None = None) -> T:
     """Multiply the negative entries by `slope`, which may be a tensor."""
     return apply("leaky_relu", x, slope, name=name)
+
+
+def _lined_up(slope: Shape, rank: int, axis: int) -> Shape:
+    """Return the shape that puts the slopes' last axis on `axis` of a tensor of `rank`."""
+    if not 0 < len(slope) < rank:
+        return slope
+    shape = (*slope, *[1] * (rank - 1 - one_axis(axis, rank)))
+    if len(shape) > rank:
+        raise ValueError(f"expected slopes with no more axes than lie up to axis {axis}, got shape {slope}")
+    return shape
+
+
+def _prelu_gradient(g: T, y: T, x: T, slope: T, axis: int) -> tuple[T, T]:
+    shape, for_slope = _lined_up(slope.shape, x.ndim, axis), where(x > 0, 0, g * x)
+    later = tuple(range(slope.ndim - len(shape), 0))
+    return where(x > 0, g, g * slope.reshape(shape)), for_slope.sum(axis=later) if later else for_slope
+
+
+@elementwise(
+    lambda x, slope, axis: np.where(x < 0, x * slope.reshape(_lined_up(slope.shape, x.ndim, axis)), x),
+    {"iuf": "where(a < 0, a * b, a)"},
+    common_dtypes,
+    shape=lambda x, slope, axis: broadcast(x, _lined_up(slope, len(x), integer(axis, "the axis"))),
+    arrange=lambda lowering, rank, slope, axis: [slope.reshape(_lined_up(slope.shape, rank, axis))],
+    parameters=lambda x, slope, axis: {1: (x[min(axis, len(x) - 1)],)} if slope is None else {},
+    gradient=_prelu_gradient,
+)
+def prelu(x: T | Plain, slope: T | Plain, axis: int = 1, *, name: str | None = None) -> T:
+    """Multiply the negative entries by a learned `slope` for each index of `axis`, the channels by default.
+
+    The last axis of `slope` lines up with `axis`. One number, or a tensor of the rank of `x`, broadcasts.
+    """
+    return apply("prelu", x, slope, axis=axis, name=name)
 
 
 @elementwise(
