@@ -4,7 +4,7 @@ Importing this package loads neither numba nor LLVM. The modules that hold kerne
 one of them has to be compiled.
 """
 
-from .cpu import replay_state as control
+from .arguments import replay as control
 from .jit.cache import Kernel, cache_folder, compiling
 from .jit.target import CORES, Target, target
 

@@ -25,6 +25,7 @@ from treadle.graph import (
     scalar_dtypes,
 )
 from treadle.kernels import Kernel
+from treadle.kernels.arguments import Arguments
 
 from .buffers import Buffer, Derivation, Source
 from .concatenation import Concatenations
@@ -32,7 +33,7 @@ from .constants import Constants
 from .layout import dense_strides
 from .loops import copy_kernel, plan_loop
 from .shortcuts import Shortcuts
-from .steps import Argument, LazySteps, Place, Step, overwrites
+from .steps import LazySteps, Place, Step, overwrites
 from .view import KnownType, View
 
 Overrides = Mapping[str, Callable[..., None]]
@@ -247,7 +248,7 @@ class Lowering:
     def step(
         self,
         kernel: Kernel,
-        args: Sequence[Argument],
+        args: Arguments,
         writes: Sequence[View],
         *,
         tiles: int = 1,

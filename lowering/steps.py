@@ -37,7 +37,7 @@ class Step:
     after_pause: bool  # runs after the program's pause
     place: Place = Place.KERNEL
     kernel: Kernel | None = None
-    args: Sequence[Argument] = ()
+    args: Iterable[Argument] = ()
     tiles: int = 1
     cost: float = 0.0  # rough nanoseconds on one core, for all the tiles
     scratch: int = 0

@@ -46,15 +46,6 @@ Inside a kernel, where addresses and kernels are integers:
 - Blocks can be passed to `helper` and `traced` functions. Traced code sees a `dsl.record.Record`.
 """
 
-from .declaration import Address, Arguments, Items, KernelOf, Opaque, OptionalAddress, OptionalKernelOf, Rest
+from .declaration import Arguments
 
-__all__ = [
-    "Address",
-    "Arguments",
-    "Items",
-    "KernelOf",
-    "Opaque",
-    "OptionalAddress",
-    "OptionalKernelOf",
-    "Rest",
-]
+__all__ = ["Arguments"]

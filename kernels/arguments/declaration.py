@@ -4,23 +4,11 @@ Fields lie in the order of their declaration. The contents of `Items` and `Opaqu
 field holds the distance to there in words, so a block may lie at any address.
 """
 
-import abc
 import inspect
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    ClassVar,
-    Generic,
-    NamedTuple,
-    Protocol,
-    Self,
-    TypeVar,
-    dataclass_transform,
-    get_args,
-    get_origin,
-)
+import typing
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 X = TypeVar("X")
 Given = TypeVar("Given")
@@ -93,7 +81,7 @@ def width(kind: type) -> int:
     return kind._width if isinstance(kind, Declaration) else 2 if kind is Items else 0 if kind is Rest else 1
 
 
-class Declaration(abc.ABCMeta):
+class Declaration(type):
     """The type of the subclasses of `Arguments`."""
 
     _fields: dict[str, Field]
@@ -110,22 +98,20 @@ class Declaration(abc.ABCMeta):
             raise TypeError(f"{cls.__name__} got the wrong fields: {', '.join(found)}")
 
 
-@dataclass_transform(kw_only_default=True, eq_default=False)
-class Arguments(Sequence[Any], metaclass=Declaration):
-    """The base of declarations. An instance is the sequence of its words, and has its fields by name."""
+@typing.dataclass_transform(kw_only_default=True, eq_default=False)
+class Arguments(metaclass=Declaration):
+    """The base of declarations. An instance has its fields by name, and iterates over its words."""
 
     _fields: ClassVar[dict[str, Field]] = {}
     _width: ClassVar[int] = 0
     _layout: "_Layout"
-    count: Any  # a field may take the name of either method of a sequence
-    index: Any
 
     def __init_subclass__(cls, kernels: Iterable[str] = ()) -> None:
         """Lay out the fields. `kernels` names, as "module.factory", those that take these arguments."""
         cls._fields = dict(cls._fields)
         for name, annotation in inspect.get_annotations(cls).items():
-            kind: Any = get_origin(annotation) or annotation
-            of = next(iter(get_args(annotation)), None)
+            kind: Any = typing.get_origin(annotation) or annotation
+            of = next(iter(typing.get_args(annotation)), None)
             if not (_is_item(of) if kind in (Items, Rest) else _is_item(kind) or _Kind in kind.__bases__):
                 raise TypeError(f"{cls.__name__}.{name} cannot be a field of the kind {annotation}")
             if name in cls._fields or _has_rest(cls):
@@ -153,12 +139,6 @@ class Arguments(Sequence[Any], metaclass=Declaration):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._layout.joined())
-
-    def __len__(self) -> int:
-        return len(self._layout.joined())
-
-    def __getitem__(self, index: int | slice) -> Any:
-        return self._layout.joined()[index]
 
 
 def _has_rest(declaration: Declaration) -> bool:

@@ -42,9 +42,7 @@ class Descend(Weights, kernels=["multinomial.descend"]):
     tile_rows: int
     out: Address
     draws: int  # from each row
-    trees: (
-        OptionalAddress  # one for each row, with its first level filled; or else a tree is built in scratch
-    )
+    trees: OptionalAddress  # one for each row, with its first level filled; if None, scratch holds one
     tree_bytes: int
     taken_offset: int  # in a tree, of the bits that say which weights have been drawn
     levels: Items[Level]  # from the leaves' sums up to the total

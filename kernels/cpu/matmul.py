@@ -4,7 +4,7 @@ Row m of the left operand is an output pixel. Its entries are `taps` runs of adj
 position of the window, and a tap in the padding points at zeros. A plain matmul has one tap.
 """
 
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,9 +15,7 @@ from .epilogue import activate
 
 
 @helper
-def _point(
-    table: MutableSequence[int], pitch: int, x: int, zeros: int, first: int, count: int, window: Window
-) -> None:
+def _point(table: list[int], pitch: int, x: int, zeros: int, first: int, count: int, window: Window) -> None:
     """Fill `table[tap * pitch + row]` with the address of each tap of `count` pixels from `first` on."""
     line_taps, column_taps, across = window.line_taps, window.column_taps, window.across
     line, column = divmod(first, across)

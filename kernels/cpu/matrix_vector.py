@@ -7,7 +7,7 @@ import numpy as np
 from ..arguments.products import Dots
 from ..dsl.memory import Memory
 from ..dsl.record import Record
-from ..dsl.simd import Vec, constant, first_lanes, fma, intrinsic
+from ..dsl.simd import Vec, constant, first_lanes, fma, smaller
 from ..dsl.trace import traced
 from ..jit.target import Target
 from .epilogue import activate, clipper
@@ -22,7 +22,7 @@ def dots(unit: Target, dtype_name: str) -> Callable[..., int]:
 
     @traced
     def begin(matrix: Vec, step: Vec, row: Vec, end: Vec) -> tuple[list[Memory], list[Vec]]:
-        rows = [Memory(matrix + step * intrinsic("smin", row + r, end - 1), dtype) for r in range(_ROWS)]
+        rows = [Memory(matrix + step * smaller(row + r, end - 1), dtype) for r in range(_ROWS)]
         return rows, [constant(0, dtype, lanes)] * _ROWS
 
     @traced

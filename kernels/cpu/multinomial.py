@@ -15,12 +15,12 @@ import numpy as np
 from llvmlite import ir
 
 from ..arguments.random import Descend, LookUp, SumLeaves, Tabulate
+from ..arguments.tree_layout import FAN, LOOK_UP_BATCH, TABLE_HEAD, TABLE_TAIL, TableHead
 from ..dsl.memory import Memory, repeat
 from ..dsl.record import Record
-from ..dsl.simd import Vec, call, constant, intrinsic, shuffle, where
+from ..dsl.simd import Vec, call, constant, intrinsic, shuffle, smaller, where
 from ..dsl.trace import helper, pointer_to, traced, words
 from ..jit.target import Target
-from .tree_layout import FAN, LOOK_UP_BATCH, TABLE_HEAD, TABLE_TAIL, TableHead
 
 # float64 weights are multiplied by 1 / _RESCALE, 1 or _RESCALE, whichever puts their total in this range.
 # Then no sum overflows, and no fraction of the total is subnormal. Narrower floats are always in range.
@@ -49,7 +49,7 @@ def _choose(weights: Vec, target: Vec) -> tuple[Vec, Vec]:
         running = running + _shifted(running, distance)
     positive = (weights > 0).bits()
     first_past = _count_zeros("cttz", (running > target).bits() & positive)
-    lane = intrinsic("smin", first_past, 63 - _count_zeros("ctlz", positive | 1))
+    lane = smaller(first_past, 63 - _count_zeros("ctlz", positive | 1))
     return lane, target - _shifted(running, 1)[lane]
 
 
@@ -120,7 +120,7 @@ def _leaf_summer(dtype: str) -> Callable[..., None]:
     @traced
     def add_up(row: Vec, size: Vec, first: Vec, end: Vec, scale: Vec, sums: Memory) -> None:
         weights = Memory(row, dtype)
-        eights = intrinsic("smax", (intrinsic("smin", end, size // FAN) - first) // 8, 0)
+        eights = intrinsic("smax", (smaller(end, size // FAN) - first) // 8, 0)
 
         def eight(number: Vec) -> None:
             leaf = first + 8 * number

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..arguments.reductions import FOLD_SCRATCH, LayerNorm, Normalise
-from ..dsl.blocks import Rows, Spot, Vecs, loop, smaller
+from ..dsl.blocks import Rows, Spot, Vecs, loop
 from ..dsl.math import log, sqrt
 from ..dsl.memory import Memory
 from ..dsl.record import Record
 from ..dsl.reducers import Moments, exp_below_zero, highest
-from ..dsl.simd import Vec, branch, constant, fma, where
-from ..dsl.trace import traced
+from ..dsl.simd import Vec, branch, constant, fma, smaller, where
+from ..dsl.trace import traced_kernel
 from ..jit.target import Target
 
 _ADDS = 32  # the most additions in one float32 lane whose rounding errors stay within the accuracy goal
@@ -25,17 +25,16 @@ _ADDS = 32  # the most additions in one float32 lane whose rounding errors stay 
 
 def _over_groups(
     unit: Target, dtype: np.dtype, normalise: Callable[[Record, Rows, Rows, Rows], None]
-) -> Callable[..., None]:
+) -> Callable[[Record, Vec, Vec], None]:
     """Return the body of a kernel: it calls `normalise(args, operand, spare, result)` for each group."""
 
-    @traced
     def work(args: Record, tile: Vec, scratch: Vec) -> None:
         y_step, first = args.length * dtype.itemsize, tile * args.tile_rows
         count, group = smaller(args.rows - first, args.tile_rows), smaller(args.group_rows, unit.width // 8)
 
         def some_rows(start: Vec) -> None:
             def rows(address: Vec, step: Vec) -> Rows:
-                return Rows(unit, dtype, address, step, args.length, left, scratch)
+                return Rows(dtype, address, step, args.length, left, unit.width // 8, scratch)
 
             row, left = first + start, smaller(count - start, group)
             x, y = rows(args.x + row * args.row_step, args.row_step), rows(args.y + row * y_step, y_step)
@@ -84,13 +83,7 @@ def softmax(unit: Target, dtype_name: str, logarithm: bool) -> Callable[..., int
         else:
             spare.each(lambda weight, spot, scale: _put(y, spot, weight * scale), 1 / total)
 
-    work = _over_groups(unit, dtype, normalise)
-
-    def kernel(args: Normalise, tile: int, scratch: int) -> int:
-        work(args, tile, scratch)
-        return 0
-
-    return kernel
+    return traced_kernel(Normalise, _over_groups(unit, dtype, normalise))
 
 
 def layer_norm(unit: Target, dtype_name: str) -> Callable[..., int]:
@@ -118,10 +111,4 @@ def layer_norm(unit: Target, dtype_name: str) -> Callable[..., int]:
         shift = (centre.astype("float64") - mean - mean_low) * scale
         x.each(write, centre, scale.astype(dtype), shift.astype(dtype))
 
-    work = _over_groups(unit, dtype, normalise)
-
-    def kernel(args: LayerNorm, tile: int, scratch: int) -> int:
-        work(args, tile, scratch)
-        return 0
-
-    return kernel
+    return traced_kernel(LayerNorm, _over_groups(unit, dtype, normalise))

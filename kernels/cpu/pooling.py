@@ -1,6 +1,6 @@
 """Max and average pooling on channels-last data, and their gradients."""
 
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,7 +16,7 @@ _UNROLLED = 9  # the taps of the commonest window
 
 
 @helper
-def _list_taps(taps: MutableSequence[int], x: int, line: int, start: int, window: Window) -> int:
+def _list_taps(taps: list[int], x: int, line: int, start: int, window: Window) -> int:
     """Fill `taps` with the address of each tap outside the padding, and count them."""
     count = 0
     for i in range(window.line_taps):

@@ -12,12 +12,12 @@ import numpy as np
 from ..arguments import elementwise
 from ..arguments.elementwise import Operand
 from ..arguments.reductions import FOLD_SCRATCH, Axis, Drive, Job, ReduceOptions
-from ..dsl.blocks import Block, Columns, Rows, Vecs, loop, smaller, vector_lanes, when
+from ..dsl.blocks import Block, Columns, Rows, Vecs, loop, vector_lanes, when
 from ..dsl.memory import Memory
 from ..dsl.record import Record
 from ..dsl.reducers import REDUCERS
-from ..dsl.simd import Vec, constant
-from ..dsl.trace import helper, invoke, pointer_to, traced, words
+from ..dsl.simd import Vec, constant, smaller
+from ..dsl.trace import helper, invoke, pointer_to, traced_kernel, words
 from ..jit.target import Target
 
 # What a worker is asked to do, in the place of a tile number.
@@ -124,10 +124,9 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
         raise RuntimeError(
             f"a state of {name} has {len(reducer.fields)} fields, but there is room for {fields}"
         )
-    narrow, group = vector_lanes(unit, dtype), unit.width // 8
+    narrow, group = vector_lanes(unit.width, dtype), unit.width // 8
     wide = min(64, narrow * (4 if fields == 1 else 2 if fields <= 4 else 1))  # as the registers allow
 
-    @traced
     def work(job: Record, task: Vec, scratch: Vec) -> None:
         def read(address: Vec, start: Vec, lanes: int) -> Vecs:
             kinds = enumerate(reducer.fields)
@@ -146,11 +145,11 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
 
         def some_rows(start: Vec) -> None:
             address, count = job.data + start * job.row_step, smaller(job.count - start, group)
-            absorb(Rows(unit, dtype, address, job.row_step, job.size, count, scratch), start)
+            absorb(Rows(dtype, address, job.row_step, job.size, count, group, scratch), start)
 
         def some_columns(start: Vec, count: Vec, lanes: int) -> None:
             address = job.data + start * dtype.itemsize
-            absorb(Columns(unit, dtype, address, job.row_step, job.size, count, lanes), start)
+            absorb(Columns(dtype, address, job.row_step, job.size, count, lanes), start)
 
         def all_columns() -> None:
             bulk = job.count & -wide
@@ -172,8 +171,4 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
         when(task == MERGE, lambda: loop(job.count, group, merge))
         when(task == FINISH, lambda: loop(job.count, group, finish))
 
-    def kernel(args: Job, task: int, scratch: int) -> int:
-        work(args, task, scratch)
-        return 0
-
-    return kernel
+    return traced_kernel(Job, work)

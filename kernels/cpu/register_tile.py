@@ -8,7 +8,7 @@ import numpy as np
 from ..arguments.products import Strips
 from ..dsl.memory import Memory
 from ..dsl.record import Record
-from ..dsl.simd import Vec, branch, first_lanes, fma, intrinsic
+from ..dsl.simd import Vec, branch, first_lanes, fma, smaller
 from ..dsl.trace import helper, traced
 from ..jit.target import Target
 from .epilogue import clipper
@@ -24,7 +24,7 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Cal
     starts = range(0, vectors * lanes, lanes)
 
     def row_of(address: Vec, step: Vec, row: int, rows: Vec) -> Memory:
-        return Memory(address + step * intrinsic("smin", rows - 1, row), dtype)
+        return Memory(address + step * smaller(rows - 1, row), dtype)
 
     def load(memory: Memory, mask: Sequence[Vec]) -> list[Vec]:
         return [memory.load_where(start, chosen) for start, chosen in zip(starts, mask, strict=True)]

@@ -1,19 +1,19 @@
-"""Replaying a table of kernel calls without the GIL. `replay_state` describes the tables.
+"""Replaying a table of kernel calls without the GIL. `arguments.replay` describes the tables.
 
 Thread 0 is the caller, which runs the task. The other threads are idle workers that it has invited.
 """
 
 import platform
-from typing import Any
+from collections.abc import Callable
 
 from llvmlite import ir
 
+from ..arguments import replay as at
+from ..arguments.replay import AGAIN, CALL, LINE, PATCH, UNIT
 from ..dsl.memory import Memory
 from ..dsl.simd import Vec, builders, call, constant
 from ..dsl.trace import helper, invoke, traced, words
 from ..jit.target import Target
-from . import replay_state as at
-from .replay_state import AGAIN, CALL, LINE, PATCH, UNIT
 
 _WINDOW = 32  # units past the first unfinished one that a thread looks at
 _SPINS = 400  # idle rounds before a thread yields its core
@@ -72,7 +72,7 @@ def _back_off(idle: int) -> None:
 
 
 @helper
-def _run_tile(control: Any, index: int, tile: int, thread: int) -> int:
+def _run_tile(control: list[int], index: int, tile: int, thread: int) -> int:
     entry = words(control[at.CALLS] + _CALL_BYTES * index)
     scratch = control[at.SCRATCH] + thread * control[at.SCRATCH_STEP]
     if not control[at.TRACE]:
@@ -85,14 +85,14 @@ def _run_tile(control: Any, index: int, tile: int, thread: int) -> int:
     return status
 
 
-def alone(unit: Target) -> Any:
+def alone(unit: Target) -> Callable[..., int]:
     """Return the kernel that patches in a run's addresses, then makes calls on this thread.
 
     It goes on from NEXT_CALL to call number `end`. `arrays` is the address of a tuple of NumPy arrays, or 0
     if they are patched in already. It returns 0, AGAIN once its budget is spent, or 1 + a failed call.
     """
 
-    def kernel(control: Any, end: int, arrays: int) -> int:
+    def kernel(control: list[int], end: int, arrays: int) -> int:
         if arrays:
             patches = control[at.PATCHES]
             for index in range(control[at.PATCH_COUNT]):
@@ -118,7 +118,7 @@ def alone(unit: Target) -> Any:
 
 
 @helper
-def _must_leave(control: Any, base: int, thread: int, spent: int) -> bool:
+def _must_leave(control: list[int], base: int, thread: int, spent: int) -> bool:
     """The caller leaves to let Python handle signals, a worker when there are more threads than cores."""
     if _read(base + 8 * at.STOP):
         return True
@@ -126,7 +126,7 @@ def _must_leave(control: Any, base: int, thread: int, spent: int) -> bool:
 
 
 @helper
-def _run_unit(control: Any, base: int, unit: Any, thread: int, spent: int) -> int:
+def _run_unit(control: list[int], base: int, unit: list[int], thread: int, spent: int) -> int:
     """Run unclaimed tiles of a ready unit: this thread's own range first, then the others'.
 
     A thread has the same range of every unit, so it mostly reads what it wrote itself.
@@ -164,7 +164,7 @@ def _is_done(units: int, index: int) -> bool:
 
 
 @helper
-def _work(control: Any, base: int, thread: int) -> int:
+def _work(control: list[int], base: int, thread: int) -> int:
     """Run ready units until all are done."""
     units, needs = control[at.UNITS], words(control[at.NEEDS])
     cursor, end, spent, idle = control[at.FIRST_UNIT], control[at.END_UNIT], 0, 0
@@ -188,18 +188,15 @@ def _work(control: Any, base: int, thread: int) -> int:
     return 0
 
 
-def shared(unit: Target) -> Any:
+def shared(unit: Target) -> Callable[..., int]:
     """Return the kernel by which a thread joins a replay under its number. The number -1 closes the replay.
 
     A worker may arrive at any time, even after the replay that invited it. It counts itself inside before
     it compares epochs, and closing moves the epoch before it waits for those inside, so one sees the other.
     """
+    address_of = traced(lambda control: control.address)
 
-    @traced
-    def address_of(control: Memory) -> Vec:
-        return Vec(builders[-1].ptrtoint(control.value, ir.IntType(64)), "int64")
-
-    def kernel(control: Any, thread: int, epoch: int) -> int:
+    def kernel(control: list[int], thread: int, epoch: int) -> int:
         base = address_of(control)
         if thread < 0:
             _add(base + 8 * at.EPOCH, 1)

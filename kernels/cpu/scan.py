@@ -11,7 +11,7 @@ from ..dsl.blocks import Vecs, loop, vector_lanes, when
 from ..dsl.memory import Memory
 from ..dsl.record import Record, private_copy
 from ..dsl.simd import Vec, call, constant, first_lanes, shuffle, where
-from ..dsl.trace import helper, traced
+from ..dsl.trace import helper, traced, traced_kernel
 from ..jit.target import Target
 from .reduce import COLUMNS, ROWS
 
@@ -30,8 +30,7 @@ def cumsum(unit: Target, dtype_name: str) -> Callable[..., int]:
             x = x + shuffle(constant(nothing, wide, lanes), x, range(lanes - shift, 2 * lanes - shift))
         return x
 
-    @traced
-    def work(job: Record, task: Vec) -> None:
+    def work(job: Record, task: Vec, scratch: Vec) -> None:
         totals, result = Memory(job.states, wide), Record(CumsumOptions, job.options).result
 
         def rows(number: Vec, step: Vec) -> tuple[Memory, Memory]:
@@ -63,11 +62,7 @@ def cumsum(unit: Target, dtype_name: str) -> Callable[..., int]:
         when(task == ROWS, lambda: loop(job.count, 1, along))
         when(task == COLUMNS, lambda: loop(job.size, 1, across))
 
-    def kernel(args: Job, task: int, scratch: int) -> int:
-        work(args, task)
-        return 0
-
-    return kernel
+    return traced_kernel(Job, work)
 
 
 def _key(x: Vec) -> Vec:
@@ -137,7 +132,7 @@ def topk(unit: Target, dtype_name: str) -> Callable[..., int]:
     An entry's tag is twice its index, plus 1 for a negative zero, which its key does not tell from zero.
     """
     dtype = np.dtype(dtype_name)
-    lanes, floats = vector_lanes(unit, dtype), dtype.kind == "f"
+    lanes, floats = vector_lanes(unit.width, dtype), dtype.kind == "f"
 
     @traced
     def candidates(row: Vec, start: Vec, left: Vec, invert: Vec, bound: Vec) -> Vec:

@@ -4,7 +4,7 @@ A task transforms a block of input patches into scratch, multiplies each positio
 matrix of weights, and transforms the products back into squares of output. Nothing else touches memory.
 """
 
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -43,13 +43,7 @@ def _sandwich(matrix: Matrix, load: Callable[[int], Vec], store: Callable[[int, 
 
 @helper
 def _point(
-    table: MutableSequence[int],
-    size: int,
-    image: int,
-    top: int,
-    left: int,
-    shape: Sequence[int],
-    outside: int,
+    table: list[int], size: int, image: int, top: int, left: int, shape: Sequence[int], outside: int
 ) -> None:
     """Fill `table` with the address of each pixel of a square, or with `outside`."""
     height, width, step = shape
@@ -94,15 +88,8 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[...,
         return (probe - probe != 0).bits()
 
     def kernel(args: Winograd, tile: int, scratch: int) -> int:
-        x, y, grid, width, zeros, residual = (
-            args.input,
-            args.output,
-            args.grid,
-            args.width,
-            args.zeros,
-            args.residual,
-        )
-        not_finite, inner = 0, x.channels
+        x, y, grid, width = args.input, args.output, args.grid, args.width
+        zeros, residual, not_finite, inner = args.zeros, args.residual, 0, x.channels
         down, across = (y.height + square - 1) // square, (y.width + square - 1) // square
         first = tile // grid.down_step % grid.downs * grid.rows
         count = min(grid.rows, args.patches - first)
@@ -135,10 +122,8 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[...,
                     weights=args.weights + 4 * (panel * positions + position) * inner * width,
                     weight_step=4 * width,
                 )
-                begin, unbounded = (
-                    Start(bias=zeros, addend=0, addend_step=0),
-                    Bounds(low=-np.inf, high=np.inf),
-                )
+                begin = Start(bias=zeros, addend=0, addend_step=0)
+                unbounded = Bounds(low=-np.inf, high=np.inf)
                 out = Block(address=goal, step=4 * width, rows=count, columns=width)
                 call = Strips(chunk=chunk, start=begin, out=out, bounds=unbounded, ahead=0, ahead_step=0)
                 invoke(args.strips, call, 0, 0)

@@ -20,7 +20,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
-from ..dsl.simd import Vec, builders, constant, llvm_type, where
+from ..dsl.simd import Vec, constant, emitting, llvm_type, where
 from ..jit.exclusive import once
 
 _CASTS: dict[str, Any] = {
@@ -293,7 +293,7 @@ class Writer:
 
     @contextmanager
     def if_then(self, condition: Operand) -> Iterator[None]:
-        """Compute a reducer's rare case regardless, since it has no effects. `phi` then chooses."""
+        """Compute a reducer's branch regardless, since it has no effects. `phi` then chooses."""
         yield
         self._condition = condition
 
@@ -320,12 +320,8 @@ def kernel(write: Callable[..., None]) -> Callable[..., KernelSource]:
 
     @once
     def source(*options: object) -> KernelSource:
-        writer = Writer()
-        builders.append(writer)
-        try:
+        with emitting(Writer()) as writer:
             write(writer, *options)
-        finally:
-            builders.pop()
         return writer.source(write.__name__.lstrip("_"))
 
     return source

@@ -1,1 +1,1 @@
-"""What kernels are written in: traced SIMD values, memory access and mathematical functions."""
+"""What kernels are written in: traced SIMD values, memory access, mathematics and numba's loops."""

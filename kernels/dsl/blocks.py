@@ -12,9 +12,8 @@ import numpy as np
 from llvmlite import ir
 
 from ..arguments.reductions import FOLD_SCRATCH
-from ..jit.target import Target
 from .memory import Memory
-from .simd import Vec, builders, constant, first_lanes, intrinsic, shuffle, where
+from .simd import Vec, builders, constant, first_lanes, shuffle, smaller, where
 
 Vecs = Sequence[Vec]
 Combine = Callable[[Vec, Vec], Vec]
@@ -69,14 +68,9 @@ def when(condition: Vec, body: Body, carried: Vecs = ()) -> list[Vec]:
     return merged
 
 
-def smaller(a: Vec, b: Vec | int) -> Vec:
-    """Return the smaller of two signed integers."""
-    return intrinsic("smin", a, b)
-
-
-def vector_lanes(unit: Target, dtype: np.dtype) -> int:
-    """Return how many elements one step reads: a register of them, or two if they have 8 bytes."""
-    return unit.width // min(dtype.itemsize, 4)
+def vector_lanes(width: int, dtype: np.dtype) -> int:
+    """Return how many elements one step reads: a register of `width` bytes, or two if they have 8 bytes."""
+    return width // min(dtype.itemsize, 4)
 
 
 @dataclass(frozen=True)
@@ -89,20 +83,22 @@ class Spot:
     index: Vec  # for each lane, the int32 number of its element among those of its result
 
 
+@dataclass(eq=False)
 class Block:
     """`size` elements for each of `count` results, where `count` is at most `lanes`.
 
     Lanes past `count` compute with any values, and must not be stored where they matter.
     """
 
+    dtype: np.dtype
+    address: Vec
+    row_step: Vec  # bytes
+    size: Vec
+    count: Vec
     lanes: int
 
-    def __init__(self, unit: Target, dtype: np.dtype, address: Vec, row_step: Vec, size: Vec, count: Vec):
-        self.unit, self.dtype, self.size, self.count = unit, dtype, size, count
-        self._address, self._row_step = address, row_step
-
     def row(self, number: Vec | int) -> Memory:
-        return Memory(self._address + self._row_step * number, self.dtype)
+        return Memory(self.address + self.row_step * number, self.dtype)
 
     def first(self) -> Vec:
         """Return each result's first element."""
@@ -119,12 +115,6 @@ class Block:
 class Columns(Block):
     """Results lie side by side, and each row adds one element to each."""
 
-    def __init__(
-        self, unit: Target, dtype: np.dtype, address: Vec, row_step: Vec, size: Vec, count: Vec, lanes: int
-    ):
-        super().__init__(unit, dtype, address, row_step, size, count)
-        self.lanes = lanes
-
     def first(self) -> Vec:
         return self.row(0).load(0, self.lanes, self.count)
 
@@ -139,18 +129,14 @@ class Columns(Block):
         return loop(self.size, 1, include, [start.splat(self.lanes) for start in starts])
 
 
+@dataclass(eq=False)
 class Rows(Block):
-    """Each row holds the elements of one result. `scratch` is the address of `FOLD_SCRATCH` aligned bytes.
+    """Each row holds the elements of one result. `lanes` is the number of float64 in a register.
 
     Rows are summed up together, by a tree that transposes as it goes, which makes short rows cheap.
     """
 
-    def __init__(
-        self, unit: Target, dtype: np.dtype, address: Vec, row_step: Vec, size: Vec, count: Vec, scratch: Vec
-    ):
-        super().__init__(unit, dtype, address, row_step, size, count)
-        self.lanes = unit.width // 8
-        self._scratch = scratch
+    scratch: Vec  # the address of `FOLD_SCRATCH` aligned bytes
 
     def first(self) -> Vec:
         result = constant(0, self.dtype, self.lanes)
@@ -161,11 +147,11 @@ class Rows(Block):
         return result
 
     def _slots(self, values: Vecs, start: int, lanes: int) -> list[Memory]:
-        return [Memory(self._scratch + (start + 8 * lanes * i), v.dtype) for i, v in enumerate(values)]
+        return [Memory(self.scratch + (start + 8 * lanes * i), v.dtype) for i, v in enumerate(values)]
 
     def _along(self, number: Vec, starts: Vecs, step: Body, combine: Combine, given: Vecs) -> Vecs:
         """Return one row's totals, still spread over `lanes` lanes."""
-        row, narrow = self.row(number), vector_lanes(self.unit, self.dtype)
+        row, narrow = self.row(number), vector_lanes(8 * self.lanes, self.dtype)
 
         def include(start: Vec, lanes: int, count: Vec | None, totals: Vecs) -> Vecs:
             spot = Spot(number, start, count, constant(range(lanes), "int32") + start)

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numpy.typing import DTypeLike
 
-from .simd import Vec, branch, builders, call, constant, first_lanes, intrinsic, llvm_type
+from .simd import Vec, branch, builders, call, constant, first_lanes, llvm_type, smaller
 
 _I32 = ir.IntType(32)
 
@@ -58,20 +58,20 @@ class Memory:
     def __setitem__(self, index: Vec | int, value: Vec | float) -> None:
         self.store(index, value if isinstance(value, Vec) else constant(value, self.dtype))
 
-    def load(self, index: Vec | int, lanes: int, count: Vec | None = None, fill: float = 0) -> Vec:
-        """Read `lanes` adjacent elements. With `count`, touch only that many and give `fill` for the rest."""
+    def load(self, index: Vec | int, lanes: int, count: Vec | None = None) -> Vec:
+        """Read `lanes` adjacent elements. With `count`, touch only that many and give 0 for the rest."""
         if count is not None:
             return branch(
                 count >= lanes,
                 lambda: self.load(index, lanes),
-                lambda: self.load_where(index, first_lanes(count, lanes), fill),
+                lambda: self.load_where(index, first_lanes(count, lanes)),
             )
         loaded = builders[-1].load(self.at(index, lanes), align=self._stored.itemsize)
         return Vec(loaded, self._stored, lanes).astype(self.dtype)
 
-    def load_where(self, index: Vec | int, mask: Vec, fill: float = 0) -> Vec:
-        """Read the lanes of a mask, and give `fill` for the rest."""
-        rest = constant(fill, self._stored, mask.lanes)
+    def load_where(self, index: Vec | int, mask: Vec) -> Vec:
+        """Read the lanes of a mask, and give 0 for the rest."""
+        rest = constant(0, self._stored, mask.lanes)
         operands = self.at(index, mask.lanes), _I32(self._stored.itemsize), mask.value, rest.value
         loaded = call(f"llvm.masked.load.{rest.suffix}.p0", rest.value.type, *operands)
         return rest.like(loaded).astype(self.dtype)
@@ -103,7 +103,7 @@ class Memory:
         def scattered() -> Vec:
             buffer = Memory.on_stack(self.dtype, lanes)
             buffer.store(0, constant(0, self.dtype, lanes))
-            repeat(intrinsic("smin", count, lanes), lambda i: buffer.store(i, self[(start + i) * stride]))
+            repeat(smaller(count, lanes), lambda i: buffer.store(i, self[(start + i) * stride]))
             return buffer.load(0, lanes)
 
         return branch(
@@ -118,9 +118,7 @@ class Memory:
         def scattered() -> None:
             buffer = Memory.on_stack(self.dtype, value.lanes)
             buffer.store(0, value)
-            repeat(
-                intrinsic("smin", count, value.lanes), lambda i: self.store((start + i) * stride, buffer[i])
-            )
+            repeat(smaller(count, value.lanes), lambda i: self.store((start + i) * stride, buffer[i]))
 
         branch(stride == 1, lambda: self.store(start, value, count), scattered)
 

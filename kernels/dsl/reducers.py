@@ -5,7 +5,7 @@ Everything here is traced code on vectors with one lane for each result. No stat
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -86,11 +86,12 @@ _LN2 = {4: (math.log(2),), 8: (math.log(2), 2.3190468138462996e-17)}
 class Reducer:
     """One reduction of elements of `dtype`. A state is a vector for each of `fields`."""
 
-    fields: Sequence[np.dtype]
+    field_counts = 1, 1  # for other elements, and for float64
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
         self.double = dtype == _WIDE  # no wider type can absorb the rounding errors or the range
+        self.fields = [_WIDE if dtype.kind == "f" else dtype] * self.field_counts[self.double]
 
     def summarise(self, block: Block, place: Vec, place_step: Vec) -> Vecs:
         """Return the state of a block, whose element number i has the position `place + i * place_step`."""
@@ -108,9 +109,7 @@ class Reducer:
 class Sum(Reducer):
     """Integers wrap in 64 bits. Floats add up in float64, with a correction if they are float64 already."""
 
-    def __init__(self, dtype: np.dtype) -> None:
-        super().__init__(dtype)
-        self.fields = [_WIDE if dtype.kind == "f" else dtype] * (1 + self.double)
+    field_counts = 1, 2
 
     def summarise(self, block: Block, place: Vec, place_step: Vec) -> Vecs:
         def include(x: Vec, spot: Spot, *state: Vec) -> Vecs:
@@ -133,10 +132,6 @@ class Sum(Reducer):
 
 class Product(Reducer):
     """Integers wrap in 64 bits. Floats multiply in float64."""
-
-    def __init__(self, dtype: np.dtype) -> None:
-        super().__init__(dtype)
-        self.fields = [_WIDE if dtype.kind == "f" else dtype]
 
     def summarise(self, block: Block, place: Vec, place_step: Vec) -> Vecs:
         wide = self.fields[0]
@@ -203,9 +198,7 @@ class Moments(Reducer):
     the elements are divided so that their squares stay in range.
     """
 
-    def __init__(self, dtype: np.dtype) -> None:
-        super().__init__(dtype)
-        self.fields = [_WIDE] * (6 if self.double else 4)
+    field_counts = 4, 6
 
     def summarise(self, block: Block, place: Vec, place_step: Vec) -> Vecs:
         def deviation(x: Vec, centre: Vec, scale: Vec) -> Vec:
@@ -230,11 +223,8 @@ class Moments(Reducer):
             centre = where(_finite(total), fma(total, share, centre), 0.0)
         total, squares, *low = block.fold(_zeros(2 + self.double), two_powers, operator.add, centre, scale)
         offset = total * share
-        state = [
-            count.splat(block.lanes),
-            *_two_sum(centre, offset),
-            at_least(fma(-offset, total, squares), 0),
-        ]
+        counts, means = count.splat(block.lanes), _two_sum(centre, offset)
+        state = [counts, *means, at_least(fma(-offset, total, squares), 0)]
         return [*state, *low, unit] if self.double else state
 
     def _in_unit(self, state: Vecs, unit: Vec) -> Vecs:
@@ -273,9 +263,7 @@ class Moments(Reducer):
 class Length(Reducer):
     """The Euclidean norm. For float64: the sum of squares, its correction, and the unit of the elements."""
 
-    def __init__(self, dtype: np.dtype) -> None:
-        super().__init__(dtype)
-        self.fields = [_WIDE] * (3 if self.double else 1)
+    field_counts = 1, 3
 
     def summarise(self, block: Block, place: Vec, place_step: Vec) -> Vecs:
         def include(x: Vec, spot: Spot, scale: Vec, *squares: Vec) -> Vecs:
@@ -304,9 +292,7 @@ class Length(Reducer):
 class Exponentials(Reducer):
     """The largest element, and the sum of exp(x - largest). A NaN shows in the sum."""
 
-    def __init__(self, dtype: np.dtype) -> None:
-        super().__init__(dtype)
-        self.fields = [_WIDE, _WIDE]
+    field_counts = 2, 2
 
     @staticmethod
     def _weight(x: Vec, peak: Vec) -> Vec:

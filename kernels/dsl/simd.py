@@ -10,7 +10,8 @@ tuples of vectors stay in registers. A vector may be several registers wide.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,16 @@ _I32 = ir.IntType(32)
 _BOOL = np.dtype(bool)
 
 builders: list[ir.IRBuilder] = []  # the last one takes the instructions; `exclusively` guards the list
+
+
+@contextmanager
+def emitting(builder: ir.IRBuilder) -> Iterator[ir.IRBuilder]:
+    """Send the instructions of the traced code inside the block to `builder`."""
+    builders.append(builder)
+    try:
+        yield builder
+    finally:
+        builders.pop()
 
 
 def llvm_type(dtype: np.dtype, lanes: int = 0) -> ir.Type:
@@ -226,11 +237,12 @@ def intrinsic(name: str, *operands: Vec | float) -> Vec:
 
 
 fma = functools.partial(intrinsic, "fmuladd")
+smaller = functools.partial(intrinsic, "smin")  # of two signed integers
 
 
 def first_lanes(count: Vec, lanes: int) -> Vec:
     """Return a mask of the lanes below `count`, which may be negative or exceed `lanes`."""
-    bounded = intrinsic("smax", intrinsic("smin", count, lanes), 0)
+    bounded = intrinsic("smax", smaller(count, lanes), 0)
     return constant(range(lanes), "int32") < bounded
 
 

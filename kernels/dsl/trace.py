@@ -17,16 +17,17 @@ from numba.np.numpy_support import as_dtype, from_dtype
 from numpy.typing import DTypeLike
 
 from ..arguments.declaration import Declaration
-from ..jit.pipeline import translate
 from .memory import Memory
+from .pipeline import translate
 from .record import Array, Record, address_of
-from .simd import Vec, builders, llvm_type
+from .simd import Vec, builders, emitting, llvm_type
 
 _MACHINE = cpu_target.target_context
 _I64 = ir.IntType(64)
 _KERNEL = ir.FunctionType(_I64, [_I64] * 3).as_pointer()
 
 Traced = Vec | Memory | Record | Array | Sequence["Traced"] | None  # what crosses to and from numba code
+Tracer = Callable[..., Any]  # a function of traced values
 
 
 class VectorType(types.Type):
@@ -108,37 +109,40 @@ def _unwrap(result: Traced) -> ir.Value:
     return _MACHINE.make_tuple(builders[-1], _type_of(result), [_unwrap(item) for item in result])
 
 
-def traced_type(function: Callable[..., Any], kinds: Sequence[types.Type]) -> types.Type:
+def traced_type(function: Tracer, kinds: Sequence[types.Type]) -> types.Type:
     """Return the type of a traced function's result, from a trial run whose instructions are dropped."""
     trial = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "trial")
-    builders.append(ir.IRBuilder(trial.append_basic_block()))
-    try:
+    with emitting(ir.IRBuilder(trial.append_basic_block())):
         return _type_of(function(*(_wrap(k, _MACHINE.get_value_type(k)(ir.Undefined)) for k in kinds)))
-    finally:
-        builders.pop()
 
 
 def emit_traced(
-    function: Callable[..., Any],
-    builder: ir.IRBuilder,
-    kinds: Sequence[types.Type],
-    values: Sequence[ir.Value],
+    function: Tracer, builder: ir.IRBuilder, kinds: Sequence[types.Type], values: Sequence[ir.Value]
 ) -> ir.Value:
     """Emit a traced function's instructions, for numba's values of the given types."""
-    builders.append(builder)
-    try:
+    with emitting(builder):
         return _unwrap(function(*map(_wrap, kinds, values)))
-    finally:
-        builders.pop()
 
 
-def traced(function: Callable[..., Any]) -> Callable[..., Any]:
+def traced(function: Tracer) -> Callable[..., Any]:
     """Make a function of Vecs, Memorys, Records and tuples of them callable, inline, from numba code."""
     return _callable(
         function,
         functools.cache(functools.partial(traced_type, function)),
         lambda _, builder, signature, values: emit_traced(function, builder, signature.args, values),
     )
+
+
+def traced_kernel(declaration: Declaration, body: Callable[[Record, Vec, Vec], None]) -> Callable[..., int]:
+    """Return a kernel that cannot fail and has no numba code of its own: `body(args, tile, scratch)`."""
+    work = traced(body)
+
+    def kernel(args: object, tile: int, scratch: int) -> int:
+        work(args, tile, scratch)
+        return 0
+
+    kernel.__annotations__["args"] = declaration
+    return kernel
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -176,12 +180,6 @@ def as_intrinsic(declare: Callable[..., object], name: str, parameters: Iterable
 
 
 @functools.cache
-def unpacker(count: int) -> Any:
-    """Return a function that gives the first `count` words at a pointer as a tuple."""
-    return traced(lambda words: tuple(words[i] for i in range(count)))
-
-
-@functools.cache
 def pointer_to(kind: DTypeLike | Declaration) -> Callable[..., Any]:
     """Return a function that makes an address into a pointer to a dtype, or into a block of arguments."""
     block: Any = kind if isinstance(kind, Declaration) else None
@@ -189,12 +187,6 @@ def pointer_to(kind: DTypeLike | Declaration) -> Callable[..., Any]:
 
 
 words = pointer_to("int64")
-
-
-@traced
-def as_float(word: Vec) -> Vec:
-    """Return the float64 that a step's arguments hold in this word."""
-    return word.view("float64")
 
 
 def call_kernel(kernel: Vec, args: Record | Vec, tile: Vec, scratch: Vec) -> Vec:

@@ -48,8 +48,8 @@ class Kernel:
         return DECLARATIONS.get(f"{self.key[0]}.{self.key[1]}")
 
     def check(self, args: object) -> None:
-        """Raise TypeError if `args` was built for another kernel."""
-        if type(args) not in (self.arguments, list):
+        """Raise TypeError unless `args` is an instance of the kernel's own declaration."""
+        if type(args) is not self.arguments:
             raise TypeError(f"{self} does not take {type(args).__name__}")
 
     @property
@@ -111,7 +111,7 @@ def _installation() -> str:
     """Hash all that machine code depends on, apart from a kernel's own key.
 
     The source is this whole package, and an import contract lets the rest of Treadle in only through
-    options. numba's settings are not here, because `pipeline.py` lets none of them have an effect.
+    options. numba's settings are not here, because `dsl/pipeline.py` lets none of them have an effect.
     """
     import llvmlite
     import llvmlite.binding as llvm

@@ -5,9 +5,9 @@ import importlib
 import llvmlite.binding as llvm
 
 from ..arguments.declaration import DECLARATIONS, Declaration
+from ..dsl.pipeline import kernel_modules
 from ..dsl.record_syntax import entry
 from .float16 import CONVERSIONS, conversions_module
-from .pipeline import kernel_modules
 from .symbols import missing_symbols, undefined_symbols
 from .target import Target
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from llvmlite import ir
 
-from ..dsl.simd import Vec, builders, llvm_type, where
+from ..dsl.simd import Vec, emitting, llvm_type, where
 
 
 def _widen(half: Vec, goal: np.dtype) -> Vec:
@@ -50,9 +50,6 @@ def conversions_module(names: Iterable[str]) -> str:
         convert, source, goal = CONVERSIONS[name]
         kind = ir.FunctionType(llvm_type(np.dtype(goal)), [llvm_type(np.dtype(source))])
         function = ir.Function(module, kind, name)
-        builders.append(ir.IRBuilder(function.append_basic_block()))
-        try:
-            builders[-1].ret(convert(Vec(function.args[0], source), np.dtype(goal)).value)
-        finally:
-            builders.pop()
+        with emitting(ir.IRBuilder(function.append_basic_block())) as builder:
+            builder.ret(convert(Vec(function.args[0], source), np.dtype(goal)).value)
     return str(module)

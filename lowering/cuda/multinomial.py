@@ -15,9 +15,9 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from treadle.graph import Shape
+from treadle.kernels.arguments.tree_layout import FAN
 from treadle.kernels.cpu.multinomial import LARGEST, SMALLEST, next_scale, widened
 from treadle.kernels.cpu.philox import fractions, philox
-from treadle.kernels.cpu.tree_layout import FAN
 from treadle.kernels.cuda.memory import Window
 from treadle.kernels.cuda.runtime import gpu
 from treadle.kernels.cuda.writer import Array, Writer, kernel

@@ -9,7 +9,7 @@ import numpy as np
 from treadle.graph import Plain, Shape, T, apply, define
 from treadle.kernels import Kernel
 from treadle.kernels.arguments.random import Descend, Level, LookUp, SumLeaves, Tabulate, Weights
-from treadle.kernels.cpu.tree_layout import FAN, LOOK_UP_BATCH, TABLE_HEAD, TABLE_TAIL
+from treadle.kernels.arguments.tree_layout import FAN, LOOK_UP_BATCH, TABLE_HEAD, TABLE_TAIL
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div
 

@@ -6,10 +6,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from kernel_cases import KERNELS
 from numba.core.errors import TypingError
 
 from treadle.kernels import Kernel, target
-from treadle.kernels.arguments import Address, Arguments, Items, KernelOf, Opaque, OptionalAddress, Rest
+from treadle.kernels.arguments.declaration import (
+    Address,
+    Arguments,
+    Items,
+    KernelOf,
+    Opaque,
+    OptionalAddress,
+    Rest,
+)
 from treadle.kernels.arguments.elementwise import Operand, Rows
 from treadle.kernels.dsl.record import private_copy
 from treadle.kernels.dsl.trace import helper, invoke, pointer_to, traced
@@ -73,8 +82,8 @@ def run(monkeypatch, request):
 def test_words_follow_the_declaration_whatever_the_order_of_the_keywords():
     args = Call(**dict(reversed(GOOD.items())))
     assert list(args) == [VIEW, 0, 3, 1.0, MOVE]
-    assert [type(word) for word in args[1:4]] == [int, int, float]
-    assert (len(args), args.size) == (5, 3)
+    assert [type(word) for word in list(args)[1:4]] == [int, int, float]
+    assert args.size == 3
 
 
 @pytest.mark.parametrize(
@@ -120,6 +129,12 @@ def test_a_kernel_refuses_the_arguments_of_another():
     MOVE.check(Rows(length=0, count=0, operands=[]))
     with pytest.raises(TypeError, match=r"elementwise\.move> does not take Sum"):
         MOVE.check(SUM)
+    with pytest.raises(TypeError, match="does not take list"):
+        MOVE.check([0, 0])
+
+
+def test_every_kernel_that_can_be_a_step_has_a_declaration():
+    assert {case[0] for case in KERNELS if Kernel(*case).arguments is None} == {"replay"}
 
 
 def test_a_kernel_reads_every_kind_of_field(run):

@@ -1,6 +1,6 @@
 """The layout of multinomial's trees and tables, on which its lowering and its kernels agree."""
 
-from ..arguments import Arguments
+from .declaration import Arguments
 
 FAN = 16  # weights in a leaf, and children of a node
 LOOK_UP_BATCH = 64  # draws whose leaves are fetched together

@@ -1,4 +1,8 @@
-"""What Python and the replay kernels share: the rows of three tables, and a control block. All are int64."""
+"""The arguments of the replay kernels: a control block, and the rows of three tables. All are int64.
+
+These kernels call the steps and are not steps themselves. Several threads update the control block in place,
+so its words have named positions here, where a kernel would get a private copy of an `Arguments`.
+"""
 
 from typing import NamedTuple
 
