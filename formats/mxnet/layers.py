@@ -216,9 +216,8 @@ def batch_norm(
     elif fix_gamma:
         gamma = typed(f.ones_like(along(moved, gamma, 1)), gamma.dtype).ravel()
     rate, running = round(1 - momentum, 9), "frozen" if use_global_stats else "biased"
-    y = apply(
-        "batch_norm", moved, gamma, beta, moving_mean, moving_var, eps=eps, momentum=rate, running=running
-    )
+    operands = moved, gamma, beta, moving_mean, moving_var
+    y = apply("batch_norm", *operands, eps=eps, momentum=rate, running=running)
     y = cast(y, x.dtype)  # float16 networks keep their statistics in float32
     return y if axis == 1 else f.moveaxis(y, 1, axis)
 

@@ -5,7 +5,7 @@ from typing import Literal
 from treadle.graph import Expression, apply
 from treadle.ops import functions as f
 
-from ..expressions import Slot
+from ..expressions import Slot, Unary
 from .table import deferred, operator
 
 
@@ -39,19 +39,15 @@ def softmax_output(
     return _prediction(y, "SoftmaxOutput")
 
 
-@operator("LogisticRegressionOutput", unused="grad_scale")
-def logistic_output(x: Expression, label: Slot = None) -> Expression:
-    return _prediction(f.sigmoid(x), "LogisticRegressionOutput")
-
-
-def _define_plain_output(name: str, unused: str, needs: str = "label") -> None:
+def _define_output(name: str, unused: str, predict: Unary = lambda x: x, needs: str = "label") -> None:
     @operator(name, unused)
-    def plain_output(x: Expression, label: Slot = None) -> Expression:
-        return _prediction(x, name, needs)
+    def output(x: Expression, label: Slot = None) -> Expression:
+        return _prediction(predict(x), name, needs)
 
 
-_define_plain_output("LinearRegressionOutput", "grad_scale")
-_define_plain_output("MAERegressionOutput", "grad_scale")
-_define_plain_output("SVMOutput", "margin regularization_coefficient use_linear")
+_define_output("LogisticRegressionOutput", "grad_scale", f.sigmoid)
+_define_output("LinearRegressionOutput", "grad_scale")
+_define_output("MAERegressionOutput", "grad_scale")
+_define_output("SVMOutput", "margin regularization_coefficient use_linear")
 # Its second input is, like a label, read only in training.
-_define_plain_output("IdentityAttachKLSparseReg", "sparseness_target penalty momentum", "moving average")
+_define_output("IdentityAttachKLSparseReg", "sparseness_target penalty momentum", needs="moving average")

@@ -5,7 +5,6 @@ the attributes, whose annotations say how their text is read. An attribute that 
 It refuses by raising ModelFileError.
 """
 
-import functools
 import inspect
 import re
 import types
@@ -17,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from treadle.graph import Expression, TensorType, about, apply, as_shape, merge_shapes, value_of
+from treadle.graph.cached import cached_property
 from treadle.ops import functions as f
 from treadle.ops.composite import F
 
@@ -44,12 +44,12 @@ class Operator:
     def __init__(self, translate: Callable[..., Results], unused: str, output: str | None) -> None:
         self.function, self._unused, self.output = translate, unused.split(), output
 
-    @functools.cached_property
+    @cached_property
     def signature(self) -> inspect.Signature:
         """The translation's inputs and attributes."""
         return inspect.signature(self.function)
 
-    @functools.cached_property
+    @cached_property
     def inputs(self) -> list[str]:
         """The names of the inputs, as far as they have any."""
         return [name for name, p in self.signature.parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]

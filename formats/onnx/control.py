@@ -37,16 +37,18 @@ def _values(symbols: Sequence[Expression]) -> list[Value]:
     return [value_of(symbol) for symbol in symbols]
 
 
-def _outside_values(outputs: Sequence[Value], formals: Sequence[Value]) -> list[Value]:
-    """Return the constants and variables, other than a body's own inputs, that its outputs need."""
-    return to_table(Graph(outputs), formals).leaves[len(formals) :]
+def _closure(
+    outputs: Sequence[Expression], formals: Sequence[Expression], captured: dict[Value, Expression]
+) -> tuple[list[Value], list[Expression]]:
+    """Return a body's variables and constants, `formals` first, and an operand for each of the others."""
+    leaves = to_table(Graph(_values(outputs)), _values(formals)).leaves
+    others = leaves[len(formals) :]
+    return leaves, [captured[value] if value in captured else Expression([value]) for value in others]
 
 
-def _operands(values: Sequence[Value], captured: dict[Value, Expression]) -> list[Expression]:
-    return [captured[value] if value in captured else Expression([value]) for value in values]
-
-
-def _typed_like(results: Expression, models: Sequence[Expression]) -> list[Expression]:
+def _typed_like(models: list[Expression], op: str, *operands: object, **attrs: object) -> list[Expression]:
+    """Apply an op that has a result for each of `models`, of the same dtype."""
+    results = apply(op, *operands, name=None, **attrs, count=len(models))
     return [typed(result, model.dtype) for result, model in zip(results, models, strict=True)]
 
 
@@ -60,16 +62,9 @@ def _check_alike(what: str, first: Sequence[Expression], second: Sequence[Expres
 def branch(condition: Setting, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Expression]:
     then, otherwise = then_branch.translate([]), else_branch.translate([])
     _check_alike("the results of both branches", then, otherwise)
-    needed = _outside_values(_values(then + otherwise), [])
-    results = apply(
-        "branch",
-        *_operands(needed, then_branch.captured | else_branch.captured),
-        condition=condition,
-        then=encode_body(_values(then), needed),
-        otherwise=encode_body(_values(otherwise), needed),
-        count=len(then),
-    )
-    return _typed_like(results, then)
+    leaves, outside = _closure(then + otherwise, [], then_branch.captured | else_branch.captured)
+    first, second = (encode_body(_values(results), leaves) for results in (then, otherwise))
+    return _typed_like(then, "branch", *outside, condition=condition, then=first, otherwise=second)
 
 
 @translates("Loop")
@@ -85,20 +80,11 @@ def loop(
             "expected a loop with a trip count, got one that decides when to stop as it runs"
         )
     _check_alike("the values carried round", initial, outputs[: len(initial)])
-    formals = _values([*state, counter])
     # The op makes its counter like its first operand, so the constant sees to it that there is one.
-    needed = _outside_values([*_values(outputs), value_of(constant(0))], formals)
-    results = apply(
-        "counted_loop",
-        *initial,
-        *_operands(needed, body.captured),
-        rounds=rounds,
-        enabled=True if condition is None else condition,
-        body=encode_body(_values(outputs), formals + needed),
-        carried=len(initial),
-        count=len(outputs),
-    )
-    return _typed_like(results, outputs)
+    leaves, outside = _closure([*outputs, constant(0)], [*state, counter], body.captured)
+    enabled = True if condition is None else condition
+    attrs = {"body": encode_body(_values(outputs), leaves), "carried": len(initial)}
+    return _typed_like(outputs, "counted_loop", *initial, *outside, rounds=rounds, enabled=enabled, **attrs)
 
 
 def _walks(count: int, axes: Sequence[int], directions: Sequence[int]) -> tuple[Walk, ...]:
@@ -126,15 +112,8 @@ def scan(
     carried, formals = len(inputs) - num_scan_inputs, [stand_in(x.dtype) for x in inputs]
     outputs = body.translate(formals)
     _check_alike("the values carried round", inputs[:carried], outputs[:carried])
-    needed = _outside_values(_values(outputs), _values(formals))
-    results = apply(
-        "scan_loop",
-        *inputs,
-        *_operands(needed, body.captured),
-        body=encode_body(_values(outputs), _values(formals) + needed),
-        carried=carried,
-        inputs=_walks(num_scan_inputs, scan_input_axes, scan_input_directions),
-        outputs=_walks(len(outputs) - carried, scan_output_axes, scan_output_directions),
-        count=len(outputs),
-    )
-    return _typed_like(results, outputs)
+    leaves, outside = _closure(outputs, formals, body.captured)
+    reads = _walks(num_scan_inputs, scan_input_axes, scan_input_directions)
+    writes = _walks(len(outputs) - carried, scan_output_axes, scan_output_directions)
+    attrs = {"body": encode_body(_values(outputs), leaves), "carried": carried}
+    return _typed_like(outputs, "scan_loop", *inputs, *outside, **attrs, inputs=reads, outputs=writes)

@@ -22,11 +22,9 @@ def _reduction(name: str, operand: Pattern, **_: object) -> Pattern:
 
     All the reductions of a match must list the same axes, which get the name "axes".
     """
-    op, key, attrs = (
-        ("reduce_axes", "axes", {"op": "max", "none_is_all": True})
-        if name == "max"
-        else (name, "axis", {"dtype": None})
-    )
+    op, key, attrs = name, "axis", dict[str, object](dtype=None)
+    if name == "max":
+        op, key, attrs = "reduce_axes", "axes", {"op": "max", "none_is_all": True}
 
     def search(value: Value, match: Match) -> Iterator[Match]:
         if (node := value.node) is None or node.op != op:

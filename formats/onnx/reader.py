@@ -30,23 +30,16 @@ def translate(model: "ModelProto", path: str | os.PathLike[str] | None = None) -
     return translate_model(model, None if path is None else Path(path))
 
 
-def _parse(path: Path) -> "ModelProto":
-    onnx = require_onnx()
+def load_onnx(path: str | os.PathLike[str]) -> Loaded:
+    """Read an .onnx file and its external data."""
+    path, onnx = checked_file(path), require_onnx()
     from google.protobuf.message import DecodeError
 
     try:
-        return onnx.load_model_from_string(path.read_bytes())
+        loaded = translate(onnx.load_model_from_string(path.read_bytes()), path)
     except DecodeError:
-        raise ModelFileError(
-            "expected an ONNX model, got a file that is truncated, damaged or of another format"
-        ) from None
-
-
-def load_onnx(path: str | os.PathLike[str]) -> Loaded:
-    """Read an .onnx file and its external data."""
-    path = checked_file(path)
-    try:
-        loaded = translate(_parse(path), path)
+        got = "a file that is truncated, damaged or of another format"
+        raise ModelFileError(f"{path}: expected an ONNX model, got {got}") from None
     except ModelFileError as error:
         raise ModelFileError(f"{path}: {error}") from None
     # Only now that the parsed file is freed are the weights made writable: never three copies at once.

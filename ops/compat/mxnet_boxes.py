@@ -64,9 +64,8 @@ def _iou_shape(a: Shape, b: Shape, format: str) -> Shape:
 @in_numpy(_iou_shape)
 def mx_box_iou(a: np.ndarray, b: np.ndarray, format: str) -> np.ndarray:
     """Return the overlap of every box of `a` with every box of `b`."""
-    return _overlap(
-        as_corners(a, format).reshape(*a.shape[:-1], *[1] * (b.ndim - 1), 4), as_corners(b, format)
-    )
+    a, b = as_corners(a, format), as_corners(b, format)
+    return _overlap(a.reshape(*a.shape[:-1], *[1] * (b.ndim - 1), 4), b)
 
 
 def _nms_shape(x: Shape, *, coord_start: int, score_index: int, id_index: int, **_: object) -> Shape:
@@ -103,9 +102,8 @@ def mx_box_nms(
         rows = x[item][valid]
         rows = rows[best_first(rows[:, score_index])[: topk if topk > 0 else None]]
         classes = None if force_suppress or id_index < 0 else np.trunc(rows[:, id_index])
-        rows = rows[
-            suppress(as_corners(rows[:, place], in_format), classes, lambda iou: iou > overlap_thresh)
-        ]
+        corners = as_corners(rows[:, place], in_format)
+        rows = rows[suppress(corners, classes, lambda iou: iou > overlap_thresh)]
         if in_format != out_format:
             boxes = rows[:, place]
             changed = _centres(boxes) if in_format == "corner" else as_corners(boxes, in_format)
@@ -223,6 +221,7 @@ def mx_proposal(
     """Return `after` regions of each image and their scores. If too few survive, they repeat."""
     height, width = scores.shape[2:]
     anchors = _grid_anchors(height, width, stride, scales, ratios)
+    down, across = np.ogrid[:height, :width]
     rows, edge = np.empty((len(scores), after, 6), scores.dtype), np.array([1, 1, -1, -1], np.float32) / 2
     for item, (image_height, image_width, scale) in enumerate(images):
         shift = shifts[item].transpose(1, 2, 0).reshape(anchors.shape)
@@ -231,9 +230,7 @@ def mx_proposal(
         else:
             boxes = as_corners(_shifted(anchors, shift), "center")
         boxes = (boxes + edge).clip(0, np.array([image_width, image_height] * 2) - 1).reshape(-1, 4)
-        inside = np.logical_and.outer(
-            np.arange(height) < image_height // stride, np.arange(width) < image_width // stride
-        )
+        inside = (down < image_height // stride) & (across < image_width // stride)
         score = np.where(inside, scores[item, anchors.shape[2] :], -1).transpose(1, 2, 0).flatten()
         small = (boxes[:, 2:] - boxes[:, :2] + 1 < min_size * scale).any(-1)
         boxes[small] -= edge * min_size * scale

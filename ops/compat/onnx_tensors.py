@@ -13,6 +13,7 @@ from ..composite import Ints, Number, along, composite, full, integers, number
 from ..indexing import pad, take_along_axis
 from ..shapes import broadcast_to, expand_dims, split
 from .numpy_ops import in_numpy
+from .scatter import check_other_axes
 
 # Shapes
 
@@ -153,10 +154,7 @@ def gather_elements(x: T, indices: T, axis: int) -> T:
     """As `take_along_axis`, but the indices may be shorter than `x` on the other axes."""
     expect_rank("indices", indices.shape, x.ndim)
     axis = one_axis(axis, x.ndim)
-    if any(
-        i != axis and count > size for i, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True))
-    ):
-        raise ValueError(f"expected indices no larger than {x.shape} on the other axes, got {indices.shape}")
+    check_other_axes(x.shape, indices.shape, axis)
     corner = tuple(slice(None if i == axis else count) for i, count in enumerate(indices.shape))
     return take_along_axis(x[corner], indices, axis)
 

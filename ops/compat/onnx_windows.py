@@ -149,9 +149,8 @@ def deformed_conv(
         seen = seen * mask.reshape(batch * fields, 1, *grid.shape[1:-1])
     flat = weight.reshape(weight.shape[0], weight.shape[1] * taps, *[1] * rank)
     seen = seen.reshape(batch, channels * taps, *counts)
-    return conv_any(
-        seen, flat, broadcast_to(bias, flat.shape[:1]), groups=groups, stride=1, padding=0, dilation=1
-    )
+    bias = broadcast_to(bias, flat.shape[:1])
+    return conv_any(seen, flat, bias, groups=groups, stride=1, padding=0, dilation=1)
 
 
 def _indices_shape(x: Shape, column_major: bool, **attrs: Any) -> Shape:

@@ -130,9 +130,8 @@ def recur(
     lengths = lengths if lengths.ndim else np.full(state[0], steps)
     if ((lengths < 0) | (lengths > steps)).any():
         raise ValueError(f"expected lengths from 0 to {steps}, got {lengths.min()} to {lengths.max()}")
-    x, weight, bias, peepholes, h, c = (
-        a.astype(working(a.dtype), copy=False) for a in (x, weight, bias, peepholes, h, c)
-    )
+    floats = x, weight, bias, peepholes, h, c
+    x, weight, bias, peepholes, h, c = (a.astype(working(a.dtype), copy=False) for a in floats)
     step = _stepper(weight=weight, bias=bias, peepholes=peepholes, **attrs)
     h, c, y = np.broadcast_to(h, state), np.broadcast_to(c, state), np.zeros((steps, *state), x.dtype)
     for time in reversed(range(steps)) if reverse else range(steps):

@@ -40,9 +40,8 @@ def _filter(mode: str, distance: np.ndarray, a: float = -0.75) -> np.ndarray:
     d = np.abs(distance)
     if mode == "linear":
         return np.maximum(1 - d, 0)
-    return np.where(
-        d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, a * (d - 1) * (d - 2) ** 2, 0)
-    )
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2
+    return np.where(d <= 1, near, np.where(d < 2, far, 0))
 
 
 def _sources(mapping: str, size: int, count: int, exact: float, crop: tuple[float, float]) -> np.ndarray:

@@ -49,12 +49,16 @@ def _scattered(
     return (result / counts if x.dtype.kind == "f" else result // counts).astype(x.dtype)
 
 
+def check_other_axes(x: Shape, indices: Shape, axis: int) -> None:
+    """Refuse indices along `axis` that reach beyond `x` on another axis."""
+    if any(i != axis and count > size for i, (count, size) in enumerate(zip(indices, x, strict=True))):
+        raise ValueError(f"expected indices no larger than {x} on the other axes, got {indices}")
+
+
 def _along_shape(x: Shape, indices: Shape, updates: Shape, axis: int, reduction: str) -> Shape:
     expect_rank("indices", indices, len(x))
     expect_shape("updates", updates, indices)
-    along = one_axis(axis, len(x))
-    if any(i != along and count > size for i, (count, size) in enumerate(zip(indices, x, strict=True))):
-        raise ValueError(f"expected indices no larger than {x} on the other axes, got {indices}")
+    check_other_axes(x, indices, one_axis(axis, len(x)))
     return x
 
 
