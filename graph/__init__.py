@@ -21,7 +21,6 @@ from .ir import (
     op_of,
     state_names,
     variable,
-    with_outputs,
 )
 from .op import Op
 from .printer import describe_attrs, describe_constant, quote

@@ -1,18 +1,17 @@
 """Ops that are defined by other ops, and become those at bind."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from treadle.graph import UNKNOWN, NotKnown, Op, Shape, T, Tensor, add_op, constant_like, get
 from treadle.graph.checks import integer
+from treadle.graph.registry import F
 from treadle.graph.rules import result_dtypes
 
 from .shapes import broadcast_to
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # Attributes that a model may compute arrive as a tensor's contents: a number from a scalar, else a tuple.
 Number = float | tuple[float]

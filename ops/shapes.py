@@ -217,13 +217,7 @@ def _flip_gradient(g: T, y: T, x: T, axis: Axes) -> T:
     return flip(g, axis)
 
 
-@define(
-    shape=_flip_shape,
-    reference=np.flip,
-    lower=_lower_flip,
-    gradient=_flip_gradient,
-    view=True,
-)
+@define(shape=_flip_shape, reference=np.flip, lower=_lower_flip, gradient=_flip_gradient, view=True)
 def flip(x: T | Plain, axis: Axes = None, *, name: str | None = None) -> T:
     """Reverse the order of the elements along axes."""
     return apply("flip", x, axis=axis, name=name)

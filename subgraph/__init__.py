@@ -6,12 +6,4 @@ from .backends import list_backends, register_backend
 from .interface import OpNames, Property, Selector
 from .selection import PropertyError
 
-__all__ = [
-    "Lowered",
-    "OpNames",
-    "Property",
-    "PropertyError",
-    "Selector",
-    "list_backends",
-    "register_backend",
-]
+__all__ = ["Lowered", "OpNames", "Property", "PropertyError", "Selector", "list_backends", "register_backend"]

@@ -2,20 +2,8 @@
 
 from collections.abc import Sequence
 
-from treadle.graph import (
-    Graph,
-    Node,
-    Rewriter,
-    Value,
-    declared_types,
-    infer,
-    make_node,
-    merge_shapes,
-    simplify,
-    variable,
-    with_outputs,
-)
-from treadle.graph.ir import G
+from treadle.graph import Graph, Node, Rewriter, Value, infer, make_node, merge_shapes, simplify, variable
+from treadle.graph.ir import G, declared_types, with_outputs
 from treadle.graph.substitution import substitute
 from treadle.ops.region import REGION, Lowered
 

@@ -51,15 +51,29 @@ def filtered(owner: Property, candidate: Candidate, strict: bool = True) -> list
     return [node for node in candidate.nodes if node in kept]
 
 
-def _unavailable(graph: Graph) -> set[Node]:
-    """Return the regions, and the nodes that only take their final form at bind."""
-    return {node for node in graph.nodes if node.subgraph is not None or is_deferred(node)}
-
-
 def candidates(graph: Graph, owner: Property) -> list[Candidate]:
     """Grow and filter a region from each seed in turn. No node is in two, but they may form cycles."""
-    taken = _unavailable(graph)
+    # Regions do not nest, and a deferred node takes its final form only at bind.
+    taken = {node for node in graph.nodes if node.subgraph is not None or is_deferred(node)}
     drops: collections.Counter[Node] = collections.Counter()
+
+    def grow(selector: Selector, seed: Node) -> list[Node]:
+        """Return the seed and the neighbours that the selector takes in, breadth first."""
+        members, queue, retried = {seed}, [seed], 0
+        for node in queue:
+            questions: list[tuple[Callable[[Node, Node], bool], Node]]
+            questions = [(selector.select_input, value.node) for value in node.inputs if value.node]
+            questions += [(selector.select_output, user) for v in node.outputs for user in graph.consumers(v)]
+            for question, other in dict.fromkeys(questions):
+                if other in members or other in taken:
+                    continue
+                is_retry = drops[other] >= _OFTEN
+                if not (is_retry and retried >= _RETRIED) and ask(owner, question, node, other):
+                    members.add(other)
+                    queue.append(other)
+                    retried += is_retry
+        return in_program_order(members)
+
     found = []
     for seed in graph.nodes:
         if seed in taken:
@@ -69,38 +83,10 @@ def candidates(graph: Graph, owner: Property) -> list[Candidate]:
             raise PropertyError(f"property {owner.name}: selector() must return a Selector, got {selector!r}")
         selector.graph = graph
         if ask(owner, selector.select, seed):
-            grown = _grow(graph, owner, selector, seed, taken, drops)
+            grown = grow(selector, seed)
             kept = filtered(owner, Candidate(grown, selector))
             taken.update(kept)
             drops.update(node for node in grown if node not in taken)
             if kept:
                 found.append(Candidate(kept, selector))
     return found
-
-
-def _grow(
-    graph: Graph,
-    owner: Property,
-    selector: Selector,
-    seed: Node,
-    taken: set[Node],
-    drops: collections.Counter[Node],
-) -> list[Node]:
-    """Return the seed and the neighbours that the selector takes in, breadth first."""
-    members, queue, retried = {seed}, [seed], 0
-    for node in queue:
-        neighbours: list[tuple[Callable[[Node, Node], bool], Node]] = [
-            (selector.select_input, value.node) for value in node.inputs if value.node is not None
-        ]
-        neighbours += [
-            (selector.select_output, user) for value in node.outputs for user in graph.consumers(value)
-        ]
-        for question, other in dict.fromkeys(neighbours):
-            if other in members or other in taken:
-                continue
-            is_retry = drops[other] >= _OFTEN
-            if not (is_retry and retried >= _RETRIED) and ask(owner, question, node, other):
-                members.add(other)
-                queue.append(other)
-                retried += is_retry
-    return in_program_order(members)

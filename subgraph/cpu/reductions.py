@@ -11,7 +11,7 @@ from .elementwise import MAX_NODES, is_elementwise
 
 # The lowerings of these ops take a Formula for their operand, and compute it a block at a time.
 _NAMES = "sum prod mean min max argmin argmax any all var std var_mean norm logsumexp cumsum topk"
-_REDUCTIONS = frozenset(_NAMES.split())
+REDUCTIONS = frozenset(_NAMES.split())
 
 
 def needs_whole_operand(node: Node) -> bool:
@@ -71,7 +71,7 @@ class FuseReductions(Property):
     name = "reduction"
 
     def selector(self) -> Selector:
-        return _Producers(self.options.get("max_nodes", MAX_NODES), self.options.get("ops", _REDUCTIONS))
+        return _Producers(self.options.get("max_nodes", MAX_NODES), self.options.get("ops", REDUCTIONS))
 
     def replace(self, subgraph: Graph) -> Lowered:
         return Lowered(_emit)

@@ -11,11 +11,10 @@ from ..cpu import CPU
 from ..cpu.elementwise import FuseElementwise, is_elementwise
 from ..cpu.layers import RecogniseLayerNorm, RecogniseSoftmax
 from ..cpu.products import FuseProducts
-from ..cpu.reductions import FuseReductions, needs_whole_operand
+from ..cpu.reductions import REDUCTIONS, FuseReductions, needs_whole_operand
 from ..interface import Property, Selector
 
-_NAMES = "sum prod mean min max argmin argmax any all var std var_mean norm logsumexp"
-_REDUCTIONS = frozenset(_NAMES.split())
+_REDUCTIONS = REDUCTIONS - {"cumsum", "topk"}
 _OPS = _REDUCTIONS | {"softmax", "log_softmax", "layer_norm", "multinomial"}
 
 
