@@ -77,7 +77,7 @@ def test_a_source_counts_however_it_is_imported(tmp_path, copied):
 def test_code_from_sources_that_changed_under_the_process_is_not_stored(tmp_path, copied):
     script = """
         import copied, pathlib
-        odd = pathlib.Path(copied.__file__).with_name("_odd.py")
+        odd = pathlib.Path(copied.__file__).parent / "cpu" / "_odd.py"
         with copied.compiling(lambda name: odd.write_text("def two(unit): return lambda a, b, c: 2")):
             print(bool(copied.Kernel("_odd", "two").address))
     """
