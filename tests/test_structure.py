@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import configparser
 import functools
 import re
 from pathlib import Path
@@ -64,3 +65,11 @@ def test_folders_and_files_stay_small():
     paths = [path for layer in LAYERS for path in (ROOT / layer).rglob("*.py")]
     assert max(collections.Counter(path.parent for path in paths).items(), key=lambda item: item[1])[1] <= 22
     assert [path for path in paths if path.read_bytes().count(b"\n") > 500] == []
+
+
+def test_every_folder_is_installed():
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    folders = {path.parent.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
+    names = {".".join(("treadle", *folder.parts)).replace("treadle.api", "treadle") for folder in folders}
+    assert set(config["options"]["packages"].split()) == names
