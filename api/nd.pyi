@@ -12,6 +12,7 @@ from treadle.executor.array.ndarray import full as full
 from treadle.executor.array.ndarray import ones as ones
 from treadle.executor.array.ndarray import zeros as zeros
 from treadle.ops.reductions.aggregates import Order
+from treadle.ops.reductions.aggregates import Out
 from treadle.ops.nn.transposed_convolution import Padding
 from treadle.ops.nn.transposed_convolution import PerAxis
 from treadle.ops.shapes import Sizes
@@ -22,9 +23,9 @@ def adaptive_avg_pool2d(x: NDArray | Plain, size: int | Sequence[int], *, name: 
     """Average images (batch, channels, height, width) over a grid of `size` bins, which may overlap."""
 def add(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def all(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
+def all(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """As `numpy.all`."""
-def any(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
+def any(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """As `numpy.any`."""
 def arccos(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
@@ -40,9 +41,9 @@ def arctan2(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarr
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def arctanh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
-def argmax(x: NDArray | Plain, axis: int | None=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
+def argmax(x: NDArray | Plain, axis: int | None=None, keepdims: bool=False, *, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """As `numpy.argmax`: the first NaN, or else the first of the largest."""
-def argmin(x: NDArray | Plain, axis: int | None=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
+def argmin(x: NDArray | Plain, axis: int | None=None, keepdims: bool=False, *, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """As `numpy.argmin`: the first NaN, or else the first of the smallest."""
 def argsort(x: NDArray | Plain, axis: int | None=-1, *, name: str | None=None) -> NDArray:
     """As `numpy.argsort`, and stable."""
@@ -186,7 +187,7 @@ def lrn(x: NDArray | Plain, size: int, alpha: float=0.0001, beta: float=0.75, bi
     """Divide by `(bias + alpha * m) ** beta`, where `m` is the mean square over `size` nearby channels."""
 def matmul(a: NDArray | Plain, b: NDArray | Plain, /, *, name: str | None=None) -> NDArray:
     """Multiply matrices, or batches of them with broadcasting."""
-def max(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
+def max(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """As `numpy.max`."""
 def max_pool1d(x: NDArray | Plain, kernel: PerAxis, stride: PerAxis | None=None, padding: Padding=0, ceil_mode: bool=False, dilation: PerAxis=1, *, name: str | None=None) -> NDArray:
     """Take the largest value of each window of data (batch, channels, ...)."""
@@ -196,9 +197,9 @@ def max_pool3d(x: NDArray | Plain, kernel: PerAxis, stride: PerAxis | None=None,
     """Take the largest value of each window of data (batch, channels, ...)."""
 def maximum(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def mean(x: NDArray | Plain, axis: Axes=None, dtype: DTypeLike | None=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
+def mean(x: NDArray | Plain, axis: Axes=None, dtype: DTypeLike | None=None, keepdims: bool=False, *, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """As `numpy.mean`."""
-def min(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
+def min(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """As `numpy.min`."""
 def minimum(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
@@ -226,7 +227,7 @@ def power(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def prelu(x: NDArray | Plain, slope: NDArray | Plain, axis: int=1, *, name: str | None=None) -> NDArray:
     """Multiply the negative entries by a learned `slope` for each index of `axis`, the channels by default."""
-def prod(x: NDArray | Plain, axis: Axes=None, dtype: DTypeLike | None=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
+def prod(x: NDArray | Plain, axis: Axes=None, dtype: DTypeLike | None=None, keepdims: bool=False, *, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """As `numpy.prod`."""
 def ravel(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return the elements in one dimension."""
@@ -272,13 +273,13 @@ def squeeze(x: NDArray | Plain, axis: Axes=None, *, name: str | None=None) -> ND
     """Remove axes of size 1."""
 def stack(arrays: Sequence[NDArray | Plain], axis: int=0, *, name: str | None=None) -> NDArray:
     """Join tensors along a new axis."""
-def std(x: NDArray | Plain, axis: Axes=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: DTypeLike | None=None, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
+def std(x: NDArray | Plain, axis: Axes=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: DTypeLike | None=None, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """Return the square root of `var`, even where `var` itself would leave the dtype's range."""
 def stop_gradient(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return `x` as a value that differentiation takes for a constant."""
 def subtract(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
-def sum(x: NDArray | Plain, axis: Axes=None, dtype: DTypeLike | None=None, keepdims: bool=False, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
+def sum(x: NDArray | Plain, axis: Axes=None, dtype: DTypeLike | None=None, keepdims: bool=False, *, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """As `numpy.sum`."""
 def swapaxes(x: NDArray | Plain, axis1: int, axis2: int, *, name: str | None=None) -> NDArray:
     """Exchange two axes."""
@@ -304,7 +305,7 @@ def trunc(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name:
     """As NumPy's ufunc of this name, elementwise."""
 def uniform(low: float=0.0, high: float=1.0, size: Sizes | None=None, dtype: DTypeLike='float32', *, name: str | None=None) -> Tensor:
     """Draw numbers evenly from `low` up to, but not including, `high`. Each run draws afresh."""
-def var(x: NDArray | Plain, axis: Axes=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: DTypeLike | None=None, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
+def var(x: NDArray | Plain, axis: Axes=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: DTypeLike | None=None, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """Return the sum of squared deviations over `count - correction`. `ddof` is `correction`'s other name."""
 def var_mean(x: NDArray | Plain, axis: Axes=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: DTypeLike | None=None, name: str | None=None) -> tuple[NDArray, NDArray]:
     """Return the variance and the mean, from one pass over `x`."""

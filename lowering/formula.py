@@ -90,13 +90,10 @@ class Formula:
 
     def _plain_power(self, op: Op, operands: Sequence[int]) -> str | None:
         """Return a power's expression without the C library, if the exponent is a constant that allows it."""
-        if (
-            op.name != "power"
-            or operands[1] >= len(self.inputs)
-            or (view := self.inputs[operands[1]]).size != 1
-        ):
+        if op.name != "power" or operands[1] >= len(self.inputs):
             return None
-        exponent = view.literal()
+        view = self.inputs[operands[1]]
+        exponent = view.literal() if view.size == 1 else None
         return None if exponent is None else _POWERS.get(exponent.item())
 
     def kernel(self, outputs: Iterable[tuple[int, np.dtype]]) -> Kernel:
@@ -113,16 +110,10 @@ class Formula:
             return None
         # The operand becomes value 0. Every input is then restated as an instruction, so numbers move by one.
         dtype = self.dtypes[result].name
-        restated = [
-            ("a", ((0, dtype),), dtype)
-            if value is None
-            else (
-                f"constant({value.item()!r}, {value.dtype.name!r}, a.lanes)",
-                ((0, dtype),),
-                value.dtype.name,
-            )
-            for value in numbers
-        ]
+        restated = []
+        for value, kind in zip(numbers, map(_name, self.dtypes), strict=False):
+            text = "a" if value is None else f"constant({value.item()!r}, {kind!r}, a.lanes)"
+            restated.append((text, ((0, dtype),), kind))
         moved = [(text, tuple((n + 1, d) for n, d in cast), out) for text, cast, out in self.instructions]
         return Kernel("elementwise", "rows", ((dtype, False),), (*restated, *moved), ((result + 1, dtype),))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -28,30 +29,19 @@ class OpLowerer(Protocol):
     def constant(self, data: ArrayLike) -> "View": ...
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class View(Tensor):
     """Strides and the offset count elements. Any op applies to views, and emits its steps."""
 
-    __slots__ = ("buffer", "derivation", "dtype", "lowering", "offset", "shape", "strides")
-    _precedence = 3
+    lowering: OpLowerer
+    buffer: Buffer
     dtype: np.dtype
     shape: Shape
+    strides: Shape
+    offset: int = 0
+    derivation: Derivation | None = None  # set if the contents follow from parameters alone
 
-    def __init__(
-        self,
-        lowering: OpLowerer,
-        buffer: Buffer,
-        dtype: np.dtype,
-        shape: Shape,
-        strides: Shape,
-        offset: int = 0,
-    ) -> None:
-        self.lowering = lowering
-        self.buffer = buffer
-        self.dtype = dtype
-        self.shape = shape
-        self.strides = strides
-        self.offset = offset
-        self.derivation: Derivation | None = None  # set if the contents follow from parameters alone
+    _precedence = 3
 
     def _apply(self, op: Op, operands: Sequence[object], attrs: Mapping[str, Any], name: str | None) -> Any:
         return self.lowering.apply(op, operands, attrs)

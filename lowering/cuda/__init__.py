@@ -24,9 +24,11 @@ def cuda_overrides() -> Overrides:
 
 @once
 def _import_overrides() -> Overrides:
-    from .overrides import OVERRIDES  # only now, since it loads LLVM
+    """Return the kinds of work that the GPU takes over. Importing them loads LLVM, so it waits until here."""
+    from . import elementwise, multinomial, reduce
 
-    return OVERRIDES
+    loops: Overrides = {"copy": elementwise.copy, "loop": elementwise.loop}
+    return {**loops, "reduce": reduce.reduce, "multinomial": multinomial.multinomial}
 
 
 def device_outputs(lowering: Lowering, views: Sequence[View]) -> list[View]:

@@ -31,6 +31,8 @@ from .launch import Argument, RunTimeArguments, launch
 from .operands import smaller
 from .transfers import device_empty, device_result, to_device, to_host
 
+_Explain = Callable[[np.ndarray], None]  # raises what is wrong with the weights
+
 _BITS = FAN.bit_length() - 1
 _ALONE = 4  # leaves or draws for each thread that a row's own block takes on, before the whole device helps
 
@@ -244,39 +246,27 @@ def _build_and_draw(w: Writer, dtype: str, replacement: bool, most_threads: int)
 
 
 def _check(
-    explain: Callable[[np.ndarray], None],
-    layout: tuple[Shape, Shape],
-    scales: Window,
-    weights: Window,
-    _: Window,
+    explain: _Explain, layout: tuple[Shape, Shape], scales: Window, weights: Window, _: Window
 ) -> None:
     if not scales.download().view(np.float64).all():
         explain(weights.array(*layout))
         raise RuntimeError("the kernel of multinomial refused weights that look valid")
 
 
-def multinomial(
-    lowering: Lowering, given: View, result: View, replacement: bool, explain: Callable[[np.ndarray], None]
-) -> None:
-    """Draw from two-dimensional weights into `result`. `explain(weights)` raises what is wrong with them."""
+def multinomial(lowering: Lowering, given: View, result: View, replacement: bool, explain: _Explain) -> None:
+    """Draw from two-dimensional weights into `result`."""
     weights, out, device = to_device(lowering, given), device_result(result), gpu()
     (rows, size), draws, dtype = weights.shape, out.shape[-1], weights.dtype.name
     counts = [ceil_div(size, FAN)]
     while counts[-1] > 1:
         counts.append(ceil_div(counts[-1], FAN))
-    sums, scales = (
-        device_empty(lowering, (rows, sum(counts)), "float64"),
-        device_empty(lowering, (rows,), "float64"),
-    )
+    sums = device_empty(lowering, (rows, sum(counts)), "float64")
+    scales = device_empty(lowering, (rows,), "float64")
     taken = [] if replacement else [device_empty(lowering, (rows, counts[0]), "uint16")]
     key, stream = lowering.random_key()
     tree: list[Argument] = [weights, sums, rows, *weights.strides, size, sum(counts), len(counts)]
-    drawing: list[Argument] = [
-        scales,
-        out,
-        draws,
-        RunTimeArguments(key, functools.partial(_stream_state, stream)),
-    ]
+    state = RunTimeArguments(key, functools.partial(_stream_state, stream))
+    drawing: list[Argument] = [scales, out, draws, state]
 
     threads = min(device.threads, max(counts[0], draws))
     idle = rows * threads < device.resident

@@ -6,12 +6,12 @@ Nothing is atomic, so a result never depends on timing.
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.graph import Shape
+from treadle.kernels.arguments.reductions import ReduceOptions
 from treadle.kernels.cuda.runtime import gpu
 from treadle.kernels.cuda.writer import Array, Writer, kernel
 from treadle.kernels.dsl.blocks import Block, Spot, Vecs
@@ -21,7 +21,7 @@ from treadle.kernels.dsl.simd import Vec, constant, where
 from ..layout import ceil_div
 from ..lowering import Lowering
 from ..reductions.index_space import Space, normalise, split
-from ..reductions.tiling import Elements
+from ..reductions.tiling import Reduction
 from ..view import View
 from .launch import Argument, launch
 from .operands import FormulaKey, Inputs, Operands, Strided, coordinates, distance, smaller, strided
@@ -205,27 +205,16 @@ def _power_above(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-def reduce(
-    lowering: Lowering,
-    name: str,
-    x: Elements,
-    axes: Collection[int],
-    outputs: Sequence[tuple[int, View]],
-    positions: Shape | None,
-    options: tuple[float, bool],
-) -> None:
-    """Reduce at least one element into (result number, view) pairs, shaped as with keepdims.
-
-    `positions` are strides that number a result's elements. `options` are the divisor and whether to take
-    a root.
-    """
+def reduce(lowering: Lowering, job: Reduction, name: str, options: ReduceOptions) -> None:
+    """Emit a reduction by the reducer of this name."""
+    x, axes, positions, outputs = job
     dtype = np.dtype("uint8") if x.dtype == bool else x.dtype
     operands, goals = Operands(lowering, x.formula, x.shape), [device_result(view) for _, view in outputs]
     count, fields = len(operands.views), len(REDUCERS[name](dtype).fields)
-    strides = [*(view.strides for view in operands.views), positions or (0,) * len(x.shape)]
-    strides += [goal.spread(x.shape).strides for goal in goals]
     reaches = [view.extent[1] - view.extent[0] for view in operands.views] or [0]
-    space = normalise(x.shape, axes, strides, reaches.index(max(reaches)), for_vectors=False)
+    space = normalise(
+        x.shape, axes, job.strides(operands.views), reaches.index(max(reaches)), for_vectors=False
+    )
     stored = tuple((number, view.dtype.name) for number, view in outputs)
 
     def emit(
@@ -237,7 +226,7 @@ def reduce(
             args += operands.arguments(piece)
             args += [piece.offsets[count], *piece.strides[count][piece.kept :]] if positions else []
         if slot is None:
-            args += float(options[0]), int(options[1])
+            args += float(options.divisor), options.root
             args += [arg for n, goal in enumerate(goals, count + 1) for arg in strided(goal, piece, n)]
         else:
             args.append(slot)

@@ -20,13 +20,7 @@ _TILE_PRODUCTS = 2**17
 
 
 def convolve(
-    lowering: Lowering,
-    x: View,
-    weight: View,
-    bias: View | None,
-    y: View,
-    geometry: Geometry,
-    epilogue: Epilogue,
+    lowering: Lowering, x: View, weight: View, y: View, geometry: Geometry, epilogue: Epilogue
 ) -> None:
     """Emit the convolution, on images whose pixels are rows. The epilogue has no residual."""
     channels, item, window = y.shape[1], y.dtype.itemsize, geometry.window(lowering, x)
@@ -42,7 +36,6 @@ def convolve(
     args = Depthwise(
         x=x,
         weights=lowering.prepared(weight.transpose(*range(1, x.ndim), 0)),
-        bias=zeros if bias is None else bias,
         y=y,
         zeros=zeros,
         window=window,
@@ -53,7 +46,7 @@ def convolve(
         slot_step=slot_step,
         table_start=table_start,
         streams=x.size * item > STREAMED_BYTES,
-        **epilogue.fields(),
+        **epilogue.fields(default_bias=zeros),
     )
     lowering.step(
         Kernel("depthwise", "depthwise", y.dtype.name, lanes, _BLOCK, run, stride),

@@ -40,6 +40,12 @@ class Sliding(TypedDict):
     dilation: PerAxis
 
 
+class Grouped(Sliding):
+    """The attributes of a convolution."""
+
+    groups: int
+
+
 class Geometry(NamedTuple):
     """A window's size, step, spacing and (before, after) padding on each spatial axis."""
 
@@ -63,6 +69,11 @@ class Geometry(NamedTuple):
         pairs = tuple(per_axis(side, 2, "padding", 0) for side in sides)
         steps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
         return cls(kernel, *steps, pairs, bool(ceil_mode))
+
+    @classmethod
+    def sliding(cls, kernel: Shape, attrs: Sliding) -> "Geometry":
+        """As `of`, for an op that has further attributes."""
+        return cls.of(kernel, attrs["stride"], attrs["padding"], attrs["dilation"])
 
     @property
     def spans(self) -> Shape:

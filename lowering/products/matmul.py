@@ -1,7 +1,7 @@
 """Planning for the matmul kernel: the register tile, the packing of weights, and the arguments."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,17 +19,25 @@ _CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the str
 
 
 class Epilogue(NamedTuple):
-    """What follows a product: `activation(clip(product + residual, low, high))`."""
+    """What follows a product: `activation(clip(product + bias + residual, low, high))`."""
 
+    bias: View | None = None
     residual: View | None = None
     low: float = -math.inf
     high: float = math.inf
     activation: Kernel | None = None  # a `rows` kernel of one operand
 
-    def fields(self) -> dict[str, Any]:
+    def arranged(self, bias: Callable[[View], View], residual: Callable[[View], View]) -> "Epilogue":
+        """Return the epilogue with each of its two operands, if it is there, passed through a function."""
+        return self._replace(
+            bias=None if self.bias is None else bias(self.bias),
+            residual=None if self.residual is None else residual(self.residual),
+        )
+
+    def fields(self, default_bias: View | None = None) -> dict[str, Any]:
         """Return the epilogue's share of a kernel's `Fused` arguments."""
-        bounds = Bounds(low=self.low, high=self.high)
-        return {"residual": self.residual, "bounds": bounds, "activation": self.activation}
+        bias, bounds = default_bias if self.bias is None else self.bias, Bounds(low=self.low, high=self.high)
+        return {"bias": bias, "residual": self.residual, "bounds": bounds, "activation": self.activation}
 
 
 def plain_rows(lowering: Lowering, count: int, step: int) -> Window:
@@ -62,7 +70,6 @@ class Panels(NamedTuple):
     tile: Tile
     row_step: int
     panel_step: int
-    offsets: np.ndarray  # of each matrix of a batch
 
 
 def _tiles(dtype: np.dtype, stable: bool) -> dict[Tile, float]:
@@ -94,11 +101,8 @@ def kernels_for(matrices: View) -> list[Kernel]:
     """Return every kernel that a product with this right operand may need, whatever the left one's shape."""
     dtype = matrices.dtype
     tiles = [choose_tile(dtype, matrices.shape[-1], True)] if matrices.derivation else _tiles(dtype, False)
-    return [
-        Kernel("matmul", "multiply"),
-        Kernel("matrix_vector", "dots", dtype.name),
-        *(tile.kernel for tile in tiles),
-    ]
+    strips = [tile.kernel for tile in tiles]
+    return [Kernel("matmul", "multiply"), Kernel("matrix_vector", "dots", dtype.name), *strips]
 
 
 def padded_columns(view: View, width: int) -> View:
@@ -108,14 +112,14 @@ def padded_columns(view: View, width: int) -> View:
 
 
 def batch_offsets(view: View, axes: int) -> np.ndarray:
-    """Return the byte offset of each matrix, over the first `axes` axes of `view`."""
+    """Return the byte offset of each element of the axes `view.shape[:axes]`."""
     offsets = np.zeros((), np.int64)
     for size, stride in zip(view.shape[:axes], view.strides, strict=False):
         offsets = np.add.outer(offsets, np.arange(size) * stride * view.dtype.itemsize)
     return offsets
 
 
-def pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
+def _pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
     """Arrange `matrices[..., k, n]` for the kernel, which will multiply `rows` rows by each."""
     *batch, depth, columns = matrices.shape
     item, stable = matrices.dtype.itemsize, matrices.derivation is not None
@@ -123,8 +127,7 @@ def pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
     if not stable:
         small = rows <= 4 * tile.height or depth * matrices.strides[-2] * item <= _CHUNK_BYTES
         if small and columns % tile.width == 0 and matrices.strides[-1] == 1:
-            steps = matrices.strides[-2] * item, tile.width * item
-            return Panels(matrices, tile, *steps, batch_offsets(matrices, len(batch)))
+            return Panels(matrices, tile, matrices.strides[-2] * item, tile.width * item)
     whole, rest = divmod(columns, tile.width)
     if stable or not rest:
         panels = padded_columns(matrices, tile.width).reshape(*batch, depth, -1, tile.width)
@@ -135,32 +138,23 @@ def pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
         lowering.copy(panels.swapaxes(-3, -2), view[..., :whole, :, :])
         lowering.copy(matrices[..., columns - rest :], view[..., whole, :, :rest])
         lowering.copy(lowering.constant(0, view.dtype), view[..., whole, :, rest:])
-    return Panels(view, tile, tile.width * item, depth * tile.width * item, batch_offsets(view, len(batch)))
+    return Panels(view, tile, tile.width * item, depth * tile.width * item)
 
 
-class Product(NamedTuple):
-    """`groups` products of `rows` by `columns`, with `run` elements at each tap of the window."""
+def multiply(lowering: Lowering, x: View, window: Window, right: View, y: View, epilogue: Epilogue) -> None:
+    """Emit the step of the products `y[..., rows, columns]`, one for each group along the leading axes.
 
-    x: View
-    window: Window
-    panels: Panels
-    bias: View | None
-    y: View
-    rows: int
-    columns: int
-    run: int
-    y_step: int  # bytes between rows
-    residual_step: int
-    offsets: Sequence[np.ndarray | int]  # each group's bytes into x, the bias, the residual and y
-    run_step: int = 1  # elements between those of a run
-
-
-def multiply(lowering: Lowering, product: Product, epilogue: Epilogue) -> None:
-    """Emit the step of a product."""
-    x, window, panels, bias, y, rows, columns, run, y_step, residual_step, offsets, run_step = product
+    A row of the left operand has a run of elements at each tap of `window`. `x[..., :, run]` gives the start
+    of each group, and the length and step of a run. The residual is like `y`, and the bias `[..., columns]`.
+    """
+    (*_, rows, columns), run, run_step, item = y.shape, x.shape[-1], x.strides[-1], y.dtype.itemsize
+    bias, residual, y_step = epilogue.bias, epilogue.residual, y.strides[-2] * item
+    panels = _pack(lowering, right, rows)
     _, height, width = panels.tile
-    table = np.stack(np.broadcast_arrays(offsets[0], panels.offsets, *offsets[1:]), axis=-1).reshape(-1, 5)
-    groups, item, taps = len(table), y.dtype.itemsize, window.line_taps * window.column_taps
+    grouped = (x, -2), (panels.view, right.ndim - 2), (bias, -1), (residual, -2), (y, -2)
+    offsets = [0 if view is None else batch_offsets(view, axes) for view, axes in grouped]
+    table = np.stack(np.broadcast_arrays(*offsets), axis=-1).reshape(-1, 5)
+    groups, taps = len(table), window.line_taps * window.column_taps
     depth, panel_count = taps * run, ceil_div(columns, width)
 
     chunk = _CHUNK_BYTES // (width * item)
@@ -185,7 +179,6 @@ def multiply(lowering: Lowering, product: Product, epilogue: Epilogue) -> None:
     else:
         steps = tasks.downs * tasks.acrosses, tasks.acrosses, 1
 
-    residual = epilogue.residual
     factors = [view.buffer for view in (x, panels.view, bias) if view is not None]
     # Where the rows come from main memory and the weights do not, fetch the next task's rows instead.
     streams = taps == groups == run_step == window.stride == 1 and weight_bytes <= CACHED_BYTES
@@ -193,7 +186,6 @@ def multiply(lowering: Lowering, product: Product, epilogue: Epilogue) -> None:
     args = Multiply(
         x=x,
         weights=panels.view,
-        bias=bias,
         y=y,
         zeros=lowering.constant(np.zeros(max(run, width), y.dtype)),
         offsets=lowering.constant(table, np.int64),
@@ -203,7 +195,7 @@ def multiply(lowering: Lowering, product: Product, epilogue: Epilogue) -> None:
         run=run,
         run_step=run_step,
         y_step=y_step,
-        residual_step=residual_step,
+        residual_step=0 if residual is None else residual.strides[-2] * item,
         weight_step=panels.row_step,
         panel_step=panels.panel_step,
         grid=tasks.grid(height, *steps[1:]),
@@ -229,19 +221,14 @@ def multiply(lowering: Lowering, product: Product, epilogue: Epilogue) -> None:
     )
 
 
-def multiply_vector(
-    lowering: Lowering, matrix: View, vector: View, bias: View | None, epilogue: Epilogue
-) -> View:
+def multiply_vector(lowering: Lowering, matrix: View, vector: View, epilogue: Epilogue) -> View:
     """Emit the product of a matrix whose rows are contiguous with a vector of any shape."""
     (count, depth), y = matrix.shape, lowering.empty(matrix.shape[:1], matrix.dtype)
-    bias = None if bias is None else lowering.prepared(bias)
-    if epilogue.residual is not None:
-        epilogue = epilogue._replace(residual=lowering.dense(epilogue.residual))
+    epilogue = epilogue.arranged(lowering.prepared, lowering.dense)
     tile_rows = 16 * ceil_div(2**12, depth)
     args = Dots(
         x=lowering.dense(vector),
         weights=matrix,
-        bias=bias,
         y=y,
         weight_step=matrix.strides[0] * y.dtype.itemsize,
         rows=count,

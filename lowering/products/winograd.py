@@ -83,14 +83,7 @@ def best_square(lowering: Lowering, weight: View, y: View, geometry: Geometry) -
 
 
 def convolve(
-    lowering: Lowering,
-    x: View,
-    weight: View,
-    bias: View | None,
-    y: View,
-    geometry: Geometry,
-    epilogue: Epilogue,
-    square: int,
+    lowering: Lowering, x: View, weight: View, y: View, geometry: Geometry, epilogue: Epilogue, square: int
 ) -> None:
     """Emit the convolution. The pixels of `x`, `y` and the residual are rows of channels."""
     (outer, inner), positions = weight.shape[:2], (square + 2) ** 2
@@ -119,7 +112,6 @@ def convolve(
     args = Winograd(
         x=x,
         weights=weights,
-        bias=zeros if bias is None else bias,
         y=y,
         zeros=zeros,
         input=_image(x),
@@ -134,7 +126,7 @@ def convolve(
         inputs_step=x_step,
         products_step=y_step,
         is_checked=lowering.shortcuts.during_run,
-        **epilogue.fields(),
+        **epilogue.fields(default_bias=zeros),
     )
     lowering.step(
         _kernel(square),

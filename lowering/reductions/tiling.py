@@ -34,9 +34,7 @@ class Elements:
     """What is reduced: a view, or the last value of a formula, which is then never stored whole."""
 
     def __init__(self, source: View | Formula) -> None:
-        self.formula = Formula([source] if isinstance(source, View) else source.inputs)
-        if isinstance(source, Formula):
-            self.formula.dtypes, self.formula.instructions = [*source.dtypes], [*source.instructions]
+        self.formula = Formula([source]) if isinstance(source, View) else source
         self.shape = broadcast(*[view.shape for view in self.formula.inputs])
         self.views = [view.spread(self.shape) for view in self.formula.inputs]
         reaches = [view.extent[1] - view.extent[0] for view in self.views]
@@ -64,6 +62,20 @@ class Elements:
         return self.formula.kernel([(len(self.formula.dtypes) - 1, self.dtype)])
 
 
+class Reduction(NamedTuple):
+    """The operands of a reduction or a scan of at least one element, on any device."""
+
+    x: Elements
+    axes: Collection[int]
+    positions: Shape | None  # strides that number the elements of a result, for a kernel that needs to know
+    outputs: Sequence[tuple[int, View]] = ()  # (result number, view), shaped as with keepdims
+
+    def strides(self, inputs: Sequence[View]) -> list[Shape]:
+        """Return the strides of its index space's operands: the inputs, the position, the outputs."""
+        outputs = [view.spread(self.x.shape).strides for _, view in self.outputs]
+        return [*(view.strides for view in inputs), self.positions or (0,) * len(self.x.shape), *outputs]
+
+
 class Worker(NamedTuple):
     """The kernel that the driver hands blocks to."""
 
@@ -72,6 +84,9 @@ class Worker(NamedTuple):
     cost: float  # rough nanoseconds for each element
     options: Arguments
     results: Sequence[np.dtype] = ()  # the dtypes of those that it finishes
+    writes: Sequence[View] = ()  # the views in `options` that it fills by itself
+    room: int = 0  # bytes that a state has beyond its fields
+    needs_rows: bool = False  # it cannot take blocks whose rows run across results
 
 
 class Tiling(NamedTuple):
@@ -121,17 +136,13 @@ def _tiling(space: Space, item: int, direct: bool, whole: bool, width: int | Non
 
 
 class _Launcher:
-    """Emits the steps of one reduction. The operands of its space are the inputs, a position, the outputs."""
+    """Emits the steps of one reduction."""
 
-    def __init__(
-        self,
-        lowering: Lowering,
-        x: Elements,
-        worker: Worker,
-        outputs: Sequence[tuple[int, View]],
-        space: Space,
-    ) -> None:
-        self.lowering, self.x, self.worker, self.outputs = lowering, x, worker, outputs
+    def __init__(self, lowering: Lowering, job: Reduction, worker: Worker) -> None:
+        x = job.x
+        space = normalise(x.shape, job.axes, job.strides(x.views), x.lead, in_order=job.positions is not None)
+        space = self.space = space._replace(columns=space.columns and not worker.needs_rows)
+        self.lowering, self.x, self.worker, self.outputs = lowering, x, worker, job.outputs
         self.item = x.dtype.itemsize
         along = 0 if space.columns else space.kept
         adjacent = space.strides[0][along] == 1 or space.sizes[along] == 1
@@ -143,15 +154,7 @@ class _Launcher:
         return self.worker.fields * tiling.field_step
 
     def step(
-        self,
-        space: Space,
-        tiling: Tiling,
-        *,
-        states: View | None = None,
-        slots: int = 0,
-        finish: bool = False,
-        writes: Sequence[View] = (),
-        room: int = 0,
+        self, space: Space, tiling: Tiling, states: View | None = None, slots: int = 0, finish: bool = False
     ) -> None:
         """Fold the space's elements into `states`, or else merge `slots` of those into the first."""
         x, worker, position = self.x, self.worker, len(self.x.views)
@@ -183,7 +186,7 @@ class _Launcher:
             **tiling._replace(blocks=0 if slots else tiling.blocks)._asdict(),
             accumulator=states,
             slots=slots,
-            state_bytes=self.state_bytes(tiling) + 64 * ceil_div(room, 64),
+            state_bytes=self.state_bytes(tiling) + 64 * ceil_div(worker.room, 64),
             state_offset=FOLD_SCRATCH + 64 * ceil_div(driver_bytes, 64),
         )
         loaded = 0 if self.direct else tiling.width * tiling.depth * self.item
@@ -193,7 +196,7 @@ class _Launcher:
         self.lowering.step(
             Kernel("reduce", "drive"),
             args,
-            [*writes, *(view for _, view in outputs), *carried],
+            [*worker.writes, *(view for _, view in outputs), *carried],
             tiles=ceil_div(tiling.chunks, tiling.tile_chunks) * (1 if slots else tiling.parts),
             cost=space.results * (each + 1) + 30 * tiling.chunks * (slots or tiling.blocks),
             scratch=args.state_offset + args.state_bytes + max(_RESULTS * tiling.field_step, loaded),
@@ -217,23 +220,10 @@ def _output(space: Space, operand: int, worker: Worker, result: int, view: View)
     return Output(result=result, store=store, address=start, step=start.strides[0])
 
 
-def reduce(
-    lowering: Lowering,
-    x: Elements,
-    axes: Collection[int],
-    worker: Worker,
-    outputs: Sequence[tuple[int, View]],
-    positions: Shape | None = None,
-) -> None:
-    """Emit a reduction of at least one element into (result number, view) pairs, shaped as with keepdims.
-
-    `positions` are strides that number the elements of a result, for a worker that needs to know.
-    """
-    strides = [*(view.strides for view in x.views), positions or (0,) * len(x.shape)]
-    strides += [view.spread(x.shape).strides for _, view in outputs]
-    space = normalise(x.shape, axes, strides, x.lead, in_order=positions is not None)
-    launcher = _Launcher(lowering, x, worker, outputs, space)
-    for piece, first, last in split(space):
+def reduce(lowering: Lowering, job: Reduction, worker: Worker) -> None:
+    """Emit a reduction."""
+    launcher = _Launcher(lowering, job, worker)
+    for piece, first, last in split(launcher.space):
         if first:
             tiling = lead = _tiling(piece, launcher.item, launcher.direct, False)
             if last and tiling.parts == 1:
@@ -254,25 +244,7 @@ def reduce(
             launcher.step(piece, merging, states=accumulator, slots=filled, finish=last)
 
 
-def scan(
-    lowering: Lowering,
-    x: Elements,
-    axis: int,
-    worker: Worker,
-    positions: Shape,
-    writes: Sequence[View],
-    *,
-    columns: bool | None = None,
-    room: int = 0,
-) -> None:
-    """Emit a walk along `axis`, in order, by a worker that writes its own results at `positions`.
-
-    `columns` overrides the direction of the vectors, and `room` is extra bytes for the state.
-    """
-    space = normalise(
-        x.shape, [axis], [*(view.strides for view in x.views), positions], x.lead, in_order=True
-    )
-    if columns is not None:
-        space = space._replace(columns=columns)
-    launcher = _Launcher(lowering, x, worker, (), space)
-    launcher.step(space, _tiling(space, launcher.item, launcher.direct, True), writes=writes, room=room)
+def scan(lowering: Lowering, job: Reduction, worker: Worker) -> None:
+    """Emit a walk along one axis, in order, by a worker that writes its own results at the positions."""
+    launcher = _Launcher(lowering, job, worker)
+    launcher.step(launcher.space, _tiling(launcher.space, launcher.item, launcher.direct, True))

@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import math
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -9,16 +10,7 @@ from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define
 from treadle.graph.checks import broadcast, expect_rank, expect_shape, promoted, working
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import reshaped_strides
-from treadle.lowering.products.matmul import (
-    Epilogue,
-    Product,
-    batch_offsets,
-    kernels_for,
-    multiply,
-    multiply_vector,
-    pack,
-    plain_rows,
-)
+from treadle.lowering.products.matmul import Epilogue, kernels_for, multiply, multiply_vector, plain_rows
 from treadle.lowering.products.tiling import CACHED_BYTES
 
 __all__ = ["dot", "linear", "matmul"]
@@ -54,49 +46,31 @@ def _better_transposed(a: View, b: View) -> bool:
     return b.strides[0] == 1 or (a.strides[0] == 1 and _read_by_columns(b.T, rows))
 
 
-def product(lowering: Lowering, a: View, b: View, bias: View | None, epilogue: Epilogue) -> View:
-    """Emit `a @ b + bias` and the epilogue, for float32 or float64 matrices that are not empty."""
-    shape = _matmul_shape(a.shape, b.shape)
-    residual = epilogue.residual
+def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
+    """Emit `a @ b` and the epilogue, for float32 or float64 matrices that are not empty."""
+    shape, bias, residual = _matmul_shape(a.shape, b.shape), epilogue.bias, epilogue.residual
     lowering.spare_kernels += kernels_for(b)
     if a.size == a.shape[-1] and b.ndim == 2 and b.strides[0] == 1:
-        return multiply_vector(lowering, b.T, a, bias, epilogue).reshape(shape)
+        return multiply_vector(lowering, b.T, a, epilogue).reshape(shape)
     if b.size == b.shape[-2] and a.ndim == 2 and a.strides[1] == 1 and bias is None:
-        return multiply_vector(lowering, a, b, bias, epilogue).reshape(shape)
+        return multiply_vector(lowering, a, b, epilogue).reshape(shape)
     if b.ndim == 2 and a.ndim > 2:
         # One right operand for the whole batch: all rows form one matrix.
         flat = (math.prod(a.shape[:-1]), a.shape[-1])
         if reshaped_strides(a.shape, a.strides, flat) is not None or a.shape[-2] < 32:
             flat_residual = None if residual is None else residual.reshape(flat[0], -1)
-            result = product(lowering, a.reshape(flat), b, bias, epilogue._replace(residual=flat_residual))
+            result = product(lowering, a.reshape(flat), b, epilogue._replace(residual=flat_residual))
             return result.reshape(shape)
     if len(shape) == 2 and _better_transposed(a, b):
         if bias is not None:
             residual = bias.spread(shape) if residual is None else residual + bias
-        turned = epilogue._replace(residual=None if residual is None else residual.T)
-        return product(lowering, b.T, a.restride(a.shape[::-1], a.strides[::-1]), None, turned).T
-    batch, (rows, columns), item = shape[:-2], shape[-2:], a.dtype.itemsize
-    if not _read_by_columns(a, columns):
+        turned = epilogue._replace(bias=None, residual=None if residual is None else residual.T)
+        return product(lowering, b.T, a.restride(a.shape[::-1], a.strides[::-1]), turned).T
+    if not _read_by_columns(a, shape[-1]):
         a = _in_rows(lowering, a)
-    a = a.spread((*batch, *a.shape[-2:]))
-    residual = None if residual is None else _in_rows(lowering, residual)
-    y = lowering.empty(shape, a.dtype)
-    offsets = [0 if view is None else batch_offsets(view, len(batch)) for view in (a, None, residual, y)]
-    job = Product(
-        x=a,
-        window=plain_rows(lowering, rows, a.strides[-2] * item),
-        panels=pack(lowering, b, rows),
-        bias=None if bias is None else lowering.prepared(bias),
-        y=y,
-        rows=rows,
-        columns=columns,
-        run=a.shape[-1],
-        y_step=columns * item,
-        residual_step=0 if residual is None else residual.strides[-2] * item,
-        offsets=offsets,
-        run_step=a.strides[-1],
-    )
-    multiply(lowering, job, epilogue._replace(residual=residual))
+    a, y = a.spread((*shape[:-2], *a.shape[-2:])), lowering.empty(shape, a.dtype)
+    window = plain_rows(lowering, shape[-2], a.strides[-2] * a.dtype.itemsize)
+    multiply(lowering, a, window, b, y, epilogue.arranged(lowering.prepared, partial(_in_rows, lowering)))
     return y
 
 
@@ -116,7 +90,7 @@ def _lower_matmul(lowering: Lowering, a: View, b: View, bias: View | None = None
     wide = working(type.dtype)
     a, b, bias = converted(a, wide), converted(b, wide), converted(bias, wide)
     result = product(
-        lowering, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, bias, Epilogue()
+        lowering, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, Epilogue(bias)
     )
     return converted(result.reshape(type.shape), type.dtype)
 

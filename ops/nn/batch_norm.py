@@ -1,7 +1,6 @@
 """Batch normalisation: by running statistics in inference, and by the batch's own in training."""
 
-import dataclasses
-import functools
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,17 +69,10 @@ def _training_gradient(
 
 
 def _training(
-    x: Expression,
-    gamma: Expression,
-    beta: Expression,
-    mean: Expression,
-    var: Expression,
-    eps: float,
-    momentum: float,
-    name: str,
-    running: str = "unbiased",
+    x: Expression, *statistics: Expression, eps: float, momentum: float, name: str, running: str = "unbiased"
 ) -> list[Expression]:
     """Normalise by the batch's statistics, and move the running ones towards them."""
+    gamma, beta, mean, var = statistics
     computed = any(value_of(s).node is not None for s in (mean, var))  # then they are not running ones
     if computed or running == "frozen":
         return [batch_norm_with(x, gamma, beta, mean, var, eps, momentum, running, name=name)]
@@ -94,7 +86,7 @@ def _training(
     y = apply(
         "batch_norm_training", x, gamma, beta, batch_mean, batch_var, eps=eps, momentum=momentum, name=name
     )
-    dtype = np.result_type(*[operand.dtype for operand in (x, gamma, beta, mean, var)])
+    dtype = np.result_type(*[operand.dtype for operand in (x, *statistics)])
     pairs = (mean, batch_mean), (var, batch_var * (count / degrees))
     updates = [
         assign(old, old + (new - old) * float(momentum)) for old, new in pairs if value_of(old).is_variable
@@ -123,33 +115,20 @@ def batch_norm_with(
     return apply("batch_norm", x, gamma, beta, mean, var, eps=eps, momentum=momentum, name=name, **stated)
 
 
-_INFERENCE = add_op(
-    Op(
-        "batch_norm",
-        function=batch_norm_with,
-        shape=_shape,
-        dtype=floating,
-        reference=_reference,
-        lower=functools.partial(lower_elementwise, "batch_norm"),
-        operands=lambda *dtypes: [working(np.result_type(*dtypes))] * len(dtypes),
-        scalar=lambda dtype, **attrs: "(a - b) * c + d",
-        arrange=_arrange,
-        parameters=lambda x, *statistics, **attrs: dict.fromkeys(range(1, 5), (x[1],)),
-        gradient=_gradient,
-        training=_training,
-        aux=(3, 4),
-    )
+_op = partial(
+    Op,
+    function=batch_norm_with,
+    shape=_shape,
+    dtype=floating,
+    reference=_reference,
+    lower=partial(lower_elementwise, "batch_norm"),  # the two ops differ only in how they train
+    operands=lambda *dtypes: [working(np.result_type(*dtypes))] * len(dtypes),
+    scalar=lambda dtype, **attrs: "(a - b) * c + d",
+    arrange=_arrange,
+    parameters=lambda x, *statistics, **attrs: dict.fromkeys(range(1, 5), (x[1],)),
 )
-add_op(
-    dataclasses.replace(
-        _INFERENCE,
-        name="batch_norm_training",
-        lower=functools.partial(lower_elementwise, "batch_norm_training"),
-        gradient=_training_gradient,
-        training=None,
-        aux=(),
-    )
-)
+add_op(_op("batch_norm", gradient=_gradient, training=_training, aux=(3, 4)))
+add_op(_op("batch_norm_training", gradient=_training_gradient))
 
 
 def batch_norm(

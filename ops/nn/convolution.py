@@ -2,11 +2,11 @@
 
 import functools
 import math
-from typing import TypeVar, Unpack
+from typing import Unpack
 
 import numpy as np
 
-from treadle.graph import UNKNOWN, Expression, Plain, Shape, T, apply, define, shown_as
+from treadle.graph import UNKNOWN, Plain, Shape, T, apply, define, shown_as
 from treadle.graph.checks import expect_rank, expect_shape, floating, integer, working
 from treadle.graph.registry import F
 from treadle.graph.tensor import call
@@ -14,8 +14,16 @@ from treadle.lowering import Lowering, View
 from treadle.lowering.layout import channels_last
 from treadle.lowering.products import depthwise as _depthwise
 from treadle.lowering.products import winograd as _winograd
-from treadle.lowering.products.geometry import Geometry, Padding, PerAxis, Sliding, in_pixels, pixel_step
-from treadle.lowering.products.matmul import Epilogue, Product, multiply, pack, plain_rows
+from treadle.lowering.products.geometry import (
+    Geometry,
+    Grouped,
+    Padding,
+    PerAxis,
+    Sliding,
+    in_pixels,
+    pixel_step,
+)
+from treadle.lowering.products.matmul import Epilogue, multiply, plain_rows
 
 from ..indexing import pad, pad_into
 from ..linalg.products import converted
@@ -23,8 +31,6 @@ from ..shapes import flip, stack
 from .weight_gradient import conv_weight_gradient
 
 __all__ = ["conv1d", "conv2d", "conv3d"]
-
-_Weight = TypeVar("_Weight", View, Expression, np.ndarray)
 
 _FEW_CHANNELS = 16  # with fewer, the taps along a line are read as one run
 
@@ -63,14 +69,9 @@ def with_bias(y: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
 
 
 def _reference(
-    x: np.ndarray,
-    weight: np.ndarray,
-    bias: np.ndarray | None = None,
-    *,
-    groups: int,
-    **attrs: Unpack[Sliding],
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None, **attrs: Unpack[Grouped]
 ) -> np.ndarray:
-    geometry = Geometry.of(weight.shape[2:], **attrs)
+    geometry, groups = Geometry.sliding(weight.shape[2:], attrs), attrs["groups"]
     counts, padded = geometry.output(x.shape[2:]), geometry.padded(x.astype(np.float64), 0)
     grouped = weight.reshape(groups, len(weight) // groups, *weight.shape[1:])
     y = np.zeros((len(x), groups, len(weight) // groups, math.prod(counts)))
@@ -88,33 +89,29 @@ def convolve(
     lowering: Lowering,
     x: View,
     weight: View,
-    bias: View | None,
     epilogue: Epilogue,
-    *,
-    winograd: bool,
-    groups: int,
     y: View | None = None,
-    **attrs: Unpack[Sliding],
+    winograd: bool = False,
+    **attrs: Unpack[Grouped],
 ) -> View:
     """Emit a convolution and its epilogue, on float32 or float64 views that are not empty.
 
     `y`, if given, takes the result. Its pixels are rows of channels.
     """
-    geometry, order = Geometry.of(weight.shape[2:], **attrs), channels_last(x.ndim)
+    geometry, groups = Geometry.sliding(weight.shape[2:], attrs), attrs["groups"]
+    order = channels_last(x.ndim)
     if y is None:
         y = lowering.empty((x.shape[0], weight.shape[0], *geometry.output(x.shape[2:])), x.dtype, order)
-    bias = None if bias is None else lowering.prepared(bias)
-    if epilogue.residual is not None:
-        epilogue = epilogue._replace(residual=in_pixels(lowering, epilogue.residual))
+    epilogue = epilogue.arranged(lowering.prepared, functools.partial(in_pixels, lowering))
     if winograd and groups == 1 and (square := _winograd.best_square(lowering, weight, y, geometry)):
-        _winograd.convolve(lowering, in_pixels(lowering, x), weight, bias, y, geometry, epilogue, square)
+        _winograd.convolve(lowering, in_pixels(lowering, x), weight, y, geometry, epilogue, square)
         return y
     if is_depthwise(weight.shape, groups):
-        _depthwise.convolve(lowering, in_pixels(lowering, x), weight, bias, y, geometry, epilogue)
+        _depthwise.convolve(lowering, in_pixels(lowering, x), weight, y, geometry, epilogue)
         return y
 
     item, columns, run = x.dtype.itemsize, weight.shape[0] // groups, weight.shape[1]
-    rows, group = y.size // weight.shape[0], np.arange(groups) * item
+    rows = y.size // weight.shape[0]
     matrices = weight.transpose(order).reshape(groups, columns, -1).swapaxes(1, 2)
     if groups == 1 and run < _FEW_CHANNELS and geometry.dilation[-1] == 1 and geometry.kernel[-1] > 1:
         widths = [(0, 0)] * (x.ndim - 1) + [geometry.padding[-1]]
@@ -126,43 +123,28 @@ def convolve(
         x = in_pixels(lowering, x)
         pointwise = set(geometry.kernel + geometry.stride) == {1} and y.shape[2:] == x.shape[2:]
         window = plain_rows(lowering, rows, pixel_step(x)) if pointwise else geometry.window(lowering, x)
-    job = Product(
-        x=x,
-        window=window,
-        panels=pack(lowering, matrices, rows),
-        bias=bias,
-        y=y,
-        rows=rows,
-        columns=columns,
-        run=run,
-        y_step=pixel_step(y),
-        residual_step=0 if epilogue.residual is None else pixel_step(epilogue.residual),
-        offsets=(group * weight.shape[1], group * columns, group * columns, group * columns),
-    )
-    multiply(lowering, job, epilogue)
+
+    def by_group(image: View) -> View:
+        return image.restride((groups, rows, columns), (columns, pixel_step(image) // item, 1))
+
+    runs = x.restride((groups, 1, run), (weight.shape[1], 0, 1))
+    epilogue = epilogue.arranged(lambda bias: bias.restride((groups, columns), (columns, 1)), by_group)
+    multiply(lowering, runs, window, matrices, by_group(y), epilogue)
     return y
 
 
 def _lower(
-    lowering: Lowering,
-    x: View,
-    weight: View,
-    bias: View | None = None,
-    *,
-    groups: int,
-    **attrs: Unpack[Sliding],
+    lowering: Lowering, x: View, weight: View, bias: View | None = None, **attrs: Unpack[Grouped]
 ) -> View | None:
     if not x.size:
         return None
     dtype = lowering.types[0].dtype
     wide = working(dtype)
     x, weight, bias = converted(x, wide), converted(weight, wide), converted(bias, wide)
-    return converted(
-        convolve(lowering, x, weight, bias, Epilogue(), winograd=False, groups=groups, **attrs), dtype
-    )
+    return converted(convolve(lowering, x, weight, Epilogue(bias), **attrs), dtype)
 
 
-def swap_channels(weight: _Weight, groups: int) -> _Weight:
+def swap_channels(weight: T, groups: int) -> T:
     """Return a weight (a, b / groups, ...) as (groups, b / groups, a / groups, ...)."""
     return weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:]).swapaxes(1, 2)
 
@@ -173,15 +155,8 @@ def per_channel(g: T) -> T:
 
 
 def _gradient(
-    g: Expression,
-    y: Expression,
-    x: Expression,
-    weight: Expression,
-    bias: Expression | None = None,
-    *,
-    groups: int,
-    **attrs: Unpack[Sliding],
-) -> tuple[Expression, ...]:
+    g: T, y: T, x: T, weight: T, bias: T | None = None, *, groups: int, **attrs: Unpack[Sliding]
+) -> tuple[T, T, T]:
     kernel = weight.shape[2:]
     geometry = Geometry.of(kernel, **attrs)
     rest = [

@@ -14,11 +14,7 @@ __all__ = ["cross_entropy", "stop_gradient"]
 
 
 @define(
-    shape=lambda x: x,
-    reference=lambda x: x,
-    lower=lambda lowering, x: x,
-    gradient=no_gradient,
-    view=True,
+    shape=lambda x: x, reference=lambda x: x, lower=lambda lowering, x: x, gradient=no_gradient, view=True
 )
 def stop_gradient(x: T | Plain, *, name: str | None = None) -> T:
     """Return `x` as a value that differentiation takes for a constant."""

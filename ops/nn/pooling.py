@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NotRequired, TypedDict, Unpack
+from typing import Any, NotRequired, TypedDict, Unpack
 
 import numpy as np
 
@@ -58,11 +58,11 @@ def _max_reference(x: np.ndarray, **attrs: Unpack[_Attrs]) -> np.ndarray:
     return functools.reduce(np.maximum, _windows(x, _geometry(x.ndim - 2, **attrs), lowest))
 
 
-def _divisors(sizes: Shape, geometry: Geometry, count_include_pad: bool) -> list[np.ndarray]:
+def _divisors(sizes: Shape, geometry: Geometry, attrs: _Attrs) -> list[np.ndarray]:
     """Return, for each axis, how many taps of each window count. What `ceil_mode` adds never does."""
     counted = []
     for axis, count in enumerate(geometry.output(sizes)):
-        before, after = geometry.padding[axis] if count_include_pad else (0, 0)
+        before, after = geometry.padding[axis] if attrs["count_include_pad"] else (0, 0)
         at = geometry.positions(axis, count)
         counted.append(((at >= -before) & (at < sizes[axis] + after)).sum(axis=1, dtype=np.float64))
     return counted
@@ -70,40 +70,31 @@ def _divisors(sizes: Shape, geometry: Geometry, count_include_pad: bool) -> list
 
 def _mean_reference(x: np.ndarray, **attrs: Unpack[_Attrs]) -> np.ndarray:
     geometry = _geometry(x.ndim - 2, **attrs)
-    divisor = functools.reduce(
-        np.multiply.outer, _divisors(x.shape[2:], geometry, attrs["count_include_pad"])
-    )
+    divisor = functools.reduce(np.multiply.outer, _divisors(x.shape[2:], geometry, attrs))
     return sum(_windows(x.astype(np.float64), geometry, 0)) / divisor
 
 
-def _divisor_tables(lowering: Lowering, x: View, geometry: Geometry, attrs: _Attrs) -> tuple[View, View]:
-    """Return the factors of a mean's divisor, by line and by column."""
-    *leading, last = _divisors(x.shape[2:], geometry, attrs["count_include_pad"])
-    lines = functools.reduce(np.multiply.outer, leading, np.ones(x.shape[0]))
-    return lowering.constant(lines), lowering.constant(last)
+def _shared_fields(lowering: Lowering, mode: str, x: View, y: View, attrs: _Attrs) -> dict[str, Any]:
+    """Return the fields of `Pool` that a pooling from `x` to `y` and its gradient have in common."""
+    geometry, channels = _geometry(x.ndim - 2, **attrs), y.shape[1]
+    by_line = by_column = None
+    if mode == "mean":
+        *leading, last = _divisors(x.shape[2:], geometry, attrs)
+        by_line = lowering.constant(functools.reduce(np.multiply.outer, leading, np.ones(x.shape[0])))
+        by_column = lowering.constant(last)
+    result = {"y": y, "y_step": pixel_step(y), "channels": channels, "pixels": y.size // channels}
+    return {"window": geometry.window(lowering, x), "by_line": by_line, "by_column": by_column, **result}
 
 
 def _lower(mode: str, lowering: Lowering, x: View, **attrs: Unpack[_Attrs]) -> View:
-    geometry, order = _geometry(x.ndim - 2, **attrs), channels_last(x.ndim)
+    taps, order = math.prod(_geometry(x.ndim - 2, **attrs).kernel), channels_last(x.ndim)
     dtype, name = working(x.dtype), f"{'max' if mode == 'max' else 'avg'}_pool{x.ndim - 2}d"
     if dtype != x.dtype or (y := lowering.concatenation_slot(name)) is None:
         y = lowering.empty(lowering.types[0].shape, dtype, order)
     source = in_pixels(lowering, x) if dtype == x.dtype else lowering.dense(x, order, dtype)
-    by_line, by_column = _divisor_tables(lowering, x, geometry, attrs) if mode == "mean" else (None, None)
-    channels, taps = y.shape[1], math.prod(geometry.kernel)
+    channels, shared = y.shape[1], _shared_fields(lowering, mode, source, y, attrs)
     pixels, tile_pixels = y.size // channels, max(1, 2**16 // (taps * max(channels, 16)))
-    args = Pool(
-        x=source,
-        y=y,
-        gradient=None,
-        by_line=by_line,
-        by_column=by_column,
-        window=geometry.window(lowering, source),
-        y_step=pixel_step(y),
-        channels=channels,
-        pixels=pixels,
-        tile_pixels=tile_pixels,
-    )
+    args = Pool(x=source, gradient=None, tile_pixels=tile_pixels, **shared)
     kernel, cost = Kernel("pooling", "slide", dtype.name, mode), pixels * taps * (1 + 0.03 * channels)
     lowering.step(kernel, args, [y], tiles=ceil_div(pixels, tile_pixels), cost=cost, scratch=8 * (taps + 1))
     return converted(y, x.dtype)
@@ -116,22 +107,13 @@ def _gradient_shape(g: Shape, x: Shape, mode: str, **attrs: Unpack[_Attrs]) -> S
 
 
 def _lower_gradient(lowering: Lowering, g: View, x: View, mode: str, **attrs: Unpack[_Attrs]) -> View:
-    geometry, order, dtype = _geometry(x.ndim - 2, **attrs), channels_last(x.ndim), working(x.dtype)
+    taps = math.prod(_geometry(x.ndim - 2, **attrs).kernel)
+    order, dtype = channels_last(x.ndim), working(x.dtype)
     result = lowering.copy(lowering.constant(0, dtype), lowering.empty(x.shape, dtype, order))
-    by_line, by_column = _divisor_tables(lowering, x, geometry, attrs) if mode == "mean" else (None, None)
-    channels, taps = x.shape[1], math.prod(geometry.kernel)
-    args = Pool(
-        x=None if mode == "mean" else lowering.dense(x, order, dtype),
-        y=lowering.dense(g, order, dtype),
-        gradient=result,
-        by_line=by_line,
-        by_column=by_column,
-        window=geometry.window(lowering, result),
-        y_step=channels * dtype.itemsize,
-        channels=channels,
-        pixels=g.size // channels,
-        tile_pixels=math.prod(g.shape[2:]),  # windows overlap, so one thread has a whole image
-    )
+    source = None if mode == "mean" else lowering.dense(x, order, dtype)
+    shared = _shared_fields(lowering, mode, result, lowering.dense(g, order, dtype), attrs)
+    # Windows overlap, so one thread has a whole image.
+    args = Pool(x=source, gradient=result, tile_pixels=math.prod(g.shape[2:]), **shared)
     kernel = Kernel("pooling", "spread", dtype.name, mode)
     lowering.step(kernel, args, [result], tiles=x.shape[0], cost=g.size * taps * 0.1, scratch=16 * (taps + 1))
     return converted(result, lowering.types[0].dtype)

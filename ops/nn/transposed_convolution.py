@@ -10,7 +10,7 @@ from treadle.graph import UNKNOWN, Plain, Shape, T, apply, define
 from treadle.graph.checks import expect_shape, floating, working
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div, channels_last
-from treadle.lowering.products.geometry import Geometry, Padding, PerAxis, Sliding, per_axis
+from treadle.lowering.products.geometry import Geometry, Grouped, Padding, PerAxis, Sliding, per_axis
 from treadle.lowering.products.matmul import Epilogue
 
 from ..linalg.products import converted
@@ -20,6 +20,10 @@ from .weight_gradient import conv_weight_gradient
 __all__ = ["conv_transpose"]
 
 _MAX_PHASES = 4096  # with more, the op runs through NumPy
+
+
+class _Attrs(Grouped):
+    output_padding: PerAxis
 
 
 def _uncropped(sizes: Shape, geometry: Geometry, output_padding: PerAxis) -> tuple[Shape, Any]:
@@ -53,20 +57,15 @@ def _shape(
 
 
 def _reference(
-    x: np.ndarray,
-    weight: np.ndarray,
-    bias: np.ndarray | None = None,
-    *,
-    groups: int,
-    output_padding: PerAxis,
-    **attrs: Unpack[Sliding],
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None, **attrs: Unpack[_Attrs]
 ) -> np.ndarray:
-    geometry = Geometry.of(weight.shape[2:], **attrs)
-    extent, kept = _uncropped(x.shape[2:], geometry, output_padding)
+    geometry, groups = Geometry.sliding(weight.shape[2:], attrs), attrs["groups"]
+    extent, kept = _uncropped(x.shape[2:], geometry, attrs["output_padding"])
     pixels = x.astype(np.float64).reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+    grouped = weight.reshape(groups, len(weight) // groups, *weight.shape[1:])
     y = np.zeros((len(x), groups * weight.shape[1], *extent))
     for tap, slices in geometry.taps(x.shape[2:]):
-        share = swap_channels(weight, groups)[..., *tap] @ pixels
+        share = grouped[..., *tap].mT @ pixels
         y[..., *slices] += share.reshape(*y.shape[:2], *x.shape[2:])
     return with_bias(y[..., *kept], bias)
 
@@ -97,19 +96,12 @@ def _phase(geometry: Geometry, axis: int, first: int, size: int, outputs: int) -
 
 
 def _lower(
-    lowering: Lowering,
-    x: View,
-    weight: View,
-    bias: View | None = None,
-    *,
-    groups: int,
-    output_padding: PerAxis,
-    **attrs: Unpack[Sliding],
+    lowering: Lowering, x: View, weight: View, bias: View | None = None, **attrs: Unpack[_Attrs]
 ) -> View | None:
-    geometry, (dtype, shape) = Geometry.of(weight.shape[2:], **attrs), lowering.types[0]
+    geometry, (dtype, shape) = Geometry.sliding(weight.shape[2:], attrs), lowering.types[0]
     if not x.size or math.prod(geometry.stride) > _MAX_PHASES:
         return None
-    order, wide = channels_last(x.ndim), working(dtype)
+    order, wide, groups = channels_last(x.ndim), working(dtype), attrs["groups"]
     x, bias = lowering.dense(x, order, wide), converted(bias, wide)
     filters = swap_channels(converted(weight, wide), groups).reshape(shape[1], -1, *weight.shape[2:])
     result = lowering.output(order=order)
@@ -120,27 +112,18 @@ def _lower(
             y = lowering.constant(0, dtype) if bias is None else bias.reshape(-1, *[1] * len(firsts))
         else:
             taps, inputs, dilation, padding = zip(*phases, strict=True)
-            part, weight = x[..., *inputs], filters[..., *taps]
-            window = Sliding(stride=1, dilation=dilation, padding=padding)
-            y = convolve(lowering, part, weight, bias, Epilogue(), winograd=False, groups=groups, **window)
+            window = Grouped(stride=1, dilation=dilation, padding=padding, groups=groups)
+            y = convolve(lowering, x[..., *inputs], filters[..., *taps], Epilogue(bias), **window)
         places = [slice(first, None, step) for first, step in zip(firsts, geometry.stride, strict=True)]
         lowering.copy(y, result[..., *places])
     return result
 
 
 def _gradient(
-    g: T,
-    y: T,
-    x: T,
-    weight: T,
-    bias: T | None = None,
-    *,
-    groups: int,
-    output_padding: PerAxis,
-    **attrs: Unpack[Sliding],
+    g: T, y: T, x: T, weight: T, bias: T | None = None, *, output_padding: PerAxis, **attrs: Unpack[Grouped]
 ) -> tuple[T, T, T]:
-    for_x = apply(f"conv{x.ndim - 2}d", g, weight, **attrs, groups=groups)[tuple(map(slice, x.shape))]
-    return for_x, conv_weight_gradient(g, x, weight.shape[2:], groups, **attrs), per_channel(g)
+    for_x = apply(f"conv{x.ndim - 2}d", g, weight, **attrs)[tuple(map(slice, x.shape))]
+    return for_x, conv_weight_gradient(g, x, weight.shape[2:], **attrs), per_channel(g)
 
 
 @define(shape=_shape, dtype=floating, reference=_reference, lower=_lower, gradient=_gradient)

@@ -10,7 +10,7 @@ from treadle.graph.checks import expect_rank, floating, integer, working
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import channels_last
 from treadle.lowering.products.geometry import Geometry, Sliding
-from treadle.lowering.products.matmul import Epilogue, Product, batch_offsets, multiply, pack, plain_rows
+from treadle.lowering.products.matmul import Epilogue, batch_offsets, multiply, plain_rows
 
 from ..indexing import pad_into
 
@@ -37,36 +37,19 @@ def _lower(
         shape = (*x.shape[:2], *sizes)
         x = pad_into(lowering, x, lowering.empty(shape, wide, order), [(0, 0), (0, 0), *geometry.padding], 0)
     x, g = lowering.dense(x, order, wide), lowering.dense(g, order, wide)
-    inner, outer = x.shape[1] // groups, g.shape[1] // groups
-    item, pixels = wide.itemsize, g.size // g.shape[1]
+    inner, outer, pixels = x.shape[1] // groups, g.shape[1] // groups, g.size // g.shape[1]
     steps = [x.strides[0], *(a * b for a, b in zip(x.strides[2:], geometry.stride, strict=True))]
     outputs = x.restride((g.shape[0], *g.shape[2:]), steps)
     if x.shape[2:] == g.shape[2:] and set(geometry.stride) == {1}:
         outputs = x.restride((pixels,), (x.shape[1],))
     taps = x.restride(kernel, [a * b for a, b in zip(x.strides[2:], geometry.dilation, strict=True)])
-    lines = np.add.outer(
-        batch_offsets(taps, taps.ndim).ravel(), batch_offsets(outputs, outputs.ndim - 1).ravel()
-    )
-    rows = math.prod(kernel) * inner
-    result = lowering.empty((groups, rows, outer), wide)
-    group = np.arange(groups) * item
+    lines = np.add.outer(batch_offsets(taps, taps.ndim).ravel(), batch_offsets(outputs, -1).ravel())
+    result = lowering.empty((groups, math.prod(kernel) * inner, outer), wide)
     table = lowering.constant(lines, np.int64)
-    window = plain_rows(lowering, inner, item).replace(lines=table, line_taps=lines.shape[1])
-    job = Product(
-        x=x,
-        window=window,
-        panels=pack(lowering, g.transpose(order).reshape(pixels, groups, outer).swapaxes(0, 1), rows),
-        bias=None,
-        y=result,
-        rows=rows,
-        columns=outer,
-        run=outputs.shape[-1],
-        y_step=outer * item,
-        residual_step=0,
-        offsets=(group * inner, 0, 0, group * rows * outer),
-        run_step=outputs.strides[-1],
-    )
-    multiply(lowering, job, Epilogue())
+    window = plain_rows(lowering, inner, wide.itemsize).replace(lines=table, line_taps=lines.shape[1])
+    runs = x.restride((groups, 1, outputs.shape[-1]), (inner, 0, outputs.strides[-1]))
+    matrices = g.transpose(order).reshape(pixels, groups, outer).swapaxes(0, 1)
+    multiply(lowering, runs, window, matrices, result, Epilogue())
     by_filter = result.reshape(groups, math.prod(kernel), inner, outer).transpose(0, 3, 2, 1)
     return lowering.dense(by_filter, dtype=dtype).reshape(lowering.types[0].shape)
 

@@ -8,7 +8,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -28,10 +28,11 @@ __all__ = [
     "var_mean",
 ]  # fmt: skip
 
+Out: TypeAlias = T | np.ndarray | None  # where NumPy's `out=` stores a result
 _Operand = View | Formula  # a lowering gets a formula when elementwise ops were fused into the reduction
 
 
-def _reduce(op: str, x: T | Plain, out: T | np.ndarray | None, name: str | None, **attrs: object) -> T:
+def _reduce(op: str, x: T | Plain, out: Out[T], name: str | None, **attrs: object) -> T:
     return into(out, apply(op, x, name=name, **attrs), broadcast=False)
 
 
@@ -73,7 +74,7 @@ def sum(
     dtype: DTypeLike | None = None,
     keepdims: bool = False,
     *,
-    out: T | np.ndarray | None = None,
+    out: Out[T] = None,
     name: str | None = None,
 ) -> T:
     """As `numpy.sum`."""
@@ -95,7 +96,7 @@ def prod(
     dtype: DTypeLike | None = None,
     keepdims: bool = False,
     *,
-    out: T | np.ndarray | None = None,
+    out: Out[T] = None,
     name: str | None = None,
 ) -> T:
     """As `numpy.prod`."""
@@ -138,7 +139,7 @@ def mean(
     dtype: DTypeLike | None = None,
     keepdims: bool = False,
     *,
-    out: T | np.ndarray | None = None,
+    out: Out[T] = None,
     name: str | None = None,
 ) -> T:
     """As `numpy.mean`."""
@@ -165,31 +166,20 @@ def _extreme_gradient(g: T, y: T, x: T, axis: Axes, **_: object) -> T:
     return wins * (_kept(g, x, axis) / wins.sum(axis=axis, keepdims=True))
 
 
-@define(
-    shape=_extreme_shape, reference=np.min, lower=partial(_lower_extreme, "min"), gradient=_extreme_gradient
-)
+_extreme = partial(define, shape=_extreme_shape, gradient=_extreme_gradient)
+
+
+@_extreme(reference=np.min, lower=partial(_lower_extreme, "min"))
 def min(
-    x: T | Plain,
-    axis: Axes = None,
-    keepdims: bool = False,
-    *,
-    out: T | np.ndarray | None = None,
-    name: str | None = None,
+    x: T | Plain, axis: Axes = None, keepdims: bool = False, *, out: Out[T] = None, name: str | None = None
 ) -> T:
     """As `numpy.min`."""
     return _reduce("min", x, out, name, axis=axis, keepdims=keepdims)
 
 
-@define(
-    shape=_extreme_shape, reference=np.max, lower=partial(_lower_extreme, "max"), gradient=_extreme_gradient
-)
+@_extreme(reference=np.max, lower=partial(_lower_extreme, "max"))
 def max(
-    x: T | Plain,
-    axis: Axes = None,
-    keepdims: bool = False,
-    *,
-    out: T | np.ndarray | None = None,
-    name: str | None = None,
+    x: T | Plain, axis: Axes = None, keepdims: bool = False, *, out: Out[T] = None, name: str | None = None
 ) -> T:
     """As `numpy.max`."""
     return _reduce("max", x, out, name, axis=axis, keepdims=keepdims)
@@ -210,7 +200,7 @@ def argmin(
     axis: int | None = None,
     keepdims: bool = False,
     *,
-    out: T | np.ndarray | None = None,
+    out: Out[T] = None,
     name: str | None = None,
 ) -> T:
     """As `numpy.argmin`: the first NaN, or else the first of the smallest."""
@@ -223,7 +213,7 @@ def argmax(
     axis: int | None = None,
     keepdims: bool = False,
     *,
-    out: T | np.ndarray | None = None,
+    out: Out[T] = None,
     name: str | None = None,
 ) -> T:
     """As `numpy.argmax`: the first NaN, or else the first of the largest."""
@@ -237,12 +227,7 @@ def _lower_truth(reducer: str, lowering: Lowering, x: _Operand, axis: Axes, keep
 
 @define(shape=reduced_shape, dtype=lambda x, **_: bool, reference=np.any, lower=partial(_lower_truth, "max"))
 def any(
-    x: T | Plain,
-    axis: Axes = None,
-    keepdims: bool = False,
-    *,
-    out: T | np.ndarray | None = None,
-    name: str | None = None,
+    x: T | Plain, axis: Axes = None, keepdims: bool = False, *, out: Out[T] = None, name: str | None = None
 ) -> T:
     """As `numpy.any`."""
     return _reduce("any", x, out, name, axis=axis, keepdims=keepdims)
@@ -250,12 +235,7 @@ def any(
 
 @define(shape=reduced_shape, dtype=lambda x, **_: bool, reference=np.all, lower=partial(_lower_truth, "min"))
 def all(
-    x: T | Plain,
-    axis: Axes = None,
-    keepdims: bool = False,
-    *,
-    out: T | np.ndarray | None = None,
-    name: str | None = None,
+    x: T | Plain, axis: Axes = None, keepdims: bool = False, *, out: Out[T] = None, name: str | None = None
 ) -> T:
     """As `numpy.all`."""
     return _reduce("all", x, out, name, axis=axis, keepdims=keepdims)
@@ -321,7 +301,7 @@ def var(
     *,
     ddof: float | None = None,
     dtype: DTypeLike | None = None,
-    out: T | np.ndarray | None = None,
+    out: Out[T] = None,
     name: str | None = None,
 ) -> T:
     """Return the sum of squared deviations over `count - correction`. `ddof` is `correction`'s other name."""
@@ -343,7 +323,7 @@ def std(
     *,
     ddof: float | None = None,
     dtype: DTypeLike | None = None,
-    out: T | np.ndarray | None = None,
+    out: Out[T] = None,
     name: str | None = None,
 ) -> T:
     """Return the square root of `var`, even where `var` itself would leave the dtype's range."""

@@ -14,7 +14,7 @@ from treadle.kernels import Kernel
 from treadle.kernels.arguments.reductions import ReduceOptions
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import dense_strides
-from treadle.lowering.reductions.tiling import Elements, Worker, reduce
+from treadle.lowering.reductions.tiling import Elements, Reduction, Worker, reduce
 
 from .rules import reduced_shape
 
@@ -60,10 +60,11 @@ def run(
     if finds:
         numbering = dense_strides(tuple(size if i in axes else 1 for i, size in enumerate(x.shape)))
         positions = tuple(step if i in axes else 0 for i, step in enumerate(numbering))
+    job = Reduction(x, axes, positions, outputs)
     if override := lowering.overrides.get("reduce"):
-        override(lowering, name, x, axes, outputs, positions, (divisor, root))
+        override(lowering, job, name, options)
     else:
-        reduce(lowering, x, axes, worker, outputs, positions)
+        reduce(lowering, job, worker)
     return [view for _, view in outputs]
 
 

@@ -8,7 +8,7 @@ from treadle.graph.checks import integer, one_axis, working
 from treadle.kernels import Kernel
 from treadle.kernels.arguments.reductions import CumsumOptions, TopkOptions
 from treadle.lowering import Formula, Lowering, View
-from treadle.lowering.reductions.tiling import Elements, Worker, scan
+from treadle.lowering.reductions.tiling import Elements, Reduction, Worker, scan
 
 from ..elementwise import where
 from ..indexing import scattered
@@ -36,8 +36,9 @@ def _lower_cumsum(lowering: Lowering, x: View | Formula, axis: int, dtype: str |
     kept = wanted if wanted == np.uint64 else elements.dtype  # the kernel's int64 has the same bits
     shape = elements.shape
     result = lowering.empty(shape, kept, lowering.natural_order(shape, elements.views))
-    worker = Worker(Kernel("scan", "cumsum", elements.dtype.name), 1, 0.3, CumsumOptions(result=result))
-    scan(lowering, elements, axis % len(shape), worker, result.strides, [result])
+    kernel = Kernel("scan", "cumsum", elements.dtype.name)
+    worker = Worker(kernel, 1, 0.3, CumsumOptions(result=result), writes=[result])
+    scan(lowering, Reduction(elements, [axis % len(shape)], result.strides), worker)
     return converted(result, wanted)
 
 
@@ -118,10 +119,11 @@ def _lower_topk(
         values=values, indices=indices, stride=indices.strides[axis],
         k=k, length=length, invert=-bool(largest), capacity=capacity,
     )  # fmt: skip
-    worker = Worker(Kernel("scan", "topk", dtype.name), 0, 0.15 + 100 * k / length, options)
+    kernel, cost = Kernel("scan", "topk", dtype.name), 0.15 + 100 * k / length
+    room = 32 * (capacity + 2)  # a header and two buffers of pairs
+    worker = Worker(kernel, 0, cost, options, writes=[values, indices], room=room, needs_rows=True)
     positions = tuple(0 if i == axis else stride for i, stride in enumerate(indices.strides))
-    elements, room = elements.astype(dtype), 32 * (capacity + 2)  # a header and two buffers of pairs
-    scan(lowering, elements, axis, worker, positions, [values, indices], columns=False, room=room)
+    scan(lowering, Reduction(elements.astype(dtype), [axis], positions), worker)
     return [converted(values, given), indices]
 
 

@@ -155,12 +155,12 @@ class _Fused:
 
     def emit(self, last: bool) -> View:
         """Emit the product, whose result is the region's if it comes `last`."""
+        epilogue = self.epilogue._replace(bias=self.bias)
         if self.convolves:
-            operands = self.x, self.weight, self.bias, self.epilogue
             y = self.lowering.concatenation_slot("region") if last else None
-            return convolve(self.lowering, *operands, winograd=True, y=y, **self.head.attrs)
+            return convolve(self.lowering, self.x, self.weight, epilogue, y, winograd=True, **self.head.attrs)
         weight = self.weight.T if self.head.op == "linear" else self.weight
-        return product(self.lowering, self.x, weight, self.bias, self.epilogue)
+        return product(self.lowering, self.x, weight, epilogue)
 
 
 def _bounds(nodes: Sequence[Node], value: Value) -> tuple[float, float] | None:
