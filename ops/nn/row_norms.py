@@ -103,27 +103,13 @@ def _softmax_shape(x: Shape, axis: Axes, unshifted: bool = False) -> Shape:
     return x
 
 
-def _shifted(x: np.ndarray, axis: Axes) -> np.ndarray:
-    """Return float64 values whose largest along `axis` is 0."""
+def _softmax_reference(logarithm: bool, x: np.ndarray, axis: Axes, unshifted: bool = False) -> np.ndarray:
     wide = x.astype(np.float64)
-    return wide - np.max(wide, axis, keepdims=True, initial=-np.inf)
-
-
-def _softmax_reference(x: np.ndarray, axis: Axes, unshifted: bool = False) -> np.ndarray:
-    weights = np.exp(_shifted(x, axis))
-    result = weights / np.sum(weights, axis, keepdims=True)
-    return np.where(x < _outweighed_below(x, axis), 0, result) if unshifted else result
-
-
-def _log_softmax_reference(x: np.ndarray, axis: Axes, unshifted: bool = False) -> np.ndarray:
-    shifted = _shifted(x, axis)
-    result = shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
-    return np.where(x < _outweighed_below(x, axis), -np.inf, result) if unshifted else result
-
-
-def _outweighed_below(x: np.ndarray, axis: Axes) -> np.ndarray:
-    """Return +inf for each row whose maximum is +inf, and -inf for the others."""
-    return np.where(np.max(x, axis, keepdims=True, initial=-np.inf) == np.inf, np.inf, -np.inf)
+    peak = np.max(wide, axis, keepdims=True, initial=-np.inf)
+    weights = np.exp(wide - peak)
+    total = np.sum(weights, axis, keepdims=True)
+    result, nothing = (wide - peak - np.log(total), -np.inf) if logarithm else (weights / total, 0)
+    return np.where((peak == np.inf) & (x < np.inf), nothing, result) if unshifted else result
 
 
 def _without_outweighed(
@@ -162,30 +148,22 @@ def _lower_softmax(logarithm: bool, lowering: Lowering, x: View, axis: Axes, uns
     kernel = Kernel("normalise", "softmax", dtype.name, logarithm)
     how = _RowKernel(kernel, sorted(x.order, key=axes.__contains__), len(axes), 0.06)
     result = _by_rows_or(lowering, x, how if dtype == x.dtype else None, general)
-    return (
-        _without_outweighed(lowering, x, axes, result, -np.inf if logarithm else 0) if unshifted else result
-    )
+    nothing = -np.inf if logarithm else 0
+    return _without_outweighed(lowering, x, axes, result, nothing) if unshifted else result
 
 
-@define(
-    shape=_softmax_shape,
-    dtype=real_dtype,
-    reference=_softmax_reference,
-    lower=partial(_lower_softmax, False),
-    gradient=lambda g, y, x, axis: y * (g - (g * y).sum(axis=axis, keepdims=True)),
-)
+def _softmax_rules(logarithm: bool) -> dict[str, object]:
+    reference, lower = partial(_softmax_reference, logarithm), partial(_lower_softmax, logarithm)
+    return {"shape": _softmax_shape, "dtype": real_dtype, "reference": reference, "lower": lower}
+
+
+@define(**_softmax_rules(False), gradient=lambda g, y, x, axis: y * (g - (g * y).sum(axis, keepdims=True)))
 def softmax(x: T | Plain, axis: Axes = -1, *, name: str | None = None) -> T:
     """Return `exp(x) / sum(exp(x), axis)` without overflow."""
     return apply("softmax", x, axis=axis, name=name)
 
 
-@define(
-    shape=_softmax_shape,
-    dtype=real_dtype,
-    reference=_log_softmax_reference,
-    lower=partial(_lower_softmax, True),
-    gradient=lambda g, y, x, axis: g - exp(y) * g.sum(axis=axis, keepdims=True),
-)
+@define(**_softmax_rules(True), gradient=lambda g, y, x, axis: g - exp(y) * g.sum(axis, keepdims=True))
 def log_softmax(x: T | Plain, axis: Axes = -1, *, name: str | None = None) -> T:
     """Return `x - logsumexp(x, axis)`, accurately at any offset."""
     return apply("log_softmax", x, axis=axis, name=name)

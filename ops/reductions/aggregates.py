@@ -286,13 +286,10 @@ def _var_gradient(g: T, y: object, x: T, axis: Axes, correction: float, **_: obj
     return (x - x.mean(axis=axis, keepdims=True)) * (2 * _kept(g, x, axis) / degrees)
 
 
-@define(
-    shape=_var_shape,
-    dtype=real_dtype,
-    reference=_var_reference,
-    lower=partial(_lower_var, False),
-    gradient=_var_gradient,
-)
+_variance = partial(define, shape=_var_shape, dtype=real_dtype)
+
+
+@_variance(reference=_var_reference, lower=partial(_lower_var, False), gradient=_var_gradient)
 def var(
     x: T | Plain,
     axis: Axes = None,
@@ -308,9 +305,7 @@ def var(
     return _reduce("var", x, out, name, **_variance_attrs(x, axis, correction, ddof, keepdims, dtype))
 
 
-@define(
-    shape=_var_shape,
-    dtype=real_dtype,
+@_variance(
     reference=lambda x, **attrs: np.sqrt(_var_reference(x, **attrs)),
     lower=partial(_lower_var, True),
     gradient=lambda g, y, x, **attrs: _var_gradient(where(y == 0, 0, g / (2 * y)), y, x, **attrs),
