@@ -40,12 +40,14 @@ class Op:
         by_values: The results' shapes depend on the operands' values, so at bind the reference turns them
             into constants. There is no shape rule.
         outputs: The number of results, from the attributes.
-        operands: The dtypes that the operands are computed in, from their dtypes or Python scalars.
-        scalar: Makes the op elementwise: from the last operand's computing dtype and the attributes, a
-            scalar expression in `a`, `b`, `c`, or None where there is no compiled form.
-        arrange: For an elementwise op whose later operands do not broadcast as they come:
-            `arrange(lowering, rank, *later, **attrs)` gives the views that its expression reads instead.
-        parameters: The shapes of parameter operands by position, from the shapes known so far.
+        operands: `operands(*dtypes)` gives the dtype that each operand is converted to before the op is
+            computed. A Python number is passed as itself, since it adapts to the other operands.
+        scalar: Makes the op elementwise. `scalar(dtype, **attrs)`, for the dtype that `operands` gives the
+            last operand, returns an expression in `a`, `b`, `c`, or None where there is no compiled form.
+        arrange: For an elementwise op that first reshapes or combines its later operands, such as vectors
+            over the channels: `arrange(lowering, rank, *later, **attrs)` gives the views that are `b`, `c`...
+        parameters: `parameters(*shapes, **attrs)`, where an unknown shape is None, gives the shapes of
+            weights by position, so that users need not declare them.
         gradient: `gradient(g, y, *operands, **attrs)`, on symbols, gives each operand's gradient or None from
             the result `y` and its gradient `g`. Broadcasting and promotion are undone for it.
         training: What stands for the op in training: on symbols, its result, then any updates of states.

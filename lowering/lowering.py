@@ -46,6 +46,7 @@ _COPY_COST = 0.15  # nanoseconds for each element
 class Lowering:
     """What an op's `lower` rule works with: it hands out views, and takes the work that fills them.
 
+    Most rules need only `dense` for an operand, `prepared` for weights, `output` for a result, and `step`.
     Work becomes a step only once an output or another step needs it (see `LazySteps`).
 
     Attributes:
@@ -265,7 +266,8 @@ class Lowering:
             writes: The views among `args` that are written. The step reads the others.
             cost: Rough nanoseconds on one core for all the tiles. It decides whether threads are worth it.
             scratch: Bytes of aligned memory that each call gets to itself.
-            explain: If the kernel returns nonzero, gets the arrays of `about` and raises the reason.
+            explain: If the kernel returns nonzero, this raises the reason.
+            about: The views whose arrays `explain` is called with.
             in_place: (result, operand) pairs for which the kernel is right if they are the same memory.
         """
         kernel.check(args)

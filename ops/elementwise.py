@@ -59,7 +59,8 @@ def elementwise(
 ) -> Callable[[F], F]:
     """Define the decorated function's op. The arguments are Op's fields.
 
-    By default the operands broadcast, and the result has the dtype that the last is computed in.
+    `scalar` may also be the expression itself, or one for each group of dtype kinds. By default the operands
+    broadcast, and the result has the dtype that the last is computed in.
     """
 
     def choose(computed: np.dtype, **attrs: object) -> str | None:

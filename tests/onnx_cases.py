@@ -161,5 +161,4 @@ def write_table():
 
 
 if __name__ == "__main__":
-    write_table()
     write_outcomes()

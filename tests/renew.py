@@ -1,8 +1,8 @@
 """`python tests/renew.py` renews everything that follows from the ops and the public API.
 
-It rewrites the files in GENERATED, and stores the samples of new ops. For those, a file of `tests/ops`
-defines `stored_sample_NAME()`, which returns a symbol and its inputs by name. A sample is written once and
-never again, so that every later version has to open what this one saved.
+It rewrites the files in GENERATED and the table of docs/onnx.md, and stores the samples of new ops. For
+those, a file of `tests/ops` defines `stored_sample_NAME()`, which returns a symbol and its inputs by name. A
+sample is written once and never again, so that every later version has to open what this one saved.
 """
 
 import ast
@@ -14,6 +14,7 @@ import types
 from pathlib import Path
 
 import numpy as np
+from onnx_cases import write_table
 from public_surface import exported, public_api
 from safetensors.numpy import save_file
 
@@ -114,9 +115,10 @@ GENERATED = {
 
 def store_sample(name, model, inputs):
     """Save a model, and beside it its inputs and what this version computes from them."""
-    results = {f"output {index}": np.array(x, order="C") for index, x in enumerate(model.run(inputs))}
+    arrays = inputs | {f"output {index}": x for index, x in enumerate(model.run(inputs))}
     model.save(SAMPLES / f"{name}.safetensors")
-    save_file(inputs | results, SAMPLES / f"{name}-arrays.safetensors")
+    arrays = {key: np.array(x, order="C") for key, x in arrays.items()}  # safetensors ignores strides
+    save_file(arrays, SAMPLES / f"{name}-arrays.safetensors")
 
 
 def store_new_samples():
@@ -133,3 +135,4 @@ if __name__ == "__main__":
     for path, generate in GENERATED.items():
         (ROOT / path).write_text(generate(), encoding="utf-8")
     store_new_samples()
+    write_table()

@@ -181,12 +181,15 @@ def as_intrinsic(declare: Callable[..., object], name: str, parameters: Iterable
 
 @functools.cache
 def pointer_to(kind: DTypeLike | Declaration) -> Callable[..., Any]:
-    """Return a function that makes an address into a pointer to a dtype, or into a block of arguments."""
+    """Return a function that makes an address into a pointer to a dtype, or into a block of arguments.
+
+    numba's scalar code cannot index a pointer to float16 or bool: load those in a `traced` function.
+    """
     block: Any = kind if isinstance(kind, Declaration) else None
     return traced(lambda address: Record(block, address) if block else Memory(address, kind))
 
 
-words = pointer_to("int64")
+words = pointer_to("int64")  # `words(address)[i]` is the int64 at that position
 
 
 def call_kernel(kernel: Vec, args: Record | Vec, tile: Vec, scratch: Vec) -> Vec:

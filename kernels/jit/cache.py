@@ -50,7 +50,8 @@ class Kernel:
     def check(self, args: object) -> None:
         """Raise TypeError unless `args` is an instance of the kernel's own declaration."""
         if type(args) is not self.arguments:
-            raise TypeError(f"{self} does not take {type(args).__name__}")
+            cause = f"it takes {self.arguments.__name__}" if self.arguments else "no declaration lists it"
+            raise TypeError(f"{self} does not take {type(args).__name__}: {cause}")
 
     @property
     def address(self) -> int:

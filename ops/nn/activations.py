@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from treadle.graph import Plain, Shape, T, apply
-from treadle.graph.checks import broadcast, integer, one_axis
+from treadle.graph.checks import broadcast, expect_shape, one_axis
 
 from ..elementwise import common_dtypes, elementwise, erf, erf_reference, exp, float_dtypes, in_float64, where
 
@@ -44,6 +44,14 @@ def _lined_up(slope: Shape, rank: int, axis: int) -> Shape:
     return shape
 
 
+def _prelu_shape(x: Shape, slope: Shape, axis: int) -> Shape:
+    one_axis(axis, max(len(x), 2))  # a vector has no channels, but takes the default
+    lined_up = _lined_up(slope, len(x), axis)
+    if len(lined_up) > len(slope):
+        expect_shape("slopes that keep a result", broadcast(x, lined_up), x)
+    return broadcast(x, lined_up)
+
+
 def _prelu_gradient(g: T, y: T, x: T, slope: T, axis: int) -> tuple[T, T]:
     shape, for_slope = _lined_up(slope.shape, x.ndim, axis), where(x > 0, 0, g * x)
     later = tuple(range(slope.ndim - len(shape), 0))
@@ -54,15 +62,15 @@ def _prelu_gradient(g: T, y: T, x: T, slope: T, axis: int) -> tuple[T, T]:
     lambda x, slope, axis: np.where(x < 0, x * slope.reshape(_lined_up(slope.shape, x.ndim, axis)), x),
     {"iuf": "where(a < 0, a * b, a)"},
     common_dtypes,
-    shape=lambda x, slope, axis: broadcast(x, _lined_up(slope, len(x), integer(axis, "the axis"))),
+    shape=_prelu_shape,
     arrange=lambda lowering, rank, slope, axis: [slope.reshape(_lined_up(slope.shape, rank, axis))],
-    parameters=lambda x, slope, axis: {1: (x[min(axis, len(x) - 1)],)} if slope is None else {},
+    parameters=lambda x, slope, axis: {1: (x[axis if abs(axis) < len(x) else 0],)} if slope is None else {},
     gradient=_prelu_gradient,
 )
 def prelu(x: T | Plain, slope: T | Plain, axis: int = 1, *, name: str | None = None) -> T:
     """Multiply the negative entries by a learned `slope` for each index of `axis`, the channels by default.
 
-    The last axis of `slope` lines up with `axis`. One number, or a tensor of the rank of `x`, broadcasts.
+    A `slope` of lower rank than `x` has its last axis on `axis`. Any other broadcasts as it is.
     """
     return apply("prelu", x, slope, axis=axis, name=name)
 

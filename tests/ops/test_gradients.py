@@ -1,6 +1,7 @@
 """Every gradient against central differences in float64. The op registry says which cases must exist."""
 
 import inspect
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from support import normal
 
 import treadle as td
 from treadle import sym as s
-from treadle.graph import apply
+from treadle.graph import T, apply
 from treadle.graph.registry import registry
 
 INDICES = np.array([[2, -1], [0, 0]])
@@ -131,9 +132,14 @@ DOMAINS = {
 for name, op in registry.items():
     if op.scalar and op.gradient and name not in {*CASES, *NOT_DERIVATIVES}:
         inside = DOMAINS.get(name, lambda x: x)
-        count = len(inspect.signature(op.function).parameters) - len(op.defaults)
+        parameters = inspect.signature(op.function).parameters.values()
+        count = sum({T, np.generic} <= set(get_args(p.annotation)) for p in parameters)  # `T | Plain`
+        count = count or len(parameters) - len(op.defaults)
         CASES[name] = [
-            (lambda x, *rest, op=op, inside=inside: op.function(inside(x), *rest), *[(3, 4), (4,)][:count])
+            (
+                lambda x, *rest, op=op, inside=inside: op.function(inside(x), *rest),
+                *[(3, 4), (4,), (3, 1)][:count],
+            )
         ]
 
 # Ops that are defined by others inherit their gradients.
@@ -145,16 +151,21 @@ CASES["einsum"] = [(lambda a, b: s.einsum("ij,kj->ki", a, b), (2, 3), (4, 3))]
 CASES["resize_bilinear"] = [(lambda x: s.resize_bilinear(x, (3, 5)), (1, 1, 2, 3))]
 
 
+# Ops whose results are not floats, or do not follow smoothly from floats.
+WITHOUT_GRADIENT = ("argmin", "argmax", "any", "all", "uniform", "normal", "multinomial")
+
+
 def makes_floats_from_floats(op):
     if op.scalar is None:
-        return op.name not in ("argmin", "argmax", "any", "all", "uniform", "normal", "multinomial")
+        return op.name not in WITHOUT_GRADIENT
     return any(code.endswith("d->d") for code in getattr(op.reference, "types", ["d->d"]))
 
 
 def test_no_op_is_missed():
     built_in = registry
     public = [op for name, op in built_in.items() if hasattr(s, name) and not op.expand]
-    assert [op.name for op in public if makes_floats_from_floats(op) and not op.gradient] == []
+    lacking = [op.name for op in public if makes_floats_from_floats(op) and not op.gradient]
+    assert not lacking, "give these a gradient, or list them in WITHOUT_GRADIENT"
     assert [
         name for name, op in built_in.items() if op.gradient and name not in {*CASES, *NOT_DERIVATIVES}
     ] == []

@@ -53,6 +53,15 @@ def test_slopes_that_do_not_fit_are_refused(slopes, axis, message):
         td.nd.prelu(normal(2, 3, 4), normal(*slopes), axis)
 
 
+def test_slopes_add_no_channels_and_a_bad_axis_is_always_refused():
+    with pytest.raises(ValueError, match=r"shape \(2, 1, 4\)"):
+        td.nd.prelu(normal(2, 1, 4), normal(3))
+    with pytest.raises(ValueError, match="out of bounds"):
+        td.nd.prelu(normal(3), normal(3), axis=7)
+    with pytest.raises(ValueError, match="out of bounds"):
+        sym.prelu(sym.Variable("x"), sym.Variable("slope"), axis=-5).infer_shape(x=(2, 3))
+
+
 def test_the_shape_of_the_slopes_is_inferred():
     assert sym.prelu(sym.Variable("x"), sym.Variable("slope")).infer_shape(x=(2, 3, 4))[0][1] == (3,)
 
