@@ -21,6 +21,8 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypa
     text = page.read_text(encoding="utf-8")
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / link).exists(), link
+    for path in re.findall(r"`(\w+/[\w/]+\.py)`", text):
+        assert (ROOT / path).exists(), path
     monkeypatch.chdir(tmp_path)
     exec(
         compile("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), page, "exec"),

@@ -133,8 +133,7 @@ for name, op in registry.items():
     if op.scalar and op.gradient and name not in {*CASES, *NOT_DERIVATIVES}:
         inside = DOMAINS.get(name, lambda x: x)
         parameters = inspect.signature(op.function).parameters.values()
-        count = sum({T, np.generic} <= set(get_args(p.annotation)) for p in parameters)  # `T | Plain`
-        count = count or len(parameters) - len(op.defaults)
+        count = sum(p.name != "out" and T in (p.annotation, *get_args(p.annotation)) for p in parameters)
         CASES[name] = [
             (
                 lambda x, *rest, op=op, inside=inside: op.function(inside(x), *rest),

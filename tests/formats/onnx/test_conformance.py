@@ -81,7 +81,7 @@ def test_every_operator_survives_saving(tmp_path):
 
 
 def test_the_table_in_the_docs_is_current():
-    """If not, run `python tests/onnx_cases.py`. What another release of onnx adds or lacks is left out."""
+    """If not, run `python tests/renew.py`. What another release of onnx adds or lacks is left out."""
     actual, documented = operator_kinds(), documented_kinds()
     own = [
         name for name, kind in actual.items() if kind in ("Compiled", "Through NumPy") or name in documented
