@@ -16,6 +16,7 @@ from treadle.executor import Executor, NDArray, arguments
 from treadle.executor.arguments import Named, Sizes, as_parameter, by_name, check_names, stated_types
 from treadle.executor.array.ndarray import zeros
 from treadle.executor.array.snapshots import Together, read_together, snapshot_of
+from treadle.executor.executor import bind_model
 from treadle.graph import Graph, TensorType, about, declared_types, infer, quote, state_names
 from treadle.host.fork import ProcessLock
 from treadle.subgraph.backends import Backend
@@ -104,7 +105,7 @@ class Model:
         if unknown := [f"{name!r}, {types[name]}" for name in self._inputs if not types[name].known]:
             raise ValueError(f"missing the shape of input {'; '.join(unknown)}")
         blanks = {n: zeros(types[n].shape, types[n].dtype) for n in self._inputs}  # type: ignore[arg-type]
-        return symbol.bind({**self._params, **blanks}, None, grad_req, backend, engine)
+        return bind_model(symbol, self._params, blanks, grad_req, backend, engine)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the graph and the parameters to one .safetensors file, atomically.
@@ -138,7 +139,7 @@ class Model:
             name: _example(name, given[name], np.dtype(type.dtype)) for name, type in self.input_types.items()
         }
         symbol = arguments.with_free_batches(self._symbol, {name: x.shape for name, x in copies.items()})
-        return symbol.bind({**self._params, **copies}, backend=backend, engine=engine)
+        return bind_model(symbol, self._params, copies, backend=backend, engine=engine)
 
     def _bind_for(self, given: Mapping[str, ArrayLike]) -> Executor:
         # Binding may wait for a task that writes an input, so a task must not wait for whoever is binding.

@@ -3,5 +3,6 @@
 from .array.ndarray import NDArray
 from .executor import Executor
 from .program.memory_plan import MemoryPlan, Placement
+from .statistics import Statistics
 
-__all__ = ["Executor", "MemoryPlan", "NDArray", "Placement"]
+__all__ = ["Executor", "MemoryPlan", "NDArray", "Placement", "Statistics"]

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -24,6 +24,8 @@ from .array.snapshots import Together
 from .plan import Binding, DevicePlan, Monitor, Plan
 from .planner import Planner
 from .program.memory_plan import MemoryPlan
+from .program.program import Sizing
+from .statistics import Statistics
 from .train.plan import TrainingPlan
 from .train.trainer import OutputGradients, Trainer
 
@@ -33,6 +35,36 @@ if TYPE_CHECKING:  # only so that a bare `Executor` is a whole annotation
     G = typing_extensions.TypeVar("G", bound=Graph, default=Any)
 else:
     G = TypeVar("G", bound=Graph)  # Symbol, which this layer does not know
+
+
+def _binding(
+    graph: Graph,
+    arrays: Mapping[str, ArrayLike],
+    grad_req: str | Named[str],
+    backend: Backend | None,
+    engine: Engine | None,
+    data: Collection[str] = (),
+) -> Binding:
+    if engine is not None and not isinstance(engine, Engine):
+        raise TypeError(f"expected a ThreadedEngine or a NaiveEngine, got {engine!r}")
+    bound, properties = arguments.bind_arrays(graph, arrays), resolve_backend(backend)
+    return Binding(graph, bound, properties, arguments.gradient_requests(graph, bound, grad_req), data)
+
+
+def bind_model(
+    graph: G,
+    params: Mapping[str, ArrayLike],
+    inputs: Mapping[str, ArrayLike],
+    grad_req: str | Named[str] = "null",
+    backend: Backend | None = None,
+    engine: Engine | None = None,
+) -> "Executor[G]":
+    """Bind a graph whose `inputs` are only examples, so that their sizes are left open from the start."""
+    executor = object.__new__(Executor)
+    executor._start(
+        _binding(graph, {**params, **inputs}, grad_req, backend, engine, frozenset(inputs)), engine
+    )
+    return executor
 
 
 class Executor(Generic[G]):
@@ -49,11 +81,7 @@ class Executor(Generic[G]):
         backend: Backend | None = None,
         engine: Engine | None = None,
     ) -> None:
-        if engine is not None and not isinstance(engine, Engine):
-            raise TypeError(f"expected a ThreadedEngine or a NaiveEngine, got {engine!r}")
-        bound, properties = arguments.bind_arrays(graph, arrays), resolve_backend(backend)
-        requests = arguments.gradient_requests(graph, bound, grad_req)
-        self._start(Binding(graph, bound, properties, requests), engine)
+        self._start(_binding(graph, arrays, grad_req, backend, engine), engine)
 
     def _start(self, binding: Binding, engine: Engine | None) -> None:
         self._graph, self._arrays, self._engine = binding.graph, binding.arrays, engine
@@ -67,7 +95,7 @@ class Executor(Generic[G]):
     def _rebound(self, arrays: Mapping[str, NDArray]) -> "Executor[G]":
         """Return an executor like this one on other arrays."""
         other, old = object.__new__(Executor), self._planner.binding
-        other._start(Binding(self._graph, arrays, old.backend, old.requests), self._engine)
+        other._start(Binding(self._graph, arrays, old.backend, old.requests, old.data), self._engine)
         return other
 
     # What is bound
@@ -95,12 +123,17 @@ class Executor(Generic[G]):
     @property
     def symbol(self) -> G:
         """The typed graph after partitioning, for the bound shapes."""
-        return cast(G, self._planner.bound.graph)
+        return cast(G, self._planner.bound_graph)
 
     @property
     def memory(self) -> MemoryPlan:
         """The memory plan for the bound shapes: with gradients, that of a forward and a backward pass."""
-        return (self._planner.bound_training or self._planner.bound).program.memory
+        return (self._planner.bound_training or self._planner.bound).sizing.memory
+
+    def statistics(self) -> Statistics:
+        """Return how often the graph has run and has been lowered, with the reason for each lowering."""
+        binding = self._planner.binding
+        return binding.tally.read(binding.frames.arena_bytes + self._trainer.frame.arena_bytes)
 
     def copy_params_from(
         self, params: Named[ArrayLike] = None, /, allow_extra: bool = False, **named: ArrayLike
@@ -179,19 +212,19 @@ class Executor(Generic[G]):
         key: list[object] = [Plan]
         for name, x in fed.items():
             if type(x) is not np.ndarray or x.dtype is not self._as_is.get(name) or not x.flags.aligned:
-                plan, arrays, reads, writes, _ = self._prepare(fed, {}, borrow=True)
+                plan, sizing, arrays, reads, writes, _ = self._prepare(fed, {}, borrow=True)
                 break
             key += name, x.shape, x.strides
         else:
-            plan, reads, writes = self._planner.route(tuple(key), fed, Plan)
+            plan, sizing, reads, writes = self._planner.route(tuple(key), fed, Plan)
             arrays = plan.arrays(fed)
-        return call(engine, functools.partial(plan.execute, engine, arrays), reads, writes, "run")
+        return call(engine, functools.partial(plan.execute, engine, sizing, arrays), reads, writes, "run")
 
     async def run_async(self, inputs: Named[ArrayLike] = None, /, **named: ArrayLike) -> list[np.ndarray]:
         """As `run`, under trio or asyncio."""
-        plan, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=False)
+        plan, sizing, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=False)
         engine = await lowlevel.wait_for_room(self._engine)
-        work, limit = functools.partial(plan.execute, engine, arrays), self._gpu_limit(plan)
+        work, limit = functools.partial(plan.execute, engine, sizing, arrays), self._gpu_limit(plan)
         return await lowlevel.call_async(engine, work, reads, writes + limit, "run", limit)
 
     def forward(
@@ -203,28 +236,38 @@ class Executor(Generic[G]):
         may follow.
         """
         kind = TrainingPlan if is_train else Plan
-        plan, arrays, reads, states, fed = self._prepare(inputs, named, borrow=False, kind=kind)
-        outputs = [NDArray(np.empty(*result)) for result in plan.outputs[: len(self._graph.outputs)]]
+        plan, sizing, arrays, reads, states, fed = self._prepare(inputs, named, borrow=False, kind=kind)
+        outputs = [NDArray(np.empty(*result)) for result in sizing.outputs[: len(self._graph.outputs)]]
         if isinstance(plan, TrainingPlan):
-            self._trainer.forward(self._engine or engines.get(), plan, arrays, outputs, reads, states, fed)
+            self._trainer.forward(
+                self._engine or engines.get(), plan, sizing, arrays, outputs, reads, states, fed
+            )
         else:
-            self._push(plan, arrays, {output._var: output._data for output in outputs}, reads, states)
+            self._push(plan, sizing, arrays, {output._var: output._data for output in outputs}, reads, states)
         self._outputs = outputs
         return list(outputs)
 
     def forward_on_device(self, inputs: Named[ArrayLike] = None, /, **named: ArrayLike) -> list[DeviceArray]:
         """As `forward` for inference, but the outputs are new arrays on the GPU."""
-        plan, arrays, reads, states, _ = self._prepare(inputs, named, borrow=False, kind=DevicePlan)
-        outputs = [device_empty(*result) for result in plan.outputs]
-        self._push(plan, arrays, {output._var: output._window.memory for output in outputs}, reads, states)
+        plan, sizing, arrays, reads, states, _ = self._prepare(inputs, named, borrow=False, kind=DevicePlan)
+        outputs = [device_empty(*result) for result in sizing.outputs]
+        self._push(
+            plan, sizing, arrays, {output._var: output._window.memory for output in outputs}, reads, states
+        )
         return outputs
 
     def _push(
-        self, plan: Plan, arrays: list[Any], outputs: Mapping[Var, object], reads: Vars, states: Vars
+        self,
+        plan: Plan,
+        sizing: Sizing,
+        arrays: list[Any],
+        outputs: Mapping[Var, object],
+        reads: Vars,
+        states: Vars,
     ) -> None:
         """Push an inference run that fills `outputs`, which holds each one's memory by its variable."""
         engine, limit = self._engine or engines.get(), self._gpu_limit(plan)
-        work = functools.partial(plan.execute, engine, arrays, list(outputs.values()))
+        work = functools.partial(plan.execute, engine, sizing, arrays, list(outputs.values()))
         recovery = Recovery(states, contains=True) if states else None
         submit(engine, work, reads, (*states, *outputs, *limit), "forward", limit, recovery)
 
@@ -242,8 +285,8 @@ class Executor(Generic[G]):
 
     def _prepare(
         self, inputs: Named[Any], named: Mapping[str, Any], borrow: bool, kind: type[Plan] = Plan
-    ) -> tuple[Plan, list[Any], Vars, Vars, Mapping[str, Any]]:
-        """Check the inputs. Return their plan, its arrays, the variables read and written, and the inputs.
+    ) -> tuple[Plan, Sizing, list[Any], Vars, Vars, Mapping[str, Any]]:
+        """Check the inputs. Return their plan and sizing, the arrays and variables of a run, and the inputs.
 
         With `borrow` the run ends before the caller goes on, so NumPy arrays need no copy.
         """
@@ -274,7 +317,7 @@ class Executor(Generic[G]):
             fed[name] = value
             key += name, value.shape, value.strides
         given = {**fed, **shared} if shared else fed
-        plan, reads, writes = self._planner.route(tuple(key), given, kind)
+        plan, sizing, reads, writes = self._planner.route(tuple(key), given, kind)
         if shared:
             updated = [array for name, array in shared.items() if name in plan.mutated]
             if not all(array._data.flags.writeable for array in updated):
@@ -286,7 +329,7 @@ class Executor(Generic[G]):
                     )
             writes = tuple({*writes, *(array._var for array in updated)})
             reads = tuple({*reads, *(array._var for array in shared.values())}.difference(writes))
-        return plan, plan.arrays(fed), (*reads, MemoryVar(copied)) if copied else reads, writes, given
+        return plan, sizing, plan.arrays(fed), (*reads, MemoryVar(copied)) if copied else reads, writes, given
 
     def _conform_on_device(self, name: str, value: object, kind: type[Plan]) -> DeviceArray:
         check_names([name], self._arrays)

@@ -9,12 +9,14 @@ from numpy.lib.array_utils import byte_bounds
 from treadle import engine as engines
 from treadle.engine.lowlevel import Recovery, submit
 from treadle.graph import Expression, Graph, TensorType, placeholder, value_of
+from treadle.graph.sizes import Regime
 from treadle.lowering import Formula, Lowering
 from treadle.ops import functions
 
-from .array.eager import Layout
 from .executor import Executor
-from .program.program import Program
+from .layouts import Layout
+from .program.frame import Frames, run_on_any
+from .program.program import Program, Sizing
 
 
 class _Optimizer:
@@ -31,7 +33,8 @@ class _Optimizer:
         self._var = engines.Var()  # stands for all the states
         self._steps = 0  # those that have run: one that a bad batch skips does not count
         self._kept: dict[str, list[np.ndarray]] = {}
-        self._programs: dict[tuple[str, ...], Program] = {}
+        self._programs: dict[tuple[str, ...], Sizing] = {}
+        self._frames = Frames()
 
     def _settings(self) -> Mapping[str, float]:
         """Return the numbers for a step that is pushed now."""
@@ -55,7 +58,7 @@ class _Optimizer:
         settings = self._settings()
         if names not in self._programs:
             self._programs[names] = self._lower(names, list(self._at_step(settings, 1)))
-        program = self._programs[names]
+        sizing = self._programs[names]
         given: dict[Hashable, np.ndarray] = {}
         for name in names:
             arrays = [weights[name]._data, gradients[name]._data, *self._kept.get(name, ())]
@@ -65,7 +68,9 @@ class _Optimizer:
         def update() -> None:
             numbers = self._at_step(settings, self._steps + 1)
             given.update({key: np.array(number, np.float64) for key, number in numbers.items()})
-            program.run_on_any(engine, tuple(given[slot.origin] for slot in program.slots))
+            run_on_any(
+                self._frames.run, engine, sizing, tuple(given[slot.origin] for slot in sizing.program.slots)
+            )
             self._steps += 1
 
         writes = (self._var, *{weights[name]._var for name in names})
@@ -80,7 +85,7 @@ class _Optimizer:
             "an optimiser cannot be copied or pickled; make a new one for the copy of its executor"
         )
 
-    def _lower(self, names: Sequence[str], settings: Sequence[str]) -> Program:
+    def _lower(self, names: Sequence[str], settings: Sequence[str]) -> Sizing:
         lowering = Lowering()
         weights, gradients = self._executor._arrays, self._executor.grad_dict
         for name, *others in _tied({name: weights[name]._data for name in names}):
@@ -107,7 +112,7 @@ class _Optimizer:
             formula.run(
                 lowering, [(numbers[value], goal) for value, goal in zip(results, goals, strict=True)]
             )
-        return Program(lowering.steps, [])
+        return Program(lowering.steps, [], Regime([])).sized_within()
 
 
 def _tied(weights: Mapping[str, np.ndarray]) -> list[list[str]]:

@@ -1,66 +1,97 @@
-"""An executor's plans: one for the bound arrays, and a bounded number for other inputs."""
+"""An executor's plans: one for the bound arrays, and a bounded number for other regimes of inputs."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import contextlib
+import time
+from collections.abc import Hashable, Iterable, Mapping
 from hashlib import sha256
+from threading import get_ident
 from typing import NamedTuple
 
 import numpy as np
 
-from treadle.engine.lowlevel import Vars
-from treadle.graph import TensorType
+from treadle.engine.lowlevel import Recorder, Vars, in_task
+from treadle.graph import Graph, TensorType, cached_property, declared_types, is_pinned, with_plain_sizes
+from treadle.host.fork import ProcessLock
+from treadle.lowering.layout import canonical_strides
 
 from .arguments import check_new_shapes
 from .array.device_array import DeviceArray, DeviceLayout
-from .array.eager import Layout
 from .array.ndarray import NDArray
 from .array.snapshots import snapshot_of
-from .plan import Binding, Monitor, Plan
+from .layouts import Layout, Names
+from .plan import Binding, Monitor, Plan, Request
+from .program.program import Sizing
 from .recent import Recent
 from .train.plan import TrainingPlan
 
 Input = np.ndarray | NDArray | DeviceArray
-
-_KEPT = 16
+_KEPT = 16  # plans, and as many routes
 
 
 class Route(NamedTuple):
-    """A plan, and the bound variables that a run of it holds."""
+    """A plan, its tables for one set of layouts, and the bound variables that a run of it holds."""
 
     plan: Plan
+    sizing: Sizing
+    reads: Vars
+    writes: Vars
+
+
+class _Entry(NamedTuple):
+    """A plan, and the runs that it is meant for."""
+
+    plan: Plan
+    purpose: tuple[Hashable, ...]  # the kind of plan, the names that are fed, and digests of those consulted
     reads: Vars
     writes: Vars
 
 
 def _layout(array: Input) -> Layout:
+    if type(array) is np.ndarray:
+        return Layout.of(array)
     if isinstance(array, DeviceArray):
-        return DeviceLayout(TensorType(array.dtype, array.shape), array._strides)
+        return DeviceLayout(
+            TensorType(array.dtype, array.shape), canonical_strides(array.shape, array._strides)
+        )
     return Layout.of(array._data if isinstance(array, NDArray) else array)
 
 
 class Planner:
-    """Finds or makes the plan for a run's inputs."""
+    """Finds or makes the plan for a run's inputs.
+
+    A size is left open if it has a name, if it is an undeclared one of a model's input, or once its input has
+    come with another layout than the bound one. Which are open never changes a result.
+    """
 
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
         self.routes: Recent[Route] = Recent(_KEPT)
         self.monitor: Monitor | None = None
+        self._entries: list[_Entry] = []  # the last used first; replaced, never changed
         self._consulted: tuple[str, ...] = ()  # the inputs whose values decide shapes
-        self.bound_training = self._plan({}, TrainingPlan, {}) if binding.requests else None
-        self.bound = self._plan({}, Plan, {})
+        self._changed: frozenset[str] = frozenset()
+        self._runs, self._lock, self._keeping = binding.tally.runs, ProcessLock(), ProcessLock()
+        self.bound_training = (
+            self._plan({}, TrainingPlan, {}, "bind, for training") if binding.requests else None
+        )
+        self.bound = self._plan({}, Plan, {}, "bind")
+
+    @cached_property
+    def bound_graph(self) -> Graph:
+        """The typed graph after partitioning, for the bound shapes."""
+        return with_plain_sizes(self.bound.graph) if self.bound.request.opened else self.bound.graph
 
     def watch(self, monitor: Monitor | None) -> None:
         """Plan with this monitor from now on."""
-        self.monitor, self.routes = monitor, Recent(_KEPT)
+        self.monitor, self._entries, self.routes = monitor, [], Recent(_KEPT)
 
-    def _key(self, layouts: Hashable, fed: Mapping[str, Input], contents: dict[str, np.ndarray]) -> Hashable:
-        if not (names := self._consulted):
-            return layouts
-        self._read(names, fed, contents)
-        # A digest, since all the weights in front of a detector's boxes may be among them.
-        return layouts, *[sha256(contents[name].tobytes()).digest() for name in names]
+    def _digests(self, fed: Mapping[str, Input], contents: dict[str, np.ndarray]) -> list[bytes]:
+        """Hash the inputs that decide shapes, since all the weights before a detector's boxes may be there."""
+        self._read(names := self._consulted, fed, contents)
+        return [sha256(contents[name].tobytes()).digest() for name in names]
 
     def _read(
-        self, names: Sequence[str], fed: Mapping[str, Input], contents: dict[str, np.ndarray]
+        self, names: Iterable[str], fed: Mapping[str, Input], contents: dict[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
         """Add to `contents`, and return it. Each input is read once, so that a plan and its key agree."""
         arrays = {name: fed.get(name, self.binding.arrays[name]) for name in names if name not in contents}
@@ -69,44 +100,139 @@ class Planner:
         contents |= {name: np.array(array) for name, array in arrays.items() if name not in own}
         return contents
 
-    def route(self, layouts: Hashable, fed: Mapping[str, Input], kind: type[Plan]) -> Route:
-        """Return the route for the arrays in `fed`. `layouts` stands for them all, and for `kind`."""
+    def route(self, key: Hashable, fed: Mapping[str, Input], kind: type[Plan]) -> Route:
+        """Return the route for a run on the arrays in `fed`. `key` stands for their layouts, and for `kind`."""
+        next(self._runs)
         routes = self.routes
         contents: dict[str, np.ndarray] = {}
-        if route := routes.get(self._key(layouts, fed, contents) if self._consulted else layouts):
+        digests = self._digests(fed, contents) if self._consulted else ()
+        if route := routes.get((key, *digests) if digests else key):
             return route
-        plan = {Plan: self.bound, TrainingPlan: self.bound_training}.get(kind)
-        if plan is None or not self._suits(plan, fed):
-            plan = self._plan(fed, kind, contents)
-        bound = {name: array._var for name, array in self.binding.arrays.items() if name not in fed}
-        writes = {var for name, var in bound.items() if name in plan.mutated}
-        route = Route(plan, tuple(set(bound.values()) - writes), tuple(writes))
-        routes.put(self._key(layouts, fed, contents), route)
+        start = time.perf_counter_ns()
+        layouts, purpose = (
+            {name: _layout(array) for name, array in fed.items()},
+            (kind, frozenset(fed), *digests),
+        )
+        if route := self._find(purpose, layouts):
+            if recorder := Recorder.active:
+                recorder.record("sizes", start, time.perf_counter_ns(), get_ident(), op="plan")
+        else:
+            # Planning may wait for a task that writes an input, so a task must not wait for whoever is planning.
+            with contextlib.nullcontext() if in_task() else self._lock():
+                route = self._find(purpose, layouts) or self._add(purpose, layouts, fed, kind, contents)
+            digests = digests if len(digests) == len(self._consulted) else self._digests(fed, contents)
+        routes.put((key, *digests) if digests else key, route)
         return route
 
-    def _suits(self, bound: Plan, fed: Mapping[str, Input]) -> bool:
-        if self.monitor or self._consulted or not bound.parameters.isdisjoint(fed):
-            return False
-        if any(isinstance(array, DeviceArray) for array in fed.values()):
-            return False
-        return all(_layout(array) == _layout(self.binding.arrays[name]) for name, array in fed.items())
+    def _find(self, purpose: tuple[Hashable, ...], layouts: Mapping[str, Layout]) -> Route | None:
+        for entry in self._candidates(purpose, layouts):
+            if isinstance(sizing := entry.plan.sized(layouts), Sizing):
+                if not self._entries or entry is not self._entries[0]:
+                    self._keep(entry)
+                return Route(entry.plan, sizing, entry.reads, entry.writes)
+        return None
 
-    def _plan(self, fed: Mapping[str, Input], kind: type[Plan], contents: dict[str, np.ndarray]) -> Plan:
-        check_new_shapes(self.binding.graph, {name: array.shape for name, array in fed.items()})
+    def _candidates(self, purpose: tuple[Hashable, ...], fed: Mapping[str, Layout]) -> Iterable[_Entry]:
+        """Yield the plans that serve such a run if its sizes fit."""
+        entries = [entry for entry in self._entries if entry.purpose == purpose]
+        yield from entries
+        bound = (
+            self.bound if purpose[0] is Plan else self.bound_training if purpose[0] is TrainingPlan else None
+        )
+        if bound is None or self.monitor or self._consulted or any(entry.plan is bound for entry in entries):
+            return
+        if bound.parameters.isdisjoint(fed):
+            yield self._entry(bound, purpose, fed)
+
+    def _entry(self, plan: Plan, purpose: tuple[Hashable, ...], fed: Mapping[str, object]) -> _Entry:
+        bound = {name: array._var for name, array in self.binding.arrays.items() if name not in fed}
+        writes = {var for name, var in bound.items() if name in plan.mutated}
+        return _Entry(plan, purpose, tuple(set(bound.values()) - writes), tuple(writes))
+
+    def _keep(self, entry: _Entry) -> None:
+        if entry.plan.request.monitor is self.monitor:
+            with self._keeping():
+                self._entries = [
+                    entry,
+                    *[other for other in self._entries if other is not entry][: _KEPT - 1],
+                ]
+
+    def _add(
+        self,
+        purpose: tuple[Hashable, ...],
+        layouts: Mapping[str, Layout],
+        fed: Mapping[str, Input],
+        kind: type[Plan],
+        contents: dict[str, np.ndarray],
+    ) -> Route:
+        plan = self._plan(fed, kind, contents, self._reason(purpose, layouts))
+        if len(purpose) - 2 != len(self._consulted):
+            purpose = (*purpose[:2], *self._digests(fed, contents))
+        self._keep(entry := self._entry(plan, purpose, fed))
+        return Route(plan, plan.sizing, entry.reads, entry.writes)
+
+    def _reason(self, purpose: tuple[Hashable, ...], layouts: Mapping[str, Layout]) -> str:
+        """Say why the plan that was used last for such runs does not serve this one."""
+        for entry in self._candidates(purpose, layouts):
+            plan, miss = entry.plan, entry.plan.sized(layouts)
+            reason = plan.signature.explain(layouts, None if isinstance(miss, Sizing) else miss)
+            return reason + (f"; sizes could not be left open: {plan.obstacle}" if plan.obstacle else "")
+        if self._consulted:
+            return f"shapes depend on the values of {', '.join(self._consulted[:4])}"
+        if self.monitor:
+            return "a monitor was set"
+        kind = {Plan: "run", TrainingPlan: "training run"}.get(purpose[0], "run with outputs on the GPU")  # type: ignore[call-overload]
+        return f"the first {kind} that is given {', '.join(list(layouts)[:4]) or 'nothing'}"
+
+    def _opened(self, layouts: Mapping[str, Layout]) -> dict[str, Names]:
+        """Return the sizes to leave open, for a run that is given these layouts."""
+        binding, declared, opened = self.binding, declared_types(self.binding.graph), {}
+        bound = {name: Layout.of(binding.arrays[name]._data) for name in layouts}
+        self._changed |= {name for name, layout in layouts.items() if tuple(layout) != bound[name]}
+        for variable in binding.graph.inputs:
+            name, stated = variable.name, declared[variable.name].shape
+            rank = len(layouts[name].shape) if name in layouts else binding.arrays[name].ndim
+            has_changed = name in self._changed and name in layouts
+            names = list(getattr(stated, "names", None) or [None] * rank)
+            if has_changed or name in binding.data or any(names):
+                free = [
+                    stated is None or stated[axis] is None or (has_changed and not axis)
+                    for axis in range(rank)
+                ]
+                names = [
+                    names[axis] or f"{name}.shape[{axis}]" if free[axis] else None for axis in range(rank)
+                ]
+            if any(names) and not is_pinned(variable) and name not in self._consulted:
+                opened[name] = names
+        return opened
+
+    def _plan(
+        self, fed: Mapping[str, Input], kind: type[Plan], contents: dict[str, np.ndarray], why: str
+    ) -> Plan:
+        binding = self.binding
+        check_new_shapes(binding.graph, {name: array.shape for name, array in fed.items()})
         layouts = {name: _layout(array) for name, array in fed.items()}
+        request = Request(
+            layouts, self._opened(layouts), lambda name: self._read([name], fed, contents)[name], self.monitor
+        )
         try:
-            plan = kind(
-                self.binding, layouts, lambda name: self._read([name], fed, contents)[name], self.monitor
-            )
+            plan = kind.make(binding, request, why)
         except (ValueError, IndexError) as error:
-            bound = self.binding.arrays
-            changed = [
-                f"argument {name!r} was bound with shape {bound[name].shape}, got {array.shape}"
-                for name, array in fed.items()
-                if array.shape != bound[name].shape
-            ]
-            if not changed:
+            if not (context := self._shapes_in(fed)):
                 raise
-            raise ValueError(f"{'; '.join(changed)}: {error}") from None
+            raise ValueError(f"{context}: {error}") from None
         self._consulted = tuple(sorted({*self._consulted, *plan.consulted}))
         return plan
+
+    def _shapes_in(self, fed: Mapping[str, Input]) -> str:
+        """Return what an error says of a run's shapes. Only a shape that the user bound is spoken of as bound."""
+        binding, declared = self.binding, declared_types(self.binding.graph)
+        if all(array.shape == binding.arrays[name].shape for name, array in fed.items()):
+            return ""
+        parts = []
+        for name, array in fed.items():
+            if name in binding.data or hasattr(declared[name].shape, "names"):
+                parts.append(f"input {name!r} has shape {array.shape}")
+            elif array.shape != (shape := binding.arrays[name].shape):
+                parts.append(f"argument {name!r} was bound with shape {shape}, got {array.shape}")
+        return "; ".join(parts)

@@ -34,7 +34,7 @@ from .registry import (
     shown_as,
     user_ops,
 )
-from .rewriting import Rewriter, flatten, inline, rewrite
+from .rewriting import Rewriter, flatten, inline, rewrite, with_plain_sizes
 from .rules import about, as_scalar, blame, result_types, scalar_dtypes
 from .simplification import simplify
 from .stored_names import BARE_NAMES, stored_name, stored_op

@@ -1,17 +1,16 @@
 """Pieces that many type rules share. Sizes may be UNKNOWN, which compares false with everything."""
 
-import operator
 from collections.abc import Collection
 
 import numpy as np
 
-from .types import UNKNOWN, Shape
+from .types import UNKNOWN, Shape, as_size
 
 
 def integer(value: object, what: str, lowest: int | None = None) -> int:
     """Return an attribute as an int."""
     try:
-        number = operator.index(value)  # type: ignore[arg-type]
+        number = as_size(value)
     except TypeError:
         raise TypeError(f"expected an integer for {what}, got {value!r}") from None
     if lowest is not None and number < lowest:

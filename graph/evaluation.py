@@ -1,12 +1,16 @@
 """Computing values with the ops' NumPy references."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .ir import Node, Value, in_program_order, is_deferred
 from .op import Attrs, Op
+from .sizes import from_sizes, symbolic_parts
+from .sizes.integer_ops import on_elements
 from .types import NotKnown, TensorType
 
 
@@ -28,6 +32,35 @@ def _conform(op: Op, result: ArrayLike, type: TensorType) -> np.ndarray:
     if type.known and (array.shape != type.shape or not np.can_cast(array.dtype, type.dtype, "same_kind")):  # type: ignore[arg-type]
         raise ValueError(f"{op.name} returned {TensorType(array.dtype, array.shape)}, expected {type}")
     return np.asarray(array, type.dtype)
+
+
+def _without_gaps(array: np.ndarray) -> np.ndarray:
+    """Return the array, or else a copy, so that its strides follow from its shape and the order of its axes.
+
+    What it only repeats stays repeated.
+    """
+    if array.flags.c_contiguous:
+        return array
+    distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+    if distinct.transpose(np.argsort(distinct.strides)).flags.f_contiguous:
+        return array
+    return np.broadcast_to(distinct.copy("K"), array.shape)
+
+
+def _one_result(op: Op, index: int, arrays: Sequence[Any], attrs: Attrs, types: Sequence[TensorType]) -> Any:
+    return _without_gaps(run_reference(op, arrays, attrs, types)[index])
+
+
+def fold(op: Op, arrays: Sequence[Any], attrs: Attrs, types: Sequence[TensorType]) -> list[Any]:
+    """Return the results of an op on constants. Where anything follows from sizes, so do they."""
+    if op.reference is None or not symbolic_parts((arrays, attrs, types)):
+        return [*map(_without_gaps, run_reference(op, arrays, attrs, types))]
+    if results := on_elements(op.name, op.reference, arrays, attrs, types):
+        return results
+    return [
+        from_sizes(functools.partial(_one_result, op, index), type.shape or (), arrays, attrs, types)
+        for index, type in enumerate(types)
+    ]
 
 
 def evaluate(
@@ -52,6 +85,6 @@ def evaluate(
             stack += value.node.inputs
     for node in in_program_order(needed):
         arrays = [known[value] for value in node.inputs]
-        results = run_reference(node._definition, arrays, node.attrs, [value.type for value in node.outputs])
+        results = fold(node._definition, arrays, node.attrs, [value.type for value in node.outputs])
         known.update(zip(node.outputs, results, strict=True))
     return [known[value] for value in values]

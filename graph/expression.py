@@ -14,6 +14,7 @@ from .ir import FromInput, Graph, Origin, Value, constant, variable
 from .op import Op
 from .printer import render
 from .rules import about
+from .sizes import SizedArray, Symbolic, pin
 from .tensor import Tensor
 from .types import TensorType, as_dtype, as_shape
 
@@ -169,4 +170,7 @@ def _as_value(operand: object) -> Value:
         return operand._value
     if operand is None or isinstance(operand, str):
         raise TypeError(f"expected a symbol, an array or a number as an operand, got {operand!r}")
+    if type(operand) is SizedArray:
+        return constant(operand)
+    operand = pin(operand) if isinstance(operand, Symbolic) else operand
     return constant(operand if type(operand) in (int, float) else np.array(operand))

@@ -10,6 +10,7 @@ from .inference import infer
 from .ir import G, Graph, Node, Value, constant, variable
 from .rewriting import rewrite
 from .rules import blame
+from .sizes import from_sizes
 
 
 def for_training(graph: G) -> G:
@@ -61,7 +62,7 @@ def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str])
             gradients[value] = gradients[value] + fitted if value in gradients else fitted
 
     def total(value: Value) -> Expression:
-        zeros = kind([constant(np.broadcast_to(value.dtype.type(0), value.shape))])
+        zeros = kind([constant(from_sizes(np.broadcast_to, value.shape, value.dtype.type(0), value.shape))])
         return gradients.pop(value, zeros)
 
     for value, head in zip(outputs, heads, strict=True):

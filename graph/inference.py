@@ -1,6 +1,7 @@
 """Type inference. A node is typed as it is made, so inferring a graph is making it again from its inputs."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic
 
@@ -34,6 +35,8 @@ from .rules import (
     result_types,
     scalar_dtypes,
 )
+from .sizes import SizedArray, elements_of
+from .sizes import pin as pinned
 from .types import NotKnown, PartialShape, TensorType, as_shape, merge_shapes
 
 _FLOAT32 = np.dtype(np.float32)
@@ -42,6 +45,8 @@ _MAX_ATTRIBUTE = 2**16  # elements of a value that serves as an attribute
 
 def freeze(attr: object) -> Any:
     """Return an attribute in plain, hashable form: tuples for sequences, Python numbers for NumPy's."""
+    if type(attr) is SizedArray:
+        attr = elements_of(attr)
     if isinstance(attr, np.ndarray | np.generic):
         attr = attr.tolist()
     return tuple(map(freeze, attr)) if isinstance(attr, list | tuple | range) else attr
@@ -194,7 +199,7 @@ class _Inference(Generic[G]):
             with contextlib.suppress(NotKnown):
                 inputs, attrs = self._read_attributes(inputs, attrs)
                 if op.by_values:
-                    arrays = evaluate(inputs, self._contents, self.evaluated)
+                    arrays, attrs = pinned((evaluate(inputs, self._contents, self.evaluated), attrs))
                     unknown = [TensorType()] * len(node.outputs)
                     return [constant(result) for result in run_reference(op, arrays, attrs, unknown)]
                 if op.expand:
@@ -205,7 +210,7 @@ class _Inference(Generic[G]):
         """Replace the attributes that come from inputs by their values, and drop those inputs."""
         sources = {key: inputs[attr.index] for key, attr in attrs.items() if type(attr) is FromInput}
         for key, value in sources.items():
-            if value.type.known and np.prod(value.shape) > _MAX_ATTRIBUTE:
+            if value.type.known and math.prod(value.shape) > _MAX_ATTRIBUTE:
                 raise ValueError(f"expected at most {_MAX_ATTRIBUTE} numbers for {key}, got {value.type}")
         arrays = evaluate(list(sources.values()), self._contents, self.evaluated)
         settled = {key: freeze(array) for key, array in zip(sources, arrays, strict=True)}

@@ -14,6 +14,7 @@ import numpy as np
 
 from .cached import cached_property
 from .op import Attrs, Op
+from .sizes import SizedArray
 from .types import Shape, TensorType, as_dtype, merge_shapes
 
 Origin = tuple[str, int] | None  # the file and line of the user's code that made a node
@@ -86,6 +87,8 @@ def constant(data: object) -> Value:
     """Make a constant that holds `data` itself, which nobody may change afterwards."""
     if type(data) in (int, float):
         value = Value(TensorType(np.dtype(type(data)), ()))
+    elif type(data) is SizedArray:
+        value = Value(TensorType(data.dtype, data.shape))
     else:
         data = np.asarray(data)
         data = np.require(data, as_dtype(data.dtype), "A")

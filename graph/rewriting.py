@@ -8,7 +8,8 @@ made is the order in which they run.
 
 from collections.abc import Callable, Iterable, Sequence
 
-from .ir import G, Graph, Node, Value, copy_node, with_outputs
+from .ir import G, Graph, Node, Value, constant, copy_node, variable, with_outputs
+from .sizes import SizedArray, peek
 
 Rule = Callable[[Node, Sequence[Value]], Sequence[Value] | None]
 
@@ -67,3 +68,23 @@ def _open_region(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
 def flatten(graph: G) -> G:
     """Return `graph` with each region replaced by the nodes that it was made from."""
     return rewrite(graph, _open_region)
+
+
+def with_plain_sizes(graph: G) -> G:
+    """Return a typed graph with the present values in the place of all that is symbolic in it."""
+
+    def plain(values: Iterable[Value]) -> list[Value]:
+        return [constant(value.data.value) if type(value.data) is SizedArray else value for value in values]
+
+    def remake(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        attrs = {
+            key: with_plain_sizes(a) if isinstance(a, Graph) else peek(a) for key, a in node.attrs.items()
+        }
+        types = peek([value.type for value in node.outputs])
+        return Node(node._definition, plain(inputs), attrs, types, node.name, node.origin).outputs
+
+    rewriter = Rewriter(remake)
+    inputs = [variable(value.name, peek(value.type), value._pinned) for value in graph.inputs]
+    rewriter.replace(graph.inputs, inputs)
+    rewriter.visit(graph.nodes)
+    return with_outputs(graph, plain(rewriter.current(graph.outputs)), inputs)

@@ -1,12 +1,14 @@
 """Constant folding and common subexpressions. No node is dead: a graph is what its outputs reach."""
 
+import collections
 import contextlib
 import math
 from collections.abc import Hashable, Sequence
 
-from .evaluation import run_reference
+from .evaluation import fold
 from .ir import G, Node, Value, constant, copy_node, is_number
 from .rewriting import rewrite
+from .sizes import SizedArray, identity, larger, symbolic_parts
 
 _MAX_FOLDED = 2**16  # folding makes no constant larger than this, unless its operands are as large
 _MAX_COMPARED = 64  # constants up to this size are compared by their contents
@@ -15,28 +17,54 @@ _MAX_COMPARED = 64  # constants up to this size are compared by their contents
 def simplify(graph: G) -> G:
     """Return `graph` with constant nodes computed and equal nodes merged."""
     seen: dict[Hashable, Sequence[Value]] = {}
+    siblings: dict[Hashable, _Siblings] = collections.defaultdict(_Siblings)
 
     def merge(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
         reads_state = graph.mutated and any(v.is_variable and v.name in graph.mutated for v in inputs)
         if not node.pure or reads_state or node.subgraph is not None:
             return None
         # repr tells 1 from 1.0 and 0.0 from -0.0, which equality does not.
-        key = (node._definition, *map(_identity, inputs), repr(node.attrs), *node.attrs.values())
+        applied, attrs = (node._definition, *map(_identity, inputs)), identity(node.attrs)
+        key = (applied, repr(attrs), *attrs.values())
         try:
             hash(key)
         except TypeError:  # a user's op may take any attribute; then the node is merged with no other
             return _fold(node, inputs)
         if key not in seen:
-            seen[key] = _fold(node, inputs) or copy_node(node, inputs).outputs
+            seen[key] = _fold(node, inputs) or siblings[applied].results(node, inputs)
         return seen[key]
 
     return rewrite(graph, merge)
+
+
+class _Siblings:
+    """The nodes that apply one op to the same operands.
+
+    Attributes that hold sizes may be equal at some sizes only. Comparing them leaves a guard, so that the
+    nodes are merged exactly where a graph of plain sizes would have them merged.
+    """
+
+    def __init__(self) -> None:
+        self._all: list[Node] = []
+        self._symbolic: list[Node] = []
+
+    def results(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        is_symbolic = bool(symbolic_parts(node.attrs))
+        for other in self._all if is_symbolic else self._symbolic:
+            if other.attrs == node.attrs:
+                return other.outputs
+        self._all.append(copy := copy_node(node, inputs))
+        self._symbolic += [copy] * is_symbolic
+        return copy.outputs
 
 
 def _identity(value: Value) -> Hashable:
     """Return what two operands have in common exactly if they may stand for each other."""
     if is_number(value):
         return repr(value.data)
+    if type(value.data) is SizedArray:
+        elements = value.data.elements
+        return value.data if elements is None else (value.type, identity(tuple(elements.flat)))
     if value.data is not None and value.data.size <= _MAX_COMPARED:
         return value.type, value.data.tobytes()
     return value
@@ -46,9 +74,9 @@ def _fold(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
     types = [value.type for value in node.outputs]
     if any(v.data is None or is_number(v) for v in inputs) or not all(type.known for type in types):
         return None
-    limit = max(_MAX_FOLDED, sum(value.data.size for value in inputs))
+    limit = larger(_MAX_FOLDED, sum(value.data.size for value in inputs))
     if node._definition.reference and sum(math.prod(value.shape) for value in node.outputs) <= limit:
         with contextlib.suppress(ValueError, IndexError):  # bad values are reported when the graph runs
-            results = run_reference(node._definition, [value.data for value in inputs], node.attrs, types)
+            results = fold(node._definition, [value.data for value in inputs], node.attrs, types)
             return [constant(result) for result in results]
     return None

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .sizes import Size
+
 Shape = tuple[int, ...]
 PartialShape = tuple[int | None, ...]
 
@@ -78,17 +80,22 @@ def as_dtype(dtype: DTypeLike) -> np.dtype:
     return result
 
 
+def as_size(number: Any) -> int:
+    """Return an integer as an int, unless it is symbolic. Raise TypeError for anything else."""
+    return number if type(number) is Size else operator.index(number)
+
+
 def as_shape(shape: int | Iterable[int | None]) -> Any:
     """Return `shape` as a tuple of sizes and Nones, checked against the limits."""
     try:
         given = shape if isinstance(shape, Iterable) else (shape,)
-        sizes = tuple(None if n is None or n is UNKNOWN else operator.index(n) for n in given)
+        sizes = tuple(None if n is None or n is UNKNOWN else as_size(n) for n in given)
     except TypeError:
         raise TypeError(f"expected a shape of integers, got {shape!r}") from None
     if len(sizes) > MAX_RANK:
         raise ValueError(f"expected at most {MAX_RANK} dimensions, got {len(sizes)}")
     known = [n for n in sizes if n]
-    if known and min(known) < 0:
+    if any(n < 0 for n in known):
         raise ValueError(f"expected sizes that are not negative, got {sizes}")
     if math.prod(known) > MAX_ELEMENTS:
         raise ValueError(f"expected at most 2**48 elements, got shape {sizes}")

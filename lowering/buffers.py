@@ -20,7 +20,7 @@ class Source(enum.Enum):
     """Where a buffer's memory comes from."""
 
     INPUT = enum.auto()  # the caller's array; `origin` is its name
-    CONSTANT = enum.auto()  # `origin` is the array
+    CONSTANT = enum.auto()  # `origin` is the array, which may be a SizedArray
     DERIVED = enum.auto()  # `origin` is the Derivation
     RANDOM_KEY = enum.auto()  # two uint64, fresh for each run
     TEMPORARY = enum.auto()  # written by a step; `origin` is its node's name
@@ -35,6 +35,9 @@ class Derivation:
     operands: tuple["Derivation", ...] = ()
     parameters: frozenset[str] = frozenset()
     size: int = 1
+    # What it is specialised to. Only using the derivation pins these.
+    sizes: tuple[Any, ...] = ()
+    only_moves: bool = True  # it does no arithmetic, so steps would give the same bits
 
     def compute(self, parameter: Callable[[Any], np.ndarray]) -> object:
         """Compute the array, given a way to read parameters by name."""
@@ -61,3 +64,4 @@ class Buffer:
     low: int = 0
     on_device: bool = False  # then an INPUT or DERIVED is device memory, and a TEMPORARY is in its arena
     derivation: Derivation | None = None  # of the whole buffer, if it is a parameter, a constant or DERIVED
+    strides: tuple[int, ...] = ()  # that the steps expect of a SizedArray

@@ -6,7 +6,26 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from treadle.graph import Shape
+from treadle.graph.sizes import SizedArray
+
+from .layout import canonical_strides, dense_strides, memory_order
+
 _MAX_COMPARED = 4096  # bytes of a constant that is its own key
+
+
+def sized_strides(array: SizedArray) -> Shape:
+    """Return the strides of a constant that has no gaps, but may repeat itself, at all its sizes.
+
+    They keep to the pattern that it has at present, so a run has to check that NumPy did so too.
+    """
+    value = array.value
+    if value.flags.c_contiguous:
+        return dense_strides(array.shape)
+    distinct = [size if stride else 1 for size, stride in zip(array.shape, value.strides, strict=True)]
+    strides = dense_strides(tuple(distinct), memory_order(value.shape, value.strides))
+    kept = [step if stride else 0 for step, stride in zip(strides, value.strides, strict=True)]
+    return canonical_strides(array.shape, kept)
 
 
 class Constants:

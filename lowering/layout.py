@@ -1,9 +1,11 @@
 """Arithmetic on shapes and strides. Strides count elements."""
 
-import functools
+import itertools
+import operator
 from collections.abc import Sequence
 
 from treadle.graph import Shape
+from treadle.graph.sizes import is_surely
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -11,14 +13,27 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] or 1
     return tuple(strides)
 
 
-@functools.lru_cache(maxsize=1024)
+def canonical_strides(shape: Shape, strides: Sequence[int]) -> Shape:
+    """Return `strides` with those that are never used, which NumPy leaves arbitrary, as in C order."""
+    if 0 in shape:
+        return dense_strides(shape)
+    result, step = list(strides), 1
+    for axis in reversed(range(len(shape))):
+        if shape[axis] == 1:
+            result[axis] = step
+        step = result[axis] * shape[axis]
+    return tuple(result)
+
+
 def memory_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
     """Return the axes from outermost to innermost. Those that do not move keep their places."""
     moving = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis]]
+    if len(moving) < 2 or all(strides[a] >= strides[b] > 0 for a, b in itertools.pairwise(moving)):
+        return tuple(range(len(shape)))
     ranked = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
     return tuple(next(ranked) if axis in moving else axis for axis in range(len(shape)))
 
@@ -28,14 +43,22 @@ def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
-def merge_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:
-    """Drop axes of size 1 and join neighbours that every operand walks as one. `strides` is by operand."""
+def merge_axes(
+    shape: Sequence[int], strides: Sequence[Sequence[int]], for_speed: bool = False
+) -> tuple[list[int], list[list[int]]]:
+    """Drop axes of size 1 and join neighbours that every operand walks as one. `strides` is by operand.
+
+    If that is only `for_speed`, axes that would join at some sizes alone stay apart, which needs no guard.
+    """
+    equal = is_surely if for_speed else operator.eq
     sizes: list[int] = []
     merged: list[list[int]] = [[] for _ in strides]
     for axis, size in enumerate(shape):
         if size == 1:
             continue
-        joins = bool(sizes) and all(m[-1] == s[axis] * size for m, s in zip(merged, strides, strict=True))
+        joins = bool(sizes) and all(
+            equal(m[-1], s[axis] * size) for m, s in zip(merged, strides, strict=True)
+        )
         sizes.append(sizes.pop() * size if joins else size)
         for steps, original in zip(merged, strides, strict=True):
             steps[len(sizes) - 1 :] = [original[axis]]
@@ -80,4 +103,4 @@ def reshaped_order(shape: Shape, strides: Shape, new_shape: Shape) -> tuple[int,
 
 def ceil_div(total: int, size: int) -> int:
     """Return how many pieces of `size` cover `total`."""
-    return -(-total // size)
+    return (total + (size - 1)) // size

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.graph.sizes import if_less, is_surely, larger, smaller
 from treadle.kernels import Kernel
 from treadle.kernels.arguments.elementwise import Operand, Rows, Strided, Walk
 
@@ -14,6 +15,7 @@ from .view import View
 _TILE = 2**15  # elements: long enough to hide a claim, short enough to share out
 _CROSSWISE = 128  # elements in a tile's row when some operand is read across its own rows
 _SHORT = 8  # a row this short is not worth being the inner loop
+_MANY_ROWS = 1024
 
 
 def copy_kernel(source: View, goal: View) -> Kernel:
@@ -28,11 +30,12 @@ def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cos
     shape, order = outputs[0].shape, outputs[0].order
     views = [*(view.spread(shape) for view in inputs), *outputs]
     sizes, strides = merge_axes(
-        [shape[i] for i in order], [[view.strides[i] for i in order] for view in views]
+        [shape[i] for i in order], [[view.strides[i] for i in order] for view in views], for_speed=True
     )
     axes = [(size, [steps[axis] for steps in strides]) for axis, size in enumerate(sizes)][::-1]
     axes += [(1, [0] * len(views))] * (2 - len(axes))
-    if axes[0][0] < _SHORT < axes[1][0]:
+    # Where a row's length varies, few rows are not worth the guard.
+    if if_less(axes[0][0], _SHORT, axes[1][0], 0) > (_SHORT if type(axes[0][0]) is int else _MANY_ROWS):
         axes[:2] = axes[1], axes[0]
     (length, along), outer = axes[0], axes[1:]
     crosswise = [i for i, step in enumerate(along) if abs(step) > 1]
@@ -40,12 +43,12 @@ def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cos
         outer.sort(key=lambda axis: abs(axis[1][crosswise[0]]) != 1)
     count = math.prod(size for size, _ in outer)
     blocked = crosswise and count > 1 and abs(outer[0][1][crosswise[0]]) == 1
-    tile_length = min(length, _CROSSWISE if blocked else _TILE)
-    tile_rows = max(1, _TILE // max(tile_length, 32))
+    tile_length = smaller(length, _CROSSWISE if blocked else _TILE)
+    tile_rows = _TILE // larger(tile_length, 32)
     tiles = ceil_div(length, tile_length) * ceil_div(count, tile_rows)
 
     args: Rows | Walk
-    if tiles == 1 and len(outer) == 1:
+    if is_surely(tiles, 1) and len(outer) == 1:
         blocks = [
             Operand(address=view, step=step, row_step=row_step * view.dtype.itemsize)
             for view, step, row_step in zip(views, along, outer[0][1], strict=True)

@@ -24,13 +24,14 @@ from treadle.graph import (
     run_reference,
     scalar_dtypes,
 )
+from treadle.graph.sizes import SizedArray, Symbolic, current, peek, pin, symbolic_parts
 from treadle.kernels import Kernel
 from treadle.kernels.arguments import Arguments
 
 from .buffers import Buffer, Derivation, Source
 from .concatenation import Concatenations
-from .constants import Constants
-from .layout import dense_strides
+from .constants import Constants, sized_strides
+from .layout import canonical_strides, dense_strides
 from .loops import copy_kernel, plan_loop
 from .shortcuts import Shortcuts
 from .steps import LazySteps, Place, Step, overwrites
@@ -122,10 +123,16 @@ class Lowering:
 
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> View:
         """Return a view of a NumPy array that will not change."""
-        array, key = self._constants.identify(np.asarray(data, dtype))
-        strides = tuple(stride // array.itemsize for stride in array.strides)
-        view = self._new_view(Source.CONSTANT, array, array.dtype, array.shape, strides)
-        view.derivation = view.buffer.derivation = Derivation(key, lambda: array)
+        sized = data if type(data) is SizedArray and (dtype is None or dtype == data.dtype) else None
+        array, key = self._constants.identify(np.asarray(data, dtype) if sized is None else sized.value)
+        if sized is None:
+            strides = canonical_strides(array.shape, [stride // array.itemsize for stride in array.strides])
+            view = self._new_view(Source.CONSTANT, array, array.dtype, array.shape, strides)
+        else:
+            view = self._new_view(Source.CONSTANT, sized, sized.dtype, sized.shape, sized_strides(sized))
+            view.buffer.strides = view.strides
+        sizes = () if sized is None else tuple(sized.numbers)
+        view.derivation = view.buffer.derivation = Derivation(key, lambda: array, sizes=sizes)
         return view
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = None) -> View:
@@ -173,6 +180,9 @@ class Lowering:
         derivation = view.derivation
         if derivation is None or (view.buffer.source is not Source.TEMPORARY and view.is_dense()):
             return self.dense(view)
+        if derivation.sizes and derivation.only_moves:
+            return self.dense(view)  # copying it in each run costs less than a lowering for each size
+        pin(derivation.sizes)
         if not derivation.parameters:
             return self.constant(
                 self._constants.made(derivation.key, lambda: derivation.materialise({}.__getitem__))
@@ -308,6 +318,7 @@ class Lowering:
     def apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         """Lower an op that a rule applies to views. Views' operators and the op functions end here."""
         attrs = {key: freeze(attr) for key, attr in attrs.items()}
+        operands = [pin(x) if isinstance(x, Symbolic) else x for x in operands]
         views = [x if isinstance(x, View) or type(x) in (int, float) else self.constant(x) for x in operands]
         if not all(isinstance(x, View) for x in views):
             dtypes = scalar_dtypes(op, [x.dtype if isinstance(x, View) else x for x in views])
@@ -401,7 +412,12 @@ def _with_derivations(
 ) -> list[View]:
     """Return the results of an op on parameters and constants, each knowing how NumPy would compute it."""
     size = 1 + sum(operand.size for operand in operands)
+    if size > _MAX_DERIVATION:
+        return results
     parameters = frozenset().union(*[operand.parameters for operand in operands])
+    own, only_moves = symbolic_parts((attrs, types)), op.view or op.name == "pad"
+    sizes = (*own, *[number for operand in operands for number in operand.sizes])
+    attrs, types = peek((attrs, types)) if own else (attrs, types)
 
     def derived(index: int, view: View) -> View:
         result = view.restride(view.shape, view.strides)
@@ -411,16 +427,15 @@ def _with_derivations(
             tuple(operands),
             parameters,
             size,
+            sizes,
+            only_moves and all(operand.only_moves for operand in operands),
         )
         return result
 
-    return [
-        view if size > _MAX_DERIVATION or view.derivation else derived(i, view)
-        for i, view in enumerate(results)
-    ]
+    return [view if view.derivation else derived(i, view) for i, view in enumerate(results)]
 
 
 def _run_on_host(op: Op, attrs: Mapping[str, Any], types: Sequence[TensorType], *arrays: np.ndarray) -> None:
     operands, goals = arrays[: -len(types)], arrays[-len(types) :]
-    for goal, result in zip(goals, run_reference(op, operands, attrs, types), strict=True):
+    for goal, result in zip(goals, run_reference(op, operands, *current((attrs, types))), strict=True):
         np.copyto(goal, result)

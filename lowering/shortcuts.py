@@ -11,6 +11,8 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from treadle.graph.sizes import pin
+
 from .view import View
 
 # A larger factor could make the terms of a sum overflow, giving NaN where the scaled sum is infinite.
@@ -69,6 +71,7 @@ def scaled_weight(shortcuts: Shortcuts, weight: View, factor: View, axis: int) -
     scaled = weight * factor.reshape(-1, *[1] * (weight.ndim - 1 - axis % weight.ndim))
     if (derivation := scaled.derivation) is None or derivation.key in shortcuts.failed:
         return None
+    pin(derivation.sizes)
     function = functools.partial(_checked_product, derivation.key, axis)
     scaled.derivation = dataclasses.replace(derivation, key=("checked", derivation.key), function=function)
     try:

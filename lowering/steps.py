@@ -3,14 +3,32 @@
 import enum
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from treadle.graph import Node
+from treadle.graph.sizes import is_surely
 from treadle.kernels import Kernel
+from treadle.kernels.arguments.declaration import Declaration
 
 from .buffers import Buffer, Source
 from .view import View
 
-Argument = int | float | View | Kernel  # one word: a number (a float as float64), or an address
+
+class EitherKernel(NamedTuple):
+    """The address of `first` where `difference`, which follows from sizes, is negative, or else of `second`."""
+
+    difference: int
+    first: Kernel
+    second: Kernel
+
+    @property
+    def arguments(self) -> Declaration | None:
+        return self.first.arguments if self.first.arguments is self.second.arguments else None
+
+
+Argument = (
+    int | float | View | Kernel | EitherKernel
+)  # one word: a number (a float as float64), or an address
 
 
 class Place(enum.IntEnum):
@@ -103,7 +121,7 @@ def overwrites(in_place: Iterable[tuple[View, View]], views: Sequence[View]) -> 
         (result.buffer, operand.buffer)
         for result, operand in in_place
         if operand.buffer.source is Source.TEMPORARY
-        and operand.buffer.high == result.buffer.high
+        and is_surely(operand.buffer.high, result.buffer.high)
         and result.same_layout(operand)
         and result.fills_buffer
         and all(view.same_layout(operand) for view in views if view.buffer is operand.buffer)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle.graph import Op, Shape, Tensor, TensorType
+from treadle.graph.sizes import is_surely, pin
 
 from .buffers import Buffer, Derivation
 from .layout import dense_strides, memory_order
@@ -41,6 +42,7 @@ class View(Tensor):
     offset: int = 0
     derivation: Derivation | None = None  # set if the contents follow from parameters alone
 
+    _extent: tuple[int, int] | None = None
     _precedence = 3
 
     def _apply(self, op: Op, operands: Sequence[object], attrs: Mapping[str, Any], name: str | None) -> Any:
@@ -62,6 +64,11 @@ class View(Tensor):
     @property
     def extent(self) -> tuple[int, int]:
         """The first byte that the view touches and the one past the last, from the buffer's address."""
+        if self._extent is None:
+            self._extent = self._find_extent()
+        return self._extent
+
+    def _find_extent(self) -> tuple[int, int]:
         low = high = self.offset
         for size, stride in zip(self.shape, self.strides, strict=True):
             if size == 0:
@@ -82,6 +89,7 @@ class View(Tensor):
         """Return the contents, if they follow from constants alone."""
         if self.derivation is None or self.derivation.parameters:
             return None
+        pin(self.derivation.sizes)
         return self.derivation.materialise({}.__getitem__)
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
@@ -94,12 +102,13 @@ class View(Tensor):
         return self.buffer is other.buffer and self.same_layout(other)
 
     def same_layout(self, other: "View") -> bool:
-        """Whether both have each element at the same place of their buffers."""
-        alike = self.shape == other.shape and self.dtype.itemsize == other.dtype.itemsize
-        if not alike or self.offset != other.offset:
+        """Whether both have each element at the same place of their buffers, and that at all sizes."""
+        if len(self.shape) != len(other.shape) or self.dtype.itemsize != other.dtype.itemsize:
             return False
-        triples = zip(self.shape, self.strides, other.strides, strict=True)
-        return self.strides == other.strides or all(size == 1 or a == b for size, a, b in triples)
+        axes = zip(self.shape, other.shape, self.strides, other.strides, strict=True)
+        return is_surely(self.offset, other.offset) and all(
+            is_surely(size, same) and (is_surely(a, b) or is_surely(size, 1)) for size, same, a, b in axes
+        )
 
     def restride(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> "View":
         """Return another view of the same buffer, starting `skip` elements further on."""

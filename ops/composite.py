@@ -10,6 +10,7 @@ from treadle.graph import UNKNOWN, NotKnown, Op, Shape, T, Tensor, add_op, const
 from treadle.graph.checks import integer
 from treadle.graph.registry import F
 from treadle.graph.rules import result_dtypes
+from treadle.graph.sizes import from_sizes
 
 from .shapes import broadcast_to
 
@@ -77,6 +78,10 @@ def full(like: T, shape: Sequence[int], value: float, dtype: DTypeLike | None = 
     return broadcast_to(constant_like(like, np.asarray(value, dtype or like.dtype)), shape)
 
 
+def _positions(shape: Shape) -> np.ndarray:
+    return np.arange(shape[0]).reshape(shape)
+
+
 def counting(like: T, count: int, trailing: int = 0) -> T:
     """Return the int64 from 0 up to `count`, followed by `trailing` axes of size 1."""
-    return constant_like(like, np.arange(count).reshape(count, *[1] * trailing))
+    return constant_like(like, from_sizes(_positions, shape := (count, *[1] * trailing), shape))

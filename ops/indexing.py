@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, Literal, get_args
@@ -12,12 +11,14 @@ from numpy.typing import ArrayLike
 
 from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define
 from treadle.graph.checks import broadcast, expect_rank, integer, one_axis
+from treadle.graph.sizes import current, from_sizes, larger
+from treadle.graph.types import as_size
 from treadle.kernels import Kernel, target
 from treadle.kernels.arguments.gather import Gather
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div
 
-from .shapes import broadcast_to, filled, index_along, ravel
+from .shapes import broadcast_to, filled, index_along, ravel, slice_range
 
 __all__ = ["getitem", "pad", "take", "take_along_axis"]
 
@@ -32,14 +33,14 @@ def encode_index(key: object) -> Index:
 
     def encode(item: object) -> _IndexItem:
         if isinstance(item, slice):
-            return tuple(n if n is None else operator.index(n) for n in (item.start, item.stop, item.step))
+            return tuple(n if n is None else as_size(n) for n in (item.start, item.stop, item.step))
         if item is None or item is ...:
             return None if item is None else "..."
         if isinstance(item, bool | np.bool_) or not hasattr(item, "__index__"):
             raise IndexError(
                 f"expected integers, slices, None, ... or one integer array as an index, got {item!r}"
             )
-        return operator.index(item)
+        return as_size(item)
 
     return tuple(map(encode, key if isinstance(key, tuple) else (key,)))
 
@@ -65,14 +66,14 @@ def _select(shape: Shape, strides: Shape, index: Index) -> tuple[list[int], list
             continue
         size, stride = shape[axis], strides[axis]
         if isinstance(item, slice):
-            chosen = range(0 if size is UNKNOWN else size)[item]
-            sizes.append(UNKNOWN if size is UNKNOWN else len(chosen))
-            steps.append(stride * chosen.step if len(chosen) > 1 else stride)
-            offset += chosen.start * stride
+            start, count, step = slice_range(0 if size is UNKNOWN else size, item)
+            sizes.append(UNKNOWN if size is UNKNOWN else count)
+            steps.append(stride * step if step != 1 and count > 1 else stride)
+            offset += start * stride
         elif integer(item, "an index") >= size or item < -size:
             raise IndexError(f"index {item} is out of range for axis {axis} of size {size}")
         else:
-            offset += item % size * stride
+            offset += (item + size if item < 0 else item) * stride
         axis += 1
     return sizes, steps, offset
 
@@ -125,6 +126,7 @@ def _indexed_dtype(x: np.dtype, indices: np.dtype, **attrs: object) -> np.dtype:
 
 def check_range(lowest: int, size: int, what: str, indices: np.ndarray) -> None:
     """Raise IndexError for the first of `indices` that is below `lowest` or not below `size`."""
+    lowest, size = current((lowest, size))
     wrong = indices[(indices < lowest) | (indices >= size)]
     if wrong.size:
         raise IndexError(f"{what} {wrong.flat[0]} is out of range for an axis of size {size}")
@@ -162,7 +164,7 @@ def _lower_take(lowering: Lowering, x: View, indices: View, axis: int) -> View:
     x, result = lowering.dense(x, order), lowering.output(order=order)
     inside = range(along + 1, x.ndim) if order is None else order[order.index(along) + 1 :]
     size, inner = x.shape[along], math.prod(x.shape[i] for i in inside)
-    rows, tile_rows = result.size // inner, max(1, _TILE // inner)
+    rows, tile_rows = result.size // inner, larger(1, _TILE // inner)
     args = Gather(
         x=x, indices=_as_int64(lowering, indices), y=result, lowest=-size,
         size=size, count=indices.size, inner=inner, rows=rows, tile_rows=tile_rows,
@@ -216,7 +218,7 @@ def gather_along(lowering: Lowering, x: View, indices: View, axis: int, lowest: 
         args = Gather(
             x=lowering.dense(x), indices=_as_int64(lowering, indices.spread(shape), order), y=result,
             lowest=lowest, size=size, count=count, inner=inner,
-            rows=result.size // inner, tile_rows=max(1, _TILE // inner),
+            rows=result.size // inner, tile_rows=larger(1, _TILE // inner),
         )  # fmt: skip
         kernel = Kernel("gather", "take_along", _raw(x.dtype))
         _emit_gather(lowering, kernel, args, result, 2 * result.size, indices, what)
@@ -262,10 +264,17 @@ _PadMode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 _PAD_MODES = get_args(_PadMode)
 
 
+def _as_objects(nested: Any) -> np.ndarray:
+    """Return nested sequences as an array of their own items. NumPy's conversion would pin symbolic ones."""
+    if isinstance(nested, tuple | list) and nested:
+        return np.stack([_as_objects(item) for item in nested])
+    return np.fromiter([nested], object).reshape(()) if isinstance(nested, int) else np.asarray(nested)
+
+
 def pad_widths(pad_width: ArrayLike, rank: int) -> list[tuple[int, int]]:
     """Return a (before, after) pair for each axis, from any form that `numpy.pad` takes."""
     try:
-        pairs = np.broadcast_to(np.asarray(pad_width), (rank, 2)).tolist()
+        pairs = np.broadcast_to(_as_objects(pad_width), (rank, 2)).tolist()
     except ValueError:
         raise ValueError(f"expected a (before, after) pair for {rank} axes, got {pad_width!s}") from None
     return [(integer(before, "padding", 0), integer(after, "padding", 0)) for before, after in pairs]
@@ -301,6 +310,10 @@ def pad_into(
     return result
 
 
+def _padded_positions(size: int, pair: tuple[int, int], mode: _PadMode) -> np.ndarray:
+    return from_sizes(lambda n, widths: np.pad(np.arange(n), widths, mode), (size + sum(pair),), size, pair)
+
+
 def _lower_pad(
     lowering: Lowering, x: View, pad_width: ArrayLike, mode: _PadMode, constant_values: float
 ) -> View:
@@ -310,7 +323,7 @@ def _lower_pad(
     result = x
     for axis, pair in enumerate(widths):
         if sum(pair):
-            result = take(result, np.pad(np.arange(x.shape[axis]), pair, mode), axis)
+            result = take(result, _padded_positions(x.shape[axis], pair, mode), axis)
     return x.copy() if result is x else result
 
 
@@ -320,7 +333,7 @@ def _pad_gradient(g: T, y: T, x: T, pad_width: ArrayLike, mode: _PadMode, consta
             g = g[index_along(axis, slice(pair[0], pair[0] + size))]
         elif sum(pair):
             shape = (*g.shape[:axis], size, *g.shape[axis + 1 :])
-            g = take_gradient(g, np.pad(np.arange(size), pair, mode), shape, axis)
+            g = take_gradient(g, _padded_positions(size, pair, mode), shape, axis)
     return g
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import Graph, Op, evaluate
+from treadle.graph.sizes import current
 from treadle.lowering import Lowering, Overrides, View
 
 
@@ -39,7 +40,7 @@ def _call(
     answer = function(*arrays)
     results = [np.asarray(item) for item in (answer if isinstance(answer, list | tuple) else [answer])]
     fits = len(results) == len(subgraph.outputs) and all(
-        result.shape == value.shape and np.can_cast(result.dtype, value.dtype, "same_kind")
+        result.shape == current(value.shape) and np.can_cast(result.dtype, value.dtype, "same_kind")
         for result, value in zip(results, subgraph.outputs, strict=True)
     )
     if not fits:
@@ -62,11 +63,11 @@ def _reference(*arrays: np.ndarray, subgraph: Graph, by: str, runner: Runner) ->
 def _lower(lowering: Lowering, *views: View, subgraph: Graph, by: str, runner: Runner) -> Sequence[View]:
     if isinstance(runner, Graph):
         # A symbol that was given before the types were known can only be held to them now.
-        expected, got = ([str(value.type) for value in graph.outputs] for graph in (subgraph, runner))
+        expected, got = ([value.type for value in graph.outputs] for graph in (subgraph, runner))
         if got != expected and all(value.type.known for value in runner.outputs):
             raise ValueError(
-                f"the symbol that property {by} gave for a region returns {', '.join(got)}; "
-                f"expected {', '.join(expected)}"
+                f"the symbol that property {by} gave for a region returns {', '.join(map(str, got))}; "
+                f"expected {', '.join(map(str, expected))}"
             )
         return lowering.inline(runner, views)
     if callable(runner):

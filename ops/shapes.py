@@ -2,17 +2,31 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from treadle.graph import UNKNOWN, Axes, NotKnown, Plain, Shape, T, apply, as_shape, constant_like, define
+from treadle.graph import (
+    UNKNOWN,
+    Axes,
+    NotKnown,
+    Plain,
+    Shape,
+    T,
+    apply,
+    as_scalar,
+    as_shape,
+    constant_like,
+    define,
+)
 from treadle.graph.checks import broadcast, expect_shape, integer, one_axis, promoted, some_axes
 from treadle.graph.registry import F
+from treadle.graph.sizes import Symbolic, array_of_sizes, from_sizes
 from treadle.lowering import Lowering, View
-from treadle.lowering.layout import reshaped_order, reshaped_strides
+from treadle.lowering.layout import ceil_div, reshaped_order, reshaped_strides
 
 __all__ = [
     "broadcast_to", "concatenate", "copy", "expand_dims", "flatten", "flip", "full_like", "moveaxis",
@@ -30,7 +44,31 @@ def index_along(axis: int, part: slice | np.ndarray) -> tuple[Any, ...]:
 
 def filled(like: T, shape: Sequence[int], value: float = 0) -> T:
     """Return a constant of `like`'s dtype that takes no memory."""
-    return constant_like(like, np.broadcast_to(like.dtype.type(value), shape))
+    return constant_like(like, from_sizes(np.broadcast_to, shape, like.dtype.type(value), tuple(shape)))
+
+
+def number_like(like: T, number: float) -> T | float:
+    """Return a number that may follow from sizes as an operand for float `like`, without pinning it."""
+    if not isinstance(number, Symbolic):
+        return float(number)
+    return constant_like(like, from_sizes(as_scalar, (), number * 1.0, like.dtype))
+
+
+def slice_range(size: int, part: slice) -> tuple[int, int, int]:
+    """Return the first position, the count and the step that a slice takes of an axis, as `range` would."""
+    step = 1 if part.step is None else operator.index(part.step)
+    if step == 0:
+        raise ValueError("slice step cannot be zero")
+    lowest, highest = (0, size) if step > 0 else (-1, size - 1)
+
+    def position(index: int | None, default: int) -> int:
+        if index is None:
+            return default
+        return (index + size if index + size >= lowest else lowest) if index < 0 else min(index, highest)
+
+    start = position(part.start, lowest if step > 0 else highest)
+    distance = position(part.stop, highest if step > 0 else lowest) - start
+    return start, max(ceil_div(distance if step > 0 else -distance, abs(step)), 0), step
 
 
 def dtype_attribute(dtype: DTypeLike | None) -> str | None:
@@ -291,7 +329,7 @@ def _split_ranges(size: int, sections: int | Shape) -> list[tuple[int, int]]:
     if size is UNKNOWN:
         return [(0, UNKNOWN)] * (len(sections) + 1)
     edges = [0, *(integer(edge, "each index") for edge in sections), size]
-    return [(span.start, len(span)) for span in (range(size)[a:b] for a, b in itertools.pairwise(edges))]
+    return [slice_range(size, slice(a, b))[:2] for a, b in itertools.pairwise(edges)]
 
 
 def _split_shape(x: Shape, indices_or_sections: int | Shape, axis: int) -> list[Shape]:
@@ -386,7 +424,13 @@ def repeat(x: T | Plain, repeats: int, axis: int | None = None, *, name: str | N
     return apply("repeat", ravel(x) if axis is None else x, repeats=repeats, axis=axis or 0, name=name)
 
 
-@define(expand=lambda x: constant_like(x, np.array(as_shape(x.shape), np.int64)), dtype=lambda x: np.int64)
+def _sizes_of(x: T) -> T:
+    if None in (sizes := as_shape(x.shape)):
+        raise NotKnown
+    return constant_like(x, array_of_sizes(sizes, (len(sizes),)))
+
+
+@define(expand=_sizes_of, dtype=lambda x: np.int64)
 def shape(x: T | Plain, *, name: str | None = None) -> T:
     """Return the sizes of `x` as int64. In a graph they are constants from bind on."""
     return apply("shape", x, name=name)

@@ -2,36 +2,59 @@
 
 import itertools
 
+from treadle.kernels import control
 
-def clashes(executor):
+
+def table(sizing, start, end, row):
+    """Return the cells between two of a program's tables as rows."""
+    tables = sizing.program.tables
+    cells = sizing.block[getattr(tables, start) : getattr(tables, end)]
+    return [row(*cells) for cells in cells.reshape(-1, len(row._fields)).tolist()]
+
+
+def units_and_needs(sizing):
+    """Return the units of a sizing, and for each the numbers of those that it waits for."""
+    units = table(sizing, "units", "end", control.Unit)[: sizing.stages[-1].end_unit if sizing.stages else 0]
+    needs = sizing.block[sizing.program.tables.needs :]
+    return units, [needs[unit.first_need : unit.end_need].tolist() for unit in units]
+
+
+def bound_sizing(executor):
+    return (executor._planner.bound_training or executor._planner.bound).sizing
+
+
+def clashes(sizing, waits=True):
     """Return the pairs of buffers that share bytes though some legal order of steps has both live.
 
-    This trusts nothing of the planner but the offsets and the waits that the replay really obeys.
+    This trusts nothing of the planner but the offsets and the waits that the replay really obeys. Without
+    `waits`, a unit waits only for those whose results it reads.
     """
-    program = (executor._planner.bound_training or executor._planner.bound).program
-    tables, before = program.tables, []
-    unit_of = {step: unit for unit in tables.units.tolist() for step in range(unit[0], unit[1])}
-    for stage in tables.stages:
-        for step in stage.steps:
-            direct = set(range(stage.steps.start))
-            if unit := unit_of.get(step):
-                direct.update(range(unit[0], step))
-                for needed in tables.needs[unit[5] : unit[6]]:
-                    direct.update(range(*tables.units[needed, :2]))
+    steps, before = sizing.program.steps, []
+    units, needs = units_and_needs(sizing)
+    unit_of = {step: n for n, unit in enumerate(units) for step in range(unit.first_call, unit.end_call)}
+    for stage in sizing.stages:
+        for step in range(stage.first_step, stage.end_step):
+            direct = set(range(stage.first_step))
+            if not waits:
+                direct.update(i for i in range(step) if set(steps[i].writes) & set(steps[step].reads))
+            elif step in unit_of:
+                direct.update(range(units[unit_of[step]].first_call, step))
+                for needed in needs[unit_of[step]]:
+                    direct.update(range(units[needed].first_call, units[needed].end_call))
             before.append(direct.union(*[before[earlier] for earlier in direct]))
-    uses = {
-        b: [i for i, s in enumerate(program.steps) if b in s.reads or b in s.writes] for b in program.offsets
-    }
+    places = {b: int(sizing.block[cell]) for b, cell in sizing.program.host.cell_of.items()}
+    ends = {b: low + sizing.values.of(b.high) for b, low in places.items()}
+    uses = {b: [i for i, s in enumerate(steps) if b in s.reads or b in s.writes] for b in places}
 
     def ends_before(first, second):
         return all(
-            i in before[j] or (i == j and (second, first) in program.steps[i].overwrites)
+            i in before[j] or (i == j and (second, first) in steps[i].overwrites)
             for i, j in itertools.product(uses[first], uses[second])
         )
 
-    found = []
-    for (a, low), (b, other) in itertools.combinations(program.offsets.items(), 2):
-        assert max(low + a.high, other + b.high) <= executor.memory.arena_bytes
-        if low < other + b.high and other < low + a.high and not (ends_before(a, b) or ends_before(b, a)):
-            found.append((a.origin, b.origin))
-    return found
+    assert max(ends.values(), default=0) <= sizing.arena_bytes
+    return [
+        (a.origin, b.origin)
+        for a, b in itertools.combinations(places, 2)
+        if places[a] < ends[b] and places[b] < ends[a] and not (ends_before(a, b) or ends_before(b, a))
+    ]

@@ -15,7 +15,7 @@ from treadle.lowering.layout import dense_strides
 
 from ..program.threads import device_turn
 from .checks import checked
-from .eager import Layout
+from ..layouts import Layout
 
 
 def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:

@@ -1,34 +1,39 @@
-"""Running one op on arrays: a tiny program, kept for the next call with the same layouts."""
+"""Running one op on arrays: a tiny program, kept for the next call with layouts of its regime."""
 
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
 from treadle.engine import Engine
 from treadle.graph import (
     Op,
+    Shape,
     Tensor,
-    TensorType,
     as_scalar,
     blame,
     cached_property,
     result_types,
     scalar_dtypes,
 )
+from treadle.graph.sizes import Values
 from treadle.kernels import target
 from treadle.lowering import Formula, Lowering, Source, View
-from treadle.lowering.layout import dense_strides
 
-from ..program.program import Program
+from ..layouts import Layout, Signature, lower_openly
+from ..program.frame import Frames, run_on_any
+from ..program.program import Program, Sizing
+from ..program.tape import Tape
 from ..random import next_key
 from ..recent import Recent
 
 SMALL = 2**14  # elements: below this, one call of NumPy costs less than a replay
 _BRIEF = 25_000  # nanoseconds: about what it takes to wake a worker
 _KEPT = 2048  # programs remembered
+_REGIMES = 8  # for each op, with its attributes, dtypes and ranks
 _KEPT_ARENA = 2**16  # bytes that a remembered program may hold on to
 
 # NumPy and the kernels round these alike, so which of them runs never shows.
@@ -45,61 +50,86 @@ def quietly(function: Callable[..., Any], *args: object) -> Any:
     return _quiet.copy().run(function, *args)
 
 
-class Layout(NamedTuple):
-    """What lowering needs to know of an array. The strides count elements."""
-
-    type: TensorType
-    strides: tuple[int, ...]
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> "Layout":
-        type = TensorType(array.dtype, array.shape)
-        if not array.flags.aligned:  # kernels cannot address it where it lies, so a run takes a dense copy
-            return cls(type, dense_strides(array.shape))
-        return cls(type, tuple([stride // array.itemsize for stride in array.strides]))
-
-
 class LoweredOp:
-    """An op lowered for operands of given layouts, perhaps writing into a given one."""
+    """An op lowered for a regime of operands' layouts. With `writes`, the last is that of its result."""
 
-    def __init__(
-        self, op: Op, attrs: Mapping[str, Any], layouts: Sequence[Layout], into: Layout | None
-    ) -> None:
-        lowering = Lowering()
-        views = [lowering.input(i, *layout, mutable=i in op.mutates) for i, layout in enumerate(layouts)]
+    def __init__(self, op: Op, attrs: Mapping[str, Any], writes: bool, signature: Signature[int]) -> None:
+        lowering, layouts = Lowering(), signature.layouts
+        views = [lowering.input(i, *layout, mutable=i in op.mutates) for i, layout in layouts.items()]
         try:
-            if into is None:
-                results = op.results(lowering.apply(op, views, attrs))
-            else:
-                _write_into(lowering, op, views, lowering.input(len(views), *into))
-                results = []
+            if writes:
+                _write_into(lowering, op, views[:-1], views[-1])
+            results = [] if writes else op.results(lowering.apply(op, views, attrs))
         except Exception as error:
-            raise blame(error, op.name, None, [layout.type for layout in layouts], None) from None
+            raise blame(
+                error, op.name, None, [view.type for view in views[: len(views) - writes]], None
+            ) from None
         # Results that are windows on the operand need no work: the reference makes them without reading it.
         self.is_view = op.view and all(view.buffer is views[0].buffer for view in results)
-        self.results = lowering.own(results, any_order=True)
-        self._layouts = [
-            (v.shape, v.dtype, tuple(n * v.dtype.itemsize for n in v.strides)) for v in self.results
-        ]
+        self.signature, self._results = signature, lowering.own(results, any_order=True)
         self._steps = lowering.steps
-        self.is_brief = sum(step.cost if step.kernel else _BRIEF for step in self._steps) < _BRIEF
+        cost = sum(step.cost if step.kernel else _BRIEF for step in self._steps)
+        layouts_in_bytes = [(*v.shape, *[n * v.dtype.itemsize for n in v.strides]) for v in self._results]
+        signature.regime.close()
+        self._tape = Tape(signature.regime)
+        self._cost = self._tape.table([self._tape.whole(cost, _BRIEF)])
+        self._layouts = [(self._tape.table(numbers), len(numbers) // 2) for numbers in layouts_in_bytes]
+        self._tape.finish()
 
     @cached_property
-    def _program(self) -> Program:
-        return Program(self._steps, self.results, _KEPT_ARENA)
+    def program(self) -> Program:
+        """The steps made ready to run, which those that NumPy runs in their place never need."""
+        return Program(self._steps, self._results, self.signature.regime)
+
+    def sized(self, layouts: Mapping[int, Layout]) -> "SizedOp | None":
+        """Return the op for operands of these layouts, if they are in the regime."""
+        if (inputs := self.signature.inputs(layouts)) is None:
+            return None
+        if type(found := self._tape.run(Values(self.signature.regime, inputs))) is not tuple:
+            return None
+        cells = found[0].tolist()
+        results = [
+            (tuple(cells[at : at + rank]), view.dtype, tuple(cells[at + rank : at + 2 * rank]))
+            for (at, rank), view in zip(self._layouts, self._results, strict=True)
+        ]
+        return SizedOp(self, inputs, results, cells[self._cost] < _BRIEF)
+
+
+class SizedOp:
+    """An op for operands of given layouts.
+
+    Attributes:
+        results: The shape, dtype and strides in bytes of each result.
+    """
+
+    def __init__(
+        self,
+        lowered: LoweredOp,
+        inputs: list[int],
+        results: list[tuple[Shape, np.dtype, Shape]],
+        is_brief: bool,
+    ) -> None:
+        self._lowered, self._inputs, self.results = lowered, inputs, results
+        self.is_view, self.is_brief = lowered.is_view, is_brief
+        self.is_small = bool(results) and math.prod(results[0][0]) <= SMALL
+        self._frames = Frames(_KEPT_ARENA)
+
+    @cached_property
+    def _sizing(self) -> Sizing:
+        return self._lowered.program.sized_within(self._inputs)
 
     def new_results(self) -> list[np.ndarray]:
         """Return arrays for the results, laid out as the op leaves them."""
-        return [np.ndarray(shape, dtype, None, 0, strides) for shape, dtype, strides in self._layouts]
+        return [np.ndarray(shape, dtype, None, 0, strides) for shape, dtype, strides in self.results]
 
     def task(
         self, engine: Engine, operands: Sequence[np.ndarray]
     ) -> tuple[Callable[[], None], list[np.ndarray]]:
         """Return the work to push, and the arrays that it will fill."""
-        results = self.new_results()
-        sources = self._program.slots[: len(self._program.slots) - len(results)]
+        results, sizing = self.new_results(), self._sizing
+        sources = sizing.program.slots[: len(sizing.program.slots) - len(results)]
         arrays = [operands[b.origin] if b.source is Source.INPUT else next_key() for b in sources]
-        return functools.partial(self._program.run_on_any, engine, (*arrays, *results)), results
+        return functools.partial(run_on_any, self._frames.run, engine, sizing, (*arrays, *results)), results
 
 
 def _write_into(lowering: Lowering, op: Op, views: Sequence[View], goal: View) -> None:
@@ -123,25 +153,50 @@ def check_fit(value: Any, goal: Tensor | np.ndarray, casting: Literal["same_kind
         raise TypeError(f"expected a result that can be stored as {goal.dtype}, got {value.dtype}")
 
 
-_lowered: Recent[LoweredOp] = Recent(_KEPT)
+_sized: Recent[SizedOp] = Recent(_KEPT)
+_lowered: Recent[list[LoweredOp]] = Recent(
+    _KEPT
+)  # the regimes of an op on some dtypes and ranks, newest first
 
 
 def lower_op(
     op: Op, attrs: Mapping[str, Any], operands: Sequence[np.ndarray], into: np.ndarray | None = None
-) -> LoweredOp:
+) -> SizedOp:
     """Return the op lowered for these arrays."""
     arrays = operands if into is None else [*operands, into]
-    layouts = [(array.dtype, array.shape, array.strides, array.flags.aligned) for array in arrays]
-    key: Any = (op, into is None, target(), repr(attrs), *attrs.values(), *layouts)  # repr tells 1 from 1.0
+    call = op, into is None, target(), repr(attrs), *attrs.values()  # repr tells 1 from 1.0
+    key = (*call, *[(array.dtype, array.shape, array.strides, array.flags.aligned) for array in arrays])
     try:
-        if found := _lowered.get(key):
+        if found := _sized.get(key):
             return found
     except TypeError:  # a user's op may take any attribute
-        key = None
-    made = LoweredOp(op, attrs, [*map(Layout.of, operands)], None if into is None else Layout.of(into))
-    if key is not None:
-        _lowered.put(key, made)
-    return made
+        return _size(functools.partial(LoweredOp, op, attrs, into is not None), [], arrays)[0]
+    lower = functools.partial(LoweredOp, op, attrs, into is not None)
+    family = (*call, *[(array.dtype, array.ndim) for array in arrays])
+    # A view is made by NumPy, and lowered only to learn that, which takes less time than a tape would save.
+    found, regimes = _size(lower, [] if op.view else _lowered.get(family) or [], arrays)
+    _lowered.put(family, regimes)
+    _sized.put(key, found)
+    return found
+
+
+def _size(
+    lower: Callable[[Signature[int]], LoweredOp], regimes: list[LoweredOp], arrays: Sequence[np.ndarray]
+) -> tuple[SizedOp, list[LoweredOp]]:
+    """Return the op for these arrays, and the regimes to keep. From the second on, sizes are left open."""
+    layouts = dict(enumerate(map(Layout.of, arrays)))
+    for lowered in regimes:
+        if found := lowered.sized(layouts):
+            return found, regimes
+
+    def lower_and_size(signature: Signature[int]) -> tuple[SizedOp, list[LoweredOp]]:
+        lowered = lower(signature)
+        if (found := lowered.sized(layouts)) is None:
+            raise OverflowError("the sizes of this op cannot be computed in 64 bits")
+        return found, [lowered, *regimes[: _REGIMES - 1]]
+
+    names = {i: [f"{i}.shape[{axis}]" for axis in range(x.ndim)] for i, x in enumerate(arrays) if x.ndim}
+    return lower_openly(lower_and_size, layouts, names if regimes else {})[0]
 
 
 def adapt_numbers(op: Op, operands: Sequence[Any]) -> list[np.ndarray]:

@@ -121,7 +121,7 @@ class NDArray(NumPyDispatch):
                 results = [NDArray(window, operands[0]._var) for window in windows]
                 return tuple(results) if op.outputs else results[0]
         updated = _updated(op, operands) if op.mutates else ()
-        if op.name in EXACT_UFUNCS and lowered.results[0].size <= SMALL:
+        if op.name in EXACT_UFUNCS and lowered.is_small:
             filled = lowered.new_results()
             work: Callable[[], object] = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, *filled)
         else:

@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 import time
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -11,13 +12,15 @@ import numpy as np
 
 from treadle.engine import Engine
 from treadle.engine.lowlevel import Recorder, invite
+from treadle.graph.sizes import running
 from treadle.kernels import CORES
 from treadle.kernels import control as at
+from treadle.kernels.arguments.sizing import StageRow
 from treadle.kernels.cuda import Window, gpu
-from treadle.lowering import Source, Step, View, aligned_empty
+from treadle.lowering import Step, View, aligned_empty
 
-from .memory_plan import MemoryPlan
-from .tables import Stage, Tables, replay_kernel
+from .program import Sizing
+from .tape import native
 from .threads import device_turn, side_by_side
 
 Arrays = tuple[Any, ...]  # NumPy's, and device memory
@@ -28,38 +31,74 @@ _busy_threads.fill(0)
 os.register_at_fork(after_in_child=lambda: _busy_threads.fill(0))
 
 
+class _Block:
+    """Aligned memory that grows to the most that it was ever asked for."""
+
+    array, address = np.empty(0, np.uint8), 0
+
+    def fit(self, nbytes: int) -> int:
+        """Return the address of at least `nbytes`. The contents may be lost."""
+        if nbytes > len(self.array) or not self.address:
+            # Sizes that creep up, as a decoder's do, should not get new pages each time.
+            wanted = nbytes + nbytes // 8 if self.address else nbytes
+            self.array, self.address = _Block.array, 0  # so that the old and the new are never both held
+            self.array = aligned_empty(wanted)
+            self.address = self.array.ctypes.data
+        return self.address
+
+
 class Frame:
-    """An arena with the tables that point into it. One run at a time uses a frame."""
+    """An arena, and tables that point into it. It serves any program at any sizes, one run at a time."""
 
-    def __init__(self, tables: Tables, memory: MemoryPlan) -> None:
-        self._tables, self._steps = tables, tables.steps
-        self._arena = aligned_empty(memory.arena_bytes)
-        self._device_arena: Any = memory.device and gpu().allocate(memory.device.arena_bytes)
-        self._scratch = aligned_empty(tables.scratch * tables.threads)
-        self._counters = aligned_empty(tables.counter_bytes)
-        self._words = tables.words.copy()
-        self._words[tables.in_arena] += self._arena.ctypes.data
-        self._calls, self._patches, self._units = map(np.copy, (tables.calls, tables.patches, tables.units))
-        self._calls[:, at.CALL.args] += self._words.ctypes.data
-        self._patches[:, at.PATCH.word] += self._words.ctypes.data
-        self._units[:, at.UNIT.counters] += self._counters.ctypes.data
-
+    def __init__(self) -> None:
+        self._sizing: Any = None  # the Sizing that the tables hold
+        self._arena, self._scratch, self._tables = _Block(), _Block(), _Block()
+        self._device_arena: Any = None
+        self._device_bytes = -1
+        # This never moves, since a worker may look at it long after the run that invited it.
         self._control = control = aligned_empty(8 * at.SIZE).view(np.int64)
         control.fill(0)
-        parts = {at.CALLS: self._calls, at.UNITS: self._units, at.NEEDS: tables.needs}
-        parts |= {at.PATCHES: self._patches, at.SCRATCH: self._scratch, at.BUSY_THREADS: _busy_threads}
-        for position, array in parts.items():
-            control[position] = array.ctypes.data
-        control[at.PATCH_COUNT] = len(self._patches)
-        control[at.SCRATCH_STEP], control[at.THREADS] = tables.scratch, tables.threads
-        control[[at.CORES, at.CLOCK, at.BUDGET]] = CORES, time.CLOCK_MONOTONIC, _BUDGET
+        control[at.BUSY_THREADS], control[at.CORES] = _busy_threads.ctypes.data, CORES
+        control[at.CLOCK], control[at.BUDGET] = time.CLOCK_MONOTONIC, _BUDGET
         self._address, self._process = control.ctypes.data, os.getpid()
-        self._alone = replay_kernel("alone") if len(self._units) else None
-        self._is_one_replay = tables.all_native and tables.threads == 1
-        self._threads = [0] * tables.threads  # the ident of the last thread with each number, for a profile
+        self._threads = [0] * CORES  # the ident of the last thread with each number, for a profile
 
-    def run(self, engine: Engine, arrays: Arrays, stages: slice | None = None) -> None:
-        """Run every stage, or some."""
+    @property
+    def arena_bytes(self) -> int:
+        """The size of the arena, as it has grown so far."""
+        return len(self._arena.array)
+
+    def _load(self, sizing: Sizing) -> None:
+        """Copy in a program's tables, and make their offsets into addresses."""
+        self._sizing, program, tables = None, sizing.program, sizing.program.tables
+        start = self._tables.fit(tables.frame_bytes + sizing.counter_bytes)
+        cells = self._tables.array[: 8 * (tables.end - tables.words)].view(np.int64)
+        cells[:] = sizing.block[tables.words : tables.end]
+        cells[tables.in_arena] += self._arena.fit(sizing.arena_bytes)
+        cells[tables.in_frame] += start
+        self._counters = self._tables.array[tables.frame_bytes : tables.frame_bytes + sizing.counter_bytes]
+        start -= 8 * tables.words
+        self._control[at.CALLS : at.THREADS + 1] = (
+            start + 8 * tables.calls,
+            start + 8 * tables.units,
+            sizing.address + 8 * tables.needs,
+            start + 8 * tables.patches,
+            (tables.units - tables.patches) // len(at.PATCH),
+            self._scratch.fit(sizing.scratch * sizing.threads),
+            sizing.scratch,
+            sizing.threads,
+        )
+        if program.uses_device and (needed := int(sizing.block[program.device.extent])) > self._device_bytes:
+            self._device_arena, self._device_bytes = None, -1
+            self._device_arena, self._device_bytes = gpu().allocate(needed), needed
+        self._steps, self._alone = program.steps, native("replay", "alone") if program.has_kernels else None
+        self._is_one_replay = sizing.threads == 1 and program.is_one_stage
+        self._sizing = sizing
+
+    def run(self, engine: Engine, sizing: Sizing, arrays: Arrays, stages: slice | None = None) -> None:
+        """Run every stage, or some, with one array for each slot, laid out as its buffer is."""
+        if sizing is not self._sizing:
+            self._load(sizing)
         recorder = Recorder.active
         if self._is_one_replay and recorder is None and stages is None:
             if status := self._alone(self._address, len(self._steps), id(arrays)):  # type: ignore[misc]
@@ -67,24 +106,27 @@ class Frame:
             return
         if self._alone:
             self._alone(self._address, 0, id(arrays))
-        trace = np.zeros((len(self._steps), len(self._threads), 2), np.int64) if recorder else None
+        trace = np.zeros((len(self._steps), sizing.threads, 2), np.int64) if recorder else None
         self._control[at.TRACE] = 0 if trace is None else trace.ctypes.data
-        for stage in self._tables.stages[stages or slice(None)]:
-            if self._steps[stage.steps.start].on_device:
-                with device_turn():
-                    for index in stage.steps:
-                        self._call(self._steps[index], arrays)
-            elif not stage.units:
-                steps = [self._steps[index] for index in stage.steps]
-                side_by_side(engine, [functools.partial(self._call, step, arrays) for step in steps])
+        for stage in sizing.stages[stages or slice(None)]:
+            if not stage.is_native:
+                self._call_all(engine, self._steps[stage.first_step : stage.end_step], arrays)
             elif stage.threads > 1 and engine.workers > 1:
                 self._replay_shared(engine, stage, arrays)
             else:
-                self._control[at.NEXT_CALL] = stage.steps.start
-                self._finish_alone(at.AGAIN, stage.steps.stop, arrays)
+                self._control[at.NEXT_CALL] = stage.first_step
+                self._finish_alone(at.AGAIN, stage.end_step, arrays)
             if recorder and trace is not None:
                 self._report(stage, recorder, trace)
         self._control[at.TRACE] = 0
+
+    def _call_all(self, engine: Engine, steps: list[Step], arrays: Arrays) -> None:
+        if not steps[0].on_device:
+            side_by_side(engine, [functools.partial(self._call, step, arrays) for step in steps])
+            return
+        with device_turn():
+            for step in steps:
+                self._call(step, arrays)
 
     def _finish_alone(self, status: int, end: int, arrays: Arrays) -> None:
         while status == at.AGAIN:
@@ -92,12 +134,12 @@ class Frame:
         if status:
             self._explain(self._steps[status - 1], arrays)
 
-    def _replay_shared(self, engine: Engine, stage: Stage, arrays: Arrays) -> None:
-        shared, control = replay_kernel("shared"), self._control
+    def _replay_shared(self, engine: Engine, stage: StageRow, arrays: Arrays) -> None:
+        shared, control = native("replay", "shared"), self._control
         if self._process != os.getpid():  # a worker that was inside at a fork will never leave
             self._process, control[at.INSIDE] = os.getpid(), 0
         self._counters.fill(0)
-        control[at.FIRST_UNIT], control[at.END_UNIT] = stage.units.start, stage.units.stop
+        control[at.FIRST_UNIT], control[at.END_UNIT] = stage.first_unit, stage.end_unit
         control[at.STOP] = 0
         epoch, workers = int(control[at.EPOCH]), min(stage.threads, engine.workers) - 1
         numbers = iter(range(1, workers + 1))
@@ -119,6 +161,7 @@ class Frame:
 
     def _call(self, step: Step, arrays: Arrays) -> None:
         recorder, start = Recorder.active, time.perf_counter_ns()
+        outer = running.set(self._sizing.values)
         try:
             step.function(*[self._array(view, step, arrays) for view in step.views])  # type: ignore[misc]
         except Exception as error:
@@ -126,6 +169,8 @@ class Frame:
                 place = " made at {}, line {}".format(*step.node.origin) if step.node.origin else ""
                 error.add_note(f"in {step.op} (node {step.name!r}){place}")
             raise
+        finally:
+            running.reset(outer)
         if recorder:
             recorder.record(step.name, start, time.perf_counter_ns(), threading.get_ident(), op=step.op)
 
@@ -136,30 +181,64 @@ class Frame:
 
     def _array(self, view: View, step: Step, arrays: Arrays) -> Any:
         """Return a view's memory as a NumPy array or a device's Window, which keeps that memory alive."""
-        buffer, item = view.buffer, view.dtype.itemsize
-        offsets, slot_of = self._tables.offsets, self._tables.slot_of
+        buffer, item, slot_of = view.buffer, view.dtype.itemsize, self._sizing.program.slot_of
+        shape, strides, offset, high, place = self._sizing.layout(view)
         if buffer.on_device:
-            memory = self._device_arena if buffer in offsets else arrays[slot_of[buffer]]
-            return Window(memory, offsets.get(buffer, 0), buffer.high, view.dtype, view.offset)
-        if buffer in offsets:
-            owner, offset = self._arena, offsets[buffer]
+            memory = arrays[slot_of[buffer]] if place is None else self._device_arena
+            return Window(memory, place or 0, high, view.dtype, offset)
+        if place is not None:
+            owner = self._arena.array
+        elif buffer in slot_of:
+            owner = arrays[slot_of[buffer]]
         else:
-            constant = buffer.source is Source.CONSTANT
-            owner, offset = buffer.origin if constant else arrays[slot_of[buffer]], 0
+            owner = self._sizing.constants.get(buffer, buffer.origin)
         interface = {
-            "data": (owner.ctypes.data + offset + view.offset * item, buffer not in step.writes),
-            "shape": view.shape,
-            "strides": tuple(stride * item for stride in view.strides),
+            "data": (owner.ctypes.data + (place or 0) + offset * item, buffer not in step.writes),
+            "shape": shape,
+            "strides": tuple(stride * item for stride in strides),
             "typestr": view.dtype.str,
             "version": 3,
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
-    def _report(self, stage: Stage, recorder: Recorder, trace: np.ndarray) -> None:
+    def _report(self, stage: StageRow, recorder: Recorder, trace: np.ndarray) -> None:
         shift = time.perf_counter_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         self._threads[0] = threading.get_ident()
-        for index in stage.steps:
+        for index in range(stage.first_step, stage.end_step):
             step = self._steps[index]
-            for thread, (start, end) in zip(self._threads, trace[index].tolist(), strict=True):
+            for thread, (start, end) in zip(self._threads, trace[index].tolist(), strict=False):
                 if start:
                     recorder.record(step.name, start + shift, end + shift, thread, op=step.op)
+
+
+class Frames:
+    """The frames that runs take turns with: as many as were ever in use at once, however many the programs."""
+
+    def __init__(self, keep_bytes: float = np.inf) -> None:
+        self._idle: list[Frame] = []
+        self._keep_bytes = keep_bytes
+
+    @property
+    def arena_bytes(self) -> int:
+        """The size of the idle frames' arenas."""
+        return sum(frame.arena_bytes for frame in self._idle.copy())
+
+    def run(self, engine: Engine, sizing: Sizing, arrays: Arrays) -> None:
+        """As `Frame.run`. Any number of threads may call this at once."""
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = Frame()
+        frame.run(engine, sizing, arrays)
+        # A frame that failed or was interrupted is not used again.
+        if sizing.arena_bytes <= self._keep_bytes:
+            self._idle.append(frame)
+
+
+def run_on_any(run: Callable[..., None], engine: Engine, sizing: Sizing, arrays: Arrays, *more: Any) -> None:
+    """Call a frame's `run` with aligned, C-ordered copies in the place of arrays that are not aligned."""
+    copies = tuple([a.copy() if isinstance(a, np.ndarray) and not a.flags.aligned else a for a in arrays])
+    run(engine, sizing, copies, *more)
+    for buffer, array, copy in zip(sizing.program.slots, arrays, copies, strict=True):
+        if copy is not array and any(buffer in step.writes for step in sizing.program.steps):
+            np.copyto(array, copy)

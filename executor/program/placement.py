@@ -100,15 +100,3 @@ def _search(lifetimes: Sequence[Lifetime], sizes: Sequence[int], goal: float) ->
         yield offsets.tolist()
         too_high = offsets + size > goal
         urgency *= shake.uniform(0.8, 1.25, len(size)) * np.where(too_high, 2, 1)
-
-
-def reuses(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Yield (later, earlier) for each lifetime and those that held any of its bytes last."""
-    edges, holders = [0], [-1]  # holders[i] has the bytes from edges[i] to edges[i + 1]
-    for piece, (low, size) in enumerate(zip(offsets, sizes, strict=True)):
-        first, after = bisect.bisect_right(edges, low) - 1, bisect.bisect_left(edges, low + size)
-        yield from ((piece, holder) for holder in set(holders[first:after]) if holder >= 0)
-        cut = after == len(edges) or edges[after] > low + size
-        start = first + (edges[first] < low)
-        holders[start:after] = [piece, holders[after - 1]] if cut else [piece]
-        edges[start:after] = [low, low + size] if cut else [low]

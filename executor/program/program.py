@@ -1,31 +1,35 @@
-"""A program: lowered steps with an order, a memory plan, and compiled kernels."""
+"""A program: lowered steps with an order, a memory plan and compiled kernels, for a regime of sizes."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from treadle.engine import Engine
+from treadle.graph import Shape, cached_property
+from treadle.graph.sizes import Guard, Regime, SizedArray, Values
+from treadle.kernels.arguments import sizing as at
+from treadle.kernels.arguments.sizing import StageRow
 from treadle.lowering import ALIGNMENT, Buffer, Source, Step, View
 
-from .frame import Arrays, Frame
-from .memory_plan import MemoryPlan, Placement
-from .placement import extent, lower_bound, place, reuses
-from .schedule import Access, Lifetime, schedule
+from .arena import Arena
+from .memory_plan import MemoryPlan
+from .schedule import Access, schedule
 from .tables import Tables
+from .tape import Tape
 
 
 class Program:
-    """Steps that fill the buffers of `outputs`. Any number of threads may run it at once.
+    """Steps that fill the buffers of `outputs`, at all the sizes that a closed regime allows.
 
     Attributes:
         slots: The buffers whose arrays each run supplies: inputs and the like, then the outputs.
-        needs: For each step, those that must be done before it starts. Reuse of memory is among them.
         pause: The number of stages before the pause.
-        offsets: The place of each buffer that lives in an arena, the host's or the device's.
+        host: The arena in main memory. `device` is the GPU's.
     """
 
-    def __init__(self, steps: Sequence[Step], outputs: Sequence[View], keep_bytes: float = np.inf) -> None:
+    def __init__(self, steps: Sequence[Step], outputs: Sequence[View], regime: Regime) -> None:
         results = [view.buffer for view in outputs]
         numbers: dict[Buffer, int] = {}
 
@@ -43,61 +47,112 @@ class Program:
         self.steps = [steps[index] for index in plan.order]
         self.pause = sum(not self.steps[stage.start].after_pause for stage in plan.stages)
         self.slots = [b for b in buffers if b.source not in (Source.TEMPORARY, Source.CONSTANT)] + results
-
-        self.offsets: dict[Buffer, int] = {}
-        self.needs = [set(needed) for needed in plan.needs]
-        host, device = (self._arena(plan.lifetimes, buffers, on_device) for on_device in (False, True))
+        self.slot_of = {buffer: slot for slot, buffer in enumerate(self.slots)}
         self.uses_device = any(step.on_device for step in steps)
-        self.memory = dataclasses.replace(host, device=device) if self.uses_device else host
-        for step in steps:
-            if load := getattr(step.function, "load", None):  # the GPU's kernels compile at bind too
-                load()
-        self.tables = Tables(self.steps, plan.stages, self.needs, self.slots, self.offsets)
-        self._idle: list[Frame] = []
-        self._keeps_frames = self.memory.arena_bytes <= keep_bytes
+        self.has_kernels = any(step.kernel for step in steps)
+        self.is_one_stage = self.has_kernels and len(plan.stages) == 1
+        self._sized = [b for b in buffers if type(b.origin) is SizedArray]
 
-    def _arena(self, lifetimes: Sequence[Lifetime], buffers: Sequence[Buffer], on_device: bool) -> MemoryPlan:
-        """Place the lifetimes of one arena, and order the steps that reuse its bytes."""
-        lifetimes = [life for life in lifetimes if buffers[life.buffers[0]].on_device is on_device]
-        pieces = [[buffers[index] for index in life.buffers] for life in lifetimes]
-        sizes = [max(-(-piece[0].high // ALIGNMENT), 1) * ALIGNMENT for piece in pieces]
-        offsets = place(lifetimes, sizes)
-        self.offsets |= {buffer: at for piece, at in zip(pieces, offsets, strict=True) for buffer in piece}
-        for later, earlier in reuses(offsets, sizes):
-            self.needs[lifetimes[later].first].update(lifetimes[earlier].users)
-        return MemoryPlan(
-            arena_bytes=extent(offsets, sizes),
-            lower_bound_bytes=lower_bound(lifetimes, sizes),
-            unshared_bytes=sum(size * len(piece) for size, piece in zip(sizes, pieces, strict=True)),
-            buffers=tuple(
-                Placement(piece[0].origin, offset, size, life.start, life.end, tuple(b.origin for b in piece))
-                for piece, offset, size, life in zip(pieces, offsets, sizes, lifetimes, strict=True)
-            ),
+        self.regime, self._tape = regime, (tape := Tape(regime))
+        self.host, self.device = (
+            Arena(tape, [t for t in plan.lifetimes if buffers[t.buffers[0]].on_device is side], buffers)
+            for side in (False, True)
+        )
+        self.tables = Tables(tape, self.steps, plan.stages, plan.needs, self.slot_of, self.host)
+        self._shapes = tape.table([size for view in outputs for size in view.shape])
+        edges = itertools.pairwise(itertools.accumulate([view.ndim for view in outputs], initial=0))
+        self._outputs = [(*span, view.dtype) for span, view in zip(edges, outputs, strict=True)]
+        self._rank = sum(view.ndim for view in outputs)
+        self.tables.finish(len(tape.cells))
+        tape.finish()
+
+    def sized(self, inputs: list[int]) -> "Sizing | Guard | None":
+        """Return the tables for these inputs of the regime. If it does not hold them, answer as `Tape.run`."""
+        values = Values(self.regime, inputs)
+        while True:
+            found = self._tape.run(values, self.tables.room)
+            if type(found) is not tuple or (constants := self._constants(values)) is None:
+                return found if isinstance(found, Guard) else None
+            block, address = found
+            self.host.arrange(block, address)
+            self.device.arrange(block, address)
+            if self.tables.complete(block, address, constants):
+                sizes = block[self._shapes : self._shapes + self._rank].tolist()
+                outputs = [(tuple(sizes[start:end]), dtype) for start, end, dtype in self._outputs]
+                return Sizing(self, values, block, address, outputs, constants)
+
+    def _constants(self, values: Values) -> dict[Buffer, np.ndarray] | None:
+        """Make the constants that follow from sizes. Return None unless each is laid out as the steps expect."""
+        constants = {}
+        for buffer in self._sized:
+            try:
+                array = constants[buffer] = values.of(buffer.origin)
+            except (ValueError, IndexError):  # a lowering for these sizes will raise it again, and say where
+                return None
+            shape, strides = values.of((buffer.origin.shape, buffer.strides))
+            axes = zip(shape, strides, array.strides, strict=False)
+            if array.shape != shape or any(n > 1 and a * array.itemsize != b for n, a, b in axes):
+                return None
+        return constants
+
+    def sized_within(self, inputs: list[int] | None = None) -> "Sizing":
+        """Return the tables for inputs that pass the guards; by default, for those that were lowered."""
+        if not isinstance(sizing := self.sized(inputs or self.regime.inputs), Sizing):
+            raise OverflowError("the sizes of this graph cannot be computed in 64 bits")
+        return sizing
+
+
+class Sizing:
+    """A program's tables for one set of sizes. They never change, so any number of frames may copy them.
+
+    Attributes:
+        block: The cells of the program's tape, at `address`.
+        outputs: The shape and dtype of each output.
+        constants: The array of each constant that follows from sizes.
+        threads: The most that any stage can keep busy. Each has `scratch` bytes.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        values: Values,
+        block: np.ndarray,
+        address: int,
+        outputs: list[tuple[Shape, np.dtype]],
+        constants: dict[Buffer, np.ndarray],
+    ) -> None:
+        self.program, self.values, self.outputs, self.constants = program, values, outputs, constants
+        self.block, self.address = block, address
+        totals = program.tables.totals
+        self.threads, scratch, self.counter_bytes, _ = block[totals : totals + len(at.TOTALS)].tolist()
+        self.scratch = -(-scratch // ALIGNMENT) * ALIGNMENT
+        self.arena_bytes = int(block[program.host.extent])
+        self._layouts: dict[View, Any] = {}
+
+    @cached_property
+    def stages(self) -> list[StageRow]:
+        """Steps that run together: kernels in one replay, or Python functions side by side."""
+        tables = self.program.tables
+        return [
+            *map(
+                StageRow._make, self.block[tables.stages : tables.totals].reshape(-1, len(at.STAGE)).tolist()
+            )
+        ]
+
+    @cached_property
+    def memory(self) -> MemoryPlan:
+        """The memory plan at these sizes."""
+        program = self.program
+        host = program.host.plan(self.block)
+        return (
+            dataclasses.replace(host, device=program.device.plan(self.block)) if program.uses_device else host
         )
 
-    def run(self, engine: Engine, arrays: Arrays) -> None:
-        """Run on this thread, with one array for each slot, laid out as its buffer was."""
-        try:
-            frame = self._idle.pop()
-        except IndexError:
-            frame = Frame(self.tables, self.memory)
-        frame.run(engine, arrays)
-        # A frame that failed or was interrupted is not used again.
-        if self._keeps_frames:
-            self._idle.append(frame)
-
-    def run_on_any(
-        self, engine: Engine, arrays: Arrays, frame: Frame | None = None, stages: slice | None = None
-    ) -> None:
-        """Run with aligned, C-ordered copies in place of arrays that are not aligned.
-
-        With a `frame`, run only some `stages` in it.
-        """
-        copies = tuple([a.copy() if isinstance(a, np.ndarray) and not a.flags.aligned else a for a in arrays])
-        if frame is None:
-            self.run(engine, copies)
-        else:
-            frame.run(engine, copies, stages)
-        for buffer, array, copy in zip(self.slots, arrays, copies, strict=True):
-            if copy is not array and any(buffer in step.writes for step in self.steps):
-                np.copyto(array, copy)
+    def layout(self, view: View) -> tuple[Shape, Shape, int, int, int | None]:
+        """Return a view's shape, strides and offset, its buffer's end, and that buffer's place in its arena."""
+        if (layout := self._layouts.get(view)) is None:
+            arena = self.program.device if view.buffer.on_device else self.program.host
+            cell = arena.cell_of.get(view.buffer)
+            sizes = self.values.of((view.shape, view.strides, view.offset, view.buffer.high))
+            layout = self._layouts[view] = (*sizes, None if cell is None else int(self.block[cell]))
+        return layout

@@ -13,13 +13,14 @@ from treadle.subgraph.backends import is_built_in
 from treadle.subgraph.partitioner import optimize
 
 from ..plan import Plan
-from ..program.frame import Frame
+from ..program.frame import Frame, run_on_any
+from ..program.program import Sizing
 
 _UNUSED = np.empty(0)  # stands in the slots that only the backward pass touches
 
 
 class TrainingPlan(Plan):
-    """Its tasks must all write one variable, since they share a frame.
+    """The two passes share a frame, so their tasks must all write one variable.
 
     Inputs are keyed ("head", output number) and ("gradient", argument name) besides the arguments' names.
     """
@@ -60,13 +61,13 @@ class TrainingPlan(Plan):
             total = _dense_input(lowering, ("gradient", name), gradients[name])
             formula = Formula([total, gradients[name]])
             formula.run(lowering, [(formula.add(get("add"), (0, 1), {}, total.dtype), total)])  # type: ignore[list-item]
-        self._frame: Frame | None = None
         self._count = count
         return lowering.own([*outputs, *(gradients[name] for name in self._written)])
 
-    def forward(self, engine: Engine, arrays: list[Any], outputs: Sequence[np.ndarray]) -> None:
+    def forward(
+        self, engine: Engine, frame: Frame, sizing: Sizing, arrays: list[Any], outputs: Sequence[np.ndarray]
+    ) -> None:
         """Run up to the pause, leaving in the frame what backward needs. An error changes no state."""
-        self._frame = self._frame or Frame(self.program.tables, self.program.memory)
         if self._derived:
             self._derived.fill(engine, arrays)
         inputs = [_UNUSED if array is None else array for array in arrays]
@@ -75,7 +76,7 @@ class TrainingPlan(Plan):
             (arrays[slot], arrays[slot].copy()) for name, slot in self.slot_of.items() if name in self.mutated
         ]
         try:
-            self.program.run_on_any(engine, slots, self._frame, slice(self.program.pause))
+            run_on_any(frame.run, engine, sizing, slots, slice(self.program.pause))
         except Exception:
             for state, before in states:
                 np.copyto(state, before)
@@ -84,6 +85,8 @@ class TrainingPlan(Plan):
     def backward(
         self,
         engine: Engine,
+        frame: Frame,
+        sizing: Sizing,
         arrays: list[Any],
         heads: Sequence[np.ndarray],
         gradients: Mapping[str, np.ndarray],
@@ -95,14 +98,15 @@ class TrainingPlan(Plan):
                 a.copy() if b.origin in self.mutated else a
                 for a, b in zip(arrays, self.program.slots, strict=False)
             ]
-            self.forward(engine, copies, [np.empty(*result) for result in self.outputs[: self._count]])
+            blanks = [np.empty(*result) for result in sizing.outputs[: self._count]]
+            self.forward(engine, frame, sizing, copies, blanks)
         given: dict[Hashable, np.ndarray] = {("head", n): head for n, head in enumerate(heads)}
         given |= {("gradient", name): gradient for name, gradient in gradients.items()}
         slots = arrays.copy()
         for key in given.keys() & self.slot_of.keys():
             slots[self.slot_of[key]] = given[key]
         slots += [_UNUSED] * self._count + [gradients[name] for name in self._written]
-        self.program.run_on_any(engine, tuple(slots), self._frame, slice(self.program.pause, None))
+        run_on_any(frame.run, engine, sizing, tuple(slots), slice(self.program.pause, None))
 
 
 def _dense_input(lowering: Lowering, key: Hashable, like: View) -> View:

@@ -16,6 +16,8 @@ from ..arguments import by_name, check_names
 from ..array.checks import checked, converted
 from ..array.ndarray import NDArray, zeros
 from ..plan import Binding
+from ..program.frame import Frame
+from ..program.program import Sizing
 from .plan import TrainingPlan
 
 # The gradient of each output, by name or in order, or one alone. None stands for ones.
@@ -27,6 +29,7 @@ class _Tape:
     """What the last training forward was pushed with."""
 
     plan: TrainingPlan
+    sizing: Sizing
     arrays: list[Any]
     sources: Mapping[str, tuple[Var, int]]  # each input's variable, and its last write at the time
     fed: frozenset[str]
@@ -43,13 +46,14 @@ class Trainer:
         }
         # The inputs that were given to the forward behind the gradients. Theirs may have other shapes.
         self.fed: frozenset[str] = frozenset()
-        self._activations = Var()
+        self.frame, self._activations = Frame(), Var()  # the variable stands for the frame
         self._tape: _Tape | None = None
 
     def forward(
         self,
         engine: Engine,
         plan: TrainingPlan,
+        sizing: Sizing,
         arrays: list[Any],
         outputs: Sequence[NDArray],
         reads: Vars,
@@ -59,9 +63,12 @@ class Trainer:
         """Push a training forward."""
         inputs = {**self._binding.arrays, **fed}
         shared = {n: a._var for n, a in inputs.items() if isinstance(a, NDArray) and n not in plan.mutated}
-        tape = _Tape(plan, arrays, {n: (var, last_write(var)) for n, var in shared.items()}, frozenset(fed))
+        seen = {name: (var, last_write(var)) for name, var in shared.items()}
+        tape = _Tape(plan, sizing, arrays, seen, frozenset(fed))
         own = (self._activations,)
-        work = functools.partial(plan.forward, engine, arrays, [output._data for output in outputs])
+        work = functools.partial(
+            plan.forward, engine, self.frame, sizing, arrays, [output._data for output in outputs]
+        )
         writes = (*states, *[output._var for output in outputs], *own)
         submit(engine, work, reads, writes, "forward", own, Recovery(states, contains=True, rolls_back=True))
         self._tape = tape
@@ -73,15 +80,17 @@ class Trainer:
             raise RuntimeError("no argument has a gradient: bind with grad_req='write' or 'add'")
         if tape is None:
             raise RuntimeError("backward needs a training forward first: call forward(is_train=True)")
-        reads, heads = self._unchanged(tape), self._heads(tape.plan, out_grads)
+        reads, heads = self._unchanged(tape), self._heads(tape.sizing, out_grads)
         reads.update(head._var for head in heads)
         self.fed = tape.fed
-        for name, shape in tape.plan.gradient_shapes.items():
+        for name, shape in tape.sizing.values.of(tape.plan.gradient_shapes).items():
             if self.gradients[name].shape != shape:  # the forward was given another shape for it
                 self.gradients[name] = zeros(shape, self.gradients[name].dtype)
         given = [head._data for head in heads]
         goals = {name: gradient._data for name, gradient in self.gradients.items()}
-        work = functools.partial(tape.plan.backward, engine, tape.arrays, given, goals, tape.used)
+        work = functools.partial(
+            tape.plan.backward, engine, self.frame, tape.sizing, tape.arrays, given, goals, tape.used
+        )
         writes = (self._activations, *[gradient._var for gradient in self.gradients.values()])
         replaced = tuple(self.gradients[name]._var for name in requests if requests[name] == "write")
         totals = tuple(self.gradients[name]._var for name in requests if requests[name] == "add")
@@ -101,7 +110,7 @@ class Trainer:
                 )
         return {var for var, _ in needed.values()}
 
-    def _heads(self, plan: TrainingPlan, out_grads: Any) -> list[NDArray]:
+    def _heads(self, sizing: Sizing, out_grads: Any) -> list[NDArray]:
         """Return a new, C-ordered array with the gradient of each output."""
         names = self._binding.graph.list_outputs()
         if isinstance(out_grads, Mapping):
@@ -111,7 +120,7 @@ class Trainer:
             out_grads = [None] * len(names) if out_grads is None else [out_grads]
         by_name(out_grads, names, {}, "head gradient")
         heads = []
-        for name, given, (shape, dtype) in zip(names, out_grads, plan.outputs, strict=False):
+        for name, given, (shape, dtype) in zip(names, out_grads, sizing.outputs, strict=False):
             with about(f"the gradient of output {name!r}"):
                 if given is None or isinstance(given, int | float | np.number):
                     given = np.full(shape, 1 if given is None else given, dtype)

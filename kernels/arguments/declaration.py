@@ -169,7 +169,10 @@ class _Layout:
             return hasattr(value, "buffer")
         if kind is int or kind is float:
             fits = type(value) is kind or isinstance(value, numbers.Integral if kind is int else numbers.Real)
-            words.append(kind(value) if fits else 0)
+            if hasattr(value, "is_symbolic"):  # a number that follows from sizes, which converting would pin
+                words.append(value * kind(1))
+            else:
+                words.append(kind(value) if fits else 0)
             return fits
         if kind is KernelOf or kind is OptionalKernelOf:
             words.append(value)

@@ -1,17 +1,30 @@
 """The arguments of the kernels for products, convolution and pooling. Steps count bytes, unless noted."""
 
-from .declaration import Address, Arguments, KernelOf, OptionalAddress, OptionalKernelOf
+from .declaration import Address, Arguments, Items, KernelOf, OptionalAddress, OptionalKernelOf
 from .elementwise import Rows
+
+
+class Slide(Arguments):
+    """How a window moves along one axis: tap `t` of position `p` is at `p * stride + t * dilation - padding`."""
+
+    count: int  # of positions
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+    size: int
+    step: int
 
 
 class Window(Arguments):
     """Where the taps of a sliding window lie for each output pixel.
 
-    A line is the output pixels that differ only on the last axis. That axis is walked by formula, and the
-    batch and the other axes are listed in a table.
+    A line is the output pixels that differ only on the last axis. A kernel lists the lines of input that one
+    of them sees at the start of its scratch memory, and walks along them by formula.
     """
 
-    lines: Address  # int64[line, line_taps]: the offset of each tap's line of input, or -1 in the padding
+    outer: Items[Slide]  # the batch and the other axes, innermost first
+    list_bytes: int  # of that list, in whole cache lines
     line_taps: int
     across: int  # output pixels in a line
     column_taps: int  # this and the next four describe the last axis
@@ -93,11 +106,40 @@ class Fused(Arguments):
     activation: OptionalKernelOf[Rows]
 
 
+class GroupAxis(Arguments):
+    """One of the axes that tell the groups of a product apart, with each operand's step along it."""
+
+    size: int
+    x: int
+    weights: int
+    bias: int
+    residual: int
+    y: int
+
+
+class Pack(Arguments, kernels=["matmul.pack"]):
+    """Copying matrices into panels of `width` columns, the last filled up with zeros. A tile is some panels."""
+
+    x: Address
+    y: Address
+    zero: Address
+    move: KernelOf[Rows]
+    group_axes: Items[GroupAxis]  # innermost first; only `x` counts
+    depth: int
+    columns: int
+    row_step: int
+    column_step: int  # elements
+    width: int
+    item: int
+    panels: int  # in all
+    tile_panels: int
+
+
 class Multiply(Fused, kernels=["matmul.multiply"]):
     """`groups` products of `rows` by `columns`, with `run` elements at each tap of the window."""
 
     zeros: Address
-    offsets: Address  # int64[group, 5]: each group's bytes into x, weights, bias, residual and y
+    group_axes: Items[GroupAxis]  # innermost first
     window: Window
     rows: int
     columns: int
@@ -138,7 +180,7 @@ class Depthwise(Fused, kernels=["depthwise.depthwise"]):
     blocks: int
     tile_blocks: int
     slot_step: int  # input pixels between slots
-    table_start: int  # in scratch; before it is room for a pixel past the end of a line
+    table_start: int  # in scratch; between the lines and it is room for a pixel past the end of a line
     streams: int  # the data is large enough to be worth prefetching
 
 
@@ -175,8 +217,8 @@ class Pool(Arguments, kernels=["pooling.slide", "pooling.spread"]):
     x: OptionalAddress  # a mean's gradient does not read it
     y: Address
     gradient: OptionalAddress
-    by_line: OptionalAddress  # float64: a mean's divisor is `by_line[line] * by_column[column]`
-    by_column: OptionalAddress
+    # If a mean counts padding, where that ends on each axis, innermost first. Otherwise it counts the pixels.
+    padded_ends: Items[int]
     window: Window
     y_step: int
     channels: int

@@ -11,6 +11,7 @@ from ..dsl.simd import Vec, constant, fma, where
 from ..dsl.trace import traced, words
 from ..jit.target import Target
 from .epilogue import activate, clipper
+from .window import list_lines
 
 
 def depthwise(
@@ -64,10 +65,11 @@ def depthwise(
         across, step = window.across, window.pixel_step
         line, column = divmod(tile * args.tile_blocks, (across + block - 1) // block)
         column *= block
+        list_lines(words(scratch), window, line)
         for _ in range(min(args.tile_blocks, args.blocks - tile * args.tile_blocks)):
             end = table
             for i in range(window.line_taps):
-                offset = words(window.lines)[line * window.line_taps + i]
+                offset = words(scratch)[i]
                 for j in range(0, window.column_taps if offset >= 0 else 0, taps):
                     first = column * window.stride + j * window.dilation - window.padding
                     point(end, args.x + offset, first, args)
@@ -87,10 +89,12 @@ def depthwise(
                 while entry < end:
                     sums = update(sums, entry, channel, channels)
                     entry += entry_bytes
-                store(sums, out, count, scratch, channel, args)
+                store(sums, out, count, scratch + window.list_bytes, channel, args)
             if args.activation:
                 activate(args.activation, out, y_step, count, channels)
             line, column = (line, column + block) if column + block < across else (line + 1, 0)
+            if not column:
+                list_lines(words(scratch), window, line)
         return 0
 
     return kernel

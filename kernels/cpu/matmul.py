@@ -8,22 +8,38 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..arguments.products import Block, Bounds, Chunk, Multiply, Start, Strips, Window
+from ..arguments.elementwise import Operand, Rows
+from ..arguments.products import Block, Bounds, Chunk, GroupAxis, Multiply, Pack, Start, Strips, Window
 from ..dsl.trace import helper, invoke, words
 from ..jit.target import Target
 from .epilogue import activate
+from .window import list_lines
 
 
 @helper
-def _point(table: list[int], pitch: int, x: int, zeros: int, first: int, count: int, window: Window) -> None:
+def _group_offsets(axes: list[GroupAxis], group: int) -> tuple[int, int, int, int, int]:
+    """Return a group's bytes into x, the weights, the bias, the residual and y."""
+    x = weights = bias = residual = y = 0
+    for number in range(len(axes)):
+        axis = axes[number]
+        group, place = divmod(group, axis.size)
+        x, weights, bias = x + place * axis.x, weights + place * axis.weights, bias + place * axis.bias
+        residual, y = residual + place * axis.residual, y + place * axis.y
+    return x, weights, bias, residual, y
+
+
+@helper
+def _point(scratch: int, pitch: int, x: int, zeros: int, first: int, count: int, window: Window) -> None:
     """Fill `table[tap * pitch + row]` with the address of each tap of `count` pixels from `first` on."""
     line_taps, column_taps, across = window.line_taps, window.column_taps, window.across
+    lines, table = words(scratch), words(scratch + window.list_bytes)
     line, column = divmod(first, across)
     row = 0
     while row < count:  # a stretch of one line at a time
         length, at = min(count - row, across - column), row
+        list_lines(lines, window, line)
         for i in range(line_taps):
-            offset = words(window.lines)[line * line_taps + i]
+            offset = lines[i]
             limit = np.uint64(window.size if offset >= 0 else 0)
             for j in range(column_taps):
                 position = column * window.stride + j * window.dilation - window.padding
@@ -38,17 +54,37 @@ def _point(table: list[int], pitch: int, x: int, zeros: int, first: int, count: 
             table[k] = table[at + count - 1]
 
 
+def pack(unit: Target) -> Callable[..., int]:
+    """Return the kernel that packs a right operand which changes with each run."""
+
+    def kernel(args: Pack, tile: int, scratch: int) -> int:
+        width, item, depth = args.width, args.item, args.depth
+        for number in range(tile * args.tile_panels, min((tile + 1) * args.tile_panels, args.panels)):
+            group, panel = divmod(number, (args.columns + width - 1) // width)
+            x = args.x + _group_offsets(args.group_axes, group)[0] + panel * width * args.column_step * item
+            y, filled = args.y + number * depth * width * item, min(width, args.columns - panel * width)
+            step, row_step, length = args.column_step, args.row_step, filled
+            for _ in range(1 + (filled < width)):
+                source = Operand(address=x, step=step, row_step=row_step)
+                goal = Operand(address=y, step=1, row_step=width * item)
+                invoke(args.move, Rows(length=length, count=depth, operands=(source, goal)), 0, 0)
+                x, step, row_step, y, length = args.zero, 0, 0, y + filled * item, width - filled
+        return 0
+
+    return kernel
+
+
 def multiply(unit: Target) -> Callable[..., int]:
     """Return the kernel that runs one task of a product."""
 
     def kernel(args: Multiply, tile: int, scratch: int) -> int:
         window, grid, run, width, y_step = args.window, args.grid, args.run, args.width, args.y_step
         taps = window.line_taps * window.column_taps
-        offsets = words(args.offsets + 40 * (tile // args.group_step % args.groups))
+        offsets = _group_offsets(args.group_axes, tile // args.group_step % args.groups)
         top = tile // grid.down_step % grid.downs * grid.rows
         count = min(grid.rows, args.rows - top)
         pitch = (count + args.height - 1) // args.height * args.height
-        _point(words(scratch), pitch, args.x + offsets[0], args.zeros, top, count, window)
+        _point(scratch, pitch, args.x + offsets[0], args.zeros, top, count, window)
         ahead = args.x + offsets[0] + (top + count) * window.pixel_step  # the next task's rows
 
         first_panel = tile // grid.across_step % grid.acrosses * grid.panels
@@ -66,7 +102,7 @@ def multiply(unit: Target) -> Callable[..., int]:
                 low, high = (args.bounds.low, args.bounds.high) if is_last else (-np.inf, np.inf)
                 call = Strips(
                     chunk=Chunk(
-                        table=scratch + 8 * tap * pitch,
+                        table=scratch + window.list_bytes + 8 * tap * pitch,
                         pitch=pitch,
                         taps=tap_count,
                         first=first,

@@ -7,20 +7,20 @@ import numpy as np
 from ..arguments.products import Pool, Window
 from ..dsl.math import maximum
 from ..dsl.memory import Memory
-from ..dsl.record import Record
 from ..dsl.simd import Vec, constant, where
 from ..dsl.trace import helper, traced, words
 from ..jit.target import Target
+from .window import list_lines
 
 _UNROLLED = 9  # the taps of the commonest window
 
 
 @helper
-def _list_taps(taps: list[int], x: int, line: int, start: int, window: Window) -> int:
+def _list_taps(taps: list[int], x: int, lines: list[int], start: int, window: Window) -> int:
     """Fill `taps` with the address of each tap outside the padding, and count them."""
     count = 0
     for i in range(window.line_taps):
-        offset = words(window.lines)[line * window.line_taps + i]
+        offset = lines[i]
         for j in range(window.column_taps):
             position = start + j * window.dilation
             taps[count] = x + offset + position * window.pixel_step
@@ -28,9 +28,18 @@ def _list_taps(taps: list[int], x: int, line: int, start: int, window: Window) -
     return count
 
 
-@traced
-def _divisor(args: Record, line: Vec, column: Vec) -> Vec:
-    return Memory(args.by_line, "float64")[line] * Memory(args.by_column, "float64")[column]
+@helper
+def _divisor(args: Pool, line: int, start: int, pixels: int) -> float:
+    """Return how many taps of a window count towards its mean. `pixels` of them are outside the padding."""
+    window, ends = args.window, args.padded_ends
+    if not len(ends):
+        return 1.0 * pixels
+    count = min(window.column_taps, (ends[0] - start - 1) // window.dilation + 1)
+    for number in range(1, len(ends)):
+        axis = window.outer[number - 1]
+        line, place = divmod(line, axis.count)
+        count *= min(axis.taps, (ends[number] - place * axis.stride + axis.padding - 1) // axis.dilation + 1)
+    return 1.0 * count
 
 
 def slide(unit: Target, dtype_name: str, mode: str) -> Callable[..., int]:
@@ -61,8 +70,9 @@ def slide(unit: Target, dtype_name: str, mode: str) -> Callable[..., int]:
 
     def kernel(args: Pool, tile: int, scratch: int) -> int:
         window, channels, first = args.window, args.channels, tile * args.tile_pixels
-        taps, count, shift = words(scratch), 0, 0
+        lines, taps, count, shift, divisor = words(scratch), words(scratch + window.list_bytes), 0, 0, 1.0
         line, column = divmod(first, window.across)
+        list_lines(lines, window, line)
         clear = False  # the last window, on this line, was clear of the padding at both ends
         for pixel in range(first, min(first + args.tile_pixels, args.pixels)):
             start = column * window.stride - window.padding
@@ -70,8 +80,8 @@ def slide(unit: Target, dtype_name: str, mode: str) -> Callable[..., int]:
             if clear and fits:
                 shift += window.stride * window.pixel_step
             else:
-                count, shift = _list_taps(taps, args.x, line, start, window), 0
-            divisor = _divisor(args, line, column) if averages else 1.0
+                count, shift = _list_taps(taps, args.x, lines, start, window), 0
+                divisor = _divisor(args, line, start, count) if averages else 1.0
             for next_channel in range(0, channels, lanes):
                 channel = max(0, min(next_channel, channels - lanes))  # the last vector overlaps, if it can
                 left, total = channels - channel, begin()
@@ -84,6 +94,7 @@ def slide(unit: Target, dtype_name: str, mode: str) -> Callable[..., int]:
             column, clear = column + 1, fits
             if column == window.across:
                 line, column, clear = line + 1, 0, False
+                list_lines(lines, window, line)
         return 0
 
     return kernel
@@ -115,15 +126,20 @@ def spread(unit: Target, dtype_name: str, mode: str) -> Callable[..., int]:
         return where(wins, gradient, 0), where(wins, 0, gradient)
 
     def kernel(args: Pool, tile: int, scratch: int) -> int:
-        x, result, window, channels, taps = args.x, args.gradient, args.window, args.channels, words(scratch)
+        x, result, window, channels = args.x, args.gradient, args.window, args.channels
+        lines, taps = words(scratch), words(scratch + window.list_bytes)
         for pixel in range(tile * args.tile_pixels, (tile + 1) * args.tile_pixels):
             line, column = divmod(pixel, window.across)
-            count = _list_taps(taps, 0, line, column * window.stride - window.padding, window)
+            if not column:
+                list_lines(lines, window, line)
+            start = column * window.stride - window.padding
+            count = _list_taps(taps, 0, lines, start, window)
+            divisor = _divisor(args, line, start, count) if averages else 1.0
             for channel in range(0, channels if count else 0, lanes):
                 left = channels - channel
                 gradient = read(args.y + pixel * args.y_step, channel, left)
                 if averages:
-                    amount = share(gradient, _divisor(args, line, column))
+                    amount = share(gradient, divisor)
                     for tap in range(count):
                         give(amount, result + taps[tap], channel, left)
                     continue

@@ -54,6 +54,11 @@ class Kernel:
             raise TypeError(f"{self} does not take {type(args).__name__}: {cause}")
 
     @property
+    def is_loaded(self) -> bool:
+        """Whether this process has the machine code already."""
+        return self.key in _addresses
+
+    @property
     def address(self) -> int:
         """The machine code's address, which stays valid for the life of the process."""
         if self.key not in _addresses and not exclusively(_load, self.key):

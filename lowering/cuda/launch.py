@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.graph.sizes import current
 from treadle.kernels.cuda import gpu
 from treadle.kernels.cuda.writer import KernelSource
 
@@ -28,7 +29,7 @@ class Launch:
 
     def __init__(self, source: KernelSource, blocks: int, threads: int, args: Sequence[Argument]) -> None:
         self.source, self.blocks, self.threads = source, blocks, threads
-        self._args = [int(np.float64(a).view(np.int64)) if isinstance(a, float) else a for a in args]
+        self._args = args
 
     def load(self) -> None:
         """Compile the kernel, if this process has not."""
@@ -40,9 +41,12 @@ class Launch:
         for arg in self._args:
             if isinstance(arg, RunTimeArguments):
                 args += arg.words(next(views))
+            elif isinstance(arg, View):
+                args.append(next(views))
             else:
-                args.append(next(views) if isinstance(arg, View) else arg)
-        gpu().launch(self.source, self.blocks, self.threads, args)
+                number = current(arg)
+                args.append(int(np.float64(number).view(np.int64)) if isinstance(number, float) else number)
+        gpu().launch(self.source, *current((self.blocks, self.threads)), args)
 
 
 def launch(

@@ -12,7 +12,6 @@ from treadle.kernels.cpu.elementwise import compute
 from treadle.kernels.cuda.writer import Writer
 from treadle.kernels.dsl.simd import Vec, constant, where
 
-from ..buffers import Source
 from ..formula import Formula, Instruction
 from ..lowering import Lowering
 from ..reductions.index_space import Space
@@ -64,7 +63,7 @@ class Operands:
         self._words: list[int | None] = []
         self.views: list[View] = []
         for view in formula.inputs:
-            if view.buffer.source is Source.CONSTANT and view.buffer.origin.size == 1:
+            if type(view.buffer.origin) is np.ndarray and view.buffer.origin.size == 1:
                 bits = view.buffer.origin.tobytes().ljust(8, b"\0")
                 self._words.append(int(np.frombuffer(bits, np.int64)[0]))
             else:

@@ -57,7 +57,7 @@ def to_device(lowering: Lowering, view: View) -> View:
     buffer, copies = view.buffer, lowering.backend_state(_DeviceCopies)
     if (key := (buffer, lowering.version(buffer))) not in copies:
         shown = math.prod(size for size, step in zip(view.shape, view.strides, strict=True) if step)
-        if (derivation := buffer.derivation) and buffer not in lowering.mutable:
+        if (derivation := buffer.derivation) and not derivation.sizes and buffer not in lowering.mutable:
             upload = functools.partial(_uploaded, buffer.source is not Source.DERIVED)
             # Equal small constants have equal keys, whatever their strides.
             layout = buffer.origin.strides if buffer.source is Source.CONSTANT else None

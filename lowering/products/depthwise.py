@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from treadle.graph.sizes import if_less
 from treadle.kernels import Kernel, target
 from treadle.kernels.arguments.products import Depthwise
 
@@ -23,15 +24,15 @@ def convolve(
     lowering: Lowering, x: View, weight: View, y: View, geometry: Geometry, epilogue: Epilogue
 ) -> None:
     """Emit the convolution, on images whose pixels are rows. The epilogue has no residual."""
-    channels, item, window = y.shape[1], y.dtype.itemsize, geometry.window(lowering, x)
+    channels, item, window = y.shape[1], y.dtype.itemsize, geometry.window(x)
     lanes = min(target().lanes(y.dtype), 2 ** int(math.log2(channels)))
     overlapping = window.dilation == 1 and window.stride <= window.column_taps <= _LONGEST_RUN
     run, stride, slot_step = (window.column_taps, window.stride, 1) if overlapping else (1, 1, window.stride)
 
     taps, slots = math.prod(geometry.kernel), (_BLOCK - 1) * stride + run
-    blocks = y.size // channels // window.across * ceil_div(window.across, _BLOCK)
+    blocks = math.prod(y.shape[2:-1], start=y.shape[0]) * ceil_div(window.across, _BLOCK)
     tile_blocks = ceil_div(_TILE_PRODUCTS, _BLOCK * taps * max(channels, 16))
-    table_start = 64 * ceil_div(channels * item, 64)
+    table_start = window.list_bytes + 64 * ceil_div(channels * item, 64)
     zeros = lowering.constant(np.zeros(channels, y.dtype))
     args = Depthwise(
         x=x,
@@ -45,7 +46,7 @@ def convolve(
         tile_blocks=tile_blocks,
         slot_step=slot_step,
         table_start=table_start,
-        streams=x.size * item > STREAMED_BYTES,
+        streams=if_less(STREAMED_BYTES, x.size * item, 1, 0),
         **epilogue.fields(default_bias=zeros),
     )
     lowering.step(

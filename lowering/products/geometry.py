@@ -9,9 +9,10 @@ import numpy as np
 
 from treadle.graph import Shape
 from treadle.graph.checks import integer
-from treadle.kernels.arguments.products import Window
+from treadle.graph.sizes import if_less
+from treadle.kernels.arguments.products import Slide, Window
 
-from ..layout import channels_last, reshaped_strides
+from ..layout import ceil_div, channels_last, reshaped_strides
 from ..lowering import Lowering
 from ..view import View
 
@@ -27,7 +28,7 @@ def per_axis(value: object, rank: int, what: str, lowest: int = 1) -> Shape:
     if len(items) != rank:
         raise ValueError(f"expected one {what} or {rank}, got {value}")
     numbers = tuple(integer(item, what, lowest) for item in items)
-    if max(numbers) > _LARGEST:
+    if any(number > _LARGEST for number in numbers):
         raise ValueError(f"expected {what} to be at most {_LARGEST}, got {value}")
     return numbers
 
@@ -86,8 +87,8 @@ class Geometry(NamedTuple):
         axes = zip(sizes, self.spans, self.stride, self.padding, strict=True)
         for size, span, stride, (before, after) in axes:
             count = (size + before + after - span + (stride - 1 if self.ceil_mode else 0)) // stride + 1
-            if self.ceil_mode and (count - 1) * stride >= size + before:
-                count -= 1  # a window may not start in the trailing padding
+            if self.ceil_mode:  # a window may not start in the trailing padding
+                count = if_less((count - 1) * stride, size + before, count, count - 1)
             if count < 1 or size == 0:
                 raise ValueError(
                     f"expected an input that, padded, holds a window of {self.spans}, got {sizes}"
@@ -111,28 +112,41 @@ class Geometry(NamedTuple):
         extra = [(pair[0], pair[1] + step) for pair, step in zip(self.padding, self.stride, strict=True)]
         return np.pad(x, [(0, 0), (0, 0), *extra], constant_values=fill)
 
-    def window(self, lowering: Lowering, x: View) -> Window:
+    def window(self, x: View) -> Window:
         """Describe the windows over a view whose strides are not negative."""
-        counts, item = self.output(x.shape[2:]), x.dtype.itemsize
-        offsets = (np.arange(x.shape[0]) * x.strides[0] * item)[:, None]
-        inside = np.ones_like(offsets, bool)
-        for axis, count in enumerate(counts[:-1]):
-            at = self.positions(axis, count)[None, :, None, :]
-            shape = len(offsets) * count, -1
-            offsets = (offsets[:, None, :, None] + at * x.strides[2 + axis] * item).reshape(shape)
-            inside = (inside[:, None, :, None] & (at >= 0) & (at < x.shape[2 + axis])).reshape(shape)
-        lines = lowering.constant(np.where(inside, offsets, -1), np.int64)
-        return Window(
-            lines=lines,
-            line_taps=lines.shape[1],
-            across=counts[-1],
-            column_taps=self.kernel[-1],
-            stride=self.stride[-1],
-            dilation=self.dilation[-1],
-            padding=self.padding[-1][0],
-            size=x.shape[-1],
-            pixel_step=x.strides[-1] * item,
-        )
+        axes = zip(
+            self.output(x.shape[2:]), self.kernel, self.stride, self.dilation, self.padding, x.shape[2:],
+            x.strides[2:], strict=True,
+        )  # fmt: skip
+        item = x.dtype.itemsize
+        slides = [
+            Slide(count=n, taps=k, stride=stride, dilation=gap, padding=pair[0], size=size, step=step * item)
+            for n, k, stride, gap, pair, size, step in axes
+        ]
+        return window_of([one_by_one(x.shape[0], x.strides[0] * item), *slides])
+
+
+def one_by_one(count: int, step: int) -> Slide:
+    """Return an axis along which each position sees one element of its own."""
+    return Slide(count=count, taps=1, stride=1, dilation=1, padding=0, size=count, step=step)
+
+
+def window_of(axes: Sequence[Slide]) -> Window:
+    """Return the window that moves along these axes, outermost first."""
+    *outer, last = axes
+    line_taps = math.prod(axis.taps for axis in outer)
+    return Window(
+        outer=outer[::-1],
+        list_bytes=64 * ceil_div(line_taps, 8),
+        line_taps=line_taps,
+        across=last.count,
+        column_taps=last.taps,
+        stride=last.stride,
+        dilation=last.dilation,
+        padding=last.padding,
+        size=last.size,
+        pixel_step=last.step,
+    )
 
 
 def pixel_step(image: View) -> int:

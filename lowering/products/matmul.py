@@ -1,21 +1,27 @@
 """Planning for the matmul kernel: the register tile, the packing of weights, and the arguments."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.graph import apply
+from treadle.graph import Shape, apply
+from treadle.graph.sizes import if_less, is_surely, larger, smaller
 from treadle.kernels import Kernel, target
-from treadle.kernels.arguments.products import Bounds, Dots, Multiply, Window
+from treadle.kernels.arguments.products import Bounds, Dots, GroupAxis, Multiply, Pack, Window
 
 from ..layout import ceil_div
+from ..loops import copy_kernel
 from ..lowering import Lowering
+from ..steps import EitherKernel
 from ..view import View
+from .geometry import one_by_one, window_of
 from .tiling import CACHED_BYTES, STREAMED_BYTES, Costs, cut, weight_time
 
 _CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the strips of a task pass
+_PACKED = 2**14  # elements that one tile packs
+_WIDEST = 80  # columns of any register tile
 
 
 class Epilogue(NamedTuple):
@@ -40,19 +46,9 @@ class Epilogue(NamedTuple):
         return {"bias": bias, "residual": self.residual, "bounds": bounds, "activation": self.activation}
 
 
-def plain_rows(lowering: Lowering, count: int, step: int) -> Window:
+def plain_rows(count: int, step: int) -> Window:
     """Return the window of a matrix whose rows are `step` bytes apart."""
-    return Window(
-        lines=lowering.constant([0], np.int64),
-        line_taps=1,
-        across=count,
-        column_taps=1,
-        stride=1,
-        dilation=1,
-        padding=0,
-        size=count,
-        pixel_step=step,
-    )
+    return window_of([one_by_one(count, step)])
 
 
 class Tile(NamedTuple):
@@ -92,17 +88,31 @@ def _tiles(dtype: np.dtype, stable: bool) -> dict[Tile, float]:
 
 
 def choose_tile(dtype: np.dtype, columns: int, stable: bool) -> Tile:
-    """Return the tile that covers `columns` in the least time."""
+    """Return the tile that covers `columns` in the least time. Of two, the choice may vary with the size."""
     tiles = _tiles(dtype, stable)
-    return min(tiles, key=lambda tile: ceil_div(columns, tile.width) * tile.width / tiles[tile])
+    times = {tile: ceil_div(columns, tile.width) * tile.width * round(1e6 / tiles[tile]) for tile in tiles}
+    if stable or type(columns) is int:
+        return min(tiles, key=times.__getitem__)
+    wide, narrow = tiles
+    gain = times[narrow] - times[wide]
+    height, width = (if_less(gain, 0, a, b) for a, b in zip(narrow[1:], wide[1:], strict=True))
+    return Tile(EitherKernel(gain, narrow.kernel, wide.kernel), height, width)  # type: ignore[arg-type]
+
+
+def _is_stable(matrices: View) -> bool:
+    """Whether a right operand is packed ahead of the run, rather than in it."""
+    derivation = matrices.derivation
+    return derivation is not None and not (derivation.sizes and derivation.only_moves)
 
 
 def kernels_for(matrices: View) -> list[Kernel]:
     """Return every kernel that a product with this right operand may need, whatever the left one's shape."""
     dtype = matrices.dtype
-    tiles = [choose_tile(dtype, matrices.shape[-1], True)] if matrices.derivation else _tiles(dtype, False)
-    strips = [tile.kernel for tile in tiles]
-    return [Kernel("matmul", "multiply"), Kernel("matrix_vector", "dots", dtype.name), *strips]
+    common = [Kernel("matmul", "multiply"), Kernel("matrix_vector", "dots", dtype.name)]
+    if _is_stable(matrices):
+        return [*common, choose_tile(dtype, matrices.shape[-1], True).kernel]
+    packing = [Kernel("matmul", "pack"), copy_kernel(matrices, matrices)]
+    return [*common, *packing, *[tile.kernel for tile in _tiles(dtype, False)]]
 
 
 def padded_columns(view: View, width: int) -> View:
@@ -111,84 +121,98 @@ def padded_columns(view: View, width: int) -> View:
     return apply("pad", view, pad_width=widths, mode="constant", constant_values=0) if widths[-1][1] else view
 
 
-def batch_offsets(view: View, axes: int) -> np.ndarray:
-    """Return the byte offset of each element of the axes `view.shape[:axes]`."""
-    offsets = np.zeros((), np.int64)
-    for size, stride in zip(view.shape[:axes], view.strides, strict=False):
-        offsets = np.add.outer(offsets, np.arange(size) * stride * view.dtype.itemsize)
-    return offsets
+def _group_axes(batch: Shape, operands: Mapping[str, tuple[View | None, int]]) -> list[GroupAxis]:
+    """Describe the axes of `batch`. Each operand broadcasts to them by all but so many of its last axes."""
+    steps = dict.fromkeys(("x", "weights", "bias", "residual", "y"), (0,) * len(batch))
+    for name, (view, rank) in operands.items():
+        if view is not None and view.ndim > rank:
+            strides = view.spread((*batch, *view.shape[-rank:])).strides
+            steps[name] = tuple(stride * view.dtype.itemsize for stride in strides)
+    axes = [axis for axis, size in enumerate(batch) if not is_surely(size, 1)]
+    return [GroupAxis(size=batch[i], **{name: steps[name][i] for name in steps}) for i in reversed(axes)]
 
 
 def _pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
     """Arrange `matrices[..., k, n]` for the kernel, which will multiply `rows` rows by each."""
     *batch, depth, columns = matrices.shape
-    item, stable = matrices.dtype.itemsize, matrices.derivation is not None
-    tile = choose_tile(matrices.dtype, columns, stable)
-    if not stable:
-        small = rows <= 4 * tile.height or depth * matrices.strides[-2] * item <= _CHUNK_BYTES
-        if small and columns % tile.width == 0 and matrices.strides[-1] == 1:
-            return Panels(matrices, tile, matrices.strides[-2] * item, tile.width * item)
-    whole, rest = divmod(columns, tile.width)
-    if stable or not rest:
+    item, (row_stride, column_stride) = matrices.dtype.itemsize, matrices.strides[-2:]
+    tile = choose_tile(matrices.dtype, columns, _is_stable(matrices))
+    if _is_stable(matrices):
         panels = padded_columns(matrices, tile.width).reshape(*batch, depth, -1, tile.width)
         view = lowering.prepared(panels.swapaxes(-3, -2))
-    else:  # the same, with no padded copy on the way
-        view = lowering.empty((*batch, whole + 1, depth, tile.width), matrices.dtype)
-        panels = matrices[..., : columns - rest].reshape(*batch, depth, whole, tile.width)
-        lowering.copy(panels.swapaxes(-3, -2), view[..., :whole, :, :])
-        lowering.copy(matrices[..., columns - rest :], view[..., whole, :, :rest])
-        lowering.copy(lowering.constant(0, view.dtype), view[..., whole, :, rest:])
+        return Panels(view, tile, tile.width * item, depth * tile.width * item)
+    # Few rows, or a small operand, do not repay packing. It costs them little, though, so it needs no guard.
+    is_small = if_less(4 * tile.height, rows, if_less(_CHUNK_BYTES, depth * row_stride * item, 0, 1), 1)
+    if is_surely(is_small, 1) and is_surely(columns % tile.width, 0) and is_surely(column_stride, 1):
+        return Panels(matrices, tile, row_stride * item, tile.width * item)
+    view = lowering.empty((*batch, ceil_div(columns, tile.width), depth, tile.width), matrices.dtype)
+    count, tile_panels = math.prod(view.shape[:-2]), larger(_PACKED // (depth * tile.width), 1)
+    args = Pack(
+        x=matrices, y=view, zero=lowering.constant(0, view.dtype), move=copy_kernel(matrices, view),
+        group_axes=_group_axes(tuple(batch), {"x": (matrices, 2)}), depth=depth, columns=columns,
+        row_step=row_stride * item, column_step=column_stride, width=tile.width, item=item,
+        panels=count, tile_panels=tile_panels,
+    )  # fmt: skip
+    cost = count * depth * (3 + tile.width * (0.15 if is_surely(column_stride, 1) else 0.4))
+    lowering.step(Kernel("matmul", "pack"), args, [view], tiles=ceil_div(count, tile_panels), cost=cost)
     return Panels(view, tile, tile.width * item, depth * tile.width * item)
 
 
-def multiply(lowering: Lowering, x: View, window: Window, right: View, y: View, epilogue: Epilogue) -> None:
+def multiply(
+    lowering: Lowering,
+    x: View,
+    window: Window,
+    right: View,
+    y: View,
+    epilogue: Epilogue,
+    padded: bool = False,
+) -> None:
     """Emit the step of the products `y[..., rows, columns]`, one for each group along the leading axes.
 
-    A row of the left operand has a run of elements at each tap of `window`. `x[..., :, run]` gives the start
-    of each group, and the length and step of a run. The residual is like `y`, and the bias `[..., columns]`.
+    A row of the left operand has a run of elements at each tap of `window`, and only a `padded` one has taps
+    outside it. `x[..., :, run]` gives the start of each group, and the length and step of a run. The residual
+    is like `y`, and the bias `[..., columns]`.
     """
-    (*_, rows, columns), run, run_step, item = y.shape, x.shape[-1], x.strides[-1], y.dtype.itemsize
+    (*batch, rows, columns), run, run_step, item = y.shape, x.shape[-1], x.strides[-1], y.dtype.itemsize
     bias, residual, y_step = epilogue.bias, epilogue.residual, y.strides[-2] * item
     panels = _pack(lowering, right, rows)
     _, height, width = panels.tile
-    grouped = (x, -2), (panels.view, right.ndim - 2), (bias, -1), (residual, -2), (y, -2)
-    offsets = [0 if view is None else batch_offsets(view, axes) for view, axes in grouped]
-    table = np.stack(np.broadcast_arrays(*offsets), axis=-1).reshape(-1, 5)
-    groups, taps = len(table), window.line_taps * window.column_taps
-    depth, panel_count = taps * run, ceil_div(columns, width)
+    grouped = {"x": (x, 2), "bias": (bias, 1), "residual": (residual, 2), "y": (y, 2)}
+    grouped["weights"] = panels.view, panels.view.ndim - right.ndim + 2
 
+    groups, taps = math.prod(batch), window.line_taps * window.column_taps
+    depth, panel_count = taps * run, ceil_div(columns, width)
     chunk = _CHUNK_BYTES // (width * item)
     chunk_run = ceil_div(run, ceil_div(run, chunk))
-    chunk_taps = ceil_div(taps, ceil_div(taps, max(1, chunk // run)))
-
+    chunk_taps = ceil_div(taps, ceil_div(taps, larger(1, chunk // run)))
     strips, panel_bytes = ceil_div(rows, height), depth * width * item
-    weight_bytes = panel_count * panel_bytes
+    weight_bytes, row_bytes = panel_count * panel_bytes, rows * run * item
     costs = Costs(
         block=height * panel_bytes / (6 * target().width) + 20,
         strip=height * (1.5 * taps + run * item / 100),
         panel=weight_time(panel_bytes, weight_bytes),
     )
-    most = max(4, min(42, CACHED_BYTES // 2 // ((run + width) * item * height), 2**14 // taps))
-    tasks = cut(groups, strips, panel_count, most, costs)
+    fitting = smaller(CACHED_BYTES // 2 // ((run + width) * item * height), 2**14 // taps)
+    tasks = cut(groups, strips, panel_count, larger(4, smaller(42, fitting)), costs)
     # Neighbouring tasks go to one thread. They should share the larger operand, and where groups lie side
-    # by side in the rows, the cache lines too.
-    if weight_bytes > max(CACHED_BYTES, rows * run * item):
-        steps = tasks.downs * tasks.acrosses, 1, tasks.downs
-    elif y_step > columns * item:
-        steps = tasks.acrosses, groups * tasks.acrosses, 1
-    else:
-        steps = tasks.downs * tasks.acrosses, tasks.acrosses, 1
-
-    factors = [view.buffer for view in (x, panels.view, bias) if view is not None]
+    # by side in the rows, the cache lines too. Each order is the steps between groups, downs and acrosses.
+    each = tasks.downs * tasks.acrosses
+    by_weights, by_rows = (each, 1, tasks.downs), (each, tasks.acrosses, 1)
+    if not is_surely(y_step, columns * item):
+        by_rows = tasks.acrosses, groups * tasks.acrosses, 1
+    kept = larger(CACHED_BYTES, row_bytes)
+    steps = [if_less(kept, weight_bytes, a, b) for a, b in zip(by_weights, by_rows, strict=True)]
     # Where the rows come from main memory and the weights do not, fetch the next task's rows instead.
-    streams = taps == groups == run_step == window.stride == 1 and weight_bytes <= CACHED_BYTES
-    streams &= rows * run * item > STREAMED_BYTES
+    ahead_step = 0
+    if all(is_surely(number, 1) for number in (taps, groups, run_step, window.stride)):
+        ahead_step = if_less(STREAMED_BYTES, row_bytes, ceil_div(height * item, tasks.panels), 0)
+        ahead_step = if_less(CACHED_BYTES, weight_bytes, 0, ahead_step)
     args = Multiply(
         x=x,
         weights=panels.view,
         y=y,
-        zeros=lowering.constant(np.zeros(max(run, width), y.dtype)),
-        offsets=lowering.constant(table, np.int64),
+        zeros=lowering.constant(np.zeros(max(run if padded else 0, _WIDEST), y.dtype)),
+        group_axes=_group_axes(tuple(batch), grouped),
         window=window,
         rows=rows,
         columns=columns,
@@ -207,16 +231,17 @@ def multiply(lowering: Lowering, x: View, window: Window, right: View, y: View, 
         height=height,
         width=width,
         item=item,
-        ahead_step=ceil_div(height * item, tasks.panels) if streams else 0,
+        ahead_step=ahead_step,
         **epilogue.fields(),
     )
+    factors = [view.buffer for view in (x, panels.view, bias) if view is not None]
     lowering.step(
         Kernel("matmul", "multiply"),
         args,
         [y],
-        tiles=groups * tasks.downs * tasks.acrosses,
+        tiles=groups * each,
         cost=tasks.cost,
-        scratch=8 * taps * tasks.strips * height,
+        scratch=window.list_bytes + 8 * taps * tasks.strips * height,
         in_place=[(y, residual)] if residual is not None and residual.buffer not in factors else [],
     )
 

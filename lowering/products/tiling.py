@@ -7,17 +7,15 @@ sum is added up, so it may depend on the machine without changing any result.
 import functools
 from typing import NamedTuple
 
+from treadle.graph.sizes import computed, if_less, larger
 from treadle.kernels import CORES
 from treadle.kernels.arguments.products import Grid
+from treadle.kernels.cuts import CLAIM, PACKING, best_cut
 
 from ..layout import ceil_div
 
 CACHED_BYTES = 2**19  # what one core's second-level cache can be trusted to keep
 STREAMED_BYTES = 2**22  # larger data is taken to come from main memory, and is prefetched
-
-_CLAIM = 250  # nanoseconds to claim and set up a task
-_LONGEST = 2e6  # nanoseconds: longer tasks would hold up Ctrl-C
-_STRAGGLING = 0.1  # the share of a task that the last thread is expected to lag by
 
 
 class Costs(NamedTuple):
@@ -45,22 +43,18 @@ class Cut(NamedTuple):
 
 def weight_time(panel_bytes: int, total_bytes: int) -> float:
     """Return the time that a task loses to a panel's weights, most of which are prefetched."""
-    return panel_bytes / (300 if total_bytes <= CACHED_BYTES else 80)
+    return panel_bytes / if_less(CACHED_BYTES, total_bytes, 80, 300)
 
 
-@functools.lru_cache(maxsize=1024)
+cached_best_cut = functools.lru_cache(maxsize=1024)(best_cut)
+
+
 def cut(groups: int, strips: int, panels: int, most_strips: int, costs: Costs) -> Cut:
     """Return the cut that should end soonest on this machine's cores."""
-
-    def candidate(downs: int, acrosses: int) -> tuple[float, Cut]:
-        down, across = ceil_div(strips, downs), ceil_div(panels, acrosses)
-        largest = down * across * costs.block + down * costs.strip + across * costs.panel + _CLAIM
-        total = strips * panels * costs.block + acrosses * strips * costs.strip
-        total = groups * (total + downs * panels * costs.panel + downs * acrosses * _CLAIM)
-        end = min(ceil_div(groups * downs * acrosses, CORES) * largest, total / CORES + largest / 2)
-        end = max(end, total / CORES) + _STRAGGLING * largest
-        return end * (1.2 if largest > _LONGEST else 1), Cut(down, across, downs, acrosses, total)
-
-    downs = {ceil_div(strips, size) for size in range(1, most_strips + 1)}
-    acrosses = {ceil_div(panels, size) for size in (*range(1, 17), 24, 32, 64)}
-    return min(candidate(d, a) for d in downs for a in acrosses)[1]
+    args = groups, strips, panels, most_strips, CORES, *[cost * 1.0 for cost in costs]
+    packed = computed(cached_best_cut, *args, low=PACKING + 1, high=2**31)
+    down, across = packed // PACKING, larger(packed % PACKING, 1)
+    downs, acrosses = ceil_div(strips, down), ceil_div(panels, across)
+    total = strips * panels * costs.block + acrosses * strips * costs.strip
+    total += downs * panels * costs.panel + downs * acrosses * CLAIM
+    return Cut(down, across, downs, acrosses, groups * total)

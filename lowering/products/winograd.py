@@ -6,6 +6,7 @@ import functools
 import numpy as np
 
 from treadle.graph import Op, get
+from treadle.graph.sizes import computed, if_less
 from treadle.kernels import Kernel, target
 from treadle.kernels.arguments.products import Image, Winograd
 
@@ -71,14 +72,28 @@ def best_square(lowering: Lowering, weight: View, y: View, geometry: Geometry) -
         return None
     lowering.spare_kernels += [Kernel("matmul", "multiply"), *map(_kernel, _POINTS)]
     passes = 1 if weight.derivation else 4  # over the weights, which are otherwise transformed in every run
+    sizes = y.shape[0], *y.shape[2:]
+    square = computed(_fastest_square, inner, outer, passes, *sizes, low=0, high=max(_POINTS))
+    # The choice changes the rounding, so it is a guard. It is the only one: the times leave none.
+    return next((side for side in _POINTS if square == side), None)
 
-    def time(positions: int, rows: int, transforms: int) -> float:
+
+def _fastest_square(inner: int, outer: int, passes: int, batch: int, height: int, width: int) -> int:
+    """Return the side for `best_square`, or 0.
+
+    The squares that overhang an image are counted by their average. So the times are smooth in its size, and
+    the choice changes only twice as it grows.
+    """
+
+    def time(positions: int, rows: float, transforms: int) -> float:
         compute = 2 * positions * rows * (inner * outer + transforms * (inner + outer))
         memory = _FLOPS_PER_BYTE * passes * 4 * positions * inner * outer
         return max(compute, memory) + min(compute, memory) / 2
 
-    times: dict[int | None, float] = {None: 0.9 * time(9, y.size // outer, 0)}
-    times |= {side: time((side + 2) ** 2, _patches(y, side), _TRANSFORM) for side in _POINTS}
+    times = {0: 0.9 * time(9, batch * height * width, 0)}
+    for side in _POINTS:
+        down, across = (max(1, (size + (side - 1) / 2) / side) for size in (height, width))
+        times[side] = time((side + 2) ** 2, batch * down * across, _TRANSFORM)
     return min(times, key=times.__getitem__)
 
 
@@ -103,7 +118,8 @@ def convolve(
     )
     most = max(5, min(8, CACHED_BYTES // (4 * positions * (inner + tile.width) * tile.height)))
     tasks = cut(1, ceil_div(patches, tile.height), weights.shape[0], most, costs)
-    grid = tasks.grid(tile.height, *((1, tasks.downs) if weights.size > x.size else (tasks.acrosses, 1)))
+    orders = (1, tasks.acrosses), (tasks.downs, 1)  # tasks in a row share the larger operand
+    grid = tasks.grid(tile.height, *[if_less(x.size, weights.size, *steps) for steps in orders])
     # One cache line more between positions keeps them from all falling into one set of the cache.
     x_step, y_step = (4 * grid.rows * channels + 64 for channels in (inner, tile.width))
 

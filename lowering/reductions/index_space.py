@@ -83,9 +83,9 @@ def normalise(
     along, between = (kept, reduced) if columns else (reduced, kept)
     # The two leading axes make a block. If that is tiny, longer axes lead, first where strides cost nothing.
     for group, enough in ((between, _SHORT), (along, 4 * _SHORT)):
-        longer = [i for i, (size, _) in enumerate(group) if size >= enough]
-        if for_vectors and longer and kept[0][0] * reduced[0][0] < _SHORT**2:
-            group.insert(0, group.pop(longer[0]))
+        if for_vectors and len(group) > 1 and kept[0][0] * reduced[0][0] < _SHORT**2:
+            longer = next((i for i, (size, _) in enumerate(group) if size >= enough), 0)
+            group.insert(0, group.pop(longer))
     sizes, by_axis = zip(*kept, *reduced, strict=True)
     return Space(sizes, len(kept), tuple(zip(*by_axis, strict=True)), tuple(offsets), columns)
 
@@ -111,6 +111,9 @@ def _piece_sizes(space: Space, limit: int) -> list[int]:
 def split(space: Space, limit: int | None = None) -> Iterator[Piece]:
     """Cut a space into pieces whose element counts and offsets are at most `limit`."""
     most = _piece_sizes(space, OFFSET_LIMIT if limit is None else limit)
+    if tuple(most) == space.sizes:
+        yield Piece(space, True, True)
+        return
     cuts = [range(0, size, step) for size, step in zip(space.sizes, most, strict=True)]
     count = math.prod(map(len, cuts[space.kept :]))
     for number, starts in enumerate(itertools.product(*cuts)):

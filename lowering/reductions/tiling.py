@@ -4,6 +4,7 @@ Tiles follow from the shape and strides alone, and their states merge in a fixed
 threads never changes a result.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from treadle.graph import Shape, get
 from treadle.graph.checks import broadcast
+from treadle.graph.sizes import if_less, larger, smaller
 from treadle.kernels import Kernel
 from treadle.kernels.arguments import Arguments
 from treadle.kernels.arguments.elementwise import Operand, Rows
@@ -116,23 +118,23 @@ def _block(space: Space, item: int, direct: bool, width: int | None = None) -> t
     """Return a block's width and depth. It is `direct` if it is read in place, rather than by a loader."""
     across, along = space.sizes[0], space.sizes[space.kept]
     if not space.columns:
-        depth = min(along, 4 * _STAGED if direct and item < 8 else _STAGED)
-        rows = 1 if depth < along else (_TILE if direct else _STAGED) // depth
-        return width or min(across, rows, 512), depth
-    width = width or min(across, 2048 if direct else 256)
+        depth = smaller(along, 4 * _STAGED if direct and item < 8 else _STAGED)
+        rows = if_less(depth, along, 1, (_TILE if direct else _STAGED) // depth)
+        return width or smaller(across, smaller(rows, 512)), depth
+    width = width or smaller(across, 2048 if direct else 256)
     # Each row of a block is a stream for the prefetcher, unless the rows are so short that they make one.
-    most = max(16 if along <= 64 else 8, _STAGED // max(width, 16))
+    most = larger(if_less(64, along, 8, 16), _STAGED // larger(width, 16))
     return width, ceil_div(along, ceil_div(along, most))
 
 
 def _tiling(space: Space, item: int, direct: bool, whole: bool, width: int | None = None) -> Tiling:
     """Cut a space into tiles. With `whole`, one tile sees all the elements of a result, in order."""
     width, depth = _block(space, item, direct, width)
-    chunks = ceil_div(space.sizes[0], width) * (space.results // space.sizes[0])
-    blocks = ceil_div(space.sizes[space.kept], depth) * (space.extent // space.sizes[space.kept])
+    chunks = ceil_div(space.sizes[0], width) * math.prod(space.sizes[1 : space.kept])
+    blocks = ceil_div(space.sizes[space.kept], depth) * math.prod(space.sizes[space.kept + 1 :])
     work = width * space.extent
-    cuts = 1 if whole else max(1, min(_TILES // chunks, work // _TILE, space.extent // 128))
-    return Tiling(width, depth, chunks, max(1, _TILE // work), blocks, ceil_div(blocks, cuts))
+    cuts = 1 if whole else larger(1, smaller(smaller(_TILES // chunks, work // _TILE), space.extent // 128))
+    return Tiling(width, depth, chunks, larger(1, _TILE // work), blocks, ceil_div(blocks, cuts))
 
 
 class _Launcher:
@@ -199,7 +201,7 @@ class _Launcher:
             [*worker.writes, *(view for _, view in outputs), *carried],
             tiles=ceil_div(tiling.chunks, tiling.tile_chunks) * (1 if slots else tiling.parts),
             cost=space.results * (each + 1) + 30 * tiling.chunks * (slots or tiling.blocks),
-            scratch=args.state_offset + args.state_bytes + max(_RESULTS * tiling.field_step, loaded),
+            scratch=args.state_offset + args.state_bytes + larger(_RESULTS * tiling.field_step, loaded),
         )
 
 
@@ -240,7 +242,7 @@ def reduce(lowering: Lowering, job: Reduction, worker: Worker) -> None:
             launcher.step(piece, tiling, states=accumulator.narrow(0, 1, tiling.parts))
         filled = tiling.parts + (not first)
         if last or filled > 1:
-            merging = tiling._replace(tile_chunks=max(1, _TILE // (8 * filled * tiling.width)))
+            merging = tiling._replace(tile_chunks=larger(1, _TILE // (8 * filled * tiling.width)))
             launcher.step(piece, merging, states=accumulator, slots=filled, finish=last)
 
 

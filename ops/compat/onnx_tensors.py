@@ -7,6 +7,7 @@ import numpy as np
 
 from treadle.graph import Axes, Op, Shape, T, add_op, apply, as_dtype
 from treadle.graph.checks import broadcast, expect_rank, expect_shape, integer, one_axis, some_axes
+from treadle.graph.types import MAX_ELEMENTS
 from treadle.lowering.layout import ceil_div
 
 from ..composite import Ints, Number, along, composite, full, integers, number
@@ -124,14 +125,18 @@ def pad_or_crop(x: T, pads: Ints, axes: Axes, mode: str, value: Number | tuple[(
 # Indexing
 
 
+def _within(position: int, size: int) -> int:
+    return 0 if position < 0 else min(position, size)
+
+
 def _bounded(start: int, stop: int, step: int, size: int) -> slice:
     if step == 0:
         raise ValueError("expected steps other than 0")
     first, end = (position + size if position < 0 else position for position in (start, stop))
-    step = max(-size - 1, min(step, size + 1))
+    step = max(-MAX_ELEMENTS, min(step, MAX_ELEMENTS))
     if step > 0:
-        return slice(min(max(first, 0), size), min(max(end, 0), size), step)
-    return slice(min(max(first, 0), size), None if end < 0 else min(end, size), step)
+        return slice(_within(first, size), _within(end, size), step)
+    return slice(_within(first, size), None if end < 0 else _within(end, size), step)
 
 
 @composite()
@@ -169,7 +174,7 @@ def one_hot(indices: T, depth: Number, axis: int) -> T:
 
 
 def _range_length(start: float, stop: float, step: float, dtype: str) -> tuple[int]:
-    if step == 0 or not all(math.isfinite(number(item, "a range")) for item in (start, stop, step)):
+    if step == 0 or not all(abs(number(item, "a range")) < math.inf for item in (start, stop, step)):
         raise ValueError(f"expected finite numbers and a step other than 0, got {start}, {stop} and {step}")
     whole = np.dtype(dtype).kind in "iu"
     return (max(math.ceil(-((start - stop) // step) if whole else (stop - start) / step), 0),)

@@ -7,6 +7,7 @@ import numpy as np
 
 from treadle.graph import Shape, T, apply
 from treadle.graph.checks import expect_rank, expect_shape, floating, integer, promoted
+from treadle.graph.sizes import larger
 from treadle.lowering.layout import ceil_div
 from treadle.lowering.products.geometry import Geometry, per_axis
 
@@ -36,7 +37,7 @@ def _geometry(
     if padding in ("same_upper", "same_lower"):
         bare = Geometry.of(kernel, stride, 0, dilation)
         axes = zip(x[2:], bare.stride, bare.spans, strict=True)
-        totals = [max((ceil_div(size, step) - 1) * step + span - size, 0) for size, step, span in axes]
+        totals = [larger((ceil_div(size, step) - 1) * step + span - size, 0) for size, step, span in axes]
         padding = tuple(_halves(total, padding == "same_upper") for total in totals)
     return Geometry.of(kernel, stride, padding, dilation, ceil_mode)
 

@@ -1,14 +1,16 @@
 """Resizing, as gathers and weighted sums along one axis at a time, and sampling at given points."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.graph import Axes, Shape, T, apply
+from treadle.graph import Axes, Shape, T, apply, constant_like
 from treadle.graph.checks import expect_among, expect_shape, floating, integer, some_axes
+from treadle.graph.sizes import computed, from_sizes
 
 from ..composite import Floats, composite, number
 from ..indexing import take
@@ -61,17 +63,92 @@ def _sources(mapping: str, size: int, count: int, exact: float, crop: tuple[floa
     return centres if mapping == "tf_half_pixel_for_nn" else centres - 0.5
 
 
-def _blend(x: T, axis: int, pixels: np.ndarray, weights: np.ndarray) -> T:
-    """Return the weighted sums of pixels, both given as [new position, tap]."""
+class _Axis(NamedTuple):
+    """How one axis is resized. `exact` is `count` before rounding, and the rest is as in `resample`."""
+
+    size: int
+    count: int
+    exact: float
+    crop: tuple[float, float]
+    mapping: str
+    mode: str
+    rounding: str
+    cubic: float
+    antialias: bool
+    inside_only: bool
+    dtype: np.dtype
+
+
+class _Taps(NamedTuple):
+    """The old pixels that make each new one and their weights, both as [tap, new position]."""
+
+    pixels: np.ndarray
+    weights: np.ndarray
+    beyond: np.ndarray  # the new positions that a crop puts outside the image
+    is_identity: bool
+
+
+@functools.lru_cache(maxsize=16)
+def _taps(axis: _Axis) -> _Taps:
+    size, count, exact = axis[:3]
+    at = _sources(axis.mapping, size, count, exact or 1, axis.crop)
+    is_identity = count == size and np.array_equal(at, np.arange(size))
+    beyond = ((at < 0) | (at > size - 1)) & (axis.mapping == "tf_crop_and_resize")
+    at = np.clip(at, 0, size - 1) if beyond.any() else at
+    if axis.mode == "nearest" or not count:
+        rule = axis.rounding if axis.rounding != "legacy" else "ceil" if exact < size else "floor"
+        # A scale such as 0.6 is inexact in float32, which must not tip a tie the other way.
+        halves = np.rint(2 * at) / 2
+        at = np.where(np.abs(at - halves) <= 2**-24 * (at + 1), halves, at)
+        nearest = np.clip(_ROUNDINGS[rule](at), 0, size - 1).astype(np.int64)
+        return _Taps(nearest[None], np.ones((1, count)), beyond, is_identity)
+    stretch = max(size / exact, 1) if axis.antialias else 1
+    reach = math.ceil(_MODES.index(axis.mode) * stretch)
+    pixels = np.floor(at).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
+    weights = _filter(axis.mode, (pixels - at[:, None]) / stretch, axis.cubic)
+    if axis.inside_only:
+        weights *= (pixels >= 0) & (pixels < size)
+    weights = weights / weights.sum(axis=1, keepdims=True)
     used = weights.any(axis=0)
-    pixels, weights = pixels[:, used], weights[:, used].astype(x.dtype)
+    pixels, weights = np.clip(pixels[:, used], 0, size - 1), weights[:, used].astype(axis.dtype)
     # A tap of no weight reads the heaviest one's pixel, so that it brings in no NaN from elsewhere.
     pixels = np.where(weights == 0, np.take_along_axis(pixels, weights.argmax(1)[:, None], 1), pixels)
-    after = (1,) * (x.ndim - axis - 1)
-    if pixels.shape[1] > _UNROLLED_TAPS:
-        return (take(x, pixels, axis) * weights.reshape(*weights.shape, *after)).sum(axis=axis + 1)
-    terms = [take(x, p, axis) * w.reshape(-1, *after) for p, w in zip(pixels.T, weights.T, strict=True)]
-    return sum(terms[1:], terms[0])
+    return _Taps(pixels.T.copy(), weights.T.copy(), beyond, is_identity)
+
+
+def _resized(x: T, axis: int, how: _Axis) -> tuple[T, T | None]:
+    """Return `x` resized along one axis, and the positions that are to be filled, if there are any."""
+
+    def table(pick: Callable[[_Taps], np.ndarray], *shape: int) -> T:
+        return constant_like(x, from_sizes(lambda a, s: pick(_taps(a)).reshape(s), shape, how, shape))
+
+    def ask(question: Callable[[_Taps], Any]) -> int:
+        return int(computed(lambda a: question(_taps(a)), how))
+
+    count, after = how.count, (1,) * (x.ndim - axis - 1)
+    if count == how.size and ask(lambda taps: taps.is_identity):
+        return x, None
+    is_cropped = how.mapping == "tf_crop_and_resize" and ask(lambda taps: taps.beyond.any())
+    beyond = table(lambda taps: taps.beyond, count, *after) if is_cropped else None
+    if how.mode == "nearest" or not count:
+        return take(x, table(lambda taps: taps.pixels, count), axis), beyond
+    if (number := ask(lambda taps: len(taps.pixels))) > _UNROLLED_TAPS:
+        pixels = table(lambda taps: taps.pixels.T.copy(), count, number)
+        weights = table(lambda taps: taps.weights.T.copy(), count, number, *after)
+        return (take(x, pixels, axis) * weights).sum(axis=axis + 1), beyond
+
+    def term(tap: int) -> T:
+        pixels = table(lambda taps: taps.pixels[tap], count)
+        return take(x, pixels, axis) * table(lambda taps: taps.weights[tap], count, *after)
+
+    return sum(map(term, range(1, number)), term(0)), beyond
+
+
+def _scaled(size: int, scale: float) -> int:
+    """Scales come as float32, and only in float32 is ten times 0.7 seven."""
+    if type(scale) in (int, float) and scale % 1 == 0:
+        return size * int(scale)
+    return computed(lambda n, factor: np.float32(n * factor), size, scale, low=0)
 
 
 def _extents(
@@ -84,8 +161,7 @@ def _extents(
     if scales:
         if not all(0 < number(scale, "each scale") <= _LARGEST for scale in scales):
             raise ValueError(f"expected scales above 0 and at most {_LARGEST}, got {scales}")
-        # Scales come as float32, and only in float32 is ten times 0.7 seven.
-        return [(int(np.float32(n * scale)), n * scale) for n, scale in zip(old, scales, strict=True)]
+        return [(_scaled(n, scale), n * scale) for n, scale in zip(old, scales, strict=True)]
     counts = [integer(size, "each size", 0) for size in given]
     if aspect == "stretch" or 0 in old:
         return [(count, count) for count in counts]
@@ -137,26 +213,10 @@ def resample(
         size = x.shape[axis]
         if count > _LARGEST or (count and not size):
             raise ValueError(f"expected to resize something, to at most {_LARGEST}, got {size} to {count}")
-        at = _sources(mapping, size, count, exact or 1, (crop[index], crop[index + len(chosen)]))
-        if count == size and np.array_equal(at, np.arange(size)):
-            continue
-        if crops and (beyond := (at < 0) | (at > size - 1)).any():
-            outside.append(beyond.reshape(-1, *[1] * (x.ndim - axis - 1)))
-            at = np.clip(at, 0, size - 1)
-        if mode == "nearest" or not count:
-            rule = rounding if rounding != "legacy" else "ceil" if exact < size else "floor"
-            # A scale such as 0.6 is inexact in float32, which must not tip a tie the other way.
-            halves = np.rint(2 * at) / 2
-            at = np.where(np.abs(at - halves) <= 2**-24 * (at + 1), halves, at)
-            x = take(x, np.clip(_ROUNDINGS[rule](at), 0, size - 1).astype(np.int64), axis)
-            continue
-        stretch = max(size / exact, 1) if antialias else 1
-        reach = math.ceil(_MODES.index(mode) * stretch)
-        pixels = np.floor(at).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
-        weights = _filter(mode, (pixels - at[:, None]) / stretch, cubic)
-        if inside_only:
-            weights *= (pixels >= 0) & (pixels < size)
-        x = _blend(x, axis, np.clip(pixels, 0, size - 1), weights / weights.sum(axis=1, keepdims=True))
+        span = crop[index], crop[index + len(chosen)]
+        how = _Axis(size, count, exact, span, mapping, mode, rounding, cubic, antialias, inside_only, x.dtype)
+        x, beyond = _resized(x, axis, how)
+        outside += [] if beyond is None else [beyond]
     for beyond in outside:
         x = apply("where", beyond, np.asarray(fill).astype(x.dtype), x)
     if x.dtype != dtype and dtype.kind in "iu":

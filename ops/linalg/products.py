@@ -32,18 +32,18 @@ def _in_rows(lowering: Lowering, view: View) -> View:
 
 def _read_by_columns(left: View, columns: int) -> bool:
     """Whether a left operand is column-major, and small enough to be read in place."""
-    small = math.prod(left.shape[-2:]) * left.dtype.itemsize <= CACHED_BYTES and columns <= _NARROW
-    return left.derivation is None and left.strides[-2] == 1 and small
+    if left.derivation is not None or left.strides[-2] != 1:
+        return False
+    return columns <= _NARROW and math.prod(left.shape[-2:]) * left.dtype.itemsize <= CACHED_BYTES
 
 
 def _better_transposed(a: View, b: View) -> bool:
     """Whether `(b.T @ a.T).T` moves less memory. A right operand that changes is packed in every run."""
     (rows, depth), columns = a.shape, b.shape[1]
-    # The result is column-major, which may cost whoever reads it a copy.
-    saves = _FEWEST <= rows <= columns // 2 and depth * (columns - rows) > rows * columns
-    if b.derivation or not saves:
+    if b.derivation or not (b.strides[0] == 1 or (a.strides[0] == 1 and _read_by_columns(b.T, rows))):
         return False
-    return b.strides[0] == 1 or (a.strides[0] == 1 and _read_by_columns(b.T, rows))
+    # The result is column-major, which may cost whoever reads it a copy.
+    return _FEWEST <= rows <= columns // 2 and depth * (columns - rows) > rows * columns
 
 
 def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
@@ -66,10 +66,10 @@ def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
             residual = bias.spread(shape) if residual is None else residual + bias
         turned = epilogue._replace(bias=None, residual=None if residual is None else residual.T)
         return product(lowering, b.T, a.restride(a.shape[::-1], a.strides[::-1]), turned).T
-    if not _read_by_columns(a, shape[-1]):
+    if a.strides[-1] != 1 and not _read_by_columns(a, shape[-1]):
         a = _in_rows(lowering, a)
     a, y = a.spread((*shape[:-2], *a.shape[-2:])), lowering.empty(shape, a.dtype)
-    window = plain_rows(lowering, shape[-2], a.strides[-2] * a.dtype.itemsize)
+    window = plain_rows(shape[-2], a.strides[-2] * a.dtype.itemsize)
     multiply(lowering, a, window, b, y, epilogue.arranged(lowering.prepared, partial(_in_rows, lowering)))
     return y
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from treadle.graph import Plain, T, apply
+from treadle.graph import Plain, T, apply, constant_like
 from treadle.graph.checks import integer
+from treadle.graph.sizes import array_of_sizes
 
 from ..composite import Number, composite, counting, number
 
@@ -15,7 +16,8 @@ def triangle(x: T, k: Number, upper: bool) -> T:
     """Keep the part of each matrix on and above, or on and below, diagonal `k`."""
     if x.ndim < 2:
         raise ValueError(f"expected matrices, got shape {x.shape}")
-    edge = counting(x, x.shape[-2], 1) + integer(max(-(2**62), min(number(k, "k"), 2**62)), "k")
+    shift = integer(max(-(2**62), min(number(k, "k"), 2**62)), "k")
+    edge = counting(x, x.shape[-2], 1) + constant_like(x, array_of_sizes([shift], ()))
     columns = counting(x, x.shape[-1])
     return apply("where", columns >= edge if upper else columns <= edge, x, np.zeros((), x.dtype))
 

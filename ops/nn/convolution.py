@@ -117,19 +117,19 @@ def convolve(
         widths = [(0, 0)] * (x.ndim - 1) + [geometry.padding[-1]]
         shape = (*x.shape[:-1], x.shape[-1] + sum(widths[-1]))
         x = pad_into(lowering, x, lowering.empty(shape, x.dtype, order), widths, 0)
-        window = geometry._replace(padding=(*geometry.padding[:-1], (0, 0))).window(lowering, x)
+        window = geometry._replace(padding=(*geometry.padding[:-1], (0, 0))).window(x)
         window, run = window.replace(column_taps=1), run * geometry.kernel[-1]
     else:
         x = in_pixels(lowering, x)
         pointwise = set(geometry.kernel + geometry.stride) == {1} and y.shape[2:] == x.shape[2:]
-        window = plain_rows(lowering, rows, pixel_step(x)) if pointwise else geometry.window(lowering, x)
+        window = plain_rows(rows, pixel_step(x)) if pointwise else geometry.window(x)
 
     def by_group(image: View) -> View:
         return image.restride((groups, rows, columns), (columns, pixel_step(image) // item, 1))
 
     runs = x.restride((groups, 1, run), (weight.shape[1], 0, 1))
     epilogue = epilogue.arranged(lambda bias: bias.restride((groups, columns), (columns, 1)), by_group)
-    multiply(lowering, runs, window, matrices, by_group(y), epilogue)
+    multiply(lowering, runs, window, matrices, by_group(y), epilogue, padded=True)
     return y
 
 

@@ -6,8 +6,10 @@ from treadle.graph import Plain, Shape, T, apply, define, no_gradient
 from treadle.graph.checks import expect_shape, floating, working
 from treadle.lowering import Lowering, View
 
+from ..composite import counting
 from ..indexing import check_range, gather_along
 from ..reductions.aggregates import logsumexp
+from ..shapes import number_like
 from .row_norms import softmax
 
 __all__ = ["cross_entropy", "stop_gradient"]
@@ -48,8 +50,8 @@ def _lower_loss(lowering: Lowering, logits: View, labels: View) -> View:
 
 
 def _loss_gradient(g: T, y: T, logits: T, labels: T) -> tuple[T, None]:
-    chosen = labels[..., None] == np.arange(logits.shape[-1])
-    return (softmax(logits) - chosen) * (g / float(labels.size)), None
+    chosen = labels[..., None] == counting(logits, logits.shape[-1])
+    return (softmax(logits) - chosen) * (g / number_like(g, labels.size)), None
 
 
 @define(

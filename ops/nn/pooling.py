@@ -10,6 +10,7 @@ import numpy as np
 from treadle.graph import Plain, Shape, T, apply, define, get, shown_as
 from treadle.graph.checks import expect_rank, floating, working
 from treadle.graph.registry import F
+from treadle.graph.sizes import larger
 from treadle.kernels import Kernel
 from treadle.kernels.arguments.products import Pool
 from treadle.lowering import Lowering, View
@@ -74,16 +75,14 @@ def _mean_reference(x: np.ndarray, **attrs: Unpack[_Attrs]) -> np.ndarray:
     return sum(_windows(x.astype(np.float64), geometry, 0)) / divisor
 
 
-def _shared_fields(lowering: Lowering, mode: str, x: View, y: View, attrs: _Attrs) -> dict[str, Any]:
+def _shared_fields(mode: str, x: View, y: View, attrs: _Attrs) -> dict[str, Any]:
     """Return the fields of `Pool` that a pooling from `x` to `y` and its gradient have in common."""
     geometry, channels = _geometry(x.ndim - 2, **attrs), y.shape[1]
-    by_line = by_column = None
-    if mode == "mean":
-        *leading, last = _divisors(x.shape[2:], geometry, attrs)
-        by_line = lowering.constant(functools.reduce(np.multiply.outer, leading, np.ones(x.shape[0])))
-        by_column = lowering.constant(last)
+    ends = []
+    if mode == "mean" and attrs["count_include_pad"]:
+        ends = [size + after for size, (_, after) in zip(x.shape[2:], geometry.padding, strict=True)]
     result = {"y": y, "y_step": pixel_step(y), "channels": channels, "pixels": y.size // channels}
-    return {"window": geometry.window(lowering, x), "by_line": by_line, "by_column": by_column, **result}
+    return {"window": geometry.window(x), "padded_ends": ends[::-1], **result}
 
 
 def _lower(mode: str, lowering: Lowering, x: View, **attrs: Unpack[_Attrs]) -> View:
@@ -92,11 +91,12 @@ def _lower(mode: str, lowering: Lowering, x: View, **attrs: Unpack[_Attrs]) -> V
     if dtype != x.dtype or (y := lowering.concatenation_slot(name)) is None:
         y = lowering.empty(lowering.types[0].shape, dtype, order)
     source = in_pixels(lowering, x) if dtype == x.dtype else lowering.dense(x, order, dtype)
-    channels, shared = y.shape[1], _shared_fields(lowering, mode, source, y, attrs)
-    pixels, tile_pixels = y.size // channels, max(1, 2**16 // (taps * max(channels, 16)))
+    channels, shared = y.shape[1], _shared_fields(mode, source, y, attrs)
+    pixels, tile_pixels = y.size // channels, larger(1, 2**16 // (taps * larger(channels, 16)))
     args = Pool(x=source, gradient=None, tile_pixels=tile_pixels, **shared)
     kernel, cost = Kernel("pooling", "slide", dtype.name, mode), pixels * taps * (1 + 0.03 * channels)
-    lowering.step(kernel, args, [y], tiles=ceil_div(pixels, tile_pixels), cost=cost, scratch=8 * (taps + 1))
+    scratch = args.window.list_bytes + 8 * (taps + 1)
+    lowering.step(kernel, args, [y], tiles=ceil_div(pixels, tile_pixels), cost=cost, scratch=scratch)
     return converted(y, x.dtype)
 
 
@@ -111,11 +111,12 @@ def _lower_gradient(lowering: Lowering, g: View, x: View, mode: str, **attrs: Un
     order, dtype = channels_last(x.ndim), working(x.dtype)
     result = lowering.copy(lowering.constant(0, dtype), lowering.empty(x.shape, dtype, order))
     source = None if mode == "mean" else lowering.dense(x, order, dtype)
-    shared = _shared_fields(lowering, mode, result, lowering.dense(g, order, dtype), attrs)
+    shared = _shared_fields(mode, result, lowering.dense(g, order, dtype), attrs)
     # Windows overlap, so one thread has a whole image.
     args = Pool(x=source, gradient=result, tile_pixels=math.prod(g.shape[2:]), **shared)
     kernel = Kernel("pooling", "spread", dtype.name, mode)
-    lowering.step(kernel, args, [result], tiles=x.shape[0], cost=g.size * taps * 0.1, scratch=16 * (taps + 1))
+    scratch = args.window.list_bytes + 8 * (taps + 1)
+    lowering.step(kernel, args, [result], tiles=x.shape[0], cost=g.size * taps * 0.1, scratch=scratch)
     return converted(result, lowering.types[0].dtype)
 
 

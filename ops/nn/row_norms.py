@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.graph import Axes, Op, Plain, Shape, T, add_op, apply, define, get
 from treadle.graph.checks import expect_shape, floating, some_axes, working
+from treadle.graph.sizes import larger, smaller
 from treadle.kernels import Kernel
 from treadle.kernels.arguments.reductions import FOLD_SCRATCH, LayerNorm, Normalise
 from treadle.lowering import Formula, Lowering, View
@@ -51,8 +52,8 @@ def _by_rows(lowering: Lowering, x: View, how: _RowKernel) -> View | None:
     if more_rows or more_runs or step != 1 or length > _LONGEST:
         return None
     result = lowering.output(order=order)
-    group = min(max(1, _GROUP // length), 8)
-    tile_rows = group * max(1, _TILE // (group * length))
+    group = smaller(larger(1, _GROUP // length), 8)
+    tile_rows = group * larger(1, _TILE // (group * length))
     sizes = {"length": length, "rows": rows, "tile_rows": tile_rows, "group_rows": group}
     lowering.step(
         kernel,

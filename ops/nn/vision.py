@@ -1,11 +1,12 @@
 """Normalisation and resampling layers of image models. Each is defined by simpler ops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from treadle.graph import Plain, T, Tensor, apply, define
+from treadle.graph import Plain, T, Tensor, apply, constant_like, define
 from treadle.graph.checks import expect_shape, floating, integer, working
+from treadle.graph.sizes import computed, from_sizes
 
 from ..elementwise import sqrt
 from ..indexing import pad, take
@@ -78,20 +79,28 @@ def _image_size(x: Tensor, size: int | Sequence[int]) -> list[int]:
     if x.ndim != 4 or 0 in x.shape[2:] or len(given) != 2:
         raise ValueError(f"expected images (batch, channels, height, width) and two sizes, got {size}")
     sizes = [integer(number, "each size", 1) for number in given]
-    if max(*sizes, *x.shape[2:]) > _LONGEST:
+    if any(length > _LONGEST for length in (*sizes, *x.shape[2:])):
         raise ValueError(f"expected at most {_LONGEST} pixels on an axis, got {x.shape[2:]} and {size}")
     return sizes
 
 
-def _interpolate(x: T, axis: int, count: int, align_corners: bool) -> T:
-    size, steps = x.shape[axis], np.arange(count)
+def _sources(size: int, count: int, align_corners: bool) -> np.ndarray:
+    steps = np.arange(count)
     if align_corners:
-        at = steps * ((size - 1) / max(count - 1, 1))
-    else:
-        at = np.clip((steps + 0.5) * (size / count) - 0.5, 0, size - 1)
-    below = at.astype(np.int64)
-    share = (at - below).astype(x.dtype).reshape(count, *[1] * (3 - axis))
-    return take(x, below, axis) * (1 - share) + take(x, np.minimum(below + 1, size - 1), axis) * share
+        return steps * ((size - 1) / max(count - 1, 1))
+    return np.clip((steps + 0.5) * (size / count) - 0.5, 0, size - 1)
+
+
+def _interpolate(x: T, axis: int, count: int, align_corners: bool) -> T:
+    dtype, sizes = x.dtype, (x.shape[axis], count, align_corners)
+
+    def table(function: Callable[[np.ndarray, int], np.ndarray]) -> T:
+        return constant_like(x, from_sizes(lambda *s: function(_sources(*s), s[0]), (count,), *sizes))
+
+    below = take(x, table(lambda at, size: at.astype(np.int64)), axis)
+    above = take(x, table(lambda at, size: np.minimum(at.astype(np.int64) + 1, size - 1)), axis)
+    share = table(lambda at, size: (at % 1).astype(dtype)).reshape(count, *[1] * (3 - axis))
+    return below * (1 - share) + above * share
 
 
 def _resize_bilinear(x: T, size: int | Sequence[int], align_corners: bool) -> T:
@@ -113,14 +122,25 @@ def resize_bilinear(
     return apply("resize_bilinear", x, size=size, align_corners=align_corners, name=name)
 
 
-def _average_bins(x: T, axis: int, count: int) -> T:
-    size, bins = x.shape[axis], np.arange(count)[:, None]
+def _bins(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pixels from each bin's start on, as many as the longest has, and each bin's end."""
+    bins = np.arange(count)[:, None]
     starts, ends = bins * size // count, -(-(bins + 1) * size // count)
-    at = starts + np.arange((ends - starts).max())
+    return starts + np.arange((ends - starts).max()), ends
+
+
+def _average_bins(x: T, axis: int, count: int) -> T:
+    dtype, sizes, after = x.dtype, (x.shape[axis], count), (1,) * (3 - axis)
+    longest = computed(lambda *s: _bins(*s)[0].shape[1], *sizes, low=1)
+
+    def table(function: Callable[..., np.ndarray], width: int) -> T:
+        return constant_like(x, from_sizes(lambda *s: function(*_bins(*s)), (count, width), *sizes))
+
     # A short bin repeats its last pixel. That is masked, since a weight of 0 would turn an infinity into NaN.
-    inside = (at < ends).reshape(*at.shape, *[1] * (3 - axis))
-    weights = (1 / (ends - starts)).astype(x.dtype).reshape(count, *[1] * (4 - axis))
-    return apply("where", inside, take(x, np.minimum(at, ends - 1), axis) * weights, 0).sum(axis=axis + 1)
+    inside = table(np.less, longest).reshape(count, longest, *after)
+    weights = table(lambda at, ends: (1 / (ends - at[:, :1])).astype(dtype), 1).reshape(count, 1, *after)
+    pixels = take(x, table(lambda at, ends: np.minimum(at, ends - 1), longest), axis)
+    return apply("where", inside, pixels * weights, 0).sum(axis=axis + 1)
 
 
 def _adaptive_avg_pool2d(x: T, size: int | Sequence[int]) -> T:

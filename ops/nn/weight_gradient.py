@@ -3,14 +3,13 @@
 import math
 from typing import Unpack
 
-import numpy as np
-
 from treadle.graph import Shape, T, apply, define
 from treadle.graph.checks import expect_rank, floating, integer, working
+from treadle.kernels.arguments.products import Slide
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import channels_last
-from treadle.lowering.products.geometry import Geometry, Sliding
-from treadle.lowering.products.matmul import Epilogue, batch_offsets, multiply, plain_rows
+from treadle.lowering.products.geometry import Geometry, Sliding, one_by_one, window_of
+from treadle.lowering.products.matmul import Epilogue, multiply
 
 from ..indexing import pad_into
 
@@ -42,11 +41,14 @@ def _lower(
     outputs = x.restride((g.shape[0], *g.shape[2:]), steps)
     if x.shape[2:] == g.shape[2:] and set(geometry.stride) == {1}:
         outputs = x.restride((pixels,), (x.shape[1],))
-    taps = x.restride(kernel, [a * b for a, b in zip(x.strides[2:], geometry.dilation, strict=True)])
-    lines = np.add.outer(batch_offsets(taps, taps.ndim).ravel(), batch_offsets(outputs, -1).ravel())
+    item = wide.itemsize
+    gaps = [stride * gap * item for stride, gap in zip(x.strides[2:], geometry.dilation, strict=True)]
+    lines = [
+        Slide(count=1, taps=size, stride=1, dilation=1, padding=0, size=size, step=stride * item)
+        for size, stride in zip(outputs.shape[:-1], outputs.strides, strict=False)
+    ]
+    window = window_of([*map(one_by_one, kernel, gaps), *lines, one_by_one(inner, item)])
     result = lowering.empty((groups, math.prod(kernel) * inner, outer), wide)
-    table = lowering.constant(lines, np.int64)
-    window = plain_rows(lowering, inner, wide.itemsize).replace(lines=table, line_taps=lines.shape[1])
     runs = x.restride((groups, 1, outputs.shape[-1]), (inner, 0, outputs.strides[-1]))
     matrices = g.transpose(order).reshape(pixels, groups, outer).swapaxes(0, 1)
     multiply(lowering, runs, window, matrices, result, Epilogue())

@@ -15,11 +15,12 @@ from numpy.typing import DTypeLike
 
 from treadle.graph import Axes, Plain, Shape, T, apply, as_dtype, define, into
 from treadle.graph.checks import some_axes, working
+from treadle.graph.sizes import larger
 from treadle.lowering import Formula, Lowering, View
 from treadle.lowering.reductions.tiling import Elements
 
 from ..elementwise import sign, where
-from ..shapes import broadcast_to, dtype_attribute
+from ..shapes import broadcast_to, dtype_attribute, number_like
 from .lowerings import DOUBLE, as_floats, for_totals, reduced
 from .rules import accumulator_dtype, count, deviations, real_dtype, reduced_shape, total_dtype, wide_mean
 
@@ -123,7 +124,7 @@ def _lower_mean(lowering: Lowering, x: _Operand, axis: Axes, keepdims: bool, **_
 
 
 def _mean_gradient(g: T, y: T, x: T, axis: Axes, **_: object) -> T:
-    return _sum_gradient(g / float(count(x.shape, axis)), y, x, axis)
+    return _sum_gradient(g / number_like(g, count(x.shape, axis)), y, x, axis)
 
 
 @define(
@@ -262,7 +263,7 @@ def _var_shape(x: Shape, axis: Axes, keepdims: bool, correction: object, **_: ob
 
 
 def _degrees_of_freedom(x: Shape, axis: Axes, correction: float) -> float:
-    return float(builtins.max(count(x, axis) - correction, 0))
+    return larger(count(x, axis) - correction, 0) * 1.0
 
 
 def _var_reference(x: np.ndarray, axis: Axes, correction: float, keepdims: bool, **_: object) -> np.ndarray:
@@ -283,7 +284,7 @@ def _lower_var(
 
 def _var_gradient(g: T, y: object, x: T, axis: Axes, correction: float, **_: object) -> T:
     degrees = _degrees_of_freedom(x.shape, axis, correction)
-    return (x - x.mean(axis=axis, keepdims=True)) * (2 * _kept(g, x, axis) / degrees)
+    return (x - x.mean(axis=axis, keepdims=True)) * (2 * _kept(g, x, axis) / number_like(g, degrees))
 
 
 _variance = partial(define, shape=_var_shape, dtype=real_dtype)

@@ -5,6 +5,7 @@ from numpy.typing import DTypeLike
 
 from treadle.graph import Plain, Shape, T, apply, define, into
 from treadle.graph.checks import integer, one_axis, working
+from treadle.graph.sizes import smaller
 from treadle.kernels import Kernel
 from treadle.kernels.arguments.reductions import CumsumOptions, TopkOptions
 from treadle.lowering import Formula, Lowering, View
@@ -109,12 +110,12 @@ def _lower_topk(
     lowering: Lowering, x: View | Formula, k: int, axis: int, largest: bool, sorted: bool
 ) -> list[View]:
     elements = Elements(x)
-    given, axis, k = elements.dtype, axis % len(elements.shape), int(k)
+    given, axis, k = elements.dtype, axis % len(elements.shape), integer(k, "k")
     length = elements.shape[axis]
     dtype = working(given) if given.kind == "f" or given == np.uint64 else np.dtype("int64")
     indices = lowering.output(1)
     values = lowering.empty(indices.shape, dtype)
-    capacity = min(2 * k, length + 1)
+    capacity = smaller(2 * k, length + 1)
     options = TopkOptions(
         values=values, indices=indices, stride=indices.strides[axis],
         k=k, length=length, invert=-bool(largest), capacity=capacity,

@@ -5,8 +5,8 @@ import pytest
 from support import assert_same
 
 import treadle as td
-from treadle.executor import plan as _plan
 from treadle.executor.array import eager as _eager
+from treadle.executor.program.program import Program
 from treadle.lowering import Derivation
 from treadle.sym import Variable
 
@@ -23,22 +23,25 @@ def count_calls(monkeypatch, owner, name, counts=lambda result: True):
     return calls
 
 
-def test_a_shape_in_steady_use_is_planned_once(monkeypatch):
-    executor = (Variable("x") + 1).bind(x=np.ones(1))
-    plans = count_calls(monkeypatch, _plan.Plan, "__init__")
+def test_a_shape_in_steady_use_is_sized_once(monkeypatch):
+    executor = (Variable("x", ("n",)) + 1).bind(x=np.ones(50))
+    sizings = count_calls(monkeypatch, Program, "sized")
     for size in range(3, 43):
         assert executor.run(x=np.ones(2))[0].tolist() == [2, 2]
         executor.run(x=np.ones(size))
-    assert len(plans) == 41
+    assert len(sizings) == 41
     assert len(executor._planner.routes) == 16
 
 
-def test_an_eager_op_in_steady_use_is_lowered_once(monkeypatch):
-    monkeypatch.setattr(_eager, "_lowered", _eager.Recent(4))
+def test_an_eager_op_is_lowered_for_its_first_shape_and_then_for_all(monkeypatch):
+    for cache in ("_lowered", "_sized"):
+        monkeypatch.setattr(_eager, cache, _eager.Recent(4))
     lowerings = count_calls(monkeypatch, _eager.LoweredOp, "__init__")
     for size in range(3, 23):
-        td.nd.ones(2) + 1, td.nd.ones(size) + 1
-    assert len(lowerings) == 21
+        x = np.arange(5.0 * size).reshape(size, 5)
+        assert_same((td.nd.array(x, "f8") + 1).numpy(), x + 1)
+        np.testing.assert_allclose(td.nd.tanh(td.nd.array(x, "f8")).numpy(), np.tanh(x))
+    assert len(lowerings) == 4
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from memory_checker import clashes
+from memory_checker import bound_sizing, clashes
 from random_graphs import random_graph
 from support import assert_close, normal
 
 import treadle as td
-from treadle.executor.program import program as _program
 from treadle.executor.program import schedule as _schedule
 from treadle.sym import Variable, concatenate, conv2d, max_pool2d, relu
 
@@ -27,7 +26,7 @@ def random_executors(monkeypatch):
 
 def test_no_thread_order_has_two_live_buffers_overlap(monkeypatch):
     for executor in random_executors(monkeypatch):
-        assert clashes(executor) == []
+        assert clashes(bound_sizing(executor)) == []
         assert (
             executor.memory.lower_bound_bytes <= executor.memory.arena_bytes <= executor.memory.unshared_bytes
         )
@@ -35,8 +34,7 @@ def test_no_thread_order_has_two_live_buffers_overlap(monkeypatch):
 
 
 def test_the_checker_catches_reuse_without_a_wait(monkeypatch):
-    monkeypatch.setattr(_program, "reuses", lambda offsets, sizes: [])
-    assert any(map(clashes, random_executors(monkeypatch)))
+    assert any(clashes(bound_sizing(executor), waits=False) for executor in random_executors(monkeypatch))
 
 
 class Network:
@@ -81,7 +79,7 @@ def test_the_arena_is_close_to_the_lower_bound(kind, backend):
     memory = executor.memory
     assert memory.arena_bytes <= 1.05 * memory.lower_bound_bytes
     assert memory.lower_bound_bytes <= memory.arena_bytes < memory.unshared_bytes / 2
-    assert clashes(executor) == []
+    assert clashes(bound_sizing(executor)) == []
 
 
 def test_views_and_in_place_ops_take_no_space():

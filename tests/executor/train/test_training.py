@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import onnx
 import pytest
-from memory_checker import clashes
+from memory_checker import bound_sizing, clashes
 from model_helpers import TINY, tiny_expected
 from support import assert_close, assert_close_to_scale, assert_same, normal
 
@@ -57,7 +57,7 @@ def test_no_partition_changes_the_gradients():
         for backend in ("cpu", mine, WrongAtInference({"relu"}), Wrong({"conv_transpose"}))
     ]
     for executor in [*executors, bound(network().optimize_for("cpu"))]:
-        assert clashes(executor) == []
+        assert clashes(bound_sizing(executor)) == []
         for name, gradient in gradients(executor).items():
             assert_close_to_scale(gradient, expected[name], 1e-4)
 

@@ -1,0 +1,124 @@
+"""The layouts of the arrays that a lowering is for, and which of their sizes it leaves open."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from treadle.graph import Shape, TensorType
+from treadle.graph.sizes import Guard, Regime, Values
+from treadle.graph.sizes.spelling import spell_failure
+from treadle.lowering.layout import canonical_strides, dense_strides
+
+Key = TypeVar("Key", bound=Hashable)
+Lowered = TypeVar("Lowered")
+Names = Sequence[str | None]  # a name for each size that is left open, and None for the others
+
+
+class Layout(NamedTuple):
+    """What lowering needs to know of an array. The strides count elements."""
+
+    type: TensorType
+    strides: Shape
+
+    @staticmethod
+    def of(array: np.ndarray) -> "Layout":
+        # Kernels cannot address an unaligned array where it lies, so a run takes a dense copy.
+        return _layout(array.dtype, array.shape, array.strides if array.flags.aligned else None)
+
+    @property
+    def shape(self) -> Any:
+        return self.type.shape
+
+    def __str__(self) -> str:
+        return str(self.shape) + f" with strides {self.strides}" * (self.strides != dense_strides(self.shape))
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(dtype: np.dtype, shape: Shape, steps: Shape | None) -> Layout:
+    strides = dense_strides(shape) if steps is None else [step // dtype.itemsize for step in steps]
+    return Layout(TensorType(dtype, shape), canonical_strides(shape, strides))
+
+
+class Signature(Generic[Key]):
+    """The inputs of one lowering. The sizes and strides of those with open sizes are its regime's inputs.
+
+    Attributes:
+        layouts: Each input's layout as the lowering sees it, with symbolic sizes where they are open.
+    """
+
+    def __init__(self, layouts: Mapping[Key, Layout], opened: Mapping[Key, Names]) -> None:
+        self._given, self._opened = layouts, opened
+        self.regime = Regime(self.inputs({}) or [])
+        self.layouts = dict(layouts)
+        named: dict[str, Any] = {}
+        position = 0
+        for key, names in opened.items():
+            layout, shape = layouts[key], []
+            for axis, (name, value) in enumerate(zip(names, layout.shape, strict=True)):
+                same = value if name is None else named.get(name)
+                if (
+                    same is not None and getattr(same, "value", same) != value
+                ):  # a name in a file binds nothing
+                    name, same = None, None
+                size = self.regime.input(position + axis, name or f"{key}.shape[{axis}]", same)
+                shape.append(named.setdefault(name, size) if name else size)
+            strides = self._strides(str(key), layout, tuple(shape), position + len(shape))
+            self.layouts[key] = type(layout)(TensorType(layout.type.dtype, tuple(shape)), strides)
+            position += 2 * len(shape)
+
+    def _strides(self, name: str, layout: Layout, shape: Shape, position: int) -> Shape:
+        """Return strides in terms of the sizes wherever an array has no gaps, and as inputs elsewhere."""
+        strides, following = list(layout.strides), (1, 1)  # the stride that leaves no gap, and its value
+        moving = [axis for axis, size in enumerate(layout.shape) if size > 1 and 0 not in layout.shape]
+        for axis in sorted(moving, key=lambda axis: abs(layout.strides[axis])):
+            value, label = layout.strides[axis], f"{name}.strides[{axis}]"
+            same = following[0] * (value // following[1]) if abs(value) == following[1] else None
+            strides[axis] = self.regime.input(position + axis, label, same)
+            if value:
+                following = abs(strides[axis]) * shape[axis], abs(value) * layout.shape[axis]
+        # The others follow from these in any layout, so they need no guard.
+        return canonical_strides(shape, strides)
+
+    def inputs(self, layouts: Mapping[Key, Layout]) -> list[int] | None:
+        """Return the regime's inputs, with these layouts for some arrays. None means that one cannot fit."""
+        given, opened, inputs = self._given, self._opened, []
+        for key, layout in layouts.items():
+            own = given[key]
+            if type(layout) is not type(own) or (
+                len(layout[1]) != len(own[1]) if key in opened else layout != own
+            ):
+                return None
+        for key in opened:
+            (_, shape), strides = layouts.get(key) or given[key]
+            inputs += shape  # type: ignore[arg-type]
+            inputs += strides
+        return inputs
+
+    def explain(self, layouts: Mapping[Key, Layout], guard: Guard | None) -> str:
+        """Say why the lowering does not serve these layouts, given the guard that failed, if it was one."""
+        if (inputs := self.inputs(layouts)) is None:
+            changed = [key for key, layout in layouts.items() if self.inputs({key: layout}) is None]
+            return "; ".join(
+                f"{key} was {self._given[key]}, and is now {layouts[key]}" for key in changed[:4]
+            )
+        if guard is None:
+            return "a size was read while the graph ran, or is too large to compute with"
+        return spell_failure(guard, Values(self.regime, inputs))
+
+
+def lower_openly(
+    lower: Callable[[Signature[Key]], Lowered], layouts: Mapping[Key, Layout], opened: Mapping[Key, Names]
+) -> tuple[Lowered, Exception | None]:
+    """Lower with these sizes open. If that fails, lower for the present ones alone, and also return the error.
+
+    So a real fault is raised by code that saw plain sizes, and code that cannot take others still works.
+    """
+    failure = None
+    if opened:
+        try:
+            return lower(Signature(layouts, opened)), None
+        except Exception as error:
+            failure = error.with_traceback(None)
+    return lower(Signature(layouts, {})), failure

@@ -1,0 +1,133 @@
+"""A program's memory at any sizes. What stays fixed is an order: which piece lies above which.
+
+Offsets follow from it by a running maximum. Pieces that are live together are always ordered, so every order
+is safe at all sizes; it only stops being tight, and then another is made.
+"""
+
+import bisect
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.graph.sizes import Size
+from treadle.kernels.arguments import sizing as at
+from treadle.lowering import ALIGNMENT, Buffer
+
+from .memory_plan import MemoryPlan, Placement
+from .placement import extent, lower_bound, place
+from .schedule import Lifetime
+from .tape import Code, Tape
+
+_DRIFT = 1.25  # of the lower bound: past this, pieces are placed again
+_ORDERS = 8  # that are kept
+
+
+class _Order(NamedTuple):
+    code: Code  # fills in the offsets, the ends and the extent
+    allowed: float  # the most that it may come to, over the lower bound
+
+
+def _neighbours(lifetimes: Sequence[Lifetime], offsets: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Yield (below, above) pairs, such that a chain of them joins any two pieces that are live together."""
+    live: list[tuple[int, int]] = []
+    ending: list[tuple[int, int]] = []
+    for piece, life in enumerate(lifetimes):
+        while ending and ending[0][0] < life.start:
+            gone = heapq.heappop(ending)[1]
+            del live[bisect.bisect_left(live, (offsets[gone], gone))]
+        position = bisect.bisect_left(live, (offsets[piece], piece))
+        if position:
+            yield live[position - 1][1], piece
+        if position < len(live):
+            yield piece, live[position][1]
+        live.insert(position, (offsets[piece], piece))
+        heapq.heappush(ending, (life.end, piece))
+
+
+class Arena:
+    """The pieces of one arena, the host's or the device's, as cells of a tape.
+
+    Attributes:
+        offsets: The cell of the first piece's offset. The others follow, and so it is with `ends`.
+        extent: The cell of the arena's size.
+        cell_of: The cell of each buffer's offset.
+    """
+
+    def __init__(self, tape: Tape, lifetimes: Sequence[Lifetime], buffers: Sequence[Buffer]) -> None:
+        self.lifetimes = lifetimes
+        self._pieces = [[buffers[index] for index in life.buffers] for life in lifetimes]
+        self._zero, self._one = tape.zero, tape.one
+        self._sizes = [self._rounded(tape, piece[0].high) for piece in self._pieces]
+        self.offsets, self.ends = (tape.reserve([0] * len(lifetimes)) for _ in range(2))
+        self.extent = tape.reserve([0])
+        self.cell_of = {b: cell for cell, piece in enumerate(self._pieces, self.offsets) for b in piece}
+        self._varies = any(type(piece[0].high) is Size for piece in self._pieces)
+        self._bound = self._lower_bound(tape) if self._varies else tape.zero
+        self._orders: list[_Order] = []
+
+    @staticmethod
+    def _rounded(tape: Tape, nbytes: int) -> int:
+        if type(nbytes) is not Size:
+            return tape.cell(max(-(-nbytes // ALIGNMENT), 1) * ALIGNMENT)
+        more = tape.emit(at.MULTIPLY_ADD, tape.cell(nbytes), tape.one, tape.cell(ALIGNMENT - 1))
+        lines = tape.emit(at.MAX, tape.emit(at.DIVIDE, more, tape.cell(ALIGNMENT)), tape.one)
+        return tape.emit(at.MULTIPLY_ADD, lines, tape.cell(ALIGNMENT), tape.zero)
+
+    def _lower_bound(self, tape: Tape) -> int:
+        pairs = list(zip(self.lifetimes, self._sizes, strict=True))
+        changes = [(life.start, 1, size) for life, size in pairs] + [
+            (life.end + 1, -1, size) for life, size in pairs
+        ]
+        live = peak = tape.zero
+        for _, sign, size in sorted(changes):
+            live = tape.emit(at.MULTIPLY_ADD, size, tape.cell(sign), live)
+            peak = tape.emit(at.MAX, peak, live) if sign > 0 else peak
+        return peak
+
+    def arrange(self, block: np.ndarray, address: int) -> None:
+        """Fill in the offsets, the ends and the extent, once the tape has given the sizes."""
+        if not self.lifetimes:
+            return
+        for order in self._orders:
+            fits = order.code.run(address) is None
+            if fits and (not self._varies or block[self.extent] <= order.allowed * block[self._bound]):
+                return
+        order = self._place(block[self._sizes].tolist())
+        if order.code.run(address) is not None:
+            raise MemoryError("the intermediates need more than 2**63 bytes")
+        self._orders = [order, *self._orders[: _ORDERS - 1]]
+
+    def _place(self, sizes: list[int]) -> _Order:
+        offsets = place(self.lifetimes, sizes)
+        below: list[list[int]] = [[] for _ in sizes]
+        for lower, upper in _neighbours(self.lifetimes, offsets):
+            below[upper].append(self.ends + lower)
+        fields: list[int] = []
+        top = self._zero
+        for piece in sorted(range(len(sizes)), key=offsets.__getitem__):
+            offset, end, highest = self.offsets + piece, self.ends + piece, self._zero
+            for cell in below[piece] or [self._zero]:
+                fields += at.MAX, offset, highest, cell, 0
+                highest = offset
+            fields += at.MULTIPLY_ADD, end, self._sizes[piece], self._one, offset
+            fields += at.MAX, self.extent, top, end, 0
+            top = self.extent
+        # Where even a fresh placement is loose, making another for each shape would gain nothing.
+        reached = extent(offsets, sizes) / lower_bound(self.lifetimes, sizes)
+        return _Order(Code(fields), _DRIFT if reached <= _DRIFT else 1.05 * reached)
+
+    def plan(self, block: np.ndarray) -> MemoryPlan:
+        """Return the plan for the sizes that a block has."""
+        sizes, offsets = block[self._sizes].tolist(), block[self.offsets : self.ends].tolist()
+        pieces = zip(self._pieces, offsets, sizes, self.lifetimes, strict=True)
+        return MemoryPlan(
+            arena_bytes=int(block[self.extent]),
+            lower_bound_bytes=lower_bound(self.lifetimes, sizes),
+            unshared_bytes=sum(size * len(piece) for size, piece in zip(sizes, self._pieces, strict=True)),
+            buffers=tuple(
+                Placement(piece[0].origin, offset, size, life.start, life.end, tuple(b.origin for b in piece))
+                for piece, offset, size, life in pieces
+            ),
+        )

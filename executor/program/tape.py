@@ -1,0 +1,200 @@
+"""A regime's guards and sizes as a tape: instructions on a block of int64 cells, which a kernel runs."""
+
+import ctypes
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.graph.sizes import Guard, Real, Regime, Size, Values, pin
+from treadle.graph.sizes.arithmetic import select
+from treadle.kernels import Kernel
+from treadle.kernels.arguments import sizing as at
+from treadle.lowering.products.tiling import cached_best_cut
+
+_GUARDS = {"==": at.IS_ZERO, "!=": at.IS_NOT_ZERO, ">=": at.IS_NOT_NEGATIVE}
+_ON_INTEGERS: dict[object, int] = {operator.floordiv: at.DIVIDE, operator.mod: at.REMAINDER}
+_ON_INTEGERS |= {min: at.MIN, max: at.MAX, select: at.SELECT}
+_ON_FLOATS: dict[object, int] = {operator.add: at.FLOAT_ADD, operator.sub: at.FLOAT_SUBTRACT}
+_ON_FLOATS |= {operator.mul: at.FLOAT_MULTIPLY, operator.truediv: at.FLOAT_DIVIDE}
+_ON_FLOATS |= {min: at.FLOAT_MIN, max: at.FLOAT_MAX}
+
+
+@functools.cache
+def native(module: str, name: str) -> Callable[[int, int, int], int]:
+    """Return a kernel as a Python callable that releases the GIL."""
+    word = ctypes.c_int64
+    return ctypes.CFUNCTYPE(word, word, word, word)(Kernel(module, name).address)
+
+
+def bits(number: float) -> int:
+    """Return the int64 that a cell holds for a float."""
+    return int(np.float64(number).view(np.int64))
+
+
+class Cell(NamedTuple):
+    """Stands for what the cell with this number holds."""
+
+    number: int
+
+
+class Code:
+    """Finished instructions, each given as the five fields of an `Instruction` in a row."""
+
+    def __init__(self, fields: Sequence[int]) -> None:
+        self._rows = np.array(fields, np.int64).reshape(-1, 5)
+        self._address, self._count = self._rows.ctypes.data, len(self._rows)
+
+    def run(self, block: int, first: int = 0) -> int | None:
+        """Run on the cells at an address. Return the number of the instruction that stopped it, if any."""
+        if first == self._count:
+            return None
+        left = native("sizing", "evaluate")(self._address + 40 * first, self._count - first, block)
+        return self._count - left if left else None
+
+
+class Tape:
+    """Checks a regime's guards, then computes whatever has been given a cell. The first cells are the inputs.
+
+    Attributes:
+        cells: What each cell holds before the tape runs. Plain numbers need no instruction.
+    """
+
+    def __init__(self, regime: Regime) -> None:
+        self.regime = regime
+        self.cells: list[int] = list(regime.inputs)
+        self._fields: list[int] = []
+        self._stops: dict[int, Any] = {}  # by instruction: a Guard, or a cell and what Python computes for it
+        self._known: dict[object, int] = {}
+        self.zero, self.one = self.cell(0), self.cell(1)
+        for guard in regime.guards:
+            cell = self.cell(guard.size)
+            self._stops[len(self._fields) // 5] = guard
+            self._fields += _GUARDS[guard.relation], 0, cell, 0, 0
+
+    def reserve(self, contents: Iterable[int]) -> int:
+        """Add cells, and return the number of the first."""
+        start = len(self.cells)
+        self.cells += contents
+        return start
+
+    def scaled(self, number: int, factor: int) -> "int | Cell":
+        """Return a product, for `table`. The regime is closed by now, so it can do no more arithmetic."""
+        if type(number) is not Size:
+            return number * factor
+        return Cell(self.emit(at.MULTIPLY_ADD, self.cell(number), self.cell(factor), self.zero))
+
+    def whole(self, number: float, most: int) -> "int | Cell":
+        """Return the whole part of a number, or `most` if that is less, for `table`."""
+        if type(number) is not Size and type(number) is not Real:
+            return int(min(number, most))
+        return Cell(self.emit(at.TRUNCATE, self.emit(at.FLOAT_MIN, self._float(number), self._float(most))))
+
+    def table(self, numbers: Sequence[Any]) -> int:
+        """Add cells that will hold these numbers, which may be symbolic. Return the number of the first."""
+        start = self.reserve([number if type(number) is int else 0 for number in numbers])
+        for cell, number in enumerate(numbers, start):
+            if type(number) is not int:
+                source = number.number if type(number) is Cell else self.cell(number)
+                self._fields += at.MULTIPLY_ADD, cell, source, self.one, self.zero
+        return start
+
+    def emit(self, operation: int, a: int, b: int = 0, c: int = 0) -> int:
+        """Return the cell with the result of an operation on cells."""
+        if (result := self._known.get(key := (operation, a, b, c))) is None:
+            result = self._known[key] = self.reserve([0])
+            self._fields += operation, result, a, b, c
+        return result
+
+    def cell(self, number: Any) -> int:
+        """Return the cell that holds a number. A float is there as a float64."""
+        kind = type(number)
+        if kind is not Size and kind is not Real:
+            number = bits(number) if isinstance(number, float) else int(number)
+            if (cell := self._known.get(number)) is None:
+                cell = self._known[number] = self.reserve([number])
+            return cell
+        if number.regime is not self.regime:
+            return self.cell(pin(number))
+        if (cell := self._known.get(number.token)) is None:
+            cell = self._known[number.token] = (
+                self._polynomial(number) if kind is Size else self._real(number)
+            )
+        return cell
+
+    def _polynomial(self, size: Size) -> int:
+        total = self.cell(size.terms.get((), 0))
+        for monomial, coefficient in size.terms.items():
+            if monomial:
+                product, *others = map(self._atom, monomial)
+                for factor in others:
+                    product = self.emit(at.MULTIPLY_ADD, product, factor, self.zero)
+                is_plain = coefficient == 1 and total == self.zero
+                total = (
+                    product
+                    if is_plain
+                    else self.emit(at.MULTIPLY_ADD, product, self.cell(coefficient), total)
+                )
+        return total
+
+    def _atom(self, number: int) -> int:
+        function, args, _, _ = self.regime.atoms[number]
+        if function is None:
+            return args[0]
+        if (cell := self._known.get(key := ("atom", number))) is None:
+            if function in _ON_INTEGERS:
+                cell = self.emit(_ON_INTEGERS[function], *map(self.cell, args))
+            elif function is int:
+                cell = self.emit(at.TRUNCATE, self._float(args[0]))
+            elif function is cached_best_cut:
+                cell = self.emit(at.BEST_CUT, self.table(args))
+            else:
+                cell = self._in_python(lambda values: values.atom(number))
+            self._known[key] = cell
+        return cell
+
+    def _float(self, number: Any) -> int:
+        if type(number) is Size:
+            return self.emit(at.TO_FLOAT, self.cell(number))
+        return self.cell(number if type(number) is Real else float(number))
+
+    def _real(self, real: Real) -> int:
+        if real.function in _ON_FLOATS:
+            return self.emit(_ON_FLOATS[real.function], *map(self._float, real.args))
+        return self._in_python(lambda values: bits(values.of(real)))
+
+    def _in_python(self, compute: Callable[[Values], int]) -> int:
+        cell = self.reserve([0])
+        self._stops[len(self._fields) // 5] = cell, compute
+        self._fields += at.CALL_PYTHON, 0, 0, 0, 0
+        return cell
+
+    def finish(self) -> None:
+        """End the writing, after which the tape can be run."""
+        self._code, self._template = Code(self._fields), np.array(self.cells, np.int64)
+        del self._fields, self._known, self.cells
+
+    def run(self, values: Values, room: int = 0) -> tuple[np.ndarray, int] | Guard | None:
+        """Return the cells for some inputs, with `room` more after them, and their address.
+
+        If the inputs are outside the regime, return the guard that says so, or None for any other cause.
+        """
+        if self.regime.only not in (None, values.inputs):
+            return None
+        block = np.empty(len(self._template) + room, np.int64)
+        block[: len(self._template)] = self._template
+        block[: len(values.inputs)] = values.inputs
+        address = block.ctypes.data
+        stopped = self._code.run(address)
+        while stopped is not None:
+            stop = self._stops.get(stopped)
+            if type(stop) is not tuple:
+                return stop
+            try:
+                block[stop[0]] = stop[1](values)
+            except Exception:  # a lowering for these sizes will raise it again, and say where
+                return None
+            stopped = self._code.run(address, stopped + 1)
+        return block, address

@@ -1,0 +1,13 @@
+"""Sizes as expressions, so that one lowering serves many shapes. docs/design.md has the overview."""
+
+from .arithmetic import computed, if_less, is_surely, larger, smaller, truncated
+from .arrays import SizedArray, array_of_sizes, elements_of, from_sizes
+from .regime import Guard, Regime
+from .size import Real, Size, Symbolic
+from .values import Values, current, identity, peek, pin, running, symbolic_parts
+
+__all__ = [
+    "Guard", "Real", "Regime", "Size", "SizedArray", "Symbolic", "Values", "array_of_sizes", "computed",
+    "current", "elements_of", "from_sizes", "identity", "if_less", "is_surely", "larger", "peek", "pin", "running",
+    "smaller", "symbolic_parts", "truncated",
+]  # fmt: skip

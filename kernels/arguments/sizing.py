@@ -1,0 +1,89 @@
+"""The arguments of the kernels that fit a program's tables to new sizes.
+
+Both work on one block of int64 cells, whose address they get in the place of scratch memory.
+"""
+
+from typing import NamedTuple
+
+from .declaration import Arguments
+
+
+class Instruction(NamedTuple):
+    """One operation of a tape. The other fields are numbers of cells."""
+
+    operation: int
+    result: int
+    a: int
+    b: int = 0
+    c: int = 0
+
+
+INSTRUCTION = Instruction(*range(5))  # the column numbers by name
+
+# On integers: a * b + c; a // b; a % b; the smaller; the larger; b if a < 0 else c
+MULTIPLY_ADD, DIVIDE, REMAINDER, MIN, MAX, SELECT = range(6)
+# Guards, which stop the tape unless a == 0, a != 0 or a >= 0; and a stop for Python to fill in the result
+IS_ZERO, IS_NOT_ZERO, IS_NOT_NEGATIVE, CALL_PYTHON = range(6, 10)
+# Conversions, and operations on cells that hold a float64
+TO_FLOAT, TRUNCATE, FLOAT_ADD, FLOAT_SUBTRACT, FLOAT_MULTIPLY, FLOAT_DIVIDE, FLOAT_MIN, FLOAT_MAX = range(
+    10, 18
+)
+BEST_CUT = 18  # `cuts.best_cut` of the eight cells from a on
+
+LONGEST_TIME = 2**50  # nanoseconds, at which costs are capped so that their sums fit
+
+
+class StageRow(NamedTuple):
+    """A stage's steps, and what `group` finds for them."""
+
+    first_step: int
+    end_step: int
+    is_native: int
+    first_unit: int = 0
+    end_unit: int = 0
+    threads: int = 1  # how many its work can keep busy
+
+
+class Totals(NamedTuple):
+    """What `group` finds for the whole program."""
+
+    threads: int
+    scratch: int  # bytes for each thread
+    counter_bytes: int
+    needs: int  # how many there are, which may be more than there was room for
+
+
+STAGE, TOTALS = StageRow(*range(6)), Totals(*range(4))
+
+
+class Lists(Arguments):
+    """Lists of integers, end to end: list `i` is `items[starts[i] : starts[i + 1]]`. Both are addresses."""
+
+    starts: int
+    items: int
+
+
+class Group(Arguments, kernels=["sizing.group"]):
+    """What steps are grouped into units by. A piece is a lifetime in the host's arena."""
+
+    step_needs: Lists  # the steps that each step must follow, whatever memory they share
+    piece_users: Lists  # the step that first writes each piece, then those after which it is free
+    step_count: int
+    stage_count: int
+    piece_count: int
+    cores: int
+    cheap: int  # nanoseconds: handing less than this to another core costs more than it saves
+    per_worker: int  # nanoseconds of work that pay for waking a worker
+    counters: int  # the byte of a frame's tables at which its counters start
+    # The rest are the numbers of the cells at which tables start. These are read:
+    costs: int
+    scratches: int
+    offsets: int
+    ends: int
+    # and these are written, or completed:
+    calls: int
+    stages: int
+    units: int
+    totals: int
+    work: int  # three cells for each step, and four for each piece and for two more
+    needs: int  # the last; the kernel's `tile` is how many cells it has
