@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from os import PathLike
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO, Union
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -16,13 +16,22 @@ from treadle.executor import Executor, NDArray, arguments
 from treadle.executor.arguments import Named, Sizes, as_parameter, by_name, check_names, stated_types
 from treadle.executor.array.ndarray import zeros
 from treadle.executor.array.snapshots import Together, read_together, snapshot_of
+from treadle.executor.recent import Recent
 from treadle.graph import Graph, TensorType, about, declared_types, infer, quote, state_names
 from treadle.host.fork import ProcessLock
 from treadle.subgraph.backends import Backend
 
+from ._selection import as_names, is_selection, output_types, selected
 from ._symbol import Symbol
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 Inputs = Named[ArrayLike] | ArrayLike  # an array alone, for a model of one input
+Selection = tuple[str, ...] | None  # the names of the values that a run returns; None for the model's outputs
+ModelSource = Union[str, PathLike[str], bytes, bytearray, memoryview, BinaryIO, "ModelProto"]
+
+_SELECTIONS = 8  # executors that are kept beside the one for the model's own outputs
 
 
 class Model:
@@ -44,7 +53,8 @@ class Model:
         }
         self._types = self._stated(symbol, {}, {})
         self._inputs = [name for name in declared_types(symbol) if name not in given]
-        self._executor: Executor | None = None
+        self._executors: dict[Selection, Executor] = {}
+        self._parts: Recent[Model] = Recent(_SELECTIONS)
         self._lock = ProcessLock()
 
     @property
@@ -75,15 +85,24 @@ class Model:
         """The names of the outputs, in the order that `run` returns them."""
         return self._symbol.list_outputs()
 
-    def run(self, inputs: Inputs = None, /, **named: ArrayLike) -> list[np.ndarray]:
-        """Return the outputs as new NumPy arrays. The first call binds; many threads may call at once."""
-        given = self._complete(inputs, named)
-        return (self._executor or self._bind_for(given)).run(given)
+    @property
+    def output_types(self) -> dict[str, TensorType]:
+        """Each output's `.dtype` and `.shape`, as far as inference or the model's file tells them."""
+        return output_types(self._symbol, self._types)
 
-    async def run_async(self, inputs: Inputs = None, /, **named: ArrayLike) -> list[np.ndarray]:
+    # `outputs` is no parameter of its own, since an input may have that name.
+    def run(self, inputs: Inputs = None, /, **named: ArrayLike | None) -> list[np.ndarray]:
+        """Return the outputs as new NumPy arrays. The first call binds; many threads may call at once.
+
+        `outputs=[name, ...]` returns those outputs or inner values instead, and needs only their inputs.
+        """
+        executor, given = self._ready(inputs, named)
+        return executor.run(given)
+
+    async def run_async(self, inputs: Inputs = None, /, **named: ArrayLike | None) -> list[np.ndarray]:
         """As `run`, under trio or asyncio. The first call holds up the loop while it binds."""
-        given = self._complete(inputs, named)
-        return await (self._executor or self._bind_for(given)).run_async(given)
+        executor, given = self._ready(inputs, named)
+        return await executor.run_async(given)
 
     def bind(
         self,
@@ -120,15 +139,44 @@ class Model:
         dtypes = {**{name: value.dtype for name, value in self._params.items()}, **dtypes}
         return stated_types(symbol, shapes, dtypes)
 
-    def _complete(self, inputs: Any, named: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        """Check that every input is given: none may fall back on what an earlier run was given."""
-        if len(self._inputs) == 1 and hasattr(inputs, "__array__"):
+    def _ready(self, inputs: Inputs, named: dict[str, Any]) -> tuple[Executor, dict[str, ArrayLike]]:
+        """Return the executor for a call of `run`, and its inputs."""
+        names, part = None, self
+        selects = "outputs" in named and ("outputs" not in self._types or is_selection(named["outputs"]))
+        if selects and (outputs := named.pop("outputs")) is not None:
+            part = self._part(asked := as_names(outputs))
+            names = None if part is self else asked
+        given = self._complete(inputs, named, part)
+        return self._executors.get(names) or self._bind_for(names, part, given), given
+
+    def _part(self, names: tuple[str, ...]) -> "Model":
+        """Return the model that computes the values of these names, on the same parameters."""
+        if (part := self._parts.get(names)) is None:
+            if list(names) == self.output_names and len(set(names)) == len(names):
+                return self
+            part = Model(selected(self._symbol, names), self._params)
+            # An input keeps the dtype that the whole model gives it, whatever the part would suggest.
+            part._types |= {n: type for n, type in self.input_types.items() if n in part._inputs}
+            self._parts.put(names, part)
+        return part
+
+    def _complete(
+        self, inputs: Any, named: Mapping[str, ArrayLike], part: "Model | None" = None
+    ) -> dict[str, ArrayLike]:
+        """Check that every input is given: none may fall back on what an earlier run was given.
+
+        With a part of this model, only its inputs are needed, and the others are left out.
+        """
+        part = part or self
+        if len(part._inputs) == 1 and hasattr(inputs, "__array__"):
+            inputs = {part._inputs[0]: inputs}
+        elif len(self._inputs) == 1 and hasattr(inputs, "__array__"):
             inputs = [inputs]
         given = by_name(inputs, self._inputs, named, "input")
         check_names([name for name in given if name not in self._params], self._inputs, "input")
-        if missing := [name for name in self._inputs if name not in given]:
+        if missing := [name for name in part._inputs if name not in given]:
             raise ValueError(f"missing input {', '.join(map(repr, missing))}")
-        return given
+        return given if part is self else {name: x for name, x in given.items() if name in part._types}
 
     def _bound_to(
         self, given: Mapping[str, ArrayLike], backend: Backend | None = None, engine: Engine | None = None
@@ -140,15 +188,17 @@ class Model:
         symbol = arguments.with_free_batches(self._symbol, {name: x.shape for name, x in copies.items()})
         return symbol.bind({**self._params, **copies}, backend=backend, engine=engine)
 
-    def _bind_for(self, given: Mapping[str, ArrayLike]) -> Executor:
+    def _bind_for(self, names: Selection, part: "Model", given: Mapping[str, ArrayLike]) -> Executor:
         # Binding may wait for a task that writes an input, so a task must not wait for whoever is binding.
         with contextlib.nullcontext() if in_task() else self._lock():
-            if self._executor is None:
-                self._executor = self._bound_to(given)
-            return self._executor
+            if (executor := self._executors.get(names)) is None:
+                executor = self._executors.setdefault(names, part._bound_to(given))
+                for oldest in [key for key in self._executors.copy() if key is not None][:-_SELECTIONS]:
+                    self._executors.pop(oldest, None)
+            return executor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._symbol, Together(self._params))  # without the executor: it is bound again
+        return type(self), (self._symbol, Together(self._params))  # without executors: it is bound again
 
     def __sizeof__(self) -> int:
         return object.__sizeof__(self) + sum(value.nbytes for value in self._params.values())
@@ -173,8 +223,11 @@ def assemble(graph: Graph, params: Mapping[str, Any]) -> Model:
     return Model(Symbol(graph.outputs, graph.inputs, state_names(graph), graph.list_outputs()), params)
 
 
-def load(path: str | PathLike[str], params: str | PathLike[str] | Mapping[str, Any] | None = None) -> Model:
+def load(path: ModelSource, params: str | PathLike[str] | Mapping[str, Any] | None = None) -> Model:
     """Read a model: Treadle's own .safetensors, an .onnx file, or MXNet's PREFIX-symbol.json.
+
+    In the place of a path, it takes the bytes of an ONNX model or of Treadle's own, a binary file object, or
+    an `onnx.ModelProto`.
 
     For MXNet, `params` is a .params file or a mapping of arrays. By default it is the PREFIX-NNNN.params
     with the highest number beside the graph. A file that cannot be used raises `ModelFileError`.
@@ -185,7 +238,14 @@ def load(path: str | PathLike[str], params: str | PathLike[str] | Mapping[str, A
             name: values[name] if name in values else np.array(value, order="C")
             for name, value in params.items()
         }
-    graph, arrays = formats.read(path, params)
+    if isinstance(path, str | PathLike):
+        graph, arrays = formats.read(path, params)
+    elif params is not None:
+        raise ValueError(
+            "only an MXNet -symbol.json takes parameters separately, and it is loaded by its path"
+        )
+    else:
+        graph, arrays = formats.read_data(path)
     return assemble(
         graph, {name: NDArray(np.require(data, None, ["C", "A", "W"])) for name, data in arrays.items()}
     )

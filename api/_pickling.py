@@ -2,10 +2,21 @@
 
 import copyreg
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.graph import Graph, Op, constant, is_pinned, state_names, stored_name, stored_op, variable
+from treadle.formats import FileNames, file_names, give_names
+from treadle.graph import (
+    Graph,
+    Op,
+    TensorType,
+    constant,
+    is_pinned,
+    state_names,
+    stored_name,
+    stored_op,
+    variable,
+)
 from treadle.graph.serialisation import Row, read_rows, to_table
 from treadle.ops.region import REGION
 from treadle.ops.user import UserOp
@@ -13,10 +24,26 @@ from treadle.ops.user import UserOp
 
 def as_tables(graph: Graph) -> tuple[object, ...]:
     """Return the arguments of `from_tables`. A region's inner graph is an attribute, and pickles itself."""
-    leaves, rows, outputs = to_table(graph, graph.inputs)
+    values, declared = file_names(graph)
+    whole = Graph([*graph.outputs, *values.values()]) if values else graph
+    leaves, rows, numbers = to_table(whole, graph.inputs)
+    outputs, named = (
+        numbers[: len(graph.outputs)],
+        dict(zip(values, numbers[len(graph.outputs) :], strict=True)),
+    )
     described = [(value.data, value.name, value.type, is_pinned(value)) for value in leaves]
     plain, inputs = [tuple(row) for row in rows], range(len(graph.inputs))
-    return type(graph), described, plain, outputs, inputs, state_names(graph), graph.list_outputs()
+    return (
+        type(graph),
+        described,
+        plain,
+        outputs,
+        inputs,
+        state_names(graph),
+        graph.list_outputs(),
+        named,
+        declared,
+    )
 
 
 def from_tables(
@@ -27,11 +54,17 @@ def from_tables(
     inputs: Sequence[int],
     states: frozenset[str],
     names: Sequence[str],
+    named: Mapping[str, int] | None = None,
+    declared: Mapping[str, TensorType] | None = None,
 ) -> Graph:
     """Make a graph again, with its nodes in the same order."""
-    values = [variable(*declared) if data is None else constant(data) for data, *declared in leaves]
+    values = [variable(*rest) if data is None else constant(data) for data, *rest in leaves]
     read_rows(values, rows)
-    return kind([values[number] for number in outputs], [values[number] for number in inputs], states, names)
+    graph = kind([values[number] for number in outputs], [values[number] for number in inputs], states, names)
+    give_names(
+        graph, FileNames({name: values[number] for name, number in (named or {}).items()}, declared or {})
+    )
+    return graph
 
 
 def _op_named(name: str) -> Op:

@@ -1,6 +1,6 @@
 """Symbols: graphs that can be inferred, partitioned, drawn and bound."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Self, TypeVar
 
@@ -11,12 +11,15 @@ from treadle import _drawing
 from treadle.engine import Engine
 from treadle.executor import Executor
 from treadle.executor.arguments import Named, Sizes, by_name, check_names, stated_types, zero_arrays
-from treadle.graph import Expression, group, infer, placeholder
+from treadle.formats import file_names
+from treadle.graph import Expression, Op, group, infer, is_group, placeholder
+from treadle.graph.names import is_promised
 from treadle.graph.types import PartialShape
 from treadle.subgraph.backends import Backend, resolve_backend
 from treadle.subgraph.partitioner import optimize
 
 from ._pickling import as_tables, from_tables
+from ._sizes import OpenSize, apply_with_sizes, as_declared, has_sizes, indexed, open_shape
 
 V = TypeVar("V")
 Listed = tuple[list[V], list[V], list[V]]  # for the arguments, the outputs and the auxiliary states
@@ -24,6 +27,35 @@ Listed = tuple[list[V], list[V], list[V]]  # for the arguments, the outputs and 
 
 class Symbol(Expression):
     """A graph of ops over named variables. Symbols never change: every op and method gives a new one."""
+
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        """The sizes as far as they are known so far, or None.
+
+        An open size is None too, unless the symbol follows from a variable with named sizes. Then it is an
+        object that takes part in arithmetic, indices and shapes as a number would.
+        """
+        shape = super().shape
+        if not is_promised(shape):
+            return shape
+        return open_shape(self, shape) if None in shape else tuple(shape)
+
+    def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
+        if has_sizes((*operands, *attrs.values())):
+            return apply_with_sizes(self, op, operands, attrs, name)
+        return super()._apply(op, operands, attrs, name)
+
+    def __getitem__(self, index: object) -> Self:
+        if has_sizes(index) and not is_group(self):
+            return indexed(self, index)
+        try:
+            return super().__getitem__(index)
+        except KeyError:
+            value = file_names(self).values.get(name := str(index))
+            # Beyond its own outputs, only the group of all internals has what the file computes on the side.
+            if value is None or not (value in self.outputs or set(self.outputs).issuperset(self.inputs)):
+                raise
+            return type(self)([value], names=[name])
 
     def _typed(self, shapes: Mapping[str, Sizes], dtypes: Mapping[str, DTypeLike], **options: Any) -> Self:
         return infer(self, stated_types(self, shapes, dtypes), **options)
@@ -113,11 +145,16 @@ class Symbol(Expression):
         return Expression.__str__(self._shown())
 
 
-def Variable(name: str, shape: Sizes = None, dtype: DTypeLike | None = None) -> Symbol:
-    """Make a named input. It is float32 unless told or inferred; None in `shape` is a size to be inferred."""
-    return Symbol(placeholder(name, shape, dtype).outputs)
+def Variable(
+    name: str, shape: int | Sequence[int | str | None] | None = None, dtype: DTypeLike | None = None
+) -> Symbol:
+    """Make a named input. It is float32 unless told or inferred.
+
+    In `shape`, None is a size to be inferred. A string names an open size, and sizes of one name are equal.
+    """
+    return Symbol(placeholder(name, as_declared(shape), dtype).outputs)
 
 
 def Group(symbols: Iterable[Symbol]) -> Symbol:
     """Join the outputs of several symbols into one."""
-    return group(Symbol, symbols)
+    return group(Symbol, (x.astype(x.dtype) if isinstance(x, OpenSize) else x for x in symbols))

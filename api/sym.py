@@ -11,6 +11,7 @@ from treadle.ops import functions as _functions
 from treadle.ops.functions import *  # noqa: F403
 from treadle.ops.user import offer_user_ops as _offer_user_ops
 
+from . import _sizes
 from ._symbol import Group as Group
 from ._symbol import Symbol as Symbol
 from ._symbol import Variable as Variable
@@ -23,6 +24,8 @@ def constant(data: _Any, dtype: _Any = None) -> Symbol:
 
 def full(shape: _Any, fill_value: _Any, dtype: _Any = "float32") -> Symbol:
     """Return a symbol of one value in every place."""
+    if isinstance(fill_value, _sizes.OpenSize):
+        return _functions.broadcast_to(_functions.astype(fill_value, dtype), shape)  # type: ignore[return-value]
     return _functions.broadcast_to(constant(fill_value, _as_dtype(dtype)), shape)
 
 
@@ -34,6 +37,11 @@ def zeros(shape: _Any, dtype: _Any = "float32") -> Symbol:
 def ones(shape: _Any, dtype: _Any = "float32") -> Symbol:
     """Return a symbol of ones."""
     return full(shape, 1, dtype)
+
+
+def getitem(x: _Any, index: _Any, *, name: str | None = None) -> Symbol:  # type: ignore[no-redef]
+    """Return `x[index]`, for integers, open sizes, slices, None and `...`, or for an integer array alone."""
+    return (_sizes.indexed if _sizes.has_sizes(index) else _functions.getitem)(x, index, name=name)
 
 
 def _source(op: str, name: str | None, dtype: _Any, **attrs: _Any) -> Symbol:

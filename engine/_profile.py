@@ -1,26 +1,29 @@
-"""The profiler: spans of work by thread, as a Chrome trace and as a table by op."""
+"""The profiler: spans of work by thread, as a Chrome trace and as a table by op or by node."""
 
 import json
 import os
 from collections import defaultdict
 from dataclasses import dataclass
 from time import perf_counter_ns
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from ._default import get
-from ._spans import Recorder
+from ._spans import Recorder, Span
 from ._state import LOCAL, is_free
+
+_SETUP = ("plan", "compile")  # the ops of spans that make a graph ready to run
 
 
 @dataclass(frozen=True)
 class Row:
-    """One op's line of the table, in seconds."""
+    """One line of the table, in seconds. `node` is empty in a table by op."""
 
     op: str
     category: str
     calls: int
     total: float
     longest: float
+    node: str = ""
 
 
 class Profile:
@@ -44,12 +47,21 @@ class Profile:
         finally:
             Recorder.active = None
 
-    def rows(self) -> list[Row]:
-        """Return the time by op, the most costly first. A task's time includes that of its steps."""
-        groups: dict[tuple[str, str], list[float]] = defaultdict(list)
+    def rows(self, by: Literal["op", "node"] = "op") -> list[Row]:
+        """Return the time by op or by node, the most costly first. A task's time includes that of its steps.
+
+        Planning and compiling have the category "setup".
+        """
+        if by not in ("op", "node"):
+            raise ValueError(f"expected by to be 'op' or 'node', got {by!r}")
+        groups: dict[tuple[str, str, str], list[float]] = defaultdict(list)
         for span in self._spans[:]:
-            groups[span.op, span.category].append((span.end_ns - span.start_ns) / 1e9)
-        rows = [Row(*key, len(times), sum(times), max(times)) for key, times in groups.items()]
+            key = span.op, _category(span), span.name if by == "node" else ""
+            groups[key].append((span.end_ns - span.start_ns) / 1e9)
+        rows = [
+            Row(op, category, len(times), sum(times), max(times), node)
+            for (op, category, node), times in groups.items()
+        ]
         return sorted(rows, key=lambda row: -row.total)
 
     def trace(self) -> dict[str, Any]:
@@ -65,7 +77,7 @@ class Profile:
         ]
         for index, span in enumerate(spans):
             start, stop = (span.start_ns - self._origin) / 1e3, (span.end_ns - self._origin) / 1e3
-            event = {"name": span.name, "cat": span.category, "pid": pid, "tid": tracks[span.thread_id]}
+            event = {"name": span.name, "cat": _category(span), "pid": pid, "tid": tracks[span.thread_id]}
             if span.category == "coroutine":
                 # Coroutines overlap on their thread without nesting, which only async events may do.
                 events.append({**event, "ph": "b", "id": index, "ts": start})
@@ -80,14 +92,31 @@ class Profile:
         with open(path, "w", encoding="utf-8") as file:
             json.dump(self.trace(), file)
 
-    def __str__(self) -> str:
-        rows = self.rows()
-        width = max([2, *(len(row.op) for row in rows)])
-        lines = [f"{'op':<{width}}  {'kind':<9} {'calls':>8} {'total ms':>11} {'mean us':>11} {'max us':>11}"]
-        for row in rows:
+    def table(self, by: Literal["op", "node"] = "op") -> str:
+        """Return `rows(by)` as text."""
+        rows = self.rows(by)
+        titles = ["node", *(row.node for row in rows)], ["op", *(row.op for row in rows)]
+        columns = [_padded(column) for column in titles[by == "op" :]]
+        head, *labels = map("  ".join, zip(*columns, strict=True))
+        lines = [f"{head}  {'kind':<9} {'calls':>8} {'total ms':>11} {'mean us':>11} {'max us':>11}"]
+        for label, row in zip(labels, rows, strict=True):
             times = f"{row.total * 1e3:11.3f} {row.total / row.calls * 1e6:11.1f} {row.longest * 1e6:11.1f}"
-            lines.append(f"{row.op:<{width}}  {row.category:<9} {row.calls:8} {times}")
+            lines.append(f"{label}  {row.category:<9} {row.calls:8} {times}")
         return "\n".join(lines)
+
+    def __str__(self) -> str:
+        return self.table()
+
+
+def _category(span: Span) -> str:
+    return "setup" if span.category == "step" and span.op in _SETUP else span.category
+
+
+def _padded(names: list[str]) -> list[str]:
+    """Return names at one width. One from a model's file may hold a line break, or a terminal's escape."""
+    shown = [name if name.isprintable() else repr(name) for name in names]
+    width = max(map(len, shown))
+    return [name.ljust(width) for name in shown]
 
 
 def profile() -> Profile:

@@ -19,6 +19,7 @@ from treadle.graph import (
     merge_shapes,
     state_names,
 )
+from treadle.graph.names import is_promised, names_of, with_names_of
 
 from .array.checks import checked, converted
 from .array.ndarray import NDArray, array, zeros
@@ -94,7 +95,10 @@ def by_name(
 def stated_types(
     graph: Graph, shapes: Mapping[str, Sizes], dtypes: Mapping[str, DTypeLike]
 ) -> dict[str, TensorType]:
-    """Add stated shapes and dtypes to the declared ones, which they must not contradict."""
+    """Add stated shapes and dtypes to the declared ones, which they must not contradict.
+
+    A size that is stated for one input holds for the others in which a user has given it the same name.
+    """
     check_names([*shapes, *dtypes], declared_types(graph))
     types = dict(declared_types(graph))
     for name in {**shapes, **dtypes}:
@@ -107,7 +111,29 @@ def stated_types(
                     raise TypeError(f"expected {dtype}, got {np.dtype(dtypes[name])}")
                 dtype = as_dtype(dtypes[name])
         types[name] = TensorType(dtype, shape)
+    if sizes := _named_sizes(graph, {name: type.shape for name, type in types.items()}):
+        for name, (dtype, shape) in types.items():
+            if shape and is_promised(shape):
+                filled = tuple(sizes.get(key, size) for key, size in zip(names_of(shape), shape, strict=True))
+                types[name] = TensorType(dtype, with_names_of(filled, shape))
     return types
+
+
+def _named_sizes(graph: Graph, shapes: Mapping[str, Sequence[int | None] | None]) -> dict[str | None, int]:
+    """Return the value that `shapes` give each size that a user has named. They must agree."""
+    found: dict[str | None, tuple[int, str, int]] = {}
+    for name, (_, declared) in declared_types(graph).items():
+        if not is_promised(declared) or (shape := shapes.get(name)) is None:
+            continue
+        for axis, (key, size) in enumerate(zip(names_of(declared), shape, strict=True)):
+            if key is not None and size is not None and found.setdefault(key, (size, name, axis))[0] != size:
+                other_size, other, other_axis = found[key]
+                raise ValueError(
+                    f"expected one value for the size {key!r}, got {other_size} on axis {other_axis} of "
+                    f"argument {other!r}, with shape {shapes[other]}, and {size} on axis {axis} of "
+                    f"argument {name!r}, with shape {shape}"
+                )
+    return {key: size for key, (size, _, _) in found.items()}
 
 
 def bind_arrays(graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, NDArray]:
@@ -151,7 +177,10 @@ def zero_arrays(graph: Graph, types: Mapping[str, TensorType]) -> dict[str, NDAr
 
 
 def check_new_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """Hold new shapes to the declared ones. The first size, the batch, is free unless the graph is pinned."""
+    """Hold new shapes to the declared ones, and the sizes of one name among them to each other.
+
+    The first size, the batch, is free unless the graph is pinned.
+    """
     for variable in graph.inputs:
         if (name := variable.name) in shapes:
             declared, shape = declared_types(graph)[name].shape, shapes[name]
@@ -160,6 +189,7 @@ def check_new_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Non
                 merge_shapes(expected, shape)
             except ValueError:
                 raise ValueError(f"argument {name!r}: expected shape {declared}, got {shape}") from None
+    _named_sizes(graph, shapes)
 
 
 def with_free_batches(graph: G, shapes: Mapping[str, Sizes]) -> G:
@@ -170,7 +200,7 @@ def with_free_batches(graph: G, shapes: Mapping[str, Sizes]) -> G:
         if declared and not is_pinned(value) and (shape := shapes.get(value.name)) is not None:
             with about(f"input {value.name!r}"):
                 if declared[0] not in (None, *as_shape(shape)[:1]):
-                    freed[value.name] = TensorType(dtype, (None, *declared[1:]))
+                    freed[value.name] = TensorType(dtype, with_names_of((None, *declared[1:]), declared))
     return infer(graph, freed, complete=False) if freed else graph
 
 

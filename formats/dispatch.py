@@ -1,7 +1,9 @@
 """Choosing the reader or writer for a file. Each is imported only when it is needed."""
 
 import glob
+import io
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,7 +11,8 @@ import numpy as np
 
 from treadle.graph import Graph
 
-from .files import Source, checked_file
+from .bad_downloads import START, as_text
+from .files import Source, check_start, checked_file, is_safetensors
 from .loaded import Loaded, ModelFileError
 
 _FOREIGN = (".json", ".onnx", ".params")
@@ -45,6 +48,47 @@ def read(source: Source, params: Source | Mapping[str, np.ndarray] | None = None
     from .native.file import load_own
 
     return load_own(path)
+
+
+def read_data(source: object) -> Loaded:
+    """Read ONNX or Treadle's own format from bytes or a binary file object, or take an onnx.ModelProto."""
+    if isinstance(source, getattr(sys.modules.get("onnx"), "ModelProto", ())):
+        from .onnx.reader import translate
+
+        return translate(source)
+    subject, data = _contents(source)
+    if not data:
+        raise ModelFileError(f"{subject}: there are no bytes to read")
+    check_start(start := data[:START], subject)
+    # A header's length is below 2**32. ONNX may have a brace in the ninth place too, but not those zeros.
+    if is_safetensors(start) and start[4:8] == bytes(4):
+        from .native.file import parse_own
+
+        return parse_own(data, subject)
+    from .mxnet.params import MAGIC
+
+    if start.startswith(MAGIC) or as_text(start).startswith(("{", "[")):
+        raise ModelFileError(
+            f"{subject}: expected ONNX or Treadle's own format, got JSON or MXNet's parameters; "
+            "load an MXNet model by the path of its -symbol.json"
+        )
+    from .onnx.reader import parse_onnx
+
+    return parse_onnx(lambda: data, subject)
+
+
+def _contents(source: object) -> tuple[str, bytes]:
+    """Return what errors call a model in memory or in an open file, and its bytes."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return "the model's bytes", bytes(source)
+    if isinstance(source, io.TextIOBase):
+        raise TypeError("expected a file that is open for bytes, got one for text; open it with mode 'rb'")
+    data = source.read() if hasattr(source, "read") else None
+    if not isinstance(data, bytes | bytearray | memoryview):
+        kinds = "a path, bytes, a binary file or an onnx.ModelProto"
+        raise TypeError(f"expected a model as {kinds}, got {type(source).__name__}")
+    name = getattr(source, "name", None)
+    return name if isinstance(name, str) and name else "the model's file", bytes(data)
 
 
 def write(target: Source, graph: Graph, params: Mapping[str, np.ndarray]) -> None:

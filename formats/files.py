@@ -36,13 +36,22 @@ def checked_file(source: Source) -> Path:
     path = Path(source)
     if path.exists() and not path.is_file() and not path.is_dir():
         raise ModelFileError(f"{path}: expected a regular file, got a pipe or a device")
-    start = start_of(path)
-    if not start:
+    if not (start := start_of(path)):
         raise ModelFileError(f"{path}: the file is empty")
-    if start[8:9] == b"{" and b"\0" in start[:8]:  # safetensors starts with any length
-        return path
+    check_start(start, path)
+    return path
+
+
+def is_safetensors(start: bytes) -> bool:
+    """Return whether a file starts with a header's length, which may be any, and then the header."""
+    return start[8:9] == b"{" and b"\0" in start[:8]
+
+
+def check_start(start: bytes, subject: object) -> None:
+    """Refuse a file that starts as an archive does, or as what a failed download leaves."""
+    if is_safetensors(start):
+        return
     is_json = bad_downloads.as_text(start).startswith(("{", "["))  # its reader says more
     kind = bad_downloads.placeholder(start) or bad_downloads.archive(start)
     if kind := kind or (None if is_json else bad_downloads.message(start)):
-        raise ModelFileError(f"{path}: this is {kind}")
-    return path
+        raise ModelFileError(f"{subject}: this is {kind}")

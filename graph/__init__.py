@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 from .cached import cached_property
 from .evaluation import evaluate, run_reference
-from .expression import Expression, group, placeholder, value_of
+from .expression import Expression, group, is_group, placeholder, value_of
 from .gradients import LossGradient, differentiate, for_training, no_gradient
 from .inference import freeze, infer, make_node
 from .ir import (
@@ -22,8 +22,9 @@ from .ir import (
     state_names,
     variable,
 )
+from .names import quote
 from .op import Op
-from .printer import describe_attrs, describe_constant, quote
+from .printer import describe_attrs, describe_constant
 from .registry import (
     add_op,
     apply,

@@ -15,7 +15,7 @@ from .op import Op
 from .printer import render
 from .rules import about
 from .tensor import Tensor
-from .types import TensorType, as_dtype, as_shape
+from .types import TensorType, as_dtype, as_named_shape
 
 E = TypeVar("E", bound="Expression")
 
@@ -105,7 +105,7 @@ class Expression(Tensor, Graph):
                 if candidate in names:
                     return self._output(names.index(candidate))
             raise KeyError(f"no output is named {index!r}; there are {', '.join(names[:20])}")
-        if not self._grouped and len(self.outputs) == 1:
+        if not is_group(self):
             return super().__getitem__(index)
         if isinstance(index, slice):
             return group(type(self), list(self)[index])
@@ -136,14 +136,14 @@ class Expression(Tensor, Graph):
 
 
 def placeholder(
-    name: str, shape: Sequence[int | None] | int | None = None, dtype: DTypeLike | None = None
+    name: str, shape: Sequence[int | str | None] | int | None = None, dtype: DTypeLike | None = None
 ) -> Expression:
-    """Make a named input. None in `shape` is a size to be inferred."""
+    """Make a named input. In `shape`, None is a size to be inferred, and a string one with a name."""
     if not isinstance(name, str) or not name:
         raise TypeError(f"expected a variable's name as a string that is not empty, got {name!r}")
     with about(f"variable {name!r}"):
         declared = TensorType(
-            None if dtype is None else as_dtype(dtype), None if shape is None else as_shape(shape)
+            None if dtype is None else as_dtype(dtype), None if shape is None else as_named_shape(shape)
         )
     return Expression([variable(name, declared)])
 
@@ -157,6 +157,11 @@ def group(kind: type[E], members: Iterable[Expression], names: Sequence[str] | N
     result = kind(outputs, names=names or [name for member in members for name in member.list_outputs()])
     result._grouped = True
     return result
+
+
+def is_group(symbol: Expression) -> bool:
+    """Return whether indexing a symbol picks an output, and not elements."""
+    return symbol._grouped or len(symbol.outputs) != 1
 
 
 def value_of(symbol: Expression) -> Value:

@@ -22,6 +22,7 @@ from .ir import (
     variable,
     with_outputs,
 )
+from .names import NamedShape, is_promised
 from .op import Attrs, Op
 from .rewriting import Rewriter
 from .rules import (
@@ -40,6 +41,22 @@ _FLOAT32 = np.dtype(np.float32)
 _MAX_ATTRIBUTE = 2**16  # elements of a value that serves as an attribute
 
 
+NamedTypes = Callable[[Op, Sequence[Value], Attrs, Sequence[TensorType]], list[TensorType]]
+_named_types: list[NamedTypes] = []
+
+
+def type_named_sizes_with(function: NamedTypes) -> None:
+    """Name the function that adds to a node's types what follows from the sizes that a user has named."""
+    _named_types[:] = [function]
+
+
+def _with_names(op: Op, inputs: Sequence[Value], attrs: Attrs, types: list[TensorType]) -> list[TensorType]:
+    for value in inputs:
+        if type(value.type.shape) is NamedShape and is_promised(value.shape):
+            return _named_types[0](op, inputs, attrs, types) if _named_types else types
+    return types
+
+
 def freeze(attr: object) -> Any:
     """Return an attribute in plain, hashable form: tuples for sequences, Python numbers for NumPy's."""
     if isinstance(attr, np.ndarray | np.generic):
@@ -54,10 +71,10 @@ def make_node(op: Op, inputs: Sequence[Value], attrs: Attrs, name: str, origin: 
             attrs = _retype_region(inputs, attrs)
             types = [value.type for value in attrs["subgraph"].outputs]
         elif op.expand or any(type(attr) is FromInput for attr in attrs.values()):
-            types = [TensorType()] * count_outputs(op, attrs)
+            types = _with_names(op, inputs, attrs, [TensorType()] * count_outputs(op, attrs))
         else:
             inputs = _adapt_numbers(op, inputs)
-            types = result_types(op, [value.type for value in inputs], attrs)
+            types = _with_names(op, inputs, attrs, result_types(op, [value.type for value in inputs], attrs))
             for index in op.mutates:
                 if not inputs[index].is_variable:
                     raise ValueError(f"operand {index} is updated in place, so it must be a variable")
@@ -81,7 +98,7 @@ def _expected_dtypes(op: Op, inputs: Sequence[Value], attrs: Attrs) -> list[np.d
 def _stand_in(value: Value, default: DTypeLike) -> Value:
     """Return a variable with the shape of `value`, in the form that rules compute with, and some dtype."""
     dtype = np.dtype(default) if value.dtype is None else value.dtype
-    return value if is_number(value) else variable("", TensorType(dtype, for_rule(value.shape)))
+    return value if is_number(value) else variable("", TensorType(dtype, for_rule(tuple(value.shape))))
 
 
 def _retype_region(inputs: Sequence[Value], attrs: Attrs) -> Attrs:
@@ -222,6 +239,9 @@ class _Inference(Generic[G]):
         if not all(value.type.known for value in inputs):
             shapes, dtypes = self._expected_shapes(op, inputs, attrs), _expected_dtypes(op, inputs, attrs)
             types = [TensorType(dtype, shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
+            # The old node decides, since the operands' named sizes may be numbers by now.
+            if _named_types and any(is_promised(value.shape) for value in (*node.inputs, *inputs)):
+                types = _named_types[0](op, inputs, attrs, types)
             return Node(op, inputs, attrs, types, node.name, node.origin).outputs
         results = self._expansion(op, inputs, attrs)
         nodes = nodes_between(inputs, results)

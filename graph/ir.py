@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .cached import cached_property
+from .names import is_promised, names_of
 from .op import Attrs, Op
 from .types import Shape, TensorType, as_dtype, merge_shapes
 
@@ -38,7 +39,8 @@ class Value:
     inference need not test for None, and is still checked against X. `type` has the exact types.
     """
 
-    __slots__ = ("_name", "_pinned", "data", "index", "node", "type")
+    _note: object  # unset, but for the variables of a graph that was read from a file
+    __slots__ = ("_name", "_note", "_pinned", "data", "index", "node", "type")
 
     def __init__(self, type: TensorType, node: "Node | None" = None, index: int = 0) -> None:
         self.type = type
@@ -205,7 +207,7 @@ class Graph:
         types = {value.name: value.type for value in self.inputs}
         for value in self._walk[1]:
             first = types[value.name]
-            if first != value.type:
+            if first is not value.type and (first != value.type or any(names_of(value.shape))):
                 clash = f"two variables named {value.name!r} are declared as {first} and {value.type}"
                 if len({first.dtype, value.dtype} - {None}) > 1:
                     raise TypeError(clash)
@@ -213,6 +215,10 @@ class Graph:
                     shape = merge_shapes(first.shape, value.shape)
                 except ValueError:
                     raise ValueError(clash) from None
+                if is_promised(first.shape) and is_promised(value.shape):
+                    pairs = zip(names_of(first.shape), names_of(value.shape), strict=True)
+                    if any(a and b and a != b for a, b in pairs):
+                        raise ValueError(clash)
                 types[value.name] = TensorType(value.dtype if first.dtype is None else first.dtype, shape)
         return types
 
@@ -313,6 +319,17 @@ def declared_types(graph: Graph) -> dict[str, TensorType]:
 def state_names(graph: Graph) -> frozenset[str]:
     """Return the names of the auxiliary states."""
     return graph._states
+
+
+def note_on(variable: Value, note: object) -> None:
+    """Attach what a reader knows of a graph to one of its variables. No pass copies it."""
+    variable._note = note
+
+
+def notes_of(graph: Graph) -> list[object]:
+    """Return the distinct notes on a graph's variables."""
+    notes = (getattr(value, "_note", None) for value in (*graph.inputs, *graph._walk[1]))
+    return list({id(note): note for note in notes if note is not None}.values())
 
 
 def op_of(node: Node) -> Op:

@@ -1,24 +1,12 @@
 """Graphs as typed text."""
 
 import itertools
-import json
-import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from .ir import FromInput, Graph, Node, Value
-
-_PLAIN = re.compile(r"[^\W\d][\w.]*")
-
-
-def quote(name: str) -> str:
-    """Return a user's name as it is if it is plain, otherwise quoted, with what cannot be seen escaped."""
-    if _PLAIN.fullmatch(name):
-        return name
-    return "".join(
-        c if c.isprintable() else json.dumps(c)[1:-1] for c in json.dumps(name, ensure_ascii=False)
-    )
+from .names import quote
 
 
 def describe_constant(value: Value) -> str:

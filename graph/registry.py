@@ -1,7 +1,7 @@
 """The op set, and how a function call becomes a node, a task or kernel steps."""
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar, cast
 
@@ -74,8 +74,16 @@ def apply(op: str | Op, /, *operands: object, name: str | None = None, **attrs: 
         precedence = getattr(candidate, "_precedence", 0)
         if precedence > highest:
             leader, highest = candidate, precedence
+    if leader is None:  # as in broadcast_to(array, (batch, 3)), where a symbol's size is in an attribute
+        inside = (item for attr in attrs.values() if isinstance(attr, tuple | list) for item in _flat(attr))
+        leader = next((item for item in inside if getattr(item, "_is_size", False)), None)
     record = op if isinstance(op, Op) else get(op)
     return (_default[0] if leader is None else leader)._apply(record, operands, attrs, name)
+
+
+def _flat(items: Sequence[object]) -> Iterator[object]:
+    for item in items:
+        yield from _flat(item) if isinstance(item, tuple | list) else (item,)
 
 
 def into(out: Any, result: Any, broadcast: bool = True) -> Any:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .names import NamedShape, with_names_of
+
 Shape = tuple[int, ...]
 PartialShape = tuple[int | None, ...]
 
@@ -64,7 +66,8 @@ class TensorType(NamedTuple):
         return self.dtype is not None and self.shape is not None and None not in self.shape
 
     def __str__(self) -> str:
-        sizes = "..." if self.shape is None else ", ".join("?" if n is None else str(n) for n in self.shape)
+        shape = self.shape.terms if isinstance(self.shape, NamedShape) else self.shape
+        sizes = "..." if shape is None else ", ".join("?" if n is None else str(n) for n in shape)
         return f"{'?' if self.dtype is None else self.dtype.name}[{sizes}]"
 
 
@@ -95,6 +98,21 @@ def as_shape(shape: int | Iterable[int | None]) -> Any:
     return sizes
 
 
+def as_named_shape(shape: int | Iterable[int | str | None], promised: bool = True) -> Any:
+    """As `as_shape`, but a string is an open size of that name. A NamedShape stays as it is."""
+    if isinstance(shape, NamedShape):
+        return with_names_of(tuple(shape), shape)
+    given: Any = tuple(shape) if isinstance(shape, Iterable) and not isinstance(shape, str) else shape
+    if not isinstance(given, tuple) or not any(isinstance(n, str) for n in given):
+        return as_shape(given)
+    for n in given:
+        if promised and isinstance(n, str) and (not n.strip() or n.strip().lstrip("+-").isdecimal()):
+            raise TypeError(f"expected a shape of integers and names, got {n!r} in {given!r}")
+    sizes = as_shape([None if isinstance(n, str) else n for n in given])
+    named = [str(n) if isinstance(n, str) else size for n, size in zip(given, sizes, strict=True)]
+    return NamedShape(named, promised)
+
+
 def merge_shapes(first: PartialShape | None, second: PartialShape | None) -> PartialShape | None:
     """Combine what two descriptions of one shape know. Raise ValueError if they disagree."""
     if first is None or second is None:
@@ -102,4 +120,4 @@ def merge_shapes(first: PartialShape | None, second: PartialShape | None) -> Par
     pairs = list(zip(first, second, strict=False))
     if len(first) != len(second) or any(a != b for a, b in pairs if a is not None and b is not None):
         raise ValueError(f"expected shape {first}, got {second}")
-    return tuple(b if a is None else a for a, b in pairs)
+    return with_names_of(tuple(b if a is None else a for a, b in pairs), first, second)

@@ -57,16 +57,30 @@ def _stress_options(parser: argparse.ArgumentParser) -> None:
     add("--duration", type=_seconds, metavar="SECONDS", help="stop pushing after this long")
 
 
-def _shape(text: str) -> tuple[str | None, tuple[int, ...]]:
+def _shape_with_ranges(text: str) -> tuple[str | None, tuple[int | range, ...]]:
     name, equals, sizes = text.rpartition("=")
-    parts = [part.strip() for part in sizes.strip(" ()[],").replace("x", ",").split(",")]
-    if not all(part.isdecimal() for part in parts):
-        raise argparse.ArgumentTypeError(f"expected a name and sizes, such as data=1,3,224,224, got {text!r}")
-    return name if equals else None, tuple(map(int, parts))
+    shape: list[int | range] = []
+    for part in sizes.strip(" ()[],").replace("x", ",").split(","):
+        ends = [end.strip() for end in part.split(":", 1)]
+        if not all(end.isdecimal() for end in ends):
+            example = "data=1,3,224,224" + " or ids=1,8:256" * (":" in sizes)
+            raise argparse.ArgumentTypeError(f"expected a name and sizes, such as {example}, got {text!r}")
+        low, high = int(ends[0]), int(ends[-1])
+        if low > high:
+            raise argparse.ArgumentTypeError(f"expected a range with its lower end first, got {low}:{high}")
+        shape.append(low if low == high else range(low, high + 1))
+    return name if equals else None, tuple(shape)
+
+
+def _shape(text: str) -> tuple[str | None, tuple[int | range, ...]]:
+    name, shape = _shape_with_ranges(text)
+    if range in map(type, shape):
+        raise argparse.ArgumentTypeError(f"expected fixed sizes, got {text!r}; only bench takes a range")
+    return name, shape
 
 
 def _model_options(parser: argparse.ArgumentParser, *shared: str) -> None:
-    """Declare the model's files, and those of "input", "shape" and "backend" that are asked for."""
+    """Declare the model's files, and those of "input", "shape", "ranges" and "backend" that are asked for."""
     add = parser.add_argument
     add("model", metavar="MODEL", help="a .safetensors or .onnx file, or MXNet's PREFIX-symbol.json")
     add("--params", metavar="FILE", help="MXNet's parameters (default: the highest PREFIX-NNNN.params)")
@@ -77,7 +91,10 @@ def _model_options(parser: argparse.ArgumentParser, *shared: str) -> None:
         text = (
             "an input's shape, such as data=1,3,224,224; repeat for each (default: the model's, at batch 1)"
         )
-        add("--shape", type=_shape, action="append", default=[], metavar="[NAME=]SIZES", help=text)
+        if "ranges" in shared:
+            text += ". A size such as 8:256 is drawn anew for each run"
+        kind = _shape_with_ranges if "ranges" in shared else _shape
+        add("--shape", type=kind, action="append", default=[], metavar="[NAME=]SIZES", help=text)
     if "backend" in shared:
         add("--backend", help="cpu, cuda, none or another name (default: TREADLE_SUBGRAPH_BACKEND, or cpu)")
 
@@ -89,6 +106,10 @@ def _run_options(parser: argparse.ArgumentParser) -> None:
     add("--each", type=Path, nargs="+", action="extend", default=[], metavar="FILE", help=text)
     text = "a .npz file, or .npy for one output; with --each, a folder to fill with .npz files"
     add("-o", "--output", type=Path, metavar="PATH", help=text)
+    text = (
+        "compute this output or inner value, by its name in the file; repeat for each (default: the outputs)"
+    )
+    add("--fetch", action="append", default=[], metavar="NAME", help=text)
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, such as tcp://10.0.0.1:8786")
 
 
@@ -97,12 +118,13 @@ def _inspect_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench_options(parser: argparse.ArgumentParser) -> None:
-    _model_options(parser, "input", "shape", "backend")
+    _model_options(parser, "input", "shape", "ranges", "backend")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--runs", type=_count, help="time this many runs")
     text = "time runs for this long (default: 2)"
     add("--duration", type=_seconds, default=2.0, metavar="SECONDS", help=text)
     parser.add_argument("--profile", metavar="FILE", help="show one run by op, and write its Perfetto trace")
+    parser.add_argument("--nodes", action="store_true", help="show one run by node")
 
 
 def _convert_options(parser: argparse.ArgumentParser) -> None:

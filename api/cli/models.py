@@ -6,6 +6,7 @@ import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from treadle import engine, formats
 from treadle._errors import blaming
 from treadle._model import Inputs, Model, load
 from treadle.dask import _imported
-from treadle.executor.arguments import check_names, with_free_batches
+from treadle.executor.arguments import with_free_batches
 from treadle.graph import TensorType, infer, quote
+from treadle.graph.names import names_of
 from treadle.kernels import cache_folder, compiling
 
 from . import Result
@@ -30,6 +32,7 @@ from .array_files import (
     read_inputs,
     write_outputs,
 )
+from .input_shapes import InputShape, input_shapes, random_inputs, shape_advice
 
 
 @contextlib.contextmanager
@@ -55,8 +58,21 @@ def _table(rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def _described(types: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
-    return [{"name": name, "dtype": getattr(x.dtype, "name", None), "shape": x.shape} for name, x in types]
+def _described(
+    types: Iterable[tuple[str, Any]], declared: Mapping[str, TensorType] | None = None
+) -> list[dict[str, Any]]:
+    """Return inputs or outputs for JSON, with the names of sizes that their `declared` types have."""
+    names = {name: names_of(type.shape) for name, type in (declared or {}).items()}
+    return [
+        {"name": name, "dtype": getattr(x.dtype, "name", None), "shape": x.shape}
+        | ({"size_names": names[name]} if any(names.get(name, ())) else {})
+        for name, x in types
+    ]
+
+
+def _declaration(declared: TensorType, shown: TensorType) -> str:
+    """Return a note with the names of sizes, if the type that is shown lacks some."""
+    return f"declared as {declared}" if any(names_of(declared.shape)) and str(declared) != str(shown) else ""
 
 
 def _summary(array: np.ndarray) -> list[str]:
@@ -93,6 +109,9 @@ def run(options: Namespace) -> Result:
     """Run a model once, or once for each of many files."""
     model, read = _load(options)
     inputs = read_inputs(options.input, model.input_names)
+    if options.fetch:
+        model = model._part(tuple(options.fetch))
+        inputs = {name: array for name, array in inputs.items() if name in model.input_names}
     if options.each:
         return _run_each(model, inputs, read, options)
     batch = model._complete(inputs, {})
@@ -131,37 +150,12 @@ def _run_each(
     return Result(f"wrote {len(files):,} file{'s' * (len(files) > 1)} to {options.output}", {"files": files})
 
 
-def _input_types(model: Model, stated: Sequence[tuple[str | None, tuple[int, ...]]]) -> dict[str, TensorType]:
-    """Return the inputs' types, with the shapes of --shape. An open batch size is 1 unless told."""
-    types = {
-        name: TensorType(dtype, (1, *shape[1:]) if shape and shape[0] is None else shape)
-        for name, (dtype, shape) in model.input_types.items()
-    }
-    for name, shape in stated:
-        if name is None and len(types) != 1:
-            raise ValueError(
-                f"expected --shape NAME=SIZES, since the inputs are {', '.join(map(repr, types))}"
-            )
-        name = next(iter(types)) if name is None else name
-        check_names([name], types, "input")
-        types[name] = TensorType(types[name].dtype, shape)
-    return types
-
-
-def _shape_advice(types: Mapping[str, TensorType]) -> str:
-    """Return the options that would settle the shapes that are still open."""
-    return " ".join(
-        f"--shape {name}=" + ("SIZE,SIZE,..." if shape is None else ",".join(str(n or "SIZE") for n in shape))
-        for name, (_, shape) in types.items()
-        if not types[name].known
-    )
-
-
 def inspect(options: Namespace) -> Result:
     """Describe a model, and how it runs if its inputs' shapes are known."""
     model = load(options.model, options.params)
-    types, memory = _input_types(model, options.shape), None
-    if advice := _shape_advice(types):
+    settled, memory = input_shapes(model.input_types, options.shape), None
+    types = {name: shape.type for name, shape in settled.items()}
+    if advice := shape_advice(settled):
         shapes = {name: type.shape for name, type in types.items() if type.known}
         symbol = with_free_batches(model.symbol, shapes)
         symbol = infer(symbol, model._stated(symbol, shapes, {}))
@@ -178,7 +172,9 @@ def inspect(options: Namespace) -> Result:
     count = sum(value.size for value in model.params.values())
     size = sum(value.nbytes for value in model.params.values())
     outputs = list(zip(model.output_names, [value.type for value in symbol.outputs], strict=True))
-    ends = [("input", quote(n), t) for n, t in types.items()] + [("output", quote(n), t) for n, t in outputs]
+    declared_inputs, declared_outputs = model.input_types, model.output_types
+    ends = [("input", quote(n), t, _declaration(declared_inputs[n], t)) for n, t in types.items()]
+    ends += [("output", quote(n), t, _declaration(declared_outputs[n], t)) for n, t in outputs]
     sections = [
         str(symbol),
         _table(ends),
@@ -188,8 +184,8 @@ def inspect(options: Namespace) -> Result:
     ]
     fields = ("arena_bytes", "lower_bound_bytes", "unshared_bytes")
     data = {
-        "inputs": _described(types.items()),
-        "outputs": _described(outputs),
+        "inputs": _described(types.items(), declared_inputs),
+        "outputs": _described(outputs, declared_outputs),
         "parameters": count,
         "parameter_bytes": size,
         "ops": Counter(node.op for node in inner),
@@ -200,57 +196,65 @@ def inspect(options: Namespace) -> Result:
     return Result("\n\n".join(str(section) for section in sections if section), data)
 
 
-def _bench_inputs(model: Model, options: Namespace) -> dict[str, np.ndarray]:
-    inputs = read_inputs(options.input, model.input_names)
-    others = {name: type for name, type in _input_types(model, options.shape).items() if name not in inputs}
-    if advice := _shape_advice(others):
-        raise ValueError(f"the model does not state the shapes of its inputs: add {advice}")
-    random = np.random.default_rng(0)
-    for name, type in others.items():
-        dtype, shape = np.dtype(type.dtype), tuple(size or 0 for size in type.shape or ())
-        # Integers are often indices, and 0 is the one that is always in range.
-        values = random.standard_normal(shape, np.float32) if dtype.kind == "f" else np.zeros(shape, dtype)
-        inputs[name] = np.asarray(values, dtype)
-    return inputs
-
-
 def bench(options: Namespace) -> Result:
-    """Time a model, from NumPy arrays to NumPy arrays."""
+    """Time a model, from NumPy arrays to NumPy arrays. The planning that a new shape needs is timed too."""
     start = time.perf_counter()
     model, read = _load(options)
     if options.profile:
         formats.check_folder(Path(options.profile))
         check_not_read([Path(options.profile)], read)
-    inputs = _bench_inputs(model, options)
+    given = read_inputs(options.input, model.input_names)
+    shapes = input_shapes(model.input_types, options.shape, given)
+    if advice := shape_advice(shapes):
+        raise ValueError(f"the model does not state the shapes of its inputs: add {advice}")
+    stream = (given | drawn for drawn in random_inputs({n: s for n, s in shapes.items() if n not in given}))
+    inputs, varies = next(stream), any(shape.drawn for shape in shapes.values())
     with _showing_compilation(options):
         executor = model._bound_to(inputs, options.backend)
         executor.run(inputs)
     first, times = time.perf_counter() - start, list[float]()
+    seen = {tuple(array.shape for array in inputs.values())}
     end = time.perf_counter() + options.duration
     with tqdm(total=options.runs, desc="timing", unit=" runs", leave=False, disable=options.json) as bar:
         while len(times) < (options.runs or 1) or (not options.runs and time.perf_counter() < end):
+            if varies:
+                inputs = next(stream)
+                seen.add(tuple(array.shape for array in inputs.values()))
             start = time.perf_counter()
             executor.run(inputs)
             times.append(time.perf_counter() - start)
             bar.update()
 
     workers, median = engine.get().workers, statistics.median(times)
-    spans = {"median": median, "fastest": min(times), "slowest": max(times), "first_result": first}
+    spans = {"median": median, "mean": statistics.fmean(times), "fastest": min(times), "slowest": max(times)}
+    spans["first_result"] = first
+    shapes |= {name: InputShape(TensorType(array.dtype, array.shape), {}) for name, array in given.items()}
     rows = [
-        *[(f"input {quote(name)}", TensorType(array.dtype, array.shape)) for name, array in inputs.items()],
+        *[(f"input {quote(name)}", shapes[name]) for name in inputs],
         ("workers", workers),
         ("runs", f"{len(times):,}"),
+        *[("shapes", f"{len(seen):,}")] * varies,
         *[(name.replace("_", " "), f"{seconds * 1e3:,.3f} ms") for name, seconds in spans.items()],
     ]
     text = _table(rows)
-    data = {"inputs": _described(inputs.items()), "workers": workers, "runs": len(times)}
+    described = _described((name, shapes[name].type) for name in inputs)
+    for record in described:
+        if drawn := shapes[record["name"]].drawn:
+            record["ranges"] = [
+                {"axis": axis, "low": d.sizes[0], "high": d.sizes[-1]} for axis, d in drawn.items()
+            ]
+    data = {"inputs": described, "workers": workers, "runs": len(times), "shapes": len(seen)}
     data |= {f"{name}_ms": seconds * 1e3 for name, seconds in spans.items()}
-    if options.profile:
+    if options.profile or options.nodes:
+        inputs = next(stream)
         with engine.profile() as profile:
             executor.run(inputs)
+        text += "\n\n" + profile.table("node" if options.nodes else "op")
+        data["profile"] = [asdict(row) for row in profile.rows("node" if options.nodes else "op")]
+    if options.profile:
         with formats.replacing(Path(options.profile)) as draft:
             profile.save(draft)
-        text += f"\n\n{profile}\nwrote {options.profile}"
+        text += f"\nwrote {options.profile}"
     return Result(text, data)
 
 

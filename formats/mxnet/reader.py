@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from treadle.graph import Expression, Graph, Value, as_dtype, nodes_between, placeholder, value_of
 
 from ..checked_json import brief, check_results, listing, parse
+from ..file_names import FileNames, give_names
 from ..files import Source, checked_file
 from ..loaded import Loaded, ModelFileError
 from ..refusals import reading, translating
@@ -146,4 +147,16 @@ def _translate(symbol: SymbolFile, arrays: Mapping[str, np.ndarray]) -> Graph:
         raise ValueError(
             f"node {brief(node.name)} is not supported in a graph saved under NumPy's shape rules"
         )
+    give_names(graph, FileNames(_named_results(symbol, results), {}))
     return graph
+
+
+def _named_results(symbol: SymbolFile, results: Mapping[int, Sequence[Expression]]) -> dict[str, Value]:
+    """Return each result by MXNet's name for it, and each node's first result by the node's name too."""
+    values: dict[str, Value] = {}
+    for number, record in symbol.records.items():
+        for index, result in enumerate(results[number]):
+            values.setdefault(_output_name(record, index, len(results[number])), value_of(result))
+    for number, record in symbol.records.items():
+        values.setdefault(record.name, value_of(results[number][0]))
+    return values

@@ -2,11 +2,11 @@
 
 import functools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize, safe_open
 
 from treadle.graph import Graph, about, declared_types, merge_shapes
 
@@ -18,6 +18,7 @@ from .graph_json import decode, encode
 
 _KEY = "treadle"
 _DTYPES = ("BOOL", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "F32", "F64")
+_DAMAGED = "it is cut short, too long, damaged or not safetensors"
 _LONGEST_HEADER = 100_000_000  # bytes: safetensors reads no longer one
 
 
@@ -56,22 +57,23 @@ def save_own(path: Path, graph: Graph, params: Mapping[str, np.ndarray]) -> None
         save_file(tensors, draft, {_KEY: json.dumps(document, separators=(",", ":"), allow_nan=False)})
 
 
-def _tensor(file: safe_open, keys: Collection[str], key: str) -> np.ndarray:
-    if key not in keys:
+def _tensor(dtypes: Mapping[str, str], read: Callable[[str], np.ndarray], key: str) -> np.ndarray:
+    if key not in dtypes:
         raise ValueError(f"tensor {brief(key)} is missing")
-    if (dtype := file.get_slice(key).get_dtype()) not in _DTYPES:
+    if (dtype := dtypes[key]) not in _DTYPES:
         raise ValueError(f"tensor {brief(key)} has dtype {dtype}, which is not supported")
-    array = file.get_tensor(key)
+    array = read(key)
     return np.asarray(array.view(np.uint8) != 0) if dtype == "BOOL" else array  # kernels count on 0 or 1
 
 
-def _read(file: safe_open) -> Loaded:
-    text, keys = (file.metadata() or {}).get(_KEY), set(file.keys())
-    if text is None:
+def _read(
+    metadata: Mapping[str, str] | None, dtypes: Mapping[str, str], read: Callable[[str], np.ndarray]
+) -> Loaded:
+    if (text := (metadata or {}).get(_KEY)) is None:
         raise ValueError("it holds tensors but no graph, so Treadle did not write it; td.Model joins the two")
-    tensor = functools.partial(_tensor, file, keys)
+    tensor = functools.partial(_tensor, dtypes, read)
     graph, names = decode(parse(text), tensor)
-    if missing := [name for name in names if name not in keys]:
+    if missing := [name for name in names if name not in dtypes]:
         raise ValueError(f"missing parameters: {listing(missing)}")
     params = {name: tensor(name) for name in names}
     for name, array in params.items():
@@ -88,9 +90,27 @@ def load_own(path: Path) -> Loaded:
     try:
         # Mapping the file instead would double the peak memory, and crash if it were cut short meanwhile.
         with reading(path), safe_open(path, framework="np", backend="pread") as file:
-            return _read(file)
+            dtypes = {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+            return _read(file.metadata(), dtypes, file.get_tensor)
     except SafetensorError as error:
-        cause = "it is cut short, too long, damaged or not safetensors"
+        cause = _DAMAGED
         if path.suffix.lower() != ".safetensors":
             cause = "expected .safetensors, .onnx or -symbol.json"
         raise ModelFileError(f"{path}: {cause} ({error})") from None
+
+
+def parse_own(data: bytes, subject: str) -> Loaded:
+    """Read a model from the bytes of its file, which errors call `subject`."""
+    try:
+        tensors = dict(deserialize(data))  # which checks the header too
+    except SafetensorError as error:
+        raise ModelFileError(f"{subject}: {_DAMAGED} ({error})") from None
+
+    def read(key: str) -> np.ndarray:
+        code = tensors[key]["dtype"]
+        dtype = "?" if code == "BOOL" else f"<{code[0].lower()}{int(code[1:]) // 8}"
+        return np.frombuffer(tensors[key]["data"], dtype).reshape(tensors[key]["shape"])
+
+    with reading(subject):
+        header = parse(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        return _read(header.get("__metadata__"), {key: each["dtype"] for key, each in tensors.items()}, read)

@@ -9,10 +9,12 @@ import numpy as np
 
 from treadle.graph import Graph, Op, TensorType, Value, about, as_shape, flatten, stored_name, stored_op
 from treadle.graph.ir import FromInput, constant, declared_types, is_number, is_pinned, state_names, variable
+from treadle.graph.names import NamedShape
 from treadle.graph.serialisation import Row, read_rows, to_table
 from treadle.ops.user import UserOp
 
 from ..checked_json import brief, check_results, expect, field, listing, position
+from ..file_names import FileNames, file_names, give_names
 
 VERSION = 1
 
@@ -44,13 +46,19 @@ def _decode_attribute(attr: object, depth: int = 0) -> object:
     return float(field(attr, "float", str)) if type(attr) is dict else attr
 
 
+def _encode_type(type: TensorType) -> dict[str, object]:
+    dtype, shape = type
+    record = {"dtype": None if dtype is None else dtype.name, "shape": None if shape is None else list(shape)}
+    if isinstance(shape, NamedShape):
+        return {**record, "names" if shape.promised else "labels": list(shape.names)}
+    return {**record}
+
+
 def _encode_input(graph: Graph, value: Value, is_parameter: bool) -> dict[str, object]:
-    dtype, shape = declared_types(graph)[value.name]
     flags = {"parameter": is_parameter, "state": value.name in state_names(graph), "pinned": is_pinned(value)}
     return {
         "name": value.name,
-        "dtype": None if dtype is None else dtype.name,
-        "shape": None if shape is None else list(shape),
+        **_encode_type(declared_types(graph)[value.name]),
         **{key: True for key, is_set in flags.items() if is_set},
     }
 
@@ -66,7 +74,10 @@ def _encode_row(row: Row, places: Sequence[Place]) -> dict[str, object]:
 
 def encode(graph: Graph, params: Collection[str]) -> tuple[dict[str, object], dict[str, np.ndarray]]:
     """Return a graph's JSON, with regions opened, and its constants under keys that no parameter has."""
-    leaves, rows, outputs = to_table(flatten(graph), graph.inputs)
+    values, declared = file_names(graph)
+    whole = Graph([*graph.outputs, *values.values()], graph.inputs)
+    leaves, rows, numbers = to_table(flatten(whole), graph.inputs)
+    outputs, inner = numbers[: len(graph.outputs)], numbers[len(graph.outputs) :]
     positions = {value.name: index for index, value in enumerate(graph.inputs)}
     constants: dict[str, np.ndarray] = {}
 
@@ -84,24 +95,48 @@ def encode(graph: Graph, params: Collection[str]) -> tuple[dict[str, object], di
     places = [place_of(leaf) for leaf in leaves]
     places += [["node", n, index] for n, row in enumerate(rows) for index in range(len(row.types or ()))]
     named = zip(graph.list_outputs(), outputs, strict=True)
-    document = {
+    document: dict[str, object] = {
         "version": VERSION,
         "inputs": [_encode_input(graph, value, value.name in params) for value in graph.inputs],
         "nodes": [_encode_row(row, places) for row in rows],
         "outputs": [{"name": name, "value": places[number]} for name, number in named],
     }
+    if values:
+        document["values"] = {name: places[number] for name, number in zip(values, inner, strict=True)}
+        document["declared"] = {name: _encode_type(type) for name, type in declared.items()}
     return document, constants
 
 
-def _decode_input(record: object) -> Value:
-    name, members = field(record, "name", str), expect(record, dict, "an input")
+def _decode_type(record: object) -> TensorType:
+    members = expect(record, dict, "a type")
     dtype, shape = members.get("dtype"), members.get("shape")
+    if dtype is not None and expect(dtype, str, "its dtype") not in _DTYPES:
+        raise ValueError(f"expected a dtype among {', '.join(sorted(_DTYPES))}, got {brief(dtype)}")
+    sizes = None if shape is None else as_shape(expect(shape, list, "its shape"))
+    if key := next((key for key in ("names", "labels") if key in members), None):
+        names = [n if n is None else expect(n, str, "a size's name") for n in field(members, key, list)]
+        if sizes is None or len(names) != len(sizes):
+            raise ValueError(f"expected {key} for the axes of shape {sizes}, got {len(names)}")
+        pairs = zip(names, sizes, strict=True)
+        sizes = NamedShape([(name or None) if size is None else size for name, size in pairs], key == "names")
+    return TensorType(None if dtype is None else _DTYPES[dtype], sizes)
+
+
+def _decode_input(record: object) -> Value:
+    name = field(record, "name", str)
     with about(f"input {brief(name)}"):
-        if dtype is not None and expect(dtype, str, "its dtype") not in _DTYPES:
-            raise ValueError(f"expected a dtype among {', '.join(sorted(_DTYPES))}, got {brief(dtype)}")
-        sizes = None if shape is None else as_shape(expect(shape, list, "its shape"))
-        declared = TensorType(None if dtype is None else _DTYPES[dtype], sizes)
-        return variable(name, declared, field(record, "pinned", bool, False))
+        return variable(name, _decode_type(record), field(record, "pinned", bool, False))
+
+
+def _decode_names(document: object, decoder: "_Decoder") -> FileNames:
+    values, declared = {}, {}
+    for name, place in field(document, "values", dict, {}).items():
+        with about(f"value {brief(name)}"):
+            values[name] = decoder.values[decoder.number(place)]
+    for name, record in field(document, "declared", dict, {}).items():
+        with about(f"output {brief(name)}"):
+            declared[name] = _decode_type(record)
+    return FileNames(values, declared)
 
 
 def _rules(op: Op) -> Iterator[tuple[Callable[..., object], int]]:
@@ -203,4 +238,6 @@ def decode(document: object, tensor: Callable[[str], np.ndarray]) -> tuple[Graph
 
     outputs = [decoder.values[decoder.number(field(end, "value", list))] for end in ends]
     names = [field(end, "name", str) for end in ends]
-    return Graph(outputs, inputs, marked("state"), names), marked("parameter")
+    graph = Graph(outputs, inputs, marked("state"), names)
+    give_names(graph, _decode_names(document, decoder))
+    return graph, marked("parameter")

@@ -1,6 +1,7 @@
 """Reading ONNX models. The `onnx` package parses the file, and is imported only when one is read."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -32,16 +33,22 @@ def translate(model: "ModelProto", path: str | os.PathLike[str] | None = None) -
 
 def load_onnx(path: str | os.PathLike[str]) -> Loaded:
     """Read an .onnx file and its external data."""
-    path, onnx = checked_file(path), require_onnx()
+    file = checked_file(path)
+    return parse_onnx(file.read_bytes, file, file)
+
+
+def parse_onnx(contents: Callable[[], bytes], subject: object, path: Path | None = None) -> Loaded:
+    """Read the bytes of an ONNX model, which errors call `subject`."""
+    onnx = require_onnx()
     from google.protobuf.message import DecodeError
 
     try:
-        loaded = translate(onnx.load_model_from_string(path.read_bytes()), path)
+        loaded = translate(onnx.load_model_from_string(contents()), path)
     except DecodeError:
         got = "a file that is truncated, damaged or of another format"
-        raise ModelFileError(f"{path}: expected an ONNX model, got {got}") from None
+        raise ModelFileError(f"{subject}: expected an ONNX model, got {got}") from None
     except ModelFileError as error:
-        raise ModelFileError(f"{path}: {error}") from None
+        raise ModelFileError(f"{subject}: {error}") from None
     # Only now that the parsed file is freed are the weights made writable: never three copies at once.
     for name, array in loaded.params.items():
         if not array.flags.writeable:

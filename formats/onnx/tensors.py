@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, ValueInfoProto, numpy_helper
+from onnx import TensorProto, TensorShapeProto, ValueInfoProto, numpy_helper
 
 from treadle.graph import TensorType, as_shape
+from treadle.graph.types import as_named_shape
 
 from .. import bad_downloads
 from ..files import start_of
@@ -16,13 +17,20 @@ from .table import dtype_of
 
 
 def declared_type(info: ValueInfoProto) -> TensorType:
-    """Return the type of a ValueInfoProto. A symbolic size is left to be found at bind."""
+    """Return the type of a ValueInfoProto. A symbolic size stays open, with its name as a label."""
     kind = info.type.WhichOneof("value")
     if kind != "tensor_type":
         raise TypeError(f"expected a tensor, got {(kind or 'no_type').removesuffix('_type')}")
     tensor = info.type.tensor_type
-    sizes = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim]
-    return TensorType(dtype_of(tensor.elem_type), as_shape(sizes) if tensor.HasField("shape") else None)
+    shape = as_named_shape(map(_size, tensor.shape.dim), promised=False) if tensor.HasField("shape") else None
+    return TensorType(dtype_of(tensor.elem_type), shape)
+
+
+def _size(dim: TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    # Protobuf hands over bytes where a name is not UTF-8, and some exporters write "?" for no name.
+    return dim.dim_param if isinstance(dim.dim_param, str) and dim.dim_param not in ("", "?") else None
 
 
 class TensorReader:

@@ -1,5 +1,6 @@
 """Walking an ONNX graph: names to symbols, nodes to ops, functions inlined."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
@@ -10,9 +11,10 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from onnx.defs import OpSchema
 from onnx.shape_inference import InferenceError
 
-from treadle.graph import Expression, Graph, Node, Value, freeze, placeholder, value_of
+from treadle.graph import Expression, Graph, Node, TensorType, Value, freeze, placeholder, value_of
 
 from ..expressions import Slot, cast, constant, typed, widened
+from ..file_names import FileNames, give_names
 from ..loaded import Loaded, ModelFileError
 from ..refusals import reading, translating
 from . import detection, layers, math, quantized, recurrent, shapes, signals  # noqa: F401 (they fill the table)
@@ -311,4 +313,18 @@ def translate_model(model: ModelProto, path: Path | None) -> Loaded:
     used = [value for value in Graph(outputs).inputs if value.name not in data]
     inputs = [*(value_of(symbol) for symbol in data.values()), *used]
     params = {value.name: translator.params[value.name] for value in used}
-    return Loaded(Expression(outputs, inputs, names=names), params)
+    result = Expression(outputs, inputs, names=names)
+    values = {
+        name: value_of(x) for name, x in scope.values.items() if x is not None and isinstance(name, str)
+    }
+    give_names(result, FileNames(values, _output_types(graph)))
+    return Loaded(result, params)
+
+
+def _output_types(graph: GraphProto) -> dict[str, TensorType]:
+    """Return the types that a graph declares for its outputs. Nothing relies on them, so none is refused."""
+    types = {}
+    for info in graph.output:
+        with contextlib.suppress(TypeError, ValueError):
+            types[info.name] = declared_type(info)
+    return types

@@ -91,3 +91,26 @@ def test_the_steps_of_a_native_replay_lie_inside_its_task(engine):
     assert any("matmul" in span.op for span in steps) and any("tanh" in span.op for span in steps)
     for step in steps:
         assert any(task.start_ns <= step.start_ns <= step.end_ns <= task.end_ns for task in tasks)
+
+
+def test_the_table_by_node_and_the_kind_of_planning():
+    with profile() as recorded:
+        for name, op, seconds in [
+            ("a", "conv2d", 1),
+            ("b\n", "conv2d", 3),
+            ("a", "conv2d", 1),
+            ("new", "plan", 4),
+        ]:
+            lowlevel.Recorder.active.record(name, 0, seconds * 10**9, threading.get_ident(), op=op)
+    assert [(row.op, row.category, row.total) for row in recorded.rows()] == [
+        ("conv2d", "step", 5),
+        ("plan", "setup", 4),
+    ]
+    assert [line.split()[:4] for line in recorded.table("node").splitlines()] == [
+        ["node", "op", "kind", "calls"],
+        ["new", "plan", "setup", "1"],
+        [r"'b\n'", "conv2d", "step", "1"],
+        ["a", "conv2d", "step", "2"],
+    ]
+    with pytest.raises(ValueError, match="'op' or 'node'"):
+        recorded.rows("thread")
