@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from treadle.executor.arguments import check_names
 from treadle.formats import file_names
@@ -22,7 +23,7 @@ def as_names(outputs: object) -> tuple[str, ...]:
     if isinstance(outputs, str):
         return (outputs,)
     is_ordered = isinstance(outputs, Iterable) and not isinstance(outputs, set | frozenset)
-    names = tuple(outputs) if is_ordered else (outputs,)  # type: ignore[arg-type]
+    names: tuple[Any, ...] = tuple(outputs) if is_ordered else (outputs,)  # type: ignore[arg-type]
     if not names:
         raise ValueError("expected at least one name in outputs; leave it out to get them all")
     if not is_selection(names):

@@ -152,7 +152,7 @@ def indexed(x: Any, index: object, *, name: str | None = None) -> Any:
     """Return `x[index]`, for an index with open sizes in it."""
     if isinstance(index, list):
         return f.take(x, _as_symbol(next(_sizes_in(index))._scalar(), index), 0, name=name)
-    sizes: list[Tensor] = []
+    sizes: list[OpenSize] = []
 
     def place(part: object, encode: Callable[[object], object]) -> object:
         if not isinstance(part, OpenSize):

@@ -217,7 +217,7 @@ def _is_unnamed(term: Term) -> bool:
 
 def _in_product(formula: Formula) -> str | None:
     factor = formula._only_factor()
-    return factor and _bracketed(factor)
+    return None if factor is None else _bracketed(factor)
 
 
 def _bracketed(factor: _Factor) -> str:

@@ -18,7 +18,7 @@ def filled_index(index: Index, sizes: Sequence[object]) -> tuple[Any, ...]:
     """Return an encoded index with `sizes` in its open places, in order."""
     if not isinstance(index, tuple) or not isinstance(sizes, tuple):
         raise TypeError(f"expected lists for an index and its sizes, got {index!r} and {sizes!r}")
-    places = [part for item in index for part in (item if isinstance(item, tuple) else (item,))]
+    places: list[object] = [part for item in index for part in (item if isinstance(item, tuple) else (item,))]
     if places.count(SIZE) != len(sizes):
         raise ValueError(f"expected {places.count(SIZE)} sizes for the index, got {len(sizes)}")
     left = iter(sizes)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import UNKNOWN, FromInput, NotKnown, Op, TensorType, Value, as_shape, freeze, is_number
-from treadle.graph.names import Formula, NamedShape, Term, is_promised, larger, smaller, unnamed
+from treadle.graph.names import Formula, NamedShape, Term, larger, smaller, unnamed
 from treadle.graph.op import Attrs
 from treadle.graph.registry import registry
 from treadle.graph.rules import result_dtypes
@@ -59,7 +59,7 @@ def _deferred_dtypes(op: Op, operands: Sequence[Value], attrs: Attrs) -> list[np
 
 
 def _terms_of(value: Value) -> Terms | None:
-    if is_promised(shape := value.shape):
+    if isinstance(shape := value.shape, NamedShape) and shape.promised:
         return shape.terms
     return shape and tuple(unnamed() if n is None or n is UNKNOWN else n for n in shape)
 
