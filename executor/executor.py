@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -21,7 +21,7 @@ from .array.device_array import DeviceArray, device_empty
 from .array.device_array import asarray as device_asarray
 from .array.ndarray import NDArray, assign_together, zeros
 from .array.snapshots import Together
-from .plan import Binding, DevicePlan, Monitor, Plan
+from .plan import Binding, DevicePlan, Monitor, Plan, Shared
 from .planner import Planner
 from .program.memory_plan import MemoryPlan
 from .program.program import Sizing
@@ -43,12 +43,12 @@ def _binding(
     grad_req: str | Named[str],
     backend: Backend | None,
     engine: Engine | None,
-    data: Collection[str] = (),
+    **more: Any,
 ) -> Binding:
     if engine is not None and not isinstance(engine, Engine):
         raise TypeError(f"expected a ThreadedEngine or a NaiveEngine, got {engine!r}")
     bound, properties = arguments.bind_arrays(graph, arrays), resolve_backend(backend)
-    return Binding(graph, bound, properties, arguments.gradient_requests(graph, bound, grad_req), data)
+    return Binding(graph, bound, properties, arguments.gradient_requests(graph, bound, grad_req), **more)
 
 
 def bind_model(
@@ -58,12 +58,12 @@ def bind_model(
     grad_req: str | Named[str] = "null",
     backend: Backend | None = None,
     engine: Engine | None = None,
+    shared: Shared | None = None,
 ) -> "Executor[G]":
     """Bind a graph whose `inputs` are only examples, so that their sizes are left open from the start."""
+    more = {"data": frozenset(inputs), "shared": shared or Shared()}
     executor = object.__new__(Executor)
-    executor._start(
-        _binding(graph, {**params, **inputs}, grad_req, backend, engine, frozenset(inputs)), engine
-    )
+    executor._start(_binding(graph, {**params, **inputs}, grad_req, backend, engine, **more), engine)
     return executor
 
 
@@ -133,7 +133,7 @@ class Executor(Generic[G]):
     def statistics(self) -> Statistics:
         """Return how often the graph has run and has been lowered, with the reason for each lowering."""
         binding = self._planner.binding
-        return binding.tally.read(binding.frames.arena_bytes + self._trainer.frame.arena_bytes)
+        return binding.shared.tally.read(binding.shared.frames.arena_bytes + self._trainer.frame.arena_bytes)
 
     def copy_params_from(
         self, params: Named[ArrayLike] = None, /, allow_extra: bool = False, **named: ArrayLike

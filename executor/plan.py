@@ -5,7 +5,7 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -35,6 +35,15 @@ _FALLBACKS = 4  # that a plan keeps
 Monitor = Callable[[str, np.ndarray], object]
 
 
+class Shared:
+    """What executors may have in common, if each name is bound to one array in them all: a model's do."""
+
+    def __init__(self) -> None:
+        self.parameters: dict[str, Parameter] = {}
+        self.derived: weakref.WeakValueDictionary[Hashable, Derived] = weakref.WeakValueDictionary()
+        self.constants, self.frames, self.tally = Constants(), Frames(), Tally()
+
+
 @dataclass(eq=False)
 class Binding:
     """What all the plans of an executor share: its arrays, and what was derived from them."""
@@ -44,11 +53,12 @@ class Binding:
     backend: Sequence[Property]
     requests: Mapping[str, str]  # "write" or "add", for each argument that has a gradient
     data: Collection[str] = ()  # the inputs that are known to change with each run, as a model's do
+    shared: Shared = field(default_factory=Shared)
 
     def __post_init__(self) -> None:
-        self.parameters = {name: Parameter(array) for name, array in self.arrays.items()}
-        self.derived: weakref.WeakValueDictionary[Hashable, Derived] = weakref.WeakValueDictionary()
-        self.constants, self.frames, self.tally = Constants(), Frames(), Tally()
+        for name, array in self.arrays.items():
+            if name not in self.data:
+                self.shared.parameters.setdefault(name, Parameter(array))
         # A pushed run that uses the GPU writes the next of these, so that two at most hold an arena there.
         self.gpu_queues = itertools.cycle([Var(), Var()])
 
@@ -90,7 +100,7 @@ class Plan:
         layouts = {name: request.fed.get(name) or Layout.of(a._data) for name, a in binding.arrays.items()}
         plan, obstacle = lower_openly(functools.partial(cls, binding, request), layouts, request.opened)
         plan.obstacle = obstacle
-        binding.tally.lowered(reason, time.perf_counter() - start)
+        binding.shared.tally.lowered(reason, time.perf_counter() - start)
         return plan
 
     def __init__(self, binding: Binding, request: Request, signature: Signature[str]) -> None:
@@ -100,7 +110,7 @@ class Plan:
         self._fallbacks: list[Plan] = []
         # Fusion would hide intermediates from a monitor.
         self._backend = [owner for owner in binding.backend if not (request.monitor and is_built_in(owner))]
-        lowering = Lowering(binding.constants)
+        lowering = Lowering(binding.shared.constants)
         with span("plan", "lower"):
             outputs = self._emit(lowering, self._typed(request.contents))
             steps = lowering.steps
@@ -162,14 +172,14 @@ class Plan:
         largest_first = sorted(enumerate(slots), key=lambda pair: -peek(pair[1].high))
         derived = {slot: b for slot, b in largest_first if b.source is Source.DERIVED}
         self.parameters: frozenset[str] = frozenset().union(*[b.origin.parameters for b in derived.values()])
-        shared = {
-            slot: binding.derived.setdefault(b.origin.key, Derived(b, binding.parameters))
+        made = {
+            slot: binding.shared.derived.setdefault(b.origin.key, Derived(b, binding.shared.parameters))
             for slot, b in derived.items()
         }
-        watched = {name: binding.parameters[name] for name in self.parameters}
-        self._derived = DerivedSlots(shared, watched) if shared else None
+        watched = {name: binding.shared.parameters[name] for name in self.parameters}
+        self._derived = DerivedSlots(made, watched) if made else None
         aligned = all(array.flags.aligned for array in self._template if array is not None)
-        self._run = binding.frames.run if aligned else functools.partial(run_on_any, binding.frames.run)
+        self._run = binding.shared.frames.run if aligned else functools.partial(run_on_any, binding.shared.frames.run)
 
     def _lower(self, lowering: Lowering, typed: Graph, inputs: Sequence[View]) -> list[View]:
         self.graph = optimize(typed, self._backend)

@@ -11,6 +11,8 @@ import numpy as np
 
 from treadle.engine.lowlevel import Recorder, Vars, in_task
 from treadle.graph import Graph, TensorType, cached_property, declared_types, is_pinned, with_plain_sizes
+from treadle.graph.names import names_of
+from treadle.graph.sizes import Guard
 from treadle.host.fork import ProcessLock
 from treadle.lowering.layout import canonical_strides
 
@@ -70,7 +72,7 @@ class Planner:
         self._entries: list[_Entry] = []  # the last used first; replaced, never changed
         self._consulted: tuple[str, ...] = ()  # the inputs whose values decide shapes
         self._changed: frozenset[str] = frozenset()
-        self._runs, self._lock, self._keeping = binding.tally.runs, ProcessLock(), ProcessLock()
+        self._runs, self._lock, self._keeping = binding.shared.tally.runs, ProcessLock(), ProcessLock()
         self.bound_training = (
             self._plan({}, TrainingPlan, {}, "bind, for training") if binding.requests else None
         )
@@ -115,7 +117,7 @@ class Planner:
         )
         if route := self._find(purpose, layouts):
             if recorder := Recorder.active:
-                recorder.record("sizes", start, time.perf_counter_ns(), get_ident(), op="plan")
+                recorder.record("sizes", start, time.perf_counter_ns(), get_ident(), "setup", "plan")
         else:
             # Planning may wait for a task that writes an input, so a task must not wait for whoever is planning.
             with contextlib.nullcontext() if in_task() else self._lock():
@@ -172,10 +174,11 @@ class Planner:
         return Route(plan, plan.sizing, entry.reads, entry.writes)
 
     def _reason(self, purpose: tuple[Hashable, ...], layouts: Mapping[str, Layout]) -> str:
-        """Say why the plan that was used last for such runs does not serve this one."""
-        for entry in self._candidates(purpose, layouts):
-            plan, miss = entry.plan, entry.plan.sized(layouts)
-            reason = plan.signature.explain(layouts, None if isinstance(miss, Sizing) else miss)
+        """Say why the plan that comes closest to serving this run does not."""
+        misses = [(entry.plan, entry.plan.sized(layouts)) for entry in self._candidates(purpose, layouts)]
+        if misses:
+            plan, miss = max(misses, key=lambda pair: pair[1].number if isinstance(pair[1], Guard) else -1)
+            reason = plan.signature.explain(layouts, miss if isinstance(miss, Guard) else None)
             return reason + (f"; sizes could not be left open: {plan.obstacle}" if plan.obstacle else "")
         if self._consulted:
             return f"shapes depend on the values of {', '.join(self._consulted[:4])}"
@@ -193,7 +196,7 @@ class Planner:
             name, stated = variable.name, declared[variable.name].shape
             rank = len(layouts[name].shape) if name in layouts else binding.arrays[name].ndim
             has_changed = name in self._changed and name in layouts
-            names = list(getattr(stated, "names", None) or [None] * rank)
+            names = list(names_of(stated) or [None] * rank)
             if has_changed or name in binding.data or any(names):
                 free = [
                     stated is None or stated[axis] is None or (has_changed and not axis)
@@ -210,7 +213,7 @@ class Planner:
         self, fed: Mapping[str, Input], kind: type[Plan], contents: dict[str, np.ndarray], why: str
     ) -> Plan:
         binding = self.binding
-        check_new_shapes(binding.graph, {name: array.shape for name, array in fed.items()})
+        check_new_shapes(binding.graph, {name: array.shape for name, array in {**binding.arrays, **fed}.items()})
         layouts = {name: _layout(array) for name, array in fed.items()}
         request = Request(
             layouts, self._opened(layouts), lambda name: self._read([name], fed, contents)[name], self.monitor
@@ -231,7 +234,7 @@ class Planner:
             return ""
         parts = []
         for name, array in fed.items():
-            if name in binding.data or hasattr(declared[name].shape, "names"):
+            if name in binding.data or any(names_of(declared[name].shape)):
                 parts.append(f"input {name!r} has shape {array.shape}")
             elif array.shape != (shape := binding.arrays[name].shape):
                 parts.append(f"argument {name!r} was bound with shape {shape}, got {array.shape}")

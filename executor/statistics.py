@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from treadle.engine.lowlevel import Recorder
@@ -37,14 +37,8 @@ class Statistics:
         return "\n  ".join([head, *self.reasons])
 
 
-def combined(parts: Iterable[Statistics]) -> Statistics:
-    """Return the statistics of several executors together."""
-    columns = zip(*[vars(part).values() for part in (Statistics(), *parts)], strict=True)
-    return Statistics(*[sum(rest, first) for first, *rest in columns])
-
-
 class Tally:
-    """Counts for one executor. `next(tally.runs)` counts a run, from any thread and with no lock."""
+    """Counts for an executor, or for those of a model. `next(tally.runs)` counts a run, from any thread and with no lock."""
 
     def __init__(self) -> None:
         self.runs = itertools.count()
@@ -72,4 +66,4 @@ def span(op: str, name: str) -> Iterator[None]:
     start = time.perf_counter_ns()
     yield
     if recorder := Recorder.active:
-        recorder.record(name, start, time.perf_counter_ns(), threading.get_ident(), op=op)
+        recorder.record(name, start, time.perf_counter_ns(), threading.get_ident(), "setup", op)

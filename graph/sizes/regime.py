@@ -22,6 +22,7 @@ _ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
 class Guard(NamedTuple):
     """A condition that a lowering relies on: `size relation 0`, where the relation is "==", "!=" or ">="."""
 
+    number: int  # in the order of asking
     size: Size
     relation: str
     site: str  # where it was asked for
@@ -93,10 +94,10 @@ class Regime:
             equal_to = value
         if equal_to is not None:
             difference = self._size(polynomial.add(size.terms, _terms(equal_to), -1))
-            self.guards.append(Guard(difference, "==", ""))
+            self.guards.append(Guard(len(self.guards), difference, "==", ""))
             return equal_to
         for terms in (polynomial.add(size.terms, {(): -2}), polynomial.add({(): LARGEST}, size.terms, -1)):
-            self.guards.append(Guard(self._size(terms), ">=", ""))
+            self.guards.append(Guard(len(self.guards), self._size(terms), ">=", ""))
         self._bounds[-1] = 2, LARGEST
         return size
 
@@ -208,7 +209,7 @@ class Regime:
         size = self._size(terms)
         if (size.token, relation) not in self._decided:
             self._decided.add((size.token, relation))
-            self.guards.append(Guard(size, relation, _site(), is_pin))
+            self.guards.append(Guard(len(self.guards), size, relation, _site(), is_pin))
 
     def _is_at_least_zero(self, terms: Terms) -> bool:
         low, high = polynomial.bounds(terms, self._bounds.__getitem__)

@@ -33,8 +33,8 @@ def _mapped(item: Any, function: Callable[[Any], Any]) -> Any:
         return kind([part if type(part) is int else _mapped(part, function) for part in item])
     if kind is dict:
         return {key: _mapped(part, function) for key, part in item.items()}
-    if issubclass(kind, tuple) and hasattr(kind, "_make"):
-        return kind._make([_mapped(part, function) for part in item])
+    if issubclass(kind, tuple) and hasattr(item, "_asdict"):  # a named tuple
+        return kind(*[_mapped(part, function) for part in item])
     return item
 
 

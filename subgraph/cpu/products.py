@@ -131,7 +131,7 @@ class _Fused:
         if vector is not None and node.op in ("add", "subtract"):
             return self._shift(vector if node.op == "add" else -vector)
         if vector is not None and node.op == "multiply":
-            return self._is_moderate(others[0]) and self._scale(vector)
+            return self.weight.derivation is not None and self._is_moderate(others[0]) and self._scale(vector)
         if (
             node.op == "add"
             and others[0].shape == self.value.shape

@@ -86,14 +86,13 @@ def test_an_input_may_hold_a_shape():
         assert_same(model.run(x=normal(6), to=np.array(shape))[0], normal(6).reshape(shape))
 
 
-def test_many_threads_may_make_the_first_run_and_it_binds_once(monkeypatch):
-    model, binds, bind = linear_model(), [], td.Symbol.bind
-    monkeypatch.setattr(td.Symbol, "bind", lambda *args, **options: binds.append(1) or bind(*args, **options))
+def test_many_threads_may_make_the_first_run_and_it_binds_once():
+    model = linear_model()
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda batch: model.run(x=normal(batch, 4))[0], range(1, 17)))
     for batch, result in enumerate(results, 1):
         assert_close(result, normal(batch, 4) @ WEIGHT.T)
-    assert len(binds) == 1
+    assert model.statistics().reasons.count("bind") == 1
 
 
 def test_all_executors_share_one_copy_of_the_parameters():

@@ -88,7 +88,7 @@ def test_new_shapes_compile_nothing_and_share_packed_weights():
     assert not compiled
     assert len(cache._addresses) == loaded
     assert len(executor._planner.routes) <= 16
-    assert len(executor._planner.binding.derived) == 2
+    assert len(executor._planner.binding.shared.derived) == 2
 
 
 def test_reshape_shares_the_parameters():

@@ -1,11 +1,9 @@
 """Kernels check no bounds, so here a stray access meets a forbidden page and ends the process."""
 
-import ctypes
-import mmap
 import signal
 
-import numpy as np
 import pytest
+from guard_pages import fence_working_memory, fenced_copy
 from support import assert_close_to_scale, normal, run, start_python
 
 import treadle as td
@@ -29,31 +27,13 @@ CASES = [
 ]
 
 
-def fenced(nbytes, at_end=True, alignment=1):
-    """Return bytes of NaN that end at a forbidden page, or else start at one."""
-    page = mmap.PAGESIZE
-    end = page + nbytes + -nbytes % page
-    memory = np.frombuffer(mmap.mmap(-1, end + page), np.uint8)
-    memory.fill(255)
-    for offset in (0, end):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    return memory[(end - nbytes) // alignment * alignment if at_end else page :][:nbytes]
-
-
 def compare_cases(at_end):
-    def fenced_copy(array):
-        result = fenced(array.nbytes, at_end).view(array.dtype).reshape(array.shape)
-        result[...] = array
-        return result
-
     for function, *shapes in CASES:
         arrays = [normal(*shape) for shape in shapes]
         expected = run(function, *arrays, backend="none")
         with pytest.MonkeyPatch.context() as patch:
-            for module in ("treadle.executor.program.frame", "treadle.lowering.buffers"):
-                patch.setattr(f"{module}.aligned_empty", lambda nbytes: fenced(nbytes, at_end, 64))
-            assert_close_to_scale(run(function, *map(fenced_copy, arrays)), expected, 1e-4)
+            fence_working_memory(patch, at_end)
+            assert_close_to_scale(run(function, *[fenced_copy(x, at_end) for x in arrays]), expected, 1e-4)
 
 
 def outcome(request, statement):
@@ -70,6 +50,7 @@ def test_kernels_stay_inside_operands_and_working_memory(request, at_end):
 
 
 def test_the_fence_stops_a_read_one_byte_too_far(request):
-    statement = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); block = fenced(5); "
+    statement = "import ctypes, guard_pages, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); "
+    statement += "block = guard_pages.fenced(5); "
     status, _ = outcome(request, statement + "ctypes.string_at(block.ctypes.data, 6)")
     assert -status in (signal.SIGSEGV, signal.SIGBUS)
