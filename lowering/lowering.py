@@ -158,7 +158,10 @@ class Lowering:
         if self._node is not None and not self._returned.isdisjoint(self._node.outputs):
             return None  # callers get C order, so any other would only be copied
         alike = [view for view in operands if len(view.shape) == len(shape)]
-        return max(alike, key=lambda view: view.extent[1] - view.extent[0]).order if alike else None
+        orders = {view.order for view in alike}
+        if len(orders) < 2:  # then their sizes need no comparing, and no guard
+            return orders.pop() if orders else None
+        return max(alike, key=lambda view: view.extent[1] - view.extent[0]).order
 
     def copy(self, source: View, goal: View) -> View:
         """Write `source`, broadcast and converted, into `goal`, and return that."""

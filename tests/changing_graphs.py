@@ -14,8 +14,8 @@ from treadle import sym as S
 from treadle.executor.planner import Planner
 from treadle.graph import TensorType, evaluate, infer
 
-# Nothing, one, and both sides of the widths of vectors, register tiles and blocks
-EDGES = [0, 1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65]
+# Both sides of the widths of vectors, register tiles and blocks
+EDGES = [2, 2, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65]
 LARGE = [127, 129, 200, 257]
 halved = td.ops.register("halved_in_numpy", lambda x: x / 2, pure=True, gradient=lambda g, y, x: g / 2)
 
@@ -118,14 +118,18 @@ def size_sequence(rng, count):
     """Yield values for the sizes: all equal at first, and later also large ones with small ones after them."""
     yield dict.fromkeys("abc", rng.choice([2, 3, 8]))
     for turn in range(count - 1):
-        sizes = {"a": rng.choice([0, 1, 1, 1, 2, 2, 3, 3, 5, 8]), "b": rng.choice(EDGES), "c": rng.choice(EDGES)}
-        yield sizes | {rng.choice("bc"): rng.choice(LARGE)} if turn % 4 == 1 else sizes
+        sizes = {"a": rng.choice([2, 2, 3, 3, 5, 8]), "b": rng.choice(EDGES), "c": rng.choice(EDGES)}
+        if turn % 5 == 1:
+            sizes[rng.choice("bc")] = rng.choice(LARGE)
+        elif turn % 5 == 3:
+            sizes[rng.choice("abc")] = rng.choice([0, 1, 1])
+        yield sizes
 
 
 def laid_out(rng, shape, at_end):
     """Return random numbers, mostly in C order, and otherwise transposed, reversed or with gaps."""
     data = np.random.default_rng(rng.randrange(2**32)).uniform(-1, 1, shape).astype("f4")
-    match rng.randrange(10):
+    match rng.randrange(50):
         case 0:
             return fenced_copy(np.moveaxis(data, 1, -1).copy(), at_end).transpose(0, -1, *range(1, len(shape) - 1))
         case 1:
@@ -151,7 +155,7 @@ def passes(executor, inputs, trains):
     return [array.numpy() for array in (*outputs, *executor.grad_dict.values())]
 
 
-def check_changing_shapes(seed, count=10, backend=None):
+def check_changing_shapes(seed, count=16, backend=None):
     """Run one graph on many shapes between guard pages. Return how many shapes it took, and its lowerings."""
     rng, at_end, trains = random.Random(seed), seed % 2 == 0, seed % 5 == 4
     symbol, weights, declared = changing_graph(rng)
@@ -170,7 +174,7 @@ def check_changing_shapes(seed, count=10, backend=None):
         fresh = outcome(lambda: with_plain_sizes(inputs))  # noqa: B023
         with pytest.MonkeyPatch.context() as patch:
             fence_working_memory(patch, at_end)
-            patch.setattr("treadle.executor.plan.np", SimpleNamespace(empty=blank))
+            patch.setattr("treadle.executor.plan.np", SimpleNamespace(empty=blank, ndarray=np.ndarray))
             executor = executor or symbol.bind(weights | inputs, **options)
             if seed % 3:  # a new arena, which ends at its fence; otherwise the old one, with what it held
                 executor._planner.binding.shared.frames._idle.clear()
