@@ -12,7 +12,6 @@ from ._spans import Recorder, Span
 from ._state import LOCAL, is_free
 
 
-
 @dataclass(frozen=True)
 class Row:
     """One line of the table, in seconds. `node` is empty in a table by op."""

@@ -16,6 +16,7 @@ from treadle.graph.sizes import Guard, peek, pin
 from treadle.kernels import Kernel
 from treadle.lowering import Buffer, Constants, Lowering, ShortcutFailed, Shortcuts, Source, Step, View
 from treadle.lowering.cuda import device_input, device_outputs
+from treadle.lowering.steps import kernels_of
 from treadle.subgraph import Property
 from treadle.subgraph.backends import is_built_in
 from treadle.subgraph.partitioner import optimize
@@ -26,7 +27,6 @@ from .derived import Derived, DerivedSlots, Parameter
 from .layouts import Layout, Names, Signature, lower_openly
 from .program.frame import Frames, run_on_any
 from .program.program import Program, Sizing
-from .program.tables import kernels_of
 from .random import next_key
 from .statistics import Tally, span
 
@@ -179,7 +179,9 @@ class Plan:
         watched = {name: binding.shared.parameters[name] for name in self.parameters}
         self._derived = DerivedSlots(made, watched) if made else None
         aligned = all(array.flags.aligned for array in self._template if array is not None)
-        self._run = binding.shared.frames.run if aligned else functools.partial(run_on_any, binding.shared.frames.run)
+        self._run = (
+            binding.shared.frames.run if aligned else functools.partial(run_on_any, binding.shared.frames.run)
+        )
 
     def _lower(self, lowering: Lowering, typed: Graph, inputs: Sequence[View]) -> list[View]:
         self.graph = optimize(typed, self._backend)

@@ -213,7 +213,9 @@ class Planner:
         self, fed: Mapping[str, Input], kind: type[Plan], contents: dict[str, np.ndarray], why: str
     ) -> Plan:
         binding = self.binding
-        check_new_shapes(binding.graph, {name: array.shape for name, array in {**binding.arrays, **fed}.items()})
+        check_new_shapes(
+            binding.graph, {name: array.shape for name, array in {**binding.arrays, **fed}.items()}
+        )
         layouts = {name: _layout(array) for name, array in fed.items()}
         request = Request(
             layouts, self._opened(layouts), lambda name: self._read([name], fed, contents)[name], self.monitor

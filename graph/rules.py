@@ -26,14 +26,16 @@ def count_outputs(op: Op, attrs: Attrs) -> int:
 def result_types(op: Op, types: Sequence[TensorType], attrs: Attrs) -> list[TensorType]:
     """Return as much of the results' types as follows from the operands' types."""
     dtypes = shapes = [None] * count_outputs(op, attrs)
-    if not op.by_values and all(type.shape is not None for type in types):
-        with contextlib.suppress(NotKnown):
-            answer = op.shape(*[for_rule(type.shape) for type in types], **attrs)
-            shapes = [as_shape(shape) for shape in op.results(answer)]
-    if all(type.dtype is not None for type in types):
-        answers = op.results(op.dtype(*[type.dtype for type in types], **attrs))
-        dtypes = [as_dtype(dtype) for dtype in answers]  # type: ignore[misc]
-    return [TensorType(dtype, shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
+    given = [for_rule(type.shape) for type in types]
+    if not op.by_values and None not in given:
+        try:
+            shapes = [as_shape(shape) for shape in op.results(op.shape(*given, **attrs))]
+        except NotKnown:
+            pass
+    kinds = [type.dtype for type in types if type.dtype is not None]
+    if len(kinds) == len(types):
+        dtypes = [as_dtype(dtype) for dtype in op.results(op.dtype(*kinds, **attrs))]  # type: ignore[misc]
+    return [*map(TensorType, dtypes, shapes)]
 
 
 def result_dtypes(op: Op, operands: Sequence[np.dtype | float | None], attrs: Attrs) -> list[np.dtype | None]:

@@ -17,6 +17,7 @@ PartialShape = tuple[int | None, ...]
 MAX_RANK = 32
 MAX_ELEMENTS = 2**48
 DTYPES = frozenset(np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split())  # noqa: SIM905
+_DTYPE_CLASSES = frozenset(map(type, DTYPES))
 
 
 class NotKnown(Exception):
@@ -74,6 +75,8 @@ class TensorType(NamedTuple):
 
 def as_dtype(dtype: DTypeLike) -> np.dtype:
     """Return `dtype` in native byte order, or raise TypeError if Treadle does not compute in it."""
+    if type(dtype) in _DTYPE_CLASSES and dtype.isnative:  # type: ignore[union-attr]
+        return dtype  # type: ignore[return-value]
     result = np.dtype(dtype)
     if not result.isnative:
         result = result.newbyteorder()
@@ -90,16 +93,21 @@ def as_size(number: Any) -> int:
 def as_shape(shape: int | Iterable[int | None]) -> Any:
     """Return `shape` as a tuple of sizes and Nones, checked against the limits."""
     try:
-        given = shape if isinstance(shape, Iterable) else (shape,)
-        sizes = tuple(None if n is None or n is UNKNOWN else as_size(n) for n in given)
+        given = shape if type(shape) is tuple or isinstance(shape, Iterable) else (shape,)
+        sizes = tuple(
+            [n if type(n) is int else None if n is None or n is UNKNOWN else as_size(n) for n in given]
+        )
     except TypeError:
         raise TypeError(f"expected a shape of integers, got {shape!r}") from None
     if len(sizes) > MAX_RANK:
         raise ValueError(f"expected at most {MAX_RANK} dimensions, got {len(sizes)}")
-    known = [n for n in sizes if n]
-    if any(n < 0 for n in known):
-        raise ValueError(f"expected sizes that are not negative, got {sizes}")
-    if math.prod(known) > MAX_ELEMENTS:
+    elements = 1
+    for size in sizes:
+        if size is not None and size > 0:
+            elements *= size
+        elif size:
+            raise ValueError(f"expected sizes that are not negative, got {sizes}")
+    if elements > MAX_ELEMENTS:
         raise ValueError(f"expected at most 2**48 elements, got shape {sizes}")
     return sizes
 

@@ -1,6 +1,7 @@
 """Blocks of memory that have no address yet, and where their contents come from."""
 
 import enum
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,11 @@ def aligned_empty(nbytes: int) -> np.ndarray:
     """Return bytes that start on a cache line."""
     raw = np.empty(nbytes + ALIGNMENT, np.uint8)
     return raw[-raw.ctypes.data % ALIGNMENT :][:nbytes]
+
+
+def aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return a new array that starts on a cache line."""
+    return aligned_empty(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 class Source(enum.Enum):
@@ -39,6 +45,13 @@ class Derivation:
     sizes: tuple[Any, ...] = ()
     only_moves: bool = True  # it does no arithmetic, so steps would give the same bits
 
+    def then(self, function: Callable[..., Any], *options: Hashable) -> "Derivation":
+        """Return the derivation of `function(array, *options)`."""
+        key = function, options, self.key
+        return Derivation(
+            key, lambda x: function(x, *options), (self,), self.parameters, self.size + 1, self.sizes, False
+        )
+
     def compute(self, parameter: Callable[[Any], np.ndarray]) -> object:
         """Compute the array, given a way to read parameters by name."""
         if self.function is None:
@@ -49,7 +62,9 @@ class Derivation:
         """Compute the array into aligned, C-ordered memory."""
         with np.errstate(all="ignore"):
             array = np.asarray(self.compute(parameter))
-        result = aligned_empty(array.nbytes).view(array.dtype).reshape(array.shape)
+        if array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
+            return array
+        result = aligned_array(array.shape, array.dtype)
         np.copyto(result, array)
         return result
 

@@ -106,7 +106,9 @@ class Formula:
         """Return a `rows` kernel of one operand and one result, if all other inputs are scalar constants."""
         # One that follows from sizes would be compiled in, for each size. A loop of its own gives the same bits.
         fixed = [view.shape == () and not (view.derivation and view.derivation.sizes) for view in self.inputs]
-        numbers = [view.literal() if is_fixed else None for view, is_fixed in zip(self.inputs, fixed, strict=True)]
+        numbers = [
+            view.literal() if is_fixed else None for view, is_fixed in zip(self.inputs, fixed, strict=True)
+        ]
         arrays = [number for number, value in enumerate(numbers) if value is None]
         if len(arrays) != 1 or self.dtypes[arrays[0]] != self.dtypes[result]:
             return None

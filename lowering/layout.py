@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 
 from treadle.graph import Shape
-from treadle.graph.sizes import is_surely
+from treadle.graph.sizes import is_surely, remembered
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -29,6 +29,7 @@ def canonical_strides(shape: Shape, strides: Sequence[int]) -> Shape:
     return tuple(result)
 
 
+@remembered
 def memory_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
     """Return the axes from outermost to innermost. Those that do not move keep their places."""
     moving = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis]]
@@ -65,6 +66,7 @@ def merge_axes(
     return sizes, merged
 
 
+@remembered
 def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     """Return strides that show the same elements in `new_shape`, or None if that takes a copy."""
     sizes, (steps,) = merge_axes(shape, [strides])

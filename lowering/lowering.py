@@ -25,7 +25,7 @@ from treadle.graph import (
     scalar_dtypes,
 )
 from treadle.graph.sizes import SizedArray, Symbolic, current, peek, pin, symbolic_parts
-from treadle.kernels import Kernel
+from treadle.kernels import Kernel, target
 from treadle.kernels.arguments import Arguments
 
 from .buffers import Buffer, Derivation, Source
@@ -34,7 +34,7 @@ from .constants import Constants, sized_strides
 from .layout import canonical_strides, dense_strides
 from .loops import copy_kernel, plan_loop
 from .shortcuts import Shortcuts
-from .steps import LazySteps, Place, Step, overwrites
+from .steps import LazySteps, Place, Step, kernels_of, overwrites
 from .view import KnownType, View
 
 Overrides = Mapping[str, Callable[..., None]]
@@ -42,6 +42,8 @@ State = TypeVar("State")
 
 _MAX_DERIVATION = 64  # operations in one derivation
 _COPY_COST = 0.15  # nanoseconds for each element
+
+_preloaded: dict[Hashable, list[Kernel]] = {}
 
 
 class Lowering:
@@ -69,12 +71,13 @@ class Lowering:
         self.overrides: Overrides = {}
         self._backend_states: dict[Hashable, Any] = {}
         self._constants = constants or Constants()
+        self._zeros: dict[tuple[int, np.dtype], View] = {}
         self._steps = LazySteps()
         self._node: Node | None = None
         self._op = ""
         self._key: View | None = None
         self._streams = 0
-        self._paused = self._preloading = False
+        self._paused = False
         self._concatenations = Concatenations()
         self._returned: frozenset[Value] = frozenset()
 
@@ -135,6 +138,12 @@ class Lowering:
         view.derivation = view.buffer.derivation = Derivation(key, lambda: array, sizes=sizes)
         return view
 
+    def zeros(self, count: int, dtype: np.dtype) -> View:
+        """Return a constant vector of zeros."""
+        if (view := self._zeros.get((count, dtype))) is None:
+            view = self._zeros[count, dtype] = self.constant(np.zeros(count, dtype))
+        return view
+
     def empty(self, shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = None) -> View:
         """Return new memory, with the axes in `order` (outermost first; C order by default)."""
         sizes, dtype = cast(Shape, as_shape(shape)), np.dtype(dtype)
@@ -185,12 +194,16 @@ class Lowering:
             return self.dense(view)
         if derivation.sizes and derivation.only_moves:
             return self.dense(view)  # copying it in each run costs less than a lowering for each size
-        pin(derivation.sizes)
+        return self.derived(derivation, view.shape, view.dtype)
+
+    def derived(self, derivation: Derivation, shape: Shape, dtype: np.dtype) -> View:
+        """Return the array that a derivation gives, in C order. It is made only when parameters change."""
+        shape = pin((derivation.sizes, shape))[1]
         if not derivation.parameters:
             return self.constant(
                 self._constants.made(derivation.key, lambda: derivation.materialise({}.__getitem__))
             )
-        result = self._new_view(Source.DERIVED, derivation, view.dtype, view.shape, dense_strides(view.shape))
+        result = self._new_view(Source.DERIVED, derivation, dtype, shape, dense_strides(shape))
         result.derivation = result.buffer.derivation = derivation
         return result
 
@@ -227,13 +240,16 @@ class Lowering:
         self._steps.require(view.buffer for view in views)
         return views
 
-    def preload(self, lower: Callable[[], object]) -> None:
-        """Call `lower` only to add the kernels of its work to `spare_kernels`. Its views stay unwritten."""
-        outer, self._preloading = self._preloading, True
-        try:
-            lower()
-        finally:
-            self._preloading = outer
+    def preload(self, lower: Callable[..., View], views: Sequence[View], *options: Hashable) -> None:
+        """Add to `spare_kernels` those of `lower(lowering, *views, *options)`, which sizes must not change."""
+        key = lower, options, target(), self.types[0].dtype, *[view.dtype for view in views]
+        if key not in _preloaded:
+            trial = Lowering()
+            trial.types = peek(self.types)
+            plain = [trial.input(i, *peek((view.type, view.strides))) for i, view in enumerate(views)]
+            trial.require([lower(trial, *plain, *options)])
+            _preloaded[key] = [*kernels_of(trial.steps), *trial.spare_kernels]
+        self.spare_kernels += _preloaded[key]
 
     @property
     def _name(self) -> str:
@@ -251,13 +267,8 @@ class Lowering:
                 raise ValueError(f"{view} reaches outside its buffer")
             if view.buffer not in written:
                 read[view.buffer] = None
-        if self._preloading:
-            fields = describe()
-            words = fields.get("kernel"), *fields.get("args", ())
-            self.spare_kernels += [word for word in words if isinstance(word, Kernel)]
-        else:
-            header = self._name, self._op, tuple(read), tuple(written), self._node, self._paused
-            self._steps.add(header[2], header[3], lambda: Step(*header, **describe()))
+        header = self._name, self._op, tuple(read), tuple(written), self._node, self._paused
+        self._steps.add(header[2], header[3], lambda: Step(*header, **describe()))
 
     def step(
         self,
@@ -284,7 +295,7 @@ class Lowering:
             in_place: (result, operand) pairs for which the kernel is right if they are the same memory.
         """
         kernel.check(args)
-        views = [arg for arg in args if isinstance(arg, View)]
+        views = [arg for arg in args if type(arg) is View]
         call = {"kernel": kernel, "args": args, "tiles": tiles, "cost": cost, "scratch": scratch}
         fields = {"function": explain, "views": about, "overwrites": overwrites(in_place, views)}
         self._add([*views, *about], writes, lambda: call | fields)
@@ -347,7 +358,7 @@ class Lowering:
             results = self._results(op, views, attrs, types)
         finally:
             self.types, self._op = outer
-        if [view.type for view in results] != list(types):
+        if [(view.dtype, view.shape) for view in results] != list(types):
             raise ValueError(f"lowering gave {results}, expected {', '.join(map(str, types))}")
         if derivable and op.reference and all(view.derivation for view in views):
             return _with_derivations(results, op, [v.derivation for v in views if v.derivation], attrs, types)

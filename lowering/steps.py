@@ -126,3 +126,10 @@ def overwrites(in_place: Iterable[tuple[View, View]], views: Sequence[View]) -> 
         and result.fills_buffer
         and all(view.same_layout(operand) for view in views if view.buffer is operand.buffer)
     ]
+
+
+def kernels_of(steps: Sequence[Step]) -> list[Kernel]:
+    """Return the kernels that steps call, or hand to their kernels."""
+    words = [word for step in steps for word in (step.kernel, *step.args) if type(word) is not int]
+    choices = [kernel for word in words if type(word) is EitherKernel for kernel in word[1:]]
+    return [word for word in (*words, *choices) if type(word) is Kernel]

@@ -9,10 +9,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle.graph import Op, Shape, Tensor, TensorType
-from treadle.graph.sizes import is_surely, pin
+from treadle.graph.sizes import is_surely, pin, remembered
 
 from .buffers import Buffer, Derivation
-from .layout import dense_strides, memory_order
+from .layout import dense_strides, memory_order, reshaped_strides
+
+
+@remembered
+def _extent(shape: Shape, strides: Shape, offset: int, item: int) -> tuple[int, int]:
+    low = high = offset
+    for size, stride in zip(shape, strides, strict=True):
+        if size == 0:
+            return 0, 0
+        if stride < 0:
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low * item, (high + 1) * item
 
 
 class KnownType(NamedTuple):
@@ -65,19 +78,8 @@ class View(Tensor):
     def extent(self) -> tuple[int, int]:
         """The first byte that the view touches and the one past the last, from the buffer's address."""
         if self._extent is None:
-            self._extent = self._find_extent()
+            self._extent = _extent(self.shape, self.strides, self.offset, self.dtype.itemsize)
         return self._extent
-
-    def _find_extent(self) -> tuple[int, int]:
-        low = high = self.offset
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if size == 0:
-                return 0, 0
-            if stride < 0:
-                low += (size - 1) * stride
-            else:
-                high += (size - 1) * stride
-        return low * self.dtype.itemsize, (high + 1) * self.dtype.itemsize
 
     @property
     def fills_buffer(self) -> bool:
@@ -114,9 +116,16 @@ class View(Tensor):
         """Return another view of the same buffer, starting `skip` elements further on."""
         return View(self.lowering, self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
 
+    def reshaped(self, shape: Shape) -> "View":
+        """As `reshape`, for a full shape that is known to fit, but quicker where it needs no copy."""
+        if len(shape) == len(self.shape) and all(map(is_surely, shape, self.shape)):
+            return self
+        strides = None if self.derivation or 0 in shape else reshaped_strides(self.shape, self.strides, shape)
+        return self.reshape(shape) if strides is None else self.restride(shape, strides)
+
     def spread(self, shape: Shape) -> "View":
         """Return the view broadcast to `shape`."""
-        if shape == self.shape:
+        if len(shape) == len(self.shape) and shape == self.shape:  # tuples compare items before lengths
             return self
         strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return self.restride(shape, [0] * (len(shape) - len(strides)) + strides)

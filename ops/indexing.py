@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define
 from treadle.graph.checks import broadcast, expect_rank, integer, one_axis
-from treadle.graph.sizes import current, from_sizes, larger
+from treadle.graph.sizes import current, from_sizes, is_surely, larger
 from treadle.graph.types import as_size
 from treadle.kernels import Kernel, target
 from treadle.kernels.arguments.gather import Gather
@@ -303,8 +303,12 @@ def pad_into(
     fill, middle = lowering.constant(np.asarray(value).astype(result.dtype)), result
     for axis in result.order:
         before, after = widths[axis]
-        lowering.copy(fill, middle.narrow(axis, 0, before))
-        lowering.copy(fill, middle.narrow(axis, before + x.shape[axis], after))
+        # A width that varies may be 0 or 1, which would each need a guard. `x` overwrites any excess.
+        first, last = (
+            larger(n, 2) if type(n) is not int and middle.shape[axis] > 1 else n for n in (before, after)
+        )
+        lowering.copy(fill, middle.narrow(axis, 0, first))
+        lowering.copy(fill, middle.narrow(axis, middle.shape[axis] - last, last))
         middle = middle.narrow(axis, before, x.shape[axis])
     lowering.copy(x, middle)
     return result
@@ -319,6 +323,8 @@ def _lower_pad(
 ) -> View:
     widths = pad_widths(pad_width, x.ndim)
     if mode == "constant":
+        if all(is_surely(sum(pair), 0) for pair in widths) and x.is_dense(x.order):
+            return x.restride(x.shape, x.strides)
         return pad_into(lowering, x, lowering.output(order=x.order), widths, constant_values)
     result = x
     for axis, pair in enumerate(widths):

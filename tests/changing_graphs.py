@@ -131,7 +131,9 @@ def laid_out(rng, shape, at_end):
     data = np.random.default_rng(rng.randrange(2**32)).uniform(-1, 1, shape).astype("f4")
     match rng.randrange(50):
         case 0:
-            return fenced_copy(np.moveaxis(data, 1, -1).copy(), at_end).transpose(0, -1, *range(1, len(shape) - 1))
+            return fenced_copy(np.moveaxis(data, 1, -1).copy(), at_end).transpose(
+                0, -1, *range(1, len(shape) - 1)
+            )
         case 1:
             return fenced_copy(data, at_end)[:, ::-1]
         case 2:
@@ -170,7 +172,9 @@ def check_changing_shapes(seed, count=16, backend=None):
             return passes(symbol.bind(weights | inputs, **options), inputs, trains)
 
     for sizes in size_sequence(rng, count):
-        inputs = {name: laid_out(rng, [sizes.get(n, n) for n in shape], at_end) for name, shape in declared.items()}
+        inputs = {
+            name: laid_out(rng, [sizes.get(n, n) for n in shape], at_end) for name, shape in declared.items()
+        }
         fresh = outcome(lambda: with_plain_sizes(inputs))  # noqa: B023
         with pytest.MonkeyPatch.context() as patch:
             fence_working_memory(patch, at_end)
@@ -181,7 +185,11 @@ def check_changing_shapes(seed, count=16, backend=None):
             results = outcome(lambda: passes(executor, inputs, trains))  # noqa: B023
         where = f"seed {seed}, sizes {sizes}"
         if isinstance(fresh, ValueError) or isinstance(results, ValueError):
-            assert isinstance(fresh, ValueError) and str(results).endswith(str(fresh)), (where, fresh, results)
+            assert isinstance(fresh, ValueError) and str(results).endswith(str(fresh)), (
+                where,
+                fresh,
+                results,
+            )
             continue
         arrays = weights | inputs
         typed = infer(symbol, {name: TensorType(x.dtype, x.shape) for name, x in arrays.items()})

@@ -149,10 +149,3 @@ class Tables:
         needed = int(block[self.totals + at.TOTALS.needs])
         self._needs_room = max(self._needs_room, needed)
         return needed <= room
-
-
-def kernels_of(steps: Sequence[Step]) -> list[Kernel]:
-    """Return the kernels that steps call, or hand to their kernels."""
-    words = [word for step in steps for word in (step.kernel, *step.args) if type(word) is not int]
-    choices = [kernel for word in words if type(word) is EitherKernel for kernel in word[1:]]
-    return [word for word in (*words, *choices) if type(word) is Kernel]

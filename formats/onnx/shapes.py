@@ -96,6 +96,8 @@ def pad(
     x: Expression, pads: Setting, value: Setting = None, axes: Setting = None, *, mode: str = "constant"
 ) -> Expression:
     expect_among("mode", mode, ("constant", "reflect", "edge", "wrap"))
+    if isinstance(pads, tuple) and not any(pads) and axes is None and x.shape and len(pads) == 2 * x.ndim:
+        return x
     return apply("pad_or_crop", x, pads=pads, axes=axes, mode=mode, value=value)
 
 

@@ -1,6 +1,6 @@
 """Sizes as expressions, so that one lowering serves many shapes. docs/design.md has the overview."""
 
-from .arithmetic import computed, if_less, is_surely, larger, smaller, truncated
+from .arithmetic import computed, if_less, is_surely, larger, remembered, smaller
 from .arrays import SizedArray, array_of_sizes, elements_of, from_sizes
 from .regime import Guard, Regime
 from .size import Real, Size, Symbolic
@@ -8,6 +8,6 @@ from .values import Values, current, identity, peek, pin, running, symbolic_part
 
 __all__ = [
     "Guard", "Real", "Regime", "Size", "SizedArray", "Symbolic", "Values", "array_of_sizes", "computed",
-    "current", "elements_of", "from_sizes", "identity", "if_less", "is_surely", "larger", "peek", "pin", "running",
-    "smaller", "symbolic_parts", "truncated",
+    "current", "elements_of", "from_sizes", "identity", "if_less", "is_surely", "larger", "peek", "pin", "remembered", "running",
+    "smaller", "symbolic_parts",
 ]  # fmt: skip

@@ -4,15 +4,50 @@ Use them for what changes only speed, such as tile sizes. Python's `min`, `max` 
 outcome gets a lowering of its own; that is right for what changes steps, layouts or the order of a sum.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from .size import Real, Size
+from .size import Real, Size, Symbolic
 from .values import numbers_in, pin
 
 N = TypeVar("N", bound=float)
+F = TypeVar("F", bound=Callable[..., Any])
 
 
+def remembered(function: F) -> F:
+    """Have a function of numbers and tuples of them keep its answers for symbolic arguments.
+
+    Each layer of a model asks the same again. The guards that the first call left stand for the later ones.
+    """
+
+    @functools.wraps(function)
+    def wrapper(*args: Any) -> Any:
+        found: list[Symbolic] = []
+        key = _key(args, found)
+        if not found or not found[0].regime.is_open:
+            return function(*args)
+        if (answer := found[0].answers.get(key := (function, key), wrapper)) is wrapper:
+            answer = found[0].answers[key] = function(*args)
+        return answer
+
+    return cast(F, wrapper)
+
+
+def _key(items: tuple[Any, ...], found: list[Symbolic]) -> tuple[Any, ...]:
+    key = []
+    for item in items:
+        kind = type(item)
+        if kind is Size or kind is Real:
+            found.append(item)
+            item = item.token
+        elif kind is not int:
+            item = _key(item, found) if isinstance(item, tuple) else (kind, item)
+        key.append(item)
+    return tuple(key)
+
+
+@remembered
 def _extreme(function: Callable[..., Any], first: Any, second: Any) -> Any:
     if not (parts := numbers_in((first, second))):
         return function(first, second)
@@ -25,24 +60,14 @@ def _extreme(function: Callable[..., Any], first: Any, second: Any) -> Any:
     return regime.atom(function, (first, second), *map(function, regime.bounds(first), regime.bounds(second)))
 
 
-def _remembered(function: Callable[..., Any], first: Any, second: Any) -> Any:
-    if type(first) is not Size:
-        first, second = second, first
-    if type(first) is not Size or type(second) is not int:
-        return _extreme(function, first, second)
-    if (answer := first.answers.get((function, second))) is None:
-        answer = first.answers[function, second] = _extreme(function, first, second)
-    return answer
-
-
 def smaller(first: N, second: N) -> N:
     """Return the smaller of two numbers."""
-    return min(first, second) if type(first) is type(second) is int else _remembered(min, first, second)
+    return min(first, second) if type(first) is type(second) is int else _extreme(min, first, second)
 
 
 def larger(first: N, second: N) -> N:
     """Return the larger of two numbers."""
-    return max(first, second) if type(first) is type(second) is int else _remembered(max, first, second)
+    return max(first, second) if type(first) is type(second) is int else _extreme(max, first, second)
 
 
 def select(difference: int, negative: int, otherwise: int) -> int:
@@ -53,8 +78,11 @@ def select(difference: int, negative: int, otherwise: int) -> int:
 def if_less(first: int, second: int, then: int, otherwise: int) -> int:
     """Return the integer `then if first < second else otherwise`."""
     difference: Any = first - second
-    if type(difference) is not Size:
-        return select(difference, then, otherwise)
+    return (_select if type(difference) is Size else select)(difference, then, otherwise)
+
+
+@remembered
+def _select(difference: Size, then: int, otherwise: int) -> int:
     regime = difference.regime
     low, high = regime.bounds(difference)
     if low >= 0 or high < 0 or is_surely(then, otherwise):
@@ -65,15 +93,8 @@ def if_less(first: int, second: int, then: int, otherwise: int) -> int:
 
 def is_surely(first: int, second: int) -> bool:
     """Return whether two integers are equal at all sizes. False may also mean that it is not known."""
-    difference = first - second
+    difference = 0 if first is second else first - second
     return type(difference) is not Size and difference == 0
-
-
-def truncated(number: Any) -> int:
-    """Return the whole part of a number that is not negative."""
-    if type(number) is Real:
-        return number.regime.atom(int, (number,), 0, 2**63)
-    return number if type(number) is Size else int(number)
 
 
 def computed(function: Callable[..., int], *args: Any, low: int = -(2**63), high: int = 2**63) -> int:

@@ -16,6 +16,7 @@ _ANY, _SAFE = 2**63, 2**62
 
 # A comparison as `sign * (first - second) - gap >= 0`
 _ORDERINGS = {operator.ge: (1, 0), operator.gt: (1, 1), operator.le: (-1, 0), operator.lt: (-1, 1)}
+_PLAIN, _WHOLE = frozenset([int, float]), frozenset([int, Size])
 _ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
 
 
@@ -141,10 +142,10 @@ class Regime:
         if not self.is_open:
             return function(self.pin(first), self.pin(second))
         first, second = self.resolved(first), self.resolved(second)
-        kinds = {type(first), type(second)}
-        if kinds <= {int, float}:
+        left, right = type(first), type(second)
+        if left in _PLAIN and right in _PLAIN:
             return function(first, second)
-        if function is operator.truediv or not kinds <= {int, Size}:
+        if function is operator.truediv or left not in _WHOLE or right not in _WHOLE:
             return self._apply_to_floats(function, first, second)
         if function is operator.mul:
             return self._size(polynomial.multiply(_terms(first), _terms(second)))
@@ -166,8 +167,9 @@ class Regime:
         if {type(first), type(second)} == {Size, float} and function in _ORDERINGS:
             rounds_up = (function in (operator.ge, operator.lt)) == (type(first) is Size)
             whole = math.ceil if rounds_up else math.floor
-            if math.isfinite(second if type(first) is Size else first):
-                return function(*[whole(n) if type(n) is float else n for n in (first, second)])
+            if not math.isfinite(second if type(first) is Size else first):
+                return function(*peek((first, second)))
+            return function(*[whole(n) if type(n) is float else n for n in (first, second)])
         return self.atom(function, (first, second), 0, 1) == 1
 
     def _divide(self, function: Function, dividend: Any, divisor: Any) -> Any:
@@ -185,6 +187,12 @@ class Regime:
         least = max(least, 1)
         if low >= 0 and high < least:
             return self._size(whole if is_quotient else rest)
+        match [term for term in rest.items() if term[1] == -1 and len(term[0]) == 1]:
+            case [((number,), _)] if is_quotient and self.atoms[number].function is operator.mod:
+                # `(x - x % d) // d` is `x // d`. ONNX's division of integers comes to this.
+                x = self._size(polynomial.add(rest, {(number,): 1}))
+                if identity(self.atoms[number].args) == identity((x, divisor)):
+                    return self._size(whole) + x // divisor
         if not is_quotient:
             return self.atom(function, (self._size(rest), divisor), 0, most - 1)
         if type(divisor) is int:
@@ -262,16 +270,26 @@ class Regime:
         if not self._solved or type(number) is Real:
             return number
         if (found := self._resolved.get(number.token)) is None:
+            if all(self._meaning(atom) is None for monomial in number.terms for atom in monomial):
+                return self._resolved.setdefault(number.token, number)
             total: Terms = {}
             for monomial, coefficient in number.terms.items():
                 term: Terms = {(): coefficient}
                 for atom in monomial:
-                    term = polynomial.multiply(term, self._meaning(atom))
+                    term = polynomial.multiply(
+                        term, {(atom,): 1} if (meaning := self._meaning(atom)) is None else meaning
+                    )
                 total = polynomial.add(total, term)
             found = self._resolved[number.token] = self._size(total)
         return found
 
-    def _meaning(self, number: int) -> Terms:
+    def _meaning(self, number: int) -> Terms | None:
+        """Return what an atom has come to stand for, or None if it is still free."""
+        if number not in self._resolved:
+            self._resolved[number] = self._find_meaning(number)
+        return self._resolved[number]
+
+    def _find_meaning(self, number: int) -> Terms | None:
         if number in self._solved:
             return _terms(self.resolved(self._solved[number]))
         function, args, value, _ = self.atoms[number]
@@ -282,7 +300,7 @@ class Regime:
             is_changed = any(new is not old for new, old in zip(now, parts, strict=True))
             if is_changed and self.is_open and function in (operator.floordiv, operator.mod):
                 return _terms(self.apply(function, *args))
-        return {(number,): 1}
+        return None
 
     def pin(self, number: Any) -> Any:
         """Return a number's plain value, and make that a condition of the regime."""

@@ -127,7 +127,7 @@ class Arguments(metaclass=Declaration):
         layout = self._layout = _Layout()
         for name, (kind, of, _) in self._fields.items():
             value = values[name]
-            if type(value) is kind is int:  # most words, at the least cost
+            if kind is int and value.__class__ is int:  # most words, at the least cost; a symbolic size too
                 layout.words.append(value)
             elif not layout.add(kind, of, value):
                 wanted = kind.__name__ + (f"[{of.__name__}]" if of else "")
@@ -178,7 +178,7 @@ class _Layout:
             words.append(value)
             return getattr(value, "arguments", None) is of
         if kind is Rest:
-            return isinstance(value, Iterable) and all(self.add(of, None, item) for item in value)
+            return hasattr(value, "__iter__") and all(self.add(of, None, item) for item in value)
         if kind is Items:
             items = _Layout()
             if not items.add(Rest, of, value):
@@ -197,6 +197,8 @@ class _Layout:
 
     def joined(self) -> list[object]:
         """Return all the words, with the distances to the blocks filled in."""
+        if not self.blocks:
+            return self.words
         words = list(self.words)
         for at, block in self.blocks:
             words[at] = len(words) - at

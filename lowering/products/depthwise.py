@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from treadle.graph.sizes import if_less
 from treadle.kernels import Kernel, target
 from treadle.kernels.arguments.products import Depthwise
@@ -33,7 +31,7 @@ def convolve(
     blocks = math.prod(y.shape[2:-1], start=y.shape[0]) * ceil_div(window.across, _BLOCK)
     tile_blocks = ceil_div(_TILE_PRODUCTS, _BLOCK * taps * max(channels, 16))
     table_start = window.list_bytes + 64 * ceil_div(channels * item, 64)
-    zeros = lowering.constant(np.zeros(channels, y.dtype))
+    zeros = lowering.zeros(channels, y.dtype)
     args = Depthwise(
         x=x,
         weights=lowering.prepared(weight.transpose(*range(1, x.ndim), 0)),

@@ -1,5 +1,6 @@
 """Planning for the matmul kernel: the register tile, the packing of weights, and the arguments."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -7,17 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.graph import Shape, apply
-from treadle.graph.sizes import if_less, is_surely, larger, smaller
-from treadle.kernels import Kernel, target
+from treadle.graph.sizes import if_less, is_surely, larger, remembered, smaller
+from treadle.kernels import Kernel, Target, target
 from treadle.kernels.arguments.products import Bounds, Dots, GroupAxis, Multiply, Pack, Window
 
+from ..buffers import aligned_array
 from ..layout import ceil_div
 from ..loops import copy_kernel
 from ..lowering import Lowering
 from ..steps import EitherKernel
 from ..view import View
 from .geometry import one_by_one, window_of
-from .tiling import CACHED_BYTES, STREAMED_BYTES, Costs, cut, weight_time
+from .tiling import CACHED_BYTES, STREAMED_BYTES, Costs, Cut, cut, weight_time
 
 _CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the strips of a task pass
 _PACKED = 2**14  # elements that one tile packs
@@ -46,6 +48,7 @@ class Epilogue(NamedTuple):
         return {"bias": bias, "residual": self.residual, "bounds": bounds, "activation": self.activation}
 
 
+@remembered
 def plain_rows(count: int, step: int) -> Window:
     """Return the window of a matrix whose rows are `step` bytes apart."""
     return window_of([one_by_one(count, step)])
@@ -68,13 +71,13 @@ class Panels(NamedTuple):
     panel_step: int
 
 
-def _tiles(dtype: np.dtype, stable: bool) -> dict[Tile, float]:
+@functools.cache
+def _tiles(unit: Target, dtype: np.dtype, stable: bool) -> dict[Tile, float]:
     """Return the tiles that fit the registers, each with its rough share of the peak.
 
     A `stable` operand is a weight, whose shape never changes, so it may have any tile. Other operands get
     one of two, both loaded at bind, so that a new shape compiles nothing.
     """
-    unit = target()
     shapes = (
         [(4, 6, 1.0), (2, 8, 0.9), (3, 8, 0.97), (5, 5, 0.95), (1, 8, 0.6)]
         if unit.registers >= 32
@@ -89,7 +92,13 @@ def _tiles(dtype: np.dtype, stable: bool) -> dict[Tile, float]:
 
 def choose_tile(dtype: np.dtype, columns: int, stable: bool) -> Tile:
     """Return the tile that covers `columns` in the least time. Of two, the choice may vary with the size."""
-    tiles = _tiles(dtype, stable)
+    choose = _choose_for_plain_size if type(columns) is int else _choose
+    return choose(target(), dtype, columns, stable)
+
+
+@remembered
+def _choose(unit: Target, dtype: np.dtype, columns: int, stable: bool) -> Tile:
+    tiles = _tiles(unit, dtype, stable)
     times = {tile: ceil_div(columns, tile.width) * tile.width * round(1e6 / tiles[tile]) for tile in tiles}
     if stable or type(columns) is int:
         return min(tiles, key=times.__getitem__)
@@ -97,6 +106,9 @@ def choose_tile(dtype: np.dtype, columns: int, stable: bool) -> Tile:
     gain = times[narrow] - times[wide]
     height, width = (if_less(gain, 0, a, b) for a, b in zip(narrow[1:], wide[1:], strict=True))
     return Tile(EitherKernel(gain, narrow.kernel, wide.kernel), height, width)  # type: ignore[arg-type]
+
+
+_choose_for_plain_size = functools.lru_cache(maxsize=256)(_choose)
 
 
 def _is_stable(matrices: View) -> bool:
@@ -112,13 +124,26 @@ def kernels_for(matrices: View) -> list[Kernel]:
     if _is_stable(matrices):
         return [*common, choose_tile(dtype, matrices.shape[-1], True).kernel]
     packing = [Kernel("matmul", "pack"), copy_kernel(matrices, matrices)]
-    return [*common, *packing, *[tile.kernel for tile in _tiles(dtype, False)]]
+    return [*common, *packing, *[tile.kernel for tile in _tiles(target(), dtype, False)]]
 
 
 def padded_columns(view: View, width: int) -> View:
     """Return `view` with zeros added to its last axis, up to a multiple of `width`."""
     widths = [(0, 0)] * (view.ndim - 1) + [(0, -view.shape[-1] % width)]
     return apply("pad", view, pad_width=widths, mode="constant", constant_values=0) if widths[-1][1] else view
+
+
+def as_panels(matrices: np.ndarray, width: int) -> np.ndarray:
+    """Return `matrices[..., k, n]` as `[..., panel, k, width]`, with zeros past the last column."""
+    *batch, depth, columns = matrices.shape
+    whole, rest = divmod(columns, width)
+    panels = matrices[..., : columns - rest].reshape(*batch, depth, whole, width).swapaxes(-3, -2)
+    if not rest:
+        return panels
+    result = aligned_array((*batch, whole + 1, depth, width), matrices.dtype)
+    result[..., :whole, :, :] = panels
+    result[..., whole, :, :rest], result[..., whole, :, rest:] = matrices[..., columns - rest :], 0
+    return result
 
 
 def _group_axes(batch: Shape, operands: Mapping[str, tuple[View | None, int]]) -> list[GroupAxis]:
@@ -137,15 +162,15 @@ def _pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
     *batch, depth, columns = matrices.shape
     item, (row_stride, column_stride) = matrices.dtype.itemsize, matrices.strides[-2:]
     tile = choose_tile(matrices.dtype, columns, _is_stable(matrices))
-    if _is_stable(matrices):
-        panels = padded_columns(matrices, tile.width).reshape(*batch, depth, -1, tile.width)
-        view = lowering.prepared(panels.swapaxes(-3, -2))
+    shape = (*batch, ceil_div(columns, tile.width), depth, tile.width)
+    if matrices.derivation and _is_stable(matrices):
+        view = lowering.derived(matrices.derivation.then(as_panels, tile.width), shape, matrices.dtype)
         return Panels(view, tile, tile.width * item, depth * tile.width * item)
     # Few rows, or a small operand, do not repay packing. It costs them little, though, so it needs no guard.
     is_small = if_less(4 * tile.height, rows, if_less(_CHUNK_BYTES, depth * row_stride * item, 0, 1), 1)
     if is_surely(is_small, 1) and is_surely(columns % tile.width, 0) and is_surely(column_stride, 1):
         return Panels(matrices, tile, row_stride * item, tile.width * item)
-    view = lowering.empty((*batch, ceil_div(columns, tile.width), depth, tile.width), matrices.dtype)
+    view = lowering.empty(shape, matrices.dtype)
     count, tile_panels = math.prod(view.shape[:-2]), larger(_PACKED // (depth * tile.width), 1)
     args = Pack(
         x=matrices, y=view, zero=lowering.constant(0, view.dtype), move=copy_kernel(matrices, view),
@@ -156,6 +181,45 @@ def _pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
     cost = count * depth * (3 + tile.width * (0.15 if is_surely(column_stride, 1) else 0.4))
     lowering.step(Kernel("matmul", "pack"), args, [view], tiles=ceil_div(count, tile_panels), cost=cost)
     return Panels(view, tile, tile.width * item, depth * tile.width * item)
+
+
+@remembered
+def _tasks(
+    groups: int, rows: int, columns: int, taps: int, run: int, height: int, width: int, item: int,
+    is_plain: bool, side_by_side: bool, vector_bytes: int,
+) -> tuple[Cut, dict[str, Any]]:  # fmt: skip
+    """Return how a product is cut into tasks, and the fields of `Multiply` that follow from that.
+
+    A plain product is one matrix by another. Groups are side by side if they share the rows of the result.
+    """
+    depth, panel_count = taps * run, ceil_div(columns, width)
+    chunk = _CHUNK_BYTES // (width * item)
+    chunk_run = ceil_div(run, ceil_div(run, chunk))
+    chunk_taps = ceil_div(taps, ceil_div(taps, larger(1, chunk // run)))
+    strips, panel_bytes = ceil_div(rows, height), depth * width * item
+    weight_bytes, row_bytes = panel_count * panel_bytes, rows * run * item
+    costs = Costs(
+        block=height * panel_bytes / (6 * vector_bytes) + 20,
+        strip=height * (1.5 * taps + run * item / 100),
+        panel=weight_time(panel_bytes, weight_bytes),
+    )
+    fitting = smaller(CACHED_BYTES // 2 // ((run + width) * item * height), 2**14 // taps)
+    tasks = cut(groups, strips, panel_count, larger(4, smaller(42, fitting)), costs)
+    # Neighbouring tasks go to one thread. They should share the larger operand, and where groups lie side
+    # by side in the rows, the cache lines too. Each order is the steps between groups, downs and acrosses.
+    each = tasks.downs * tasks.acrosses
+    by_weights, by_rows = (each, 1, tasks.downs), (each, tasks.acrosses, 1)
+    if side_by_side:
+        by_rows = tasks.acrosses, groups * tasks.acrosses, 1
+    kept = larger(CACHED_BYTES, row_bytes)
+    steps = [if_less(kept, weight_bytes, a, b) for a, b in zip(by_weights, by_rows, strict=True)]
+    # Where the rows come from main memory and the weights do not, fetch the next task's rows instead.
+    ahead_step = 0
+    if is_plain:
+        ahead_step = if_less(STREAMED_BYTES, row_bytes, ceil_div(height * item, tasks.panels), 0)
+        ahead_step = if_less(CACHED_BYTES, weight_bytes, 0, ahead_step)
+    order = {"grid": tasks.grid(height, *steps[1:]), "group_step": steps[0], "ahead_step": ahead_step}
+    return tasks, {**order, "chunk_taps": chunk_taps, "chunk_run": chunk_run}
 
 
 def multiply(
@@ -181,37 +245,16 @@ def multiply(
     grouped["weights"] = panels.view, panels.view.ndim - right.ndim + 2
 
     groups, taps = math.prod(batch), window.line_taps * window.column_taps
-    depth, panel_count = taps * run, ceil_div(columns, width)
-    chunk = _CHUNK_BYTES // (width * item)
-    chunk_run = ceil_div(run, ceil_div(run, chunk))
-    chunk_taps = ceil_div(taps, ceil_div(taps, larger(1, chunk // run)))
-    strips, panel_bytes = ceil_div(rows, height), depth * width * item
-    weight_bytes, row_bytes = panel_count * panel_bytes, rows * run * item
-    costs = Costs(
-        block=height * panel_bytes / (6 * target().width) + 20,
-        strip=height * (1.5 * taps + run * item / 100),
-        panel=weight_time(panel_bytes, weight_bytes),
+    is_plain = all(is_surely(number, 1) for number in (taps, groups, run_step, window.stride))
+    side_by_side = not is_surely(y_step, columns * item)
+    tasks, fields = _tasks(
+        groups, rows, columns, taps, run, height, width, item, is_plain, side_by_side, target().width
     )
-    fitting = smaller(CACHED_BYTES // 2 // ((run + width) * item * height), 2**14 // taps)
-    tasks = cut(groups, strips, panel_count, larger(4, smaller(42, fitting)), costs)
-    # Neighbouring tasks go to one thread. They should share the larger operand, and where groups lie side
-    # by side in the rows, the cache lines too. Each order is the steps between groups, downs and acrosses.
-    each = tasks.downs * tasks.acrosses
-    by_weights, by_rows = (each, 1, tasks.downs), (each, tasks.acrosses, 1)
-    if not is_surely(y_step, columns * item):
-        by_rows = tasks.acrosses, groups * tasks.acrosses, 1
-    kept = larger(CACHED_BYTES, row_bytes)
-    steps = [if_less(kept, weight_bytes, a, b) for a, b in zip(by_weights, by_rows, strict=True)]
-    # Where the rows come from main memory and the weights do not, fetch the next task's rows instead.
-    ahead_step = 0
-    if all(is_surely(number, 1) for number in (taps, groups, run_step, window.stride)):
-        ahead_step = if_less(STREAMED_BYTES, row_bytes, ceil_div(height * item, tasks.panels), 0)
-        ahead_step = if_less(CACHED_BYTES, weight_bytes, 0, ahead_step)
     args = Multiply(
         x=x,
         weights=panels.view,
         y=y,
-        zeros=lowering.constant(np.zeros(max(run if padded else 0, _WIDEST), y.dtype)),
+        zeros=lowering.zeros(max(run if padded else 0, _WIDEST), y.dtype),
         group_axes=_group_axes(tuple(batch), grouped),
         window=window,
         rows=rows,
@@ -222,16 +265,12 @@ def multiply(
         residual_step=0 if residual is None else residual.strides[-2] * item,
         weight_step=panels.row_step,
         panel_step=panels.panel_step,
-        grid=tasks.grid(height, *steps[1:]),
         groups=groups,
-        group_step=steps[0],
-        chunk_taps=chunk_taps,
-        chunk_run=chunk_run,
         strips=panels.tile.kernel,
         height=height,
         width=width,
         item=item,
-        ahead_step=ahead_step,
+        **fields,
         **epilogue.fields(),
     )
     factors = [view.buffer for view in (x, panels.view, bias) if view is not None]
@@ -239,7 +278,7 @@ def multiply(
         Kernel("matmul", "multiply"),
         args,
         [y],
-        tiles=groups * each,
+        tiles=groups * tasks.downs * tasks.acrosses,
         cost=tasks.cost,
         scratch=window.list_bytes + 8 * taps * tasks.strips * height,
         in_place=[(y, residual)] if residual is not None and residual.buffer not in factors else [],

@@ -123,7 +123,7 @@ def convolve(
     # One cache line more between positions keeps them from all falling into one set of the cache.
     x_step, y_step = (4 * grid.rows * channels + 64 for channels in (inner, tile.width))
 
-    zeros = lowering.constant(np.zeros(max(inner, outer, tile.width), np.float32))
+    zeros = lowering.zeros(max(inner, outer, tile.width), y.dtype)
     residual = epilogue.residual
     args = Winograd(
         x=x,

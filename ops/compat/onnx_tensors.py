@@ -111,15 +111,15 @@ def pad_or_crop(x: T, pads: Ints, axes: Axes, mode: str, value: Number | tuple[(
     widths = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
         size = x.shape[axis]
-        start, stop = max(-before, 0), size - max(-after, 0)
+        start, stop = -before if before < 0 else 0, size + after if after < 0 else size
         if size + before + after < 0:
             raise ValueError(f"expected to remove at most {size} elements, got paddings {before} and {after}")
         if start > stop:  # nothing of `x` is left, only a part of the padding
             start, stop, before, after = 0, 0, size + before + after, 0
         x = x if (start, stop) == (0, size) else along(x, axis, slice(start, stop))
-        widths[axis] = max(before, 0), max(after, 0)
+        widths[axis] = 0 if before < 0 else before, 0 if after < 0 else after
     fill = 0 if value is None or value == () else number(value, "the value")
-    return pad(x, widths, mode, fill) if any(map(any, widths)) else x
+    return pad(x, widths, mode, fill)  # even by nothing, since that may hold at some sizes only
 
 
 # Indexing

@@ -126,7 +126,8 @@ def _resized(x: T, axis: int, how: _Axis) -> tuple[T, T | None]:
         return int(computed(lambda a: question(_taps(a)), how))
 
     count, after = how.count, (1,) * (x.ndim - axis - 1)
-    if count == how.size and ask(lambda taps: taps.is_identity):
+    is_unscaled = not isinstance(how.exact, float) and not how.mapping.startswith("tf_")
+    if count == how.size and (is_unscaled or ask(lambda taps: taps.is_identity)):
         return x, None
     is_cropped = how.mapping == "tf_crop_and_resize" and ask(lambda taps: taps.beyond.any())
     beyond = table(lambda taps: taps.beyond, count, *after) if is_cropped else None
@@ -144,11 +145,11 @@ def _resized(x: T, axis: int, how: _Axis) -> tuple[T, T | None]:
     return sum(map(term, range(1, number)), term(0)), beyond
 
 
-def _scaled(size: int, scale: float) -> int:
+def _scaled(size: int, scale: float) -> tuple[int, float]:
     """Scales come as float32, and only in float32 is ten times 0.7 seven."""
     if type(scale) in (int, float) and scale % 1 == 0:
-        return size * int(scale)
-    return computed(lambda n, factor: np.float32(n * factor), size, scale, low=0)
+        return size * int(scale), size * int(scale)
+    return computed(lambda n, factor: np.float32(n * factor), size, scale, low=0), size * scale
 
 
 def _extents(
@@ -161,7 +162,7 @@ def _extents(
     if scales:
         if not all(0 < number(scale, "each scale") <= _LARGEST for scale in scales):
             raise ValueError(f"expected scales above 0 and at most {_LARGEST}, got {scales}")
-        return [(_scaled(n, scale), n * scale) for n, scale in zip(old, scales, strict=True)]
+        return [_scaled(n, scale) for n, scale in zip(old, scales, strict=True)]
     counts = [integer(size, "each size", 0) for size in given]
     if aspect == "stretch" or 0 in old:
         return [(count, count) for count in counts]

@@ -50,17 +50,17 @@ def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
     """Emit `a @ b` and the epilogue, for float32 or float64 matrices that are not empty."""
     shape, bias, residual = _matmul_shape(a.shape, b.shape), epilogue.bias, epilogue.residual
     lowering.spare_kernels += kernels_for(b)
-    if a.size == a.shape[-1] and b.ndim == 2 and b.strides[0] == 1:
-        return multiply_vector(lowering, b.T, a, epilogue).reshape(shape)
-    if b.size == b.shape[-2] and a.ndim == 2 and a.strides[1] == 1 and bias is None:
-        return multiply_vector(lowering, a, b, epilogue).reshape(shape)
+    if b.ndim == 2 and b.strides[0] == 1 and math.prod(a.shape[:-1]) == 1:
+        return multiply_vector(lowering, b.T, a, epilogue).reshaped(shape)
+    if a.ndim == 2 and a.strides[1] == 1 and bias is None and math.prod(b.shape[:-2]) * b.shape[-1] == 1:
+        return multiply_vector(lowering, a, b, epilogue).reshaped(shape)
     if b.ndim == 2 and a.ndim > 2:
         # One right operand for the whole batch: all rows form one matrix.
         flat = (math.prod(a.shape[:-1]), a.shape[-1])
         if reshaped_strides(a.shape, a.strides, flat) is not None or a.shape[-2] < 32:
-            flat_residual = None if residual is None else residual.reshape(flat[0], -1)
-            result = product(lowering, a.reshape(flat), b, epilogue._replace(residual=flat_residual))
-            return result.reshape(shape)
+            flat_residual = None if residual is None else residual.reshaped((flat[0], shape[-1]))
+            result = product(lowering, a.reshaped(flat), b, epilogue._replace(residual=flat_residual))
+            return result.reshaped(shape)
     if len(shape) == 2 and _better_transposed(a, b):
         if bias is not None:
             residual = bias.spread(shape) if residual is None else residual + bias
@@ -92,7 +92,7 @@ def _lower_matmul(lowering: Lowering, a: View, b: View, bias: View | None = None
     result = product(
         lowering, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, Epilogue(bias)
     )
-    return converted(result.reshape(type.shape), type.dtype)
+    return converted(result.reshaped(type.shape), type.dtype)
 
 
 def _matmul_parameters(a: Shape, b: Shape | None) -> dict[int, Shape]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,18 +67,24 @@ def _by_rows(lowering: Lowering, x: View, how: _RowKernel) -> View | None:
     return result
 
 
-def _by_rows_or(lowering: Lowering, x: View, how: _RowKernel | None, general: Callable[[], View]) -> View:
-    """Use the row kernel if it applies, or else `general`, which is a reduction and an elementwise loop.
+def _by_rows_or(
+    lowering: Lowering,
+    how: _RowKernel | None,
+    general: Callable[..., View],
+    views: Sequence[View],
+    *options: Any,
+) -> View:
+    """Use the row kernel on the first view if it applies, or else `general(lowering, *views, *options)`.
 
-    Another shape may need the other form, so the kernels of both are loaded.
+    That is a reduction and an elementwise loop. Another shape may need the other form, so the kernels of both
+    are loaded.
     """
-    if how is None or lowering.overrides:
-        return general()
-    if (result := _by_rows(lowering, x, how)) is None:
+    if how is not None and not lowering.overrides:
+        if (result := _by_rows(lowering, views[0], how)) is not None:
+            lowering.preload(general, views, *options)
+            return result
         lowering.spare_kernels.append(how.kernel)
-        return general()
-    lowering.preload(general)
-    return result
+    return general(lowering, *views, *options)
 
 
 def _add(formula: Formula, op: str, operands: Sequence[int], dtype: np.dtype, /, **attrs: object) -> int:
@@ -130,25 +136,28 @@ def _without_outweighed(
     return corrected
 
 
+def _general_softmax(lowering: Lowering, x: View, axes: Sequence[int], logarithm: bool) -> View:
+    elements = as_floats(Elements(x), lowering.types[0].dtype)
+    dtype = elements.dtype
+    peak, total = run(lowering, "exponentials", elements, axes, [(1, dtype), (3 if logarithm else 2, dtype)])
+    rest: list[tuple[str, View | None]] = (
+        [("subtract", total)] if logarithm else [("exp", None), ("multiply", total)]
+    )
+    return _chain(lowering, x, dtype, [("subtract", peak), *rest])
+
+
 def _lower_softmax(logarithm: bool, lowering: Lowering, x: View, axis: Axes, unshifted: bool = False) -> View:
     """Subtracting the maximum turns a row that holds +inf into NaN throughout.
 
     An `unshifted` op replaces `exp(x) / sum(exp(x))` as written, where the other entries of such a row are 0.
     """
-    axes, elements = some_axes(axis, x.ndim), as_floats(Elements(x), lowering.types[0].dtype)
-    dtype = elements.dtype
-
-    def general() -> View:
-        wanted = [(1, dtype), (3 if logarithm else 2, dtype)]
-        peak, total = run(lowering, "exponentials", elements, axes, wanted)
-        rest: list[tuple[str, View | None]] = (
-            [("subtract", total)] if logarithm else [("exp", None), ("multiply", total)]
-        )
-        return _chain(lowering, x, dtype, [("subtract", peak), *rest])
-
+    axes, result_dtype = some_axes(axis, x.ndim), lowering.types[0].dtype
+    dtype = (
+        x.dtype if x.dtype == result_dtype == working(x.dtype) else as_floats(Elements(x), result_dtype).dtype
+    )
     kernel = Kernel("normalise", "softmax", dtype.name, logarithm)
     how = _RowKernel(kernel, sorted(x.order, key=axes.__contains__), len(axes), 0.06)
-    result = _by_rows_or(lowering, x, how if dtype == x.dtype else None, general)
+    result = _by_rows_or(lowering, how if dtype == x.dtype else None, _general_softmax, [x], axes, logarithm)
     nothing = -np.inf if logarithm else 0
     return _without_outweighed(lowering, x, axes, result, nothing) if unshifted else result
 
@@ -194,29 +203,30 @@ def _layer_norm_reference(
     return centred / np.sqrt(wide_mean(centred**2, axes) + eps) * gamma + beta
 
 
+def _general_layer_norm(lowering: Lowering, x: View, gamma: View, shift: View, eps: float) -> View:
+    wide, axes = np.dtype("float64"), tuple(range(x.ndim - gamma.ndim, x.ndim))
+    elements, wanted = (
+        as_floats(Elements(x), lowering.types[0].dtype),
+        [(number, wide) for number in range(3)],
+    )
+    std, mean, mean_low = run(lowering, "moments", elements, axes, wanted, divisor=gamma.size, root=True)
+    scale = 1 / apply("hypot", std, math.sqrt(eps))
+    centring = [("subtract", mean), ("subtract", mean_low)]
+    return _chain(lowering, x, wide, [*centring, ("multiply", scale), ("multiply", gamma), ("add", shift)])
+
+
 def _lower_layer_norm(
     lowering: Lowering, x: View, gamma: View, beta: View | None = None, *, eps: float
 ) -> View:
-    dtype, wide = lowering.types[0].dtype, np.dtype("float64")
-    axes = tuple(range(x.ndim - gamma.ndim, x.ndim))
+    dtype, axes = lowering.types[0].dtype, tuple(range(x.ndim - gamma.ndim, x.ndim))
     shift = lowering.constant(0, dtype).spread(gamma.shape) if beta is None else beta
-
-    def general() -> View:
-        elements, wanted = as_floats(Elements(x), dtype), [(number, wide) for number in range(3)]
-        std, mean, mean_low = run(lowering, "moments", elements, axes, wanted, divisor=gamma.size, root=True)
-        scale = 1 / apply("hypot", std, math.sqrt(eps))
-        centring = [("subtract", mean), ("subtract", mean_low)]
-        return _chain(
-            lowering, x, wide, [*centring, ("multiply", scale), ("multiply", gamma), ("add", shift)]
-        )
-
     how = None
     if x.dtype == dtype == working(dtype):
         order = [*(axis for axis in x.order if axis not in axes), *axes]
         factor, offset = (lowering.prepared(converted(view, dtype)) for view in (gamma, shift))
         arguments = partial(LayerNorm, gamma=factor, beta=offset, eps=float(eps))
         how = _RowKernel(Kernel("normalise", "layer_norm", dtype.name), order, len(axes), 0.04, arguments)
-    return _by_rows_or(lowering, x, how, general)
+    return _by_rows_or(lowering, how, _general_layer_norm, [x, gamma, shift], float(eps))
 
 
 def _layer_norm_gradient(g: T, y: T, x: T, gamma: T, beta: T | None = None, *, eps: float) -> tuple[T, T, T]:

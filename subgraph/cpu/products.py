@@ -86,9 +86,10 @@ class _Fused:
     def _per_channel(self, view: View) -> View | None:
         """Return `view` as a vector over the channels, if it varies along no other axis."""
         shape = (1,) * (len(self.value.shape) - view.ndim) + view.shape
-        if view.size != shape[self.axis]:
+        if any(size != 1 for axis, size in enumerate(shape) if axis != self.axis):
             return None
-        return functions.broadcast_to(view.reshape(-1), self.value.shape[self.axis])
+        vector, channels = view.reshaped((shape[self.axis],)), self.value.shape[self.axis]
+        return vector if vector.shape[0] == channels else functions.broadcast_to(vector, channels)
 
     def _is_moderate(self, scale: View) -> bool:
         """Whether a scale is fit to go into the weights, as far as that is known at bind."""

@@ -86,9 +86,9 @@ def test_a_long_chain_is_emitted_without_recursion():
 def test_preloading_keeps_the_kernels_and_makes_no_steps():
     lowering = Lowering()
     x = lowering.input("x", *VECTOR)
-    with steps_made() as made:
-        lowering.preload(lambda: lowering.own([-x]))
-    assert not made
+    lowering.types = [x.type]
+    lowering.preload(lambda trial, view: -view, [x])
+    assert not lowering.steps
     assert {kernel.key[1] for kernel in lowering.spare_kernels} == {"rows", "walk"}
 
 
