@@ -22,6 +22,14 @@ def aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return aligned_empty(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
+def copy_rows(goal: np.ndarray, source: np.ndarray) -> None:
+    """Copy into an array whose last axis has no gaps. NumPy is far quicker if it sees a short row as one item."""
+    if source.ndim > 1 and source.strides[-1] == source.itemsize and 0 < source.shape[-1] <= 128:
+        row = np.dtype((np.void, source.shape[-1] * source.itemsize))
+        goal, source = goal.view(row), source.view(row)
+    np.copyto(goal, source)
+
+
 class Source(enum.Enum):
     """Where a buffer's memory comes from."""
 
@@ -65,7 +73,7 @@ class Derivation:
         if array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
             return array
         result = aligned_array(array.shape, array.dtype)
-        np.copyto(result, array)
+        copy_rows(result, array)
         return result
 
 

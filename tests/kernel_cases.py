@@ -6,6 +6,7 @@ _SIGMOID = (("float32", False),), (("sigmoid(a)", ((0, "float32"),), "float32"),
 KERNELS = [
     ("depthwise", "depthwise", "float32", 4, 4, 3, 1),
     ("matrix_vector", "dots", "float32"),
+    ("matrix_vector", "panels", "float32", 2, 4),
     ("elementwise", "move", "uint32"),
     ("elementwise", "rows", *_SIGMOID),
     ("elementwise", "walk"),

@@ -170,6 +170,14 @@ class Dots(Fused, kernels=["matrix_vector.dots"]):
     tile_rows: int
 
 
+class Panelled(Fused, kernels=["matrix_vector.panels"]):
+    """A vector `x` times weights that are packed as panels, one after another."""
+
+    depth: int
+    columns: int
+    tile_panels: int
+
+
 class Depthwise(Fused, kernels=["depthwise.depthwise"]):
     """A filter for each channel, over `blocks` blocks of pixels. It needs a bias, and takes no residual."""
 

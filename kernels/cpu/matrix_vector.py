@@ -1,10 +1,10 @@
-"""A matrix times a vector, with the matrix read in place. Memory limits the speed, so it is not packed."""
+"""A matrix times a vector. Memory limits the speed, and delivers most to several long streams at a time."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..arguments.products import Dots
+from ..arguments.products import Dots, Panelled
 from ..dsl.memory import Memory
 from ..dsl.record import Record
 from ..dsl.simd import Vec, constant, first_lanes, fma, smaller
@@ -12,7 +12,7 @@ from ..dsl.trace import traced
 from ..jit.target import Target
 from .epilogue import activate, clipper
 
-_ROWS = 4  # read side by side, so that their sums overlap
+_ROWS = 4  # read side by side, each from its own part of a tile
 
 
 def dots(unit: Target, dtype_name: str) -> Callable[..., int]:
@@ -21,12 +21,17 @@ def dots(unit: Target, dtype_name: str) -> Callable[..., int]:
     item, lanes = dtype.itemsize, 2 * unit.lanes(dtype)
 
     @traced
-    def begin(matrix: Vec, step: Vec, row: Vec, end: Vec) -> tuple[list[Memory], list[Vec]]:
-        rows = [Memory(matrix + step * smaller(row + r, end - 1), dtype) for r in range(_ROWS)]
+    def begin(matrix: Vec, step: Vec, row: Vec, apart: Vec, end: Vec) -> tuple[list[Memory], list[Vec]]:
+        rows = [Memory(matrix + step * smaller(row + apart * r, end - 1), dtype) for r in range(_ROWS)]
         return rows, [constant(0, dtype, lanes)] * _ROWS
 
     @traced
-    def update(sums: Sequence[Vec], rows: Sequence[Memory], vector: Vec, k: Vec, left: Vec) -> list[Vec]:
+    def update(sums: Sequence[Vec], rows: Sequence[Memory], vector: Vec, k: Vec) -> list[Vec]:
+        x = Memory(vector, dtype).load(k, lanes)
+        return [fma(row.load(k, lanes), x, total) for row, total in zip(rows, sums, strict=True)]
+
+    @traced
+    def finish(sums: Sequence[Vec], rows: Sequence[Memory], vector: Vec, k: Vec, left: Vec) -> list[Vec]:
         mask = first_lanes(left, lanes)
         x = Memory(vector, dtype).load_where(k, mask)
         return [fma(row.load_where(k, mask), x, total) for row, total in zip(rows, sums, strict=True)]
@@ -45,17 +50,79 @@ def dots(unit: Target, dtype_name: str) -> Callable[..., int]:
 
     def kernel(args: Dots, tile: int, scratch: int) -> int:
         first, end = tile * args.tile_rows, min((tile + 1) * args.tile_rows, args.rows)
-        for row in range(first, end, _ROWS):
-            rows, sums = begin(args.weights, args.weight_step, row, end)
-            for k in range(0, args.depth, lanes):
-                sums = update(sums, rows, args.x, k, args.depth - k)
-            for index, total in enumerate(totals(sums), row):
+        apart, whole = (end - first + _ROWS - 1) // _ROWS, args.depth - args.depth % lanes
+        for row in range(first, first + apart):
+            rows, sums = begin(args.weights, args.weight_step, row, apart, end)
+            for k in range(0, whole, lanes):
+                sums = update(sums, rows, args.x, k)
+            if whole < args.depth:
+                sums = finish(sums, rows, args.x, whole, args.depth - whole)
+            for stream, total in enumerate(totals(sums)):
+                index = row + stream * apart
                 if index < end:
                     total = add(total, args.bias, index) if args.bias else total
                     total = add(total, args.residual, index) if args.residual else total
                     store(total, args, index)
         if args.activation:
             activate(args.activation, args.y + first * item, 0, 1, end - first)
+        return 0
+
+    return kernel
+
+
+def panels(unit: Target, dtype_name: str, vectors: int, streams: int) -> Callable[..., int]:
+    """Return the kernel for `y = x @ weights + bias + residual`, then the epilogue, `streams` panels at a time.
+
+    Past the last panel it takes that one again.
+    """
+    dtype = np.dtype(dtype_name)
+    item, lanes = dtype.itemsize, unit.lanes(dtype)
+    width = vectors * lanes
+
+    def starts(panel: Vec, last: Vec) -> list[Vec]:
+        """Return the first column of each vector of sums."""
+        return [smaller(panel + s, last) * width + v * lanes for s in range(streams) for v in range(vectors)]
+
+    @traced
+    def begin(args: Record, panel: Vec, last: Vec) -> tuple[list[Memory], list[Vec]]:
+        places = [args.weights + column * args.depth * item for column in starts(panel, last)[::vectors]]
+        return [Memory(place, dtype) for place in places], [constant(0, dtype, lanes)] * (streams * vectors)
+
+    @traced
+    def add(sums: Sequence[Vec], addend: Vec, columns: Vec, panel: Vec, last: Vec) -> list[Vec]:
+        pairs = zip(sums, starts(panel, last), strict=True)
+        return [
+            total + Memory(addend, dtype).load_where(at, first_lanes(columns - at, lanes))
+            for total, at in pairs
+        ]
+
+    @traced
+    def update(sums: Sequence[Vec], weights: Sequence[Memory], vector: Vec, k: Vec) -> list[Vec]:
+        x = Memory(vector, dtype)[k].splat(lanes)
+        loaded = [memory.load(k * width + v * lanes, lanes) for memory in weights for v in range(vectors)]
+        return [fma(w, x, total) for w, total in zip(loaded, sums, strict=True)]
+
+    @traced
+    def store(sums: Sequence[Vec], args: Record, panel: Vec, last: Vec) -> None:
+        clip = clipper(args.bounds, dtype, lanes)
+        for total, at in zip(sums, starts(panel, last), strict=True):
+            Memory(args.y, dtype).store_where(at, clip(total), first_lanes(args.columns - at, lanes))
+
+    def kernel(args: Panelled, tile: int, scratch: int) -> int:
+        first = tile * args.tile_panels
+        end = min(first + args.tile_panels, (args.columns + width - 1) // width)
+        for panel in range(first, end, streams):
+            weights, sums = begin(args, panel, end - 1)
+            if args.bias:
+                sums = add(sums, args.bias, args.columns, panel, end - 1)
+            if args.residual:
+                sums = add(sums, args.residual, args.columns, panel, end - 1)
+            for k in range(args.depth):
+                sums = update(sums, weights, args.x, k)
+            store(sums, args, panel, end - 1)
+        if args.activation:
+            count = min(end * width, args.columns) - first * width
+            activate(args.activation, args.y + first * width * item, 0, 1, count)
         return 0
 
     return kernel

@@ -10,9 +10,9 @@ import numpy as np
 from treadle.graph import Shape, apply
 from treadle.graph.sizes import if_less, is_surely, larger, remembered, smaller
 from treadle.kernels import Kernel, Target, target
-from treadle.kernels.arguments.products import Bounds, Dots, GroupAxis, Multiply, Pack, Window
+from treadle.kernels.arguments.products import Bounds, GroupAxis, Multiply, Pack, Window
 
-from ..buffers import aligned_array
+from ..buffers import aligned_array, copy_rows
 from ..layout import ceil_div
 from ..loops import copy_kernel
 from ..lowering import Lowering
@@ -111,20 +111,19 @@ def _choose(unit: Target, dtype: np.dtype, columns: int, stable: bool) -> Tile:
 _choose_for_plain_size = functools.lru_cache(maxsize=256)(_choose)
 
 
-def _is_stable(matrices: View) -> bool:
+def is_stable(matrices: View) -> bool:
     """Whether a right operand is packed ahead of the run, rather than in it."""
     derivation = matrices.derivation
     return derivation is not None and not (derivation.sizes and derivation.only_moves)
 
 
 def kernels_for(matrices: View) -> list[Kernel]:
-    """Return every kernel that a product with this right operand may need, whatever the left one's shape."""
+    """Return every kernel that a product with this right operand may need if its left one has several rows."""
     dtype = matrices.dtype
-    common = [Kernel("matmul", "multiply"), Kernel("matrix_vector", "dots", dtype.name)]
-    if _is_stable(matrices):
-        return [*common, choose_tile(dtype, matrices.shape[-1], True).kernel]
-    packing = [Kernel("matmul", "pack"), copy_kernel(matrices, matrices)]
-    return [*common, *packing, *[tile.kernel for tile in _tiles(target(), dtype, False)]]
+    if is_stable(matrices):
+        return [Kernel("matmul", "multiply"), choose_tile(dtype, matrices.shape[-1], True).kernel]
+    packing = [Kernel("matmul", "multiply"), Kernel("matmul", "pack"), copy_kernel(matrices, matrices)]
+    return [*packing, *[tile.kernel for tile in _tiles(target(), dtype, False)]]
 
 
 def padded_columns(view: View, width: int) -> View:
@@ -141,7 +140,7 @@ def as_panels(matrices: np.ndarray, width: int) -> np.ndarray:
     if not rest:
         return panels
     result = aligned_array((*batch, whole + 1, depth, width), matrices.dtype)
-    result[..., :whole, :, :] = panels
+    copy_rows(result[..., :whole, :, :], panels)
     result[..., whole, :, :rest], result[..., whole, :, rest:] = matrices[..., columns - rest :], 0
     return result
 
@@ -157,13 +156,13 @@ def _group_axes(batch: Shape, operands: Mapping[str, tuple[View | None, int]]) -
     return [GroupAxis(size=batch[i], **{name: steps[name][i] for name in steps}) for i in reversed(axes)]
 
 
-def _pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
+def pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
     """Arrange `matrices[..., k, n]` for the kernel, which will multiply `rows` rows by each."""
     *batch, depth, columns = matrices.shape
     item, (row_stride, column_stride) = matrices.dtype.itemsize, matrices.strides[-2:]
-    tile = choose_tile(matrices.dtype, columns, _is_stable(matrices))
+    tile = choose_tile(matrices.dtype, columns, is_stable(matrices))
     shape = (*batch, ceil_div(columns, tile.width), depth, tile.width)
-    if matrices.derivation and _is_stable(matrices):
+    if matrices.derivation and is_stable(matrices):
         view = lowering.derived(matrices.derivation.then(as_panels, tile.width), shape, matrices.dtype)
         return Panels(view, tile, tile.width * item, depth * tile.width * item)
     # Few rows, or a small operand, do not repay packing. It costs them little, though, so it needs no guard.
@@ -239,7 +238,7 @@ def multiply(
     """
     (*batch, rows, columns), run, run_step, item = y.shape, x.shape[-1], x.strides[-1], y.dtype.itemsize
     bias, residual, y_step = epilogue.bias, epilogue.residual, y.strides[-2] * item
-    panels = _pack(lowering, right, rows)
+    panels = pack(lowering, right, rows)
     _, height, width = panels.tile
     grouped = {"x": (x, 2), "bias": (bias, 1), "residual": (residual, 2), "y": (y, 2)}
     grouped["weights"] = panels.view, panels.view.ndim - right.ndim + 2
@@ -283,23 +282,3 @@ def multiply(
         scratch=window.list_bytes + 8 * taps * tasks.strips * height,
         in_place=[(y, residual)] if residual is not None and residual.buffer not in factors else [],
     )
-
-
-def multiply_vector(lowering: Lowering, matrix: View, vector: View, epilogue: Epilogue) -> View:
-    """Emit the product of a matrix whose rows are contiguous with a vector of any shape."""
-    (count, depth), y = matrix.shape, lowering.empty(matrix.shape[:1], matrix.dtype)
-    epilogue = epilogue.arranged(lowering.prepared, lowering.dense)
-    tile_rows = 16 * ceil_div(2**12, depth)
-    args = Dots(
-        x=lowering.dense(vector),
-        weights=matrix,
-        y=y,
-        weight_step=matrix.strides[0] * y.dtype.itemsize,
-        rows=count,
-        depth=depth,
-        tile_rows=tile_rows,
-        **epilogue.fields(),
-    )
-    kernel = Kernel("matrix_vector", "dots", y.dtype.name)
-    lowering.step(kernel, args, [y], tiles=ceil_div(count, tile_rows), cost=count * (2 + depth / 12))
-    return y

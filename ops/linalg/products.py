@@ -10,7 +10,8 @@ from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define
 from treadle.graph.checks import broadcast, expect_rank, expect_shape, promoted, working
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import reshaped_strides
-from treadle.lowering.products.matmul import Epilogue, kernels_for, multiply, multiply_vector, plain_rows
+from treadle.lowering.products.matmul import Epilogue, is_stable, kernels_for, multiply, plain_rows
+from treadle.lowering.products.matrix_vector import multiply_packed, multiply_vector, vector_kernels_for
 from treadle.lowering.products.tiling import CACHED_BYTES
 
 __all__ = ["dot", "linear", "matmul"]
@@ -49,11 +50,13 @@ def _better_transposed(a: View, b: View) -> bool:
 def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
     """Emit `a @ b` and the epilogue, for float32 or float64 matrices that are not empty."""
     shape, bias, residual = _matmul_shape(a.shape, b.shape), epilogue.bias, epilogue.residual
-    lowering.spare_kernels += kernels_for(b)
+    lowering.spare_kernels += kernels_for(b) + vector_kernels_for(b)
     if b.ndim == 2 and b.strides[0] == 1 and math.prod(a.shape[:-1]) == 1:
         return multiply_vector(lowering, b.T, a, epilogue).reshaped(shape)
     if a.ndim == 2 and a.strides[1] == 1 and bias is None and math.prod(b.shape[:-2]) * b.shape[-1] == 1:
         return multiply_vector(lowering, a, b, epilogue).reshaped(shape)
+    if b.ndim == 2 and is_stable(b) and math.prod(a.shape[:-1]) == 1:
+        return multiply_packed(lowering, a, b, epilogue).reshaped(shape)
     if b.ndim == 2 and a.ndim > 2:
         # One right operand for the whole batch: all rows form one matrix.
         flat = (math.prod(a.shape[:-1]), a.shape[-1])

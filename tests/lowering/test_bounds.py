@@ -10,6 +10,7 @@ import treadle as td
 
 CASES = [
     (lambda a, b: a @ b, (7, 33), (33, 17)),
+    (lambda a, b, c: td.sym.tanh(a @ b + c), (1, 33), (33, 83), (83,)),
     (lambda x, w: td.sym.linear(x, w), (1, 37), (5, 37)),
     (lambda x, w: td.sym.conv2d(x, w, padding=1), (1, 32, 13, 11), (48, 32, 3, 3)),
     (lambda x, w: td.sym.conv2d(x, w, stride=2, padding=4), (2, 3, 5, 7), (5, 3, 3, 3)),

@@ -1,0 +1,67 @@
+"""Planning the product of a matrix and a vector, whose speed is that at which memory delivers the matrix."""
+
+from treadle.graph.sizes import larger
+from treadle.kernels import Kernel, target
+from treadle.kernels.arguments.products import Dots, Panelled
+
+from ..layout import ceil_div
+from ..lowering import Lowering
+from ..view import View
+from .matmul import Epilogue, choose_tile, is_stable, pack
+
+_TILE = 2**16  # elements of the matrix
+_STREAMS = 4  # runs of memory that are read side by side; one alone leaves a core waiting
+
+
+def _panels_kernel(matrix: View, width: int) -> tuple[Kernel, int]:
+    """Return the kernel for panels of this width, and how many of them it reads at a time."""
+    unit = target()
+    vectors = width // unit.lanes(matrix.dtype)
+    streams = min(_STREAMS, (unit.registers - 4) // vectors)
+    return Kernel("matrix_vector", "panels", matrix.dtype.name, vectors, streams), streams
+
+
+def vector_kernels_for(matrices: View) -> list[Kernel]:
+    """Return the kernels that a product with this right operand needs if its left one has one row."""
+    kernels = [Kernel("matrix_vector", "dots", matrices.dtype.name)]
+    if matrices.ndim == 2 and is_stable(matrices) and matrices.strides[0] != 1:
+        kernels.append(
+            _panels_kernel(matrices, choose_tile(matrices.dtype, matrices.shape[1], True).width)[0]
+        )
+    return kernels
+
+
+def multiply_vector(lowering: Lowering, matrix: View, vector: View, epilogue: Epilogue) -> View:
+    """Emit the product of a matrix whose rows are contiguous with a vector of any shape."""
+    (count, depth), y = matrix.shape, lowering.empty(matrix.shape[:1], matrix.dtype)
+    epilogue = epilogue.arranged(lowering.prepared, lowering.dense)
+    tile_rows = 16 * ceil_div(_TILE // 16, depth)
+    args = Dots(
+        x=lowering.dense(vector),
+        weights=matrix,
+        y=y,
+        weight_step=matrix.strides[0] * y.dtype.itemsize,
+        rows=count,
+        depth=depth,
+        tile_rows=tile_rows,
+        **epilogue.fields(),
+    )
+    kernel = Kernel("matrix_vector", "dots", y.dtype.name)
+    lowering.step(kernel, args, [y], tiles=ceil_div(count, tile_rows), cost=count * (2 + depth / 12))
+    return y
+
+
+def multiply_packed(lowering: Lowering, vector: View, matrix: View, epilogue: Epilogue) -> View:
+    """Emit the product of a vector of any shape with weights, packed as for any number of rows."""
+    (depth, columns), y = matrix.shape, lowering.empty(matrix.shape[1:], matrix.dtype)
+    panels = pack(lowering, matrix, 1)
+    width = panels.tile.width
+    (kernel, streams), count = _panels_kernel(matrix, width), ceil_div(columns, width)
+    tile_panels = streams * larger(_TILE // (streams * depth * width), 1)
+    fields = epilogue.arranged(lowering.prepared, lowering.dense).fields()
+    args = Panelled(
+        x=lowering.dense(vector), weights=panels.view, y=y, depth=depth, columns=columns, tile_panels=tile_panels,
+        **fields,
+    )  # fmt: skip
+    lowering.step(kernel, args, [y], tiles=ceil_div(count, tile_panels), cost=columns * (1 + depth / 12))
+    return y
