@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import dynamic_models
 import numpy as np
@@ -23,6 +24,8 @@ from harness import PAUSE, THREADS, duration, table
 from onnx_models import TOLERANCE, minilm_inputs
 
 import treadle as td
+from treadle.executor.planner import Planner
+from treadle.executor.program.frame import Frame
 
 CASES = {  # the title, the model, what makes the stream, and how many sentences, images or prompts
     "sentences": ("MiniLM, single sentences", "minilm", dynamic_models.single_sentences, 200),
@@ -117,18 +120,35 @@ def streams(names: Sequence[str], rounds: int, share: float) -> None:
 
 
 def new_shape_seconds(model: td.Model, lengths: Sequence[int]) -> float:
-    """Return what MiniLM's first run at a length costs over a repeat, where it needs no lowering."""
-    extra = []
-    for length in lengths:
-        feed, lowerings = minilm_inputs(1, length), model.statistics().lowerings
-        start = time.perf_counter()
-        model.run(feed)
-        middle = time.perf_counter()
-        model.run(feed)
-        end = time.perf_counter()
-        if model.statistics().lowerings == lowerings:
-            extra.append((middle - start) - (end - middle))
-    return statistics.median(extra) if extra else math.nan
+    """Return the median time that a run of MiniLM spends on a new length which needs no lowering.
+
+    That is finding the plan, running its tape and loading a frame, each with the caches that the last run left.
+    """
+    spent = []
+
+    def timed(method):
+        def call(*args):
+            start = time.perf_counter()
+            result = method(*args)
+            spent[-1] += time.perf_counter() - start
+            return result
+
+        return call
+
+    with (
+        mock.patch.object(Planner, "route", timed(Planner.route)),
+        mock.patch.object(Frame, "_load", timed(Frame._load)),
+    ):
+        for length in lengths:
+            spent.append(0)
+            model.run(minilm_inputs(1, length))
+    return statistics.median(spent)
+
+
+def lowering_seconds(model: td.Model) -> float:
+    """Return the median time of a lowering of MiniLM, with its kernels loaded."""
+    shapes = dict.fromkeys(model.input_names, (1, 40))
+    return statistics.median(model.bind(shapes).statistics().lowering_seconds for _ in range(15))
 
 
 def lowerings_for(model: td.Model, lengths: Sequence[int]) -> int:
@@ -165,6 +185,7 @@ def costs(share: float) -> Iterator[tuple[str, object]]:
     minilm, longest = dynamic_models.path("minilm"), math.ceil(LONGEST * share)
     seconds = new_shape_seconds(td.load(minilm), range(1, math.ceil(longest / 4) + 1))
     yield "MiniLM, a new shape in a known regime", f"{seconds * 1e6:.0f} µs"
+    yield "MiniLM, a lowering", duration(lowering_seconds(td.load(minilm)))
     yield (
         f"MiniLM, lowerings for lengths 1 to {longest}",
         lowerings_for(td.load(minilm), range(1, longest + 1)),

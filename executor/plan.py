@@ -256,7 +256,7 @@ def _load_kernels(steps: Sequence[Step], spares: Iterable[Kernel]) -> None:
         kernels |= {
             kernel.key: kernel for kernel in (Kernel("replay", "alone"), Kernel("replay", "shared"), *spares)
         }
-    for kernel in (Kernel("sizing", "evaluate"), Kernel("sizing", "group"), *kernels.values()):
+    for kernel in (*[Kernel("sizing", name) for name in ("evaluate", "group", "load")], *kernels.values()):
         if not kernel.is_loaded:
             with span("compile", kernel.key[1]):
                 _ = kernel.address

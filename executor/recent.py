@@ -1,6 +1,5 @@
 """A cache that keeps what was used last."""
 
-import contextlib
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
@@ -26,9 +25,11 @@ class Recent(Generic[T]):
     def put(self, key: Hashable, item: T) -> None:
         """Keep an item, in the place of the one that has gone unused the longest."""
         self._items[key] = item
-        with contextlib.suppress(KeyError):  # other threads are dropping items too
+        try:
             while len(self._items) > self._size:
                 self._items.popitem(last=False)
+        except KeyError:  # other threads are dropping items too
+            pass
 
     def __len__(self) -> int:
         return len(self._items)

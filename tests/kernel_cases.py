@@ -30,6 +30,7 @@ KERNELS = [
     ("scan", "topk", "float32"),
     ("sizing", "evaluate"),
     ("sizing", "group"),
+    ("sizing", "load"),
     ("register_tile", "strips", "float32", 6, 2),
     ("pooling", "slide", "float32", "max"),
     ("pooling", "slide", "float32", "mean"),

@@ -1,8 +1,10 @@
 """An independent check of a memory plan."""
 
+import ctypes
 import itertools
 
 from treadle.kernels import control
+from treadle.kernels.arguments.sizing import TOTALS
 
 
 def table(sizing, start, end, row):
@@ -15,8 +17,10 @@ def table(sizing, start, end, row):
 def units_and_needs(sizing):
     """Return the units of a sizing, and for each the numbers of those that it waits for."""
     units = table(sizing, "units", "end", control.Unit)[: sizing.stages[-1].end_unit if sizing.stages else 0]
-    needs = sizing.block[sizing.program.tables.needs :]
-    return units, [needs[unit.first_need : unit.end_need].tolist() for unit in units]
+    needs = ctypes.cast(
+        int(sizing.block[sizing.program.tables.totals + TOTALS.needs]), ctypes.POINTER(ctypes.c_int64)
+    )
+    return units, [needs[unit.first_need : unit.end_need] for unit in units]
 
 
 def bound_sizing(executor):

@@ -19,14 +19,13 @@ from treadle.graph import (
     result_types,
     scalar_dtypes,
 )
-from treadle.graph.sizes import Values
 from treadle.kernels import target
 from treadle.lowering import Formula, Lowering, Source, View
 
 from ..layouts import Layout, Signature, lower_openly
 from ..program.frame import Frames, run_on_any
 from ..program.program import Program, Sizing
-from ..program.tape import Tape
+from ..program.tape import Block, Tape
 from ..random import next_key
 from ..recent import Recent
 
@@ -85,9 +84,9 @@ class LoweredOp:
         """Return the op for operands of these layouts, if they are in the regime."""
         if (inputs := self.signature.inputs(layouts)) is None:
             return None
-        if type(found := self._tape.run(Values(self.signature.regime, inputs))) is not tuple:
+        if not isinstance(found := self._tape.run(inputs), Block):
             return None
-        cells = found[0].tolist()
+        cells = found.cells.tolist()
         results = [
             (tuple(cells[at : at + rank]), view.dtype, tuple(cells[at + rank : at + 2 * rank]))
             for (at, rank), view in zip(self._layouts, self._results, strict=True)

@@ -11,22 +11,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.graph.sizes import Size
+from treadle.graph.sizes import Size, peek
 from treadle.kernels.arguments import sizing as at
 from treadle.lowering import ALIGNMENT, Buffer
 
 from .memory_plan import MemoryPlan, Placement
 from .placement import extent, lower_bound, place
 from .schedule import Lifetime
-from .tape import Code, Tape
+from .tape import Block, Code, Tape
 
 _DRIFT = 1.25  # of the lower bound: past this, pieces are placed again
 _ORDERS = 8  # that are kept
 
 
 class _Order(NamedTuple):
-    code: Code  # fills in the offsets, the ends and the extent
-    allowed: float  # the most that it may come to, over the lower bound
+    fields: list[int]  # of the instructions that fill in the offsets, the ends and the extent
+    allowed: float  # the most that the extent may come to, over the lower bound
 
 
 def _neighbours(lifetimes: Sequence[Lifetime], offsets: Sequence[int]) -> Iterator[tuple[int, int]]:
@@ -63,9 +63,17 @@ class Arena:
         self.offsets, self.ends = (tape.reserve([0] * len(lifetimes)) for _ in range(2))
         self.extent = tape.reserve([0])
         self.cell_of = {b: cell for cell, piece in enumerate(self._pieces, self.offsets) for b in piece}
-        self._varies = any(type(piece[0].high) is Size for piece in self._pieces)
-        self._bound = self._lower_bound(tape) if self._varies else tape.zero
-        self._orders: list[_Order] = []
+        self._others: list[tuple[Code, float]] = []  # for the sizes at which the first order is loose
+        if not lifetimes:
+            return
+        sizes = [max(-(-peek(piece[0].high) // ALIGNMENT), 1) * ALIGNMENT for piece in self._pieces]
+        first = self._place(sizes)
+        tape.fields += first.fields
+        if any(type(piece[0].high) is Size for piece in self._pieces):
+            self._bound = self._lower_bound(tape)
+            most = tape.emit(at.FLOAT_MULTIPLY, tape.emit(at.TO_FLOAT, self._bound), tape.cell(first.allowed))
+            spare = tape.emit(at.MULTIPLY_ADD, self.extent, tape.cell(-1), tape.emit(at.TRUNCATE, most))
+            tape.stop(self._arrange_otherwise, at.IS_NOT_NEGATIVE, spare)
 
     @staticmethod
     def _rounded(tape: Tape, nbytes: int) -> int:
@@ -86,18 +94,15 @@ class Arena:
             peak = tape.emit(at.MAX, peak, live) if sign > 0 else peak
         return peak
 
-    def arrange(self, block: np.ndarray, address: int) -> None:
-        """Fill in the offsets, the ends and the extent, once the tape has given the sizes."""
-        if not self.lifetimes:
-            return
-        for order in self._orders:
-            fits = order.code.run(address) is None
-            if fits and (not self._varies or block[self.extent] <= order.allowed * block[self._bound]):
+    def _arrange_otherwise(self, block: Block) -> None:
+        cells = block.cells
+        for code, allowed in self._others:
+            if code.run(block.address) is None and cells[self.extent] <= allowed * cells[self._bound]:
                 return
-        order = self._place(block[self._sizes].tolist())
-        if order.code.run(address) is not None:
-            raise MemoryError("the intermediates need more than 2**63 bytes")
-        self._orders = [order, *self._orders[: _ORDERS - 1]]
+        fields, allowed = self._place(cells[self._sizes].tolist())
+        if (code := Code(fields)).run(block.address) is not None:
+            raise OverflowError
+        self._others = [(code, allowed), *self._others[: _ORDERS - 1]]
 
     def _place(self, sizes: list[int]) -> _Order:
         offsets = place(self.lifetimes, sizes)
@@ -116,7 +121,7 @@ class Arena:
             top = self.extent
         # Where even a fresh placement is loose, making another for each shape would gain nothing.
         reached = extent(offsets, sizes) / lower_bound(self.lifetimes, sizes)
-        return _Order(Code(fields), _DRIFT if reached <= _DRIFT else 1.05 * reached)
+        return _Order(fields, _DRIFT if reached <= _DRIFT else 1.05 * reached)
 
     def plan(self, block: np.ndarray) -> MemoryPlan:
         """Return the plan for the sizes that a block has."""

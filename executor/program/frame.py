@@ -25,6 +25,7 @@ from .threads import device_turn, side_by_side
 
 Arrays = tuple[Any, ...]  # NumPy's, and device memory
 
+_NOTHING = np.empty(0, np.uint8)
 _BUDGET = 20_000_000  # nanoseconds between returns to Python, where Ctrl-C is noticed
 _busy_threads = aligned_empty(at.LINE).view(np.int64)  # how many are in any shared replay
 _busy_threads.fill(0)
@@ -32,19 +33,19 @@ os.register_at_fork(after_in_child=lambda: _busy_threads.fill(0))
 
 
 class _Block:
-    """Aligned memory that grows to the most that it was ever asked for."""
+    """Aligned memory that grows to the most that it was ever asked for, with its address in a control block."""
 
-    array, address = np.empty(0, np.uint8), 0
+    def __init__(self, control: np.ndarray, position: int) -> None:
+        self._control, self._position = control, position
+        self.array, self.nbytes = _NOTHING, -1
 
-    def fit(self, nbytes: int) -> int:
-        """Return the address of at least `nbytes`. The contents may be lost."""
-        if nbytes > len(self.array) or not self.address:
-            # Sizes that creep up, as a decoder's do, should not get new pages each time.
-            wanted = nbytes + nbytes // 8 if self.address else nbytes
-            self.array, self.address = _Block.array, 0  # so that the old and the new are never both held
-            self.array = aligned_empty(wanted)
-            self.address = self.array.ctypes.data
-        return self.address
+    def grow(self, nbytes: int) -> None:
+        """Make room for `nbytes`, and lose the contents."""
+        # Sizes that creep up, as a decoder's do, should not get new pages each time.
+        wanted = nbytes + nbytes // 8 if self.nbytes > 0 else nbytes
+        self.array, self.nbytes = _NOTHING, -1  # so that the old and the new are never both held
+        self.array = aligned_empty(wanted)
+        self._control[self._position], self.nbytes = self.array.ctypes.data, wanted
 
 
 class Frame:
@@ -52,12 +53,14 @@ class Frame:
 
     def __init__(self) -> None:
         self._sizing: Any = None  # the Sizing that the tables hold
-        self._arena, self._scratch, self._tables = _Block(), _Block(), _Block()
         self._device_arena: Any = None
         self._device_bytes = -1
         # This never moves, since a worker may look at it long after the run that invited it.
         self._control = control = aligned_empty(8 * at.SIZE).view(np.int64)
         control.fill(0)
+        self._arena, self._scratch, self._tables = (
+            _Block(control, n) for n in (at.ARENA, at.SCRATCH, at.TABLES)
+        )
         control[at.BUSY_THREADS], control[at.CORES] = _busy_threads.ctypes.data, CORES
         control[at.CLOCK], control[at.BUDGET] = time.CLOCK_MONOTONIC, _BUDGET
         self._address, self._process = control.ctypes.data, os.getpid()
@@ -71,23 +74,14 @@ class Frame:
     def _load(self, sizing: Sizing) -> None:
         """Copy in a program's tables, and make their offsets into addresses."""
         self._sizing, program, tables = None, sizing.program, sizing.program.tables
-        start = self._tables.fit(tables.frame_bytes + sizing.counter_bytes)
-        cells = self._tables.array[: 8 * (tables.end - tables.words)].view(np.int64)
-        cells[:] = sizing.block[tables.words : tables.end]
-        cells[tables.in_arena] += self._arena.fit(sizing.arena_bytes)
-        cells[tables.in_frame] += start
+        if (needed := tables.frame_bytes + sizing.counter_bytes) > self._tables.nbytes:
+            self._tables.grow(needed)
+        if (needed := sizing.scratch * sizing.threads) > self._scratch.nbytes:
+            self._scratch.grow(needed)
+        if sizing.arena_bytes > self._arena.nbytes:
+            self._arena.grow(sizing.arena_bytes)
+        native("sizing", "load")(tables.load_arguments, self._address, sizing.address)
         self._counters = self._tables.array[tables.frame_bytes : tables.frame_bytes + sizing.counter_bytes]
-        start -= 8 * tables.words
-        self._control[at.CALLS : at.THREADS + 1] = (
-            start + 8 * tables.calls,
-            start + 8 * tables.units,
-            sizing.address + 8 * tables.needs,
-            start + 8 * tables.patches,
-            (tables.units - tables.patches) // len(at.PATCH),
-            self._scratch.fit(sizing.scratch * sizing.threads),
-            sizing.scratch,
-            sizing.threads,
-        )
         if program.uses_device and (needed := int(sizing.block[program.device.extent])) > self._device_bytes:
             self._device_arena, self._device_bytes = None, -1
             self._device_arena, self._device_bytes = gpu().allocate(needed), needed
@@ -191,7 +185,7 @@ class Frame:
         elif buffer in slot_of:
             owner = arrays[slot_of[buffer]]
         else:
-            owner = self._sizing.constants.get(buffer, buffer.origin)
+            owner = self._sizing.kept.get(buffer, buffer.origin)
         interface = {
             "data": (owner.ctypes.data + (place or 0) + offset * item, buffer not in step.writes),
             "shape": shape,

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import Shape, cached_property
-from treadle.graph.sizes import Guard, Regime, SizedArray, Values
+from treadle.graph.sizes import Guard, Regime
 from treadle.kernels.arguments import sizing as at
 from treadle.kernels.arguments.sizing import StageRow
-from treadle.lowering import ALIGNMENT, Buffer, Source, Step, View
+from treadle.lowering import Buffer, Source, Step, View
 
 from .arena import Arena
 from .memory_plan import MemoryPlan
 from .schedule import Access, schedule
 from .tables import Tables
-from .tape import Tape
+from .tape import Block, Cell, Tape
 
 
 class Program:
@@ -51,7 +51,6 @@ class Program:
         self.uses_device = any(step.on_device for step in steps)
         self.has_kernels = any(step.kernel for step in steps)
         self.is_one_stage = self.has_kernels and len(plan.stages) == 1
-        self._sized = [b for b in buffers if type(b.origin) is SizedArray]
 
         self.regime, self._tape = regime, (tape := Tape(regime))
         self.host, self.device = (
@@ -59,41 +58,27 @@ class Program:
             for side in (False, True)
         )
         self.tables = Tables(tape, self.steps, plan.stages, plan.needs, self.slot_of, self.host)
-        self._shapes = tape.table([size for view in outputs for size in view.shape])
-        edges = itertools.pairwise(itertools.accumulate([view.ndim for view in outputs], initial=0))
-        self._outputs = [(*span, view.dtype) for span, view in zip(edges, outputs, strict=True)]
-        self._rank = sum(view.ndim for view in outputs)
-        self.tables.finish(len(tape.cells))
+        # What a `Sizing` needs, side by side for one read
+        stages = range(self.tables.stages, self.tables.stages + len(at.STAGE) * len(plan.stages))
+        totals = [self.tables.totals + field for field in at.TOTALS[:3]]
+        report = [*map(Cell, [*totals, self.host.extent]), *[size for view in outputs for size in view.shape]]
+        edges = itertools.pairwise(itertools.accumulate([view.ndim for view in outputs], initial=4))
+        self._outputs = [(slice(*span), view.dtype) for span, view in zip(edges, outputs, strict=True)]
+        self._stages = [
+            slice(n, n + len(at.STAGE)) for n in range(len(report), len(report) + len(stages), len(at.STAGE))
+        ]
+        self._report = slice(
+            start := tape.table([*report, *map(Cell, stages)]), start + len(report) + len(stages)
+        )
         tape.finish()
 
     def sized(self, inputs: list[int]) -> "Sizing | Guard | None":
         """Return the tables for these inputs of the regime. If it does not hold them, answer as `Tape.run`."""
-        values = Values(self.regime, inputs)
-        while True:
-            found = self._tape.run(values, self.tables.room)
-            if type(found) is not tuple or (constants := self._constants(values)) is None:
-                return found if isinstance(found, Guard) else None
-            block, address = found
-            self.host.arrange(block, address)
-            self.device.arrange(block, address)
-            if self.tables.complete(block, address, constants):
-                sizes = block[self._shapes : self._shapes + self._rank].tolist()
-                outputs = [(tuple(sizes[start:end]), dtype) for start, end, dtype in self._outputs]
-                return Sizing(self, values, block, address, outputs, constants)
-
-    def _constants(self, values: Values) -> dict[Buffer, np.ndarray] | None:
-        """Make the constants that follow from sizes. Return None unless each is laid out as the steps expect."""
-        constants = {}
-        for buffer in self._sized:
-            try:
-                array = constants[buffer] = values.of(buffer.origin)
-            except (ValueError, IndexError):  # a lowering for these sizes will raise it again, and say where
-                return None
-            shape, strides = values.of((buffer.origin.shape, buffer.strides))
-            axes = zip(shape, strides, array.strides, strict=False)
-            if array.shape != shape or any(n > 1 and a * array.itemsize != b for n, a, b in axes):
-                return None
-        return constants
+        if not isinstance(block := self._tape.run(inputs), Block):
+            return block
+        report = block.cells[self._report].tolist()
+        outputs = [(tuple(report[span]), dtype) for span, dtype in self._outputs]
+        return Sizing(self, block, outputs, [StageRow(*report[span]) for span in self._stages], *report[:4])
 
     def sized_within(self, inputs: list[int] | None = None) -> "Sizing":
         """Return the tables for inputs that pass the guards; by default, for those that were lowered."""
@@ -107,37 +92,25 @@ class Sizing:
 
     Attributes:
         block: The cells of the program's tape, at `address`.
+        values: What the regime's symbolic sizes come to.
         outputs: The shape and dtype of each output.
-        constants: The array of each constant that follows from sizes.
         threads: The most that any stage can keep busy. Each has `scratch` bytes.
+        stages: Steps that run together: kernels in one replay, or Python functions side by side.
     """
 
     def __init__(
-        self,
-        program: Program,
-        values: Values,
-        block: np.ndarray,
-        address: int,
-        outputs: list[tuple[Shape, np.dtype]],
-        constants: dict[Buffer, np.ndarray],
-    ) -> None:
-        self.program, self.values, self.outputs, self.constants = program, values, outputs, constants
-        self.block, self.address = block, address
-        totals = program.tables.totals
-        self.threads, scratch, self.counter_bytes, _ = block[totals : totals + len(at.TOTALS)].tolist()
-        self.scratch = -(-scratch // ALIGNMENT) * ALIGNMENT
-        self.arena_bytes = int(block[program.host.extent])
+        self, program: Program, block: Block, outputs: list[tuple[Shape, np.dtype]], stages: list[StageRow],
+        threads: int, scratch: int, counter_bytes: int, arena_bytes: int,
+    ) -> None:  # fmt: skip
+        self.program, self.outputs, self.stages = program, outputs, stages
+        self.block, self.address, self.values, self.kept = block
+        self.threads, self.scratch, self.counter_bytes, self.arena_bytes = (
+            threads,
+            scratch,
+            counter_bytes,
+            arena_bytes,
+        )
         self._layouts: dict[View, Any] = {}
-
-    @cached_property
-    def stages(self) -> list[StageRow]:
-        """Steps that run together: kernels in one replay, or Python functions side by side."""
-        tables = self.program.tables
-        return [
-            *map(
-                StageRow._make, self.block[tables.stages : tables.totals].reshape(-1, len(at.STAGE)).tolist()
-            )
-        ]
 
     @cached_property
     def memory(self) -> MemoryPlan:

@@ -1,24 +1,25 @@
 """A program's steps as the flat tables that the replay kernels read, laid out in the cells of a tape."""
 
+import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from treadle.graph.sizes import SizedArray
+from treadle.graph.sizes import Size, SizedArray
 from treadle.kernels import CORES, Kernel, control
 from treadle.kernels.arguments import sizing as at
-from treadle.kernels.arguments.sizing import Group, Lists, StageRow
+from treadle.kernels.arguments.sizing import Group, Lists, Load, StageRow, Totals
 from treadle.lowering import ALIGNMENT, Buffer, Source, Step, View
 from treadle.lowering.steps import EitherKernel
 
 from .arena import Arena
-from .tape import Code, Tape, bits, native
+from .tape import Block, Cell, Tape, bits, native
 
 _CHEAP = 3_000  # nanoseconds: handing less than this to another core costs more than it saves
 _PER_WORKER = 40_000  # nanoseconds of work that pay for waking a worker
-_CALL, _PATCH, _UNIT = (len(row) for row in (control.CALL, control.PATCH, control.UNIT))
+_UNIT = len(control.UNIT)
 
 
 class Tables:
@@ -33,8 +34,7 @@ class Tables:
         patches: For each word that points into a run's array: its byte, the array's slot, and the offset.
         units: For each unit: its steps, its tiles, its counters, and its span of the needs.
         stages: A `StageRow` for each stage, and then the `Totals`.
-        in_arena: Which of a frame's cells are offsets into its arena.
-        in_frame: Which are offsets from its first cell.
+        load_arguments: The address of those of the kernel that copies the tables into a frame.
     """
 
     def __init__(
@@ -48,30 +48,44 @@ class Tables:
     ) -> None:
         self._sized: dict[
             Buffer, int
-        ] = {}  # the cell with the address of each constant that follows from sizes
-        self._lay_out(tape, steps, slot_of, arena)
-        rows = [
-            StageRow(stage.start, stage.stop, int(steps[stage.start].kernel is not None)) for stage in stages
-        ]
-        self.stages = tape.reserve([*itertools.chain(*rows), 1, 0, 0, 0])
-        self.totals = self.stages + len(rows) * len(at.STAGE)
-        self.costs = tape.table([tape.whole(step.cost, at.LONGEST_TIME) for step in steps])
-        scratches = tape.table([step.scratch for step in steps])
+        ] = {}  # the cells with the addresses of constants that follow from sizes
+        in_arena = self._lay_out(tape, steps, slot_of, arena)
+        rows = [StageRow(span.start, span.stop, int(steps[span.start].kernel is not None)) for span in stages]
         users = [(life.first, *life.users) for life in arena.lifetimes]
+        costs = tape.table([tape.whole(step.cost, at.LONGEST_TIME) for step in steps])
+        scratches = tape.table([step.scratch for step in steps])
+        work = tape.reserve([0] * (3 * len(steps) + 4 * (len(users) + 2)))
+        room = sum(map(len, needs)) + 2 * sum(map(len, users))
+        listed = tape.emit(at.MULTIPLY_ADD, tape.cell(tape.reserve([0] * room)), tape.cell(8), tape.address)
+        self.stages = tape.reserve(itertools.chain(*rows))
+        self.totals = tape.table(Totals(1, 0, 0, Cell(listed), room, 0))  # type: ignore[arg-type]
         self._lists: list[np.ndarray] = []
-        self._work = 3 * len(steps) + 4 * (len(users) + 2)
-        self._needs_room = sum(map(len, needs)) + 3 * sum(map(len, users))
-        self._group: dict[str, Any] = {
-            "step_needs": self._listed(needs), "piece_users": self._listed(users),
-            "step_count": len(steps), "stage_count": len(stages), "piece_count": len(users),
-            "cores": CORES, "cheap": _CHEAP, "per_worker": _PER_WORKER, "counters": self.frame_bytes,
-            "costs": self.costs, "scratches": scratches, "offsets": arena.offsets, "ends": arena.ends,
-            "calls": self.calls, "stages": self.stages, "units": self.units, "totals": self.totals,
-        }  # fmt: skip
+        arguments = Group(
+            step_needs=self._listed(needs), piece_users=self._listed(users),
+            step_count=len(steps), stage_count=len(stages), piece_count=len(users),
+            cores=CORES, cheap=_CHEAP, per_worker=_PER_WORKER, counters=self.frame_bytes,
+            costs=costs, scratches=scratches, offsets=arena.offsets, ends=arena.ends,
+            calls=self.calls, stages=self.stages, units=self.units, totals=self.totals, work=work,
+        )  # fmt: skip
+        self._arguments = np.array([*arguments], np.int64)
+        places = {
+            name: getattr(self, name) for name in ("words", "calls", "patches", "units", "end", "totals")
+        }
+        self._load = np.array([*Load(**places, in_arena=in_arena)], np.int64)
+        self.load_arguments = self._load.ctypes.data
+        if steps:
+            tape.emit(
+                at.CALL_KERNEL,
+                tape.cell(Kernel("sizing", "group").address),
+                tape.cell(self._arguments.ctypes.data),
+            )
+            spare = tape.emit(at.MULTIPLY_ADD, self.totals + at.TOTALS.count, tape.cell(-1), tape.cell(room))
+            tape.stop(self._group_with_more_room, at.IS_NOT_NEGATIVE, spare)
 
     def _lay_out(
         self, tape: Tape, steps: Sequence[Step], slot_of: Mapping[Buffer, int], arena: Arena
-    ) -> None:
+    ) -> list[int]:
+        """Put the tables on the tape. Return which words are offsets into the arena."""
         words: list[Any] = []
         calls: list[Any] = []
         patches: list[Any] = []
@@ -79,9 +93,14 @@ class Tables:
         late: list[tuple[int, int, int, int]] = []  # (word, a, b, c) for the cells whose a * b + c it gets
         for step in steps:
             calls += (step.kernel.address, 8 * len(words), step.tiles, 0) if step.kernel else (0, 0, 0, 0)
+            for view in step.views:
+                if type(view.buffer.origin) is SizedArray:
+                    self._address(tape, view.buffer)
             for arg in step.args:
                 kind, word = type(arg), 0
-                if kind is View:
+                if kind is int or kind is Size:
+                    word = arg  # type: ignore[assignment]
+                elif kind is View:
                     buffer, offset, item = arg.buffer, arg.offset, arg.dtype.itemsize  # type: ignore[union-attr]
                     if buffer in slot_of:
                         patches += 8 * len(words), slot_of[buffer], tape.scaled(offset, item)
@@ -104,22 +123,15 @@ class Tables:
         self.units = self.patches + len(patches)
         self.end = self.units + _UNIT * len(steps)
         self.frame_bytes = -(-8 * (self.end - self.words) // ALIGNMENT) * ALIGNMENT
-        self._addresses = Code(
-            [n for word, *rest in late for n in (at.MULTIPLY_ADD, self.words + word, *rest)]
-        )
-        self.in_arena = np.array(in_arena, np.intp)
-        columns = [
-            range(self.calls + control.CALL.args, self.patches, _CALL),
-            range(self.patches + control.PATCH.word, self.units, _PATCH),
-            range(self.units + control.UNIT.counters, self.end, _UNIT),
-        ]
-        self.in_frame = np.array([*itertools.chain(*columns)], np.intp) - self.words
+        for word, *operands in late:
+            tape.fields += at.MULTIPLY_ADD, self.words + word, *operands
+        return in_arena
 
     def _address(self, tape: Tape, constant: Buffer) -> int:
         if type(constant.origin) is not SizedArray:
             return tape.cell(constant.origin.ctypes.data)
         if constant not in self._sized:
-            self._sized[constant] = tape.reserve([0])
+            self._sized[constant] = tape.in_python(functools.partial(_make_constant, constant))
         return self._sized[constant]
 
     def _listed(self, lists: Sequence[Collection[int]]) -> Lists:
@@ -127,25 +139,18 @@ class Tables:
         self._lists += starts, np.array([*itertools.chain.from_iterable(lists)], np.int64)
         return Lists(starts=starts.ctypes.data, items=self._lists[-1].ctypes.data)
 
-    def finish(self, cells: int) -> None:
-        """Put the kernel's working space and the needs after the tape's `cells`."""
-        self.needs = cells + self._work
-        self._arguments = np.array([*Group(**self._group, work=cells, needs=self.needs)], np.int64)
-        self._arguments_address = self._arguments.ctypes.data
+    def _group_with_more_room(self, block: Block) -> None:
+        totals = block.cells[self.totals :]
+        needs = block.kept[self] = np.empty(totals[at.TOTALS.count], np.int64)
+        totals[at.TOTALS.needs], totals[at.TOTALS.room] = needs.ctypes.data, len(needs)
+        native("sizing", "group")(self._arguments.ctypes.data, 0, block.address)
 
-    @property
-    def room(self) -> int:
-        """The cells that `complete` needs after the tape's own."""
-        return self._work + self._needs_room
 
-    def complete(self, block: np.ndarray, address: int, constants: Mapping[Buffer, np.ndarray]) -> bool:
-        """Fill in addresses and units, once the arena is arranged. If there was too little `room`, raise it."""
-        for buffer, cell in self._sized.items():
-            block[cell] = constants[buffer].ctypes.data
-        self._addresses.run(address)
-        if self.totals == self.stages:
-            return True
-        native("sizing", "group")(self._arguments_address, room := len(block) - self.needs, address)
-        needed = int(block[self.totals + at.TOTALS.needs])
-        self._needs_room = max(self._needs_room, needed)
-        return needed <= room
+def _make_constant(buffer: Buffer, block: Block) -> int:
+    """Make a constant that follows from sizes, and return its address. It must be laid out as steps expect."""
+    array = block.kept[buffer] = block.values.of(buffer.origin)
+    shape, strides = block.values.of((buffer.origin.shape, buffer.strides))
+    axes = zip(shape, strides, array.strides, strict=True)
+    if array.shape != shape or (array.size and any(n > 1 and a * array.itemsize != b for n, a, b in axes)):
+        raise ValueError
+    return array.ctypes.data

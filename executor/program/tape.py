@@ -44,15 +44,27 @@ class Code:
     """Finished instructions, each given as the five fields of an `Instruction` in a row."""
 
     def __init__(self, fields: Sequence[int]) -> None:
-        self._rows = np.array(fields, np.int64).reshape(-1, 5)
+        self._rows = np.array(fields, np.int32).reshape(-1, 5)
         self._address, self._count = self._rows.ctypes.data, len(self._rows)
 
     def run(self, block: int, first: int = 0) -> int | None:
         """Run on the cells at an address. Return the number of the instruction that stopped it, if any."""
         if first == self._count:
             return None
-        left = native("sizing", "evaluate")(self._address + 40 * first, self._count - first, block)
+        left = native("sizing", "evaluate")(self._address + 20 * first, self._count - first, block)
         return self._count - left if left else None
+
+
+class Block(NamedTuple):
+    """The cells of one run of a tape, at `address`."""
+
+    cells: np.ndarray
+    address: int
+    values: Values
+    kept: dict[object, np.ndarray]  # the arrays whose addresses are in cells
+
+
+Handler = Callable[[Block], object]  # what Python does where a tape stops; it raises if the sizes do not fit
 
 
 class Tape:
@@ -60,19 +72,25 @@ class Tape:
 
     Attributes:
         cells: What each cell holds before the tape runs. Plain numbers need no instruction.
+        fields: Those of the instructions so far.
+        address: The cell that holds the address of them all.
     """
 
     def __init__(self, regime: Regime) -> None:
         self.regime = regime
         self.cells: list[int] = list(regime.inputs)
-        self._fields: list[int] = []
-        self._stops: dict[int, Any] = {}  # by instruction: a Guard, or a cell and what Python computes for it
+        self.fields: list[int] = []
+        self._stops: dict[int, Guard | Handler] = {}  # by instruction
         self._known: dict[object, int] = {}
+        self.address = self.reserve([0])
         self.zero, self.one = self.cell(0), self.cell(1)
         for guard in regime.guards:
-            cell = self.cell(guard.size)
-            self._stops[len(self._fields) // 5] = guard
-            self._fields += _GUARDS[guard.relation], 0, cell, 0, 0
+            self.stop(guard, _GUARDS[guard.relation], self.cell(guard.size))
+
+    def stop(self, cause: Guard | Handler, operation: int = at.CALL_PYTHON, cell: int = 0) -> None:
+        """Add an instruction that may stop the tape, for good at a guard, or for a handler."""
+        self._stops[len(self.fields) // 5] = cause
+        self.fields += operation, 0, cell, 0, 0
 
     def reserve(self, contents: Iterable[int]) -> int:
         """Add cells, and return the number of the first."""
@@ -98,14 +116,14 @@ class Tape:
         for cell, number in enumerate(numbers, start):
             if type(number) is not int:
                 source = number.number if type(number) is Cell else self.cell(number)
-                self._fields += at.MULTIPLY_ADD, cell, source, self.one, self.zero
+                self.fields += at.MULTIPLY_ADD, cell, source, self.one, self.zero
         return start
 
     def emit(self, operation: int, a: int, b: int = 0, c: int = 0) -> int:
         """Return the cell with the result of an operation on cells."""
         if (result := self._known.get(key := (operation, a, b, c))) is None:
             result = self._known[key] = self.reserve([0])
-            self._fields += operation, result, a, b, c
+            self.fields += operation, result, a, b, c
         return result
 
     def cell(self, number: Any) -> int:
@@ -151,7 +169,7 @@ class Tape:
             elif function is cached_best_cut:
                 cell = self.emit(at.BEST_CUT, self.table(args))
             else:
-                cell = self._in_python(lambda values: values.atom(number))
+                cell = self.in_python(lambda block: block.values.atom(number))
             self._known[key] = cell
         return cell
 
@@ -163,38 +181,38 @@ class Tape:
     def _real(self, real: Real) -> int:
         if real.function in _ON_FLOATS:
             return self.emit(_ON_FLOATS[real.function], *map(self._float, real.args))
-        return self._in_python(lambda values: bits(values.of(real)))
+        return self.in_python(lambda block: bits(block.values.of(real)))
 
-    def _in_python(self, compute: Callable[[Values], int]) -> int:
+    def in_python(self, compute: Callable[[Block], int]) -> int:
+        """Return a cell that Python fills in."""
         cell = self.reserve([0])
-        self._stops[len(self._fields) // 5] = cell, compute
-        self._fields += at.CALL_PYTHON, 0, 0, 0, 0
+        self.stop(lambda block: block.cells.__setitem__(cell, compute(block)))
         return cell
 
     def finish(self) -> None:
         """End the writing, after which the tape can be run."""
-        self._code, self._template = Code(self._fields), np.array(self.cells, np.int64)
-        del self._fields, self._known, self.cells
+        self._code, self._template = Code(self.fields), np.array(self.cells, np.int64)
+        del self.fields, self._known, self.cells
 
-    def run(self, values: Values, room: int = 0) -> tuple[np.ndarray, int] | Guard | None:
-        """Return the cells for some inputs, with `room` more after them, and their address.
+    def run(self, inputs: list[int]) -> Block | Guard | None:
+        """Return the cells for some inputs of the regime.
 
-        If the inputs are outside the regime, return the guard that says so, or None for any other cause.
+        If they are outside it, return the guard that says so, or None for any other cause.
         """
-        if self.regime.only not in (None, values.inputs):
+        if self.regime.only is not None and self.regime.only != inputs:
             return None
-        block = np.empty(len(self._template) + room, np.int64)
-        block[: len(self._template)] = self._template
-        block[: len(values.inputs)] = values.inputs
-        address = block.ctypes.data
+        cells = self._template.copy()
+        address = ctypes.addressof(ctypes.c_char.from_buffer(cells))  # type: ignore[arg-type]
+        cells[: self.address + 1] = [*inputs, address]
+        block = Block(cells, address, Values(self.regime, inputs), {})
         stopped = self._code.run(address)
         while stopped is not None:
-            stop = self._stops.get(stopped)
-            if type(stop) is not tuple:
-                return stop
+            cause = self._stops.get(stopped)
+            if cause is None or isinstance(cause, Guard):
+                return cause
             try:
-                block[stop[0]] = stop[1](values)
+                cause(block)
             except Exception:  # a lowering for these sizes will raise it again, and say where
                 return None
             stopped = self._code.run(address, stopped + 1)
-        return block, address
+        return block

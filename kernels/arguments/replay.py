@@ -52,6 +52,7 @@ BUSY_THREADS, CORES = 10, 11  # the address of the count of threads in all share
 BUDGET = 12  # rough nanoseconds that the caller may stay away from Python
 NEXT_CALL, NEXT_TILE = 13, 14  # where a replay on one thread goes on
 FIRST_UNIT, END_UNIT = 15, 16  # what a shared replay runs
+TABLES, ARENA = 17, 18  # the addresses of the frame's memory for its tables, and of its arena
 STOP = 24  # nonzero ends a shared replay; above zero it is 1 + the call that failed
 EPOCH, INSIDE = 32, 33  # how many shared replays have closed, and how many threads are in the kernel
 SIZE = 40

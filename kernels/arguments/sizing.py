@@ -1,15 +1,15 @@
 """The arguments of the kernels that fit a program's tables to new sizes.
 
-Both work on one block of int64 cells, whose address they get in the place of scratch memory.
+All work on one block of int64 cells, whose address they get in the place of scratch memory.
 """
 
 from typing import NamedTuple
 
-from .declaration import Arguments
+from .declaration import Arguments, Items
 
 
 class Instruction(NamedTuple):
-    """One operation of a tape. The other fields are numbers of cells."""
+    """One operation of a tape, as five int32. The other fields are numbers of cells."""
 
     operation: int
     result: int
@@ -29,6 +29,7 @@ TO_FLOAT, TRUNCATE, FLOAT_ADD, FLOAT_SUBTRACT, FLOAT_MULTIPLY, FLOAT_DIVIDE, FLO
     10, 18
 )
 BEST_CUT = 18  # `cuts.best_cut` of the eight cells from a on
+CALL_KERNEL = 19  # the kernel at a, with the arguments at b
 
 LONGEST_TIME = 2**50  # nanoseconds, at which costs are capped so that their sums fit
 
@@ -50,10 +51,24 @@ class Totals(NamedTuple):
     threads: int
     scratch: int  # bytes for each thread
     counter_bytes: int
-    needs: int  # how many there are, which may be more than there was room for
+    needs: int  # the address of the list of needs
+    room: int  # for them
+    count: int  # of them, which may be more than there was room for
 
 
-STAGE, TOTALS = StageRow(*range(6)), Totals(*range(4))
+STAGE, TOTALS = StageRow(*range(6)), Totals(*range(6))
+
+
+class Load(Arguments, kernels=["sizing.load"]):
+    """Where a program's tables lie, in cells. The kernel's `tile` is the address of a frame's control block."""
+
+    words: int
+    calls: int
+    patches: int
+    units: int
+    end: int
+    totals: int
+    in_arena: Items[int]  # which cells, from `words` on, are offsets into the arena
 
 
 class Lists(Arguments):
@@ -86,4 +101,3 @@ class Group(Arguments, kernels=["sizing.group"]):
     units: int
     totals: int
     work: int  # three cells for each step, and four for each piece and for two more
-    needs: int  # the last; the kernel's `tile` is how many cells it has

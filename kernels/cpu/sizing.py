@@ -1,19 +1,21 @@
-"""Fitting a program's tables to new sizes: evaluating a tape, and grouping steps into units."""
+"""Fitting a program's tables to new sizes: evaluating a tape, grouping steps into units, and loading a frame."""
 
 from collections.abc import Callable
 
+from ..arguments import replay
 from ..arguments import sizing as at
-from ..arguments.replay import CALL, LINE, UNIT
-from ..arguments.sizing import INSTRUCTION, STAGE, TOTALS, Group
+from ..arguments.replay import CALL, LINE, PATCH, UNIT
+from ..arguments.sizing import INSTRUCTION, STAGE, TOTALS, Group, Load
 from ..cuts import best_cut
 from ..dsl.memory import Memory
-from ..dsl.trace import helper, pointer_to, traced, words
+from ..dsl.trace import helper, invoke, pointer_to, traced, words
 from ..jit.target import Target
 
 _LARGEST = 2.0**63 - 2.0**12  # a result that is estimated below this has not overflowed
-_INSTRUCTION, _CALL, _UNIT, _STAGE = (8 * len(row) for row in (INSTRUCTION, CALL, UNIT, STAGE))
+_CALL, _PATCH, _UNIT, _STAGE = (8 * len(row) for row in (CALL, PATCH, UNIT, STAGE))
 
 _floats, _best_cut = pointer_to("float64"), helper(best_cut)
+_as_fields = traced(lambda first: Memory(first.address, "int32"))
 _finish_times = traced(lambda args, block: Memory(block + 8 * (args.work + 2 * args.step_count), "int64"))
 
 
@@ -23,8 +25,8 @@ def evaluate(unit: Target) -> Callable[..., int]:
     A guard stops it, and so do an overflow and a division by anything but a positive number.
     """
 
-    def kernel(code: list[int], count: int, block: int) -> int:
-        cells, reals = words(block), _floats(block)
+    def kernel(first: list[int], count: int, block: int) -> int:
+        code, cells, reals = _as_fields(first), words(block), _floats(block)
         for index in range(count):
             operation, result = code[5 * index], code[5 * index + INSTRUCTION.result]
             i, j, k = code[5 * index + 2], code[5 * index + 3], code[5 * index + 4]
@@ -61,6 +63,8 @@ def evaluate(unit: Target) -> Callable[..., int]:
                 reals[result] = reals[i] / reals[j]
             elif operation <= at.FLOAT_MAX:
                 cells[result] = a if (reals[i] < reals[j]) == (operation == at.FLOAT_MIN) else b
+            elif operation == at.CALL_KERNEL:
+                invoke(a, b, 0, block)
             else:
                 cells[result] = _best_cut(
                     a, cells[i + 1], cells[i + 2], cells[i + 3], cells[i + 4],
@@ -100,9 +104,7 @@ def _occupy(edges: list[int], count: int, first: int, last: int, low: int, high:
 
 
 @helper
-def _wait_for(
-    args: Group, block: int, room: int, steps: int, first: int, end: int, own: int, floor: int
-) -> None:
+def _wait_for(args: Group, block: int, steps: int, first: int, end: int, own: int, floor: int) -> None:
     """Make unit `own` wait for the units of some listed steps, but for those before step `floor`."""
     unit_of, totals = words(block + 8 * args.work), words(block + 8 * args.totals)
     listed_for, finish = words(block + 8 * (args.work + args.step_count)), _finish_times(args, block)
@@ -110,13 +112,13 @@ def _wait_for(
         step = words(steps)[index]
         if step >= floor and unit_of[step] != own and listed_for[unit_of[step]] != own:
             listed_for[unit_of[step]], finish[own] = own, max(finish[own], finish[unit_of[step]])
-            if totals[TOTALS.needs] < room:
-                words(block + 8 * args.needs)[totals[TOTALS.needs]] = unit_of[step]
-            totals[TOTALS.needs] += 1
+            if totals[TOTALS.count] < totals[TOTALS.room]:
+                words(totals[TOTALS.needs])[totals[TOTALS.count]] = unit_of[step]
+            totals[TOTALS.count] += 1
 
 
 @helper
-def _take_bytes(args: Group, block: int, room: int, piece: int, segments: int, own: int, floor: int) -> int:
+def _take_bytes(args: Group, block: int, piece: int, segments: int, own: int, floor: int) -> int:
     """Make unit `own` wait until a piece's bytes are free, and give them to it. Return the count of segments."""
     edges, starts = words(block + 8 * (args.work + 3 * args.step_count)), words(args.piece_users.starts)
     low, high = words(block)[args.offsets + piece], words(block)[args.ends + piece]
@@ -124,9 +126,7 @@ def _take_bytes(args: Group, block: int, room: int, piece: int, segments: int, o
     for segment in range(first, last + 1):
         holder = edges[2 * segment + 1]
         if holder >= 0:
-            _wait_for(
-                args, block, room, args.piece_users.items, starts[holder] + 1, starts[holder + 1], own, floor
-            )
+            _wait_for(args, block, args.piece_users.items, starts[holder] + 1, starts[holder + 1], own, floor)
     return _occupy(edges, segments, first, last, low, high, piece)
 
 
@@ -137,10 +137,11 @@ def group(unit: Target) -> Callable[..., int]:
     last users of any bytes that they reuse.
     """
 
-    def kernel(args: Group, room: int, block: int) -> int:
+    def kernel(args: Group, tile: int, block: int) -> int:
         cells, count, needs, users = words(block), args.step_count, args.step_needs, args.piece_users
         finish, totals = _finish_times(args, block), words(block + 8 * args.totals)
         cells[args.work + 3 * count], cells[args.work + 3 * count + 1] = 0, -1  # one segment, never held
+        totals[TOTALS.count] = totals[TOTALS.counter_bytes] = 0
         own, piece, segments = 0, 0, 1
         for number in range(args.stage_count):
             stage = words(block + 8 * args.stages + _STAGE * number)
@@ -151,7 +152,7 @@ def group(unit: Target) -> Callable[..., int]:
                 row = words(block + 8 * args.units + _UNIT * own)
                 call = words(block + 8 * args.calls + _CALL * step)
                 if step == first:
-                    row[UNIT.first_call], row[UNIT.first_need] = step, totals[TOTALS.needs]
+                    row[UNIT.first_call], row[UNIT.first_need] = step, totals[TOTALS.count]
                     cells[args.work + count + own], finish[own] = -1, 0
                 call[CALL.tile_cost] = cells[args.costs + step] // max(call[CALL.tiles], 1) + 1
                 totals[TOTALS.scratch] = max(totals[TOTALS.scratch], cells[args.scratches + step])
@@ -160,13 +161,13 @@ def group(unit: Target) -> Callable[..., int]:
                     cost + cells[args.costs + step],
                     words(needs.starts),
                 )
-                _wait_for(args, block, room, needs.items, starts[step], starts[step + 1], own, floor)
+                _wait_for(args, block, needs.items, starts[step], starts[step + 1], own, floor)
                 while piece < args.piece_count and words(users.items)[words(users.starts)[piece]] == step:
-                    segments, piece = _take_bytes(args, block, room, piece, segments, own, floor), piece + 1
+                    segments, piece = _take_bytes(args, block, piece, segments, own, floor), piece + 1
                 if step + 1 < end and max(cost, cells[args.costs + step + 1]) < args.cheap:
                     continue
                 tiles = max(1, call[CALL.tiles]) if cost >= args.cheap and step == first else 1
-                row[UNIT.end_call], row[UNIT.end_need] = step + 1, totals[TOTALS.needs]
+                row[UNIT.end_call], row[UNIT.end_need] = step + 1, totals[TOTALS.count]
                 row[UNIT.tiles], row[UNIT.ranges] = tiles, min(tiles, args.cores)
                 row[UNIT.counters] = args.counters + totals[TOTALS.counter_bytes]
                 totals[TOTALS.counter_bytes] += LINE * (1 + row[UNIT.ranges]) * is_native
@@ -176,6 +177,35 @@ def group(unit: Target) -> Callable[..., int]:
             threads = min(min(args.cores, work // args.per_worker), (10 * work // longest + 8) // 10)
             stage[STAGE.end_unit], stage[STAGE.threads] = own, max(threads, 1)
             totals[TOTALS.threads] = max(totals[TOTALS.threads], threads)
+        totals[TOTALS.scratch] = (totals[TOTALS.scratch] + LINE - 1) // LINE * LINE
+        return 0
+
+    return kernel
+
+
+def load(unit: Target) -> Callable[..., int]:
+    """Return the kernel that copies a block's tables into a frame, and makes their offsets into addresses."""
+
+    def kernel(args: Load, tile: int, block: int) -> int:
+        cells, control, totals = words(block), words(tile), words(block + 8 * args.totals)
+        start = control[replay.TABLES]
+        copy = words(start - 8 * args.words)  # numbered as the cells are
+        for cell in range(args.words, args.end):
+            copy[cell] = cells[cell]
+        for index in range(len(args.in_arena)):
+            copy[args.words + args.in_arena[index]] += control[replay.ARENA]
+        for cell in range(args.calls + CALL.args, args.patches, _CALL // 8):
+            copy[cell] += start
+        for cell in range(args.patches + PATCH.word, args.units, _PATCH // 8):
+            copy[cell] += start
+        for cell in range(args.units + UNIT.counters, args.end, _UNIT // 8):
+            copy[cell] += start
+        control[replay.CALLS] = start + 8 * (args.calls - args.words)
+        control[replay.PATCHES] = start + 8 * (args.patches - args.words)
+        control[replay.UNITS] = start + 8 * (args.units - args.words)
+        control[replay.PATCH_COUNT] = 8 * (args.units - args.patches) // _PATCH
+        control[replay.NEEDS], control[replay.THREADS] = totals[TOTALS.needs], totals[TOTALS.threads]
+        control[replay.SCRATCH_STEP] = totals[TOTALS.scratch]
         return 0
 
     return kernel
