@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from treadle.graph import Shape, TensorType
-from treadle.graph.sizes import Guard, Regime, Values
+from treadle.graph.sizes import Guard, Regime, Values, peek
 from treadle.graph.sizes.spelling import spell_failure
 from treadle.lowering.layout import canonical_strides, dense_strides
 
@@ -58,9 +58,7 @@ class Signature(Generic[Key]):
             layout, shape = layouts[key], []
             for axis, (name, value) in enumerate(zip(names, layout.shape, strict=True)):
                 same = value if name is None else named.get(name)
-                if (
-                    same is not None and getattr(same, "value", same) != value
-                ):  # a name in a file binds nothing
+                if same is not None and peek(same) != value:  # a name in a file binds nothing
                     name, same = None, None
                 size = self.regime.input(position + axis, name or f"{key}.shape[{axis}]", same)
                 shape.append(named.setdefault(name, size) if name else size)
@@ -81,19 +79,27 @@ class Signature(Generic[Key]):
         # The others follow from these in any layout, so they need no guard.
         return canonical_strides(shape, strides)
 
-    def inputs(self, layouts: Mapping[Key, Layout]) -> list[int] | None:
-        """Return the regime's inputs, with these layouts for some arrays. None means that one cannot fit."""
-        given, opened, inputs = self._given, self._opened, []
-        for key, layout in layouts.items():
-            own = given[key]
-            if type(layout) is not type(own) or (
-                len(layout[1]) != len(own[1]) if key in opened else layout != own
-            ):
+    def inputs(self, arrays: Mapping[Key, "Layout | np.ndarray"]) -> list[int] | None:
+        """Return the regime's inputs, given some aligned arrays or their layouts. None means that one cannot fit."""
+        inputs: list[int] = []
+        for key in self._opened:
+            array, own = arrays.get(key), self._given[key]
+            if type(array) is np.ndarray and type(own) is Layout:  # the usual case, at the least cost
+                shape, item = array.shape, array.itemsize
+                strides: Sequence[int] = [step // item for step in array.strides]
+            elif array is None or type(array) is type(own):
+                shape, strides = (array or own).shape, (array or own).strides
+            else:
                 return None
-        for key in opened:
-            (_, shape), strides = layouts.get(key) or given[key]
-            inputs += shape  # type: ignore[arg-type]
+            if len(shape) != len(own.strides):
+                return None
+            inputs += shape
             inputs += strides
+        for key, array in arrays.items():
+            if key not in self._opened:
+                layout = Layout.of(array) if isinstance(array, np.ndarray) else array
+                if type(layout) is not type(self._given[key]) or layout != self._given[key]:
+                    return None
         return inputs
 
     def explain(self, layouts: Mapping[Key, Layout], guard: Guard | None) -> str:

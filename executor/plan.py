@@ -128,9 +128,9 @@ class Plan:
             pin(layouts[name].shape)
             return self.consulted.setdefault(name, contents(name))
 
-        typed = infer(
-            self._binding.graph, {name: each.type for name, each in layouts.items()}, contents=consult
-        )
+        types = {name: layout.type for name, layout in layouts.items()}
+        folds = bool(self._backend) and not self.request.monitor  # as simplification would
+        typed = infer(self._binding.graph, types, contents=consult, fold_shapes=folds)
         for node in typed.nodes:
             if is_deferred(node):
                 cause = "a shape or an attribute that is not known at bind; is it drawn at random?"
@@ -138,7 +138,7 @@ class Plan:
         return typed
 
     def _emit(self, lowering: Lowering, typed: Graph) -> list[View]:
-        fed, opened, _, monitor, failed = self.request
+        fed, _, _, monitor, failed = self.request
         self.mutated = typed.mutated
         inner = (
             n for node in typed.nodes for n in ([node] if node.subgraph is None else node.subgraph.nodes)
@@ -150,12 +150,12 @@ class Plan:
         def view_of(name: str) -> View:
             if isinstance(layout := self.signature.layouts[name], DeviceLayout):
                 return device_input(lowering, name, *layout)
-            stable = name not in fed and name not in opened and name not in self._binding.data
+            stable = name not in fed and name not in self._binding.data
             return lowering.input(name, *layout, stable=stable, mutable=name in typed.mutated)
 
         return self._lower(lowering, typed, [view_of(value.name) for value in typed.inputs])
 
-    def sized(self, fed: Mapping[str, Layout]) -> Sizing | Guard | None:
+    def sized(self, fed: Mapping[str, Layout | np.ndarray]) -> Sizing | Guard | None:
         """Return the tables for these layouts. If there are none, return the guard that failed, if one did."""
         if (inputs := self.signature.inputs(fed)) is None:
             return None

@@ -5,7 +5,7 @@ import time
 from collections.abc import Hashable, Iterable, Mapping
 from hashlib import sha256
 from threading import get_ident
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from .recent import Recent
 from .train.plan import TrainingPlan
 
 Input = np.ndarray | NDArray | DeviceArray
+Purpose = tuple[Any, ...]  # the kind of plan, the names that are fed, and the digests of those consulted
 _KEPT = 16  # plans, and as many routes
 
 
@@ -43,7 +44,7 @@ class _Entry(NamedTuple):
     """A plan, and the runs that it is meant for."""
 
     plan: Plan
-    purpose: tuple[Hashable, ...]  # the kind of plan, the names that are fed, and digests of those consulted
+    purpose: Purpose
     reads: Vars
     writes: Vars
 
@@ -110,43 +111,41 @@ class Planner:
         digests = self._digests(fed, contents) if self._consulted else ()
         if route := routes.get((key, *digests) if digests else key):
             return route
-        start = time.perf_counter_ns()
-        layouts, purpose = (
-            {name: _layout(array) for name, array in fed.items()},
-            (kind, frozenset(fed), *digests),
-        )
-        if route := self._find(purpose, layouts):
+        start, purpose = time.perf_counter_ns(), (kind, frozenset(fed), *digests)
+        given = {name: array if type(array) is np.ndarray else _layout(array) for name, array in fed.items()}
+        if route := self._find(purpose, given):
             if recorder := Recorder.active:
                 recorder.record("sizes", start, time.perf_counter_ns(), get_ident(), "setup", "plan")
         else:
             # Planning may wait for a task that writes an input, so a task must not wait for whoever is planning.
             with contextlib.nullcontext() if in_task() else self._lock():
-                route = self._find(purpose, layouts) or self._add(purpose, layouts, fed, kind, contents)
+                route = self._find(purpose, given) or self._add(purpose, fed, kind, contents)
             digests = digests if len(digests) == len(self._consulted) else self._digests(fed, contents)
         routes.put((key, *digests) if digests else key, route)
         return route
 
-    def _find(self, purpose: tuple[Hashable, ...], layouts: Mapping[str, Layout]) -> Route | None:
-        for entry in self._candidates(purpose, layouts):
-            if isinstance(sizing := entry.plan.sized(layouts), Sizing):
-                if not self._entries or entry is not self._entries[0]:
+    def _find(self, purpose: Purpose, given: Mapping[str, Layout | np.ndarray]) -> Route | None:
+        entries = self._entries
+        for entry in entries:
+            if entry.purpose == purpose and type(sizing := entry.plan.sized(given)) is Sizing:
+                if entry is not entries[0]:
                     self._keep(entry)
                 return Route(entry.plan, sizing, entry.reads, entry.writes)
+        if (bound := self._bound_for(purpose)) and not any(
+            e.plan is bound and e.purpose == purpose for e in entries
+        ):
+            self._keep(self._entry(bound, purpose, given))
+            return self._find(purpose, given) if type(bound.sized(given)) is Sizing else None
         return None
 
-    def _candidates(self, purpose: tuple[Hashable, ...], fed: Mapping[str, Layout]) -> Iterable[_Entry]:
-        """Yield the plans that serve such a run if its sizes fit."""
-        entries = [entry for entry in self._entries if entry.purpose == purpose]
-        yield from entries
-        bound = (
-            self.bound if purpose[0] is Plan else self.bound_training if purpose[0] is TrainingPlan else None
-        )
-        if bound is None or self.monitor or self._consulted or any(entry.plan is bound for entry in entries):
-            return
-        if bound.parameters.isdisjoint(fed):
-            yield self._entry(bound, purpose, fed)
+    def _bound_for(self, purpose: Purpose) -> Plan | None:
+        """Return the plan for the bound arrays, if it also serves such a run where the sizes fit."""
+        bound = {Plan: self.bound, TrainingPlan: self.bound_training}.get(purpose[0])
+        if bound is None or self.monitor or self._consulted or not bound.parameters.isdisjoint(purpose[1]):
+            return None
+        return bound
 
-    def _entry(self, plan: Plan, purpose: tuple[Hashable, ...], fed: Mapping[str, object]) -> _Entry:
+    def _entry(self, plan: Plan, purpose: Purpose, fed: Mapping[str, object]) -> _Entry:
         bound = {name: array._var for name, array in self.binding.arrays.items() if name not in fed}
         writes = {var for name, var in bound.items() if name in plan.mutated}
         return _Entry(plan, purpose, tuple(set(bound.values()) - writes), tuple(writes))
@@ -161,21 +160,23 @@ class Planner:
 
     def _add(
         self,
-        purpose: tuple[Hashable, ...],
-        layouts: Mapping[str, Layout],
+        purpose: Purpose,
         fed: Mapping[str, Input],
         kind: type[Plan],
         contents: dict[str, np.ndarray],
     ) -> Route:
-        plan = self._plan(fed, kind, contents, self._reason(purpose, layouts))
+        reason = self._reason(purpose, {name: _layout(array) for name, array in fed.items()})
+        plan = self._plan(fed, kind, contents, reason)
         if len(purpose) - 2 != len(self._consulted):
             purpose = (*purpose[:2], *self._digests(fed, contents))
         self._keep(entry := self._entry(plan, purpose, fed))
         return Route(plan, plan.sizing, entry.reads, entry.writes)
 
-    def _reason(self, purpose: tuple[Hashable, ...], layouts: Mapping[str, Layout]) -> str:
+    def _reason(self, purpose: Purpose, layouts: Mapping[str, Layout]) -> str:
         """Say why the plan that comes closest to serving this run does not."""
-        misses = [(entry.plan, entry.plan.sized(layouts)) for entry in self._candidates(purpose, layouts)]
+        misses = [
+            (entry.plan, entry.plan.sized(layouts)) for entry in self._entries if entry.purpose == purpose
+        ]
         if misses:
             plan, miss = max(misses, key=lambda pair: pair[1].number if isinstance(pair[1], Guard) else -1)
             reason = plan.signature.explain(layouts, miss if isinstance(miss, Guard) else None)
@@ -184,7 +185,7 @@ class Planner:
             return f"shapes depend on the values of {', '.join(self._consulted[:4])}"
         if self.monitor:
             return "a monitor was set"
-        kind = {Plan: "run", TrainingPlan: "training run"}.get(purpose[0], "run with outputs on the GPU")  # type: ignore[call-overload]
+        kind = {Plan: "run", TrainingPlan: "training run"}.get(purpose[0], "run with outputs on the GPU")
         return f"the first {kind} that is given {', '.join(list(layouts)[:4]) or 'nothing'}"
 
     def _opened(self, layouts: Mapping[str, Layout]) -> dict[str, Names]:
@@ -197,14 +198,12 @@ class Planner:
             rank = len(layouts[name].shape) if name in layouts else binding.arrays[name].ndim
             has_changed = name in self._changed and name in layouts
             names = list(names_of(stated) or [None] * rank)
-            if has_changed or name in binding.data or any(names):
-                free = [
-                    stated is None or stated[axis] is None or (has_changed and not axis)
-                    for axis in range(rank)
-                ]
-                names = [
-                    names[axis] or f"{name}.shape[{axis}]" if free[axis] else None for axis in range(rank)
-                ]
+            if not (has_changed or name in binding.data or (any(names) and not binding.data)):
+                continue
+            free = [
+                stated is None or stated[axis] is None or (has_changed and not axis) for axis in range(rank)
+            ]
+            names = [names[axis] or f"{name}.shape[{axis}]" if free[axis] else None for axis in range(rank)]
             if any(names) and not is_pinned(variable) and name not in self._consulted:
                 opened[name] = names
         return opened

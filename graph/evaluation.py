@@ -1,16 +1,18 @@
 """Computing values with the ops' NumPy references."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .ir import Node, Value, in_program_order, is_deferred
+from .ir import Node, Value, constant, in_program_order, is_deferred
 from .op import Attrs, Op
-from .sizes import from_sizes, symbolic_parts
-from .sizes.integer_ops import on_elements
+from .sizes import SizedArray, identity, peek, pin, symbolic_parts
+from .sizes.integer_ops import MOST_ELEMENTS, on_elements
 from .types import NotKnown, TensorType
 
 
@@ -47,20 +49,25 @@ def _without_gaps(array: np.ndarray) -> np.ndarray:
     return np.broadcast_to(distinct.copy("K"), array.shape)
 
 
-def _one_result(op: Op, index: int, arrays: Sequence[Any], attrs: Attrs, types: Sequence[TensorType]) -> Any:
-    return _without_gaps(run_reference(op, arrays, attrs, types)[index])
+def _one_result(op: Op, index: int, dtype: np.dtype, attrs: Attrs, *arrays: Any) -> np.ndarray:
+    assert op.reference
+    with contextlib.nullcontext() if op.view else np.errstate(all="ignore"):
+        return _without_gaps(np.asarray(op.results(op.reference(*arrays, **attrs))[index], dtype))
 
 
 def fold(op: Op, arrays: Sequence[Any], attrs: Attrs, types: Sequence[TensorType]) -> list[Any]:
     """Return the results of an op on constants. Where anything follows from sizes, so do they."""
-    if op.reference is None or not symbolic_parts((arrays, attrs, types)):
+    if op.reference is None or not symbolic_parts((arrays, attrs)):
+        types = pin(types)  # as a rule they are plain, since nothing else is symbolic
         return [*map(_without_gaps, run_reference(op, arrays, attrs, types))]
     if results := on_elements(op.name, op.reference, arrays, attrs, types):
         return results
-    return [
-        from_sizes(functools.partial(_one_result, op, index), type.shape or (), arrays, attrs, types)
-        for index, type in enumerate(types)
-    ]
+    results = []
+    for index, type in enumerate(types):
+        function = functools.partial(_one_result, op, index, type.dtype)
+        results.append(SizedArray(function, (attrs, *arrays), type.shape or ()))
+        _conform(op, results[-1].value, peek(type))
+    return results
 
 
 def evaluate(
@@ -88,3 +95,58 @@ def evaluate(
         results = fold(node._definition, arrays, node.attrs, [value.type for value in node.outputs])
         known.update(zip(node.outputs, results, strict=True))
     return [known[value] for value in values]
+
+
+class ShapeArithmetic:
+    """Turns what exported models compute from `shape` into constants, and each distinct computation once.
+
+    Half their nodes may be of this kind, and every layer repeats them.
+    """
+
+    def __init__(self) -> None:
+        self._own: set[Value] = set()  # the constants that it has made
+        self._results: dict[Hashable, Sequence[Value]] = {}
+
+    def results(
+        self, node: Node, inputs: Sequence[Value], make: Callable[[Node, Sequence[Value]], Sequence[Value]]
+    ) -> Sequence[Value]:
+        """Return the results of `node` on these inputs: constants if possible, or else what `make` gives."""
+        if (key := self._key(node, inputs)) is None:
+            return make(node, inputs)
+        if key not in self._results:
+            made = make(node, inputs)
+            if not all(value.type.known and _is_few_integers(value) for value in made):
+                return made
+            with contextlib.suppress(NotKnown, ValueError, IndexError):  # a run reports bad values
+                self._results[key] = [*map(constant, evaluate(made, _unknown))]
+                self._own.update(self._results[key])
+            return self._results.get(key, made)
+        return self._results[key]
+
+    def _key(self, node: Node, inputs: Sequence[Value]) -> Hashable | None:
+        if node.op == "shape" and node._definition.expand:
+            return identity(inputs[0].shape) if inputs[0].type.known else None
+        if self._own.isdisjoint(inputs) or not node.pure or node.subgraph or not all(map(_is_small, inputs)):
+            return None
+        operands = [
+            v if v in self._own else (type(v.data), repr(np.asarray(v.data).tolist())) for v in inputs
+        ]
+        return node._definition, repr(node.attrs), *operands, *[value.type for value in inputs]
+
+
+def _is_small(value: Value) -> bool:
+    data = value.data
+    return (
+        data.elements is not None
+        if type(data) is SizedArray
+        else data is not None and np.size(data) <= MOST_ELEMENTS
+    )
+
+
+def _is_few_integers(value: Value) -> bool:
+    is_plain = all(type(size) is int for size in value.shape)
+    return is_plain and value.dtype.kind in "ib" and math.prod(value.shape) <= MOST_ELEMENTS
+
+
+def _unknown(name: str) -> np.ndarray:
+    raise NotKnown

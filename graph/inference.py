@@ -8,7 +8,7 @@ from typing import Any, Generic
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .evaluation import evaluate, run_reference
+from .evaluation import ShapeArithmetic, evaluate, run_reference
 from .ir import (
     FromInput,
     G,
@@ -124,6 +124,7 @@ def infer(
     complete: bool = True,
     contents: Callable[[str], np.ndarray] | None = None,
     pin: bool = False,
+    fold_shapes: bool = False,
 ) -> G:
     """Return `graph` typed as far as possible, with deferred nodes in their final form where they can be.
 
@@ -132,10 +133,11 @@ def infer(
         complete: Give every input a dtype: what its consumers suggest, or float32.
         contents: Gives the array of an input on which a shape or another attribute depends.
         pin: Mark the inputs, so that the result cannot be run on other shapes.
+        fold_shapes: Compute the integer arithmetic on shapes at once, and make no nodes for it.
     """
     current = {name: (types or {}).get(name, declared) for name, declared in graph._declared.items()}
     while True:
-        attempt = _Inference(graph, current, complete, contents, pin)
+        attempt = _Inference(graph, current, complete, contents, pin, fold_shapes)
         result = attempt.run()
         if not attempt.needs_another_sweep:
             return result
@@ -152,6 +154,7 @@ class _Inference(Generic[G]):
         complete: bool,
         contents: Callable[[str], np.ndarray] | None,
         pin: bool,
+        fold_shapes: bool,
     ) -> None:
         self.graph = graph
         self.complete = complete
@@ -160,6 +163,7 @@ class _Inference(Generic[G]):
         self.consumed: set[Value] = set()
         self.needs_another_sweep = False  # an input's type grew after a node was typed from it
         self.evaluated: dict[Value, np.ndarray] = {}
+        self.arithmetic = ShapeArithmetic() if fold_shapes else None
 
     def run(self) -> G:
         rewriter = Rewriter(self._retype)
@@ -177,6 +181,8 @@ class _Inference(Generic[G]):
         try:
             if any(value.node is None and not value.type.known for value in inputs):
                 self._learn(node, inputs)
+            if self.arithmetic:
+                return self.arithmetic.results(node, inputs, self._remake)
             return self._remake(node, inputs)
         except Exception as error:
             raise blame(error, node.op, node.name, [v.type for v in inputs], node.origin) from None

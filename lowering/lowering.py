@@ -119,9 +119,11 @@ class Lowering:
         if mutable:
             self.mutable.add(view.buffer)
         elif stable:
-            view.derivation = view.buffer.derivation = Derivation(
-                name, None, parameters=frozenset([str(name)])
-            )
+            sizes = tuple(
+                symbolic_parts((type.shape, strides))
+            )  # a weight's are pinned, so that it is packed once
+            derivation = Derivation(name, None, (), frozenset([str(name)]), sizes=sizes, only_moves=not sizes)
+            view.derivation = view.buffer.derivation = derivation
         return view
 
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> View:

@@ -3,6 +3,8 @@
 import ctypes
 import itertools
 
+import numpy as np
+
 from treadle.kernels import control
 from treadle.kernels.arguments.sizing import TOTALS
 
@@ -11,7 +13,7 @@ def table(sizing, start, end, row):
     """Return the cells between two of a program's tables as rows."""
     tables = sizing.program.tables
     cells = sizing.block[getattr(tables, start) : getattr(tables, end)]
-    return [row(*cells) for cells in cells.reshape(-1, len(row._fields)).tolist()]
+    return [row(*cells) for cells in np.reshape(cells, (-1, len(row._fields))).tolist()]
 
 
 def units_and_needs(sizing):

@@ -9,8 +9,6 @@ import heapq
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from treadle.graph.sizes import Size, peek
 from treadle.kernels.arguments import sizing as at
 from treadle.lowering import ALIGNMENT, Buffer
@@ -99,7 +97,7 @@ class Arena:
         for code, allowed in self._others:
             if code.run(block.address) is None and cells[self.extent] <= allowed * cells[self._bound]:
                 return
-        fields, allowed = self._place(cells[self._sizes].tolist())
+        fields, allowed = self._place([cells[cell] for cell in self._sizes])
         if (code := Code(fields)).run(block.address) is not None:
             raise OverflowError
         self._others = [(code, allowed), *self._others[: _ORDERS - 1]]
@@ -123,12 +121,12 @@ class Arena:
         reached = extent(offsets, sizes) / lower_bound(self.lifetimes, sizes)
         return _Order(fields, _DRIFT if reached <= _DRIFT else 1.05 * reached)
 
-    def plan(self, block: np.ndarray) -> MemoryPlan:
+    def plan(self, block: Sequence[int]) -> MemoryPlan:
         """Return the plan for the sizes that a block has."""
-        sizes, offsets = block[self._sizes].tolist(), block[self.offsets : self.ends].tolist()
+        sizes, offsets = [block[cell] for cell in self._sizes], block[self.offsets : self.ends]
         pieces = zip(self._pieces, offsets, sizes, self.lifetimes, strict=True)
         return MemoryPlan(
-            arena_bytes=int(block[self.extent]),
+            arena_bytes=block[self.extent],
             lower_bound_bytes=lower_bound(self.lifetimes, sizes),
             unshared_bytes=sum(size * len(piece) for size, piece in zip(sizes, self._pieces, strict=True)),
             buffers=tuple(

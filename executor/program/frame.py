@@ -81,8 +81,7 @@ class Frame:
         if sizing.arena_bytes > self._arena.nbytes:
             self._arena.grow(sizing.arena_bytes)
         native("sizing", "load")(tables.load_arguments, self._address, sizing.address)
-        self._counters = self._tables.array[tables.frame_bytes : tables.frame_bytes + sizing.counter_bytes]
-        if program.uses_device and (needed := int(sizing.block[program.device.extent])) > self._device_bytes:
+        if program.uses_device and (needed := sizing.block[program.device.extent]) > self._device_bytes:
             self._device_arena, self._device_bytes = None, -1
             self._device_arena, self._device_bytes = gpu().allocate(needed), needed
         self._steps, self._alone = program.steps, native("replay", "alone") if program.has_kernels else None
@@ -132,7 +131,8 @@ class Frame:
         shared, control = native("replay", "shared"), self._control
         if self._process != os.getpid():  # a worker that was inside at a fork will never leave
             self._process, control[at.INSIDE] = os.getpid(), 0
-        self._counters.fill(0)
+        counters = self._sizing.program.tables.frame_bytes
+        self._tables.array[counters : counters + self._sizing.counter_bytes].fill(0)
         control[at.FIRST_UNIT], control[at.END_UNIT] = stage.first_unit, stage.end_unit
         control[at.STOP] = 0
         epoch, workers = int(control[at.EPOCH]), min(stage.threads, engine.workers) - 1

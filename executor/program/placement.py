@@ -11,7 +11,8 @@ from .schedule import Lifetime
 
 _SEARCHED = 3000  # placing by size is quadratic, so longer plans keep the sweep's offsets
 _EFFORT = 12_000  # placements that the search may try in all
-_GOOD_ENOUGH = 1.01
+_GOOD_ENOUGH, _LOOSEST = 1.01, 1.05  # of the lower bound; the latter if the excess is only
+_NEGLIGIBLE = 2**18  # bytes
 
 
 def lower_bound(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> int:
@@ -30,7 +31,8 @@ def extent(offsets: Sequence[int], sizes: Sequence[int]) -> int:
 
 def place(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:
     """Return offsets such that lifetimes which meet in time do not meet in memory."""
-    best, goal = _sweep(lifetimes, sizes), lower_bound(lifetimes, sizes) * _GOOD_ENOUGH
+    best, bound = _sweep(lifetimes, sizes), lower_bound(lifetimes, sizes)
+    goal = min(max(bound * _GOOD_ENOUGH, bound + _NEGLIGIBLE), bound * _LOOSEST)
     if len(sizes) <= _SEARCHED and extent(best, sizes) > goal:
         for offsets in itertools.islice(_search(lifetimes, sizes, goal), min(60, _EFFORT // len(sizes))):
             best = min(best, offsets, key=lambda candidate: extent(candidate, sizes))

@@ -127,5 +127,5 @@ class Sizing:
             arena = self.program.device if view.buffer.on_device else self.program.host
             cell = arena.cell_of.get(view.buffer)
             sizes = self.values.of((view.shape, view.strides, view.offset, view.buffer.high))
-            layout = self._layouts[view] = (*sizes, None if cell is None else int(self.block[cell]))
+            layout = self._layouts[view] = (*sizes, None if cell is None else self.block[cell])
         return layout

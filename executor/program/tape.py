@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import operator
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,9 +25,9 @@ _ON_FLOATS |= {min: at.FLOAT_MIN, max: at.FLOAT_MAX}
 
 @functools.cache
 def native(module: str, name: str) -> Callable[[int, int, int], int]:
-    """Return a kernel as a Python callable that releases the GIL."""
-    word = ctypes.c_int64
-    return ctypes.CFUNCTYPE(word, word, word, word)(Kernel(module, name).address)
+    """Return a kernel as a Python callable. A replay releases the GIL; the others end too soon to gain by that."""
+    word, kind = ctypes.c_int64, ctypes.CFUNCTYPE if module == "replay" else ctypes.PYFUNCTYPE
+    return kind(word, word, word, word)(Kernel(module, name).address)
 
 
 def bits(number: float) -> int:
@@ -58,7 +59,7 @@ class Code:
 class Block(NamedTuple):
     """The cells of one run of a tape, at `address`."""
 
-    cells: np.ndarray
+    cells: "array[int]"
     address: int
     values: Values
     kept: dict[object, np.ndarray]  # the arrays whose addresses are in cells
@@ -191,7 +192,7 @@ class Tape:
 
     def finish(self) -> None:
         """End the writing, after which the tape can be run."""
-        self._code, self._template = Code(self.fields), np.array(self.cells, np.int64)
+        self._code, self._template = Code(self.fields), array("q", self.cells[self.address :])
         del self.fields, self._known, self.cells
 
     def run(self, inputs: list[int]) -> Block | Guard | None:
@@ -201,9 +202,8 @@ class Tape:
         """
         if self.regime.only is not None and self.regime.only != inputs:
             return None
-        cells = self._template.copy()
-        address = ctypes.addressof(ctypes.c_char.from_buffer(cells))  # type: ignore[arg-type]
-        cells[: self.address + 1] = [*inputs, address]
+        cells = array("q", inputs) + self._template  # far less code runs for this than for NumPy's arrays
+        cells[self.address] = address = cells.buffer_info()[0]
         block = Block(cells, address, Values(self.regime, inputs), {})
         stopped = self._code.run(address)
         while stopped is not None:

@@ -5,7 +5,7 @@ All work on one block of int64 cells, whose address they get in the place of scr
 
 from typing import NamedTuple
 
-from .declaration import Arguments, Items
+from .declaration import Arguments
 
 
 class Instruction(NamedTuple):
@@ -53,22 +53,29 @@ class Totals(NamedTuple):
     counter_bytes: int
     needs: int  # the address of the list of needs
     room: int  # for them
-    count: int  # of them, which may be more than there was room for
+    listed: int  # how many there are, which may be more than there was room for
 
 
 STAGE, TOTALS = StageRow(*range(6)), Totals(*range(6))
 
 
 class Load(Arguments, kernels=["sizing.load"]):
-    """Where a program's tables lie, in cells. The kernel's `tile` is the address of a frame's control block."""
+    """What a frame's tables are made from. The kernel's `tile` is the address of its control block."""
 
+    # The addresses of the words as far as they are fixed; of int32 pairs of a word and the cell to add to it;
+    # and of the int32 numbers of the words that are offsets into the arena
     words: int
+    fills: int
+    in_arena: int
+    word_count: int
+    fill_count: int
+    arena_count: int
+    # The cells at which the other tables start, and end
     calls: int
     patches: int
     units: int
     end: int
     totals: int
-    in_arena: Items[int]  # which cells, from `words` on, are offsets into the arena
 
 
 class Lists(Arguments):

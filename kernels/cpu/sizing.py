@@ -14,7 +14,7 @@ from ..jit.target import Target
 _LARGEST = 2.0**63 - 2.0**12  # a result that is estimated below this has not overflowed
 _CALL, _PATCH, _UNIT, _STAGE = (8 * len(row) for row in (CALL, PATCH, UNIT, STAGE))
 
-_floats, _best_cut = pointer_to("float64"), helper(best_cut)
+_floats, _halves, _best_cut = pointer_to("float64"), pointer_to("int32"), helper(best_cut)
 _as_fields = traced(lambda first: Memory(first.address, "int32"))
 _finish_times = traced(lambda args, block: Memory(block + 8 * (args.work + 2 * args.step_count), "int64"))
 
@@ -112,9 +112,9 @@ def _wait_for(args: Group, block: int, steps: int, first: int, end: int, own: in
         step = words(steps)[index]
         if step >= floor and unit_of[step] != own and listed_for[unit_of[step]] != own:
             listed_for[unit_of[step]], finish[own] = own, max(finish[own], finish[unit_of[step]])
-            if totals[TOTALS.count] < totals[TOTALS.room]:
-                words(totals[TOTALS.needs])[totals[TOTALS.count]] = unit_of[step]
-            totals[TOTALS.count] += 1
+            if totals[TOTALS.listed] < totals[TOTALS.room]:
+                words(totals[TOTALS.needs])[totals[TOTALS.listed]] = unit_of[step]
+            totals[TOTALS.listed] += 1
 
 
 @helper
@@ -141,7 +141,7 @@ def group(unit: Target) -> Callable[..., int]:
         cells, count, needs, users = words(block), args.step_count, args.step_needs, args.piece_users
         finish, totals = _finish_times(args, block), words(block + 8 * args.totals)
         cells[args.work + 3 * count], cells[args.work + 3 * count + 1] = 0, -1  # one segment, never held
-        totals[TOTALS.count] = totals[TOTALS.counter_bytes] = 0
+        totals[TOTALS.listed] = totals[TOTALS.counter_bytes] = 0
         own, piece, segments = 0, 0, 1
         for number in range(args.stage_count):
             stage = words(block + 8 * args.stages + _STAGE * number)
@@ -152,7 +152,7 @@ def group(unit: Target) -> Callable[..., int]:
                 row = words(block + 8 * args.units + _UNIT * own)
                 call = words(block + 8 * args.calls + _CALL * step)
                 if step == first:
-                    row[UNIT.first_call], row[UNIT.first_need] = step, totals[TOTALS.count]
+                    row[UNIT.first_call], row[UNIT.first_need] = step, totals[TOTALS.listed]
                     cells[args.work + count + own], finish[own] = -1, 0
                 call[CALL.tile_cost] = cells[args.costs + step] // max(call[CALL.tiles], 1) + 1
                 totals[TOTALS.scratch] = max(totals[TOTALS.scratch], cells[args.scratches + step])
@@ -167,7 +167,7 @@ def group(unit: Target) -> Callable[..., int]:
                 if step + 1 < end and max(cost, cells[args.costs + step + 1]) < args.cheap:
                     continue
                 tiles = max(1, call[CALL.tiles]) if cost >= args.cheap and step == first else 1
-                row[UNIT.end_call], row[UNIT.end_need] = step + 1, totals[TOTALS.count]
+                row[UNIT.end_call], row[UNIT.end_need] = step + 1, totals[TOTALS.listed]
                 row[UNIT.tiles], row[UNIT.ranges] = tiles, min(tiles, args.cores)
                 row[UNIT.counters] = args.counters + totals[TOTALS.counter_bytes]
                 totals[TOTALS.counter_bytes] += LINE * (1 + row[UNIT.ranges]) * is_native
@@ -188,21 +188,28 @@ def load(unit: Target) -> Callable[..., int]:
 
     def kernel(args: Load, tile: int, block: int) -> int:
         cells, control, totals = words(block), words(tile), words(block + 8 * args.totals)
-        start = control[replay.TABLES]
-        copy = words(start - 8 * args.words)  # numbered as the cells are
-        for cell in range(args.words, args.end):
+        start, fills = control[replay.TABLES], _halves(args.fills)
+        copy = words(start)
+        for word in range(args.word_count):
+            copy[word] = words(args.words)[word]
+        for fill in range(args.fill_count):
+            copy[fills[2 * fill]] += cells[fills[2 * fill + 1]]
+        for index in range(args.arena_count):
+            copy[_halves(args.in_arena)[index]] += control[replay.ARENA]
+        origin = start + 8 * (
+            args.word_count - args.calls
+        )  # from here, the rest is numbered as the cells are
+        copy = words(origin)
+        for cell in range(args.calls, args.end):
             copy[cell] = cells[cell]
-        for index in range(len(args.in_arena)):
-            copy[args.words + args.in_arena[index]] += control[replay.ARENA]
         for cell in range(args.calls + CALL.args, args.patches, _CALL // 8):
             copy[cell] += start
         for cell in range(args.patches + PATCH.word, args.units, _PATCH // 8):
             copy[cell] += start
         for cell in range(args.units + UNIT.counters, args.end, _UNIT // 8):
             copy[cell] += start
-        control[replay.CALLS] = start + 8 * (args.calls - args.words)
-        control[replay.PATCHES] = start + 8 * (args.patches - args.words)
-        control[replay.UNITS] = start + 8 * (args.units - args.words)
+        control[replay.CALLS], control[replay.UNITS] = origin + 8 * args.calls, origin + 8 * args.units
+        control[replay.PATCHES] = origin + 8 * args.patches
         control[replay.PATCH_COUNT] = 8 * (args.units - args.patches) // _PATCH
         control[replay.NEEDS], control[replay.THREADS] = totals[TOTALS.needs], totals[TOTALS.threads]
         control[replay.SCRATCH_STEP] = totals[TOTALS.scratch]
