@@ -120,9 +120,9 @@ def streams(names: Sequence[str], rounds: int, share: float) -> None:
 
 
 def new_shape_seconds(model: td.Model, lengths: Sequence[int]) -> float:
-    """Return the median time that a run of MiniLM spends on a new length which needs no lowering.
+    """Return the median time that a run of MiniLM spends on a new length, beyond what a repeat does.
 
-    That is finding the plan, running its tape and loading a frame, each with the caches that the last run left.
+    That is finding the plan, running its tape and loading a frame, on the caches that the last run left.
     """
     spent = []
 
@@ -139,10 +139,10 @@ def new_shape_seconds(model: td.Model, lengths: Sequence[int]) -> float:
         mock.patch.object(Planner, "route", timed(Planner.route)),
         mock.patch.object(Frame, "_load", timed(Frame._load)),
     ):
-        for length in lengths:
+        for length in np.repeat(lengths, 2).tolist():
             spent.append(0)
             model.run(minilm_inputs(1, length))
-    return statistics.median(spent)
+    return statistics.median(np.subtract(spent[::2], spent[1::2]))
 
 
 def lowering_seconds(model: td.Model) -> float:

@@ -8,7 +8,7 @@ from time import perf_counter_ns
 from typing import Any, Literal, Self
 
 from ._default import get
-from ._spans import Recorder, Span
+from ._spans import Recorder
 from ._state import LOCAL, is_free
 
 

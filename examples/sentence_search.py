@@ -67,7 +67,7 @@ def main() -> None:
     model = with_pooling(td.load(hf_hub_download(REPOSITORY, "onnx/model.onnx")))
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     tokenizer.truncation = Truncation(256)
-    tokenizer.padding = Padding(pad_to_multiple_of=16)  # few distinct shapes, so plans are reused
+    tokenizer.padding = Padding()  # to the longest of each batch
     compiled = tokenizer.compile()
 
     similarities = embed(model, compiled, options.questions) @ embed(model, compiled, sentences).T

@@ -80,7 +80,7 @@ class Signature(Generic[Key]):
         return canonical_strides(shape, strides)
 
     def inputs(self, arrays: Mapping[Key, "Layout | np.ndarray"]) -> list[int] | None:
-        """Return the regime's inputs, given some aligned arrays or their layouts. None means that one cannot fit."""
+        """Return the regime's inputs, given some aligned arrays or layouts, or None if one cannot fit."""
         inputs: list[int] = []
         for key in self._opened:
             array, own = arrays.get(key), self._given[key]
@@ -117,7 +117,7 @@ class Signature(Generic[Key]):
 def lower_openly(
     lower: Callable[[Signature[Key]], Lowered], layouts: Mapping[Key, Layout], opened: Mapping[Key, Names]
 ) -> tuple[Lowered, Exception | None]:
-    """Lower with these sizes open. If that fails, lower for the present ones alone, and also return the error.
+    """Lower with these sizes open. If that fails, lower for the present ones alone, and return give the error.
 
     So a real fault is raised by code that saw plain sizes, and code that cannot take others still works.
     """

@@ -156,7 +156,7 @@ class Plan:
         return self._lower(lowering, typed, [view_of(value.name) for value in typed.inputs])
 
     def sized(self, fed: Mapping[str, Layout | np.ndarray]) -> Sizing | Guard | None:
-        """Return the tables for these layouts. If there are none, return the guard that failed, if one did."""
+        """Return the tables for these layouts. If there are none, return the failed guard, if any."""
         if (inputs := self.signature.inputs(fed)) is None:
             return None
         return self.sizing if inputs == self.sizing.values.inputs else self.program.sized(inputs)
@@ -250,7 +250,7 @@ class DevicePlan(Plan):
 
 
 def _load_kernels(steps: Sequence[Step], spares: Iterable[Kernel]) -> None:
-    """Load or compile what the steps call, and whatever another shape could need, so that it compiles nothing."""
+    """Load or compile what the steps call, and what another shape could need, so that it compiles nothing."""
     kernels = {kernel.key: kernel for kernel in kernels_of(steps)}
     if kernels:
         kernels |= {

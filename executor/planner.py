@@ -89,7 +89,7 @@ class Planner:
         self.monitor, self._entries, self.routes = monitor, [], Recent(_KEPT)
 
     def _digests(self, fed: Mapping[str, Input], contents: dict[str, np.ndarray]) -> list[bytes]:
-        """Hash the inputs that decide shapes, since all the weights before a detector's boxes may be there."""
+        """Hash the inputs that decide shapes: all the weights before a detector's boxes may be among them."""
         self._read(names := self._consulted, fed, contents)
         return [sha256(contents[name].tobytes()).digest() for name in names]
 
@@ -104,7 +104,7 @@ class Planner:
         return contents
 
     def route(self, key: Hashable, fed: Mapping[str, Input], kind: type[Plan]) -> Route:
-        """Return the route for a run on the arrays in `fed`. `key` stands for their layouts, and for `kind`."""
+        """Return the route for a run on `fed`. `key` stands for the layouts in it, and for `kind`."""
         next(self._runs)
         routes = self.routes
         contents: dict[str, np.ndarray] = {}
@@ -117,7 +117,7 @@ class Planner:
             if recorder := Recorder.active:
                 recorder.record("sizes", start, time.perf_counter_ns(), get_ident(), "setup", "plan")
         else:
-            # Planning may wait for a task that writes an input, so a task must not wait for whoever is planning.
+            # Planning may wait for a task that writes an input, so a task must not wait for the planner.
             with contextlib.nullcontext() if in_task() else self._lock():
                 route = self._find(purpose, given) or self._add(purpose, fed, kind, contents)
             digests = digests if len(digests) == len(self._consulted) else self._digests(fed, contents)
@@ -131,12 +131,15 @@ class Planner:
                 if entry is not entries[0]:
                     self._keep(entry)
                 return Route(entry.plan, sizing, entry.reads, entry.writes)
-        if (bound := self._bound_for(purpose)) and not any(
-            e.plan is bound and e.purpose == purpose for e in entries
-        ):
-            self._keep(self._entry(bound, purpose, given))
-            return self._find(purpose, given) if type(bound.sized(given)) is Sizing else None
-        return None
+        bound = self._bound_for(purpose)
+        if bound is None or any(entry.plan is bound and entry.purpose == purpose for entry in entries):
+            return None
+        self._keep(entry := self._entry(bound, purpose, given))
+        return (
+            Route(bound, sizing, entry.reads, entry.writes)
+            if type(sizing := bound.sized(given)) is Sizing
+            else None
+        )
 
     def _bound_for(self, purpose: Purpose) -> Plan | None:
         """Return the plan for the bound arrays, if it also serves such a run where the sizes fit."""
@@ -190,7 +193,8 @@ class Planner:
 
     def _opened(self, layouts: Mapping[str, Layout]) -> dict[str, Names]:
         """Return the sizes to leave open, for a run that is given these layouts."""
-        binding, declared, opened = self.binding, declared_types(self.binding.graph), {}
+        binding, declared = self.binding, declared_types(self.binding.graph)
+        opened: dict[str, Names] = {}
         bound = {name: Layout.of(binding.arrays[name]._data) for name in layouts}
         self._changed |= {name for name, layout in layouts.items() if tuple(layout) != bound[name]}
         for variable in binding.graph.inputs:
@@ -229,7 +233,7 @@ class Planner:
         return plan
 
     def _shapes_in(self, fed: Mapping[str, Input]) -> str:
-        """Return what an error says of a run's shapes. Only a shape that the user bound is spoken of as bound."""
+        """Return what an error says of a run's shapes. Only one that the user bound is called bound."""
         binding, declared = self.binding, declared_types(self.binding.graph)
         if all(array.shape == binding.arrays[name].shape for name, array in fed.items()):
             return ""

@@ -38,7 +38,7 @@ class Statistics:
 
 
 class Tally:
-    """Counts for an executor, or for those of a model. `next(tally.runs)` counts a run, from any thread and with no lock."""
+    """Counts for an executor, or for a model's. `next(tally.runs)` counts a run, with no lock."""
 
     def __init__(self) -> None:
         self.runs = itertools.count()

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -63,9 +63,9 @@ def fold(op: Op, arrays: Sequence[Any], attrs: Attrs, types: Sequence[TensorType
     if results := on_elements(op.name, op.reference, arrays, attrs, types):
         return results
     results = []
-    for index, type in enumerate(types):
+    for index, type in enumerate(cast(Sequence[Any], types)):
         function = functools.partial(_one_result, op, index, type.dtype)
-        results.append(SizedArray(function, (attrs, *arrays), type.shape or ()))
+        results.append(SizedArray(function, (attrs, *arrays), type.shape))
         _conform(op, results[-1].value, peek(type))
     return results
 
@@ -123,7 +123,7 @@ class ShapeArithmetic:
             return self._results.get(key, made)
         return self._results[key]
 
-    def _key(self, node: Node, inputs: Sequence[Value]) -> Hashable | None:
+    def _key(self, node: Node, inputs: Sequence[Value]) -> tuple[Any, ...] | None:
         if node.op == "shape" and node._definition.expand:
             return identity(inputs[0].shape) if inputs[0].type.known else None
         if self._own.isdisjoint(inputs) or not node.pure or node.subgraph or not all(map(_is_small, inputs)):

@@ -1,6 +1,5 @@
 """The type of a value: a dtype and a shape, either of which may be partly unknown."""
 
-import math
 import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple, NoReturn
@@ -8,8 +7,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .sizes import Size
 from .names import NamedShape, with_names_of
+from .sizes import Size
 
 Shape = tuple[int, ...]
 PartialShape = tuple[int | None, ...]
@@ -85,7 +84,7 @@ def as_dtype(dtype: DTypeLike) -> np.dtype:
     return result
 
 
-def as_size(number: Any) -> int:
+def as_size(number: Any) -> Any:
     """Return an integer as an int, unless it is symbolic. Raise TypeError for anything else."""
     return number if type(number) is Size else operator.index(number)
 

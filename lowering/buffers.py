@@ -23,7 +23,7 @@ def aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def copy_rows(goal: np.ndarray, source: np.ndarray) -> None:
-    """Copy into an array whose last axis has no gaps. NumPy is far quicker if it sees a short row as one item."""
+    """Copy into an array whose last axis has no gaps. NumPy is quicker with a short row as one item."""
     if source.ndim > 1 and source.strides[-1] == source.itemsize and 0 < source.shape[-1] <= 128:
         row = np.dtype((np.void, source.shape[-1] * source.itemsize))
         goal, source = goal.view(row), source.view(row)

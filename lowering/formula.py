@@ -104,7 +104,7 @@ class Formula:
 
     def in_place_kernel(self, result: int) -> Kernel | None:
         """Return a `rows` kernel of one operand and one result, if all other inputs are scalar constants."""
-        # One that follows from sizes would be compiled in, for each size. A loop of its own gives the same bits.
+        # One that follows from sizes would be compiled in for each size. A separate loop has the same bits.
         fixed = [view.shape == () and not (view.derivation and view.derivation.sizes) for view in self.inputs]
         numbers = [
             view.literal() if is_fixed else None for view, is_fixed in zip(self.inputs, fixed, strict=True)

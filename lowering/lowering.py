@@ -243,7 +243,7 @@ class Lowering:
         return views
 
     def preload(self, lower: Callable[..., View], views: Sequence[View], *options: Hashable) -> None:
-        """Add to `spare_kernels` those of `lower(lowering, *views, *options)`, which sizes must not change."""
+        """Add to `spare_kernels` those of `lower(lowering, *views, *options)`, which no size may change."""
         key = lower, options, target(), self.types[0].dtype, *[view.dtype for view in views]
         if key not in _preloaded:
             trial = Lowering()

@@ -15,7 +15,7 @@ from .view import View
 
 
 class EitherKernel(NamedTuple):
-    """The address of `first` where `difference`, which follows from sizes, is negative, or else of `second`."""
+    """The address of `first` where the size `difference` is negative, and otherwise of `second`."""
 
     difference: int
     first: Kernel

@@ -115,7 +115,7 @@ def changing_graph(rng, length=6):
 
 
 def size_sequence(rng, count):
-    """Yield values for the sizes: all equal at first, and later also large ones with small ones after them."""
+    """Yield values for the sizes: all equal at first, and later some large ones, then small ones."""
     yield dict.fromkeys("abc", rng.choice([2, 3, 8]))
     for turn in range(count - 1):
         sizes = {"a": rng.choice([2, 2, 3, 3, 5, 8]), "b": rng.choice(EDGES), "c": rng.choice(EDGES)}

@@ -13,9 +13,9 @@ from treadle.graph import Shape, as_dtype, as_shape
 from treadle.kernels.cuda import Memory, Window, gpu, span
 from treadle.lowering.layout import dense_strides
 
+from ..layouts import Layout
 from ..program.threads import device_turn
 from .checks import checked
-from ..layouts import Layout
 
 
 def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:

@@ -33,7 +33,7 @@ os.register_at_fork(after_in_child=lambda: _busy_threads.fill(0))
 
 
 class _Block:
-    """Aligned memory that grows to the most that it was ever asked for, with its address in a control block."""
+    """Aligned memory that only grows, with its address in a control block."""
 
     def __init__(self, control: np.ndarray, position: int) -> None:
         self._control, self._position = control, position
@@ -206,7 +206,7 @@ class Frame:
 
 
 class Frames:
-    """The frames that runs take turns with: as many as were ever in use at once, however many the programs."""
+    """The frames that runs take turns with: as many as were ever in use at once, for all programs."""
 
     def __init__(self, keep_bytes: float = np.inf) -> None:
         self._idle: list[Frame] = []

@@ -73,7 +73,7 @@ class Program:
         tape.finish()
 
     def sized(self, inputs: list[int]) -> "Sizing | Guard | None":
-        """Return the tables for these inputs of the regime. If it does not hold them, answer as `Tape.run`."""
+        """Return the tables for these inputs of the regime. If they are outside it, as `Tape.run`."""
         if not isinstance(block := self._tape.run(inputs), Block):
             return block
         report = block.cells[self._report].tolist()
@@ -122,7 +122,7 @@ class Sizing:
         )
 
     def layout(self, view: View) -> tuple[Shape, Shape, int, int, int | None]:
-        """Return a view's shape, strides and offset, its buffer's end, and that buffer's place in its arena."""
+        """Return a view's shape, strides and offset, its buffer's end, and the buffer's place in an arena."""
         if (layout := self._layouts.get(view)) is None:
             arena = self.program.device if view.buffer.on_device else self.program.host
             cell = arena.cell_of.get(view.buffer)

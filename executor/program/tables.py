@@ -86,7 +86,7 @@ class _Words:
 class Tables:
     """Where each table lies, for all sizes. Addresses of a frame's own memory are offsets here.
 
-    `Program` describes the arguments. A unit is what threads claim: one step's tiles, or a run of cheap steps.
+    `Program` describes the arguments. A unit is what threads claim: a step's tiles, or some cheap steps.
     A frame has the steps' arguments, then a copy of the cells from `calls` to `end`, then its counters.
 
     Attributes:
@@ -130,8 +130,8 @@ class Tables:
         self.load_arguments = self._address([*load])
 
     def _address(self, numbers: Sequence[int], dtype: type = np.int64) -> int:
-        self._arrays.append(array := np.array(numbers, dtype))
-        return array.ctypes.data
+        self._arrays.append(np.array(numbers, dtype))
+        return self._arrays[-1].ctypes.data
 
     def _listed(self, lists: Sequence[Collection[int]]) -> Lists:
         starts, items = [0, *itertools.accumulate(map(len, lists))], [*itertools.chain.from_iterable(lists)]
@@ -145,7 +145,7 @@ class Tables:
         needs: Sequence[Collection[int]],
         arena: Arena,
     ) -> None:
-        """Have the tape group the steps into units, which depends on their costs and on the memory they share."""
+        """Have the tape group the steps into units, by their costs and the memory that they share."""
         rows = [StageRow(span.start, span.stop, int(steps[span.start].kernel is not None)) for span in stages]
         users = [(life.first, *life.users) for life in arena.lifetimes]
         room = sum(map(len, needs)) + sum(map(len, users))
@@ -174,7 +174,7 @@ class Tables:
 
 
 def _make_constant(buffer: Buffer, block: Block) -> int:
-    """Make a constant that follows from sizes, and return its address. It must be laid out as steps expect."""
+    """Make a constant that follows from sizes, and return its address. Steps rely on its layout."""
     array = block.kept[buffer] = block.values.of(buffer.origin)
     shape, strides = block.values.of((buffer.origin.shape, buffer.strides))
     axes = zip(shape, strides, array.strides, strict=True)

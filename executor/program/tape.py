@@ -5,7 +5,7 @@ import functools
 import operator
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _ON_FLOATS |= {min: at.FLOAT_MIN, max: at.FLOAT_MAX}
 
 @functools.cache
 def native(module: str, name: str) -> Callable[[int, int, int], int]:
-    """Return a kernel as a Python callable. A replay releases the GIL; the others end too soon to gain by that."""
+    """Return a kernel as a Python callable. Only a replay takes long enough to release the GIL."""
     word, kind = ctypes.c_int64, ctypes.CFUNCTYPE if module == "replay" else ctypes.PYFUNCTYPE
     return kind(word, word, word, word)(Kernel(module, name).address)
 
@@ -182,7 +182,7 @@ class Tape:
     def _real(self, real: Real) -> int:
         if real.function in _ON_FLOATS:
             return self.emit(_ON_FLOATS[real.function], *map(self._float, real.args))
-        return self.in_python(lambda block: bits(block.values.of(real)))
+        return self.in_python(lambda block: bits(block.values.of(cast(float, real))))
 
     def in_python(self, compute: Callable[[Block], int]) -> int:
         """Return a cell that Python fills in."""

@@ -8,6 +8,6 @@ from .values import Values, current, identity, peek, pin, running, symbolic_part
 
 __all__ = [
     "Guard", "Real", "Regime", "Size", "SizedArray", "Symbolic", "Values", "array_of_sizes", "computed",
-    "current", "elements_of", "from_sizes", "identity", "if_less", "is_surely", "larger", "peek", "pin", "remembered", "running",
-    "smaller", "symbolic_parts",
+    "current", "elements_of", "from_sizes", "identity", "if_less", "is_surely", "larger", "peek", "pin",
+    "remembered", "running", "smaller", "symbolic_parts",
 ]  # fmt: skip

@@ -1,7 +1,7 @@
 """Choices that leave no guard, because they become part of the expression. All take plain numbers too.
 
-Use them for what changes only speed, such as tile sizes. Python's `min`, `max` and `if` leave a guard, so each
-outcome gets a lowering of its own; that is right for what changes steps, layouts or the order of a sum.
+Use them for what changes only speed, such as tile sizes. Python's `min`, `max` and `if` leave a guard, so
+each outcome gets a lowering of its own; that is right for what changes steps, layouts or the order of a sum.
 """
 
 import functools
@@ -97,7 +97,7 @@ def is_surely(first: int, second: int) -> bool:
     return type(difference) is not Size and difference == 0
 
 
-def computed(function: Callable[..., int], *args: Any, low: int = -(2**63), high: int = 2**63) -> int:
+def computed(function: Callable[..., Any], *args: Any, low: int = -(2**63), high: int = 2**63) -> int:
     """Return the integer `function(*args)`, from `low` to `high`. Python calls it again for each new shape.
 
     The arguments must be hashable. The function gets them plain, and must depend on nothing else.

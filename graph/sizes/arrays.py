@@ -86,7 +86,7 @@ def elements_of(array: SizedArray) -> np.ndarray:
     if array.elements is not None:
         return array.elements
     if array.dtype.kind == "b":
-        return pin(array)  # type: ignore[return-value]
+        return np.asarray(array)
     regime, shape = array.numbers[0].regime, pin(array.shape)
     make: Any = regime.real if array.dtype.kind == "f" else regime.atom
     numbers = [make(_element, (array, position)) for position in range(math.prod(shape))]

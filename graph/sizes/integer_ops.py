@@ -16,15 +16,15 @@ MOST_ELEMENTS = 64
 
 # Ops whose NumPy reference works on objects as it does on integers
 _AS_THEY_ARE = """
-    absolute add broadcast_to clip concatenate copy equal expand_dims flatten flip floor_divide getitem greater
-    greater_equal less less_equal maximum minimum multiply negative not_equal positive remainder reshape split
-    square squeeze stop_gradient subtract tile transpose where
+    absolute add broadcast_to clip concatenate copy expand_dims flatten flip floor_divide getitem maximum
+    minimum multiply negative positive remainder reshape split square squeeze subtract tile transpose where
 """
-_REFERENCES = frozenset(_AS_THEY_ARE.split())
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_REFERENCES = frozenset([*_AS_THEY_ARE.split(), *_COMPARISONS])
 
 
 def _total(combine: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, **_: combine(x.flat) if x.ndim < 2 else None
+    return lambda x, axis, **_: combine(x.flat) if x.ndim < 2 and axis != () else None
 
 
 _OTHERS: dict[str, Callable[..., Any]] = {
@@ -58,8 +58,7 @@ def on_elements(
     if any(operand is None for operand in operands):
         return None
     for dtype, shape in types:
-        is_exact = dtype.kind == "i" or (dtype.kind == "b" and "equal" in name or name in ("less", "greater"))
-        if not is_exact or math.prod(shape) > MOST_ELEMENTS:
+        if not (dtype.kind == "i" or name in _COMPARISONS) or math.prod(shape) > MOST_ELEMENTS:
             return None
     try:
         answer = function(*operands, **attrs)

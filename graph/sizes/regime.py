@@ -1,4 +1,4 @@
-"""A regime: the algebra of one lowering's sizes, and the guards that say which other sizes it is right for."""
+"""A regime: the algebra of one lowering's sizes, and the guards on the sizes that it is right for."""
 
 import math
 import operator
@@ -180,7 +180,8 @@ class Regime:
             return -dividend // -divisor if is_quotient else -(-dividend % -divisor)
         if (quotient := polynomial.divide(_terms(dividend), _terms(divisor))) is not None:
             return self._size(quotient) if is_quotient else 0
-        whole, rest = ({}, _terms(dividend))
+        whole: Terms = {}
+        rest = _terms(dividend)
         if type(divisor) is int:
             whole, rest = polynomial.split(rest, divisor)
         (low, high), (least, most) = self.bounds(self._size(rest)), self.bounds(divisor)

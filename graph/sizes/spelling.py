@@ -51,7 +51,7 @@ def spell_guard(guard: Guard) -> str:
 
 def spell_failure(guard: Guard, values: Values) -> str:
     """Say that a guard does not hold, with the values of the inputs that it depends on."""
-    atoms, seen, stack, inputs = values.regime.atoms, set(), [guard.size], {}
+    atoms, seen, stack, inputs = values.regime.atoms, set[int](), list[Any]([guard.size]), {}
     while stack:
         number = stack.pop()
         if type(number) is Real:

@@ -5,7 +5,7 @@ from .elementwise import Rows
 
 
 class Slide(Arguments):
-    """How a window moves along one axis: tap `t` of position `p` is at `p * stride + t * dilation - padding`."""
+    """A window's way along one axis: tap `t` of position `p` is at `p * stride + t * dilation - padding`."""
 
     count: int  # of positions
     taps: int
@@ -118,7 +118,7 @@ class GroupAxis(Arguments):
 
 
 class Pack(Arguments, kernels=["matmul.pack"]):
-    """Copying matrices into panels of `width` columns, the last filled up with zeros. A tile is some panels."""
+    """Copying matrices into panels of `width` columns, the last of them filled up with zeros."""
 
     x: Address
     y: Address

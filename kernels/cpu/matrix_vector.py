@@ -71,9 +71,9 @@ def dots(unit: Target, dtype_name: str) -> Callable[..., int]:
 
 
 def panels(unit: Target, dtype_name: str, vectors: int, streams: int) -> Callable[..., int]:
-    """Return the kernel for `y = x @ weights + bias + residual`, then the epilogue, `streams` panels at a time.
+    """Return the kernel for `y = x @ weights + bias + residual`, then the epilogue.
 
-    Past the last panel it takes that one again.
+    It reads `streams` panels at a time. Past the last panel it takes that one again.
     """
     dtype = np.dtype(dtype_name)
     item, lanes = dtype.itemsize, unit.lanes(dtype)

@@ -1,4 +1,4 @@
-"""Fitting a program's tables to new sizes: evaluating a tape, grouping steps into units, and loading a frame."""
+"""Fitting a program's tables to new sizes: running a tape, grouping steps into units, loading a frame."""
 
 from collections.abc import Callable
 
@@ -119,7 +119,7 @@ def _wait_for(args: Group, block: int, steps: int, first: int, end: int, own: in
 
 @helper
 def _take_bytes(args: Group, block: int, piece: int, segments: int, own: int, floor: int) -> int:
-    """Make unit `own` wait until a piece's bytes are free, and give them to it. Return the count of segments."""
+    """Make unit `own` wait until a piece's bytes are free, and take them. Return the count of segments."""
     edges, starts = words(block + 8 * (args.work + 3 * args.step_count)), words(args.piece_users.starts)
     low, high = words(block)[args.offsets + piece], words(block)[args.ends + piece]
     first, last = _segment(edges, segments, low), _segment(edges, segments, high - 1)
@@ -133,8 +133,8 @@ def _take_bytes(args: Group, block: int, piece: int, segments: int, own: int, fl
 def group(unit: Target) -> Callable[..., int]:
     """Return the kernel that makes each stage's units, and weighs its work against its longest chain.
 
-    A unit is a costly step, or a run of cheap ones. It waits for the steps that its own depend on, and for the
-    last users of any bytes that they reuse.
+    A unit is a costly step, or a run of cheap ones. It waits for the steps that its own depend on, and for
+    the last users of any bytes that they reuse.
     """
 
     def kernel(args: Group, tile: int, block: int) -> int:

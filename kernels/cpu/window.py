@@ -6,7 +6,7 @@ from ..dsl.trace import helper
 
 @helper
 def list_lines(lines: list[int], window: Window, line: int) -> None:
-    """Fill `lines` with the offset of each tap's line of input, or -1 in the padding, for a line of output."""
+    """For a line of output, fill `lines` with the offset of each tap's line, or -1 in the padding."""
     lines[0], count = 0, 1
     for number in range(len(window.outer)):
         axis = window.outer[number]

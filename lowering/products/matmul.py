@@ -118,7 +118,7 @@ def is_stable(matrices: View) -> bool:
 
 
 def kernels_for(matrices: View) -> list[Kernel]:
-    """Return every kernel that a product with this right operand may need if its left one has several rows."""
+    """Return every kernel that a product with this right operand may need for several rows."""
     dtype = matrices.dtype
     if is_stable(matrices):
         return [Kernel("matmul", "multiply"), choose_tile(dtype, matrices.shape[-1], True).kernel]

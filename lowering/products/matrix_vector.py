@@ -60,8 +60,8 @@ def multiply_packed(lowering: Lowering, vector: View, matrix: View, epilogue: Ep
     tile_panels = streams * larger(_TILE // (streams * depth * width), 1)
     fields = epilogue.arranged(lowering.prepared, lowering.dense).fields()
     args = Panelled(
-        x=lowering.dense(vector), weights=panels.view, y=y, depth=depth, columns=columns, tile_panels=tile_panels,
-        **fields,
+        x=lowering.dense(vector), weights=panels.view, y=y, depth=depth, columns=columns,
+        tile_panels=tile_panels, **fields,
     )  # fmt: skip
     lowering.step(kernel, args, [y], tiles=ceil_div(count, tile_panels), cost=columns * (1 + depth / 12))
     return y

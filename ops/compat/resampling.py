@@ -67,7 +67,7 @@ class _Axis(NamedTuple):
     """How one axis is resized. `exact` is `count` before rounding, and the rest is as in `resample`."""
 
     size: int
-    count: int
+    length: int
     exact: float
     crop: tuple[float, float]
     mapping: str
@@ -125,7 +125,7 @@ def _resized(x: T, axis: int, how: _Axis) -> tuple[T, T | None]:
     def ask(question: Callable[[_Taps], Any]) -> int:
         return int(computed(lambda a: question(_taps(a)), how))
 
-    count, after = how.count, (1,) * (x.ndim - axis - 1)
+    count, after = how.length, (1,) * (x.ndim - axis - 1)
     is_unscaled = not isinstance(how.exact, float) and not how.mapping.startswith("tf_")
     if count == how.size and (is_unscaled or ask(lambda taps: taps.is_identity)):
         return x, None

@@ -1,9 +1,8 @@
 """The reductions: totals, extremes, variances and norms. Each op's rules are just above it.
 
-This module's `sum`, `min`, `max`, `any` and `all` are the ops; Python's own are reached through `builtins`.
+This module's `sum`, `min`, `max`, `any` and `all` are the ops, and hide Python's own.
 """
 
-import builtins
 import math
 import numbers
 from collections.abc import Sequence
