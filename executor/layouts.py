@@ -117,7 +117,7 @@ class Signature(Generic[Key]):
 def lower_openly(
     lower: Callable[[Signature[Key]], Lowered], layouts: Mapping[Key, Layout], opened: Mapping[Key, Names]
 ) -> tuple[Lowered, Exception | None]:
-    """Lower with these sizes open. If that fails, lower for the present ones alone, and return give the error.
+    """Lower with these sizes open. If that fails, lower for the present ones, and also give the error.
 
     So a real fault is raised by code that saw plain sizes, and code that cannot take others still works.
     """

@@ -14,6 +14,7 @@ import numpy as np
 
 from treadle.graph import Expression, LossGradient, Op, Shape, T, add_op, apply, constant_like, get, value_of
 from treadle.graph.checks import expect_among, floating, some_axes, working
+from treadle.graph.sizes import from_sizes
 
 from .. import functions as f
 from ..elementwise import lower_elementwise
@@ -47,7 +48,8 @@ def _check_loss(scale: float, normalization: str, threshold: float) -> None:
 def _loss(g: T, y: T, x: T, scale: float, normalization: str, threshold: float) -> T:
     """The same for every element: `scale`, over the batch's size or the number of those above `threshold`."""
     dtype = working(x.dtype)
-    count = constant_like(x, np.asarray(math.prod(x.shape[:1]) if normalization == "batch" else 1, dtype))
+    batch = math.prod(x.shape[:1]) if normalization == "batch" else 1
+    count = constant_like(x, from_sizes(np.asarray, (), batch, dtype))
     if normalization == "valid":
         count = (x > float(threshold)).sum().astype(dtype)
     return f.broadcast_to(float(scale) / f.maximum(count, 1), x.shape)

@@ -64,7 +64,7 @@ def _sources(mapping: str, size: int, count: int, exact: float, crop: tuple[floa
 
 
 class _Axis(NamedTuple):
-    """How one axis is resized. `exact` is `count` before rounding, and the rest is as in `resample`."""
+    """How one axis is resized. `exact` is `length` before rounding, and the rest is as in `resample`."""
 
     size: int
     length: int

@@ -11,6 +11,7 @@ from treadle.lowering import Lowering, View
 
 from ..elementwise import lower_elementwise, sqrt
 from ..reductions.aggregates import var_mean
+from ..shapes import number_like
 from ..state import assign
 
 __all__ = ["batch_norm"]
@@ -62,9 +63,12 @@ def _training_gradient(
 ) -> list[T | None]:
     """The statistics are those of `x`, so their share is in its gradient already."""
     mean, scale, for_gamma, for_beta = _sums(g, x, mean, var, eps)
-    gain, count = gamma.reshape(scale.shape) * scale, float(x.size // x.shape[1])
+    gain, count = gamma.reshape(scale.shape) * scale, x.size // x.shape[1]
+    spread = for_gamma * scale
     # Written so that it shares no value of the data's size with the sums, and each can be one loop.
-    for_x = (g - for_beta / count + (mean - x) * (for_gamma * scale / count)) * gain
+    for_x = (
+        g - for_beta / number_like(for_beta, count) + (mean - x) * (spread / number_like(spread, count))
+    ) * gain
     return [for_x, for_gamma.ravel(), for_beta.ravel(), None, None]
 
 
@@ -87,7 +91,7 @@ def _training(
         "batch_norm_training", x, gamma, beta, batch_mean, batch_var, eps=eps, momentum=momentum, name=name
     )
     dtype = np.result_type(*[operand.dtype for operand in (x, *statistics)])
-    pairs = (mean, batch_mean), (var, batch_var * (count / degrees))
+    pairs = (mean, batch_mean), (var, batch_var * number_like(batch_var, count / degrees))
     updates = [
         assign(old, old + (new - old) * float(momentum)) for old, new in pairs if value_of(old).is_variable
     ]
