@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from treadle.graph import Shape
+from treadle.graph.sizes import current
 from treadle.kernels.arguments.tree_layout import FAN
 from treadle.kernels.cpu.multinomial import LARGEST, SMALLEST, next_scale, widened
 from treadle.kernels.cpu.philox import fractions, philox
@@ -249,7 +250,7 @@ def _check(
     explain: _Explain, layout: tuple[Shape, Shape], scales: Window, weights: Window, _: Window
 ) -> None:
     if not scales.download().view(np.float64).all():
-        explain(weights.array(*layout))
+        explain(weights.array(*current(layout)))
         raise RuntimeError("the kernel of multinomial refused weights that look valid")
 
 

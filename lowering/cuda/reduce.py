@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.graph import sizes as symbolic
 from treadle.kernels.arguments.reductions import ReduceOptions
 from treadle.kernels.cuda.runtime import gpu
 from treadle.kernels.cuda.writer import Array, Writer, kernel
@@ -178,17 +179,21 @@ class _Grid(NamedTuple):
     def of(cls, space: Space, most_parts: int | None = None) -> "_Grid":
         threads, resident = gpu().threads, gpu().resident
         warp, results, extent = min(_WARP, threads // 2), space.results, space.extent
-        along = min(_power_below(max(extent // _BATCH, 1)), threads)
-        enough = _power_above(ceil_div(resident, results))  # threads for each result that fill the device
+        along = _power_below(extent // _BATCH, threads)
+        enough = _power_above(ceil_div(resident, results), threads)  # for each result, to fill the device
         if space.columns:  # neighbouring threads read neighbouring results
-            along = min(along, enough, threads // min(_power_above(results), warp))
+            along = min(along, enough, threads // _power_above(results, warp))
         else:
             along = min(along, max(enough, warp))
-        across = min(threads // along, _power_above(results))
+        across = _power_above(results, threads // along)
         groups, batch = ceil_div(results, across), along * _BATCH
-        cuts = max(1, min(2 * resident // (groups * across * along), extent // (2 * batch)))
-        share = ceil_div(extent, min(cuts, most_parts or cuts) * batch) * batch
-        return cls(across, along, groups, ceil_div(extent, share), min(share, extent), space.columns)
+        cuts = symbolic.larger(
+            1, symbolic.smaller(2 * resident // (groups * across * along), extent // (2 * batch))
+        )
+        share = ceil_div(extent, symbolic.smaller(cuts, most_parts or cuts) * batch) * batch
+        return cls(
+            across, along, groups, ceil_div(extent, share), symbolic.smaller(share, extent), space.columns
+        )
 
     def header(self, space: Space) -> list[int]:
         """Return the first arguments of `_reduce`."""
@@ -197,12 +202,14 @@ class _Grid(NamedTuple):
         return [space.results, space.extent, *blocks, *shifts, *space.sizes]
 
 
-def _power_below(number: int) -> int:
-    return 1 << (number.bit_length() - 1)
+def _power_below(number: int, most: int) -> int:
+    """Return the largest power of two up to both, or 1. Its guards hold for a whole range of sizes."""
+    return next((1 << bit for bit in range(most.bit_length() - 1, 0, -1) if number >= 1 << bit), 1)
 
 
-def _power_above(number: int) -> int:
-    return 1 << (number - 1).bit_length()
+def _power_above(number: int, most: int) -> int:
+    """Return the smallest power of two from `number` on, or `most`, which is one too."""
+    return next((1 << bit for bit in range(most.bit_length() - 1) if number <= 1 << bit), most)
 
 
 def reduce(lowering: Lowering, job: Reduction, name: str, options: ReduceOptions) -> None:
@@ -226,7 +233,7 @@ def reduce(lowering: Lowering, job: Reduction, name: str, options: ReduceOptions
             args += operands.arguments(piece)
             args += [piece.offsets[count], *piece.strides[count][piece.kept :]] if positions else []
         if slot is None:
-            args += float(options.divisor), options.root
+            args += options.divisor * 1.0, options.root
             args += [arg for n, goal in enumerate(goals, count + 1) for arg in strided(goal, piece, n)]
         else:
             args.append(slot)

@@ -70,7 +70,8 @@ def to_device(lowering: Lowering, view: View) -> View:
                 gathered = lowering.copy(view, lowering.empty(view.shape, view.dtype, view.order))
             return to_device(lowering, gathered)
         else:
-            copies[key] = _device_buffer(buffer, Source.TEMPORARY, str(buffer.origin))
+            name = "constant" if buffer.source is Source.CONSTANT else str(buffer.origin)
+            copies[key] = _device_buffer(buffer, Source.TEMPORARY, name)
             _transfer(lowering, Window.upload, copies[key], buffer, goal=copies[key])
     return _moved(view, copies[key])
 

@@ -271,3 +271,20 @@ def test_a_graph_partitioned_before_its_shapes_are_known():
     executor = symbol.bind(x=x, backend="none")
     assert all(step.on_device for step in steps(executor))
     assert_close(executor.run()[0], ((np.exp(x) / np.exp(x).sum(-1, keepdims=True)) ** 2).sum(0))
+
+
+@needs_gpu
+def test_one_lowering_serves_a_range_of_shapes():
+    x = td.sym.Variable("x", ("rows", "columns"), "f4")
+    symbol = td.sym.Group([td.sym.tanh(x[:, 1:] * 2) / x.shape[0], (x * x).mean(1), td.sym.tril(x)])
+    executor = symbol.bind(x=normal(3, 9), backend="cuda")
+    for shape in [(3, 9), (4, 14), (3, 11), (4, 10)]:
+        data = normal(*shape)
+        results = executor.run(x=data)
+        assert_close(results[0], np.tanh(data[:, 1:] * 2) / len(data))
+        assert_close(results[1], (data * data).mean(1))
+        assert_same(results[2], np.tril(data))
+        for result, fresh in zip(results, symbol.bind(x=data, backend="cuda").run(), strict=True):
+            assert_same(result, fresh)
+    assert executor.statistics().lowerings == 1, executor.statistics()
+    assert any(step.on_device for step in steps(executor))
