@@ -110,7 +110,10 @@ class Signature(Generic[Key]):
                 f"{key} was {self._given[key]}, and is now {layouts[key]}" for key in changed[:4]
             )
         if guard is None:
-            return "a size was read while the graph ran, or is too large to compute with"
+            late = self.regime.late_site
+            return (
+                f"a size was read while the graph ran, by {late}" if late else "a size could not be computed"
+            )
         return spell_failure(guard, Values(self.regime, inputs))
 
 

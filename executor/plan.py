@@ -159,7 +159,8 @@ class Plan:
         """Return the tables for these layouts. If there are none, return the failed guard, if any."""
         if (inputs := self.signature.inputs(fed)) is None:
             return None
-        return self.sizing if inputs == self.sizing.values.inputs else self.program.sized(inputs)
+        is_own = inputs == self.sizing.values.inputs and self.signature.regime.only is None
+        return self.sizing if is_own else self.program.sized(inputs)
 
     def _fill_slots(self, slots: Sequence[Buffer]) -> None:
         """Find what each run reads in each slot: a bound array, a derived array or the random key."""

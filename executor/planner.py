@@ -29,6 +29,7 @@ from .train.plan import TrainingPlan
 Input = np.ndarray | NDArray | DeviceArray
 Purpose = tuple[Any, ...]  # the kind of plan, the names that are fed, and the digests of those consulted
 _KEPT = 16  # plans, and as many routes
+_ATTEMPTS = 3  # at leaving sizes open, each of which is a wasted lowering if the graph cannot take that
 
 
 class Route(NamedTuple):
@@ -73,6 +74,7 @@ class Planner:
         self._entries: list[_Entry] = []  # the last used first; replaced, never changed
         self._consulted: tuple[str, ...] = ()  # the inputs whose values decide shapes
         self._changed: frozenset[str] = frozenset()
+        self._obstacles: list[Exception] = []  # those of the latest lowerings in a row that had one
         self._runs, self._lock, self._keeping = binding.shared.tally.runs, ProcessLock(), ProcessLock()
         self.bound_training = (
             self._plan({}, TrainingPlan, {}, "bind, for training") if binding.requests else None
@@ -183,7 +185,7 @@ class Planner:
         if misses:
             plan, miss = max(misses, key=lambda pair: pair[1].number if isinstance(pair[1], Guard) else -1)
             reason = plan.signature.explain(layouts, miss if isinstance(miss, Guard) else None)
-            return reason + (f"; sizes could not be left open: {plan.obstacle}" if plan.obstacle else "")
+            return reason + ("".join(f"; sizes could not be left open: {e}" for e in self._obstacles[-1:]))
         if self._consulted:
             return f"shapes depend on the values of {', '.join(self._consulted[:4])}"
         if self.monitor:
@@ -195,6 +197,8 @@ class Planner:
         """Return the sizes to leave open, for a run that is given these layouts."""
         binding, declared = self.binding, declared_types(self.binding.graph)
         opened: dict[str, Names] = {}
+        if len(self._obstacles) >= _ATTEMPTS:
+            return opened
         bound = {name: Layout.of(binding.arrays[name]._data) for name in layouts}
         self._changed |= {name for name, layout in layouts.items() if tuple(layout) != bound[name]}
         for variable in binding.graph.inputs:
@@ -226,18 +230,18 @@ class Planner:
         try:
             plan = kind.make(binding, request, why)
         except (ValueError, IndexError) as error:
-            if not (context := self._shapes_in(fed)):
+            if not (context := self._shapes_in(fed)) or not (fed or type(error) is ValueError):
                 raise
             raise ValueError(f"{context}: {error}") from None
+        if request.opened:
+            self._obstacles = [*self._obstacles, plan.obstacle] if plan.obstacle else []
         self._consulted = tuple(sorted({*self._consulted, *plan.consulted}))
         return plan
 
     def _shapes_in(self, fed: Mapping[str, Input]) -> str:
         """Return what an error says of a run's shapes. Only one that the user bound is called bound."""
         binding, declared = self.binding, declared_types(self.binding.graph)
-        if all(array.shape == binding.arrays[name].shape for name, array in fed.items()):
-            return ""
-        parts = []
+        fed, parts = {**{name: a for name, a in binding.arrays.items() if name in binding.data}, **fed}, []
         for name, array in fed.items():
             if name in binding.data or any(names_of(declared[name].shape)):
                 parts.append(f"input {name!r} has shape {array.shape}")

@@ -13,6 +13,7 @@ from .ir import (
     Value,
     constant,
     declared_types,
+    follows_from_shape,
     in_program_order,
     is_deferred,
     is_number,

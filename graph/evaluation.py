@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .ir import Node, Value, constant, in_program_order, is_deferred
+from .ir import Node, Value, constant, from_shape, in_program_order, is_deferred
 from .op import Attrs, Op
 from .sizes import SizedArray, identity, peek, pin, symbolic_parts
 from .sizes.integer_ops import MOST_ELEMENTS, on_elements
@@ -118,7 +118,7 @@ class ShapeArithmetic:
             if not all(value.type.known and _is_few_integers(value) for value in made):
                 return made
             with contextlib.suppress(NotKnown, ValueError, IndexError):  # a run reports bad values
-                self._results[key] = [*map(constant, evaluate(made, _unknown))]
+                self._results[key] = [from_shape(constant(array)) for array in evaluate(made, _unknown)]
                 self._own.update(self._results[key])
             return self._results.get(key, made)
         return self._results[key]

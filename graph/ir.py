@@ -41,7 +41,8 @@ class Value:
     """
 
     _note: object  # unset, but for the variables of a graph that was read from a file
-    __slots__ = ("_name", "_note", "_pinned", "data", "index", "node", "type")
+    _from_shape: bool  # unset, but for a constant that was computed from the result of `shape`
+    __slots__ = ("_from_shape", "_name", "_note", "_pinned", "data", "index", "node", "type")
 
     def __init__(self, type: TensorType, node: "Node | None" = None, index: int = 0) -> None:
         self.type = type
@@ -349,6 +350,17 @@ def is_deferred(node: Node) -> bool:
 def is_number(value: Value) -> bool:
     """Return whether a value is a Python number, which has no dtype of its own yet."""
     return type(value.data) in (int, float)
+
+
+def follows_from_shape(value: Value) -> bool:
+    """Return whether a constant was computed from a tensor's shape, be that symbolic or plain."""
+    return hasattr(value, "_from_shape")
+
+
+def from_shape(value: Value) -> Value:
+    """Mark a new constant as computed from a tensor's shape, and return it."""
+    value._from_shape = True
+    return value
 
 
 def is_pinned(value: Value) -> bool:

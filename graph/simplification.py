@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from .evaluation import fold
-from .ir import G, Node, Value, constant, copy_node, is_number
+from .ir import G, Node, Value, constant, copy_node, follows_from_shape, from_shape, is_number
 from .rewriting import rewrite
 from .sizes import SizedArray, identity, larger, symbolic_parts
 
@@ -78,5 +78,6 @@ def _fold(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
     if node._definition.reference and sum(math.prod(value.shape) for value in node.outputs) <= limit:
         with contextlib.suppress(ValueError, IndexError):  # bad values are reported when the graph runs
             results = fold(node._definition, [value.data for value in inputs], node.attrs, types)
-            return [constant(result) for result in results]
+            made = [*map(constant, results)]
+            return [*map(from_shape, made)] if any(map(follows_from_shape, inputs)) else made
     return None

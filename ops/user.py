@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from numpy.typing import DTypeLike
 
-from treadle.graph import BARE_NAMES, Op, Plain, Tensor, apply, as_shape, user_ops
+from treadle.graph import BARE_NAMES, UNKNOWN, NotKnown, Op, Plain, Tensor, apply, as_shape, user_ops
 from treadle.graph.checks import broadcast, integer, promoted
 
 from . import functions as _functions
@@ -37,6 +37,20 @@ class UserOp(Op):
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
+
+
+def _lenient(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a user's shape rule, made to wait for the bind if it needs more of a size than is known."""
+
+    def shape(*shapes: Sequence[object], **attrs: object) -> Any:
+        try:
+            return rule(*shapes, **attrs)
+        except (TypeError, AttributeError):
+            if any(size is UNKNOWN for given in shapes for size in given):
+                raise NotKnown from None
+            raise
+
+    return shape
 
 
 def register(
@@ -98,7 +112,9 @@ def register(
     rule = dtype if callable(dtype) and not isinstance(dtype, type) else None
     record = UserOp(
         op,
-        shape=shape if callable(shape) else each(broadcast if fixed is None else lambda *shapes: fixed),
+        shape=_lenient(shape)
+        if callable(shape)
+        else each(broadcast if fixed is None else lambda *shapes: fixed),
         dtype=each(promoted if dtype is None else lambda *dtypes: dtype) if rule is None else rule,
         reference=function,
         gradient=gradient,

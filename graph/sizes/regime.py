@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from . import polynomial
 from .polynomial import Terms
 from .size import Atom, Function, Real, Size
-from .values import identity, numbers_in, peek, running
+from .values import Values, identity, numbers_in, peek, running
 
 LARGEST = 2**48  # of an input's sizes and strides
 _ANY, _SAFE = 2**63, 2**62
@@ -57,6 +57,7 @@ class Regime:
         atoms: The unknowns of the polynomials, each made after those that it depends on.
         guards: In the order of asking. Whatever was worked out after a guard may rely on it.
         only: Set if a size was looked at too late for a guard. The regime has then shrunk to these inputs.
+        late_site: Where that happened.
     """
 
     def __init__(self, inputs: list[int]) -> None:
@@ -65,6 +66,7 @@ class Regime:
         self.atoms: list[Atom] = []
         self.guards: list[Guard] = []
         self.only: list[int] | None = None
+        self.late_site = ""
         self._bounds: list[tuple[int, int]] = []  # by atom
         self._sizes: dict[object, Size] = {}
         self._made: dict[object, Any] = {}  # atoms and Reals, by their functions and arguments
@@ -316,10 +318,9 @@ class Regime:
             self._is_zero(polynomial.add(number.terms, _terms(number.value), -1), is_pin=True)
             return number.value
         values = running.get()
-        if values is None or values.regime is not self:
-            self.only = self.only or self.inputs
-            return number.value
-        self.only = self.only or list(values.inputs)
+        values = values if values and values.regime is self else Values(self, self.inputs)
+        if self.only is None:
+            self.late_site, self.only = _site(), list(values.inputs)
         return values.of(number)
 
     def _pin_real(self, real: Real) -> float:

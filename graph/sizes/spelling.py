@@ -1,6 +1,7 @@
 """Sizes and guards as text, in terms of the inputs' names."""
 
 import operator
+import textwrap
 from typing import Any
 
 from . import polynomial
@@ -10,7 +11,8 @@ from .values import Values, numbers_in, peek
 
 _SIGNS: dict[Any, str] = {operator.floordiv: "//", operator.mod: "%", operator.truediv: "/"}
 _SIGNS |= {operator.add: "+", operator.sub: "-", operator.mul: "*"}
-_DEEPEST = 4  # calls inside each other that are written out
+_LONGEST = 100  # characters on one side of a guard
+_DEEPEST = 2  # calls inside each other that are written out
 
 
 def spell(number: Any, depth: int = 0) -> str:
@@ -35,7 +37,9 @@ def _call(function: Function, args: tuple[Any, ...], depth: int) -> str:
         left, right = (f"({text})" if " " in text else text for text in (spell(x, depth + 1) for x in args))
         return f"({left} {_SIGNS[function]} {right})"
     shown = args if all(isinstance(arg, int | float) for arg in args) else numbers_in(args)
-    return f"{getattr(function, '__name__', 'f').strip('_')}({', '.join(spell(x, depth + 1) for x in shown)})"
+    return (
+        f"{getattr(function, '__name__', 'f').strip('_<>')}({', '.join(spell(x, depth + 1) for x in shown)})"
+    )
 
 
 def spell_guard(guard: Guard) -> str:
@@ -45,6 +49,7 @@ def spell_guard(guard: Guard) -> str:
         terms, relation = polynomial.add({}, terms, -1), relation.replace(">", "<")
     left = {monomial: coefficient for monomial, coefficient in terms.items() if monomial and coefficient > 0}
     first, second = (_polynomial(guard.size.regime, side) for side in (left, polynomial.add(left, terms, -1)))
+    first, second = (textwrap.shorten(text, _LONGEST, placeholder=" ...") for text in (first, second))
     cause = f" [{'pinned' if guard.is_pin else 'asked'} by {guard.site}]" if guard.site else ""
     return f"{first} {relation} {second}{cause}"
 

@@ -9,6 +9,7 @@ import numpy as np
 from treadle.graph import UNKNOWN, Plain, Shape, T, apply, define, shown_as
 from treadle.graph.checks import expect_rank, expect_shape, floating, integer, working
 from treadle.graph.registry import F
+from treadle.graph.sizes import is_surely, larger, smaller
 from treadle.graph.tensor import call
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import channels_last
@@ -90,15 +91,16 @@ def convolve(
     x: View,
     weight: View,
     epilogue: Epilogue,
+    geometry: Geometry,
+    groups: int,
     y: View | None = None,
     winograd: bool = False,
-    **attrs: Unpack[Grouped],
 ) -> View:
     """Emit a convolution and its epilogue, on float32 or float64 views that are not empty.
 
-    `y`, if given, takes the result. Its pixels are rows of channels.
+    `y`, if given, takes the result. Its pixels are rows of channels. A negative padding after an axis leaves
+    out its last positions.
     """
-    geometry, groups = Geometry.sliding(weight.shape[2:], attrs), attrs["groups"]
     order = channels_last(x.ndim)
     if y is None:
         y = lowering.empty((x.shape[0], weight.shape[0], *geometry.output(x.shape[2:])), x.dtype, order)
@@ -114,14 +116,16 @@ def convolve(
     rows = y.size // weight.shape[0]
     matrices = weight.transpose(order).reshape(groups, columns, -1).swapaxes(1, 2)
     if groups == 1 and run < _FEW_CHANNELS and geometry.dilation[-1] == 1 and geometry.kernel[-1] > 1:
-        widths = [(0, 0)] * (x.ndim - 1) + [geometry.padding[-1]]
+        *others, (before, after) = geometry.padding
+        widths = [(0, 0)] * (x.ndim - 1) + [(before, larger(after, 0))]
         shape = (*x.shape[:-1], x.shape[-1] + sum(widths[-1]))
         x = pad_into(lowering, x, lowering.empty(shape, x.dtype, order), widths, 0)
-        window = geometry._replace(padding=(*geometry.padding[:-1], (0, 0))).window(x)
+        window = geometry._replace(padding=(*others, (0, smaller(after, 0)))).window(x)
         window, run = window.replace(column_taps=1), run * geometry.kernel[-1]
     else:
         x = in_pixels(lowering, x)
-        pointwise = set(geometry.kernel + geometry.stride) == {1} and y.shape[2:] == x.shape[2:]
+        pointwise = set(geometry.kernel + geometry.stride) == {1} and not any(a for a, _ in geometry.padding)
+        pointwise = pointwise and all(map(is_surely, y.shape[2:], x.shape[2:]))
         window = plain_rows(rows, pixel_step(x)) if pointwise else geometry.window(x)
 
     def by_group(image: View) -> View:
@@ -141,7 +145,8 @@ def _lower(
     dtype = lowering.types[0].dtype
     wide = working(dtype)
     x, weight, bias = converted(x, wide), converted(weight, wide), converted(bias, wide)
-    return converted(convolve(lowering, x, weight, Epilogue(bias), **attrs), dtype)
+    geometry = Geometry.sliding(weight.shape[2:], attrs)
+    return converted(convolve(lowering, x, weight, Epilogue(bias), geometry, attrs["groups"]), dtype)
 
 
 def swap_channels(weight: T, groups: int) -> T:

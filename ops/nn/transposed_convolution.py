@@ -91,8 +91,9 @@ def _phase(geometry: Geometry, axis: int, first: int, size: int, outputs: int) -
     high = low + last // step * (dilation // common) + ceil_div(outputs - first, stride)
     if high <= 0 or low >= size:
         return None
-    padding = max(-low, 0), max(high - size, 0)
-    return _Phase(slice(last, None, -step), slice(max(low, 0), high), dilation // common, padding)
+    # Inputs past the end are left out by the padding. A slice would need a guard on the size's parity.
+    padding = max(-low, 0), high - size
+    return _Phase(slice(last, None, -step), slice(max(low, 0), None), dilation // common, padding)
 
 
 def _lower(
@@ -112,8 +113,9 @@ def _lower(
             y = lowering.constant(0, dtype) if bias is None else bias.reshape(-1, *[1] * len(firsts))
         else:
             taps, inputs, dilation, padding = zip(*phases, strict=True)
-            window = Grouped(stride=1, dilation=dilation, padding=padding, groups=groups)
-            y = convolve(lowering, x[..., *inputs], filters[..., *taps], Epilogue(bias), **window)
+            chosen = filters[..., *taps]
+            window = Geometry(chosen.shape[2:], (1,) * len(taps), dilation, padding)
+            y = convolve(lowering, x[..., *inputs], chosen, Epilogue(bias), window, groups)
         places = [slice(first, None, step) for first, step in zip(firsts, geometry.stride, strict=True)]
         lowering.copy(y, result[..., *places])
     return result

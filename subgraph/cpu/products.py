@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from treadle.graph import Graph, Node, Value, op_of
+from treadle.graph import Graph, Node, Value, follows_from_shape, op_of
 from treadle.lowering import Formula, Lowering, View, scaled_weight
+from treadle.lowering.products.geometry import Geometry
 from treadle.lowering.products.matmul import Epilogue
 from treadle.ops import functions
 from treadle.ops.linalg.products import product
@@ -132,6 +134,8 @@ class _Fused:
         if vector is not None and node.op in ("add", "subtract"):
             return self._shift(vector if node.op == "add" else -vector)
         if vector is not None and node.op == "multiply":
+            if any(map(follows_from_shape, node.inputs)):  # the weights would be packed again for each size
+                return False
             return self.weight.derivation is not None and self._is_moderate(others[0]) and self._scale(vector)
         if (
             node.op == "add"
@@ -159,7 +163,9 @@ class _Fused:
         epilogue = self.epilogue._replace(bias=self.bias)
         if self.convolves:
             y = self.lowering.concatenation_slot("region") if last else None
-            return convolve(self.lowering, self.x, self.weight, epilogue, y, winograd=True, **self.head.attrs)
+            attrs: Any = self.head.attrs
+            geometry = Geometry.sliding(self.weight.shape[2:], attrs)
+            return convolve(self.lowering, self.x, self.weight, epilogue, geometry, attrs["groups"], y, True)
         weight = self.weight.T if self.head.op == "linear" else self.weight
         return product(self.lowering, self.x, weight, epilogue)
 
@@ -167,11 +173,9 @@ class _Fused:
 def _bounds(nodes: Sequence[Node], value: Value) -> tuple[float, float] | None:
     """Return the interval to which `nodes` clip `value`, if that is all that they do."""
     (first, *limits), op = nodes[0].inputs, nodes[0].op
-    if (
-        len(nodes) > 1
-        or first is not value
-        or any(v.data is None or v.shape != () or np.isnan(v.data) for v in limits)
-    ):
+    if len(nodes) > 1 or first is not value or op not in ("relu", "clip", "maximum", "minimum"):
+        return None
+    if any(v.data is None or v.shape != () or np.isnan(v.data) for v in limits):
         return None
     numbers = [float(limit.data) for limit in limits]
     forms = {
@@ -180,7 +184,7 @@ def _bounds(nodes: Sequence[Node], value: Value) -> tuple[float, float] | None:
         "maximum": [*numbers, math.inf],
         "minimum": [-math.inf, *numbers],
     }
-    return (forms[op][0], forms[op][1]) if op in forms else None
+    return forms[op][0], forms[op][1]
 
 
 def _emit(lowering: Lowering, subgraph: Graph, inputs: Sequence[View]) -> list[View] | None:

@@ -1,6 +1,8 @@
 """One plan serves many shapes: how often a graph is lowered, why, and what it keeps."""
 
 import json
+import math
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,18 +124,21 @@ def test_all_plans_share_one_arena_which_follows_the_largest_shape():
 
 
 def test_pieces_are_placed_again_where_their_first_order_is_loose():
-    x, y, z = (Variable(name, (f"{name}s",), "f4") for name in "xyz")
-    first = S.exp(x)
-    second = S.exp(y) * first.max()  # each of the three is live with its neighbours only
-    third = S.exp(z) * (second * first.min()).max()
-    fourth = S.cumsum(x) * (third * second.min()).max()
-    executor = (fourth * third.min()).max().bind(x=normal(9000), y=normal(3000), z=normal(20), backend="none")
-    for sizes in np.random.default_rng(0).choice([20, 3000, 9000], (30, 3)).tolist():
-        executor.run({name: normal(size) for name, size in zip("xyz", sizes, strict=True)})
-        sizing = latest(executor)
-        assert sizing.arena_bytes <= 1.25 * sizing.memory.lower_bound_bytes
-        assert clashes(sizing) == []
-    assert any(entry.plan.program.host._others for entry in executor._planner._entries)
+    placed_again = 0
+    for seed in range(12):
+        rng, inputs = random.Random(seed), [Variable(name, (f"{name}s",), "f4") for name in "xyz"]
+        pool = [S.exp(x) for x in inputs]
+        for _ in range(12):
+            pool.append(rng.choice(inputs) * rng.choice(pool[-4:])[0] + rng.choice(pool[-4:])[1])
+        symbol = pool[-1][0] + sum(x[0] for x in inputs)
+        executor = symbol.bind(x=normal(9000), y=normal(3000), z=normal(20), backend="none")
+        for _ in range(8):
+            executor.run({name: normal(rng.choice([20, 3000, 9000])) for name in "xyz"})
+            sizing = latest(executor)
+            assert sizing.arena_bytes <= 1.25 * sizing.memory.lower_bound_bytes
+            assert clashes(sizing) == []
+        placed_again += len(executor._planner.bound.program.host._others)
+    assert placed_again
 
 
 def test_reuse_may_need_more_waits_than_there_is_room_for(monkeypatch):
@@ -176,6 +181,36 @@ def test_training_takes_a_short_batch_and_a_new_length_with_no_lowering():
         errors = shares / shares.sum(1, keepdims=True) - np.eye(3)[wanted]
         assert_close_to_scale(executor.grad_dict["w"].numpy(), errors.T @ features / batch)
     assert executor.statistics().reasons == ("bind, for training", "bind")
+
+
+def test_training_a_strided_network_needs_no_lowering_for_each_parity():
+    y, weights = Variable("x", (2, 3, "h", "w"), "f4"), {}
+    for number, (outer, inner, side) in enumerate([(16, 3, 3), (16, 16, 3), (8, 16, 1)]):
+        weights[f"w{number}"] = normal(outer, inner, side, side) / 9
+        y = S.tanh(S.conv2d(y, Variable(f"w{number}"), stride=2, padding=side // 2))
+    symbol = y.mean((2, 3))
+    executor = symbol.bind(weights, x=normal(2, 3, 80, 80), grad_req="write")
+    for height, width in zip(range(72, 80), [79, 74, 77, 72, 75, 78, 73, 76], strict=True):
+        x = normal(2, 3, height, width)
+        fresh = symbol.bind(weights, x=x, grad_req="write")
+        for each in (executor, fresh):
+            each.forward(x=x, is_train=True), each.backward()
+        for name in ("x", *weights):
+            assert_same(executor.grad_dict[name].numpy(), fresh.grad_dict[name].numpy())
+    assert executor.statistics().reasons == ("bind, for training", "bind")
+
+
+@pytest.mark.parametrize("scaled", [lambda y, n: y / n, lambda y, n: y * n**-0.5 + 1])
+def test_a_product_that_is_scaled_by_a_size_keeps_its_weights_and_its_bits(scaled, monkeypatch):
+    x, w = Variable("x", ("n", 20), "f4"), normal(30, 20)
+    symbol = scaled(S.linear(x, Variable("w")), x.shape[0])
+    model = td.Model(symbol, w=w)
+    results = [model.run(normal(rows, 20))[0] for rows in range(3, 9)]
+    assert model.statistics().lowerings == 1
+    monkeypatch.setattr("treadle.executor.planner.Planner._opened", lambda self, layouts: {})
+    for rows, result in enumerate(results, 3):
+        assert_close_to_scale(result, scaled(normal(rows, 20) @ w.T, rows))
+        assert_same(result, td.Model(symbol, w=w).run(normal(rows, 20))[0])
 
 
 def test_a_weight_whose_sizes_have_names_is_still_packed_once():
@@ -277,12 +312,21 @@ def test_a_backend_that_looks_at_a_size_pins_it(replace, lowerings, reason):
     assert any(reason in given for given in executor.statistics().reasons)
 
 
+def test_a_size_that_is_first_read_in_a_run_of_another_shape_is_not_kept_for_the_bound_one():
+    class Mine(td.subgraph.OpNames):
+        replace = staticmethod(read_at_the_first_run)
+
+    executor = S.sin(Variable("x", ("n",), "f8")).bind(x=np.zeros(6), backend=Mine("sin"))
+    assert executor.run(x=np.zeros(9))[0].tolist() == [*range(9)]
+    assert executor.run()[0].tolist() == executor.run(x=np.zeros(6))[0].tolist() == [*range(6)]
+
+
 @pytest.mark.parametrize(
-    ("rule", "lowerings"), [(lambda x: (2 * x[0] - 1,), 1), (lambda x: np.zeros(2 * x[0] - 1).shape, 3)]
+    ("rule", "lowerings"), [(lambda x: (2 * x[0] - 1,), 1), (lambda x: (math.ceil(x[0] / 0.5) - 1,), 3)]
 )
 def test_the_shape_rule_of_an_op_pins_only_if_it_needs_the_number(rule, lowerings):
     mirrored = td.ops.register("mirrored", lambda x: np.concatenate([x, x[-2::-1]]), shape=rule)
-    model = td.Model(mirrored(Variable("x")))
+    model = td.Model(mirrored(Variable("x", ("n",))))
     for count in (3, 8, 5):
         assert model.run(np.arange(count))[0].tolist() == [*range(count), *range(count - 2, -1, -1)]
     assert model.statistics().lowerings == lowerings
