@@ -17,7 +17,7 @@ from .view import View
 Instruction = tuple[str, tuple[tuple[int, str], ...], str]
 
 _POWERS = {1: "a", 2: "a * a", 3: "a * a * a", 4: "(a * a) * (a * a)", -1: "1 / a"}
-_COSTLY = ("exp", "log", "tanh", "erf", "sin", "cos", "sigmoid", "sqrt", "/")
+_COSTLY = ("exp", "log", "tanh", "erf", "normal_cdf", "sin", "cos", "sigmoid", "sqrt", "/")
 _name = functools.cache(attrgetter("name"))  # NumPy works out a dtype's name in Python, each time
 
 

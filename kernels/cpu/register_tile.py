@@ -14,6 +14,7 @@ from ..jit.target import Target
 from .epilogue import clipper
 
 Sums = Sequence[Sequence[Vec]]  # the tile's accumulators, by row and by vector
+_BUSY = 8  # sums that keep two multiply-add units busy
 
 
 def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Callable[..., None]:
@@ -115,6 +116,8 @@ def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Callable
         _fixed_height(dtype, n, vectors, unit.lanes(dtype)) for n in (height, middle, least)
     )
     row_bytes = vectors * unit.width
+    # A tile with few sums waits for each one, so two medium tiles are quicker than a tall and a short one.
+    paired = 2 * middle if vectors * least < _BUSY <= vectors * middle else 0
 
     def kernel(args: Strips, tile: int, scratch: int) -> int:
         chunk, rows, ahead, ahead_step = args.chunk, args.out.rows, args.ahead, args.ahead_step
@@ -123,13 +126,17 @@ def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Callable
             ahead = chunk.weights + length * chunk.weight_step
             share: Any = np.int32(row_bytes * height) // np.int32(chunk.pitch)  # faster in 32 bits
             ahead_step = min(128, share + 1)
-        for row in range(0, rows, height):
-            if rows - row > middle:
+        row = 0
+        while row < rows:
+            if rows - row > middle and not height < rows - row <= paired:
                 tall(args, row, ahead, ahead_step)
+                row += height
             elif rows - row > least:
                 medium(args, row, ahead, ahead_step)
+                row += middle
             else:
                 short(args, row, ahead, ahead_step)
+                row += least
             ahead += length * ahead_step
         return 0
 

@@ -62,6 +62,9 @@ _LOG = _fit(lambda f: (math.log1p(f) - f + f * f / 2) / f**3, 0.5**0.5 - 1, 2**0
 _TANH = _fit(lambda s: (math.tanh(s**0.5) / s**0.5 - 1) / s, 0, 0.625**2, 4)
 _ERF = _fit(lambda s: math.erf(s**0.5) / s**0.5 - 1, 0, 1, 6)
 _LOG_ERFC = _fit(lambda t: math.log(math.erfc(t + 1)), 0, 3, 8)
+_EXP2 = [1.0, *_fit(lambda r: math.expm1(r * math.log(2)) / r, -0.5001, 0.5, 5)]
+_TAIL_END = 5.6  # beyond it, the normal distribution's tail is under a quarter of float32's spacing below 1
+_LOG2_TAIL = [-1.0, *_fit(lambda t: math.log2(math.erfc(t / 2**0.5)) / t, 0, _TAIL_END, 9)]
 _SIN = _fit(lambda s: (math.sin(s**0.5) / s**0.5 - 1) / s, 0, (math.pi / 2) ** 2, 4)
 
 
@@ -130,6 +133,18 @@ def erf(x: Vec) -> Vec:
     near = fma(size, polynomial(x * x, _ERF), size)
     far = 1 - _exp_normal(polynomial(at_most(size, 4.0) - 1, _LOG_ERFC))
     return copysign(where(size < 1, near, far), x)
+
+
+def normal_cdf(x: Vec) -> Vec:
+    """Return `(1 + erf(x / sqrt(2))) / 2`. In float32, one curve for the tail is half the work of `erf`."""
+    if x.dtype != np.float32:
+        return 0.5 * (1 + erf(x * 0.5**0.5))
+    size = abs(x)
+    exponent = polynomial(at_most(size, _TAIL_END), _LOG2_TAIL)
+    shifted = exponent + _ROUNDER
+    power = polynomial(exponent - (shifted - _ROUNDER), _EXP2)
+    tail = where(size < _TAIL_END, (power.view("int32") + (shifted.view("int32") << 23)).view("float32"), 0.0)
+    return where(x < 0, tail, 1 - tail)
 
 
 def _sine(name: str, x: Vec, phase: float) -> Vec:

@@ -98,7 +98,7 @@ def softplus(x: T | Plain, *, name: str | None = None) -> T:
 
 
 _GELU = {
-    "none": "0.5 * a * (1 + erf(a * 0.7071067811865476))",
+    "none": "a * normal_cdf(a)",
     "tanh": "a * sigmoid(a * fma(a * a, 0.07135481627260025, 1.5957691216057308))",
 }
 

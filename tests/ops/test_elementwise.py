@@ -73,6 +73,15 @@ def test_vector_functions_keep_their_stated_error(name, reference, ulps):
     assert (np.abs(actual[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= ulps
 
 
+def test_gelu_keeps_its_stated_error():
+    x = np.arange(0, 2**32, 2039, dtype=np.uint64).astype(np.uint32).view(np.float32)
+    x = x[np.isfinite(x) & (np.abs(x) > 1e-30)]
+    wide = x.astype(np.float64)
+    assert np.abs((td.nd.gelu(x).numpy() - wide * scipy.special.ndtr(wide)) / wide).max() < 1.5e-7
+    special = td.nd.gelu(np.array([np.inf, -np.inf, np.nan, 0], np.float32)).numpy()
+    np.testing.assert_array_equal(special, [np.inf, np.nan, np.nan, 0])
+
+
 def test_activations():
     x = np.linspace(-12, 12, 501, dtype=np.float32)
     wide = x.astype(np.float64)
