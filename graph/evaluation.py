@@ -13,7 +13,7 @@ from .ir import Node, Value, constant, from_shape, in_program_order, is_deferred
 from .op import Attrs, Op
 from .sizes import SizedArray, identity, peek, pin, symbolic_parts
 from .sizes.integer_ops import MOST_ELEMENTS, on_elements
-from .types import NotKnown, TensorType
+from .types import NotKnown, Shape, TensorType
 
 
 def run_reference(
@@ -62,6 +62,11 @@ def fold(op: Op, arrays: Sequence[Any], attrs: Attrs, types: Sequence[TensorType
         return [*map(_without_gaps, run_reference(op, arrays, attrs, types))]
     if results := on_elements(op.name, op.reference, arrays, attrs, types):
         return results
+    if op.name == "expand_dims":  # masks and positions pass through chains of these, for each new shape
+        (source,), shape = arrays, cast(Shape, types[0].shape)
+        if isinstance(source, SizedArray):
+            source = source.args[0] if source.function is np.ndarray.reshape else source
+            return [SizedArray(np.ndarray.reshape, (source, shape), shape)]
     results = []
     for index, type in enumerate(cast(Sequence[Any], types)):
         function = functools.partial(_one_result, op, index, type.dtype)

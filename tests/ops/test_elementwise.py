@@ -7,6 +7,7 @@ import scipy.special
 from support import assert_close, assert_same, normal, run
 
 import treadle as td
+import treadle.ops  # fills the registry
 from treadle.graph.registry import registry
 
 UFUNCS = {

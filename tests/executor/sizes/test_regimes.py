@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
+import onnx.parser
 import pytest
 from memory_checker import clashes
 from support import assert_close, assert_close_to_scale, assert_same, normal
@@ -165,6 +166,28 @@ def test_a_growing_cache_is_lowered_a_fixed_number_of_times():
         assert_close(mixed, shares / shares.sum() @ cache, 1e-4, terms=1)
     assert_same(cache[0], normal(80, 1, 1, 8)[:, 0, 0])
     assert model.statistics().lowerings == 3  # for an empty cache, for one entry, and for the rest
+
+
+def test_an_exported_causal_mask_is_made_again_for_each_length_with_no_lowering():
+    text = """
+        <ir_version: 9, opset_import: ["": 17]>
+        masked (float[1, length, length] x) => (float[1, length, length] y)
+        <int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] last = {-1}, float hidden = {-9}> {
+            shape = Shape(x)
+            count = Gather(shape, one)
+            places = Range(zero, count, one)
+            row = Unsqueeze(places, first)
+            keys = Unsqueeze(row, first)
+            queries = Unsqueeze(row, last)
+            seen = LessOrEqual(keys, queries)
+            y = Where(seen, x, hidden)
+        }
+    """
+    model = td.load(onnx.parser.parse_model(text).SerializeToString())
+    for length in (5, 40, 2, 17, 200):
+        x = normal(1, length, length)
+        assert_same(model.run({"x": x})[0], np.where(np.tri(length, dtype=bool), x, -9))
+    assert model.statistics().lowerings == 1
 
 
 def test_training_takes_a_short_batch_and_a_new_length_with_no_lowering():
