@@ -201,7 +201,7 @@ def main() -> None:
     parts = [*CASES, "costs"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", action="append", choices=parts, help="run only this; may be repeated")
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant")
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each contestant")
     parser.add_argument("--share", type=float, default=1, help="the share of each stream to run")
     options = parser.parse_args()
     if options.rounds < 1 or not 0 < options.share <= 1:
