@@ -9,13 +9,13 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define
-from treadle.graph.checks import broadcast, expect_rank, integer, one_axis
-from treadle.graph.sizes import current, from_sizes, is_surely, larger
+from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define, get
+from treadle.graph.checks import broadcast, expect_rank, expect_shape, integer, one_axis
+from treadle.graph.sizes import current, from_sizes, is_surely, larger, smaller
 from treadle.graph.types import as_size
-from treadle.kernels import Kernel, target
-from treadle.kernels.arguments.gather import Gather
-from treadle.lowering import Lowering, View
+from treadle.kernels import CORES, Kernel, target
+from treadle.kernels.arguments.gather import Gather, Scatter
+from treadle.lowering import Formula, Lowering, View
 from treadle.lowering.layout import ceil_div
 
 from .shapes import broadcast_to, filled, index_along, ravel, slice_range
@@ -137,7 +137,7 @@ def _raw(dtype: np.dtype) -> str:
     return f"uint{8 * dtype.itemsize}"
 
 
-def _as_int64(lowering: Lowering, indices: View, order: Sequence[int] | None = None) -> View:
+def as_int64(lowering: Lowering, indices: View, order: Sequence[int] | None = None) -> View:
     if indices.dtype == np.uint64:  # the largest must stay out of range, not wrap round into it
         indices = apply("minimum", indices, 2**62)
     return lowering.dense(indices, order, np.int64)
@@ -166,11 +166,52 @@ def _lower_take(lowering: Lowering, x: View, indices: View, axis: int) -> View:
     size, inner = x.shape[along], math.prod(x.shape[i] for i in inside)
     rows, tile_rows = result.size // inner, larger(1, _TILE // inner)
     args = Gather(
-        x=x, indices=_as_int64(lowering, indices), y=result, lowest=-size,
+        x=x, indices=as_int64(lowering, indices), y=result, lowest=-size,
         size=size, count=indices.size, inner=inner, rows=rows, tile_rows=tile_rows,
     )  # fmt: skip
     kernel = Kernel("gather", "take", _raw(x.dtype), target().width // max(x.dtype.itemsize, 4))
     _emit_gather(lowering, kernel, args, result, 2 * rows + 0.15 * result.size, indices, "index")
+    return result
+
+
+def scatter_into(
+    lowering: Lowering, y: View, indices: View, updates: View, axis: int, op: str | None
+) -> None:
+    """Combine updates with what `indices` name along an axis of the dense `y`, by an elementwise op.
+
+    The updates are as `y` but for that axis. The indices are a vector, or have the updates' shape. With no
+    op, the last update of an element replaces it.
+    """
+    if not updates.size:
+        return
+    formula = Formula([y, updates])
+    if op:
+        formula.add(get(op), [0, 1], {}, y.dtype)
+    kernel = Kernel("gather", "scatter", y.dtype.name if op else _raw(y.dtype), tuple(formula.instructions))
+    outer, size, inner = math.prod(y.shape[:axis]), y.shape[axis], math.prod(y.shape[axis + 1 :])
+    count = updates.shape[axis]
+    # Rows are cut only as far as the cores need, and into whole cache lines.
+    tile_inner = 64 * ceil_div(inner, 64 * larger(1, smaller(CORES // outer, updates.size // _TILE)))
+    args = Scatter(
+        updates=lowering.dense(updates), indices=as_int64(lowering, indices), y=y,
+        is_by_element=int(indices.ndim > 1), outer=outer, size=size, count=count, inner=inner,
+        tile_outer=larger(1, _TILE // (count * inner)), tile_inner=tile_inner,
+    )  # fmt: skip
+    tiles = ceil_div(outer, args.tile_outer) * ceil_div(inner, tile_inner)
+    cost = 2 * outer * count + (2 if args.is_by_element else 0.2) * updates.size
+    explain = functools.partial(check_range, -size, size, "index")
+    lowering.step(kernel, args, [y], tiles=tiles, cost=cost, explain=explain, about=[indices])
+
+
+def _take_gradient_shape(g: Shape, indices: Shape, shape: Shape, axis: int) -> Shape:
+    expect_shape("a gradient", g, _take_shape(shape, indices, axis))
+    return shape
+
+
+def _lower_take_gradient(lowering: Lowering, g: View, indices: View, shape: Shape, axis: int) -> View:
+    result, axis = lowering.copy(lowering.constant(0, g.dtype), lowering.output()), axis % len(shape)
+    updates = g.reshaped((*shape[:axis], indices.size, *shape[axis + 1 :]))
+    scatter_into(lowering, result, indices.reshaped((indices.size,)), updates, axis, "add")
     return result
 
 
@@ -180,7 +221,7 @@ def _take_gradient_reference(g: np.ndarray, indices: np.ndarray, shape: Shape, a
     return result
 
 
-@define(shape=lambda g, indices, shape, axis: shape, reference=_take_gradient_reference)
+@define(shape=_take_gradient_shape, reference=_take_gradient_reference, lower=_lower_take_gradient)
 def take_gradient(g: T, indices: T | Plain, shape: Shape, axis: int) -> T:
     """Return zeros of `shape` with slices of `g` added at `indices` of an axis."""
     return apply("take_gradient", g, indices, shape=shape, axis=one_axis(axis, len(shape)))
@@ -216,7 +257,7 @@ def gather_along(lowering: Lowering, x: View, indices: View, axis: int, lowest: 
     if result.size:
         count, inner = (math.prod(shape[i] for i in axes) for axes in (joined, after))
         args = Gather(
-            x=lowering.dense(x), indices=_as_int64(lowering, indices.spread(shape), order), y=result,
+            x=lowering.dense(x), indices=as_int64(lowering, indices.spread(shape), order), y=result,
             lowest=lowest, size=size, count=count, inner=inner,
             rows=result.size // inner, tile_rows=larger(1, _TILE // inner),
         )  # fmt: skip

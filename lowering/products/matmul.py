@@ -21,7 +21,7 @@ from ..view import View
 from .geometry import one_by_one, window_of
 from .tiling import CACHED_BYTES, STREAMED_BYTES, Costs, Cut, cut, weight_time
 
-_CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the strips of a task pass
+CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the strips of a task pass
 _PACKED = 2**14  # elements that one tile packs
 _WIDEST = 80  # columns of any register tile
 
@@ -166,7 +166,7 @@ def pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
         view = lowering.derived(matrices.derivation.then(as_panels, tile.width), shape, matrices.dtype)
         return Panels(view, tile, tile.width * item, depth * tile.width * item)
     # Few rows, or a small operand, do not repay packing. It costs them little, though, so it needs no guard.
-    is_small = if_less(4 * tile.height, rows, if_less(_CHUNK_BYTES, depth * row_stride * item, 0, 1), 1)
+    is_small = if_less(4 * tile.height, rows, if_less(CHUNK_BYTES, depth * row_stride * item, 0, 1), 1)
     if is_surely(is_small, 1) and is_surely(columns % tile.width, 0) and is_surely(column_stride, 1):
         return Panels(matrices, tile, row_stride * item, tile.width * item)
     view = lowering.empty(shape, matrices.dtype)
@@ -192,7 +192,7 @@ def _tasks(
     A plain product is one matrix by another. Groups are side by side if they share the rows of the result.
     """
     depth, panel_count = taps * run, ceil_div(columns, width)
-    chunk = _CHUNK_BYTES // (width * item)
+    chunk = CHUNK_BYTES // (width * item)
     chunk_run = ceil_div(run, ceil_div(run, chunk))
     chunk_taps = ceil_div(taps, ceil_div(taps, larger(1, chunk // run)))
     strips, panel_bytes = ceil_div(rows, height), depth * width * item

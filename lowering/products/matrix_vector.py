@@ -13,7 +13,7 @@ _TILE = 2**16  # elements of the matrix
 _STREAMS = 4  # runs of memory that are read side by side; one alone leaves a core waiting
 
 
-def _panels_kernel(matrix: View, width: int) -> tuple[Kernel, int]:
+def panels_kernel(matrix: View, width: int) -> tuple[Kernel, int]:
     """Return the kernel for panels of this width, and how many of them it reads at a time."""
     unit = target()
     vectors = width // unit.lanes(matrix.dtype)
@@ -25,9 +25,7 @@ def vector_kernels_for(matrices: View) -> list[Kernel]:
     """Return the kernels that a product with this right operand needs if its left one has one row."""
     kernels = [Kernel("matrix_vector", "dots", matrices.dtype.name)]
     if matrices.ndim == 2 and is_stable(matrices) and matrices.strides[0] != 1:
-        kernels.append(
-            _panels_kernel(matrices, choose_tile(matrices.dtype, matrices.shape[1], True).width)[0]
-        )
+        kernels.append(panels_kernel(matrices, choose_tile(matrices.dtype, matrices.shape[1], True).width)[0])
     return kernels
 
 
@@ -56,7 +54,7 @@ def multiply_packed(lowering: Lowering, vector: View, matrix: View, epilogue: Ep
     (depth, columns), y = matrix.shape, lowering.empty(matrix.shape[1:], matrix.dtype)
     panels = pack(lowering, matrix, 1)
     width = panels.tile.width
-    (kernel, streams), count = _panels_kernel(matrix, width), ceil_div(columns, width)
+    (kernel, streams), count = panels_kernel(matrix, width), ceil_div(columns, width)
     tile_panels = streams * larger(_TILE // (streams * depth * width), 1)
     fields = epilogue.arranged(lowering.prepared, lowering.dense).fields()
     args = Panelled(

@@ -1,14 +1,18 @@
-"""One direction of a recurrent layer: plain, GRU or LSTM. The steps through time run in NumPy."""
+"""One direction of a recurrent layer: plain, GRU or LSTM."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from treadle.graph import Shape
+from treadle.graph import Op, Shape, add_op
 from treadle.graph.checks import expect_rank, expect_shape, floating, working
+from treadle.graph.sizes import current, pin
+from treadle.lowering import Lowering, View
+from treadle.lowering.products.recurrent import Recurrence, Term
 
-from .numpy_ops import in_numpy
+from ..linalg.products import converted
 
 # For each cell, the number of gates and of activation functions.
 CELLS = {"plain": (1, 1), "gru": (3, 2), "gru_reset_after": (3, 2), "lstm": (4, 3), "lstm_coupled": (4, 3)}
@@ -28,6 +32,19 @@ _ACTIVATIONS: dict[str, Callable[..., np.ndarray]] = {
     "leakyrelu": lambda x, alpha: np.where(x < 0, alpha * x, x),
     "thresholdedrelu": lambda x, alpha: np.where(x > alpha, x, 0),
     "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+}
+_EXPRESSIONS = {  # the same for the kernel, where b and c are the numbers
+    "relu": "at_least(a, 0)",
+    "tanh": "tanh(a)",
+    "sigmoid": "sigmoid(a)",
+    "softsign": "a / (1 + abs(a))",
+    "softplus": "at_least(a, 0) + libm('log1p', exp(-abs(a)))",
+    "affine": "b * a + c",
+    "scaledtanh": "b * tanh(c * a)",
+    "hardsigmoid": "at_most(at_least(b * a + c, 0), 1)",
+    "leakyrelu": "where(a < 0, b * a, a)",
+    "thresholdedrelu": "where(a > b, a, 0)",
+    "elu": "where(a < 0, b * libm('expm1', a), a)",
 }
 
 
@@ -67,11 +84,11 @@ def _shape(
     return [(steps, batch, hidden), (batch, hidden), (batch, hidden)]
 
 
-def _dtype(*dtypes: np.dtype) -> np.dtype:
+def _dtype(*dtypes: np.dtype, **_: object) -> list[np.dtype]:
     x, weight, bias, peepholes, lengths, *states = dtypes
     if lengths.kind not in "iu":
         raise TypeError(f"expected integer lengths, got {lengths}")
-    return floating(x, weight, bias, peepholes, *states)
+    return [floating(x, weight, bias, peepholes, *states)] * 3
 
 
 def _stepper(
@@ -112,8 +129,13 @@ def _stepper(
     return {1: plain, 3: gru, 4: lstm}[CELLS[cell][0]]
 
 
-@in_numpy(_shape, _dtype, outputs=3)
-def recur(
+def _check_lengths(steps: int, lengths: np.ndarray) -> None:
+    steps = current(steps)
+    if ((lengths < 0) | (lengths > steps)).any():
+        raise ValueError(f"expected lengths from 0 to {steps}, got {lengths.min()} to {lengths.max()}")
+
+
+def _reference(
     x: np.ndarray,
     weight: np.ndarray,
     bias: np.ndarray,
@@ -128,8 +150,7 @@ def recur(
     """From inputs already multiplied by their weights, return every step's h, the last h and the last c."""
     steps, state = len(x), (x.shape[1], weight.shape[1])
     lengths = lengths if lengths.ndim else np.full(state[0], steps)
-    if ((lengths < 0) | (lengths > steps)).any():
-        raise ValueError(f"expected lengths from 0 to {steps}, got {lengths.min()} to {lengths.max()}")
+    _check_lengths(steps, lengths)
     floats = x, weight, bias, peepholes, h, c
     x, weight, bias, peepholes, h, c = (a.astype(working(a.dtype), copy=False) for a in floats)
     step = _stepper(weight=weight, bias=bias, peepholes=peepholes, **attrs)
@@ -139,3 +160,70 @@ def recur(
         new_h, new_c = step(x[time], h, c)
         y[time], h, c = np.where(live, new_h, 0), np.where(live, new_h, h), np.where(live, new_c, c)
     return [y, h, c]
+
+
+def _lower(
+    lowering: Lowering, x: View, weight: View, bias: View, peepholes: View, lengths: View, h: View, c: View,
+    *, cell: str, activations: Activations, clip: float | None, reverse: bool,
+) -> list[View] | None:  # fmt: skip
+    given = lowering.types[0].dtype
+    (steps, batch, _), hidden, dtype = x.shape, pin(weight.shape)[1], working(given)
+    if not steps:
+        return None
+    x, weight, peepholes = (converted(view, dtype) for view in (x, weight, peepholes))
+    bias = lowering.dense(bias.spread(weight.shape[:1]), dtype=dtype)
+    h, c = (lowering.copy(state, lowering.empty((batch, hidden), dtype)) for state in (h, c))
+    y, layer = (
+        lowering.empty((steps, batch, hidden), dtype),
+        Recurrence(lowering, steps, batch, hidden, dtype),
+    )
+    if lengths.ndim:
+        lowering.copy(lowering.constant(0, dtype), y)
+
+    def part(view: View, gate: int) -> View:
+        return view.narrow(view.ndim - 1, gate * hidden, hidden) if view.ndim else view
+
+    def activated(function: int, value: Term) -> Term:
+        name, *numbers = activations[function]
+        return Term(_EXPRESSIONS[name], value, *[lowering.constant(number, dtype) for number in numbers])
+
+    def gate(function: int, number: int, past: Term | View) -> Term:
+        total = Term("a + b", part(x, number), past)
+        if clip is not None:
+            total = Term("at_most(at_least(a, -b), b)", total, lowering.constant(clip, dtype))
+        return activated(function, total)
+
+    def product(state: View, first: int, end: int) -> list[View]:
+        low, high = first * hidden, end * hidden
+        sums = layer.product(state, weight[low:high], bias.narrow(0, low, high - low))
+        return [part(sums, number) for number in range(end - first)]
+
+    if cell == "plain":
+        new_h = gate(0, 0, *product(h, 0, 1))
+        layer.store((h, new_h), (y, new_h))
+    elif cell.startswith("lstm"):
+        sums = product(h, 0, 4)
+
+        def peeping(number: int, state: Term | View) -> Term:
+            return gate(0, number, Term("fma(a, b, c)", part(peepholes, number), state, sums[number]))
+
+        admit = peeping(0, c)
+        keep = Term("1 - a", admit) if cell == "lstm_coupled" else peeping(2, c)
+        new_c = Term("a * b + c * d", keep, c, admit, gate(1, 3, sums[3]))
+        new_h = Term("a * b", peeping(1, new_c), activated(2, new_c))
+        layer.store((h, new_h), (y, new_h), (c, new_c))
+    else:
+        sums = product(h, 0, 2 if cell == "gru" else 3)
+        update: Term | View = gate(0, 0, sums[0])
+        past: Term | View = Term("a * b", gate(0, 1, sums[1]), h if cell == "gru" else sums[2])
+        if cell == "gru":  # the reset state has a product of its own
+            kept, reset = (lowering.empty(h.shape, dtype) for _ in range(2))
+            layer.store((kept, update), (reset, past))
+            update, (past,) = kept, product(reset, 2, 3)
+        new_h = Term("(1 - a) * b + a * c", update, gate(1, 2, past), h)
+        layer.store((h, new_h), (y, new_h))
+    layer.emit(reverse, lengths if lengths.ndim else None, functools.partial(_check_lengths, steps))
+    return [converted(view, given) for view in (y, h, c)]
+
+
+add_op(Op("recur", _shape, _dtype, _reference, lower=_lower, outputs=lambda **_: 3))

@@ -1,17 +1,24 @@
-"""Scatters, and gathers by tuples of indices. They run through NumPy."""
+"""Scatters, and gathers by tuples of indices."""
 
+import functools
 import math
 
 import numpy as np
 
 from treadle.graph import Op, Shape, T, add_op, apply, constant_like
 from treadle.graph.checks import expect_rank, expect_shape, integer, one_axis
+from treadle.kernels import Kernel
+from treadle.kernels.arguments.gather import Positions
+from treadle.lowering import Lowering, View
+from treadle.lowering.layout import ceil_div
 from treadle.lowering.products.geometry import Geometry, per_axis
 
 from ..composite import Ints, Padding, composite, counting, full, integers
-from ..indexing import check_range, take_along_axis
+from ..indexing import as_int64, check_range, scatter_into, take, take_along_axis
 from ..shapes import broadcast_to, concatenate, filled
 
+_TILE = 2**14  # tuples
+_OPS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}  # with a kernel
 _COMBINE = {"add": np.add, "mean": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -70,6 +77,22 @@ def _along_reference(
     return _scattered(x, tuple(places), updates, reduction)
 
 
+def _lower_along(
+    lowering: Lowering, x: View, indices: View, updates: View, axis: int, reduction: str
+) -> View | None:
+    if reduction not in _OPS:
+        return None
+    axis, result = axis % x.ndim, lowering.copy(x, lowering.output())
+    corner = result.restride(
+        (*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]), result.strides
+    )
+    dense = lowering.dense(corner)
+    scatter_into(lowering, dense, indices, updates, axis, _OPS[reduction])
+    if dense is not corner:
+        lowering.copy(dense, corner)
+    return result
+
+
 def _gather_shape(x: Shape, indices: Shape, batch_axes: int = 0) -> Shape:
     shared = integer(batch_axes, "batch_axes", 0)
     if shared >= len(indices) or shared + int(indices[-1]) > len(x):
@@ -85,6 +108,42 @@ def _places(shape: Shape, indices: np.ndarray, shared: int) -> tuple[np.ndarray,
     leading = np.indices(indices.shape[:-1], sparse=True)[:shared]
     named = [_checked(indices[..., i], shape[shared + i]) for i in range(indices.shape[-1])]
     return np.zeros(indices.shape[:-1], np.int64), *leading, *named
+
+
+def _check_tuples(sizes: Shape, indices: np.ndarray) -> None:
+    for axis, size in enumerate(sizes):
+        check_range(-size, size, "index", indices[..., axis])
+
+
+def _as_rows(lowering: Lowering, x: View, indices: View, shared: int) -> tuple[View, View]:
+    """Return `x` as a matrix of what a tuple can name, and the row that each tuple does name."""
+    end, rows = shared + int(indices.shape[-1]), math.prod(indices.shape[:-1])
+    sizes, positions = x.shape[shared:end], lowering.empty((rows,), np.int64)
+    args = Positions(
+        indices=as_int64(lowering, indices), y=positions, sizes=sizes,
+        batch_rows=math.prod(indices.shape[shared:-1]), rows=rows, tile_rows=_TILE,
+    )  # fmt: skip
+    lowering.step(
+        Kernel("gather", "positions"), args, [positions], tiles=ceil_div(rows, _TILE),
+        cost=rows * (4 + 2 * len(sizes)), explain=functools.partial(_check_tuples, sizes), about=[indices],
+    )  # fmt: skip
+    return x.reshaped((math.prod(x.shape[:end]), math.prod(x.shape[end:]))), positions
+
+
+def _lower_tuples(lowering: Lowering, x: View, indices: View, updates: View, reduction: str) -> View | None:
+    if reduction not in _OPS:
+        return None
+    result = lowering.copy(x, lowering.output())
+    if updates.size:
+        matrix, rows = _as_rows(lowering, result, indices, 0)
+        scatter_into(
+            lowering, matrix, rows, updates.reshaped((rows.size, matrix.shape[1])), 0, _OPS[reduction]
+        )
+    return result
+
+
+def _lower_gather(lowering: Lowering, x: View, indices: View, batch_axes: int) -> View:
+    return take(*_as_rows(lowering, x, indices, batch_axes), 0).reshaped(lowering.types[0].shape)
 
 
 def _tuples_shape(x: Shape, indices: Shape, updates: Shape, reduction: str) -> Shape:
@@ -107,9 +166,18 @@ def _gather_gradient(g: T, y: T, x: T, indices: T, batch_axes: int) -> tuple[T, 
 
 
 # A copy of x in which the updates replace, or are combined with, the elements that the indices name.
-add_op(Op("scatter_along_axis", _along_shape, _dtype, _along_reference))
-add_op(Op("scatter_tuples", _tuples_shape, _dtype, _tuples_reference))
-add_op(Op("gather_tuples", _gather_shape, _dtype, _gather_reference, gradient=_gather_gradient))
+add_op(Op("scatter_along_axis", _along_shape, _dtype, _along_reference, lower=_lower_along))
+add_op(Op("scatter_tuples", _tuples_shape, _dtype, _tuples_reference, lower=_lower_tuples))
+add_op(
+    Op(
+        "gather_tuples",
+        _gather_shape,
+        _dtype,
+        _gather_reference,
+        lower=_lower_gather,
+        gradient=_gather_gradient,
+    )
+)
 
 
 def _on_axis(vector: T, axis: int, rank: int) -> T:
