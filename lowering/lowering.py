@@ -281,6 +281,7 @@ class Lowering:
         tiles: int = 1,
         cost: float = 0.0,
         scratch: int = 0,
+        is_serial: bool = False,
         explain: Callable[..., object] | None = None,
         about: Sequence[View] = (),
         in_place: Sequence[tuple[View, View]] = (),
@@ -292,6 +293,7 @@ class Lowering:
             writes: The views among `args` that are written. The step reads the others.
             cost: Rough nanoseconds on one core for all the tiles. It decides whether threads are worth it.
             scratch: Bytes of aligned memory that each call gets to itself.
+            is_serial: It is long and may have too few tiles for the cores, so others like it run beside it.
             explain: If the kernel returns nonzero, this raises the reason.
             about: The views whose arrays `explain` is called with.
             in_place: (result, operand) pairs for which the kernel is right if they are the same memory.
@@ -300,7 +302,7 @@ class Lowering:
         views = [arg for arg in args if type(arg) is View]
         call = {"kernel": kernel, "args": args, "tiles": tiles, "cost": cost, "scratch": scratch}
         fields = {"function": explain, "views": about, "overwrites": overwrites(in_place, views)}
-        self._add([*views, *about], writes, lambda: call | fields)
+        self._add([*views, *about], writes, lambda: call | fields | {"is_serial": is_serial})
 
     def loop(self, kernel: Kernel, inputs: Sequence[View], outputs: Sequence[View], cost: float) -> None:
         """Run a `rows` kernel over `outputs`, all of one shape, at `cost` nanoseconds for each element."""

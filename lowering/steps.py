@@ -59,6 +59,7 @@ class Step:
     tiles: int = 1
     cost: float = 0.0  # rough nanoseconds on one core, for all the tiles
     scratch: int = 0
+    is_serial: bool = False  # long, with too few tiles for the cores
     function: Callable[..., object] | None = None
     views: Sequence[View] = ()
     overwrites: Sequence[tuple[Buffer, Buffer]] = ()  # (result, operand whose place it may take)

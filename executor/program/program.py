@@ -38,7 +38,7 @@ class Program:
 
         def access(step: Step) -> Access:
             touched = number(step.reads), number(step.writes), tuple(map(number, step.overwrites))
-            return Access(*touched, step.place, step.after_pause)
+            return Access(*touched, step.place, step.after_pause, step.is_serial)
 
         accesses = tuple(map(access, steps))
         buffers, returned = list(numbers), set(results)

@@ -19,6 +19,7 @@ class Access(NamedTuple):
     overwrites: tuple[tuple[int, ...], ...]  # (result, operand) pairs
     place: Place
     after_pause: bool = False
+    is_serial: bool = False
 
 
 class Lifetime(NamedTuple):
@@ -56,9 +57,13 @@ def _dependencies(accesses: Sequence[Access]) -> list[set[int]]:
     return needs
 
 
-def _stages(accesses: Sequence[Access]) -> list[int]:
-    """Give each step the earliest stage that it can have. Stage `n` runs steps of place `n % len(Place)`."""
+def _stages(accesses: Sequence[Access]) -> list[tuple[int, int]]:
+    """Give each step the earliest stage that it can have, and the earliest wave within that.
+
+    Stage `n` runs steps of place `n % len(Place)`. An odd wave has serial steps, none of which needs another.
+    """
     stages: list[int] = []
+    waves: list[int] = []
     past_pause = 2 * len(Place) * len(accesses)  # later than any stage before the pause can be
     effects: set[int] = set()  # steps that write nothing, such as a monitor's, go one at a time and in order
     for access, needed in zip(accesses, _dependencies(accesses), strict=True):
@@ -67,7 +72,9 @@ def _stages(accesses: Sequence[Access]) -> list[int]:
         earliest = past_pause if access.after_pause else 0
         earliest = max([earliest, *(stages[step] + (access.place is Place.PYTHON) for step in needed)])
         stages.append(earliest + (access.place - earliest) % len(Place))
-    return stages
+        wave = max([0, *(waves[n] + accesses[n].is_serial for n in needed if stages[n] == stages[-1])])
+        waves.append(wave + access.is_serial)
+    return list(zip(stages, waves, strict=True))
 
 
 @functools.lru_cache(maxsize=32)
@@ -77,12 +84,14 @@ def schedule(accesses: tuple[Access, ...], managed: frozenset[int]) -> Schedule:
     order = sorted(range(len(accesses)), key=stage_of.__getitem__)
     ordered = [accesses[step] for step in order]
     stages: list[range] = []
-    for _, members in itertools.groupby(order, stage_of.__getitem__):
+    for _, members in itertools.groupby(order, lambda step: stage_of[step][0]):
         start = stages[-1].stop if stages else 0
         stages.append(range(start, start + len(list(members))))
-    # The Python steps of one stage count as one moment, so that reuse never orders them.
+    # A stage of Python steps, or a wave of serial ones, is one moment, so that reuse never orders them.
+    starts: dict[tuple[int, int], int] = {}
     moment = [
-        stage.start if ordered[step].place is Place.PYTHON else step for stage in stages for step in stage
+        starts.setdefault(stage_of[order[step]], step) if a.place is Place.PYTHON or a.is_serial else step
+        for step, a in enumerate(ordered)
     ]
 
     last_use = {b: step for step, access in enumerate(ordered) for b in access.reads + access.writes}

@@ -128,6 +128,7 @@ class Recurrence:
             tiles=ceil_div(batch, self._tile_rows),
             cost=steps * batch * self._cost,
             scratch=self._scratch,
+            is_serial=True,
             explain=None if lengths is None else explain,
             about=[] if lengths is None else [lengths],
         )

@@ -83,6 +83,20 @@ def test_absent_operands_and_weights_that_are_given_to_the_run(dtype, batch):
     check(executor.run(weight=arrays["weight"]), arrays, attrs)
 
 
+def test_two_directions_share_no_memory_so_that_neither_waits_for_the_other():
+    arrays, (x, *others) = operands("lstm", 40, 1, 32), map(Variable, ORDER)
+    ways = [apply("recur", x * way, *others, **attributes("lstm", reverse=way < 0))[0] for way in (1.5, -1.5)]
+    executor = (ways[0] + ways[1]).bind(arrays)
+    assert executor.memory.lower_bound_bytes >= 2 * (arrays["x"].nbytes + arrays["x"].nbytes // 4)
+    arrays |= {name: array.astype(np.float64) for name, array in arrays.items() if name != "lengths"}
+    x, *others = (arrays[name] for name in ORDER)
+    forward, backward = (
+        get("recur").reference(x * way, *others, **attributes("lstm", reverse=way < 0))[0]
+        for way in (1.5, -1.5)
+    )
+    np.testing.assert_allclose(executor.run()[0], forward + backward, atol=1e-5)
+
+
 @pytest.mark.parametrize("wrong", [-1, 8])
 def test_a_length_out_of_range_is_refused_with_the_steps_of_its_own_run(wrong):
     executor = bind(operands("gru", 3, 2, 4), attributes("gru"))
