@@ -174,6 +174,14 @@ def _lower_take(lowering: Lowering, x: View, indices: View, axis: int) -> View:
     return result
 
 
+def tiles_beside_axis(outer: int, size: int, inner: int) -> tuple[int, int, int]:
+    """Cut (outer, size, inner) but for the middle axis. Return a tile's other sizes, and the tile count."""
+    # Rows are cut only as far as the cores need, and into whole cache lines.
+    parts = larger(1, smaller(CORES // outer, outer * size * inner // _TILE))
+    tile_outer, tile_inner = larger(1, _TILE // (size * inner)), 64 * ceil_div(inner, 64 * parts)
+    return tile_outer, tile_inner, ceil_div(outer, tile_outer) * ceil_div(inner, tile_inner)
+
+
 def scatter_into(
     lowering: Lowering, y: View, indices: View, updates: View, axis: int, op: str | None
 ) -> None:
@@ -190,14 +198,12 @@ def scatter_into(
     kernel = Kernel("gather", "scatter", y.dtype.name if op else _raw(y.dtype), tuple(formula.instructions))
     outer, size, inner = math.prod(y.shape[:axis]), y.shape[axis], math.prod(y.shape[axis + 1 :])
     count = updates.shape[axis]
-    # Rows are cut only as far as the cores need, and into whole cache lines.
-    tile_inner = 64 * ceil_div(inner, 64 * larger(1, smaller(CORES // outer, updates.size // _TILE)))
+    tile_outer, tile_inner, tiles = tiles_beside_axis(outer, count, inner)
     args = Scatter(
         updates=lowering.dense(updates), indices=as_int64(lowering, indices), y=y,
         is_by_element=int(indices.ndim > 1), outer=outer, size=size, count=count, inner=inner,
-        tile_outer=larger(1, _TILE // (count * inner)), tile_inner=tile_inner,
+        tile_outer=tile_outer, tile_inner=tile_inner,
     )  # fmt: skip
-    tiles = ceil_div(outer, args.tile_outer) * ceil_div(inner, tile_inner)
     cost = 2 * outer * count + (2 if args.is_by_element else 0.2) * updates.size
     explain = functools.partial(check_range, -size, size, "index")
     lowering.step(kernel, args, [y], tiles=tiles, cost=cost, explain=explain, about=[indices])

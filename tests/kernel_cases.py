@@ -30,6 +30,7 @@ KERNELS = [
     ("reduce", "reduce", "sum", "float32", 1),
     ("replay", "alone"),
     ("replay", "shared"),
+    ("scan", "cumprod", "float16"),
     ("scan", "cumsum", "float32"),
     ("scan", "topk", "float32"),
     ("sizing", "evaluate"),

@@ -97,3 +97,15 @@ class LayerNorm(Normalise, kernels=["normalise.layer_norm"]):
     gamma: Address
     beta: Address
     eps: float
+
+
+class Cumprod(Arguments, kernels=["scan.cumprod"]):
+    """Dense `x` and `y` of shape (outer, size, inner). A tile takes part of the first and last axes."""
+
+    x: Address
+    y: Address
+    outer: int
+    size: int
+    inner: int
+    tile_outer: int
+    tile_inner: int

@@ -12,7 +12,9 @@ from ..dsl.trace import call_kernel, traced
 
 
 def clipper(bounds: Record, dtype: np.dtype, lanes: int = 0) -> Callable[[Vec], Vec]:
-    """Return the function that holds a vector within `Bounds`."""
+    """Return the function that holds a vector within `Bounds`. Integers are never clipped."""
+    if dtype.kind != "f":
+        return lambda x: x
     low, high = (bound.astype(dtype).splat(lanes) for bound in (bounds.low, bounds.high))
     return lambda x: at_most(at_least(x, low), high)
 

@@ -1,4 +1,4 @@
-"""The workers of cumsum and topk. The reductions' driver gives them the blocks of one axis in order."""
+"""Walks along one axis. The reductions' driver gives cumsum and topk its blocks in order."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..arguments import Arguments
-from ..arguments.reductions import CumsumOptions, Job, TopkOptions
+from ..arguments.reductions import Cumprod, CumsumOptions, Job, TopkOptions
 from ..dsl.blocks import Vecs, loop, vector_lanes, when
 from ..dsl.memory import Memory
 from ..dsl.record import Record, private_copy
@@ -63,6 +63,49 @@ def cumsum(unit: Target, dtype_name: str) -> Callable[..., int]:
         when(task == COLUMNS, lambda: loop(job.size, 1, across))
 
     return traced_kernel(Job, work)
+
+
+def cumprod(unit: Target, dtype_name: str) -> Callable[..., int]:
+    """Return the kernel that multiplies strictly in order, so that it overflows and rounds as NumPy does."""
+    dtype = np.dtype(dtype_name)
+    lanes, wide = unit.width // max(dtype.itemsize, 4), "float32" if dtype == np.float16 else dtype
+
+    @traced
+    def start(args: Record, at: Vec, left: Vec) -> None:
+        Memory(args.y, dtype).store(at, Memory(args.x, dtype).load(at, lanes, left), left)
+
+    @traced
+    def across(args: Record, at: Vec, left: Vec) -> None:
+        x, y = Memory(args.x, dtype), Memory(args.y, dtype)
+        y.store(
+            at, y.load(at - args.inner, lanes, left).astype(wide) * x.load(at, lanes, left).astype(wide), left
+        )
+
+    @traced
+    def along(args: Record, first: Vec) -> None:
+        def advance(index: Vec, before: Vec) -> Vecs:
+            product = (before * Memory(args.x, dtype).load(first + index, 1).astype(wide)).astype(dtype)
+            Memory(args.y, dtype).store(first + index, product)
+            return [product.astype(wide)]
+
+        loop(args.size, 1, advance, [constant(1, wide, 1)])
+
+    def kernel(args: Cumprod, tile: int, scratch: int) -> int:
+        size, inner = args.size, args.inner
+        down, part = divmod(tile, (inner + args.tile_inner - 1) // args.tile_inner)
+        first, end = part * args.tile_inner, min((part + 1) * args.tile_inner, inner)
+        for i in range(down * args.tile_outer, min((down + 1) * args.tile_outer, args.outer)):
+            if inner == 1:
+                along(args, i * size)
+                continue
+            for k in range(first, end, lanes):
+                start(args, i * size * inner + k, end - k)
+            for row in range(i * size + 1, (i + 1) * size):
+                for k in range(first, end, lanes):
+                    across(args, row * inner + k, end - k)
+        return 0
+
+    return kernel
 
 
 def _key(x: Vec) -> Vec:

@@ -236,8 +236,13 @@ def intrinsic(name: str, *operands: Vec | float) -> Vec:
     return lead.like(call(f"llvm.{name}.{lead.suffix}", lead.value.type, *[x.value for x in values]))
 
 
-fma = functools.partial(intrinsic, "fmuladd")
 smaller = functools.partial(intrinsic, "smin")  # of two signed integers
+
+
+def fma(*operands: Vec | float) -> Vec:
+    """Return `a * b + c`. Floats are rounded once where the processor can, and integers wrap."""
+    a, b, c = unify(*operands)
+    return intrinsic("fmuladd", a, b, c) if a.dtype.kind == "f" else a * b + c
 
 
 def first_lanes(count: Vec, lanes: int) -> Vec:

@@ -48,7 +48,7 @@ def _better_transposed(a: View, b: View) -> bool:
 
 
 def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
-    """Emit `a @ b` and the epilogue, for float32 or float64 matrices that are not empty."""
+    """Emit `a @ b` and the epilogue, for matrices of 4- or 8-byte numbers that are not empty."""
     shape, bias, residual = _matmul_shape(a.shape, b.shape), epilogue.bias, epilogue.residual
     lowering.spare_kernels += kernels_for(b) + vector_kernels_for(b)
     if b.ndim == 2 and b.strides[0] == 1 and math.prod(a.shape[:-1]) == 1:
@@ -88,9 +88,10 @@ def _matmul_shape(a: Shape, b: Shape) -> Shape:
 
 def _lower_matmul(lowering: Lowering, a: View, b: View, bias: View | None = None) -> View | None:
     type = lowering.types[0]
-    if type.dtype.kind != "f" or not a.size:
+    if not a.size:
         return None
-    wide = working(type.dtype)
+    # An integer result has the low bits of a wider one, whatever the signs. Bools are counted.
+    wide = working(type.dtype) if type.dtype.kind == "f" else np.dtype(f"i{max(type.dtype.itemsize, 4)}")
     a, b, bias = converted(a, wide), converted(b, wide), converted(bias, wide)
     result = product(
         lowering, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, Epilogue(bias)

@@ -1,5 +1,7 @@
 """Ops that go along one axis in order: cumsum, cumprod, topk and sorting."""
 
+import math
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -7,12 +9,12 @@ from treadle.graph import Plain, Shape, T, apply, define, into
 from treadle.graph.checks import integer, one_axis, working
 from treadle.graph.sizes import smaller
 from treadle.kernels import Kernel
-from treadle.kernels.arguments.reductions import CumsumOptions, TopkOptions
+from treadle.kernels.arguments.reductions import Cumprod, CumsumOptions, TopkOptions
 from treadle.lowering import Formula, Lowering, View
 from treadle.lowering.reductions.tiling import Elements, Reduction, Worker, scan
 
 from ..elementwise import where
-from ..indexing import scattered
+from ..indexing import scattered, tiles_beside_axis
 from ..linalg.products import converted
 from ..shapes import dtype_attribute, flip, ravel
 from .lowerings import for_totals
@@ -68,6 +70,19 @@ def cumsum(
     return into(out, apply("cumsum", x, axis=axis, dtype=dtype_attribute(dtype), name=name), broadcast=False)
 
 
+def _lower_cumprod(lowering: Lowering, x: View, axis: int) -> View:
+    order = lowering.natural_order(x.shape, [x]) or range(x.ndim)
+    y, place = lowering.output(order=order), list(order).index(axis % x.ndim)
+    outer, inner = (math.prod(x.shape[i] for i in axes) for axes in (order[:place], order[place + 1 :]))
+    tile_outer, tile_inner, tiles = tiles_beside_axis(outer, x.shape[axis], inner)
+    args = Cumprod(
+        x=lowering.dense(x, order, y.dtype), y=y, outer=outer, size=x.shape[axis], inner=inner,
+        tile_outer=tile_outer, tile_inner=tile_inner,
+    )  # fmt: skip
+    lowering.step(Kernel("scan", "cumprod", y.dtype.name), args, [y], tiles=tiles, cost=1.0 * y.size)
+    return y
+
+
 def _cumprod_gradient(g: T, y: T, x: T, axis: int) -> T:
     """Before the first zero, divide `x` out of the products. At it, multiply without it. After it, zero."""
     zeros = cumsum(x == 0, axis)
@@ -80,6 +95,7 @@ def _cumprod_gradient(g: T, y: T, x: T, axis: int) -> T:
     shape=_scan_shape,
     dtype=lambda x, axis: total_dtype(x, None),
     reference=np.cumprod,
+    lower=_lower_cumprod,
     gradient=_cumprod_gradient,
 )
 def cumprod(

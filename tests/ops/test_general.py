@@ -61,6 +61,19 @@ def test_on_arrays():
         np.testing.assert_allclose(result.numpy(), expected, rtol=1e-5, atol=1e-6, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int8", "uint64", "bool"])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 40, 19), (700, 1, 130), (2, 0, 3)])
+def test_cumprod_has_numpy_s_bits(shape, dtype):
+    x = np.random.default_rng(0).uniform(0.5, 1.6 if "float" in dtype else 9, shape).astype(dtype)
+    for array in (x, x.T, x[::-1, :, ::2]):
+        for axis in (0, 1, -1, None):
+            with np.errstate(all="ignore"):
+                expected = np.cumprod(array, axis)
+            np.testing.assert_array_equal(
+                td.nd.cumprod(td.asarray(array), axis).numpy(), expected, strict=True
+            )
+
+
 @pytest.mark.parametrize("index", [3, -4, 2**63 - 1])
 def test_scatters_and_gathers_check_their_indices(index):
     x, indices, updates = np.zeros((3, 2)), np.array([[index]]), np.ones((1, 2))

@@ -62,6 +62,18 @@ def test_matmul_edges(width, m, k, n):
     )
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_integer_products_wrap_as_numpy_s_do(width, dtype):
+    rng = np.random.default_rng(0)
+    for m, k, n in [(1, 70, 33), (37, 600, 1), (13, 9, 50)]:
+        a, b = (rng.integers(0, 2**64, shape, np.uint64) for shape in [(m, k), (k, n)])
+        a, b = (x % 7 == 0 if dtype == "bool" else x.astype(dtype) for x in (a, b))
+        executor = (td.sym.Variable("a") @ td.sym.Variable("b")).bind(a=a, b=b)
+        assert all(step.kernel for step in executor._planner.bound.program.steps)
+        assert_same(executor.run()[0], a @ b)
+        assert_same(executor.run(b=np.asfortranarray(b))[0], a @ b)
+
+
 LAYOUTS = {
     "rows": np.ascontiguousarray,
     "columns": np.asfortranarray,
