@@ -15,6 +15,8 @@ KERNELS = [
     ("gather", "scatter", "float32", (("a + b", ((0, "float32"), (1, "float32")), "float32"),)),
     ("gather", "take", "uint32", 4),
     ("gather", "take_along", "uint32"),
+    ("interpolation", "grid_sample", "float32"),
+    ("interpolation", "roi_align", "float64"),
     ("matmul", "multiply"),
     ("matmul", "pack"),
     ("multinomial", "descend", "float32", False),

@@ -1,5 +1,6 @@
-"""MXNet's region pooling and warping, which read images at places that data gives. They run in NumPy."""
+"""MXNet's region pooling and warping, which read images at places that data gives."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -8,12 +9,13 @@ import numpy as np
 
 from treadle.graph import UNKNOWN, Shape
 from treadle.graph.checks import expect_rank, expect_shape, integer
+from treadle.kernels.arguments.interpolation import MOST_SAMPLES
+from treadle.lowering import Lowering, View
+from treadle.lowering.interpolation import align_regions
 from treadle.lowering.products.geometry import Geometry, per_axis
 
 from ..composite import Ints, Padding
 from .numpy_ops import in_numpy
-
-_MOST_SAMPLES = 2**12  # along one axis of one bin
 
 
 def _check_images(x: Shape) -> None:
@@ -90,14 +92,22 @@ def mx_position_roi_pool(
 def _bin_weights(start: float, length: float, count: int, samples: int, limit: int) -> np.ndarray:
     """Return what each pixel along an axis adds to each bin's mean of interpolated samples."""
     samples = samples if samples > 0 else max(int(np.ceil(length / count)), 0)
-    if samples > _MOST_SAMPLES:
-        raise ValueError(f"expected at most {_MOST_SAMPLES} samples across a bin, got {samples}")
+    if samples > MOST_SAMPLES:
+        raise ValueError(f"expected at most {MOST_SAMPLES} samples across a bin, got {samples}")
     at = start + (np.arange(count)[:, None] + (np.arange(samples) + 0.5) / samples) * (length / count)
     nearness = np.maximum(1 - np.abs(at.clip(0, limit - 1)[..., None] - np.arange(limit)), 0)
     return (nearness * ((at >= -1) & (at <= limit))[..., None]).sum(axis=1) / max(samples, 1)
 
 
-@in_numpy(_pooled_shape)
+def _lower_align(lowering: Lowering, x: View, regions: View, **attrs: Any) -> View | None:
+    samples = integer(attrs["samples"], "the number of samples")
+    if attrs["groups"] != 1 or samples > MOST_SAMPLES or not x.size:
+        return None
+    explain = functools.partial(mx_roi_align, **attrs)
+    return align_regions(lowering, x, regions, attrs["scale"], samples, attrs["aligned"], explain)
+
+
+@in_numpy(_pooled_shape, lower=_lower_align)
 def mx_roi_align(
     x: np.ndarray, regions: np.ndarray, *, size: Ints, scale: float, samples: int, groups: int, aligned: bool
 ) -> np.ndarray:

@@ -1,6 +1,7 @@
-"""Defining an op that has no kernel, and runs its NumPy reference."""
+"""Defining an op by its NumPy reference, which runs wherever the op has no kernel."""
 
 from collections.abc import Callable
+from typing import Any
 
 from numpy.typing import DTypeLike
 
@@ -12,7 +13,10 @@ from ..composite import F
 
 
 def in_numpy(
-    shape: Rule[Shape] | None, dtype: Callable[..., DTypeLike] = floating, outputs: int | None = None
+    shape: Rule[Shape] | None,
+    dtype: Callable[..., DTypeLike] = floating,
+    outputs: int | None = None,
+    lower: Callable[..., Any] | None = None,
 ) -> Callable[[F], F]:
     """Define an op from the decorated reference. Several `outputs` all have the one dtype.
 
@@ -20,7 +24,7 @@ def in_numpy(
     """
 
     def decorate(reference: F) -> F:
-        op = Op(reference.__name__, dtype=dtype, reference=reference, by_values=shape is None)
+        op = Op(reference.__name__, dtype=dtype, reference=reference, lower=lower, by_values=shape is None)
         op.shape = shape or op.shape
         if outputs:
             op.dtype, op.outputs = lambda *dtypes, **_: [dtype(*dtypes)] * outputs, lambda **_: outputs

@@ -11,6 +11,8 @@ import numpy as np
 from treadle.graph import Axes, Shape, T, apply, constant_like
 from treadle.graph.checks import expect_among, expect_shape, floating, integer, some_axes
 from treadle.graph.sizes import computed, from_sizes
+from treadle.kernels.arguments.interpolation import MODES, PADDINGS
+from treadle.lowering.interpolation import sample_grid
 
 from ..composite import Floats, composite, number
 from ..indexing import take
@@ -34,7 +36,6 @@ _MAPPINGS = (
     "asymmetric",
     "tf_crop_and_resize",
 )
-_MODES = ("nearest", "linear", "cubic")
 
 
 def _filter(mode: str, distance: np.ndarray, a: float = -0.75) -> np.ndarray:
@@ -103,7 +104,7 @@ def _taps(axis: _Axis) -> _Taps:
         nearest = np.clip(_ROUNDINGS[rule](at), 0, size - 1).astype(np.int64)
         return _Taps(nearest[None], np.ones((1, count)), beyond, is_identity)
     stretch = max(size / exact, 1) if axis.antialias else 1
-    reach = math.ceil(_MODES.index(axis.mode) * stretch)
+    reach = math.ceil(MODES.index(axis.mode) * stretch)
     pixels = np.floor(at).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
     weights = _filter(axis.mode, (pixels - at[:, None]) / stretch, axis.cubic)
     if axis.inside_only:
@@ -198,7 +199,7 @@ def resample(
         antialias: Widen the filter when shrinking.
         inside_only: Give no weight to taps beyond the edge, where otherwise the edge repeats.
     """
-    expect_among("the mode", mode, _MODES)
+    expect_among("the mode", mode, MODES)
     expect_among("the mapping", mapping, _MAPPINGS)
     expect_among("the rounding", rounding, [*_ROUNDINGS, "legacy"])
     expect_among("the aspect policy", aspect, ("stretch", "not_larger", "not_smaller"))
@@ -228,8 +229,8 @@ def resample(
 
 
 def _grid_shape(x: Shape, grid: Shape, mode: str, padding: str, align_corners: bool) -> Shape:
-    expect_among("the mode", mode, _MODES)
-    expect_among("the padding", padding, ("zeros", "border", "reflection"))
+    expect_among("the mode", mode, MODES)
+    expect_among("the padding", padding, PADDINGS)
     if not 3 <= len(x) <= 5 or any(size == 0 for size in x[2:]):
         raise ValueError(f"expected data (batch, channels, ...) with 1 to 3 axes of pixels, got shape {x}")
     expect_shape("a grid", grid, (x[0], *grid[1:-1], len(x) - 2) if len(grid) == len(x) else x)
@@ -251,7 +252,7 @@ def _grid_taps(
     at = (share + 1) / 2 * (size - 1) if align_corners else ((share + 1) * size - 1) / 2
     if padding != "zeros" and mode != "cubic":
         at = _folded(at, size, padding, align_corners)
-    reach = _MODES.index(mode)
+    reach = MODES.index(mode)
     pixels = [np.floor(at) + step for step in range(1 - reach, reach + 1)] or [np.rint(at)]
     taps = []
     for pixel in pixels:
@@ -262,7 +263,7 @@ def _grid_taps(
     return taps
 
 
-@in_numpy(_grid_shape, lambda x, grid, **_: floating(x))
+@in_numpy(_grid_shape, lambda x, grid, **_: floating(x), lower=sample_grid)
 def grid_sample(x: np.ndarray, grid: np.ndarray, **attrs: Any) -> np.ndarray:
     """Interpolate images at the points of a grid, whose coordinates run from -1 to 1."""
     shares = np.moveaxis(grid.astype(np.float64), -1, 0)[::-1]  # a point lists the last axis first

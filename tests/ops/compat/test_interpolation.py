@@ -1,0 +1,81 @@
+"""The kernels of grid sampling and RoiAlign, against their NumPy references, between guard pages."""
+
+import itertools
+
+import numpy as np
+import pytest
+from guard_pages import fence_working_memory, fenced_copy
+from support import normal
+
+import treadle as td
+import treadle.ops  # fills the registry
+from treadle.graph import apply, get
+from treadle.sym import Variable
+
+WILD = [np.nan, np.inf, -np.inf, 1e30, -1e30]
+
+
+def check(op, x, places, **attrs):
+    arrays = {"x": td.asarray(fenced_copy(x)), "places": td.asarray(fenced_copy(places))}
+    executor = apply(op, Variable("x"), Variable("places"), **attrs).bind(arrays)
+    assert all(step.kernel for step in executor._planner.bound.program.steps)
+    with np.errstate(all="ignore"):
+        expected = get(op).reference(x.astype(np.float64), places, **attrs).astype(x.dtype)
+    tolerance = 2e-3 if x.dtype == np.float16 else 1e-5
+    np.testing.assert_allclose(executor.run()[0], expected, tolerance, tolerance, strict=True)
+
+
+@pytest.fixture(autouse=True, params=[True, False])
+def guard_pages(request, monkeypatch):
+    fence_working_memory(monkeypatch, request.param)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample(mode, padding):
+    cases = [((2, 1, 7), "f4"), ((2, 3, 5, 1), "f2"), ((1, 37, 6, 9), "f4"), ((2, 70, 3, 4, 5), "f8")]
+    for (shape, dtype), align in itertools.product(cases, [False, True]):
+        rank = len(shape) - 2
+        grid = 1.5 * normal(shape[0], 40, *[3] * (rank - 1), rank)
+        if rank == 1 and padding != "reflection":
+            grid[0, : len(WILD), 0] = WILD
+        check(
+            "grid_sample", normal(*shape, dtype=dtype), grid, mode=mode, padding=padding, align_corners=align
+        )
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_wild_points_are_reflected_to_some_pixel(mode):
+    grid = np.float32([*itertools.product(WILD, repeat=2)]).reshape(1, 5, 5, 2)
+    symbol = apply("grid_sample", *map(Variable, "xg"), mode=mode, padding="reflection", align_corners=False)
+    (result,) = symbol.bind(x=np.ones((1, 3, 4, 5), np.float32), g=grid).run()
+    assert np.isfinite(result).all()
+
+
+ALIGN = {"size": (3, 4), "scale": 0.5, "groups": 1}
+
+
+@pytest.mark.parametrize("samples", [0, 1, 3])
+@pytest.mark.parametrize("aligned", [False, True])
+def test_roi_align(samples, aligned):
+    rng = np.random.default_rng(samples)
+    regions = np.column_stack([rng.integers(-1, 2, 60), rng.uniform(-12, 45, (60, 4))]).astype(np.float32)
+    regions[0] = 1, -9000, -9000, 9000, 9000
+    for channels, dtype in [(1, "f4"), (45, "f4"), (5, "f8")]:
+        x = normal(2, channels, 13, 17, dtype=dtype)
+        check("mx_roi_align", x, regions.astype(dtype), samples=samples, aligned=aligned, **ALIGN)
+
+
+@pytest.mark.parametrize(
+    ("region", "message"),
+    [
+        ([2, 0, 0, 1, 1], "one of 2 images"),
+        ([np.nan, 0, 0, 1, 1], "one of 2 images"),
+        ([0, 0, np.inf, 1, 1], "finite corners"),
+        ([0, 0, 0, 1e9, 1], "at most 4096 samples"),
+    ],
+)
+def test_a_bad_region_is_named(region, message):
+    symbol = apply("mx_roi_align", *map(Variable, "xr"), samples=0, aligned=True, **ALIGN)
+    with pytest.raises(ValueError, match=message):
+        symbol.bind(x=normal(2, 3, 5, 5), r=np.float32([region])).run()
