@@ -5,6 +5,7 @@ over their combinations. Every tap is clamped into the image, whatever the coord
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -140,7 +141,7 @@ def _list_bin(
         at = start + (number + (sample + 0.5) / samples) * extent
         if -1 <= at <= size:
             at = _clamped(at, size)
-            pixel = np.int64(at)
+            pixel: Any = np.int64(at)
             _add_tap(taps, pixel * step, (1 - (at - pixel)) / samples)
             _add_tap(taps, min(pixel + 1, size - 1) * step, (at - pixel) / samples)
 
@@ -151,7 +152,7 @@ def _bins(args: RoiAlign, low: float, high: float, count: int) -> tuple[float, f
     scale, shift = np.float32(args.scale), np.float32(0.5 if args.aligned else 0)
     start, end = low * scale - shift, high * scale - shift
     extent = max(end - start, np.float32(0 if args.aligned else 1)) / np.float32(count)
-    needed = np.int64(np.ceil(extent)) if extent <= MOST_SAMPLES else -1
+    needed: Any = np.int64(np.ceil(extent)) if extent <= MOST_SAMPLES else -1
     return np.float64(start), np.float64(extent), args.samples if args.samples > 0 else needed
 
 

@@ -41,7 +41,11 @@ def fourier(x: np.ndarray, axis: Number, length: Number | None, inverse: bool, o
 
 @composite(dtype=promoted)
 def frames(x: T, window: T | None = None, *, step: Number, length: Number | None) -> T:
-    """Cut signals (batch, time, parts) into overlapping frames, each multiplied by `window`."""
+    """Cut signals (batch, time, parts) into overlapping frames, each multiplied by `window`.
+
+    Real signals may lack the last axis, as ONNX Runtime allows.
+    """
+    x = x[..., None] if x.ndim == 2 else x
     expect_shape("signals (batch, time, parts)", x.shape, (*x.shape[:2], x.shape[-1]))
     if length is None:
         length = x.shape[1] if window is None else window.size

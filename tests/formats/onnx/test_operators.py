@@ -209,6 +209,13 @@ def test_recurrent_layers_stop_at_each_length(op, gates, outputs):
         assert not y[length:, way, row].any()
 
 
+def test_stft_takes_a_real_signal_without_its_last_axis():
+    x, window = floats(2, 50), np.hanning(20).astype(np.float32)
+    (y,) = run(single("STFT", x, np.array(5), window, onesided=1), x=x)
+    expected = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(x, 20, 1)[:, ::5] * window)
+    assert_same([y], [np.stack([expected.real, expected.imag], -1)])
+
+
 def test_draws_follow_their_attributes():
     x = np.zeros((1, 2), np.float32)
     nodes = [
