@@ -42,8 +42,12 @@ class Signature:
     def output_dtypes(self, inputs: Sequence[Slot], count: int) -> list[np.dtype | None]:
         """Check the inputs, and return the dtype of each output. It is None where attributes decide."""
         schema = self.schema
+        # Loop's minimum counts two optional inputs, whose empty names are dropped if nothing follows them.
+        counted = enumerate(self._inputs[: schema.min_input], 1)
+        needs_all = any(formal.option != _OPTION.Optional for n, formal in counted if n > len(inputs))
+        fewest = schema.min_input if needs_all or len(self._inputs) < schema.min_input else 0
         for what, given, low, high in (
-            ("input", len(inputs), schema.min_input, schema.max_input),
+            ("input", len(inputs), fewest, schema.max_input),
             ("output", count, schema.min_output, schema.max_output),
         ):
             if not low <= given <= high:

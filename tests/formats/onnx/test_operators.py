@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from onnx.backend.test import BackendTest
+from onnx.parser import parse_model
 from onnx.reference import ReferenceEvaluator
 from onnx_cases import assert_same, graph_of, info, model_of, node, node_cases, run_in_numpy, typed_for
 
@@ -352,6 +353,19 @@ def test_a_loop_carries_and_stacks(rounds):
     model = model_of([looping([node("Add", ["y_in", "x"], ["y_out"])])], inputs, ["y", "y_all"])
     multiples = inputs["x"] * np.arange(1, rounds + 2, dtype=np.float32)[:, None]
     assert_same(run(model, **inputs), [multiples[-1], multiples[:-1]])
+
+
+def test_a_loop_may_end_its_inputs_with_an_empty_condition():
+    text = """
+        <ir_version: 8, opset_import: ["" : 18]>
+        squares (int64 n) => (int64[N] y) {
+            y = Loop (n, "") <body = step (int64 i, bool c) => (bool d, int64 o) {
+                d = Identity (c)
+                o = Mul (i, i)
+            }>
+        }
+    """
+    assert td.onnx_backend.run_model(parse_model(text), {"n": np.array(4)})[0].tolist() == [0, 1, 4, 9]
 
 
 def test_a_loop_that_decides_when_to_stop_is_refused():
