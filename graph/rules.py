@@ -33,7 +33,7 @@ def result_types(op: Op, types: Sequence[TensorType], attrs: Attrs) -> list[Tens
     kinds = [type.dtype for type in types if type.dtype is not None]
     if len(kinds) == len(types):
         dtypes = [as_dtype(dtype) for dtype in op.results(op.dtype(*kinds, **attrs))]  # type: ignore[misc]
-    return [*map(TensorType, dtypes, shapes)]
+    return [TensorType(dtype, shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
 
 
 def result_dtypes(op: Op, operands: Sequence[np.dtype | float | None], attrs: Attrs) -> list[np.dtype | None]:
