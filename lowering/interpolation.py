@@ -19,7 +19,7 @@ from treadle.kernels.arguments.interpolation import (
     list_words,
 )
 
-from .layout import ceil_div
+from .layout import ceil_div, channels_last
 from .lowering import Lowering
 from .view import View
 
@@ -28,7 +28,7 @@ _TILE = 2**13  # elements of the result
 
 def _images(lowering: Lowering, x: View, taps: int) -> dict[str, Any]:
     """Return the fields of `Interpolation`, with new memory for the op's result."""
-    order, dtype = (0, *range(2, x.ndim), 1), working(x.dtype)
+    order, dtype = channels_last(x.ndim), working(x.dtype)
     return {
         "x": lowering.dense(x, order, dtype),
         "y": lowering.empty(lowering.types[0].shape, dtype, order),

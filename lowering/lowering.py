@@ -119,9 +119,8 @@ class Lowering:
         if mutable:
             self.mutable.add(view.buffer)
         elif stable:
-            sizes = tuple(
-                symbolic_parts((type.shape, strides))
-            )  # a weight's are pinned, so that it is packed once
+            # A weight's sizes are pinned, so that it is packed once.
+            sizes = tuple(symbolic_parts((type.shape, strides)))
             derivation = Derivation(name, None, (), frozenset([str(name)]), sizes=sizes, only_moves=not sizes)
             view.derivation = view.buffer.derivation = derivation
         return view
@@ -301,8 +300,9 @@ class Lowering:
         kernel.check(args)
         views = [arg for arg in args if type(arg) is View]
         call = {"kernel": kernel, "args": args, "tiles": tiles, "cost": cost, "scratch": scratch}
+        call["is_serial"] = is_serial
         fields = {"function": explain, "views": about, "overwrites": overwrites(in_place, views)}
-        self._add([*views, *about], writes, lambda: call | fields | {"is_serial": is_serial})
+        self._add([*views, *about], writes, lambda: call | fields)
 
     def loop(self, kernel: Kernel, inputs: Sequence[View], outputs: Sequence[View], cost: float) -> None:
         """Run a `rows` kernel over `outputs`, all of one shape, at `cost` nanoseconds for each element."""

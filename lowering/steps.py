@@ -26,9 +26,8 @@ class EitherKernel(NamedTuple):
         return self.first.arguments if self.first.arguments is self.second.arguments else None
 
 
-Argument = (
-    int | float | View | Kernel | EitherKernel
-)  # one word: a number (a float as float64), or an address
+# One word: a number (a float as float64), or an address
+Argument = int | float | View | Kernel | EitherKernel
 
 
 class Place(enum.IntEnum):

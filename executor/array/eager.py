@@ -153,9 +153,8 @@ def check_fit(value: Any, goal: Tensor | np.ndarray, casting: Literal["same_kind
 
 
 _sized: Recent[SizedOp] = Recent(_KEPT)
-_lowered: Recent[list[LoweredOp]] = Recent(
-    _KEPT
-)  # the regimes of an op on some dtypes and ranks, newest first
+# The regimes of an op on some dtypes and ranks, newest first
+_lowered: Recent[list[LoweredOp]] = Recent(_KEPT)
 
 
 def lower_op(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from treadle.graph.sizes import Size, peek
 from treadle.kernels.arguments import sizing as at
 from treadle.lowering import ALIGNMENT, Buffer
+from treadle.lowering.layout import ceil_div
 
 from .memory_plan import MemoryPlan, Placement
 from .placement import extent, lower_bound, place
@@ -25,6 +26,10 @@ _ORDERS = 8  # that are kept
 class _Order(NamedTuple):
     fields: list[int]  # of the instructions that fill in the offsets, the ends and the extent
     allowed: float  # the most that the extent may come to, over the lower bound
+
+
+def _in_whole_lines(nbytes: int) -> int:
+    return max(ceil_div(nbytes, ALIGNMENT), 1) * ALIGNMENT
 
 
 def _neighbours(lifetimes: Sequence[Lifetime], offsets: Sequence[int]) -> Iterator[tuple[int, int]]:
@@ -64,7 +69,7 @@ class Arena:
         self._others: list[tuple[Code, float]] = []  # for the sizes at which the first order is loose
         if not lifetimes:
             return
-        sizes = [max(-(-peek(piece[0].high) // ALIGNMENT), 1) * ALIGNMENT for piece in self._pieces]
+        sizes = [_in_whole_lines(peek(piece[0].high)) for piece in self._pieces]
         first = self._place(sizes)
         tape.fields += first.fields
         if any(type(piece[0].high) is Size for piece in self._pieces):
@@ -76,7 +81,7 @@ class Arena:
     @staticmethod
     def _rounded(tape: Tape, nbytes: int) -> int:
         if type(nbytes) is not Size:
-            return tape.cell(max(-(-nbytes // ALIGNMENT), 1) * ALIGNMENT)
+            return tape.cell(_in_whole_lines(nbytes))
         more = tape.emit(at.MULTIPLY_ADD, tape.cell(nbytes), tape.one, tape.cell(ALIGNMENT - 1))
         lines = tape.emit(at.MAX, tape.emit(at.DIVIDE, more, tape.cell(ALIGNMENT)), tape.one)
         return tape.emit(at.MULTIPLY_ADD, lines, tape.cell(ALIGNMENT), tape.zero)

@@ -12,6 +12,7 @@ from treadle.kernels import CORES, Kernel, control
 from treadle.kernels.arguments import sizing as at
 from treadle.kernels.arguments.sizing import Group, Lists, Load, StageRow, Totals
 from treadle.lowering import ALIGNMENT, Buffer, Step, View
+from treadle.lowering.layout import ceil_div
 from treadle.lowering.steps import EitherKernel
 
 from .arena import Arena
@@ -119,7 +120,7 @@ class Tables:
         self.patches = self.calls + len(calls)
         self.units = self.patches + len(words.patches)
         self.end = self.units + _UNIT * len(steps)
-        self.frame_bytes = -(-8 * (len(words.fixed) + self.end - self.calls) // ALIGNMENT) * ALIGNMENT
+        self.frame_bytes = ceil_div(8 * (len(words.fixed) + self.end - self.calls), ALIGNMENT) * ALIGNMENT
         self._group(tape, steps, stages, needs, arena)
         load = Load(
             words=self._address(words.fixed), word_count=len(words.fixed),

@@ -43,9 +43,8 @@ class Signature:
         """Check the inputs, and return the dtype of each output. It is None where attributes decide."""
         schema = self.schema
         # Loop's minimum counts two optional inputs, whose empty names are dropped if nothing follows them.
-        counted = enumerate(self._inputs[: schema.min_input], 1)
-        needs_all = any(formal.option != _OPTION.Optional for n, formal in counted if n > len(inputs))
-        fewest = schema.min_input if needs_all or len(self._inputs) < schema.min_input else 0
+        are_optional = all(formal.option == _OPTION.Optional for formal in self._inputs[: schema.min_input])
+        fewest = 0 if are_optional else schema.min_input
         for what, given, low, high in (
             ("input", len(inputs), fewest, schema.max_input),
             ("output", count, schema.min_output, schema.max_output),

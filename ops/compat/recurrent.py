@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import Op, Shape, add_op
+from treadle.graph import Shape
 from treadle.graph.checks import expect_rank, expect_shape, floating, working
 from treadle.graph.sizes import current, pin
 from treadle.lowering import Lowering, View
 from treadle.lowering.products.recurrent import Recurrence, Term
 
 from ..linalg.products import converted
+from .numpy_ops import in_numpy
 
 # For each cell, the number of gates and of activation functions.
 CELLS = {"plain": (1, 1), "gru": (3, 2), "gru_reset_after": (3, 2), "lstm": (4, 3), "lstm_coupled": (4, 3)}
@@ -84,11 +85,11 @@ def _shape(
     return [(steps, batch, hidden), (batch, hidden), (batch, hidden)]
 
 
-def _dtype(*dtypes: np.dtype, **_: object) -> list[np.dtype]:
+def _dtype(*dtypes: np.dtype) -> np.dtype:
     x, weight, bias, peepholes, lengths, *states = dtypes
     if lengths.kind not in "iu":
         raise TypeError(f"expected integer lengths, got {lengths}")
-    return [floating(x, weight, bias, peepholes, *states)] * 3
+    return floating(x, weight, bias, peepholes, *states)
 
 
 def _stepper(
@@ -133,33 +134,6 @@ def _check_lengths(steps: int, lengths: np.ndarray) -> None:
     steps = current(steps)
     if ((lengths < 0) | (lengths > steps)).any():
         raise ValueError(f"expected lengths from 0 to {steps}, got {lengths.min()} to {lengths.max()}")
-
-
-def _reference(
-    x: np.ndarray,
-    weight: np.ndarray,
-    bias: np.ndarray,
-    peepholes: np.ndarray,
-    lengths: np.ndarray,
-    h: np.ndarray,
-    c: np.ndarray,
-    *,
-    reverse: bool,
-    **attrs: Any,
-) -> list[np.ndarray]:
-    """From inputs already multiplied by their weights, return every step's h, the last h and the last c."""
-    steps, state = len(x), (x.shape[1], weight.shape[1])
-    lengths = lengths if lengths.ndim else np.full(state[0], steps)
-    _check_lengths(steps, lengths)
-    floats = x, weight, bias, peepholes, h, c
-    x, weight, bias, peepholes, h, c = (a.astype(working(a.dtype), copy=False) for a in floats)
-    step = _stepper(weight=weight, bias=bias, peepholes=peepholes, **attrs)
-    h, c, y = np.broadcast_to(h, state), np.broadcast_to(c, state), np.zeros((steps, *state), x.dtype)
-    for time in reversed(range(steps)) if reverse else range(steps):
-        live = (time < lengths)[:, None]
-        new_h, new_c = step(x[time], h, c)
-        y[time], h, c = np.where(live, new_h, 0), np.where(live, new_h, h), np.where(live, new_c, c)
-    return [y, h, c]
 
 
 def _lower(
@@ -226,4 +200,29 @@ def _lower(
     return [converted(view, given) for view in (y, h, c)]
 
 
-add_op(Op("recur", _shape, _dtype, _reference, lower=_lower, outputs=lambda **_: 3))
+@in_numpy(_shape, _dtype, outputs=3, lower=_lower)
+def recur(
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    peepholes: np.ndarray,
+    lengths: np.ndarray,
+    h: np.ndarray,
+    c: np.ndarray,
+    *,
+    reverse: bool,
+    **attrs: Any,
+) -> list[np.ndarray]:
+    """From inputs already multiplied by their weights, return every step's h, the last h and the last c."""
+    steps, state = len(x), (x.shape[1], weight.shape[1])
+    lengths = lengths if lengths.ndim else np.full(state[0], steps)
+    _check_lengths(steps, lengths)
+    floats = x, weight, bias, peepholes, h, c
+    x, weight, bias, peepholes, h, c = (a.astype(working(a.dtype), copy=False) for a in floats)
+    step = _stepper(weight=weight, bias=bias, peepholes=peepholes, **attrs)
+    h, c, y = np.broadcast_to(h, state), np.broadcast_to(c, state), np.zeros((steps, *state), x.dtype)
+    for time in reversed(range(steps)) if reverse else range(steps):
+        live = (time < lengths)[:, None]
+        new_h, new_c = step(x[time], h, c)
+        y[time], h, c = np.where(live, new_h, 0), np.where(live, new_h, h), np.where(live, new_c, c)
+    return [y, h, c]

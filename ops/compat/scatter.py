@@ -18,8 +18,9 @@ from ..indexing import as_int64, check_range, scatter_into, take, take_along_axi
 from ..shapes import broadcast_to, concatenate, filled
 
 _TILE = 2**14  # tuples
-_OPS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}  # with a kernel
 _COMBINE = {"add": np.add, "mean": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+# The reductions that have a kernel, each with the name of its elementwise op
+_OPS = {"none": None, **{name: ufunc.__name__ for name, ufunc in _COMBINE.items() if name != "mean"}}
 
 
 def _dtype(
