@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from treadle.graph import Graph, Value, describe_attrs, describe_constant, quote
+from treadle.graph import Graph, Value, bodies_of, describe_attrs, describe_constant, quote
 
 _INLINE_NODES = 300  # a larger graph takes Graphviz too long for a notebook's display
 
@@ -51,8 +51,12 @@ def draw(graph: Graph, path: str | PathLike[str] | None) -> Any:
 
 def inline(graph: Graph) -> str | None:
     """Return SVG for a notebook, or None to have it show text."""
-    possible = len(graph.nodes) <= _INLINE_NODES and find_spec("graphviz") and shutil.which("dot")
+    possible = _node_count(graph) <= _INLINE_NODES and find_spec("graphviz") and shutil.which("dot")
     return draw(graph, None).pipe("svg", encoding="utf-8") if possible else None
+
+
+def _node_count(graph: Graph) -> int:
+    return sum(1 + sum(map(_node_count, bodies_of(node).values())) for node in graph.nodes)
 
 
 def _label(*lines: object) -> Any:
@@ -82,4 +86,17 @@ def _add_nodes(
         picture.node(id := next(ids), _label(title, ", ".join(str(value.type) for value in node.outputs)))
         edges += [(sources[value], id) for value in dict.fromkeys(node.inputs) if value in sources]
         sources.update(dict.fromkeys(node.outputs, id))
+        for key, body in bodies_of(node).items():
+            look = {"label": _label(key), "labeljust": "l", "style": "rounded,filled", "fillcolor": "#ece3f5"}
+            with picture.subgraph(name=f"cluster_{next(ids)}", graph_attr=look) as box:
+                read = [port for port in body.inputs if body.consumers(port) or port in body.outputs]
+                own = {port: next(ids) for port in read}
+                for port in read:
+                    box.node(
+                        own[port], _label(quote(port.name), port.type), style="filled", fillcolor="#f2f2f2"
+                    )
+                ends = _add_nodes(box, body, own, ids, edges)
+                box.node(end := next(ids), "return", fillcolor="#d9ecc6")
+            edges += [(id, port) for port in own.values()] or [(id, end)]
+            edges += [(last, end) for last in dict.fromkeys(ends) if last]
     return [sources.get(value) for value in graph.outputs]

@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle.formats import FileNames, file_names, give_names
 from treadle.graph import (
+    Expression,
     Graph,
     Op,
     TensorType,
@@ -23,7 +24,7 @@ from treadle.ops.user import UserOp
 
 
 def as_tables(graph: Graph) -> tuple[object, ...]:
-    """Return the arguments of `from_tables`. A region's inner graph is an attribute, and pickles itself."""
+    """Return the arguments of `from_tables`. An inner graph is an attribute, and pickles itself."""
     values, declared = file_names(graph)
     whole = Graph([*graph.outputs, *values.values()]) if values else graph
     leaves, rows, numbers = to_table(whole, graph.inputs)
@@ -87,6 +88,7 @@ def _reduce_users_op(op: UserOp) -> tuple[Any, ...]:
     return _users_op, (op.name, _tokens.setdefault(op, os.urandom(16).hex()))
 
 
+copyreg.pickle(Expression, lambda body: (from_tables, as_tables(body)))  # as a reader makes them
 # An op travels by name, as a function does: its rules are closures.
 copyreg.pickle(Op, lambda op: (_op_named, (stored_name(op),)))
 copyreg.pickle(UserOp, _reduce_users_op)

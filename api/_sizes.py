@@ -1,7 +1,7 @@
 """The open sizes that `Symbol.shape` gives, and how they enter a graph."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,8 +10,7 @@ from treadle.graph import Expression, Op, Tensor, apply, constant, get, group, v
 from treadle.graph.checks import one_axis
 from treadle.graph.names import Formula, NamedShape, Term
 from treadle.ops import functions as f
-from treadle.ops.indexing import encode_index
-from treadle.ops.named_sizes.composites import SIZE, number_dtype
+from treadle.ops.named_sizes.composites import number_dtype
 
 
 class OpenSize(Tensor):
@@ -133,52 +132,32 @@ def has_sizes(item: object) -> bool:
     )
 
 
+def with_scalars_as_sizes(item: object) -> object:
+    """Return an attribute or an index in which each symbol inside a sequence or a slice is an open size."""
+
+    def inner(part: object) -> object:
+        if not isinstance(part, Expression):
+            return with_scalars_as_sizes(part)
+        return OpenSize(lambda: part, None, np.dtype(np.int64) if part.dtype is None else part.dtype)
+
+    if type(item) is slice:
+        return slice(*map(inner, (item.start, item.stop, item.step)))
+    return type(item)(map(inner, item)) if type(item) is tuple or type(item) is list else item
+
+
 def apply_with_sizes(
     like: Expression, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None
 ) -> Any:
     """Apply an op to symbols of the class of `like`, with a symbol in the place of each open size."""
     if op is get("split") and has_sizes(cuts := attrs["indices_or_sections"]):
-        return _split(_as_symbol(like, operands[0]), cuts, attrs["axis"], name)
-    symbols = [_as_symbol(like, x) if has_sizes(x) else x for x in operands]
+        return _split(as_symbol(like, operands[0]), cuts, attrs["axis"], name)
+    symbols = [as_symbol(like, x) if has_sizes(x) else x for x in operands]
     if op.scalar and not op.arrange and op.name != "astype":
         for position, operand in enumerate(operands):
             if isinstance(operand, OpenSize):
                 symbols[position] = _as_number(like, op, operands, position)
-    linked = {key: _as_symbol(like, attr) if has_sizes(attr) else attr for key, attr in attrs.items()}
+    linked = {key: as_symbol(like, attr) if has_sizes(attr) else attr for key, attr in attrs.items()}
     return like._apply(op, symbols, linked, name)
-
-
-def indexed(x: Any, index: object, *, name: str | None = None) -> Any:
-    """Return `x[index]`, for an index with open sizes in it."""
-    if isinstance(index, list):
-        return f.take(x, _as_symbol(next(_sizes_in(index))._scalar(), index), 0, name=name)
-    sizes: list[OpenSize] = []
-
-    def place(part: object, encode: Callable[[object], object]) -> object:
-        if not isinstance(part, OpenSize):
-            return encode(part)
-        if part.dtype.kind != "i":
-            raise IndexError(
-                f"expected integers in an index, got a size that is {part.dtype}; divide with //"
-            )
-        sizes.append(part)
-        return SIZE
-
-    def encoded(item: object) -> object:
-        if not isinstance(item, slice):
-            return place(item, lambda part: encode_index((part,))[0])
-        parts = (item.start, item.stop, item.step)
-        return tuple(place(part, lambda part: encode_index(slice(part))[0][1]) for part in parts)  # type: ignore[index]
-
-    template = tuple(map(encoded, index if isinstance(index, tuple) else (index,)))
-    return apply("getitem_at", x, index=template, sizes=_as_symbol(sizes[0]._scalar(), sizes), name=name)
-
-
-def _sizes_in(item: object) -> Iterator[OpenSize]:
-    if isinstance(item, OpenSize):
-        yield item
-    for part in item if isinstance(item, tuple | list) else ():
-        yield from _sizes_in(part)
 
 
 def _is_number(operand: object) -> bool:
@@ -194,7 +173,7 @@ def _standing_for(scalar: Expression) -> OpenSize | int:
     return term if isinstance(term, int) else OpenSize(lambda: scalar, term, scalar.dtype)
 
 
-def _as_symbol(like: Expression, item: Any) -> Expression:
+def as_symbol(like: Expression, item: Any) -> Expression:
     """Return a size, or nested sequences of sizes and numbers, as one symbol."""
     if isinstance(item, OpenSize):
         return item._scalar()
@@ -203,9 +182,9 @@ def _as_symbol(like: Expression, item: Any) -> Expression:
     if not has_sizes(item):
         return type(like)([constant(np.array(item))])
     rows = [
-        f.expand_dims(_as_symbol(like, part), 0)
+        f.expand_dims(as_symbol(like, part), 0)
         if has_sizes(part) or isinstance(part, Expression)
-        else _as_symbol(like, [part])
+        else as_symbol(like, [part])
         for part in item
     ]
     return f.concatenate(rows) if len(rows) > 1 else rows[0]
@@ -214,12 +193,12 @@ def _as_symbol(like: Expression, item: Any) -> Expression:
 def _as_number(like: Expression, op: Op, operands: Sequence[Any], position: int) -> Expression:
     """Return the size at `position` in the dtype that a Python number would have there."""
     scalar = operands[position]._scalar()
-    tensors = [_as_symbol(like, x) for x in operands if not _is_number(x)]
+    tensors = [as_symbol(like, x) for x in operands if not _is_number(x)]
     if op.name == "where":  # whose condition has no part in the dtype
         choices = [x for x in operands[1:] if not _is_number(x)]
         if position == 0 or not choices:
             return scalar
-        op, position, tensors = get("add"), 1, [_as_symbol(like, choices[0])]
+        op, position, tensors = get("add"), 1, [as_symbol(like, choices[0])]
     elif len(operands) != 2:
         op, position, tensors = get("add"), 1, tensors[:1]
     if not tensors:

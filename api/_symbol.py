@@ -18,8 +18,9 @@ from treadle.graph.types import PartialShape
 from treadle.subgraph.backends import Backend, resolve_backend
 from treadle.subgraph.partitioner import optimize
 
+from ._indexing import indexed
 from ._pickling import as_tables, from_tables
-from ._sizes import OpenSize, apply_with_sizes, as_declared, has_sizes, indexed, open_shape
+from ._sizes import OpenSize, apply_with_sizes, as_declared, has_sizes, open_shape, with_scalars_as_sizes
 
 V = TypeVar("V")
 Listed = tuple[list[V], list[V], list[V]]  # for the arguments, the outputs and the auxiliary states
@@ -41,12 +42,13 @@ class Symbol(Expression):
         return open_shape(self, shape) if None in shape else tuple(shape)
 
     def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
+        attrs = {key: with_scalars_as_sizes(attr) for key, attr in attrs.items()}
         if has_sizes((*operands, *attrs.values())):
             return apply_with_sizes(self, op, operands, attrs, name)
         return super()._apply(op, operands, attrs, name)
 
     def __getitem__(self, index: object) -> Self:
-        if has_sizes(index) and not is_group(self):
+        if not isinstance(index, str) and not is_group(self):
             return indexed(self, index)
         try:
             return super().__getitem__(index)

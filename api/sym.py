@@ -4,6 +4,7 @@ from typing import Any as _Any
 
 import numpy as _np
 
+from treadle.graph import apply as _apply
 from treadle.graph import apply_like as _apply_like
 from treadle.graph import as_dtype as _as_dtype
 from treadle.graph import constant as _constant
@@ -11,7 +12,10 @@ from treadle.ops import functions as _functions
 from treadle.ops.functions import *  # noqa: F403
 from treadle.ops.user import offer_user_ops as _offer_user_ops
 
-from . import _sizes
+from . import _indexing, _sizes
+from ._control import cond as cond
+from ._control import scan as scan
+from ._control import while_loop as while_loop
 from ._symbol import Group as Group
 from ._symbol import Symbol as Symbol
 from ._symbol import Variable as Variable
@@ -40,8 +44,21 @@ def ones(shape: _Any, dtype: _Any = "float32") -> Symbol:
 
 
 def getitem(x: _Any, index: _Any, *, name: str | None = None) -> Symbol:  # type: ignore[no-redef]
-    """Return `x[index]`, for integers, open sizes, slices, None and `...`, or for an integer array alone."""
-    return (_sizes.indexed if _sizes.has_sizes(index) else _functions.getitem)(x, index, name=name)
+    """Return `x[index]`, for integers, scalar symbols, slices, None and `...`, an integer array or a mask."""
+    return _indexing.indexed(x, index, name)
+
+
+def arange(
+    start: _Any, stop: _Any = None, step: _Any = 1, dtype: _Any = None, *, name: str | None = None
+) -> Symbol:
+    """As `numpy.arange`, for numbers or scalar symbols. It gives int64, or float32 if any is a float."""
+    limits = dict(
+        zip(("start", "stop", "step"), (0, start, step) if stop is None else (start, stop, step), strict=True)
+    )
+    if dtype is None:
+        kinds = [getattr(x, "dtype", type(x)) for x in limits.values()]
+        dtype = "float32" if any(k is not None and _np.dtype(k).kind == "f" for k in kinds) else "int64"
+    return _apply("progression", constant(0), **limits, dtype=_as_dtype(dtype).name, name=name)
 
 
 def _source(op: str, name: str | None, dtype: _Any, **attrs: _Any) -> Symbol:

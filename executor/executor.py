@@ -21,10 +21,12 @@ from .array.device_array import DeviceArray, device_empty
 from .array.device_array import asarray as device_asarray
 from .array.ndarray import NDArray, assign_together, zeros
 from .array.snapshots import Together
-from .plan import Binding, DevicePlan, Monitor, Plan, Shared
+from .plan import Binding, Cut, DevicePlan, Monitor, Plan, Shared
 from .planner import Planner
 from .program.memory_plan import MemoryPlan
 from .program.program import Sizing
+from .regimes import Route
+from .segments.whole import CutRun
 from .statistics import Statistics
 from .train.plan import TrainingPlan
 from .train.trainer import OutputGradients, Trainer
@@ -82,13 +84,15 @@ class Executor(Generic[G]):
         engine: Engine | None = None,
     ) -> None:
         self._start(_binding(graph, arrays, grad_req, backend, engine), engine)
+        if isinstance(self._planner.bound, Cut):
+            _ = self.symbol  # nothing is lowered before a run, but shapes that cannot fit are refused now
 
     def _start(self, binding: Binding, engine: Engine | None) -> None:
         self._graph, self._arrays, self._engine = binding.graph, binding.arrays, engine
         self._dtypes = {name: array.dtype for name, array in self._arrays.items()}
         # A run may use a NumPy array where it lies if it has this dtype. A state is always copied.
         self._as_is = {n: d for n, d in self._dtypes.items() if n not in state_names(self._graph)}
-        self._planner = Planner(binding)
+        self._planner, self._runs = Planner(binding), binding.shared.tally.runs
         self._trainer = Trainer(binding)
         self._outputs: list[NDArray] = []
 
@@ -128,7 +132,7 @@ class Executor(Generic[G]):
     @property
     def memory(self) -> MemoryPlan:
         """The memory plan for the bound shapes: with gradients, that of a forward and a backward pass."""
-        return (self._planner.bound_training or self._planner.bound).sizing.memory
+        return self._planner.memory
 
     def statistics(self) -> Statistics:
         """Return how often the graph has run and has been lowered, with the reason for each lowering."""
@@ -212,19 +216,39 @@ class Executor(Generic[G]):
         key: list[object] = [Plan]
         for name, x in fed.items():
             if type(x) is not np.ndarray or x.dtype is not self._as_is.get(name) or not x.flags.aligned:
-                plan, sizing, arrays, reads, writes, _ = self._prepare(fed, {}, borrow=True)
+                route, fed, _ = self._prepare(fed, {}, borrow=True)
                 break
             key += name, x.shape, x.strides
         else:
-            plan, sizing, reads, writes = self._planner.route(tuple(key), fed, Plan)
-            arrays = plan.arrays(fed)
-        return call(engine, functools.partial(plan.execute, engine, sizing, arrays), reads, writes, "run")
+            next(self._runs)
+            route = self._planner.route(tuple(key), fed, Plan)
+        plan, sizing, reads, writes = route
+        if type(plan) is Plan:
+            work = functools.partial(plan.execute, engine, sizing, plan.arrays(fed))
+        else:
+            work = functools.partial(self._cut_run(route, fed).outputs, engine)
+        return call(engine, work, reads, writes, "run")
+
+    def _cut_run(self, route: Route, fed: Mapping[str, Any]) -> CutRun:
+        assert isinstance(route.plan, Cut)
+        return CutRun(self._planner.parts, route.plan, fed)
+
+    def _wait_for(self, route: Route, fed: Mapping[str, Any]) -> list[np.ndarray]:
+        """Run a graph that is cut. Only then are the shapes of its outputs known."""
+        engine = self._engine or engines.get()
+        work = functools.partial(self._cut_run(route, fed).outputs, engine)
+        return call(engine, work, route.reads, route.writes, "forward")
 
     async def run_async(self, inputs: Named[ArrayLike] = None, /, **named: ArrayLike) -> list[np.ndarray]:
         """As `run`, under trio or asyncio."""
-        plan, sizing, arrays, reads, writes, _ = self._prepare(inputs, named, borrow=False)
+        route, fed, _ = self._prepare(inputs, named, borrow=False)
+        plan, sizing, reads, writes = route
+        if isinstance(plan, Plan):
+            run = functools.partial(plan.execute, sizing=sizing, arrays=plan.arrays(fed))
+        else:
+            run = functools.partial(self._cut_run(route, fed).outputs)
         engine = await lowlevel.wait_for_room(self._engine)
-        work, limit = functools.partial(plan.execute, engine, sizing, arrays), self._gpu_limit(plan)
+        work, limit = functools.partial(run, engine), self._gpu_limit(plan)
         return await lowlevel.call_async(engine, work, reads, writes + limit, "run", limit)
 
     def forward(
@@ -233,27 +257,33 @@ class Executor(Generic[G]):
         """Push a run and return its outputs at once, as new NDArrays.
 
         With `is_train`, batch norm uses and records the batch's statistics, dropout drops, and `backward`
-        may follow.
+        may follow. If the graph has sizes that follow from values, this waits for the run.
         """
-        kind = TrainingPlan if is_train else Plan
-        plan, sizing, arrays, reads, states, fed = self._prepare(inputs, named, borrow=False, kind=kind)
-        outputs = [NDArray(np.empty(*result)) for result in sizing.outputs[: len(self._graph.outputs)]]
-        if isinstance(plan, TrainingPlan):
-            self._trainer.forward(
-                self._engine or engines.get(), plan, sizing, arrays, outputs, reads, states, fed
-            )
+        kind, engine = TrainingPlan if is_train else Plan, self._engine or engines.get()
+        route, fed, given = self._prepare(inputs, named, borrow=False, kind=kind)
+        plan, sizing, reads, states = route
+        if isinstance(plan, Plan):
+            outputs = [NDArray(np.empty(*result)) for result in sizing.outputs[: len(self._graph.outputs)]]
+            if isinstance(plan, TrainingPlan):
+                self._trainer.forward(engine, plan, sizing, plan.arrays(fed), outputs, reads, states, given)
+            else:
+                self._push(plan, sizing, plan.arrays(fed), {x._var: x._data for x in outputs}, reads, states)
+        elif is_train:
+            work = self._cut_run(route, fed).forward
+            outputs = [*map(NDArray, self._trainer.forward_cut(engine, plan, work, reads, states, given))]
         else:
-            self._push(plan, sizing, arrays, {output._var: output._data for output in outputs}, reads, states)
+            outputs = [*map(NDArray, self._wait_for(route, fed))]
         self._outputs = outputs
         return list(outputs)
 
     def forward_on_device(self, inputs: Named[ArrayLike] = None, /, **named: ArrayLike) -> list[DeviceArray]:
         """As `forward` for inference, but the outputs are new arrays on the GPU."""
-        plan, sizing, arrays, reads, states, _ = self._prepare(inputs, named, borrow=False, kind=DevicePlan)
+        route, fed, _ = self._prepare(inputs, named, borrow=False, kind=DevicePlan)
+        plan, sizing, reads, states = route
+        if isinstance(plan, Cut):
+            return [*map(device_asarray, self._wait_for(route, fed))]
         outputs = [device_empty(*result) for result in sizing.outputs]
-        self._push(
-            plan, sizing, arrays, {output._var: output._window.memory for output in outputs}, reads, states
-        )
+        self._push(plan, sizing, plan.arrays(fed), {x._var: x._window.memory for x in outputs}, reads, states)
         return outputs
 
     def _push(
@@ -271,7 +301,7 @@ class Executor(Generic[G]):
         recovery = Recovery(states, contains=True) if states else None
         submit(engine, work, reads, (*states, *outputs, *limit), "forward", limit, recovery)
 
-    def _gpu_limit(self, plan: Plan) -> Vars:
+    def _gpu_limit(self, plan: Plan | Cut) -> Vars:
         """Return the variable that limits runs on the GPU; none in a task, whose followers may hold it."""
         is_limited = plan.program.uses_device and not lowlevel.in_task()
         return (next(self._planner.binding.gpu_queues),) if is_limited else ()
@@ -285,8 +315,8 @@ class Executor(Generic[G]):
 
     def _prepare(
         self, inputs: Named[Any], named: Mapping[str, Any], borrow: bool, kind: type[Plan] = Plan
-    ) -> tuple[Plan, Sizing, list[Any], Vars, Vars, Mapping[str, Any]]:
-        """Check the inputs. Return their plan and sizing, the arrays and variables of a run, and the inputs.
+    ) -> tuple[Route, dict[str, Any], Mapping[str, Any]]:
+        """Check the inputs. Return their route with all the variables of a run, their memory, and themselves.
 
         With `borrow` the run ends before the caller goes on, so NumPy arrays need no copy.
         """
@@ -317,6 +347,7 @@ class Executor(Generic[G]):
             fed[name] = value
             key += name, value.shape, value.strides
         given = {**fed, **shared} if shared else fed
+        next(self._runs)
         plan, sizing, reads, writes = self._planner.route(tuple(key), given, kind)
         if shared:
             updated = [array for name, array in shared.items() if name in plan.mutated]
@@ -329,7 +360,9 @@ class Executor(Generic[G]):
                     )
             writes = tuple({*writes, *(array._var for array in updated)})
             reads = tuple({*reads, *(array._var for array in shared.values())}.difference(writes))
-        return plan, sizing, plan.arrays(fed), (*reads, MemoryVar(copied)) if copied else reads, writes, given
+            if isinstance(plan, Cut):  # whose segments hand values on in main memory
+                fed |= {name: x.numpy() for name, x in shared.items() if isinstance(x, DeviceArray)}
+        return Route(plan, sizing, (*reads, MemoryVar(copied)) if copied else reads, writes), fed, given
 
     def _conform_on_device(self, name: str, value: object, kind: type[Plan]) -> DeviceArray:
         check_names([name], self._arrays)

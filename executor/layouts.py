@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle.graph import Shape, TensorType
 from treadle.graph.sizes import Guard, Regime, Values, peek
+from treadle.graph.sizes.settings import setting_words, symbolic_setting
 from treadle.graph.sizes.spelling import spell_failure
 from treadle.lowering.layout import canonical_strides, dense_strides
 
@@ -46,15 +47,20 @@ class Signature(Generic[Key]):
 
     Attributes:
         layouts: Each input's layout as the lowering sees it, with symbolic sizes where they are open.
+        settings: The contents of the inputs that are attributes. They are inputs of the regime too, and are
+            symbolic for those in `opened`.
     """
 
-    def __init__(self, layouts: Mapping[Key, Layout], opened: Mapping[Key, Names]) -> None:
-        self._given, self._opened = layouts, opened
+    def __init__(
+        self, layouts: Mapping[Key, Layout], opened: Mapping[Key, Names], settings: Mapping[Key, np.ndarray]
+    ) -> None:
+        self._given, self._settings = layouts, settings
+        self._opened = {key: names for key, names in opened.items() if key not in settings}
         self.regime = Regime(self.inputs({}) or [])
         self.layouts = dict(layouts)
         named: dict[str, Any] = {}
         position = 0
-        for key, names in opened.items():
+        for key, names in self._opened.items():
             layout, shape = layouts[key], []
             for axis, (name, value) in enumerate(zip(names, layout.shape, strict=True)):
                 same = value if name is None else named.get(name)
@@ -65,6 +71,10 @@ class Signature(Generic[Key]):
             strides = self._strides(str(key), layout, tuple(shape), position + len(shape))
             self.layouts[key] = type(layout)(TensorType(layout.type.dtype, tuple(shape)), strides)
             position += 2 * len(shape)
+        self.settings = {}
+        for key, array in settings.items():
+            self.settings[key] = symbolic_setting(self.regime, position, str(key), array, key in opened)
+            position += len(setting_words(array))
 
     def _strides(self, name: str, layout: Layout, shape: Shape, position: int) -> Shape:
         """Return strides in terms of the sizes wherever an array has no gaps, and as inputs elsewhere."""
@@ -95,20 +105,24 @@ class Signature(Generic[Key]):
                 return None
             inputs += shape
             inputs += strides
+        for key, own_contents in self._settings.items():
+            array = arrays.get(key, own_contents)
+            if not isinstance(array, np.ndarray) or array.shape != own_contents.shape:
+                return None
+            inputs += setting_words(array)
         for key, array in arrays.items():
-            if key not in self._opened:
+            if key not in self._opened and key not in self._settings:
                 layout = Layout.of(array) if isinstance(array, np.ndarray) else array
                 if type(layout) is not type(self._given[key]) or layout != self._given[key]:
                     return None
         return inputs
 
-    def explain(self, layouts: Mapping[Key, Layout], guard: Guard | None) -> str:
+    def explain(self, layouts: Mapping[Key, "Layout | np.ndarray"], guard: Guard | None) -> str:
         """Say why the lowering does not serve these layouts, given the guard that failed, if it was one."""
         if (inputs := self.inputs(layouts)) is None:
             changed = [key for key, layout in layouts.items() if self.inputs({key: layout}) is None]
-            return "; ".join(
-                f"{key} was {self._given[key]}, and is now {layouts[key]}" for key in changed[:4]
-            )
+            now = {key: Layout.of(x) if isinstance(x, np.ndarray) else x for key, x in layouts.items()}
+            return "; ".join(f"{key} was {self._given[key]}, and is now {now[key]}" for key in changed[:4])
         if guard is None:
             late = self.regime.late_site
             return (
@@ -118,7 +132,10 @@ class Signature(Generic[Key]):
 
 
 def lower_openly(
-    lower: Callable[[Signature[Key]], Lowered], layouts: Mapping[Key, Layout], opened: Mapping[Key, Names]
+    lower: Callable[[Signature[Key]], Lowered],
+    layouts: Mapping[Key, Layout],
+    opened: Mapping[Key, Names],
+    settings: Mapping[Key, np.ndarray] | None = None,
 ) -> tuple[Lowered, Exception | None]:
     """Lower with these sizes open. If that fails, lower for the present ones, and also give the error.
 
@@ -127,7 +144,7 @@ def lower_openly(
     failure = None
     if opened:
         try:
-            return lower(Signature(layouts, opened)), None
+            return lower(Signature(layouts, opened, settings or {})), None
         except Exception as error:
             failure = error.with_traceback(None)
-    return lower(Signature(layouts, {})), failure
+    return lower(Signature(layouts, {}, settings or {})), failure

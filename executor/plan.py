@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from treadle.engine import Engine, Var
-from treadle.graph import Graph, Node, infer, is_deferred
-from treadle.graph.sizes import Guard, peek, pin
+from treadle.graph import Graph, Node, bodies_of, cached_property, constant, infer, is_deferred, state_names
+from treadle.graph.cutting import needs_cutting
+from treadle.graph.sizes import Guard, peek
 from treadle.kernels import Kernel
 from treadle.lowering import Buffer, Constants, Lowering, ShortcutFailed, Shortcuts, Source, Step, View
 from treadle.lowering.cuda import device_input, device_outputs
@@ -54,6 +55,7 @@ class Binding:
     requests: Mapping[str, str]  # "write" or "add", for each argument that has a gradient
     data: Collection[str] = ()  # the inputs that are known to change with each run, as a model's do
     shared: Shared = field(default_factory=Shared)
+    settings: frozenset[str] = frozenset()  # the inputs whose contents a plan is made for
 
     def __post_init__(self) -> None:
         for name, array in self.arrays.items():
@@ -62,6 +64,11 @@ class Binding:
         # A pushed run that uses the GPU writes the next of these, so that two at most hold an arena there.
         self.gpu_queues = itertools.cycle([Var(), Var()])
 
+    @cached_property
+    def needs_cutting(self) -> bool:
+        """Whether some size follows from values, whatever the shapes."""
+        return needs_cutting(self.graph, self.settings)
+
 
 class Request(NamedTuple):
     """What a plan is made for.
@@ -69,50 +76,111 @@ class Request(NamedTuple):
     Attributes:
         fed: The layouts of the inputs that come with each run. The others are the bound arrays.
         opened: The sizes that the plan should leave open.
-        contents: Gives the array of an input on which a shape or another attribute depends.
+        settings: The contents of the inputs that are attributes.
         failed: The shortcuts to do without.
     """
 
     fed: Mapping[str, Layout]
     opened: Mapping[str, Names]
-    contents: Callable[[str], np.ndarray]
+    settings: Mapping[str, np.ndarray]
     monitor: Monitor | None
     failed: frozenset[Hashable] = frozenset()
 
 
-class Plan:
+class _Guarded:
+    """Something that holds for one regime of input layouts.
+
+    Attributes:
+        sizing: The program's tables for the layouts that it was made for.
+        parameters: The inputs from which something is derived ahead of the run.
+        mutated: The inputs that a run may update.
+        obstacle: The error that kept the sizes from being left open, if any.
+    """
+
+    request: Request
+    signature: Signature[str]
+    program: Program
+    sizing: Sizing
+    parameters: frozenset[str] = frozenset()
+    mutated: frozenset[str]
+    obstacle: Exception | None = None
+
+    def sized(self, fed: Mapping[str, Layout | np.ndarray]) -> Sizing | Guard | None:
+        """Return the tables for these layouts. If there are none, return the failed guard, if any."""
+        if (inputs := self.signature.inputs(fed)) is None:
+            return None
+        is_own = inputs == self.sizing.values.inputs and self.signature.regime.only is None
+        return self.sizing if is_own else self.program.sized(inputs)
+
+
+class Cut(_Guarded):
+    """The finding that a graph cannot be one program in a regime. Its own has only the guards.
+
+    Attributes:
+        driven: The names of the branches and loops that cannot be part of a program.
+    """
+
+    def __init__(
+        self, request: Request, signature: Signature[str], mutated: frozenset[str], driven: Iterable[Node]
+    ) -> None:
+        self.request, self.signature, self.mutated = request, signature, mutated
+        self.driven = frozenset(node.name for node in driven)
+        signature.regime.close()
+        _load_kernels([], [])
+        self.program = Program([], [], signature.regime)
+        self.sizing = self.program.sized_within()
+
+
+class Plan(_Guarded):
     """The program for one regime of input layouts.
 
     Attributes:
         graph: The typed graph after partitioning, whose sizes may be symbolic.
-        sizing: The program's tables for the layouts that it was lowered for.
-        parameters: The inputs from which something is derived ahead of the run.
-        consulted: The arrays of the inputs whose contents gave a shape or another attribute.
-        obstacle: The error that kept the sizes from being left open, if any.
     """
 
-    obstacle: Exception | None = None
+    is_training = False
 
     @classmethod
-    def make(cls, binding: Binding, request: Request, reason: str) -> Self:
+    def make(cls, binding: Binding, request: Request, reason: str) -> "Self | Cut":
         """Lower the graph, and count that for this reason."""
         start = time.perf_counter()
-        layouts = {name: request.fed.get(name) or Layout.of(a._data) for name, a in binding.arrays.items()}
-        plan, obstacle = lower_openly(functools.partial(cls, binding, request), layouts, request.opened)
+        layouts = {**{name: Layout.of(array._data) for name, array in binding.arrays.items()}, **request.fed}
+        lower = functools.partial(cls._lower_or_cut, binding, request)
+        plan, obstacle = lower_openly(lower, layouts, request.opened, request.settings)
         plan.obstacle = obstacle
-        binding.shared.tally.lowered(reason, time.perf_counter() - start)
+        if isinstance(plan, Plan):
+            binding.shared.tally.lowered(reason, time.perf_counter() - start)
         return plan
 
-    def __init__(self, binding: Binding, request: Request, signature: Signature[str]) -> None:
-        self._binding, self.signature = binding, signature
-        self.consulted: dict[str, np.ndarray] = {}
-        self.request = request._replace(contents=self.consulted.__getitem__)
+    @classmethod
+    def _lower_or_cut(cls, binding: Binding, request: Request, signature: Signature[str]) -> "Self | Cut":
+        graph = binding.graph
+        mutated = state_names(graph) if cls.is_training else graph.mutated
+        if binding.needs_cutting:
+            return Cut(request, signature, mutated, [])
+        with span("plan", "infer"):
+            typed = infer(
+                graph,
+                {name: layout.type for name, layout in signature.layouts.items()},
+                constants={name: constant(array) for name, array in signature.settings.items()},
+                fold_shapes=bool(binding.backend) and not request.monitor,  # as simplification would
+            )
+        # In training each round needs a frame of its own, to keep what the backward pass reads.
+        if driven := [n for n in typed.nodes if bodies_of(n) and (cls.is_training or is_deferred(n))]:
+            return Cut(request, signature, mutated, driven)
+        for node in filter(is_deferred, typed.nodes):
+            cause = "an attribute that could not be computed from constants and sizes"
+            raise ValueError(f"{node.op} (node {node.name!r}) has {cause}")
+        return cls(binding, request, signature, typed)
+
+    def __init__(self, binding: Binding, request: Request, signature: Signature[str], typed: Graph) -> None:
+        self._binding, self.request, self.signature = binding, request, signature
         self._fallbacks: list[Plan] = []
         # Fusion would hide intermediates from a monitor.
         self._backend = [owner for owner in binding.backend if not (request.monitor and is_built_in(owner))]
         lowering = Lowering(binding.shared.constants)
         with span("plan", "lower"):
-            outputs = self._emit(lowering, self._typed(request.contents))
+            outputs = self._emit(lowering, typed)
             steps = lowering.steps
             signature.regime.close()
         _load_kernels(steps, lowering.spare_kernels)
@@ -120,22 +188,6 @@ class Plan:
             self.program = Program(steps, outputs, signature.regime)
             self.sizing = self.program.sized_within()
             self._fill_slots(self.program.slots[: len(self.program.slots) - len(outputs)])
-
-    def _typed(self, contents: Callable[[str], np.ndarray]) -> Graph:
-        layouts = self.signature.layouts
-
-        def consult(name: str) -> np.ndarray:
-            pin(layouts[name].shape)
-            return self.consulted.setdefault(name, contents(name))
-
-        types = {name: layout.type for name, layout in layouts.items()}
-        folds = bool(self._backend) and not self.request.monitor  # as simplification would
-        typed = infer(self._binding.graph, types, contents=consult, fold_shapes=folds)
-        for node in typed.nodes:
-            if is_deferred(node):
-                cause = "a shape or an attribute that is not known at bind; is it drawn at random?"
-                raise ValueError(f"{node.op} (node {node.name!r}) has {cause}")
-        return typed
 
     def _emit(self, lowering: Lowering, typed: Graph) -> list[View]:
         fed, _, _, monitor, failed = self.request
@@ -155,13 +207,6 @@ class Plan:
 
         return self._lower(lowering, typed, [view_of(value.name) for value in typed.inputs])
 
-    def sized(self, fed: Mapping[str, Layout | np.ndarray]) -> Sizing | Guard | None:
-        """Return the tables for these layouts. If there are none, return the failed guard, if any."""
-        if (inputs := self.signature.inputs(fed)) is None:
-            return None
-        is_own = inputs == self.sizing.values.inputs and self.signature.regime.only is None
-        return self.sizing if is_own else self.program.sized(inputs)
-
     def _fill_slots(self, slots: Sequence[Buffer]) -> None:
         """Find what each run reads in each slot: a bound array, a derived array or the random key."""
         binding = self._binding
@@ -172,7 +217,7 @@ class Plan:
         # The largest are made first, so that the rest take the memory that their temporaries leave.
         largest_first = sorted(enumerate(slots), key=lambda pair: -peek(pair[1].high))
         derived = {slot: b for slot, b in largest_first if b.source is Source.DERIVED}
-        self.parameters: frozenset[str] = frozenset().union(*[b.origin.parameters for b in derived.values()])
+        self.parameters = frozenset().union(*[b.origin.parameters for b in derived.values()])
         made = {
             slot: binding.shared.derived.setdefault(b.origin.key, Derived(b, binding.shared.parameters))
             for slot, b in derived.items()
@@ -191,7 +236,9 @@ class Plan:
     def _own(self, lowering: Lowering, results: Sequence[View]) -> list[View]:
         return lowering.own(results)
 
-    def arrays(self, fed: Mapping[str, np.ndarray]) -> list[Any]:
+    def arrays(
+        self, fed: Mapping[str, np.ndarray], next_key: Callable[[], np.ndarray] = next_key
+    ) -> list[Any]:
         """Return what a run reads. Call this at the push, which is when random numbers are settled."""
         arrays = self._template.copy()
         for name, array in fed.items():
@@ -229,11 +276,17 @@ class Plan:
         fed = {
             name: sizing.values.of(self.signature.layouts[name]) for name in (*request.fed, *request.opened)
         }
-        found = ((plan, plan.sized(fed)) for plan in self._fallbacks if plan.request.failed == failed)
+        settings = sizing.values.of(self.signature.settings)
+        found = (
+            (plan, plan.sized(fed | settings)) for plan in self._fallbacks if plan.request.failed == failed
+        )
         plan, other = next((pair for pair in found if isinstance(pair[1], Sizing)), (None, None))
         if plan is None or not isinstance(other, Sizing):
             reason = "a shortcut would have changed the answer for these values"
-            plan = self.make(self._binding, request._replace(fed=fed, failed=failed), reason)
+            plan = self.make(
+                self._binding, request._replace(fed=fed, settings=settings, failed=failed), reason
+            )
+            assert isinstance(plan, Plan)
             self._fallbacks, other = [plan, *self._fallbacks[: _FALLBACKS - 1]], plan.sizing
         same = plan._template.copy()
         for name in plan.slot_of.keys() & self.slot_of.keys():

@@ -11,7 +11,7 @@ class Recent(Generic[T]):
     """The `size` most recently used items. Threads may share it, and it has no lock for a fork to copy."""
 
     def __init__(self, size: int) -> None:
-        self._size = size
+        self.size = size
         self._items: OrderedDict[Hashable, T] = OrderedDict()
 
     def get(self, key: Hashable) -> T | None:
@@ -26,7 +26,7 @@ class Recent(Generic[T]):
         """Keep an item, in the place of the one that has gone unused the longest."""
         self._items[key] = item
         try:
-            while len(self._items) > self._size:
+            while len(self._items) > self.size:
                 self._items.popitem(last=False)
         except KeyError:  # other threads are dropping items too
             pass

@@ -11,6 +11,10 @@ _FAULTS = (ValueError, TypeError, IndexError, ArithmeticError)
 _CHECKING_LAYERS = ("treadle.graph.", "treadle.ops.")
 
 
+class Misfit(ModelFileError):
+    """A node cannot run on the shapes or the constants that it is given."""
+
+
 @contextlib.contextmanager
 def reading(subject: object = None) -> Iterator[None]:
     """Read part of a file. Whatever goes wrong is the file's fault, and gets `subject` in front."""
@@ -36,6 +40,8 @@ def translating(subject: str | None = None) -> Iterator[None]:
         yield
     except _FAULTS as error:
         about = f"{subject}: " if subject else ""
-        if isinstance(error, ModelFileError) or _is_from_an_op(error):
-            raise ModelFileError(f"{about}{error}") from None
+        if isinstance(error, ModelFileError):
+            raise type(error)(f"{about}{error}") from None
+        if _is_from_an_op(error):
+            raise (ModelFileError if isinstance(error, TypeError) else Misfit)(f"{about}{error}") from None
         raise RuntimeError(f"{about}a bug in Treadle's reader raised {error!r}") from error

@@ -11,6 +11,7 @@ from .ir import (
     Graph,
     Node,
     Value,
+    bodies_of,
     constant,
     declared_types,
     follows_from_shape,
@@ -20,6 +21,7 @@ from .ir import (
     is_pinned,
     nodes_between,
     op_of,
+    settings_of,
     state_names,
     variable,
 )
@@ -36,7 +38,7 @@ from .registry import (
     shown_as,
     user_ops,
 )
-from .rewriting import Rewriter, flatten, inline, rewrite, with_plain_sizes
+from .rewriting import Rewriter, flatten, in_bodies, inline, rewrite, with_plain_sizes
 from .rules import about, as_scalar, blame, result_types, scalar_dtypes
 from .simplification import simplify
 from .stored_names import BARE_NAMES, stored_name, stored_op

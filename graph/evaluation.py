@@ -77,10 +77,13 @@ def fold(op: Op, arrays: Sequence[Any], attrs: Attrs, types: Sequence[TensorType
 
 def evaluate(
     values: Sequence[Value],
-    contents: Callable[[str], np.ndarray],
+    contents: Callable[[str], np.ndarray] | None = None,
     memo: dict[Value, np.ndarray] | None = None,
 ) -> list[np.ndarray]:
-    """Return the arrays of `values`, given those of variables. Raise NotKnown at a node with no reference."""
+    """Return the arrays of `values`. Raise NotKnown at a node with no reference.
+
+    `contents` gives the variables' arrays. Without it, the values must follow from constants alone.
+    """
     known = {} if memo is None else memo
     needed: set[Node] = set()
     stack = list(values)
@@ -88,9 +91,11 @@ def evaluate(
         value = stack.pop()
         if value in known or value.node in needed:
             continue
-        if value.node is None:
-            known[value] = contents(value.name) if value.is_variable else value.data
-        elif is_deferred(value.node):
+        if value.data is not None:
+            known[value] = value.data
+        elif value.node is None and contents:
+            known[value] = contents(value.name)
+        elif value.node is None or is_deferred(value.node) or not (contents or value.node.pure):
             raise NotKnown
         else:
             needed.add(value.node)
@@ -123,7 +128,7 @@ class ShapeArithmetic:
             if not all(value.type.known and _is_few_integers(value) for value in made):
                 return made
             with contextlib.suppress(NotKnown, ValueError, IndexError):  # a run reports bad values
-                self._results[key] = [from_shape(constant(array)) for array in evaluate(made, _unknown)]
+                self._results[key] = [from_shape(constant(array)) for array in evaluate(made)]
                 self._own.update(self._results[key])
             return self._results.get(key, made)
         return self._results[key]
@@ -131,7 +136,9 @@ class ShapeArithmetic:
     def _key(self, node: Node, inputs: Sequence[Value]) -> tuple[Any, ...] | None:
         if node.op == "shape" and node._definition.expand:
             return identity(inputs[0].shape) if inputs[0].type.known else None
-        if self._own.isdisjoint(inputs) or not node.pure or node.subgraph or not all(map(_is_small, inputs)):
+        if self._own.isdisjoint(inputs) or node.subgraph or node._definition.control:
+            return None
+        if not node.pure or not all(map(_is_small, inputs)):
             return None
         operands = [
             v if v in self._own else (type(v.data), repr(np.asarray(v.data).tolist())) for v in inputs
@@ -153,5 +160,10 @@ def _is_few_integers(value: Value) -> bool:
     return is_plain and value.dtype.kind in "ib" and math.prod(value.shape) <= MOST_ELEMENTS
 
 
-def _unknown(name: str) -> np.ndarray:
-    raise NotKnown
+def folded(value: Value) -> Value:
+    """Return a constant in the place of a few numbers that follow from constants, and otherwise `value`."""
+    is_plain = value.type.known and all(type(size) is int for size in value.shape)
+    if value.node is not None and is_plain and math.prod(value.shape) <= MOST_ELEMENTS:
+        with contextlib.suppress(NotKnown, ValueError, IndexError):  # a run reports bad values
+            return from_shape(constant(*evaluate([value])))
+    return value

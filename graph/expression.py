@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .inference import freeze, make_node
-from .ir import FromInput, Graph, Origin, Value, constant, variable
+from .ir import FromInput, Graph, Node, Origin, Value, constant, variable
 from .op import Op
 from .printer import render
 from .rules import about
@@ -29,6 +29,13 @@ def _origin() -> Origin:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "treadle":
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno)
+
+
+def new_node(op: Op, inputs: Sequence[Value], attrs: Mapping[str, object], name: str | None) -> Node:
+    """Make a node that knows the user's line which led to it. With no name, it is numbered."""
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"{op.name}: expected a string for name, got {name!r}")
+    return make_node(op, inputs, attrs, name or f"{op.name}{next(_counters[op.name])}", _origin())
 
 
 class Expression(Tensor, Graph):
@@ -69,8 +76,6 @@ class Expression(Tensor, Graph):
         return self._value.dtype
 
     def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
-        if name is not None and not isinstance(name, str):
-            raise TypeError(f"{op.name}: expected a string for name, got {name!r}")
         with about(op.name):
             inputs = [_as_value(operand) for operand in operands]
             frozen = {}
@@ -80,8 +85,7 @@ class Expression(Tensor, Graph):
                     inputs.append(attr._value)
                 else:
                     frozen[key] = freeze(attr)
-        node = make_node(op, inputs, frozen, name or f"{op.name}{next(_counters[op.name])}", _origin())
-        result = type(self)(node.outputs)
+        result = type(self)(new_node(op, inputs, frozen, name).outputs)
         result._grouped = op.outputs is not None
         return result
 

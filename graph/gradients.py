@@ -41,6 +41,7 @@ class Backward(NamedTuple):
 
     graph: Expression
     saved: list[Value]  # the forward graph's values that it reads
+    has_gradient: list[bool]  # for each output, whether it depends on a wanted variable
 
 
 def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str]) -> Backward:
@@ -86,7 +87,8 @@ def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str])
     for value in kept:
         if value.is_variable and value.name in graph.mutated:
             raise ValueError(f"a gradient needs state {value.name!r}, which the graph updates")
-    return Backward(infer(kind(results, [*heads, *(stand_ins[value] for value in kept)])), kept)
+    backward = infer(kind(results, [*heads, *(stand_ins[value] for value in kept)]))
+    return Backward(backward, kept, [value in active for value in outputs])
 
 
 def no_gradient(g: object, y: object, x: object) -> None:

@@ -8,7 +8,8 @@ from typing import Any, Generic
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .evaluation import ShapeArithmetic, evaluate, run_reference
+from .bodies import Port, Typed, check_body
+from .evaluation import ShapeArithmetic, evaluate, folded
 from .ir import (
     FromInput,
     G,
@@ -25,7 +26,7 @@ from .ir import (
 )
 from .names import NamedShape, is_promised
 from .op import Attrs, Op
-from .rewriting import Rewriter
+from .rewriting import Rewriter, inline
 from .rules import (
     about,
     as_scalar,
@@ -37,11 +38,10 @@ from .rules import (
     scalar_dtypes,
 )
 from .sizes import SizedArray, elements_of
-from .sizes import pin as pinned
-from .types import NotKnown, PartialShape, TensorType, as_shape, merge_shapes
+from .types import UNKNOWN, NotKnown, PartialShape, TensorType, as_shape, merge_shapes
 
 _FLOAT32 = np.dtype(np.float32)
-_MAX_ATTRIBUTE = 2**16  # elements of a value that serves as an attribute
+MAX_SETTING = 2**16  # elements of a value that serves as an attribute
 
 
 NamedTypes = Callable[[Op, Sequence[Value], Attrs, Sequence[TensorType]], list[TensorType]]
@@ -75,8 +75,10 @@ def make_node(op: Op, inputs: Sequence[Value], attrs: Attrs, name: str, origin: 
         if "subgraph" in attrs:
             attrs = _retype_region(inputs, attrs)
             types = [value.type for value in attrs["subgraph"].outputs]
+        elif op.control:  # the bodies stay as they are, since other shapes may yet come
+            types = op.control(_Inference(Graph(()), {}, False).body, *inputs, **attrs).types
         elif op.expand or any(type(attr) is FromInput for attr in attrs.values()):
-            types = _with_names(op, inputs, attrs, [TensorType()] * count_outputs(op, attrs))
+            types = _with_names(op, inputs, attrs, _deferred_types(op, inputs, attrs))
         else:
             inputs = _adapt_numbers(op, inputs)
             types = _with_names(op, inputs, attrs, result_types(op, [value.type for value in inputs], attrs))
@@ -86,6 +88,14 @@ def make_node(op: Op, inputs: Sequence[Value], attrs: Attrs, name: str, origin: 
     except Exception as error:
         raise blame(error, op.name, name, [value.type for value in inputs], origin) from None
     return Node(op, inputs, attrs, types, name, origin)
+
+
+def _deferred_types(op: Op, inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
+    linked = [key for key, attr in attrs.items() if type(attr) is FromInput]
+    if not linked or not set(linked).issubset(op.counts):
+        return [TensorType()] * count_outputs(op, attrs)
+    operands = [value.type for value in inputs[: -len(linked)]]
+    return result_types(op, operands, {**attrs, **dict.fromkeys(linked, UNKNOWN)})
 
 
 def _adapt_numbers(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -122,7 +132,7 @@ def infer(
     types: Mapping[str, TensorType] | None = None,
     *,
     complete: bool = True,
-    contents: Callable[[str], np.ndarray] | None = None,
+    constants: Mapping[str, Value] | None = None,
     pin: bool = False,
     fold_shapes: bool = False,
 ) -> G:
@@ -131,14 +141,14 @@ def infer(
     Args:
         types: Replaces the declared types of the inputs that it names.
         complete: Give every input a dtype: what its consumers suggest, or float32.
-        contents: Gives the array of an input on which a shape or another attribute depends.
+        constants: What nodes read in the place of the inputs that it names.
         pin: Mark the inputs, so that the result cannot be run on other shapes.
         fold_shapes: Compute the integer arithmetic on shapes at once, and make no nodes for it.
     """
     current = {name: (types or {}).get(name, declared) for name, declared in graph._declared.items()}
     while True:
-        attempt = _Inference(graph, current, complete, contents, pin, fold_shapes)
-        result = attempt.run()
+        attempt = _Inference(graph, current, complete, pin, fold_shapes)
+        result = attempt.run(constants or {})
         if not attempt.needs_another_sweep:
             return result
         current = {value.name: value.type for value in result.inputs}
@@ -152,23 +162,22 @@ class _Inference(Generic[G]):
         graph: G,
         types: Mapping[str, TensorType],
         complete: bool,
-        contents: Callable[[str], np.ndarray] | None,
-        pin: bool,
-        fold_shapes: bool,
+        pin: bool = False,
+        fold_shapes: bool = False,
     ) -> None:
         self.graph = graph
         self.complete = complete
-        self.contents = contents
         self.variables = {v.name: variable(v.name, types[v.name], pin or v._pinned) for v in graph.inputs}
+        self.own = set(self.variables.values())
         self.consumed: set[Value] = set()
         self.needs_another_sweep = False  # an input's type grew after a node was typed from it
         self.evaluated: dict[Value, np.ndarray] = {}
         self.arithmetic = ShapeArithmetic() if fold_shapes else None
 
-    def run(self) -> G:
+    def run(self, constants: Mapping[str, Value]) -> G:
         rewriter = Rewriter(self._retype)
         _, read = self.graph._walk  # several variables may share a name
-        rewriter.replace(read, [self.variables[value.name] for value in read])
+        rewriter.replace(read, [constants.get(value.name, self.variables[value.name]) for value in read])
         rewriter.visit(self.graph.nodes)
         for value in self.variables.values():
             if self.complete and value.dtype is None:
@@ -179,7 +188,8 @@ class _Inference(Generic[G]):
 
     def _retype(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         try:
-            if any(value.node is None and not value.type.known for value in inputs):
+            is_open = any(value.node is None and not value.type.known for value in inputs)
+            if is_open and not node._definition.control:  # whose bodies tell theirs as they are typed
                 self._learn(node, inputs)
             if self.arithmetic:
                 return self.arithmetic.results(node, inputs, self._remake)
@@ -205,26 +215,54 @@ class _Inference(Generic[G]):
         for index, value in enumerate(inputs):
             if not value.is_variable or value.type.known:
                 continue
-            hint = hints.get(index, TensorType())
-            with about(f"argument {value.name!r}"):
-                shape = merge_shapes(hint.shape, value.shape)
-            dtype = value.dtype
-            if dtype is None and self.complete:
-                dtype = np.dtype(op.expects.get(index, usual)) if hint.dtype is None else hint.dtype
-            self.needs_another_sweep |= shape != value.shape and value in self.consumed
-            value.type = TensorType(dtype, shape)
-            self.consumed.add(value)
+            dtype, shape = hints.get(index, TensorType())
+            self._take_hint(value, np.dtype(op.expects.get(index, usual)) if dtype is None else dtype, shape)
+
+    def _take_hint(self, value: Value, dtype: np.dtype | None, shape: PartialShape | None) -> None:
+        with about(f"argument {value.name!r}"):
+            shape = merge_shapes(shape, value.shape)
+        self.needs_another_sweep |= shape != value.shape and value in self.consumed
+        value.type = TensorType(dtype if value.dtype is None and self.complete else value.dtype, shape)
+        self.consumed.add(value)
+
+    def body(self, body: Graph, ports: Sequence[Port]) -> Graph:
+        """Return the body of a branch or a loop, typed for these inputs."""
+        check_body(body, len(ports))
+        named = dict(zip([value.name for value in body.inputs], ports, strict=True))
+        fixed = {name: folded(port.source) for name, port in named.items() if port.is_source}
+        kind = type(self.graph) if isinstance(self.graph, type(body)) else type(body)
+        typed = infer(
+            kind(body.outputs, body.inputs, body._states),
+            {name: port.type for name, port in named.items()},
+            complete=self.complete,
+            constants={name: value for name, value in fixed.items() if value.data is not None},
+            fold_shapes=self.arithmetic is not None,
+        )
+        for (_, source, is_source), value in zip(ports, typed.inputs, strict=True):
+            is_open = source in self.own and not source.type.known
+            if is_open and value in typed._uses:
+                self._take_hint(source, value.dtype, value.shape if is_source else None)
+        return typed
+
+    def _control(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        op = node._definition
+        assert op.control
+        for index, value in enumerate(inputs):
+            if value in self.own and index in op.expects:
+                self._take_hint(value, np.dtype(op.expects[index]), None)
+        typed: Typed = op.control(self.body, *inputs, **node.attrs)
+        if typed.taken is not None and typed.taken._is_final:
+            return inline(typed.taken, inputs)
+        return Node(op, inputs, {**node.attrs, **typed.bodies}, typed.types, node.name, node.origin).outputs
 
     def _remake(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         """Make `node` on new inputs. A deferred node takes its final form if all that it needs is known."""
         op, attrs = node._definition, node.attrs
+        if op.control:
+            return self._control(node, inputs)
         if is_deferred(node):
             with contextlib.suppress(NotKnown):
                 inputs, attrs = self._read_attributes(inputs, attrs)
-                if op.by_values:
-                    arrays, attrs = pinned((evaluate(inputs, self._contents, self.evaluated), attrs))
-                    unknown = [TensorType()] * len(node.outputs)
-                    return [constant(result) for result in run_reference(op, arrays, attrs, unknown)]
                 if op.expand:
                     return self._expand(node, inputs, attrs)
         return make_node(op, inputs, attrs, node.name, node.origin).outputs
@@ -233,16 +271,11 @@ class _Inference(Generic[G]):
         """Replace the attributes that come from inputs by their values, and drop those inputs."""
         sources = {key: inputs[attr.index] for key, attr in attrs.items() if type(attr) is FromInput}
         for key, value in sources.items():
-            if value.type.known and math.prod(value.shape) > _MAX_ATTRIBUTE:
-                raise ValueError(f"expected at most {_MAX_ATTRIBUTE} numbers for {key}, got {value.type}")
-        arrays = evaluate(list(sources.values()), self._contents, self.evaluated)
+            if value.type.known and math.prod(value.shape) > MAX_SETTING:
+                raise ValueError(f"expected at most {MAX_SETTING} numbers for {key}, got {value.type}")
+        arrays = evaluate(list(sources.values()), None, self.evaluated)
         settled = {key: freeze(array) for key, array in zip(sources, arrays, strict=True)}
         return inputs[: len(inputs) - len(sources)], {**attrs, **settled}
-
-    def _contents(self, name: str) -> np.ndarray:
-        if self.contents is None:
-            raise NotKnown
-        return self.contents(name)
 
     def _expand(self, node: Node, inputs: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         """Replace a composite node by its definition, or keep it until its operands are fully typed."""

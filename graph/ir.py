@@ -25,7 +25,7 @@ _serials = itertools.count()
 
 @dataclass(frozen=True)
 class FromInput:
-    """An attribute whose value is that of the node's input at `index`, worked out at bind."""
+    """An attribute whose value is that of the node's input at `index`, which is then called a setting."""
 
     index: int
 
@@ -149,6 +149,8 @@ class Node:
         """Whether equal inputs always give equal results, with nothing else changed."""
         if (inner := self.subgraph) is not None:
             return self.attrs["runner"] is None and all(node.pure for node in inner.nodes)
+        if self._definition.control:
+            return all(node.pure for body in bodies_of(self).values() for node in body.nodes)
         return self._definition.pure and not self._definition.mutates
 
     def __repr__(self) -> str:
@@ -236,11 +238,21 @@ class Graph:
         """The names of the auxiliary states."""
         names = set(self._stated | self.mutated)
         for node in self._walk[0]:
-            positions: Iterable[int] = node._definition.aux
-            if (inner := node.subgraph) is not None:
-                positions = [i for i, port in enumerate(inner.inputs) if port.name in inner._states]
+            positions = list(node._definition.aux)
+            for inner in bodies_of(node).values() if node.subgraph is None else [node.subgraph]:
+                positions += [i for i, port in enumerate(inner.inputs) if port.name in inner._states]
             names.update(node.inputs[i].name for i in positions if node.inputs[i].is_variable)
         return frozenset(names)
+
+    @cached_property
+    def _is_final(self) -> bool:
+        """Whether the graph can be lowered as it is."""
+        return not any(map(is_deferred, self._walk[0])) and all(value.type.known for value in self.outputs)
+
+    @cached_property
+    def _depth(self) -> int:
+        """How deeply bodies are nested in the graph."""
+        return max((1 + body._depth for n in self._walk[0] for body in bodies_of(n).values()), default=0)
 
     @cached_property
     def _uses(self) -> dict[Value, list[Node]]:
@@ -341,10 +353,35 @@ def op_of(node: Node) -> Op:
     return node._definition
 
 
+def bodies_of(node: Node) -> dict[str, Graph]:
+    """Return the bodies of a branch or a loop, by attribute. Each has an input for each of the node's."""
+    if not node._definition.control:
+        return {}
+    return {key: attr for key, attr in node.attrs.items() if isinstance(attr, Graph)}
+
+
+def settings_of(node: Node) -> list[int]:
+    """Return the positions of the inputs that are attributes. They come after the operands."""
+    return [attr.index for attr in node.attrs.values() if type(attr) is FromInput]
+
+
 def is_deferred(node: Node) -> bool:
-    """Return whether a node takes its final form only at bind."""
+    """Return whether a node has yet to take its final form, which needs more of the types or the values."""
     op = node._definition
-    return op.expand is not None or op.by_values or FromInput in map(type, node.attrs.values())
+    if op.control:
+        is_typed = all(value.type.known for value in node.inputs + node.outputs)
+        return not (is_typed and all(body._is_final for body in bodies_of(node).values()))
+    return op.expand is not None or FromInput in map(type, node.attrs.values())
+
+
+def moment() -> int:
+    """Return a number that tells the nodes made so far from later ones: see `is_made_since`."""
+    return next(_serials)
+
+
+def is_made_since(node: Node, moment: int) -> bool:
+    """Return whether a node was made after a moment."""
+    return node._serial > moment
 
 
 def is_number(value: Value) -> bool:

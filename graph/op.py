@@ -37,8 +37,10 @@ class Op:
             to leave this case to the reference.
         expand: Defines the op by other ops, in place of `shape`, `reference` and `lower`. It is called
             at bind, on symbols whose types are known. Until then `dtype` must tell what it will give.
-        by_values: The results' shapes depend on the operands' values, so at bind the reference turns them
-            into constants. There is no shape rule.
+        counts: The attributes that are one size of the results. If one comes from a value, the rules take it
+            as an unknown size until that is there.
+        control: For an op with bodies, in place of `shape` and `dtype`: `control(type_body, *values,
+            **attrs)` gives a `bodies.Typed`.
         outputs: The number of results, from the attributes.
         operands: `operands(*dtypes)` gives the dtype that each operand is converted to before the op is
             computed. A Python number is passed as itself, since it adapts to the other operands.
@@ -65,7 +67,8 @@ class Op:
     reference: Rule[ArrayLike] | None = None
     lower: Callable[..., Any] | None = None
     expand: Callable[..., Any] | None = None
-    by_values: bool = False
+    counts: tuple[str, ...] = ()
+    control: Callable[..., Any] | None = None
     outputs: Callable[..., int] | None = None
     operands: Callable[..., Sequence[np.dtype]] | None = None
     scalar: Callable[..., str | None] | None = None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from .ir import FromInput, Graph, Node, Value
+from .ir import FromInput, Graph, Node, Value, bodies_of
 from .names import quote
 
 
@@ -20,13 +20,13 @@ def describe_attrs(node: Node, label: Callable[[Value], str]) -> list[str]:
     for name, attr in node.attrs.items():
         if isinstance(attr, FromInput):
             shown.append(f"{name}={label(node.inputs[attr.index])}")
-        elif node._definition.defaults.get(name, ...) != attr:
+        elif not isinstance(attr, Graph) and node._definition.defaults.get(name, ...) != attr:
             shown.append(f"{name}={attr if isinstance(attr, np.dtype) else repr(attr)}")
     return shown
 
 
 def render(graph: Graph) -> str:
-    """Return the text of a graph: one line for each node with its results' types, regions indented."""
+    """Return the text of a graph: one line for each node with its results' types, inner graphs indented."""
     names = {value.name: "%" + quote(value.name) for value in graph.inputs}
     header = [f"{names[value.name]}: {value.type}" for value in graph.inputs]
     signature = ", ".join(header) if len(header) <= 3 else "".join(f"\n    {item}," for item in header) + "\n"
@@ -47,7 +47,13 @@ def _body(graph: Graph, ports: dict[str, str], numbers: Iterator[int], indent: s
         deferred = sum(isinstance(attr, FromInput) for attr in node.attrs.values())
         operands = [label(value) for value in node.inputs[: len(node.inputs) - deferred]]
         if (inner := node.subgraph) is None:
-            yield f"{indent}{left} = {quote(node.op)}({', '.join(operands + describe_attrs(node, label))})"
+            call = f"{quote(node.op)}({', '.join(operands + describe_attrs(node, label))})"
+            yield f"{indent}{left} = {call}{':' * bool(bodies_of(node))}"
+            for key, body in bodies_of(node).items():
+                own = {port.name: f"%{next(numbers)}" for port in body.inputs}
+                header = ", ".join(f"{own[port.name]}: {port.type}" for port in body.inputs)
+                yield f"{indent}  {key}({header}):"
+                yield from _body(body, own, numbers, indent + "    ")
         else:
             yield f"{indent}{left} = region[{quote(node.attrs['by'])}]({', '.join(operands)}):"
             inner_ports = {port.name: text for port, text in zip(inner.inputs, operands, strict=True)}

@@ -16,6 +16,7 @@ _default: list[Any] = []  # what runs an op whose operands are all NumPy arrays 
 
 registry: Mapping[str, Op] = MappingProxyType(_ops)  # the built-in ops
 user_ops: dict[str, Op] = {}  # the latest registration of each name
+retired_ops: dict[str, Op] = {}  # that only old files and pickles hold; `expand` replaces each as it is read
 
 
 def add_op(op: Op) -> Op:
@@ -63,8 +64,7 @@ def run_plain_operands_as(kind: type) -> None:
 def apply(op: str | Op, /, *operands: object, name: str | None = None, **attrs: object) -> Any:
     """Apply an op, by name or by record, to tensors, NumPy arrays and numbers.
 
-    Trailing operands that are None are left out. Among symbols, an attribute may be a symbol too;
-    its value is then worked out at bind.
+    Trailing operands that are None are left out. Among symbols, an attribute may be a symbol too.
     """
     while operands and operands[-1] is None:
         operands = operands[:-1]

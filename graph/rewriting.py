@@ -8,7 +8,7 @@ made is the order in which they run.
 
 from collections.abc import Callable, Iterable, Sequence
 
-from .ir import G, Graph, Node, Value, constant, copy_node, variable, with_outputs
+from .ir import G, Graph, Node, Value, bodies_of, constant, copy_node, variable, with_outputs
 from .sizes import SizedArray, peek
 
 Rule = Callable[[Node, Sequence[Value]], Sequence[Value] | None]
@@ -61,13 +61,26 @@ def inline(graph: Graph, inputs: Sequence[Value], *rules: Rule) -> list[Value]:
     return rewriter.current(graph.outputs)
 
 
+def in_bodies(change: Callable[[Graph], Graph]) -> Rule:
+    """Return the rule that applies a pass, which keeps all types, to the bodies of branches and loops."""
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        if not (bodies := bodies_of(node)):
+            return None
+        copy = copy_node(node, inputs)
+        copy.attrs = {**node.attrs, **{key: change(body) for key, body in bodies.items()}}
+        return copy.outputs
+
+    return rule
+
+
 def _open_region(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
     return None if node.subgraph is None else inline(node.subgraph, inputs, _open_region)
 
 
 def flatten(graph: G) -> G:
     """Return `graph` with each region replaced by the nodes that it was made from."""
-    return rewrite(graph, _open_region)
+    return rewrite(graph, _open_region, in_bodies(flatten))
 
 
 def with_plain_sizes(graph: G) -> G:

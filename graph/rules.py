@@ -27,7 +27,7 @@ def result_types(op: Op, types: Sequence[TensorType], attrs: Attrs) -> list[Tens
     """Return as much of the results' types as follows from the operands' types."""
     dtypes = shapes = [None] * count_outputs(op, attrs)
     given = [for_rule(type.shape) for type in types]
-    if not op.by_values and None not in given:
+    if None not in given:
         with contextlib.suppress(NotKnown):
             shapes = [as_shape(shape) for shape in op.results(op.shape(*given, **attrs))]
     kinds = [type.dtype for type in types if type.dtype is not None]

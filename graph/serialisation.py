@@ -1,18 +1,19 @@
-"""A graph as a flat table, which is what files, pickles and the bodies of branches and loops hold.
+"""A graph as a flat table, which is what files and pickles hold.
 
 Values are numbered: first the leaves, which are the variables and constants, then each node's results in
 turn. A node is a row that names its inputs by number. A row can only name earlier values, so no table
-describes a cycle, and neither writing nor reading one recurses. Files and bodies differ only in how they
-spell a row.
+describes a cycle, and neither writing nor reading one recurses, but into the body of a branch or a loop.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .expression import Expression, value_of
 from .inference import make_node
 from .ir import FromInput, Graph, Node, Origin, Value
 from .op import Attrs, Op
-from .registry import get
+from .registry import retired_ops
+from .rules import blame
 from .types import TensorType
 
 
@@ -53,38 +54,24 @@ def read_rows(values: list[Value], rows: Iterable[Row]) -> None:
     """Make the node of each row, and append its results to `values`, which has the values so far."""
     for op, numbers, attrs, types, name, origin in rows:
         inputs = [values[number] for number in numbers]
-        if types is None:
+        if retired_ops.get(op.name) is op:
+            values += _migrated(Row(op, numbers, attrs, types, name, origin), inputs)
+        elif types is None:
             values += make_node(op, inputs, attrs, name, origin).outputs
         else:
             values += Node(op, inputs, attrs, types, name, origin).outputs
 
 
-# A body is an attribute, so it is spelled in tuples: (rows, outputs). Its leaves are left out, because they
-# are the operands of the node that has it. A row is (a built-in op's name, the node's name, its operands, its
-# plain attributes as (key, value), its attributes that come from inputs as (key, number of the value)).
-# Saved files hold this form.
-Body = tuple[tuple[tuple[Any, ...], ...], tuple[int, ...]]
-
-
-def encode_body(outputs: Sequence[Value], inputs: Sequence[Value]) -> Body:
-    """Return the nodes behind `outputs` as an attribute. `inputs` has all their variables and constants."""
-    table, spelled = to_table(Graph(outputs), inputs), []
-    assert len(table.leaves) == len(inputs)
-    for row in table.rows:
-        plain = tuple((key, attr) for key, attr in row.attrs.items() if type(attr) is not FromInput)
-        linked = tuple((key, row.inputs[a.index]) for key, a in row.attrs.items() if type(a) is FromInput)
-        operands = tuple(row.inputs[: len(row.inputs) - len(linked)])
-        spelled.append((row.op.name, row.name, operands, plain, linked))
-    return tuple(spelled), tuple(table.outputs)
-
-
-def decode_body(body: Body) -> tuple[list[Row], Sequence[int]]:
-    """Return a body's rows, and the numbers of its outputs."""
-    (spelled, outputs), rows = body, []
-    for op, name, operands, plain, linked in spelled:
-        if not isinstance(name, str):
-            raise TypeError(f"{op}: expected a string for name, got {name!r}")
-        sources = dict(linked)
-        attrs = dict(plain) | {key: FromInput(index) for index, key in enumerate(sources, len(operands))}
-        rows.append(Row(get(op), [*operands, *sources.values()], attrs, None, name))
-    return rows, outputs
+def _migrated(row: Row, inputs: Sequence[Value]) -> list[Value]:
+    """Return the results of the nodes that now stand for a retired op."""
+    symbols = [Expression([value]) for value in inputs]
+    linked = {key: symbols[attr.index] for key, attr in row.attrs.items() if type(attr) is FromInput}
+    try:
+        assert row.op.expand
+        results = row.op.expand(*symbols[: len(symbols) - len(linked)], **{**row.attrs, **linked})
+    except Exception as error:
+        raise blame(error, row.op.name, row.name, [value.type for value in inputs], row.origin) from None
+    values = [value_of(result) for result in row.op.results(results)]
+    if (last := values[0].node) is not None:
+        last.name = row.name
+    return values

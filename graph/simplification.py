@@ -21,7 +21,7 @@ def simplify(graph: G) -> G:
 
     def merge(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
         reads_state = graph.mutated and any(v.is_variable and v.name in graph.mutated for v in inputs)
-        if not node.pure or reads_state or node.subgraph is not None:
+        if not node.pure or reads_state or node.subgraph is not None or node._definition.control:
             return None
         # repr tells 1 from 1.0 and 0.0 from -0.0, which equality does not.
         applied, attrs = (node._definition, *map(_identity, inputs)), identity(node.attrs)

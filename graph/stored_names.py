@@ -5,7 +5,7 @@ So such a built-in is stored with a prefix, and its bare name always means the u
 """
 
 from .op import Op
-from .registry import registry, user_ops
+from .registry import registry, retired_ops, user_ops
 
 _PREFIX = "treadle."
 _FIRST_RELEASE = """
@@ -43,5 +43,5 @@ def stored_name(op: Op) -> str:
 
 def stored_op(name: str) -> Op | None:
     """Return the op that a stored name means in this process, if there is one."""
-    built_in = registry.get(name.removeprefix(_PREFIX))
+    built_in = registry.get(name.removeprefix(_PREFIX), retired_ops.get(name))
     return built_in if built_in is not None and stored_name(built_in) == name else user_ops.get(name)

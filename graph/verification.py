@@ -1,7 +1,7 @@
 """A check of the invariants that every pass keeps."""
 
 from .inference import make_node
-from .ir import Graph, is_deferred
+from .ir import Graph, bodies_of, is_deferred
 
 
 def verify(graph: Graph, typed: bool = True) -> None:
@@ -16,6 +16,8 @@ def verify(graph: Graph, typed: bool = True) -> None:
                 raise ValueError(f"{node} reads {value}, which is neither an input nor an earlier result")
         if node.subgraph is not None:
             verify(node.subgraph, typed)
+        for body in bodies_of(node).values():
+            verify(body, typed)
         if not is_deferred(node):
             again = make_node(node._definition, node.inputs, node.attrs, node.name)
             if [value.type for value in again.outputs] != [value.type for value in node.outputs]:

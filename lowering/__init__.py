@@ -5,11 +5,11 @@ from .constants import Constants
 from .formula import Formula, expression
 from .lowering import Lowering, Overrides
 from .shortcuts import ShortcutFailed, Shortcuts, scaled_weight
-from .steps import Place, Step
+from .steps import Label, Place, Step
 from .view import KnownType, View
 
 __all__ = [
-    "ALIGNMENT", "Buffer", "Constants", "Derivation", "Formula", "KnownType", "Lowering",
+    "ALIGNMENT", "Buffer", "Constants", "Derivation", "Formula", "KnownType", "Label", "Lowering",
     "Overrides", "Place", "ShortcutFailed", "Shortcuts", "Source", "Step", "View", "aligned_empty",
     "expression", "scaled_weight",
 ]  # fmt: skip

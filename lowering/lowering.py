@@ -1,5 +1,6 @@
 """Turning typed nodes into steps."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,21 +28,23 @@ from treadle.graph import (
 from treadle.graph.sizes import SizedArray, Symbolic, current, peek, pin, symbolic_parts
 from treadle.kernels import Kernel, target
 from treadle.kernels.arguments import Arguments
+from treadle.kernels.arguments.replay import Jump
 
 from .buffers import Buffer, Derivation, Source
 from .concatenation import Concatenations
 from .constants import Constants, sized_strides
+from .derivations import with_derivations
 from .layout import canonical_strides, dense_strides
 from .loops import copy_kernel, plan_loop
 from .shortcuts import Shortcuts
-from .steps import LazySteps, Place, Step, kernels_of, overwrites
+from .steps import Label, LazySteps, Place, Step, kernels_of, overwrites
 from .view import KnownType, View
 
 Overrides = Mapping[str, Callable[..., None]]
 State = TypeVar("State")
 
-_MAX_DERIVATION = 64  # operations in one derivation
 _COPY_COST = 0.15  # nanoseconds for each element
+_JUMP_COST = 20.0
 
 _preloaded: dict[Hashable, list[Kernel]] = {}
 
@@ -77,7 +80,7 @@ class Lowering:
         self._op = ""
         self._key: View | None = None
         self._streams = 0
-        self._paused = False
+        self._block = 0
         self._concatenations = Concatenations()
         self._returned: frozenset[Value] = frozenset()
 
@@ -268,7 +271,7 @@ class Lowering:
                 raise ValueError(f"{view} reaches outside its buffer")
             if view.buffer not in written:
                 read[view.buffer] = None
-        header = self._name, self._op, tuple(read), tuple(written), self._node, self._paused
+        header = self._name, self._op, tuple(read), tuple(written), self._node, self._block
         self._steps.add(header[2], header[3], lambda: Step(*header, **describe()))
 
     def step(
@@ -329,7 +332,40 @@ class Lowering:
 
     def pause(self) -> None:
         """End the first part of the program. The work from here on runs in a second call."""
-        self._paused = True
+        self._block += 1
+
+    # Branches and loops
+
+    def mark(self, label: Label) -> None:
+        """Have the jumps to `label` go on from here."""
+        label.block = self._block = self._block + 1
+
+    def jump(self, label: Label, args: Jump, reads: Sequence[View] = (), writes: Sequence[View] = ()) -> None:
+        """Go on from `label` if the kernel says so. It counts as reading and writing these views too."""
+        self._block += 1
+        fields = {"kernel": Kernel("replay", "jump"), "args": args, "cost": _JUMP_COST, "target": label}
+        self._add([*[arg for arg in args if type(arg) is View], *reads], writes, lambda: fields)
+        self._steps.require_last()
+        self._block += 1
+
+    @contextmanager
+    def body(self, key: View | None = None) -> Iterator[None]:
+        """Lower work that may run any number of times, so that nothing later relies on it.
+
+        Its random draws use `key`, if that is given.
+        """
+        states, outer = self._backend_states, self._key
+        self._backend_states, self._key = (
+            {make: copy.copy(s) for make, s in states.items()},
+            outer if key is None else key,
+        )
+        yield
+        self._backend_states, self._key = states, self._key if key is None else outer
+
+    def redirect(self, result: View, goal: View, since: Label) -> bool:
+        """Have the steps since a label write `result` straight into `goal`, if nothing could tell."""
+        is_whole = result.fills_buffer and result.same_layout(goal) and result.dtype == goal.dtype
+        return is_whole and self._steps.redirect(result.buffer, goal.buffer, since.block)
 
     # Ops and graphs
 
@@ -365,7 +401,7 @@ class Lowering:
         if [(view.dtype, view.shape) for view in results] != list(types):
             raise ValueError(f"lowering gave {results}, expected {', '.join(map(str, types))}")
         if derivable and op.reference and all(view.derivation for view in views):
-            return _with_derivations(results, op, [v.derivation for v in views if v.derivation], attrs, types)
+            return with_derivations(results, op, [v.derivation for v in views if v.derivation], attrs, types)
         return results
 
     def _results(
@@ -419,38 +455,6 @@ class Lowering:
         views = dict(zip(graph.inputs, inputs, strict=True))
         self.nodes(graph.nodes, views)
         return [self.view_of(value, views) for value in graph.outputs]
-
-
-def _with_derivations(
-    results: list[View],
-    op: Op,
-    operands: Sequence[Derivation],
-    attrs: Mapping[str, Any],
-    types: Sequence[TensorType],
-) -> list[View]:
-    """Return the results of an op on parameters and constants, each knowing how NumPy would compute it."""
-    size = 1 + sum(operand.size for operand in operands)
-    if size > _MAX_DERIVATION:
-        return results
-    parameters = frozenset().union(*[operand.parameters for operand in operands])
-    own, only_moves = symbolic_parts((attrs, types)), op.view or op.name == "pad"
-    sizes = (*own, *[number for operand in operands for number in operand.sizes])
-    attrs, types = peek((attrs, types)) if own else (attrs, types)
-
-    def derived(index: int, view: View) -> View:
-        result = view.restride(view.shape, view.strides)
-        result.derivation = Derivation(
-            (op, repr(attrs), index, *[operand.key for operand in operands]),
-            lambda *arrays: run_reference(op, arrays, attrs, types)[index],
-            tuple(operands),
-            parameters,
-            size,
-            sizes,
-            only_moves and all(operand.only_moves for operand in operands),
-        )
-        return result
-
-    return [view if view.derivation else derived(i, view) for i, view in enumerate(results)]
 
 
 def _run_on_host(op: Op, attrs: Mapping[str, Any], types: Sequence[TensorType], *arrays: np.ndarray) -> None:

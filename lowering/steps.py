@@ -1,6 +1,7 @@
 """Steps, which are what lowering produces, and emitting them on demand."""
 
 import enum
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,6 +40,13 @@ class Place(enum.IntEnum):
 
 
 @dataclass(eq=False, slots=True)
+class Label:
+    """Where a jump goes: to the first step of this block, or of a later one."""
+
+    block: int = -1
+
+
+@dataclass(eq=False, slots=True)
 class Step:
     """One call of a kernel over its tiles, or of a Python function.
 
@@ -51,7 +59,7 @@ class Step:
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
     node: Node | None
-    after_pause: bool  # runs after the program's pause
+    block: int  # no step moves out of its own. The next starts at a label, a jump or the program's pause
     place: Place = Place.KERNEL
     kernel: Kernel | None = None
     args: Iterable[Argument] = ()
@@ -62,6 +70,7 @@ class Step:
     function: Callable[..., object] | None = None
     views: Sequence[View] = ()
     overwrites: Sequence[tuple[Buffer, Buffer]] = ()  # (result, operand whose place it may take)
+    target: Label | None = None  # where the program goes on if the kernel returns nonzero
 
     @property
     def on_device(self) -> bool:
@@ -74,7 +83,7 @@ class LazySteps:
     Much that ops ask for is never needed: arithmetic on parameters that a derivation replaces, a download
     from a device that only the device would read, an op's unused second result. So work waits until an
     output or an emitted step uses its result. It takes its position in the program when it is asked for,
-    so however late it is emitted, it stays on its side of every update in place and of the pause.
+    so however late it is emitted, it stays on its side of every update in place, and in its block.
     """
 
     def __init__(self) -> None:
@@ -95,6 +104,34 @@ class LazySteps:
     def require(self, buffers: Iterable[Buffer]) -> None:
         """Emit the steps that give these buffers their present contents."""
         self._emit(self._writers(buffers))
+
+    def require_last(self) -> None:
+        """Emit the work that was added last."""
+        self._emit([len(self._waiting) + len(self._emitted) - 1])
+
+    def redirect(self, buffer: Buffer, goal: Buffer, block: int) -> bool:
+        """Have the emitted steps use `goal` for a buffer that is first written in `block` or later.
+
+        Return False, and change nothing, if they still need what `goal` holds by then.
+        """
+        self.require([buffer])
+        steps = list(itertools.dropwhile(lambda step: buffer not in step.writes, self.emitted()))
+        if not steps or steps[0].block < block or any(step.target or step.on_device for step in steps):
+            return False
+        first, *later = steps
+        if goal in first.reads and (buffer, goal) not in first.overwrites:
+            return False
+        if goal in first.writes or any(goal in step.reads or goal in step.writes for step in later):
+            return False
+        views = [view for step in steps for view in (*step.args, *step.views) if type(view) is View]
+        for view in [view for view in views if view.buffer is buffer]:
+            view.buffer = goal
+        for step in steps:
+            step.writes = [goal if each is buffer else each for each in step.writes]
+            step.reads = [goal if each is buffer else each for each in step.reads]
+            step.overwrites = [pair for pair in step.overwrites if buffer not in pair and goal not in pair]
+        self._last_write[goal] = self._last_write[buffer]
+        return True
 
     def version(self, buffer: Buffer) -> int | None:
         """Return something that changes with each write to `buffer`."""

@@ -1,6 +1,6 @@
 """The ops, by family. `register` adds one of your own; nothing else here is public."""
 
-from . import compat, control, functions  # noqa: F401 (importing them defines the ops)
+from . import compat, functions  # noqa: F401 (importing them defines the ops)
 from .user import register
 
 __all__ = ["register"]

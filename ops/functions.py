@@ -15,12 +15,14 @@ from .nn.dropout import *
 from .nn.losses import *
 from .nn.pooling import *
 from .nn.row_norms import *
+from .nn.suppression import *
 from .nn.transposed_convolution import *
 from .nn.vision import *
 from .random.categorical import *
 from .random.distributions import *
 from .reductions.aggregates import *
 from .reductions.scans import *
+from .selection import *
 from .shapes import *
 
 abs = absolute

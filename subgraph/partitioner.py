@@ -2,7 +2,20 @@
 
 from collections.abc import Sequence
 
-from treadle.graph import Graph, Node, Rewriter, Value, infer, make_node, merge_shapes, simplify, variable
+from treadle.graph import (
+    Graph,
+    Node,
+    Rewriter,
+    Value,
+    bodies_of,
+    in_bodies,
+    infer,
+    make_node,
+    merge_shapes,
+    rewrite,
+    simplify,
+    variable,
+)
 from treadle.graph.ir import G, declared_types, with_outputs
 from treadle.graph.substitution import substitute
 from treadle.ops.region import REGION, Lowered
@@ -18,6 +31,8 @@ def optimize(graph: G, properties: Sequence[Property]) -> G:
     """Simplify a typed graph, then apply each property in turn. With none, leave it as it is."""
     if properties:
         graph = simplify(graph)
+        if any(map(bodies_of, graph.nodes)):
+            graph = rewrite(graph, in_bodies(lambda body: optimize(body, properties)))
     for owner in properties:
         graph = (
             substitute(graph, owner.substitutions) if isinstance(owner, Rewrite) else partition(graph, owner)

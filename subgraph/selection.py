@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from treadle.graph import Graph, Node, in_program_order, is_deferred
+from treadle.graph import Graph, Node, bodies_of, in_program_order, is_deferred
 
 from .interface import Property, Selector
 
@@ -53,8 +53,8 @@ def filtered(owner: Property, candidate: Candidate, strict: bool = True) -> list
 
 def candidates(graph: Graph, owner: Property) -> list[Candidate]:
     """Grow and filter a region from each seed in turn. No node is in two, but they may form cycles."""
-    # Regions do not nest, and a deferred node takes its final form only at bind.
-    taken = {node for node in graph.nodes if node.subgraph is not None or is_deferred(node)}
+    # Regions do not nest, a body is partitioned on its own, and a deferred node takes its final form only at bind.
+    taken = {n for n in graph.nodes if n.subgraph is not None or bodies_of(n) or is_deferred(n)}
     drops: collections.Counter[Node] = collections.Counter()
 
     def grow(selector: Selector, seed: Node) -> list[Node]:

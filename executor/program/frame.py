@@ -85,15 +85,15 @@ class Frame:
             self._device_arena, self._device_bytes = None, -1
             self._device_arena, self._device_bytes = gpu().allocate(needed), needed
         self._steps, self._alone = program.steps, native("replay", "alone") if program.has_kernels else None
-        self._is_one_replay = sizing.threads == 1 and program.is_one_stage
+        self._is_one_replay = sizing.threads == 1 and program.is_native
         self._sizing = sizing
 
-    def run(self, engine: Engine, sizing: Sizing, arrays: Arrays, stages: slice | None = None) -> None:
-        """Run every stage, or some, with one array for each slot, laid out as its buffer is."""
+    def run(self, engine: Engine, sizing: Sizing, arrays: Arrays, part: slice | None = None) -> None:
+        """Run every step, or one side of the pause, with one array for each slot, laid out as its buffer is."""
         if sizing is not self._sizing:
             self._load(sizing)
         recorder = Recorder.active
-        if self._is_one_replay and recorder is None and stages is None:
+        if self._is_one_replay and recorder is None and part is None:
             if status := self._alone(self._address, len(self._steps), id(arrays)):  # type: ignore[misc]
                 self._finish_alone(status, len(self._steps), arrays)
             return
@@ -101,14 +101,19 @@ class Frame:
             self._alone(self._address, 0, id(arrays))
         trace = np.zeros((len(self._steps), sizing.threads, 2), np.int64) if recorder else None
         self._control[at.TRACE] = 0 if trace is None else trace.ctypes.data
-        for stage in sizing.stages[stages or slice(None)]:
+        (step, end, _), control = (part or slice(None)).indices(len(self._steps)), self._control
+        while step < end:
+            stage = sizing.stretches[step]
             if not stage.is_native:
-                self._call_all(engine, self._steps[stage.first_step : stage.end_step], arrays)
+                self._call_all(engine, self._steps[step : stage.end_step], arrays)
+                step = stage.end_step
             elif stage.threads > 1 and engine.workers > 1:
                 self._replay_shared(engine, stage, arrays)
+                step = stage.end_step
             else:
-                self._control[at.NEXT_CALL] = stage.first_step
-                self._finish_alone(at.AGAIN, stage.end_step, arrays)
+                control[at.FIRST_CALL], control[at.NEXT_CALL] = stage.first_step, step
+                self._finish_alone(at.AGAIN, min(stage.end_step, end), arrays)
+                step = int(control[at.NEXT_CALL])
             if recorder and trace is not None:
                 self._report(stage, recorder, trace)
         self._control[at.TRACE] = 0
@@ -203,6 +208,7 @@ class Frame:
             for thread, (start, end) in zip(self._threads, trace[index].tolist(), strict=False):
                 if start:
                     recorder.record(step.name, start + shift, end + shift, thread, op=step.op)
+        trace[stage.first_step : stage.end_step] = 0  # a loop may come here again
 
 
 class Frames:

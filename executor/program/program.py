@@ -25,7 +25,7 @@ class Program:
 
     Attributes:
         slots: The buffers whose arrays each run supplies: inputs and the like, then the outputs.
-        pause: The number of stages before the pause.
+        pause: The number of steps before the pause.
         host: The arena in main memory. `device` is the GPU's.
     """
 
@@ -38,19 +38,20 @@ class Program:
 
         def access(step: Step) -> Access:
             touched = number(step.reads), number(step.writes), tuple(map(number, step.overwrites))
-            return Access(*touched, step.place, step.after_pause, step.is_serial)
+            back = step.target.block if step.target and step.target.block <= step.block else None
+            return Access(*touched, step.place, step.block, step.is_serial, back)
 
         accesses = tuple(map(access, steps))
         buffers, returned = list(numbers), set(results)
         managed = [b for b in buffers if b.source is Source.TEMPORARY and b not in returned]
         plan = schedule(accesses, frozenset(number(managed)))
         self.steps = [steps[index] for index in plan.order]
-        self.pause = sum(not self.steps[stage.start].after_pause for stage in plan.stages)
+        self.pause = sum(not step.block for step in steps)
         self.slots = [b for b in buffers if b.source not in (Source.TEMPORARY, Source.CONSTANT)] + results
         self.slot_of = {buffer: slot for slot, buffer in enumerate(self.slots)}
         self.uses_device = any(step.on_device for step in steps)
         self.has_kernels = any(step.kernel for step in steps)
-        self.is_one_stage = self.has_kernels and len(plan.stages) == 1
+        self.is_native = self.has_kernels and all(step.kernel for step in steps)
 
         self.regime, self._tape = regime, (tape := Tape(regime))
         self.host, self.device = (
@@ -120,6 +121,18 @@ class Sizing:
         return (
             dataclasses.replace(host, device=program.device.plan(self.block)) if program.uses_device else host
         )
+
+    @cached_property
+    def stretches(self) -> dict[int, StageRow]:
+        """What runs in one go from each stage's first step: that stage, or all the kernels round it that
+        one thread runs. So a loop of those never returns to Python.
+        """
+        stretches = {}
+        for is_joined, group in itertools.groupby(self.stages, lambda s: s.is_native and s.threads == 1):
+            stages = list(group)
+            whole = stages[0]._replace(end_step=stages[-1].end_step)
+            stretches |= {stage.first_step: whole if is_joined else stage for stage in stages}
+        return stretches
 
     def layout(self, view: View) -> tuple[Shape, Shape, int, int, int | None]:
         """Return a view's shape, strides and offset, its buffer's end, and the buffer's place in an arena."""

@@ -3,6 +3,7 @@
 No size enters here, so one analysis serves every shape that lowers to the same pattern of accesses.
 """
 
+import bisect
 import functools
 import itertools
 from collections.abc import Sequence
@@ -18,8 +19,9 @@ class Access(NamedTuple):
     writes: tuple[int, ...]
     overwrites: tuple[tuple[int, ...], ...]  # (result, operand) pairs
     place: Place
-    after_pause: bool = False
+    block: int = 0
     is_serial: bool = False
+    repeats_from: int | None = None  # the block that it may jump back to
 
 
 class Lifetime(NamedTuple):
@@ -64,23 +66,34 @@ def _stages(accesses: Sequence[Access]) -> list[tuple[int, int]]:
     """
     stages: list[int] = []
     waves: list[int] = []
-    past_pause = 2 * len(Place) * len(accesses)  # later than any stage before the pause can be
+    span = 2 * len(Place) * len(accesses)  # more stages than a block can have
     effects: set[int] = set()  # steps that write nothing, such as a monitor's, go one at a time and in order
     for access, needed in zip(accesses, _dependencies(accesses), strict=True):
         if not access.writes:
             needed, effects = needed | effects, {len(stages)}
-        earliest = past_pause if access.after_pause else 0
-        earliest = max([earliest, *(stages[step] + (access.place is Place.PYTHON) for step in needed)])
+        earliest = max([span * access.block, *(stages[n] + (access.place is Place.PYTHON) for n in needed)])
         stages.append(earliest + (access.place - earliest) % len(Place))
         wave = max([0, *(waves[n] + accesses[n].is_serial for n in needed if stages[n] == stages[-1])])
         waves.append(wave + access.is_serial)
     return list(zip(stages, waves, strict=True))
 
 
+def _kept_through_loops(accesses: Sequence[Access]) -> list[Access]:
+    """Have each jump back read what its loop uses from before, which the next round needs again."""
+    result = list(accesses)
+    for end, jump in enumerate(accesses):
+        if jump.repeats_from is not None:
+            start = bisect.bisect_left(accesses, jump.repeats_from, key=lambda access: access.block)
+            before = {buffer for access in accesses[:start] for buffer in access.writes}
+            inside = {buffer for access in accesses[start:end] for buffer in access.reads + access.writes}
+            result[end] = jump._replace(reads=tuple(sorted(before & inside | set(jump.reads))))
+    return result
+
+
 @functools.lru_cache(maxsize=32)
-def schedule(accesses: tuple[Access, ...], managed: frozenset[int]) -> Schedule:
+def schedule(steps: tuple[Access, ...], managed: frozenset[int]) -> Schedule:
     """Order the steps, and find the lifetimes of the `managed` buffers."""
-    stage_of = _stages(accesses)
+    stage_of = _stages(accesses := _kept_through_loops(steps))
     order = sorted(range(len(accesses)), key=stage_of.__getitem__)
     ordered = [accesses[step] for step in order]
     stages: list[range] = []

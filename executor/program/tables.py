@@ -1,5 +1,6 @@
 """A program's steps as the flat tables that the replay kernels read, laid out in the cells of a tape."""
 
+import bisect
 import functools
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -108,10 +109,11 @@ class Tables:
     ) -> None:
         self._arrays: list[np.ndarray] = []  # those whose addresses the kernels have
         words, calls = _Words(tape, slot_of, arena), list[Any]()
+        blocks = [step.block for step in steps]
         for step in steps:
-            calls += (
-                (step.kernel.address, 8 * len(words.fixed), step.tiles, 0) if step.kernel else (0, 0, 0, 0)
-            )
+            target = bisect.bisect_left(blocks, step.target.block) if step.target else -1
+            kernel, tiles = (step.kernel.address, step.tiles) if step.kernel else (0, 0)
+            calls += control.Call(kernel, 8 * len(words.fixed), tiles, 0, target)
             words.add(step.args)
             for view in step.views:
                 if type(view.buffer.origin) is SizedArray:

@@ -25,13 +25,15 @@ class TrainingPlan(Plan):
     Inputs are keyed ("head", output number) and ("gradient", argument name) besides the arguments' names.
     """
 
+    is_training = True
+
     def _lower(self, lowering: Lowering, typed: Graph, inputs: Sequence[View]) -> list[View]:
         count, requests = len(typed.outputs), self._binding.requests
         lowering.shortcuts = Shortcuts()  # no second program could share the frame
         self.repeatable = not typed.mutated
         training = for_training(flatten(typed))
         backward = differentiate(training, training.outputs[:count], list(requests))
-        self.mutated = training.mutated
+        self.mutated, self.has_gradient = training.mutated, backward.has_gradient
 
         properties = [owner for owner in self._backend if not owner.inference_only]
         whole = type(typed)([*training.outputs, *backward.saved], training.inputs, state_names(training))

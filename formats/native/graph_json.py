@@ -1,4 +1,4 @@
-"""A graph's table as JSON: version 1 of Treadle's own format, which docs/models.md describes."""
+"""A graph's table as JSON: Treadle's own format, which docs/models.md describes."""
 
 import functools
 import inspect
@@ -7,7 +7,19 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from treadle.graph import Graph, Op, TensorType, Value, about, as_shape, flatten, stored_name, stored_op
+from treadle.graph import (
+    Expression,
+    Graph,
+    Op,
+    TensorType,
+    Value,
+    about,
+    as_shape,
+    flatten,
+    stored_name,
+    stored_op,
+)
+from treadle.graph.bodies import MAX_NESTING
 from treadle.graph.ir import FromInput, constant, declared_types, is_number, is_pinned, state_names, variable
 from treadle.graph.names import NamedShape
 from treadle.graph.serialisation import Row, read_rows, to_table
@@ -16,7 +28,7 @@ from treadle.ops.user import UserOp
 from ..checked_json import brief, check_results, expect, field, listing, position
 from ..file_names import FileNames, file_names, give_names
 
-VERSION = 1
+VERSION = 2  # which adds bodies. A graph without any is written as version 1
 
 Place = list[object]  # where a value is, such as ["input", 0] or ["node", 3, 0]
 
@@ -63,48 +75,67 @@ def _encode_input(graph: Graph, value: Value, is_parameter: bool) -> dict[str, o
     }
 
 
-def _encode_row(row: Row, places: Sequence[Place]) -> dict[str, object]:
-    with about(f"{row.op.name} (node {row.name!r}) cannot be saved"):
-        if isinstance(row.op, UserOp):
-            row.op.check_current()
-        attrs = {key: _encode_attribute(attr) for key, attr in row.attrs.items()}
-    inputs = [places[number] for number in row.inputs]
-    return {"op": stored_name(row.op), "name": row.name, "inputs": inputs, "attrs": attrs}
+class _Encoder:
+    """Spells tables, and gathers their constants under keys that no parameter has."""
+
+    def __init__(self, params: Collection[str]) -> None:
+        self._params = params
+        self._keys: dict[Value, str] = {}
+        self.constants: dict[str, np.ndarray] = {}
+        self.version = 1  # the lowest that holds what has been spelled
+
+    def _constant(self, leaf: Value) -> Place:
+        if is_number(leaf):
+            return ["number", _encode_attribute(leaf.data)]
+        if leaf not in self._keys:
+            key = f"constant:{len(self.constants)}"
+            while key in self._params:
+                key += "_"
+            self._keys[leaf], self.constants[key] = key, leaf.data
+        return ["tensor", self._keys[leaf]]
+
+    def _row(self, row: Row, places: Sequence[Place]) -> dict[str, object]:
+        with about(f"{row.op.name} (node {row.name!r}) cannot be saved"):
+            if isinstance(row.op, UserOp):
+                row.op.check_current()
+            attrs = {
+                key: {"graph": self._body(attr)}
+                if row.op.control and isinstance(attr, Graph)
+                else _encode_attribute(attr)
+                for key, attr in row.attrs.items()
+            }
+        inputs = [places[number] for number in row.inputs]
+        return {"op": stored_name(row.op), "name": row.name, "inputs": inputs, "attrs": attrs}
+
+    def _body(self, body: Graph) -> dict[str, object]:
+        self.version = VERSION
+        return self.graph(body, (), [])[0]
+
+    def graph(
+        self, graph: Graph, params: Collection[str], more: list[Value]
+    ) -> tuple[dict[str, object], list[Place]]:
+        """Return the JSON of a graph and of what `more` values need, and those values' places."""
+        leaves, rows, numbers = to_table(flatten(Graph([*graph.outputs, *more], graph.inputs)), graph.inputs)
+        positions = {value.name: index for index, value in enumerate(graph.inputs)}
+        places = [["input", positions[v.name]] if v.is_variable else self._constant(v) for v in leaves]
+        places += [["node", n, index] for n, row in enumerate(rows) for index in range(len(row.types or ()))]
+        named = zip(graph.list_outputs(), numbers, strict=False)
+        document: dict[str, object] = {
+            "inputs": [_encode_input(graph, value, value.name in params) for value in graph.inputs],
+            "nodes": [self._row(row, places) for row in rows],
+            "outputs": [{"name": name, "value": places[number]} for name, number in named],
+        }
+        return document, [places[number] for number in numbers[len(graph.outputs) :]]
 
 
 def encode(graph: Graph, params: Collection[str]) -> tuple[dict[str, object], dict[str, np.ndarray]]:
     """Return a graph's JSON, with regions opened, and its constants under keys that no parameter has."""
-    values, declared = file_names(graph)
-    whole = Graph([*graph.outputs, *values.values()], graph.inputs)
-    leaves, rows, numbers = to_table(flatten(whole), graph.inputs)
-    outputs, inner = numbers[: len(graph.outputs)], numbers[len(graph.outputs) :]
-    positions = {value.name: index for index, value in enumerate(graph.inputs)}
-    constants: dict[str, np.ndarray] = {}
-
-    def place_of(leaf: Value) -> Place:
-        if leaf.is_variable:
-            return ["input", positions[leaf.name]]
-        if is_number(leaf):
-            return ["number", _encode_attribute(leaf.data)]
-        key = f"constant:{len(constants)}"
-        while key in params:
-            key += "_"
-        constants[key] = leaf.data
-        return ["tensor", key]
-
-    places = [place_of(leaf) for leaf in leaves]
-    places += [["node", n, index] for n, row in enumerate(rows) for index in range(len(row.types or ()))]
-    named = zip(graph.list_outputs(), outputs, strict=True)
-    document: dict[str, object] = {
-        "version": VERSION,
-        "inputs": [_encode_input(graph, value, value.name in params) for value in graph.inputs],
-        "nodes": [_encode_row(row, places) for row in rows],
-        "outputs": [{"name": name, "value": places[number]} for name, number in named],
-    }
+    (values, declared), encoder = file_names(graph), _Encoder(params)
+    document, places = encoder.graph(graph, params, [*values.values()])
     if values:
-        document["values"] = {name: places[number] for name, number in zip(values, inner, strict=True)}
+        document["values"] = dict(zip(values, places, strict=True))
         document["declared"] = {name: _encode_type(type) for name, type in declared.items()}
-    return document, constants
+    return {"version": encoder.version, **document}, encoder.constants
 
 
 def _decode_type(record: object) -> TensorType:
@@ -141,7 +172,7 @@ def _decode_names(document: object, decoder: "_Decoder") -> FileNames:
 
 def _rules(op: Op) -> Iterator[tuple[Callable[..., object], int]]:
     """Yield the functions that get a node's operands and attributes, and how many arguments come first."""
-    for rule, leading in ((op.expand, 0), (op.shape, 0), (op.reference, 0), (op.lower, 1)):
+    for rule, leading in ((op.expand, 0), (op.shape, 0), (op.reference, 0), (op.lower, 1), (op.control, 1)):
         if rule is not None:
             yield rule, leading
 
@@ -164,8 +195,9 @@ def _check_call(op: Op, count: int, keys: tuple[str, ...]) -> None:
 class _Decoder:
     """Turns places into the numbers of a table, checking each. A constant is numbered at its first use."""
 
-    def __init__(self, inputs: Sequence[Value], tensor: Callable[[str], np.ndarray]) -> None:
+    def __init__(self, inputs: Sequence[Value], tensor: Callable[[str], np.ndarray], depth: int) -> None:
         self.values = list(inputs)
+        self._read, self._depth = tensor, depth
         self._input_count = len(inputs)
         self._results: list[range] = []  # by node
         self._tensor = functools.cache(lambda key: self._new_constant(tensor(key)))
@@ -188,12 +220,19 @@ class _Decoder:
                 return self._new_constant(_decode_attribute(number))
         raise ValueError("expected a value as an input, a node's result, a tensor or a number")
 
+    def _attribute(self, op: Op, attr: object) -> object:
+        if not op.control or type(attr) is not dict:
+            return _decode_attribute(attr)
+        if self._depth >= MAX_NESTING:
+            raise ValueError(f"expected branches and loops that nest at most {MAX_NESTING} deep")
+        return _decode_graph(field(attr, "graph", dict), self._read, Expression, self._depth + 1)[0]
+
     def add(self, op: Op, record: object) -> int:
         """Make a record's node, and return how many results it has."""
         name = field(record, "name", str)
         with about(f"{op.name} (node {brief(name)})"):
             inputs = [self.number(place) for place in field(record, "inputs", list)]
-            attrs = {key: _decode_attribute(attr) for key, attr in field(record, "attrs", dict).items()}
+            attrs = {key: self._attribute(op, attr) for key, attr in field(record, "attrs", dict).items()}
             linked = sorted(attr.index for attr in attrs.values() if type(attr) is FromInput)
             count = len(inputs) - len(linked)
             if count < 0 or linked != list(range(count, len(inputs))):
@@ -219,25 +258,34 @@ def _find_ops(records: Sequence[object]) -> list[Op]:
     return ops
 
 
-def decode(document: object, tensor: Callable[[str], np.ndarray]) -> tuple[Graph, list[str]]:
-    """Return a document's graph and the names of its parameters. `tensor` reads a constant."""
-    if (version := field(document, "version", int)) != VERSION:
-        advice = "; upgrade Treadle to read it" if version > VERSION else ""
-        raise ValueError(f"expected version {VERSION} of the format, got version {brief(version)}{advice}")
+def _marked(document: object, key: str) -> list[str]:
+    return [record["name"] for record in field(document, "inputs", list) if field(record, key, bool, False)]
+
+
+def _decode_graph(
+    document: object, tensor: Callable[[str], np.ndarray], kind: type[Graph], depth: int
+) -> tuple[Graph, _Decoder]:
     described, records, ends = (field(document, key, list) for key in ("inputs", "nodes", "outputs"))
     inputs = [_decode_input(record) for record in described]
     if len({value.name for value in inputs}) != len(inputs) or not ends:
         raise ValueError("expected inputs with distinct names, and at least one output")
-    decoder, total = _Decoder(inputs, tensor), 0
+    decoder, total = _Decoder(inputs, tensor, depth), 0
     for op, record in zip(_find_ops(records), records, strict=True):
         total += decoder.add(op, record)
         check_results(total, len(records))
-
-    def marked(key: str) -> list[str]:
-        return [record["name"] for record in described if field(record, key, bool, False)]
-
     outputs = [decoder.values[decoder.number(field(end, "value", list))] for end in ends]
-    names = [field(end, "name", str) for end in ends]
-    graph = Graph(outputs, inputs, marked("state"), names)
+    return kind(
+        outputs, inputs, _marked(document, "state"), [field(end, "name", str) for end in ends]
+    ), decoder
+
+
+def decode(document: object, tensor: Callable[[str], np.ndarray]) -> tuple[Graph, list[str]]:
+    """Return a document's graph and the names of its parameters. `tensor` reads a constant."""
+    if not 1 <= (version := field(document, "version", int)) <= VERSION:
+        advice = "; upgrade Treadle to read it" if version > VERSION else ""
+        raise ValueError(
+            f"expected version 1 or {VERSION} of the format, got version {brief(version)}{advice}"
+        )
+    graph, decoder = _decode_graph(document, functools.cache(tensor), Graph, 0)
     give_names(graph, _decode_names(document, decoder))
-    return graph, marked("parameter")
+    return graph, _marked(document, "parameter")

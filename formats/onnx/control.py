@@ -6,13 +6,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from treadle.graph import Expression, Graph, Value, apply, placeholder, value_of
-from treadle.graph.serialisation import encode_body, to_table
-from treadle.ops.control import Walk
+from treadle.graph import Expression, TensorType, Value, apply, placeholder, value_of
+from treadle.graph.bodies import Trace
+from treadle.ops.control.branch import make_cond
+from treadle.ops.control.loop import ENDLESS, make_loop, trace_round
+from treadle.ops.control.scan import Walk, make_scan
 
-from ..expressions import constant, scalar_of, typed
+from ..expressions import Slot, constant, typed
 from ..loaded import ModelFileError
-from .table import Setting, translates
+from ..refusals import Misfit
+from .table import translates
 
 
 class Subgraph(NamedTuple):
@@ -20,12 +23,12 @@ class Subgraph(NamedTuple):
 
     Attributes:
         translate: Gives its outputs from its inputs.
-        captured: The value outside for each stand-in that its nodes read. A stand-in has no shape, so that
+        outside: The value outside for each stand-in that its nodes read. A stand-in has no shape, so that
             a branch which would not fit is not refused unless it is taken.
     """
 
     translate: Callable[[Sequence[Expression]], list[Expression]]
-    captured: dict[Value, Expression]
+    outside: dict[Value, Value]
 
 
 def stand_in(dtype: DTypeLike) -> Expression:
@@ -33,22 +36,15 @@ def stand_in(dtype: DTypeLike) -> Expression:
     return placeholder("stand_in", None, dtype)
 
 
-def _values(symbols: Sequence[Expression]) -> list[Value]:
-    return [value_of(symbol) for symbol in symbols]
+def _unshaped(symbols: Sequence[Expression]) -> list[TensorType]:
+    return [TensorType(x.dtype) for x in symbols]
 
 
-def _closure(
-    outputs: Sequence[Expression], formals: Sequence[Expression], captured: dict[Value, Expression]
-) -> tuple[list[Value], list[Expression]]:
-    """Return a body's variables and constants, `formals` first, and an operand for each of the others."""
-    leaves = to_table(Graph(_values(outputs)), _values(formals)).leaves
-    others = leaves[len(formals) :]
-    return leaves, [captured[value] if value in captured else Expression([value]) for value in others]
+def _formals(trace: Trace) -> list[Expression]:
+    return [Expression([value]) for value in trace.formals[2:]]
 
 
-def _typed_like(models: list[Expression], op: str, *operands: object, **attrs: object) -> list[Expression]:
-    """Apply an op that has a result for each of `models`, of the same dtype."""
-    results = apply(op, *operands, name=None, **attrs, count=len(models))
+def _typed_like(results: Sequence[Expression], models: Sequence[Expression]) -> list[Expression]:
     return [typed(result, model.dtype) for result, model in zip(results, models, strict=True)]
 
 
@@ -58,33 +54,40 @@ def _check_alike(what: str, first: Sequence[Expression], second: Sequence[Expres
         raise ModelFileError(f"expected {what} to be {dtypes[0]}, got {dtypes[1]}")
 
 
+def _attempt(branch: Subgraph) -> list[Expression] | Misfit:
+    try:
+        return branch.translate([])
+    except Misfit as misfit:  # of constants, which does no harm unless a run takes the branch
+        return misfit
+
+
 @translates("If")
-def branch(condition: Setting, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Expression]:
-    then, otherwise = then_branch.translate([]), else_branch.translate([])
-    _check_alike("the results of both branches", then, otherwise)
-    leaves, outside = _closure(then + otherwise, [], then_branch.captured | else_branch.captured)
-    first, second = (encode_body(_values(results), leaves) for results in (then, otherwise))
-    return _typed_like(then, "branch", *outside, condition=condition, then=first, otherwise=second)
+def branch(condition: Expression, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Expression]:
+    traces = Trace(), Trace()
+    sides = [_attempt(then_branch), _attempt(else_branch)]
+    if not (fitting := [side for side in sides if isinstance(side, list)]):
+        raise ModelFileError(str(sides[0]))
+    _check_alike("the results of both branches", fitting[0], fitting[-1])
+    for trace, side in zip(traces, sides, strict=True):
+        if isinstance(side, Misfit):
+            side = [apply("failure", constant(0, x.dtype), message=str(side)) for x in fitting[0]]
+        trace.outputs = [*map(value_of, side)]
+    return _typed_like(make_cond(condition, *traces, then_branch.outside | else_branch.outside), fitting[0])
 
 
 @translates("Loop")
 def loop(
-    rounds: Setting = None, condition: Setting = None, *initial: Expression, body: Subgraph
+    rounds: Slot = None, condition: Slot = None, *initial: Expression, body: Subgraph
 ) -> list[Expression]:
-    counter, state = stand_in(np.int64), [stand_in(x.dtype) for x in initial]
-    if not (given := body.translate([counter, constant(True), *state])):
+    trace = trace_round(_unshaped(initial))
+    if not (given := body.translate([Expression(trace.formals[:1]), constant(True), *_formals(trace)])):
         raise ModelFileError("expected a body that gives a condition, got one with no outputs")
-    again, *outputs = given
-    if rounds is None or scalar_of(again) is not True:
-        raise ModelFileError(
-            "expected a loop with a trip count, got one that decides when to stop as it runs"
-        )
-    _check_alike("the values carried round", initial, outputs[: len(initial)])
-    # The op makes its counter like its first operand, so the constant sees to it that there is one.
-    leaves, outside = _closure([*outputs, constant(0)], [*state, counter], body.captured)
-    enabled = True if condition is None else condition
-    attrs = {"body": encode_body(_values(outputs), leaves), "carried": len(initial)}
-    return _typed_like(outputs, "counted_loop", *initial, *outside, rounds=rounds, enabled=enabled, **attrs)
+    kept, outputs = 1 + len(initial), given[1:]
+    _check_alike("the values carried round", initial, given[1:kept])
+    trace.outputs = [*map(value_of, given[:kept]), *[value_of(x[None]) for x in given[kept:]]]
+    rounds = constant(ENDLESS, np.int64) if rounds is None else rounds
+    starts = constant(True) if condition is None else condition
+    return _typed_like(make_loop(rounds, starts, initial, [], trace, body.outside), outputs)
 
 
 def _walks(count: int, axes: Sequence[int], directions: Sequence[int]) -> tuple[Walk, ...]:
@@ -94,26 +97,42 @@ def _walks(count: int, axes: Sequence[int], directions: Sequence[int]) -> tuple[
     return tuple(zip(axes, map(bool, directions), strict=True))
 
 
+def _scan(
+    inputs: Sequence[Expression],
+    body: Subgraph,
+    reads: Sequence[Walk],
+    axes: Sequence[int] = (),
+    directions: Sequence[int] = (),
+) -> list[Expression]:
+    carried, scanned = inputs[: -len(reads)], inputs[-len(reads) :]
+    trace = trace_round(_unshaped(carried), _unshaped(scanned))
+    outputs = body.translate(_formals(trace))
+    _check_alike("the values carried round", carried, outputs[: len(carried)])
+    trace.outputs, writes = [*map(value_of, outputs)], _walks(len(outputs) - len(carried), axes, directions)
+    return _typed_like(make_scan(carried, scanned, trace, reads, writes, body.outside), outputs)
+
+
 @translates("Scan")
 def scan(
     *inputs: Expression,
     body: Subgraph,
     num_scan_inputs: int,
+    directions: Sequence[int] = (),
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
     version: int,
 ) -> list[Expression]:
-    if version < 9:
-        raise ModelFileError(f"expected opset 9 or later, where Scan has no batch axis, got {version}")
+    if version < 9 and inputs[0] is not None:
+        raise ModelFileError("expected opset 9 or later for a Scan whose sequences have lengths of their own")
+    inputs = inputs[version < 9 :]
     if not 1 <= num_scan_inputs <= len(inputs):
         raise ModelFileError(f"expected num_scan_inputs from 1 to {len(inputs)}, got {num_scan_inputs}")
-    carried, formals = len(inputs) - num_scan_inputs, [stand_in(x.dtype) for x in inputs]
-    outputs = body.translate(formals)
-    _check_alike("the values carried round", inputs[:carried], outputs[:carried])
-    leaves, outside = _closure(outputs, formals, body.captured)
-    reads = _walks(num_scan_inputs, scan_input_axes, scan_input_directions)
-    writes = _walks(len(outputs) - carried, scan_output_axes, scan_output_directions)
-    attrs = {"body": encode_body(_values(outputs), leaves), "carried": carried}
-    return _typed_like(outputs, "scan_loop", *inputs, *outside, **attrs, inputs=reads, outputs=writes)
+    reads = _walks(num_scan_inputs, scan_input_axes, scan_input_directions or directions)
+    if version >= 9:
+        return _scan(inputs, body, reads, scan_output_axes, scan_output_directions)
+    batch = trace_round([], _unshaped(inputs))  # every input has a batch axis, and each item is scanned alone
+    outputs = _scan(_formals(batch), body, reads)
+    batch.outputs, walk = [*map(value_of, outputs)], [(0, False)]
+    return _typed_like(make_scan([], inputs, batch, walk * len(inputs), walk * len(outputs)), outputs)

@@ -15,13 +15,13 @@ def non_max_suppression(
     boxes: Expression,
     scores: Expression,
     most: Setting = None,
-    overlap: Setting = None,
-    floor: Setting = None,
+    overlap: Slot = None,
+    floor: Slot = None,
     *,
     center_point_box: int,
 ) -> Expression:
-    limits: Any = {"most": 0 if most is None else most, "overlap": 0 if overlap is None else overlap}
-    return apply("surviving_boxes", boxes, scores, centred=bool(center_point_box), floor=floor, **limits)
+    limit, count = 0.0 if overlap is None else overlap, 0 if most is None else most
+    return f.non_max_suppression(boxes, scores, limit, floor, count, bool(center_point_box))
 
 
 @translates("RoiAlign")

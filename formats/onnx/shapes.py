@@ -9,6 +9,7 @@ from treadle.graph import Expression, Shape, apply, value_of
 from treadle.graph.checks import expect_among
 from treadle.ops import functions as f
 from treadle.ops.composite import along
+from treadle.ops.selection import distinct_places, indices_of
 
 from ..expressions import Slot, cast, constant, typed, widened
 from ..loaded import ModelFileError
@@ -16,7 +17,6 @@ from .table import Setting, choice, dtype_of, same_as, translates
 
 same_as("Flatten", "as_matrix", axis="axis")
 same_as("GatherElements", "gather_elements", axis="axis")
-same_as("NonZero", "nonzero_places")
 same_as("ReverseSequence", "reverse_prefixes", batch_axis="batch_axis", time_axis="time_axis")
 
 # Shapes
@@ -158,16 +158,21 @@ def gather_nd(x: Expression, indices: Expression, *, batch_dims: int = 0) -> Exp
     return apply("gather_tuples", x, indices, batch_axes=batch_dims)
 
 
+@translates("NonZero")
+def nonzero(x: Expression) -> Expression:
+    return indices_of(x)
+
+
 @translates("Compress")
 def compress(x: Expression, condition: Expression, *, axis: int | None = None) -> Expression:
-    return f.take(x, f.squeeze(apply("nonzero_places", condition), 0), axis)
+    return f.compress(condition, x, axis)
 
 
 @translates("Unique")
 def unique(x: Expression, *, sorted: int, axis: int | None = None) -> list[Expression]:
     if axis is None:
         x, axis = typed(x.ravel(), x.dtype), 0
-    first, which, counts = apply("distinct_places", x, axis=axis, ascending=bool(sorted))
+    first, which, counts = distinct_places(x, axis, bool(sorted))
     return [f.take(x, first, axis), first, which, counts]
 
 

@@ -196,7 +196,7 @@ class _Translator:
             values[name] = outer = _lookup(name, scope)
             if outer is not None and value_of(outer).data is None:
                 values[name] = inside = stand_in(outer.dtype)
-                captured[value_of(inside)] = outer
+                captured[value_of(inside)] = value_of(outer)
         inner = scope._replace(values=values, prefix=f"{scope.prefix}{label(node)}/", depth=scope.depth + 1)
 
         def translate(inputs: Sequence[Expression]) -> list[Expression]:

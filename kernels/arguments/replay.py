@@ -1,10 +1,13 @@
 """The arguments of the replay kernels: a control block, and the rows of three tables. All are int64.
 
-These kernels call the steps and are not steps themselves. Several threads update the control block in place,
+But for `jump`, these kernels call the steps and are not steps themselves.
+ Several threads update the control block in place,
 so its words have named positions here, where a kernel would get a private copy of an `Arguments`.
 """
 
 from typing import NamedTuple
+
+from .declaration import Address, Arguments, OptionalAddress
 
 LINE = 64  # bytes between counters that different threads write
 AGAIN = -1  # the caller's time is spent: it should let Python handle signals, and call again
@@ -17,6 +20,7 @@ class Call(NamedTuple):
     args: int  # the address of its arguments
     tiles: int
     tile_cost: int  # nanoseconds
+    target: int  # the call to go on from if the kernel returns nonzero, or -1 if that is a failure
 
 
 class Patch(NamedTuple):
@@ -40,8 +44,21 @@ class Unit(NamedTuple):
     padding: int = 0  # to a cache line
 
 
+class Jump(Arguments, kernels=["replay.jump"]):
+    """The test of a branch or a loop: `flag` is true, and any counter is below both `rounds` and `most`.
+
+    It jumps forwards if the test fails. With `repeats`, it counts a round and jumps back if the test holds.
+    """
+
+    flag: Address  # bool
+    counter: OptionalAddress  # int64
+    rounds: OptionalAddress  # int64
+    most: int
+    repeats: int
+
+
 # Each table's column numbers by name
-CALL, PATCH, UNIT = Call(*range(4)), Patch(*range(3)), Unit(*range(8))
+CALL, PATCH, UNIT = Call(*range(5)), Patch(*range(3)), Unit(*range(8))
 
 # Positions in the control block
 CALLS, UNITS, NEEDS, PATCHES = 0, 1, 2, 3  # addresses of the tables
@@ -53,6 +70,7 @@ BUDGET = 12  # rough nanoseconds that the caller may stay away from Python
 NEXT_CALL, NEXT_TILE = 13, 14  # where a replay on one thread goes on
 FIRST_UNIT, END_UNIT = 15, 16  # what a shared replay runs
 TABLES, ARENA = 17, 18  # the addresses of the frame's memory for its tables, and of its arena
+FIRST_CALL = 19  # a replay on one thread ends at a jump to before this
 STOP = 24  # nonzero ends a shared replay; above zero it is 1 + the call that failed
 EPOCH, INSIDE = 32, 33  # how many shared replays have closed, and how many threads are in the kernel
 SIZE = 40

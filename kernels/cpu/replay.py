@@ -9,10 +9,10 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from ..arguments import replay as at
-from ..arguments.replay import AGAIN, CALL, LINE, PATCH, UNIT
+from ..arguments.replay import AGAIN, CALL, LINE, PATCH, UNIT, Jump
 from ..dsl.memory import Memory
 from ..dsl.simd import Vec, builders, call, constant
-from ..dsl.trace import helper, invoke, traced, words
+from ..dsl.trace import helper, invoke, pointer_to, traced, words
 from ..jit.target import Target
 
 _WINDOW = 32  # units past the first unfinished one that a thread looks at
@@ -88,8 +88,9 @@ def _run_tile(control: list[int], index: int, tile: int, thread: int) -> int:
 def alone(unit: Target) -> Callable[..., int]:
     """Return the kernel that patches in a run's addresses, then makes calls on this thread.
 
-    It goes on from NEXT_CALL to call number `end`. `arrays` is the address of a tuple of NumPy arrays, or 0
-    if they are patched in already. It returns 0, AGAIN once its budget is spent, or 1 + a failed call.
+    It goes on from NEXT_CALL until that is below FIRST_CALL or has reached `end`. `arrays` is the address of
+    a tuple of NumPy arrays, or 0 if they are patched in already. It returns 0, AGAIN once its budget is
+    spent, or 1 + a failed call.
     """
 
     def kernel(control: list[int], end: int, arrays: int) -> int:
@@ -99,20 +100,37 @@ def alone(unit: Target) -> Callable[..., int]:
                 patch = words(patches + _PATCH_BYTES * index)
                 array = words(arrays + _TUPLE_ITEMS)[patch[PATCH.slot]]
                 words(patch[PATCH.word])[0] = words(array + _ARRAY_DATA)[0] + patch[PATCH.offset]
-            control[at.NEXT_CALL] = control[at.NEXT_TILE] = 0
-        calls, spent, first = control[at.CALLS], 0, control[at.NEXT_TILE]
-        for index in range(control[at.NEXT_CALL], end):
-            entry = words(calls + _CALL_BYTES * index)
+            control[at.FIRST_CALL] = control[at.NEXT_CALL] = control[at.NEXT_TILE] = 0
+        calls, spent, index, first = control[at.CALLS], 0, control[at.NEXT_CALL], control[at.NEXT_TILE]
+        while control[at.FIRST_CALL] <= index < end:
+            entry, following = words(calls + _CALL_BYTES * index), index + 1
             for tile in range(first, entry[CALL.tiles]):
                 if spent > control[at.BUDGET]:
                     control[at.NEXT_CALL], control[at.NEXT_TILE] = index, tile
                     return AGAIN
                 if _run_tile(control, index, tile, 0):
-                    return 1 + index
+                    following = entry[CALL.target]
+                    if following < 0:
+                        return 1 + index
                 spent += entry[CALL.tile_cost]
-            first = 0
-        control[at.NEXT_CALL], control[at.NEXT_TILE] = end, 0
+            index, first = following, 0
+        control[at.NEXT_CALL], control[at.NEXT_TILE] = index, 0
         return 0
+
+    return kernel
+
+
+def jump(unit: Target) -> Callable[..., int]:
+    """Return the kernel that tests whether to jump."""
+    flags = pointer_to("uint8")
+
+    def kernel(args: Jump, tile: int, scratch: int) -> int:
+        holds = flags(args.flag)[0] != 0
+        if args.counter:
+            counter = words(args.counter)
+            counter[0] += args.repeats
+            holds &= counter[0] < min(words(args.rounds)[0], args.most)
+        return 1 if holds == (args.repeats != 0) else 0
 
     return kernel
 

@@ -1,7 +1,6 @@
 """The ops that only model readers make. Saved files hold their names and attributes, so those must stay."""
 
 from . import (  # noqa: F401 (importing them defines the ops)
-    data_dependent,
     mxnet_boxes,
     mxnet_composites,
     mxnet_regions,
@@ -11,6 +10,7 @@ from . import (  # noqa: F401 (importing them defines the ops)
     onnx_windows,
     recurrent,
     resampling,
+    retired,
     scatter,
     spectra,
 )

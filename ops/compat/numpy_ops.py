@@ -13,19 +13,15 @@ from ..composite import F
 
 
 def in_numpy(
-    shape: Rule[Shape] | None,
+    shape: Rule[Shape],
     dtype: Callable[..., DTypeLike] = floating,
     outputs: int | None = None,
     lower: Callable[..., Any] | None = None,
 ) -> Callable[[F], F]:
-    """Define an op from the decorated reference. Several `outputs` all have the one dtype.
-
-    With no shape rule, the results' shapes depend on the operands' values.
-    """
+    """Define an op from the decorated reference. Several `outputs` all have the one dtype."""
 
     def decorate(reference: F) -> F:
-        op = Op(reference.__name__, dtype=dtype, reference=reference, lower=lower, by_values=shape is None)
-        op.shape = shape or op.shape
+        op = Op(reference.__name__, shape, dtype, reference, lower)
         if outputs:
             op.dtype, op.outputs = lambda *dtypes, **_: [dtype(*dtypes)] * outputs, lambda **_: outputs
         add_op(op)

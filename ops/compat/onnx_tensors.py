@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from treadle.graph import Axes, Op, Shape, T, add_op, apply, as_dtype
+from treadle.graph import UNKNOWN, Axes, Op, Shape, T, add_op, apply, as_dtype, get
 from treadle.graph.checks import broadcast, expect_rank, expect_shape, integer, one_axis, some_axes
 from treadle.graph.types import MAX_ELEMENTS
 from treadle.lowering.layout import ceil_div
@@ -174,6 +174,8 @@ def one_hot(indices: T, depth: Number, axis: int) -> T:
 
 
 def _range_length(start: float, stop: float, step: float, dtype: str) -> tuple[int]:
+    if any(item is UNKNOWN for item in (start, stop, step)):
+        return (UNKNOWN,)
     if step == 0 or not all(abs(number(item, "a range")) < math.inf for item in (start, stop, step)):
         raise ValueError(f"expected finite numbers and a step other than 0, got {start}, {stop} and {step}")
     whole = np.dtype(dtype).kind in "iu"
@@ -184,6 +186,9 @@ def _range_length(start: float, stop: float, step: float, dtype: str) -> tuple[i
 def progression(like: np.ndarray, start: float, stop: float, step: float, dtype: str) -> np.ndarray:
     """Count from `start` towards `stop`. The operand is not read."""
     return (start + np.arange(*_range_length(start, stop, step, dtype)) * step).astype(dtype)
+
+
+get("progression").counts = "start", "stop", "step"
 
 
 @composite()

@@ -43,7 +43,7 @@ def named_types(
             with contextlib.suppress(NotKnown):
                 settled = {key: _as_attribute(value) for key, value in linked.items()}
                 found = op.results(RULES[op.name](*shapes, **{**attrs, **settled}))
-    elif all(type.shape is not None for type in plain) and not op.expand:
+    elif all(type.shape is not None for type in plain) and not op.expand and not linked:
         found = probed(op, [shape or () for shape in shapes], attrs)
     contents = None if linked else _contents(op, operands, attrs, dtypes[0])
     triples = zip(dtypes, plain, found or [None] * len(plain), strict=True)
