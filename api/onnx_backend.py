@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle.formats import ModelFileError
-from treadle.formats.onnx.reader import require_onnx, translate
+from treadle.formats.onnx.reader import require_onnx, translate, translate_with_types
 
 from ._model import Inputs, Model, assemble
 
@@ -22,13 +22,15 @@ class PreparedModel:
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        self._narrow: Sequence[np.dtype | None] = [None] * len(model.output_names)
         self._outputs = require_onnx().backend.base.namedtupledict("Outputs", model.output_names)
 
     def run(self, inputs: Inputs, **options: object) -> tuple[np.ndarray, ...]:
         """Run on one array, a list or a mapping of them. The outputs are indexed by position or by name."""
         if isinstance(inputs, np.ndarray | np.generic):
             inputs = [inputs]
-        return self._outputs(*self.model.run(inputs))
+        pairs = zip(self.model.run(inputs), self._narrow, strict=True)
+        return self._outputs(*[y if dtype is None else y.astype(dtype) for y, dtype in pairs])
 
 
 def supports_device(device: str) -> bool:
@@ -42,7 +44,10 @@ def prepare(model: "ModelProto", device: str = "CPU", **options: object) -> Prep
         raise TypeError(f"expected an onnx.ModelProto, got {type(model).__name__}; td.load reads a file")
     if not supports_device(device):
         raise ValueError(f"expected the device 'CPU', got {device!r}")
-    return PreparedModel(assemble(*translate(model)))
+    loaded, narrow = translate_with_types(model)
+    prepared = PreparedModel(assemble(*loaded))
+    prepared._narrow = narrow
+    return prepared
 
 
 def is_compatible(model: "ModelProto", device: str = "CPU", **options: object) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from harness import table
 from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
 from tqdm import tqdm
 
 import treadle as td
@@ -25,9 +26,8 @@ def outcome(case) -> tuple[str, str]:
         prepared = td.onnx_backend.prepare(case.model)
         for inputs, outputs in case.data_sets:
             results = prepared.run([as_array(value) for value in inputs])
-            for result, expected in zip(results, outputs, strict=True):
-                np.testing.assert_allclose(result, as_array(expected), case.rtol, case.atol, strict=True)
-    except (ModelFileError, NotImplementedError) as error:
+            Runner.assert_similar_outputs([as_array(y) for y in outputs], results, case.rtol, case.atol)
+    except ModelFileError as error:
         return "refused", str(error)
     except Exception as error:
         return "wrong" if isinstance(error, AssertionError) else "failed", " ".join(repr(error).split())

@@ -15,12 +15,12 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 from treadle.formats import ModelFileError
+from treadle.formats.onnx.narrow import BFLOAT16, held_array
 from treadle.formats.onnx.reader import translate
 from treadle.graph import Expression, TensorType, evaluate, infer, simplify
 
 DOCS = Path(__file__).parents[1] / "docs" / "onnx.md"
 OUTCOMES = Path(__file__).parent / "formats" / "fixtures" / "onnx_outcomes.txt"
-REFUSALS = (ModelFileError, NotImplementedError)
 node = helper.make_node
 
 
@@ -66,7 +66,9 @@ def run_in_numpy(loaded, inputs):
 
 def assert_same(results, expected, rtol=1e-4, atol=1e-5):
     for result, wanted in zip(results, map(as_array, expected), strict=True):
-        np.testing.assert_allclose(result, wanted, rtol, atol, strict=True)
+        least = 2**-6 if wanted.dtype == BFLOAT16 else 0  # what ONNX's own runner allows
+        result = held_array(result) if result.dtype == wanted.dtype else result
+        np.testing.assert_allclose(result, held_array(wanted), max(rtol, least), atol, strict=True)
 
 
 def as_array(value):
@@ -103,10 +105,10 @@ def accepted(name):
     try:
         model, inputs, outputs = contents(case)
         loaded = translate(model)
-        inputs = {name: as_array(value) for name, value in inputs.items()}
-        typed_for(loaded, inputs)
-    except REFUSALS:
+    except ModelFileError:
         return None
+    inputs = {name: held_array(as_array(value)) for name, value in inputs.items()}
+    typed_for(loaded, inputs)
     return case, model, loaded, inputs, outputs
 
 
@@ -128,16 +130,17 @@ def write_outcomes():
 
 def operator_kinds():
     """Return, for each standard operator, the row of the docs' table in which it belongs."""
+    from treadle.formats.onnx.structure import full_name
     from treadle.formats.onnx.table import TRANSLATIONS
 
     ran, in_numpy = set(), {"MaxRoiPool"}  # ONNX has no case of that one
     for _, model, loaded, inputs, _ in accepted_cases():
         if len(model.graph.node) == 1:
-            ran.add(model.graph.node[0].op_type)
+            ran.add(name := full_name(model.graph.node[0]))
             nodes = simplify(typed_for(loaded, inputs)[0]).nodes
             by_values = any(step._definition.by_values for step in loaded.graph.nodes)
             if by_values or any(step._definition.lower is None for step in nodes):
-                in_numpy.add(model.graph.node[0].op_type)
+                in_numpy.add(name)
     kinds = {schema.name: "Not supported" for schema in onnx.defs.get_all_schemas() if not schema.domain}
     kinds |= dict.fromkeys(ran & kinds.keys(), "Compiled, from ONNX's function body")
     kinds |= dict.fromkeys([*TRANSLATIONS, "Constant"], "Compiled")

@@ -9,13 +9,19 @@ from treadle.graph import as_dtype, as_shape
 
 
 def checked(data: ArrayLike, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-    """Return `data` as an array of a dtype and rank that Treadle supports."""
+    """Return `data` as an array of a dtype and rank that Treadle supports.
+
+    The narrow types of ml_dtypes, such as bfloat16 and int4, are widened exactly.
+    """
     if isinstance(data, np.ma.MaskedArray):
         raise TypeError("expected a plain array, got a masked one: fill or drop the masked entries first")
     if not hasattr(data, "_var") and hasattr(data, "__cuda_array_interface__"):
         raise TypeError("expected an array on the host, got one on the GPU: pass those to a run")
     array = np.asarray(data) if dtype is None else np.asarray(data, as_dtype(dtype))
     as_shape(array.shape)
+    if array.dtype.type.__module__ == "ml_dtypes":
+        holders = (wide for wide in (np.uint8, np.int8, np.float32) if np.can_cast(array.dtype, wide))
+        array = array.astype(next(holders, array.dtype))
     return np.array(array, as_dtype(array.dtype), copy=copy)
 
 

@@ -37,12 +37,12 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Expression:
-    choice("mode", mode, {"avg": None})
+    op, fixed = choice("mode", mode, {"avg": ("mx_roi_align", {"groups": 1}), "max": ("roi_align_max", {})})
     mappings = {"half_pixel": True, "output_half_pixel": False}
     aligned = choice("coordinate_transformation_mode", coordinate_transformation_mode, mappings)
     regions = f.concatenate([cast(items, widened(corners).dtype)[:, None], widened(corners)], 1)
     attrs: Any = {"size": (output_height, output_width), "scale": spatial_scale, "samples": sampling_ratio}
-    return cast(apply("mx_roi_align", x, regions, groups=1, aligned=aligned, **attrs), x.dtype)
+    return cast(apply(op, x, regions, aligned=aligned, **attrs | fixed), x.dtype)
 
 
 same_as("MaxRoiPool", "mx_roi_pool", size="pooled_shape", scale="spatial_scale")

@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.graph import Expression, Shape, apply
 from treadle.ops import functions as f
+from treadle.ops.compat.onnx_dropout import dropout_ratio
 from treadle.ops.composite import Padding
 
 from ..expressions import Slot, cast, scalar_of, typed, widened
@@ -192,9 +193,11 @@ def layer_normalization(
 
 @translates("Dropout")
 def dropout(
-    x: Expression, ratio: Setting = 0.5, training_mode: Slot = None, *, seed: int = 0, version: int
+    x: Expression, ratio: Setting = 0.5, training_mode: Slot = None, *, seed: int | None = None, version: int
 ) -> list[Expression]:
-    mask = f.ones_like(x, bool if version >= 10 else x.dtype)
-    if training_mode is not None and scalar_of(training_mode) is not False:
-        x = apply("without_dropout", x, p=0.5 if ratio is None else ratio, training=training_mode)
-    return [x, mask]
+    if training_mode is None or scalar_of(training_mode) is False:
+        return [x, f.ones_like(x, bool if version >= 10 else x.dtype)]
+    ratio = 0.5 if ratio is None else ratio
+    if scalar_of(training_mode) and not isinstance(ratio, Expression):
+        dropout_ratio(ratio)
+    return list(apply("masked_dropout", x, p=ratio, training=training_mode, seed=seed))

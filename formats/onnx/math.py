@@ -1,6 +1,8 @@
 """ONNX's elementwise operators, matrix products and reductions."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from treadle.ops import functions as f
 from ..expressions import Slot, Unary, cast, constant, elu, scalar_of, typed, widened
 from ..loaded import ModelFileError
 from .idioms import as_gelu, as_layer_norm, as_log_softmax, precise_log_softmax
+from .narrow import FORMATS, Typed, converted, element_of, tagged
 from .table import Setting, choice, dtype_of, same_as, translates
 
 # Operators that are one of our ops, under the same name in lower case or under another.
@@ -132,19 +135,23 @@ def is_inf(x: Expression, *, detect_negative: int, detect_positive: int) -> Expr
     return x == (-np.inf if detect_negative else np.inf if detect_positive else np.nan)
 
 
-# `saturate` and `round_mode` bear only on float8, which is refused.
-@translates("Cast")
-def cast_to(x: Expression, *, to: int, saturate: int = 1, round_mode: str = "up") -> Expression:
-    return cast(x, dtype_of(to))
-
-
 @translates("CastLike")
-def cast_like(x: Expression, like: Expression, *, saturate: int = 1, round_mode: str = "up") -> Expression:
-    return cast(x, like.dtype)
+def cast_like(
+    x: Expression, *_: Expression, dtypes: Sequence[np.dtype], saturate: int = 1, round_mode: str = "up"
+) -> Typed:
+    source, goal = dtypes
+    return tagged(x, goal) if source == goal else converted(x, goal, bool(saturate), round_mode)
+
+
+@translates("Cast", attributes_of=[cast_like])
+def cast_to(x: Expression, *, to: int, dtypes: Sequence[np.dtype], **attrs: Any) -> Typed:
+    return cast_like(x, dtypes=[dtypes[0], element_of(to)], **attrs)
 
 
 @translates("BitCast")
-def bit_cast(x: Expression, *, to: int) -> Expression:
+def bit_cast(x: Expression, *, to: int, dtypes: Sequence[np.dtype]) -> Expression:
+    if dtypes[0] in FORMATS:
+        raise ModelFileError(f"elements of {dtypes[0]} are not supported here")
     return apply("bitcast", x, dtype=dtype_of(to).name)
 
 

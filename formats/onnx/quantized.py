@@ -1,7 +1,9 @@
 """ONNX's quantised operators. Integer products are made in float64, which holds them exactly."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -12,7 +14,8 @@ from treadle.ops import functions as f
 from ..expressions import Slot, cast, typed
 from ..loaded import ModelFileError
 from .layers import conv, window_of
-from .table import dtype_of, translates
+from .narrow import E8M0, FORMATS, Typed, converted, element_of, held, holder_of, tagged
+from .table import translates
 
 
 def _aligned(values: Expression, x: Expression, dtype: DTypeLike, axis: int, block: int = 0) -> Expression:
@@ -21,12 +24,18 @@ def _aligned(values: Expression, x: Expression, dtype: DTypeLike, axis: int, blo
     return cast(values, dtype)
 
 
-def _saturated(x: Expression, zero: Slot, dtype: np.dtype) -> Expression:
-    rounded = f.rint(x) if zero is None else f.rint(x) + zero
-    return cast(f.clip(rounded, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
+def _saturated(x: Expression, zero: Slot, dtype: np.dtype, saturate: bool = True) -> Typed:
+    if holder_of(dtype).kind == "f":
+        return converted(x if zero is None else typed(x + zero, x.dtype), dtype, saturate)
+    rounded, limits = f.rint(x) if zero is None else f.rint(x) + zero, ml_dtypes.iinfo(dtype)
+    return tagged(cast(f.clip(rounded, int(limits.min), int(limits.max)), holder_of(dtype)), dtype)
 
 
-# `saturate` bears only on float8, which is refused.
+def _precision(code: int, scale: np.dtype) -> np.dtype:
+    """Return the type that an attribute names, or else that of the scale if one can compute in it."""
+    return element_of(code) if code else np.dtype(np.float32) if scale == E8M0 else scale
+
+
 @translates("QuantizeLinear")
 def quantize(
     x: Expression,
@@ -38,15 +47,19 @@ def quantize(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> Expression:
-    dtype = dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8) if zero is None else zero.dtype
-    if dtype.kind not in "iu" or (zero is not None and zero.dtype != dtype):
-        raise ModelFileError(f"expected an integer output_dtype that the zero point has too, got {dtype}")
-    working = dtype_of(precision) if precision else scale.dtype
-    ratio = cast(x, working) / _aligned(scale, x, working, axis, block_size)
-    wide = np.promote_types(working, np.float32)
+    dtypes: Sequence[np.dtype],
+) -> Typed:
+    dtype = element_of(output_dtype) if output_dtype else np.dtype(np.uint8) if zero is None else dtypes[2]
+    is_quantised = dtype.kind in "iu" or (dtype in FORMATS and FORMATS[dtype].bits <= 8)
+    if not is_quantised or (zero is not None and dtypes[2] != dtype):
+        raise ModelFileError(f"expected a quantised output_dtype that the zero point has too, got {dtype}")
+    working = _precision(precision, dtypes[1])
+    x, scale = (held(converted(operand, working)) for operand in (x, scale))
+    ratio = x / _aligned(scale, x, x.dtype, axis, block_size)
+    ratio = held(converted(typed(ratio, x.dtype), working)) if working in FORMATS else ratio
+    wide = np.promote_types(x.dtype, np.float32)
     zero = None if zero is None else _aligned(zero, x, wide, axis, block_size)
-    return _saturated(ratio if working == wide else cast(ratio, wide), zero, dtype)
+    return _saturated(cast(ratio, wide), zero, dtype, bool(saturate))
 
 
 def _centred(x: Expression, zero: Slot, dtype: DTypeLike, axis: int, block: int = 0) -> Expression:
@@ -63,9 +76,10 @@ def dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> Expression:
+    dtypes: Sequence[np.dtype],
+) -> Typed:
     y = _centred(x, zero, np.float32, axis, block_size) * _aligned(scale, x, np.float32, axis, block_size)
-    return cast(typed(y, np.float32), dtype_of(output_dtype) if output_dtype else scale.dtype)
+    return converted(typed(y, np.float32), _precision(output_dtype, dtypes[1]))
 
 
 def _per_row(values: Expression) -> Expression:
@@ -98,9 +112,11 @@ def qlinear_matmul(
     b_zero: Expression,
     y_scale: Expression,
     y_zero: Expression,
-) -> Expression:
+    *,
+    dtypes: Sequence[np.dtype],
+) -> Typed:
     scale = _per_row(a_scale) * cast(b_scale, np.float64) / cast(y_scale, np.float64)
-    return _saturated(_product(a, b, a_zero, b_zero) * scale, y_zero, y_zero.dtype)
+    return _saturated(typed(_product(a, b, a_zero, b_zero) * scale, np.float64), y_zero, dtypes[-1])
 
 
 def _convolution(
@@ -129,7 +145,7 @@ def qlinear_conv(
     y_zero: Expression,
     bias: Slot = None,
     **attrs: Any,
-) -> Expression:
+) -> Typed:
     y = _convolution(x, weight, x_zero, w_zero, bias, attrs)
     scale = _aligned(w_scale, y, np.float64, 1) * x_scale / y_scale
     return _saturated(y * scale, y_zero, y_zero.dtype)

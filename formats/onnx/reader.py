@@ -6,6 +6,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ..files import checked_file
 from ..loaded import Loaded, ModelFileError
 
@@ -25,6 +27,13 @@ def require_onnx() -> ModuleType:
 
 def translate(model: "ModelProto", path: str | os.PathLike[str] | None = None) -> Loaded:
     """Turn a ModelProto into a graph and its parameters. External data is looked for beside `path`."""
+    return translate_with_types(model, path)[0]
+
+
+def translate_with_types(
+    model: "ModelProto", path: str | os.PathLike[str] | None = None
+) -> tuple[Loaded, list[np.dtype | None]]:
+    """As `translate`, with the element type of each output that the graph holds in a wider dtype."""
     require_onnx()
     from .translator import translate_model
 

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx import AttributeProto, TensorProto, defs
 
-from ..expressions import Slot
 from ..loaded import ModelFileError
-from .table import DTYPES
+from .narrow import ELEMENTS, Typed
 
-_NAMED = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in DTYPES.items()}
+_NAMED = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in ELEMENTS.items()}
 _OPTION = defs.OpSchema.FormalParameterOption
 
 
@@ -39,7 +38,7 @@ class Signature:
             if formal.required and name not in attributes:
                 raise ModelFileError(f"the attribute {name!r} is missing")
 
-    def output_dtypes(self, inputs: Sequence[Slot], count: int) -> list[np.dtype | None]:
+    def output_dtypes(self, inputs: Sequence[Typed | None], count: int) -> list[np.dtype | None]:
         """Check the inputs, and return the dtype of each output. It is None where attributes decide."""
         schema = self.schema
         # Loop's minimum counts two optional inputs, whose empty names are dropped if nothing follows them.

@@ -1,6 +1,7 @@
 """ONNX's operators that make, rearrange and index tensors."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from treadle.ops.composite import along
 
 from ..expressions import Slot, cast, constant, typed, widened
 from ..loaded import ModelFileError
-from .table import Setting, choice, dtype_of, same_as, translates
+from .narrow import Typed, converted, element_of, held_array, tagged
+from .table import Setting, choice, same_as, translates
 
 same_as("Flatten", "as_matrix", axis="axis")
 same_as("GatherElements", "gather_elements", axis="axis")
@@ -105,11 +107,12 @@ def pad(
 
 
 @translates("ConstantOfShape")
-def constant_of_shape(shape: Setting, *, value: np.ndarray | None = None) -> Expression:
+def constant_of_shape(shape: Setting, *, value: np.ndarray | None = None) -> Typed:
     fill = np.zeros((), np.float32) if value is None else value
     if fill.size != 1:
         raise ModelFileError(f"expected a value of one element, got {fill.size}")
-    return typed(f.broadcast_to(constant(fill.reshape(())), shape), fill.dtype)
+    element = constant(held_array(fill.reshape(())))
+    return tagged(typed(f.broadcast_to(element, shape), element.dtype), fill.dtype)
 
 
 @translates("Range")
@@ -118,10 +121,10 @@ def arange(start: Expression, limit: Setting, delta: Setting, *, stash_type: int
 
 
 @translates("EyeLike")
-def eye_like(x: Expression, *, k: int, dtype: int | None = None) -> Expression:
+def eye_like(x: Expression, *, k: int, dtypes: Sequence[np.dtype], dtype: int | None = None) -> Typed:
     ones = f.ones_like(x, bool)
     diagonal = apply("triangle", apply("triangle", ones, k=k, upper=True), k=k, upper=False)
-    return cast(diagonal, x.dtype if dtype is None else dtype_of(dtype))
+    return converted(typed(diagonal, bool), dtypes[0] if dtype is None else element_of(dtype))
 
 
 @translates("Trilu")

@@ -1,5 +1,7 @@
 """ONNX's operators that resample, transform or draw signals."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from treadle.graph import Expression, Shape, apply
@@ -7,6 +9,7 @@ from treadle.graph.tensor import call
 from treadle.ops import functions as f
 
 from ..expressions import Slot, cast, constant, typed
+from .narrow import Typed, converted, element_of, holder_of
 from .table import Setting, dtype_of, translates
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
@@ -77,27 +80,38 @@ def stft(
     return dft(apply("frames", x, window, step=step, length=length), inverse=0, onesided=onesided)
 
 
+@translates("MelWeightMatrix")
+def mel_weight_matrix(
+    bands: Setting, length: Setting, rate: Setting, low: Expression, high: Setting, *, output_datatype: int
+) -> Typed:
+    dtype = element_of(output_datatype)
+    weights = apply("mel_filters", low, bands=bands, length=length, rate=rate, low=low, high=high)
+    return converted(typed(weights, np.float64), dtype)
+
+
 # Draws come from Treadle's generator, which `td.random.seed` sets, so a node's own `seed` is refused.
 
 
-def _draw(op: str, first: float, second: float, shape: Expression, dtype: np.dtype) -> Expression:
+def _draw(op: str, first: float, second: float, shape: Expression, dtype: np.dtype) -> Typed:
     """The shape is a symbol, so that the draw is a node and is not made while loading."""
-    return typed(call(op, first, second, shape, dtype), dtype)
+    return converted(typed(call(op, first, second, shape, holder_of(dtype)), holder_of(dtype)), dtype)
 
 
 @translates("RandomUniform")
-def random_uniform(*, dtype: int, high: float, low: float, shape: Shape) -> Expression:
-    return _draw("uniform", low, high, constant(shape, np.int64), dtype_of(dtype))
+def random_uniform(*, dtype: int, high: float, low: float, shape: Shape) -> Typed:
+    return _draw("uniform", low, high, constant(shape, np.int64), element_of(dtype))
 
 
 @translates("RandomNormal")
-def random_normal(*, dtype: int, mean: float, scale: float, shape: Shape) -> Expression:
-    return _draw("normal", mean, scale, constant(shape, np.int64), dtype_of(dtype))
+def random_normal(*, dtype: int, mean: float, scale: float, shape: Shape) -> Typed:
+    return _draw("normal", mean, scale, constant(shape, np.int64), element_of(dtype))
 
 
 @translates("RandomNormalLike")
-def random_normal_like(x: Expression, *, mean: float, scale: float, dtype: int | None = None) -> Expression:
-    return _draw("normal", mean, scale, f.shape(x), x.dtype if dtype is None else dtype_of(dtype))
+def random_normal_like(
+    x: Expression, *, mean: float, scale: float, dtypes: Sequence[np.dtype], dtype: int | None = None
+) -> Typed:
+    return _draw("normal", mean, scale, f.shape(x), dtypes[0] if dtype is None else element_of(dtype))
 
 
 @translates("Multinomial", widens=True)

@@ -24,6 +24,11 @@ def domain_of(item: NodeProto | OperatorSetIdProto) -> str:
     return "" if item.domain == "ai.onnx" else item.domain
 
 
+def full_name(node: NodeProto) -> str:
+    """Return a node's operator as TRANSLATIONS names it: after its domain, unless it is a standard one."""
+    return f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
+
+
 def opsets_of(item: ModelProto | FunctionProto) -> Opsets:
     """Return the version that a model or a function imports of each domain."""
     return {domain_of(opset): opset.version for opset in item.opset_import}
@@ -54,7 +59,7 @@ def _obstacle(node: NodeProto, opsets: Opsets) -> str | None:
     version = opsets.get(domain, 0)
     schema = find_schema(node.op_type, domain, version)
     if domain:
-        return None if schema and has_body(schema) else f"{domain}.{node.op_type}"
+        return None if schema and (has_body(schema) or full_name(node) in TRANSLATIONS) else full_name(node)
     if schema is None:
         return f"{node.op_type} of opset {version}"
     oldest = find_schema(node.op_type, "", OLDEST_OPSET)

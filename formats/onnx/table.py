@@ -4,6 +4,10 @@ A translation is a function of the node's inputs, in order, and of its attribute
 schema's defaults filled in. It may also ask for `version`, the opset, and `outputs`, how many the node has.
 Every input that it gets has a known dtype. Its shape, even its rank, may be unknown until bind.
 It refuses by raising ModelFileError.
+
+An input of a narrow type (see `narrow.py`) arrives in the dtype that holds it; `dtypes`, if asked for, has
+each input's own type. A result is rounded to the type that the schema gives it. Where attributes decide the
+type, the translation must do that itself, with `converted`.
 """
 
 import inspect
@@ -28,7 +32,6 @@ Setting = Annotated[Any, "setting"]
 _DTYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8"}
 _DTYPES |= {12: "u4", 13: "u8"}
 DTYPES = {code: as_dtype(name) for code, name in _DTYPES.items()}
-CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class Translation(NamedTuple):
@@ -73,13 +76,13 @@ def same_as(op_type: str, op: str, widens: bool = False, **attrs: str) -> None:
 
 
 def dtype_of(code: int) -> np.dtype:
-    """Return the dtype for one of ONNX's element types."""
+    """Return the dtype for one of ONNX's element types that Treadle computes in."""
     if code not in DTYPES:
         from onnx import TensorProto
 
         known = code in TensorProto.DataType.values()
         name = TensorProto.DataType.Name(code).lower() if known else f"type number {code}"
-        raise ModelFileError(f"expected bool, integer, float16, float32 or float64 elements, got {name}")
+        raise ModelFileError(f"elements of {name} are not supported here")
     return DTYPES[code]
 
 

@@ -13,7 +13,7 @@ from treadle.graph.types import as_named_shape
 
 from .. import bad_downloads
 from ..files import start_of
-from .table import dtype_of
+from .narrow import FORMATS, element_of
 
 
 def declared_type(info: ValueInfoProto) -> TensorType:
@@ -23,7 +23,7 @@ def declared_type(info: ValueInfoProto) -> TensorType:
         raise TypeError(f"expected a tensor, got {(kind or 'no_type').removesuffix('_type')}")
     tensor = info.type.tensor_type
     shape = as_named_shape(map(_size, tensor.shape.dim), promised=False) if tensor.HasField("shape") else None
-    return TensorType(dtype_of(tensor.elem_type), shape)
+    return TensorType(element_of(tensor.elem_type), shape)
 
 
 def _size(dim: TensorShapeProto.Dimension) -> int | str | None:
@@ -42,9 +42,10 @@ class TensorReader:
         self._bytes_read: collections.Counter[Path] = collections.Counter()
 
     def read(self, tensor: TensorProto) -> np.ndarray:
-        """Return a TensorProto's array, which may be read-only."""
-        dtype, shape = dtype_of(tensor.data_type), as_shape(tensor.dims)
-        size, stated = math.prod(shape) * dtype.itemsize, TensorType(dtype, shape)
+        """Return a TensorProto's array, which may be read-only. A narrow type comes as that of ml_dtypes."""
+        dtype, shape = element_of(tensor.data_type), as_shape(tensor.dims)
+        bits = FORMATS[dtype].bits if dtype in FORMATS else 8 * dtype.itemsize
+        size, stated = (math.prod(shape) * bits + 7) // 8, TensorType(dtype, shape)
         if tensor.data_location == TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in tensor.external_data}
             data: np.ndarray | bytes = self._external(entries, size, dtype)
@@ -57,6 +58,9 @@ class TensorReader:
                 raise ValueError(f"its data is missing, or does not fill {stated}") from None
         if len(data) != size:
             raise ValueError(f"expected {size} bytes for {stated}, got {len(data)}")
+        if dtype in FORMATS:
+            packed = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(data))
+            return numpy_helper.to_array(packed)
         if dtype.kind == "b":  # kernels count on a bool's byte being 0 or 1
             return (np.frombuffer(data, np.uint8) != 0).reshape(shape)
         return np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(shape)

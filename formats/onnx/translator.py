@@ -13,20 +13,33 @@ from onnx.shape_inference import InferenceError
 
 from treadle.graph import Expression, Graph, Node, TensorType, Value, freeze, placeholder, value_of
 
-from ..expressions import Slot, cast, constant, typed, widened
+from ..expressions import cast, constant, typed, widened
 from ..file_names import FileNames, give_names
 from ..loaded import Loaded, ModelFileError
 from ..refusals import reading, translating
-from . import detection, layers, math, quantized, recurrent, shapes, signals  # noqa: F401 (they fill the table)
+from . import detection, features, layers, math, quantized, recurrent, shapes, signals  # noqa: F401 (they fill the table)
 from .control import Subgraph, stand_in
+from .narrow import EXACT, FORMATS, Narrow, Typed, converted, held, held_array, holder_of, tagged
 from .schema import Signature
-from .structure import MAX_DEPTH, Opsets, captures, domain_of, find_schema, in_order, label, opsets_of, survey
-from .table import CODES, TRANSLATIONS, Setting
+from .structure import (
+    MAX_DEPTH,
+    Opsets,
+    captures,
+    domain_of,
+    find_schema,
+    full_name,
+    in_order,
+    label,
+    opsets_of,
+    survey,
+)
+from .table import TRANSLATIONS, Setting, Translation
 from .tensors import TensorReader, declared_type
 
 _SMALL = 64  # elements of a tensor that is taken for a shape or the like, not for a weight
 _MAX_SETTING = 2**16  # elements of an input that is turned into Python numbers
 
+Slot = Typed | None  # what a name stands for; None for an input that a function was not given
 Slots = list[Slot]
 Attributes = Mapping[str, AttributeProto]
 
@@ -77,18 +90,18 @@ class _Translator:
             return tuple(item.decode(errors="replace") for item in value)
         return value.decode(errors="replace") if kind == AttributeProto.STRING else freeze(value)
 
-    def parameter(self, name: str, array: np.ndarray) -> Expression:
+    def parameter(self, name: str, array: np.ndarray) -> Typed:
         """Return a variable that has `array` as its parameter."""
-        self.params[_text(name)] = array
+        self.params[_text(name)] = held_array(array)
         self.variable_names.add(name)
-        return placeholder(name, array.shape, array.dtype)
+        return tagged(placeholder(name, array.shape, holder_of(array.dtype)), array.dtype)
 
-    def stored(self, name: str, array: np.ndarray, is_weight: bool) -> Expression:
+    def stored(self, name: str, array: np.ndarray, is_weight: bool) -> Typed:
         """Return a tensor that the file fixes: a parameter, or a constant, which can fold and fuse."""
         if array.size <= _SMALL and not is_weight:
-            return constant(array)
-        symbol = self.parameter(_unused(name, self.variable_names), array)
-        self.fixed[value_of(symbol)] = array
+            return tagged(constant(held_array(array)), array.dtype)
+        symbol = self.parameter(name := _unused(name, self.variable_names), array)
+        self.fixed[value_of(held(symbol))] = self.params[name]
         return symbol
 
     def initializers(self, graph: GraphProto, scope: _Scope, replaceable: Sequence[str] = ()) -> None:
@@ -104,17 +117,17 @@ class _Translator:
                 if name in inputs:
                     scope.values[name] = self.parameter(name, array)
                 else:
-                    is_weight = array.dtype.kind == "f" and array.ndim > 0
+                    is_weight = holder_of(array.dtype).kind == "f" and array.ndim > 0
                     scope.values[name] = self.stored(scope.prefix + name, array, is_weight)
 
-    def setting(self, x: Slot) -> Setting:
+    def setting(self, x: Expression | None) -> Setting:
         """Return an input as plain numbers if the file fixes it."""
         data = None if x is None else self.fixed.get(value_of(x), value_of(x).data)
         return x if data is None or data.size > _MAX_SETTING else freeze(data)
 
     # Nodes
 
-    def run(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Expression]:
+    def run(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Typed]:
         """Translate the nodes of a graph or a function, and return its outputs."""
         if scope.depth > MAX_DEPTH:
             raise ModelFileError(f"expected functions and subgraphs to nest at most {MAX_DEPTH} deep")
@@ -153,30 +166,53 @@ class _Translator:
         dtypes = signature.output_dtypes(inputs, len(node.output))
         if node.op_type == "Constant":
             return [self.stored(scope.prefix + _text(node.output[0]), self.literal(given), False)]
-        translation = None if domain else TRANSLATIONS.get(node.op_type)
+        translation = TRANSLATIONS.get(full_name(node))
         # One operator is rounded once, so no step inside it may overflow float16.
         widens = translation.widens if translation else all(dtype is not None for dtype in dtypes)
-        if widens:
-            inputs = [None if x is None else widened(x) for x in inputs]
         if translation:
-            keywords = self.keywords(translation.keywords, signature.defaults, node, given, scope)
-            operands = [self.setting(x) if i in translation.settings else x for i, x in enumerate(inputs)]
-            answer = translation.function(*operands, **keywords)
-            results: Slots = list(answer) if isinstance(answer, list | tuple) else [answer]
+            results = self.translated(translation, signature.defaults, node, inputs, given, scope)
         else:
+            inputs = [x if x is None or not widens else widened(held(x)) for x in inputs]
             body = _body(signature.schema, version, node, inputs, given)
             survey(body.node, scope.opsets | opsets_of(body), {}, scope.depth)
             results = self.call(body, node, inputs, signature.defaults | given, scope)
         for index, (result, dtype) in enumerate(zip(results, dtypes, strict=False)):
-            if result is not None and dtype is not None:
-                is_wider = widens and dtype == np.float16
-                results[index] = cast(result if is_wider else typed(result, dtype), dtype)
+            if isinstance(result, Expression) and dtype is not None:
+                results[index] = _conformed(result, dtype, widens, node.op_type in EXACT)
         self.name_nodes(results, scope.prefix + label(node))
         return results
 
-    def keywords(
-        self, known: frozenset[str], defaults: Attributes, node: NodeProto, given: Attributes, scope: _Scope
-    ) -> dict[str, object]:
+    def translated(
+        self,
+        translation: Translation,
+        defaults: Attributes,
+        node: NodeProto,
+        inputs: Slots,
+        given: Attributes,
+        scope: _Scope,
+    ) -> Slots:
+        """Call a node's translation. That sees narrow values as they are held, a subgraph's too."""
+        dtypes = [None if x is None else x.dtype for x in inputs]
+        context = {"version": scope.opsets[domain_of(node)], "outputs": len(node.output), "dtypes": dtypes}
+        keywords = self.keywords(translation.keywords, defaults, given)
+        keywords |= {key: value for key, value in context.items() if key in translation.keywords}
+        returned: list[list[Typed]] = []
+        for name, attribute in given.items():
+            if attribute.type == attribute.GRAPH:
+                keywords[name] = self.subgraph(attribute.g, node, inputs, returned, scope)
+        plain = [widened(x) if x is not None and translation.widens else x for x in map(held, inputs)]
+        operands = [self.setting(x) if i in translation.settings else x for i, x in enumerate(plain)]
+        answer = translation.function(*operands, **keywords)
+        results: Slots = list(answer) if isinstance(answer, list | tuple) else [answer]
+        # A node's results are the last that its subgraphs return: a loop's body first gives a condition.
+        for index in range(-len(results), 0) if returned else ():
+            first, *others = (outputs[index] for outputs in returned)
+            if clash := [other.dtype for other in others if other.dtype != first.dtype]:
+                raise ModelFileError(f"expected {first.dtype} from both branches, got {clash[0]}")
+            results[index] = _tagged_like(results[index], first)
+        return results
+
+    def keywords(self, known: frozenset[str], defaults: Attributes, given: Attributes) -> dict[str, object]:
         """Return a translation's keywords. An attribute that is not `known` to it must have its default."""
         keywords = {}
         for name, attribute in {**defaults, **given}.items():
@@ -185,26 +221,32 @@ class _Translator:
                 keywords[name] = value
             elif name not in defaults or value != self.attribute(defaults[name]):
                 raise ModelFileError(f"the attribute {name}={value!r} is not supported")
-        keywords |= {name: self.subgraph(a.g, node, scope) for name, a in given.items() if a.type == a.GRAPH}
-        context = {"version": scope.opsets[""], "outputs": len(node.output)}
-        return keywords | {key: value for key, value in context.items() if key in known}
+        return keywords
 
-    def subgraph(self, graph: GraphProto, node: NodeProto, scope: _Scope) -> Subgraph:
-        """Prepare a branch or a loop's body."""
+    def subgraph(
+        self, graph: GraphProto, node: NodeProto, operands: Slots, returned: list[list[Typed]], scope: _Scope
+    ) -> Subgraph:
+        """Prepare a branch or a loop's body.
+
+        Each of its inputs has the narrow type, if any, of the node's operand in the same position.
+        Its outputs are added to `returned` with theirs.
+        """
         values, captured = {}, {}
         for name in captures(graph):
             values[name] = outer = _lookup(name, scope)
-            if outer is not None and value_of(outer).data is None:
-                values[name] = inside = stand_in(outer.dtype)
-                captured[value_of(inside)] = outer
+            if outer is not None and value_of(held(outer)).data is None:
+                inside = stand_in(held(outer).dtype)
+                values[name], captured[value_of(inside)] = _tagged_like(inside, outer), held(outer)
         inner = scope._replace(values=values, prefix=f"{scope.prefix}{label(node)}/", depth=scope.depth + 1)
 
         def translate(inputs: Sequence[Expression]) -> list[Expression]:
             if len(inputs) != len(graph.input):
                 raise ModelFileError(f"expected a subgraph with {len(inputs)} inputs, got {len(graph.input)}")
             self.initializers(graph, inner)
-            values.update(zip([info.name for info in graph.input], inputs, strict=True))
-            return self.run(graph.node, [info.name for info in graph.output], inner)
+            for info, x, like in zip(graph.input, inputs, [*operands, *inputs], strict=False):
+                values[info.name] = _tagged_like(x, like)
+            returned.append(self.run(graph.node, [info.name for info in graph.output], inner))
+            return [held(x) for x in returned[-1]]
 
         return Subgraph(translate, captured)
 
@@ -232,7 +274,7 @@ class _Translator:
 
     def name_nodes(self, results: Slots, name: str) -> None:
         """Give the nodes just made the name of the ONNX node, so that errors and profiles show it."""
-        stack = [value_of(result) for result in reversed(results) if result is not None]
+        stack = [value_of(held(result)) for result in reversed(results) if result is not None]
         while stack:
             node = stack.pop().node
             if node is not None and node not in self.named:
@@ -240,6 +282,19 @@ class _Translator:
                 node.origin = None
                 self.named.add(node)
                 stack += node.inputs
+
+
+def _conformed(result: Expression, dtype: np.dtype, is_widened: bool, is_exact: bool) -> Typed:
+    """Return a node's result in the element type that its schema gives it."""
+    if dtype not in FORMATS:
+        return cast(result if is_widened and dtype == np.float16 else typed(result, dtype), dtype)
+    result = typed(result, holder_of(dtype))
+    return Narrow(cast(result, holder_of(dtype)), dtype) if is_exact else converted(result, dtype)
+
+
+def _tagged_like(x: Slot, like: Slot) -> Slot:
+    """Give back to a value the narrow type that it had on the other side of a subgraph's boundary."""
+    return Narrow(x, like.dtype) if isinstance(x, Expression) and isinstance(like, Narrow) else x
 
 
 def _unused(name: str, taken: set[str]) -> str:
@@ -271,7 +326,9 @@ def _body(
             call.attribute.append(attribute)
             call.attribute[-1].name = name
         types = [
-            TypeProto() if x is None else helper.make_tensor_type_proto(CODES[x.dtype], x.shape)
+            TypeProto()
+            if x is None
+            else helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for x in inputs
         ]
         try:
@@ -287,8 +344,8 @@ def _body(
     return FunctionProto.FromString(text)
 
 
-def translate_model(model: ModelProto, path: Path | None) -> Loaded:
-    """Return the graph and the parameters of a ModelProto."""
+def translate_model(model: ModelProto, path: Path | None) -> tuple[Loaded, list[np.dtype | None]]:
+    """Return the graph and the parameters of a ModelProto, and each output's type where that is narrow."""
     graph, opsets = model.graph, opsets_of(model)
     if not graph.output or not opsets:
         lacks = "opset" if graph.output else "graph with outputs"
@@ -304,21 +361,24 @@ def translate_model(model: ModelProto, path: Path | None) -> Loaded:
         if info.name not in initialized:
             with reading(f"input {info.name!r}"):
                 dtype, shape = declared_type(info)
-                data[info.name] = scope.values[info.name] = placeholder(info.name, shape, dtype)
+                element = np.dtype(dtype)
+                data[info.name] = placeholder(info.name, shape, holder_of(element))
+                scope.values[info.name] = converted(data[info.name], element)
     # Up to IR version 3 every initializer had to be listed as an input, so that meant nothing.
     translator.initializers(graph, scope, [info.name for info in graph.input if model.ir_version > 3])
     names = [_text(info.name) for info in graph.output]
-    outputs = [value_of(result) for result in translator.run(graph.node, names, scope)]
+    results = translator.run(graph.node, names, scope)
+    outputs = [value_of(held(result)) for result in results]
 
     used = [value for value in Graph(outputs).inputs if value.name not in data]
     inputs = [*(value_of(symbol) for symbol in data.values()), *used]
     params = {value.name: translator.params[value.name] for value in used}
     result = Expression(outputs, inputs, names=names)
     values = {
-        name: value_of(x) for name, x in scope.values.items() if x is not None and isinstance(name, str)
+        name: value_of(held(x)) for name, x in scope.values.items() if x is not None and isinstance(name, str)
     }
     give_names(result, FileNames(values, _output_types(graph)))
-    return Loaded(result, params)
+    return Loaded(result, params), [x.dtype if isinstance(x, Narrow) else None for x in results]
 
 
 def _output_types(graph: GraphProto) -> dict[str, TensorType]:
@@ -326,5 +386,6 @@ def _output_types(graph: GraphProto) -> dict[str, TensorType]:
     types = {}
     for info in graph.output:
         with contextlib.suppress(TypeError, ValueError):
-            types[info.name] = declared_type(info)
+            dtype, shape = declared_type(info)
+            types[info.name] = TensorType(holder_of(np.dtype(dtype)), shape)
     return types

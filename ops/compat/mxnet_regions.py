@@ -89,14 +89,26 @@ def mx_position_roi_pool(
     return result
 
 
-def _bin_weights(start: float, length: float, count: int, samples: int, limit: int) -> np.ndarray:
-    """Return what each pixel along an axis adds to each bin's mean of interpolated samples."""
+def _sample_weights(start: float, length: float, count: int, samples: int, limit: int) -> np.ndarray:
+    """Return each pixel's weight in each interpolated sample along an axis, as [bin, sample, pixel]."""
     samples = samples if samples > 0 else max(int(np.ceil(length / count)), 0)
     if samples > MOST_SAMPLES:
         raise ValueError(f"expected at most {MOST_SAMPLES} samples across a bin, got {samples}")
     at = start + (np.arange(count)[:, None] + (np.arange(samples) + 0.5) / samples) * (length / count)
     nearness = np.maximum(1 - np.abs(at.clip(0, limit - 1)[..., None] - np.arange(limit)), 0)
-    return (nearness * ((at >= -1) & (at <= limit))[..., None]).sum(axis=1) / max(samples, 1)
+    return nearness * ((at >= -1) & (at <= limit))[..., None]
+
+
+def _samples(
+    x: np.ndarray, regions: np.ndarray, size: Shape, scale: float, samples: int, aligned: bool
+) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield each region's number and image, and the weights of its samples for rows and for columns."""
+    for number, image, corners in _regions(x, regions):
+        left, top, right, bottom = corners * np.float32(scale) - (0.5 if aligned else 0)
+        shortest = 0 if aligned else 1
+        rows = _sample_weights(top, max(bottom - top, shortest), size[0], samples, x.shape[2])
+        columns = _sample_weights(left, max(right - left, shortest), size[1], samples, x.shape[3])
+        yield number, image, rows, columns
 
 
 def _lower_align(lowering: Lowering, x: View, regions: View, **attrs: Any) -> View | None:
@@ -114,16 +126,38 @@ def mx_roi_align(
     """Return the mean of bilinear samples in each bin. With `groups`, each bin has channels of its own."""
     result = np.zeros(_pooled_shape(x.shape, regions.shape, size=size, groups=groups), x.dtype)
     height, width = result.shape[2:]
-    for number, image, corners in _regions(x, regions):
-        left, top, right, bottom = corners * np.float32(scale) - (0.5 if aligned else 0)
-        shortest = 0 if aligned else 1
-        rows = _bin_weights(top, max(bottom - top, shortest), height, samples, x.shape[2]).astype(x.dtype)
-        columns = _bin_weights(left, max(right - left, shortest), width, samples, x.shape[3]).astype(x.dtype)
+    for number, image, down, across in _samples(x, regions, (height, width), scale, samples, aligned):
+        rows, columns = ((w.sum(axis=1) / max(w.shape[1], 1)).astype(x.dtype) for w in (down, across))
         seen_rows, seen_columns = rows.any(axis=0), columns.any(axis=0)
         pooled = rows[:, seen_rows] @ image[:, seen_rows][..., seen_columns] @ columns[:, seen_columns].T
         if groups > 1:
             pooled = np.einsum("cijij->cij", pooled.reshape(-1, height, width, height, width))
         result[number] = pooled
+    return result
+
+
+def _taps(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the two pixels that each sample reads along an axis, and their weights, as [bin, tap]."""
+    padded = np.pad(weights, [(0, 0), (0, 0), (0, 1)])
+    pixels = (weights > 0).argmax(axis=2)[..., None] + np.arange(2)
+    shares = np.take_along_axis(padded, pixels, 2)
+    return np.minimum(pixels, weights.shape[2] - 1).reshape(len(weights), -1), shares.reshape(
+        len(weights), -1
+    )
+
+
+@in_numpy(_pooled_shape)
+def roi_align_max(
+    x: np.ndarray, regions: np.ndarray, *, size: Ints, scale: float, samples: int, aligned: bool
+) -> np.ndarray:
+    """Return the largest term, a pixel times its weight, of any bilinear sample in each bin, as ONNX does."""
+    result = np.zeros(_pooled_shape(x.shape, regions.shape, size=size), x.dtype)
+    for number, image, down, across in _samples(x, regions, result.shape[2:], scale, samples, aligned):
+        if down.size and across.size:
+            (rows, heights), (columns, widths) = _taps(down), _taps(across)
+            # No weight is negative, so the maximum can be taken along one axis at a time.
+            tallest = (image[:, rows] * heights[..., None]).max(axis=2)
+            result[number] = (tallest[..., columns] * widths).max(axis=3)
     return result
 
 

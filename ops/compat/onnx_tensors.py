@@ -211,14 +211,6 @@ add_op(Op("bitcast", dtype=_bitcast_dtype, reference=_bitcast_reference))
 
 
 @composite()
-def without_dropout(x: T, p: Number, training: Number) -> T:
-    """Return `x`, having checked that a dropout whose mode comes at bind drops nothing."""
-    if number(training, "the mode") and number(p, "p"):
-        raise NotImplementedError(f"expected inference, got dropout in training mode with a ratio of {p}")
-    return x
-
-
-@composite()
 def align_with(values: T, x: T, axis: int, block: int) -> T:
     """Shape one value, or one for each index or block of an axis, to broadcast with `x`."""
     if values.size == 1 and (values.ndim <= 1 or not block):

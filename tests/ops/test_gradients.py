@@ -118,6 +118,7 @@ NOT_DERIVATIVES = (
     "mx_prediction_only",
     "mx_scale_gradient",
     "mx_straight_through",
+    "round_mantissa",
 )
 CASES["mx_maximum"] = [(lambda a, b: apply("mx_maximum", a, b), (3, 4), (4,))]
 CASES["mx_minimum"] = [(lambda a, b: apply("mx_minimum", a, b), (3, 4), (4,))]

@@ -161,7 +161,7 @@ def test_all_unsupported_operators_are_listed_with_their_nodes(path):
         ([node("BatchNormalization", ["x"] * 5, ["y", *"abcd"])], 9, "BatchNormalization"),
         ([node("RandomNormalLike", ["x"], ["y"], seed=1.0)], 21, "seed=1.0 is not supported"),
         ([node("MaxPool", ["x"], ["y"], kernel_shape=[2], auto_pad="SAME")], 21, "got 'SAME'"),
-        ([node("Cast", ["x"], ["y"], to=TensorProto.BFLOAT16)], 21, "got bfloat16"),
+        ([node("Cast", ["x"], ["y"], to=TensorProto.STRING)], 21, "elements of string are not supported"),
         ([node("Add", ["x"], ["y"])], 21, "expected at least 2 inputs, got 1"),
         ([node("Add", ["", "x"], ["y"])], 21, "the input A is missing"),
         ([node("Not", ["x"], ["y"])], 21, "cannot be float32"),
