@@ -13,6 +13,8 @@ from ..expressions import cast, constant
 from ..loaded import ModelFileError
 from .table import same_as, translates
 
+_MOST_FEATURES = 2**26
+
 same_as("ai.onnx.ml.ArrayFeatureExtractor", "select_features")
 
 
@@ -46,8 +48,10 @@ def tf_idf_vectorizer(
         raise ModelFileError(
             f"expected ngram_counts that cut the pool into whole n-grams, got {ngram_counts}"
         )
-    if len(ngram_indexes) != sum(counts) or min(ngram_indexes, default=-1) < 0:
-        raise ModelFileError(f"expected an index from 0 up for each of the pool's {sum(counts)} n-grams")
+    if len(ngram_indexes) != sum(counts) or not ngram_indexes:
+        raise ModelFileError(f"expected an index for each of the pool's {sum(counts)} n-grams")
+    if not 0 <= min(ngram_indexes) <= max(ngram_indexes) < _MOST_FEATURES:
+        raise ModelFileError(f"expected ngram_indexes of at least 0 and below {_MOST_FEATURES}")
     size, places = max(ngram_indexes) + 1, np.split(np.array(ngram_indexes), np.cumsum(counts))
     found = [
         apply("count_ngrams", x, parts[n - 1].reshape(-1, n), places[n - 1], size=size, skips=max_skip_count)
@@ -57,7 +61,10 @@ def tf_idf_vectorizer(
     y = f.minimum(y, 1) if mode == "IDF" else y
     if mode == "TF" or not weights:
         return y
-    # ONNX's reference and ONNX Runtime both take the weights in the order of the outputs, not of the pool.
-    if len(weights) < size:
-        raise ModelFileError(f"expected a weight for each of {size} outputs, got {len(weights)}")
-    return y * constant(weights[:size], np.float32)
+    if len(weights) != len(ngram_indexes):
+        raise ModelFileError(f"expected a weight for each of {sum(counts)} n-grams, got {len(weights)}")
+    factors = np.zeros(size, np.float32)
+    factors[list(ngram_indexes)] = weights
+    if not np.array_equal(factors[list(ngram_indexes)], weights, equal_nan=True):
+        raise ModelFileError("expected n-grams that share an index to have the same weight")
+    return y * constant(factors)

@@ -1,6 +1,7 @@
 """ONNX's elementwise operators, matrix products and reductions."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -261,6 +262,9 @@ def gemm(
 
 @translates("Einsum", widens=True)
 def einsum(*operands: Expression, equation: str) -> Expression:
+    term = r"[A-Za-z]*(\.\.\.[A-Za-z]*)?"
+    if not re.fullmatch(f"{term}(,{term}){{{len(operands) - 1}}}(->{term})?", equation.replace(" ", "")):
+        raise ModelFileError(f"expected subscripts for {len(operands)} tensors, got {equation!r}")
     return f.einsum(equation, *operands)
 
 

@@ -10,6 +10,10 @@ from .narrow import ELEMENTS, Typed
 
 _NAMED = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in ELEMENTS.items()}
 _OPTION = defs.OpSchema.FormalParameterOption
+# Attributes that count something, with their least values. Ops check those only once they know the shapes.
+_COUNTS = "blocksize dilations group kernel_shape num_groups offset_group size strides"
+_LEAST = dict.fromkeys(_COUNTS.split(), 1)
+_LEAST |= dict.fromkeys(["block_size", "kv_num_heads", "num_heads", "q_num_heads"], 0)
 
 
 class Signature:
@@ -26,7 +30,7 @@ class Signature:
         }
 
     def check_attributes(self, attributes: Mapping[str, AttributeProto]) -> None:
-        """Refuse attributes that are unknown, of the wrong kind, or missing."""
+        """Refuse attributes that are unknown, of the wrong kind, out of range or missing."""
         for name, attribute in attributes.items():
             if name not in self._attributes:
                 known = ", ".join(sorted(self._attributes)) or "none"
@@ -34,6 +38,10 @@ class Signature:
             expected, kind = self._attributes[name].type, AttributeProto.AttributeType.Name(attribute.type)
             if attribute.type != int(expected):
                 raise ModelFileError(f"expected {expected.name} for the attribute {name!r}, got {kind}")
+            if name in _LEAST:
+                least = attribute.i if kind == "INT" else min(attribute.ints, default=_LEAST[name])
+                if least < _LEAST[name]:
+                    raise ModelFileError(f"expected {name} to be at least {_LEAST[name]}, got {least}")
         for name, formal in self._attributes.items():
             if formal.required and name not in attributes:
                 raise ModelFileError(f"the attribute {name!r} is missing")

@@ -7,6 +7,7 @@ import numpy as np
 from treadle.graph import Expression, Shape, apply
 from treadle.graph.tensor import call
 from treadle.ops import functions as f
+from treadle.ops.compat.resampling import check_method
 
 from ..expressions import Slot, cast, constant, typed
 from .narrow import Typed, converted, element_of, holder_of
@@ -35,6 +36,8 @@ def resize(
 ) -> Expression:
     if version == 10:  # its only inputs are the data and the scales
         roi, scales = None, roi
+    mode = _OLD_MODES.get(mode, mode)
+    check_method(mode, coordinate_transformation_mode, nearest_mode, keep_aspect_ratio_policy)
     return apply(
         "resample",
         x,
@@ -44,7 +47,7 @@ def resize(
         crop=roi if coordinate_transformation_mode == "tf_crop_and_resize" else None,
         aspect=keep_aspect_ratio_policy,
         mapping=coordinate_transformation_mode,
-        mode=_OLD_MODES.get(mode, mode),
+        mode=mode,
         rounding=nearest_mode,
         cubic=cubic_coeff_a,
         antialias=bool(antialias),

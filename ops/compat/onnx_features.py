@@ -67,4 +67,6 @@ def mel_triangles(
 def mel_filters(like: T, bands: Number, length: Number, rate: Number, low: Number, high: Number) -> T:
     """As `mel_triangles`, but on a constant operand, which lets it fold at bind."""
     given = {"bands": bands, "length": length, "rate": rate, "low": low, "high": high}
-    return apply("mel_triangles", full(like, (), 0), **{key: number(n, key) for key, n in given.items()})
+    return apply(
+        "mel_triangles", full(like, (), 0), name=None, **{key: number(n, key) for key, n in given.items()}
+    )

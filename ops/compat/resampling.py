@@ -171,6 +171,14 @@ def _extents(
     return [(int(n * scale + 0.5), n * scale) for n in old]
 
 
+def check_method(mode: str, mapping: str, rounding: str, aspect: str) -> None:
+    """Refuse the names that `resample` does not know."""
+    expect_among("the mode", mode, MODES)
+    expect_among("the mapping", mapping, _MAPPINGS)
+    expect_among("the rounding", rounding, [*_ROUNDINGS, "legacy"])
+    expect_among("the aspect policy", aspect, ("stretch", "not_larger", "not_smaller"))
+
+
 @composite()
 def resample(
     x: T,
@@ -199,10 +207,7 @@ def resample(
         antialias: Widen the filter when shrinking.
         inside_only: Give no weight to taps beyond the edge, where otherwise the edge repeats.
     """
-    expect_among("the mode", mode, MODES)
-    expect_among("the mapping", mapping, _MAPPINGS)
-    expect_among("the rounding", rounding, [*_ROUNDINGS, "legacy"])
-    expect_among("the aspect policy", aspect, ("stretch", "not_larger", "not_smaller"))
+    check_method(mode, mapping, rounding, aspect)
     chosen, dtype, crops = some_axes(axes, x.ndim), x.dtype, mapping == "tf_crop_and_resize"
     crop = crop if crops and crop else (0,) * len(chosen) + (1,) * len(chosen)
     if len(crop) != 2 * len(chosen) or not all(map(math.isfinite, crop)):
