@@ -3,7 +3,7 @@
 import numpy as np
 
 from treadle.graph import Shape, T, constant_like
-from treadle.graph.checks import integer
+from treadle.graph.checks import floating, integer
 from treadle.graph.sizes import from_sizes
 
 from ..composite import Number, composite, full, number
@@ -22,12 +22,13 @@ def _seeded_mask(shape: Shape, seed: int, ratio: float) -> np.ndarray:
     return np.asarray(np.random.RandomState(seed % 2**32).random_sample(shape) >= ratio)
 
 
-@composite(dtype=lambda x, **_: [x, np.bool_], outputs=lambda **_: 2, pure=False)
+@composite(dtype=lambda x, **_: [floating(x), np.bool_], outputs=lambda **_: 2, pure=False)
 def masked_dropout(x: T, p: Number, training: Number, seed: int | None) -> list[T]:
     """If `training`, drop a share `p` of the elements and scale the rest up. Also return which were kept.
 
     Each run draws afresh, unless there is a `seed`: that fixes the mask, to the one of ONNX's reference.
     """
+    floating(x.dtype)
     if not number(training, "the mode") or not (ratio := dropout_ratio(p)):
         return [x, full(x, x.shape, True, bool)]
     if seed is None:
