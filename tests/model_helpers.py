@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.graph import TensorType, evaluate, infer
+from treadle.graph import Graph, TensorType, bodies_of, constant, evaluate, infer, settings_of
 
 FIXTURES = Path(__file__).parent / "formats" / "fixtures"
 TINY = FIXTURES / "tiny-symbol.json"
@@ -57,11 +57,19 @@ def copy_tiny(folder):
     return [Path(shutil.copy(FIXTURES / name, folder)) for name in (TINY.name, "tiny-0003.params")]
 
 
-def in_numpy(model, inputs):
-    """Run a model by its ops' NumPy references, which compiles nothing."""
-    arrays = {**{name: np.asarray(value) for name, value in model.params.items()}, **inputs}
+def typed_by(graph, arrays):
+    """Return a graph typed for these arrays, with constants for those that any attribute follows from."""
+    settings = Graph([node.inputs[index] for node in graph.nodes for index in settings_of(node)])
     types = {name: TensorType(array.dtype, array.shape) for name, array in arrays.items()}
-    return evaluate(infer(model.symbol, types, contents=arrays.__getitem__).outputs, arrays.__getitem__)
+    return infer(graph, types, constants={v.name: constant(arrays[v.name]) for v in settings.inputs})
+
+
+def in_numpy(model, inputs):
+    """Run a model by its ops' NumPy references, which compiles nothing. Branches and loops have none."""
+    arrays = {**{name: np.asarray(value) for name, value in model.params.items()}, **inputs}
+    if any(map(bodies_of, model.symbol.nodes)):
+        return model.run(inputs)
+    return evaluate(typed_by(model.symbol, arrays).outputs, arrays.__getitem__)
 
 
 def params_bytes(arrays, generation="V2"):

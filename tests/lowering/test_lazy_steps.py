@@ -32,7 +32,7 @@ def test_a_training_plan_makes_only_steps_that_run():
     with steps_made() as made:
         executor = conv_batch_norm(grad_req={"w": "write", "gamma": "add"})
     assert_all_run_and_are_needed(made, executor)
-    assert {step.after_pause for step in made} == {False, True}
+    assert {step.block for step in made} == {0, 1}
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_work_that_is_needed_late_stays_before_an_update_and_the_pause():
     assert [step.writes for step in lowering.steps] == [(state.buffer,)]
     lowering.pause()
     (after,) = lowering.own([before + state])
-    found = [(*step.writes, step.after_pause) for step in lowering.steps]
+    found = [(*step.writes, bool(step.block)) for step in lowering.steps]
     assert found == [(before.buffer, False), (state.buffer, False), (after.buffer, True)]
 
 

@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 import pytest
-from model_helpers import FIXTURES
+from model_helpers import FIXTURES, typed_by
 from safetensors.numpy import load_file
 
 import treadle as td
@@ -35,8 +35,7 @@ def stored_calls():
         for path in sorted((FIXTURES / "format1").glob("*-arrays.safetensors")):
             model, arrays = td.load(str(path).replace("-arrays", "")), load_file(path)
             arrays |= {name: np.asarray(value) for name, value in model.params.items()}
-            types = {name: TensorType(x.dtype, x.shape) for name, x in arrays.items()}
-            infer(model.symbol, types, contents=arrays.__getitem__)
+            typed_by(model.symbol, arrays)
     return calls
 
 

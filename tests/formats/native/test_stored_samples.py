@@ -7,13 +7,13 @@ import json
 
 import numpy as np
 import pytest
-from model_helpers import FIXTURES, in_numpy
+from model_helpers import FIXTURES, in_numpy, typed_by
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import treadle as td
 from treadle.formats.native.graph_json import _check_call, _rules
-from treadle.graph import TensorType, infer, stored_name
+from treadle.graph import stored_name
 from treadle.graph.registry import registry
 
 FOLDER = FIXTURES / "format1"
@@ -56,8 +56,7 @@ def test_each_case_gives_what_it_gave(name):
     for symbol, wanted in zip(model.symbol, expected, strict=True):
         case = td.Model(symbol, model.params)
         inputs = {key: arrays[key].copy() for key in case.input_names}
-        types = {key: TensorType(x.dtype, x.shape) for key, x in inputs.items()}
-        ops = [node._definition for node in infer(symbol, types, contents=inputs.__getitem__).nodes]
+        ops = [node._definition for node in typed_by(symbol, arrays | model.params).nodes]
         (result,) = in_numpy(case, inputs) if all(op.reference for op in ops) else case.run(inputs)
         if all(op.pure for op in ops):
             assert_as_stored(result, wanted, str(symbol))
