@@ -130,7 +130,7 @@ def _fit(gradient: Expression, value: Value) -> Expression:
         size not in (1, other) for size, other in zip(value.shape, given[extra:], strict=True)
     ):
         raise ValueError(f"expected a gradient of shape {value.shape}, got {given}")
-    if given != value.shape:
+    if extra or given != value.shape:  # tuples compare items before lengths
         axes = [axis for axis, size in enumerate(given) if axis < extra or size != value.shape[axis - extra]]
         gradient = gradient.sum(axis=axes, keepdims=True).reshape(value.shape)
     return gradient if gradient.dtype == value.dtype else gradient.astype(value.dtype)

@@ -7,6 +7,7 @@ import numpy as np
 
 from treadle.graph import UNKNOWN, Axes, Op, Shape, T, add_op, apply, as_dtype, get
 from treadle.graph.checks import broadcast, expect_rank, expect_shape, integer, one_axis, some_axes
+from treadle.graph.sizes import computed
 from treadle.graph.types import MAX_ELEMENTS
 from treadle.lowering.layout import ceil_div
 
@@ -173,13 +174,20 @@ def one_hot(indices: T, depth: Number, axis: int) -> T:
     return expand_dims(apply("where", indices < 0, indices + count, indices), axis) == places
 
 
+def _float_range_length(start: float, stop: float, step: float) -> int:
+    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+        raise ValueError(f"expected finite numbers and a step other than 0, got {start}, {stop} and {step}")
+    return max(math.ceil((stop - start) / step), 0)
+
+
 def _range_length(start: float, stop: float, step: float, dtype: str) -> tuple[int]:
     if any(item is UNKNOWN for item in (start, stop, step)):
         return (UNKNOWN,)
-    if step == 0 or not all(abs(number(item, "a range")) < math.inf for item in (start, stop, step)):
-        raise ValueError(f"expected finite numbers and a step other than 0, got {start}, {stop} and {step}")
-    whole = np.dtype(dtype).kind in "iu"
-    return (max(math.ceil(-((start - stop) // step) if whole else (stop - start) / step), 0),)
+    if not all(isinstance(item, int | float) for item in (start, stop, step)):
+        raise TypeError(f"expected one number for each limit of a range, got {start}, {stop} and {step}")
+    if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and step:
+        return (max(-((start - stop) // step), 0),)
+    return (computed(_float_range_length, start, stop, step, low=0),)
 
 
 @in_numpy(lambda like, **attrs: _range_length(**attrs), lambda like, dtype, **_: dtype)

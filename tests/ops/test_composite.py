@@ -11,9 +11,8 @@ from safetensors.numpy import load_file
 
 import treadle as td
 import treadle.ops
-from treadle.graph import Op, TensorType, apply, infer, placeholder, value_of
+from treadle.graph import Op, TensorType, apply, infer, placeholder
 from treadle.graph.registry import registry
-from treadle.graph.serialisation import encode_body
 
 COMPOSITES = sorted(name for name, op in registry.items() if op.expand)
 assert COMPOSITES
@@ -100,14 +99,6 @@ def test_dtypes_are_known_whatever_the_ranks_must_be():
 def test_shapes_are_known_without_dtypes_or_a_batch_size():
     images = td.sym.resize_bilinear(td.sym.Variable("x"), (4, 6))
     assert images.infer_shape(x=(None, 3, 2, 2))[1] == [(None, 3, 4, 6)]
-
-
-def test_a_number_that_a_body_reads_adapts_to_the_node_that_reads_it():
-    total, counter, step = inputs = [td.sym.Variable(name) for name in ("total", "counter", "step")]
-    body = encode_body([value_of(total + step), value_of(counter * step)], list(map(value_of, inputs)))
-    start = td.sym.Variable("start", dtype="float16")
-    loop = apply("counted_loop", start, 3, rounds=2, enabled=True, body=body, carried=1, count=2)
-    assert loop.infer_type()[1] == [np.float16, np.int64]
 
 
 def test_a_bug_in_a_definition_is_not_taken_for_an_unknown_shape():

@@ -72,7 +72,7 @@ def test_a_step_matches_mxnet(case, tmp_path):
     model = load(case, tmp_path)
     arrays = {**{name: array.numpy() for name, array in model.params.items()}, **case.inputs}
     graph = for_training(infer(model.symbol, {n: TensorType(a.dtype, a.shape) for n, a in arrays.items()}))
-    backward, saved = differentiate(graph, graph.outputs[: len(heads)], list(gradients))
+    backward, saved, _ = differentiate(graph, graph.outputs[: len(heads)], list(gradients))
     forward = evaluate([*saved, *graph.outputs], arrays.__getitem__)
     given = dict(zip([value.name for value in backward.inputs], [*heads.values(), *forward], strict=False))
     found = dict(zip(gradients, evaluate(backward.outputs, given.__getitem__), strict=True))

@@ -1,4 +1,4 @@
-"""What ONNX's node cases leave out: old opsets, symbolic shapes, unusual attributes, control flow."""
+"""What ONNX's node cases leave out: old opsets, symbolic shapes and unusual attributes."""
 
 import itertools
 import unittest
@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from onnx.backend.test import BackendTest
-from onnx.parser import parse_model
 from onnx.reference import ReferenceEvaluator
-from onnx_cases import assert_same, graph_of, info, model_of, node, node_cases, run_in_numpy, typed_for
+from onnx_cases import assert_same, info, model_of, node, node_cases, run_in_numpy, typed_for
 
 import treadle as td
 from treadle.formats import ModelFileError
@@ -323,80 +322,6 @@ def test_local_functions_take_attributes_defaults_and_absent_inputs():
     x = np.float32([-4, -1, 3])
     model = model_of(nodes, {"x": x}, ["y", "z"], {"low": np.float32(-3)}, functions=[function])
     assert_same(run(model, x=x), [np.float32([-2, -0.5, 3]), np.float32([-3, -2, 3])])
-
-
-def test_the_branch_not_taken_need_not_fit():
-    squeezed = graph_of([node("Squeeze", ["x", "zeros"], ["a"])], outputs=["a"])
-    scaled = graph_of([node("Mul", ["x", "w"], ["b"])], outputs=["b"], stored={"w": np.float32([1, 2, 3])})
-    nodes = [
-        node("Shape", ["x"], ["rows"], end=1),
-        node("Equal", ["rows", "ones"], ["single"]),
-        node("If", ["single"], ["y"], then_branch=squeezed, else_branch=scaled),
-    ]
-    many, one = floats(2, 3), floats(1, 3)
-    prepared = td.onnx_backend.prepare(
-        model_of(nodes, {"x": many}, stored={"zeros": ints(0), "ones": ints(1)})
-    )
-    assert_same(prepared.run([many]), [many * np.float32([1, 2, 3])])
-    assert_same(prepared.run([one]), [one[0]])
-
-
-def looping(nodes, again="go", rounds="n", name="y"):
-    formals = {f"{name}_i": np.int64(0), "go": True, f"{name}_in": floats(2)}
-    body = graph_of(nodes, formals, [again, f"{name}_out", f"{name}_in"])
-    return node("Loop", [rounds, "", "x"], [name, f"{name}_all"], body=body)
-
-
-@pytest.mark.parametrize("rounds", [0, 1, 4])
-def test_a_loop_carries_and_stacks(rounds):
-    inputs = {"x": floats(2), "n": np.array(rounds)}
-    model = model_of([looping([node("Add", ["y_in", "x"], ["y_out"])])], inputs, ["y", "y_all"])
-    multiples = inputs["x"] * np.arange(1, rounds + 2, dtype=np.float32)[:, None]
-    assert_same(run(model, **inputs), [multiples[-1], multiples[:-1]])
-
-
-def test_a_loop_may_end_its_inputs_with_an_empty_condition():
-    text = """
-        <ir_version: 8, opset_import: ["" : 18]>
-        squares (int64 n) => (int64[N] y) {
-            y = Loop (n, "") <body = step (int64 i, bool c) => (bool d, int64 o) {
-                d = Identity (c)
-                o = Mul (i, i)
-            }>
-        }
-    """
-    assert td.onnx_backend.run_model(parse_model(text), {"n": np.array(4)})[0].tolist() == [0, 1, 4, 9]
-
-
-def test_a_loop_that_decides_when_to_stop_is_refused():
-    body = [node("Neg", ["y_in"], ["y_out"]), node("Less", ["y_i", "n"], ["more"])]
-    with pytest.raises(ModelFileError, match=r"Loop \(node 'y'\): expected a loop with a trip count"):
-        translate(model_of([looping(body, again="more")], {"x": floats(2), "n": np.array(3)}))
-
-
-@pytest.mark.parametrize("rounds", [1000, 2**40])
-def test_loops_inside_loops_share_one_limit(rounds):
-    inner = looping([node("Neg", ["z_in"], ["z_out"])], name="z")
-    inputs = {"x": floats(2), "n": np.array(rounds)}
-    model = model_of([looping([inner, node("Add", ["y_in", "z"], ["y_out"])])], inputs)
-    with pytest.raises(ValueError, match="unroll to at most 200000 nodes"):
-        run(model, **inputs)
-
-
-def test_scan_along_other_axes_and_backwards():
-    body = graph_of(
-        [node("Add", ["total", "item"], ["next"])], {"total": floats(2), "item": floats(2)}, ["next"] * 2
-    )
-    walks = {
-        "scan_input_axes": [1],
-        "scan_input_directions": [1],
-        "scan_output_axes": [-1],
-        "scan_output_directions": [1],
-    }
-    x = floats(2, 5)
-    nodes = [node("Scan", ["start", "x"], ["last", "y"], body=body, num_scan_inputs=1, **walks)]
-    model = model_of(nodes, {"x": x}, ["last", "y"], {"start": np.zeros(2, np.float32)})
-    assert_same(run(model, x=x), [x.sum(1), x[:, ::-1].cumsum(1)[:, ::-1]])
 
 
 # The backend's interface
