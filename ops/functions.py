@@ -14,6 +14,7 @@ from .nn.convolution import *
 from .nn.dropout import *
 from .nn.losses import *
 from .nn.pooling import *
+from .nn.recurrent import *
 from .nn.row_norms import *
 from .nn.transposed_convolution import *
 from .nn.vision import *

@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle.graph import Expression, apply
 from treadle.ops import functions as f
-from treadle.ops.compat.recurrent import Activations
+from treadle.ops.nn.cells import Activations
 
 from ..expressions import Slot, constant
 from ..loaded import ModelFileError

@@ -14,23 +14,29 @@ class Timed(Arguments):
     step: int  # elements
 
 
-class Phase(Arguments):
-    """Part of one step in time: a product of a state with weights, then a loop over the hidden units."""
+class Product(Arguments):
+    """A product of a state with weights."""
 
-    one_row: OptionalKernelOf[Panelled]  # exactly one of these two takes `product`
+    one_row: OptionalKernelOf[Panelled]  # exactly one of these two takes `arguments`
     many_rows: OptionalKernelOf[Multiply]
-    product: Opaque  # its tiles are the layer's
+    arguments: Opaque  # its tiles are the layer's
+
+
+class Phase(Arguments):
+    """Part of one step in time: any products, then a loop over the units."""
+
+    products: Items[Product]
     loop: KernelOf[Rows]
+    units: int
     operands: Items[Timed]
 
 
 class Recur(Arguments, kernels=["recurrent.recur"]):
-    """One direction of a layer. A tile takes `tile_rows` rows of the batch through all the steps."""
+    """One walk through time. A tile takes `tile_rows` rows of the batch through all the steps."""
 
     phases: Items[Phase]
     lengths: OptionalAddress  # int64 for each row: from that time on, its loops are left out
     steps: int
     reverse: int
     batch: int
-    hidden: int
     tile_rows: int

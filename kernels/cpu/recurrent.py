@@ -9,7 +9,7 @@ from ..jit.target import Target
 
 
 def recur(unit: Target) -> Callable[..., int]:
-    """Return the kernel for one direction of a layer. It returns 1 for a length that is out of range."""
+    """Return the kernel for one walk through time. It returns 1 for a length that is out of range."""
     rows_at = pointer_to(Rows)
 
     def kernel(args: Recur, tile: int, scratch: int) -> int:
@@ -24,17 +24,23 @@ def recur(unit: Target) -> Callable[..., int]:
             time = longest - 1 - turn if args.reverse else turn
             for number in range(len(args.phases)):
                 phase = args.phases[number]
-                invoke(phase.one_row if phase.one_row else phase.many_rows, phase.product, tile, scratch)
-                block = rows_at(scratch)
-                block.length, block.count = args.hidden, 1
-                for row in range(first, end):
-                    if args.lengths and time >= words(args.lengths)[row]:
-                        continue
-                    for i in range(len(phase.operands)):
-                        whole, part = phase.operands[i], block.operands[i]
-                        part.address = whole.address + time * whole.time_step + row * whole.row_step
-                        part.step, part.row_step = whole.step, 0
-                    invoke(phase.loop, block, 0, 0)
+                for i in range(len(phase.products)):
+                    product = phase.products[i]
+                    multiply = product.one_row if product.one_row else product.many_rows
+                    invoke(multiply, product.arguments, tile, scratch)
+                block, row = rows_at(scratch), first
+                while row < end:  # a stretch of rows that have not ended, then the one that has
+                    stop = row if args.lengths else end
+                    while stop < end and time < words(args.lengths)[stop]:
+                        stop += 1
+                    if stop > row:
+                        block.length, block.count = phase.units, stop - row
+                        for i in range(len(phase.operands)):
+                            whole, part = phase.operands[i], block.operands[i]
+                            part.address = whole.address + time * whole.time_step + row * whole.row_step
+                            part.step, part.row_step = whole.step, whole.row_step
+                        invoke(phase.loop, block, 0, 0)
+                    row = stop + 1
         return 0
 
     return kernel

@@ -1,88 +1,69 @@
 """Planning a recurrent layer: the products and the elementwise loops that it repeats at each step in time."""
 
-from collections.abc import Callable, Sequence
+import functools
 from typing import Any
 
 import numpy as np
 
-from treadle.graph.sizes import larger, smaller
+from treadle.graph import Expression, Graph, Value, placeholder, value_of
+from treadle.graph.sizes import current, larger, pin, smaller
 from treadle.kernels import CORES, Kernel
 from treadle.kernels.arguments.elementwise import Rows
 from treadle.kernels.arguments.products import Grid, Multiply, Panelled
-from treadle.kernels.arguments.recurrent import Phase, Recur, Timed
+from treadle.kernels.arguments.recurrent import Phase, Product, Recur, Timed
 
 from ..formula import Formula
 from ..layout import ceil_div
 from ..lowering import Lowering
 from ..view import View
-from .matmul import CHUNK_BYTES, Epilogue, is_stable, kernels_for, pack, plain_rows
+from .matmul import CHUNK_BYTES, Epilogue, kernels_for, pack, plain_rows
 from .matrix_vector import panels_kernel
 
 _FEWEST_ROWS, _MOST_ROWS = 4, 48  # of a tile, which reads all the weights at each step
 
 
-class Term:
-    """An expression of up to five operands, `a` to `e`, for each hidden unit."""
-
-    def __init__(self, text: str, *operands: "Term | View") -> None:
-        self.text, self.operands = text, operands
-
-
-def _formula(results: Sequence[Term | View]) -> tuple[Formula, list[int]]:
-    """Return the formula of these terms, and the number of each in it."""
-    views: dict[int, View] = {}
-    terms: dict[int, Term] = {}
-
-    def visit(item: Term | View) -> None:
-        if isinstance(item, View):
-            views[id(item)] = item
-        elif id(item) not in terms:
-            for operand in item.operands:
-                visit(operand)
-            terms[id(item)] = item
-
-    for result in results:
-        visit(result)
-    formula, numbers = Formula(list(views.values())), {key: n for n, key in enumerate([*views, *terms])}
-    dtype = formula.dtypes[0]
-    for term in terms.values():
-        operands = tuple((numbers[id(operand)], dtype.name) for operand in term.operands)
-        formula.instructions.append((term.text, operands, dtype.name))
-        formula.dtypes.append(dtype)
-    return formula, [numbers[id(result)] for result in results]
+def check_lengths(steps: int, lengths: np.ndarray) -> None:
+    """Raise ValueError if a sequence is said to be longer than there are steps, or shorter than none."""
+    steps = current(steps)
+    if ((lengths < 0) | (lengths > steps)).any():
+        raise ValueError(f"expected lengths from 0 to {steps}, got {lengths.min()} to {lengths.max()}")
 
 
 class Recurrence:
-    """Collects the phases of one step in time. Each is a `product` and then a `store`.
+    """One walk through time. It collects the phases of a step, each of them any products and then a `store`.
 
-    The views in terms are scalars, or broadcast to (steps, batch, hidden). All have one dtype.
+    A row of the batch stores nothing from its length on. All views but `lengths` have the one dtype.
     """
 
-    def __init__(self, lowering: Lowering, steps: int, batch: int, hidden: int, dtype: np.dtype) -> None:
-        self._lowering, self._shape, self._dtype = lowering, (steps, batch, hidden), dtype
+    def __init__(
+        self, lowering: Lowering, steps: int, batch: int, dtype: np.dtype, reverse: bool, lengths: View | None
+    ) -> None:
+        self._lowering, self._steps, self._batch, self._dtype = lowering, steps, batch, dtype
+        self._reverse, self._lengths = reverse, lengths
         self._tile_rows = larger(_FEWEST_ROWS, smaller(ceil_div(batch, CORES), _MOST_ROWS))
+        self._views: dict[Value, View] = {}
         self._phases: list[Phase] = []
-        self._product: dict[str, Any] = {}
+        self._products: list[Product] = []
         self._writes: list[View] = []
         self._scratch: Any = 0
         self._cost: Any = 0.0  # for each row and step
 
-    def product(self, state: View, weight: View, bias: View) -> View:
-        """Begin a phase with `state @ weight.T + bias`, and return that. State and bias have no gaps."""
-        lowering, (_, batch, depth), item = self._lowering, self._shape, self._dtype.itemsize
-        right, columns = weight.T, weight.shape[0]
+    def product(self, state: View, weight: View, bias: View | None = None) -> View:
+        """Add `state @ weight.T + bias` to the phase, and return that. The bias and each row have no gaps."""
+        lowering, batch, item = self._lowering, self._batch, self._dtype.itemsize
+        right, (columns, depth) = weight.T, pin(weight.shape)
         panels, y = pack(lowering, right, _MOST_ROWS), lowering.empty((batch, columns), self._dtype)
-        strips, height, width = panels.tile
+        strips, height, width = panels.tile.kernel, *pin(panels.tile[1:])
         shared = {"x": state, "weights": panels.view, "y": y, "columns": columns, **Epilogue(bias).fields()}
         count, alone = ceil_div(columns, width), panels_kernel(right, width)[0]
         lowering.spare_kernels += [*kernels_for(right), alone]
         self._writes.append(y)
-        if is_stable(right) and batch == 1:
+        if panels.row_step == width * item and batch == 1:  # that kernel reads only whole panels
             arguments = Panelled(depth=depth, tile_panels=count, **shared)
-            self._product = {"one_row": alone, "many_rows": None, "product": arguments}
+            self._products.append(Product(one_row=alone, many_rows=None, arguments=arguments))
             self._cost += columns * depth / 12
             return y
-        rows, window = self._tile_rows, plain_rows(batch, depth * item)
+        rows, window = self._tile_rows, plain_rows(batch, state.strides[0] * item)
         grid = Grid(
             rows=rows, panels=count, downs=ceil_div(batch, rows), acrosses=1, down_step=1, across_step=1
         )
@@ -93,33 +74,44 @@ class Recurrence:
             chunk_run=CHUNK_BYTES // (width * item), strips=strips, height=height, width=width, item=item,
             ahead_step=0, **shared,
         )  # fmt: skip
-        self._product = {"one_row": None, "many_rows": Kernel("matmul", "multiply"), "product": multiply}
+        self._products.append(
+            Product(one_row=None, many_rows=Kernel("matmul", "multiply"), arguments=multiply)
+        )
         self._scratch = larger(self._scratch, window.list_bytes + 8 * (_MOST_ROWS + height))
         self._cost += columns * depth / 40
         return y
 
-    def store(self, *results: tuple[View, Term | View]) -> None:
-        """End a phase by writing each term into its view. All are computed before any is written."""
-        formula, numbers = _formula([term for _, term in results])
-        goals = [view for view, _ in results]
-        operands = [self._timed(view) for view in (*formula.inputs, *goals)]
-        loop = formula.kernel((number, self._dtype) for number in numbers)
-        self._phases.append(Phase(loop=loop, operands=operands, **self._product))
+    def read(self, view: View) -> Expression:
+        """Return a variable for the present element of a view that broadcasts to (steps, batch, units)."""
+        variable = placeholder(str(len(self._views)), (), self._dtype)
+        self._views[value_of(variable)] = view
+        return variable
+
+    def store(self, *results: tuple[View, Expression]) -> None:
+        """End a phase by writing elementwise expressions into views. All are computed before any is written."""
+        goals, values = [view for view, _ in results], [value_of(+x) for _, x in results]
+        compiled = Formula.of_nodes(self._lowering, Graph(values).nodes, dict(self._views))
+        assert compiled is not None  # on floats, every elementwise op has a compiled form
+        (formula, numbers), units = compiled, goals[0].shape[-1]
+        operands = [self._timed(view, units) for view in (*formula.inputs, *goals)]
+        loop = formula.kernel((numbers[value], self._dtype) for value in values)
+        self._phases.append(Phase(products=self._products, loop=loop, units=units, operands=operands))
+        self._products = []
         self._writes += goals
         self._scratch = larger(self._scratch, Rows.nbytes(len(operands)))
-        self._cost += 50 + self._shape[2] * formula.cost
+        self._cost += 50 + units * formula.cost
 
-    def _timed(self, view: View) -> Timed:
-        (time, row, step), item = view.spread(self._shape).strides, self._dtype.itemsize
+    def _timed(self, view: View, units: int) -> Timed:
+        (time, row, step), item = view.spread((self._steps, self._batch, units)).strides, self._dtype.itemsize
         return Timed(address=view, time_step=time * item, row_step=row * item, step=step)
 
-    def emit(self, reverse: bool, lengths: View | None, explain: Callable[[np.ndarray], None]) -> None:
-        """Emit the layer. If one of `lengths` is out of range, `explain` gets them and raises the error."""
-        steps, batch, hidden = self._shape
+    def emit(self) -> None:
+        """Emit the walk. It raises ValueError if a length is out of range."""
+        steps, batch, lengths = self._steps, self._batch, self._lengths
         args = Recur(
             phases=self._phases,
             lengths=None if lengths is None else self._lowering.dense(lengths, dtype=np.int64),
-            steps=steps, reverse=int(reverse), batch=batch, hidden=hidden, tile_rows=self._tile_rows,
+            steps=steps, reverse=int(self._reverse), batch=batch, tile_rows=self._tile_rows,
         )  # fmt: skip
         self._lowering.step(
             Kernel("recurrent", "recur"),
@@ -129,6 +121,6 @@ class Recurrence:
             cost=steps * batch * self._cost,
             scratch=self._scratch,
             is_serial=True,
-            explain=None if lengths is None else explain,
+            explain=None if lengths is None else functools.partial(check_lengths, steps),
             about=[] if lengths is None else [lengths],
         )

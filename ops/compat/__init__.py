@@ -9,7 +9,6 @@ from . import (  # noqa: F401 (importing them defines the ops)
     onnx_reductions,
     onnx_tensors,
     onnx_windows,
-    recurrent,
     resampling,
     scatter,
     spectra,

@@ -16,6 +16,7 @@ from treadle.graph.names import Formula, Term, larger, may_be_negative, smaller,
 
 from ..indexing import Index
 from ..linalg.einsum import Label, _parse
+from ..nn.recurrent import layer_sizes
 from .composites import filled_index
 from .probes import Terms, broadcast_term
 
@@ -141,6 +142,17 @@ def _resized(x: Terms, size: object, **_: object) -> Terms:
     return (*x[:2], *_terms(size if isinstance(size, tuple) else (size, size), "each size"))
 
 
+def _recurrent(
+    x: Terms, lengths: object, h: object, c: object, *weights: Terms | None, **attrs: Any
+) -> list[Terms]:
+    if len(x) != 3:
+        raise NotKnown
+    sizes = layer_sizes(weights, **attrs)
+    hidden, width = (size if isinstance(size, int | Formula) else unnamed() for size in sizes[2:])
+    states = [(sizes.count, x[0 if attrs["batch_first"] else 1], size) for size in (width, hidden)]
+    return [(*x[:2], sizes.directions * width), *states][: 3 if attrs["mode"] == "lstm" else 2]
+
+
 def _same(x: Terms, *others: object, **_: object) -> Terms:
     return x
 
@@ -169,6 +181,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "shape": lambda x: (len(x),),
     "dot": _dot,
     "einsum": _einsum,
+    "recurrent_layers": _recurrent,
     **dict.fromkeys(["adaptive_avg_pool2d", "resize_bilinear"], _resized),
     **dict.fromkeys(["as_number", "full_like", "instance_norm", "lrn", "triangle"], _same),
     **dict.fromkeys(["argsort", "sort"], _sorted),
@@ -176,4 +189,4 @@ RULES: dict[str, Callable[..., Any]] = {
 }
 
 # How many of an op's first operands its rule needs the shapes of, where that is not all of them.
-NEEDED = {"reshape": 0, "broadcast_to": 0, "as_number": 1, "instance_norm": 1}
+NEEDED = {"reshape": 0, "broadcast_to": 0, "as_number": 1, "instance_norm": 1, "recurrent_layers": 1}

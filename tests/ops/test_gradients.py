@@ -11,6 +11,7 @@ import treadle as td
 from treadle import sym as s
 from treadle.graph import T, apply
 from treadle.graph.registry import registry
+from treadle.ops.nn.cells import CELLS
 
 INDICES = np.array([[2, -1], [0, 0]])
 
@@ -110,6 +111,20 @@ for rank in (1, 2, 3):
     for name in (f"max_pool{rank}d", f"avg_pool{rank}d"):
         CASES[name] = [(lambda x, name=name, options=options: getattr(s, name)(x, 3, **options), shape)]
 CASES["avg_pool2d"].append((lambda x: s.avg_pool2d(x, 2, 1, 1, count_include_pad=False), (1, 2, 3, 3)))
+
+
+def recurrent_case(cell):
+    gates, count = CELLS[cell]
+    attrs = {"cell": cell, "activations": [("sigmoid",), ("tanh",), ("softsign",)][:count], "clip": 2.5}
+
+    def layer(x, weight, bias, peepholes, h, c):
+        return apply("recur", x, weight, bias, peepholes, [4, 0, 2], h, c, reverse=cell != "lstm", **attrs)
+
+    return layer, (4, 3, 2 * gates), (2 * gates, 2), (2 * gates,), (6,), (3, 2), (3, 2)
+
+
+CASES["recur"] = [*map(recurrent_case, CELLS)]
+CASES["lstm"] = [(lambda x, h, *w: s.lstm(x, w, h), (3, 2, 2), (1, 2, 2), (12, 2), (12, 2), (2, 3))]
 
 # By design these gradients are not derivatives. tests/formats/mxnet/test_training.py holds them to MXNet's.
 NOT_DERIVATIVES = (
