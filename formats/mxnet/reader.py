@@ -80,7 +80,7 @@ def _usual_dtype(symbol: SymbolFile, arrays: Mapping[str, np.ndarray]) -> DTypeL
     for record in symbol.records.values():
         if record.op in ("Cast", "cast", "amp_cast", "Embedding"):
             break
-        if record.op in ("Convolution", "Deconvolution", "FullyConnected") and len(record.inputs) > 1:
+        if record.op in ("Convolution", "Deconvolution", "FullyConnected", "RNN") and len(record.inputs) > 1:
             weight = arrays.get(symbol.records[record.inputs[1][0]].name)
             return np.float32 if weight is None else weight.dtype
     return np.float32
@@ -104,7 +104,10 @@ def _apply(record: Record, inputs: Sequence[Expression]) -> list[Expression]:
     results = answer if isinstance(answer, list) else [answer]
 
     # The node behind the result takes MXNet's name for it, so that get_internals() finds it by that name.
-    made = nodes_between([value_of(x) for x in inputs], [value_of(x) for x in results])
+    # A translation may read what an input is made of, in the place of that input.
+    given = [value_of(x) for x in inputs]
+    given += [source for value in given if value.node for source in value.node.inputs]
+    made = nodes_between(given, [value_of(x) for x in results])
     main = value_of(results[0]).node
     for index, node in enumerate(made):
         node.name = record.name if node is main else f"{record.name}_{node.op}{index}"

@@ -1,5 +1,6 @@
 """MXNet's -symbol.json, of every generation: checked, and cut down to what prediction needs."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from treadle.graph import about
 
 from ..checked_json import brief, expect, field, listing, position
-from . import images, layers, losses, math, tensors  # noqa: F401 (they fill OPERATORS)
+from . import images, layers, losses, math, recurrent, tensors  # noqa: F401 (they fill OPERATORS)
 from .table import OPERATORS
 
 Entry = tuple[int, int]  # a node and one of its results
@@ -71,6 +72,18 @@ def _upgrade(records: list[Record], version: int) -> None:
             del record.attrs["axis"]
 
 
+def _open_states(records: list[Record]) -> None:
+    """Give each RNN one number for a constant state with a batch size of 0, which stands for the data's."""
+    for record in [record for record in records if record.op == "RNN"]:
+        for index, (number, result) in enumerate(record.inputs[2:4], 2):
+            state = records[number]
+            if state.op in ("_zeros", "_ones", "_full") and re.search(
+                r"\b0L?\b", state.attrs.get("shape", "")
+            ):
+                record.inputs[index] = len(records), result
+                records.append(state._replace(attrs=state.attrs | {"shape": "(1,)"}))
+
+
 def _needed(records: list[Record], heads: list[Entry]) -> dict[int, Record]:
     """Walk depth first from the outputs, which gives the order in which MXNet lists arguments."""
     done: dict[int, Record] = {}
@@ -128,5 +141,6 @@ def read_symbol(document: object) -> SymbolFile:
         for number in field(document, "arg_nodes", list, []):
             position(number, len(nodes), "node")
     _upgrade(records, _setting(document, "mxnet_version", _OLDEST))
+    _open_states(records)
     needed = _with_attributes(_needed(records, heads))
     return SymbolFile(needed, heads, bool(_setting(document, "is_np_shape", 0)))

@@ -33,7 +33,7 @@ DType = Literal["float16", "float32", "float64", "uint8", "int8", "int32", "int6
 _WITHOUT_EFFECT = re.compile(
     r"__.*__|workspace|cudnn_.*|ctx|(.*_)?(lr_mult|wd_mult|ctx_group|force_mirroring|mirror_stage)", re.DOTALL
 )
-_WEIGHTS = ("weight", "bias", "gamma", "beta", "moving_mean", "moving_var")
+_WEIGHTS = ("weight", "bias", "gamma", "beta", "moving_mean", "moving_var", "parameters")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 _LONGEST_TUPLE = 2**16
 

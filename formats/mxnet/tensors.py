@@ -135,7 +135,7 @@ def split_v2(
     return _parts(x, sections if sections > 0 else indices[1:], axis, squeeze_axis)
 
 
-@operator("Concat concat", unused="num_args")
+@operator("Concat concat _rnn_param_concat", unused="num_args")
 def concat(first: Expression, *others: Expression, dim: Axis = 1) -> Expression:
     return f.concatenate([first, *others], dim)
 

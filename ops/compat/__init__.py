@@ -4,6 +4,7 @@ from . import (  # noqa: F401 (importing them defines the ops)
     data_dependent,
     mxnet_boxes,
     mxnet_composites,
+    mxnet_recurrent,
     mxnet_regions,
     mxnet_training,
     onnx_reductions,

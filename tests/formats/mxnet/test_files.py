@@ -142,14 +142,19 @@ def test_a_long_chain_needs_no_recursion(tmp_path):
 
 def test_all_that_is_unsupported_is_listed_with_its_nodes(tmp_path):
     nodes = [
-        node("RNN", "first", [0]),
-        node("RNN", "second", [1]),
+        node("CTCLoss", "first", [0]),
+        node("CTCLoss", "second", [1]),
         node("Custom", "third", [2], op_type="proposal"),
         node("Dropout", "fourth", [3], mode="always"),
         node("Activation", "fifth", [4], act_type="relu", novel="1"),
     ]
     message = refusal(write_graph(tmp_path, *nodes))
-    for part in ("RNN at 'first', 'second'", "'proposal' at 'third'", "mode='always'", "'novel' at 'fifth'"):
+    for part in (
+        "CTCLoss at 'first', 'second'",
+        "'proposal' at 'third'",
+        "mode='always'",
+        "'novel' at 'fifth'",
+    ):
         assert part in message
 
 

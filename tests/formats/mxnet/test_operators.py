@@ -13,7 +13,14 @@ from treadle.formats.mxnet.table import OPERATORS
 CASES = operator_cases()
 
 # Compiling every case would take minutes, and each op's kernels have their own tests.
-COMPILED = ("target_shape=(5,6)", "multi_input_mode", "ROIPooling", "MultiBoxDetection", "center_crop")
+COMPILED = (
+    "target_shape=(5,6)",
+    "multi_input_mode",
+    "ROIPooling",
+    "MultiBoxDetection",
+    "center_crop",
+    "gluon_rnn",
+)
 
 
 def load(case, folder):

@@ -21,7 +21,7 @@ DEPARTURES = (
 )
 REFUSED = ("Sampler", "SpatialTransformer", "Deformable", "ROI", "box_nms", "box_iou", "SparseReg")
 # The gradients of these have no NumPy reference, and tests of their own. Of the rest, some run compiled too.
-KERNELS_ONLY = ("onvolution", "Pooling(a, kernel", "Pooling_v1", "LRN", '"bilinear"')
+KERNELS_ONLY = ("onvolution", "Pooling(a, kernel", "Pooling_v1", "LRN", '"bilinear"', "RNN(", "gluon_rnn(")
 COMPILED = ("BlockGrad", "MakeLoss", "_ste", "multiplier", "use_global", "1,3 | BatchNorm", "12 #", "4,4 #")
 
 
@@ -79,7 +79,7 @@ def test_a_step_matches_mxnet(case, tmp_path):
     check(case, forward[len(saved) :][: len(heads)], found, arrays)
 
 
-@pytest.mark.parametrize("case", trained(*COMPILED))
+@pytest.mark.parametrize("case", trained(*COMPILED, "RNN(", "gluon_rnn("))
 def test_a_compiled_step_matches_mxnet(case, tmp_path):
     check_compiled(case, bind(case, tmp_path))
 
