@@ -10,6 +10,7 @@ KERNELS = [
     ("elementwise", "move", "uint32"),
     ("elementwise", "rows", *_SIGMOID),
     ("elementwise", "walk"),
+    ("fourier", "transform", "float32"),
     ("gather", "positions"),
     ("gather", "scatter", "uint32", ()),
     ("gather", "scatter", "float32", (("a + b", ((0, "float32"), (1, "float32")), "float32"),)),

@@ -1,15 +1,23 @@
-"""The Fourier transform, which runs in NumPy, and the framing of signals for it."""
+"""The Fourier transform, and the framing of signals for it."""
 
+import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from treadle.graph import Shape, T
+from treadle.graph import Shape
 from treadle.graph.checks import expect_shape, integer, one_axis, promoted, working
+from treadle.graph.sizes import pin, smaller
+from treadle.lowering import Lowering, View
+from treadle.lowering.fourier import transform
 
-from ..composite import Number, composite, counting, number
-from ..indexing import take
+from ..composite import Number, number
+from ..linalg.products import converted
+from ..shapes import moveaxis
 from .numpy_ops import in_numpy
+
+_LONGEST = 2**31  # the square of a position must fit in an int64
 
 
 def _fourier_length(size: int, length: Number | None, inverse: bool, onesided: bool) -> int:
@@ -25,11 +33,42 @@ def _fourier_shape(x: Shape, axis: Number, length: Number | None, inverse: bool,
     count = _fourier_length(x[along], length, inverse, onesided)
     if count < 1:
         raise ValueError(f"expected a signal that is not empty, got shape {x}")
+    if count > _LONGEST:
+        raise ValueError(f"expected a length of at most {_LONGEST}, got {count}")
     count = count // 2 + 1 if onesided and not inverse else count
     return (*x[:along], count, *x[along + 1 : -1], 1 if inverse and onesided else 2)
 
 
-@in_numpy(_fourier_shape)
+def _lower_fourier(
+    lowering: Lowering, x: View, axis: Number, length: Number | None, inverse: bool, onesided: bool
+) -> View:
+    type, along = lowering.types[0], one_axis(number(axis, "the axis"), x.ndim)
+    zero, inverse, onesided = lowering.constant(0, working(type.dtype)), bool(inverse), bool(onesided)
+    if not x.size:
+        return lowering.copy(zero, lowering.output())
+    size = pin(_fourier_length(x.shape[along], length, inverse, onesided))
+    x = moveaxis(converted(x, zero.dtype), along, -2)
+    (*others, given, parts), signals = x.shape, math.prod(x.shape[:-2])
+    given, parts = min(given, size // 2 + 1 if inverse and onesided else size), pin(parts)
+    outer = math.prod(others[:-1]) if x.ndim > 3 and not x.is_dense() else 1  # as frames that overlap need
+    x = x.narrow(x.ndim - 2, 0, given).reshaped((outer, others[-1] if outer != 1 else signals, given, parts))
+    y = lowering.empty((*x.shape[:2], *pin((type.shape[along], type.shape[-1]))), zero.dtype)
+    own_mirrors = (0, size // 2) if size % 2 == 0 else (0,)  # of a real signal, these bins are real
+    if inverse and onesided:  # every other bin also stands for its mirror, which doubles its real share
+        shares = np.full((size // 2 + 1, 2), 2 / size)
+        shares[own_mirrors, :] = 1 / size
+        x = lowering.dense(x * lowering.constant(shares[: pin(given), :parts], zero.dtype))
+        for place in [place for place in own_mirrors if place < given and parts == 2]:
+            lowering.copy(zero, x[:, :, place, 1])
+    transform(lowering, x, y, size, inverse)
+    if inverse and not onesided:
+        y = y / size
+    if parts == 1 and y.shape[3] == 2:
+        lowering.copy(zero, y[:, :, :: own_mirrors[-1] or size, 1])
+    return converted(moveaxis(y.reshaped((*others, *y.shape[2:])), -2, along), type.dtype)
+
+
+@in_numpy(_fourier_shape, lower=_lower_fourier)
 def fourier(x: np.ndarray, axis: Number, length: Number | None, inverse: bool, onesided: bool) -> np.ndarray:
     """Return the discrete Fourier transform. Real and imaginary parts lie on the last axis."""
     along, wide = one_axis(number(axis, "the axis"), x.ndim), x.astype(working(x.dtype))
@@ -39,22 +78,38 @@ def fourier(x: np.ndarray, axis: Number, length: Number | None, inverse: bool, o
     return y[..., None] if inverse and onesided else np.stack([y.real, y.imag], axis=-1)
 
 
-@composite(dtype=promoted)
-def frames(x: T, window: T | None = None, *, step: Number, length: Number | None) -> T:
+def _frames_shape(x: Shape, window: Shape | None = None, *, step: Number, length: Number | None) -> Shape:
+    if len(x) not in (2, 3):
+        raise ValueError(f"expected signals (batch, time, parts), got shape {x}")
+    hop, size = (
+        integer(number(step, "the step"), "the step", 1),
+        x[1] if window is None else math.prod(window),
+    )
+    size = size if length is None else integer(number(length, "the length"), "the length")
+    if size < 1 or size > x[1]:
+        raise ValueError(f"expected frames of at least 1 and at most {x[1]} samples, got {size}")
+    if window is not None:
+        expect_shape("a window", window, (size,))
+    return x[0], (x[1] - size) // hop + 1, size, x[2] if len(x) == 3 else 1
+
+
+def _lower_frames(
+    lowering: Lowering, x: View, window: View | None = None, *, step: Number, **_: object
+) -> View:
+    batch, time, part = (*x.strides, 0)[:3]
+    shape, hop = lowering.types[0].shape, integer(number(step, "the step"), "the step")
+    cut = x.restride(shape, (batch, smaller(hop, x.shape[1]) * time, time, part))  # no stride overflows
+    return cut if window is None else cut * window[:, None]
+
+
+@in_numpy(_frames_shape, promoted, lower=_lower_frames)
+def frames(
+    x: np.ndarray, window: np.ndarray | None = None, *, step: Number, length: Number | None
+) -> np.ndarray:
     """Cut signals (batch, time, parts) into overlapping frames, each multiplied by `window`.
 
     Real signals may lack the last axis, as ONNX Runtime allows.
     """
-    x = x[..., None] if x.ndim == 2 else x
-    expect_shape("signals (batch, time, parts)", x.shape, (*x.shape[:2], x.shape[-1]))
-    if length is None:
-        length = x.shape[1] if window is None else window.size
-    size = integer(number(length, "the length"), "the length", 1)
-    hop = integer(number(step, "the step"), "the step", 1)
-    if size > x.shape[1]:
-        raise ValueError(f"expected frames of at most {x.shape[1]} samples, got {size}")
-    cut = take(x, counting(x, (x.shape[1] - size) // hop + 1, 1) * hop + counting(x, size), 1)
-    if window is None:
-        return cut
-    expect_shape("a window", window.shape, (size,))
-    return cut * window[:, None]
+    size = _frames_shape(x.shape, None if window is None else window.shape, step=step, length=length)[2]
+    cut = sliding_window_view(np.atleast_3d(x), size, 1)[:, :: int(number(step, "the step"))].swapaxes(2, 3)
+    return cut.copy() if window is None else cut * window[:, None]
