@@ -137,6 +137,8 @@ def greater(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarr
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def greater_equal(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
+def gru(x: NDArray | Plain, weights: Sequence[NDArray | Plain], h0: NDArray | Plain | None=None, lengths: NDArray | Plain | None=None, *, hidden_size: int | None=None, bidirectional: bool=False, reverse: bool=False, batch_first: bool=False, dropout: float=0.0, name: str | None=None) -> Sequence[NDArray]:
+    """Run GRU layers over `x` (time, batch, features), as PyTorch does. Return `y` and `h_n`."""
 def hypot(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def instance_norm(x: NDArray | Plain, gamma: NDArray | Plain, beta: NDArray | Plain, eps: float=1e-05, *, name: str | None=None) -> NDArray:
@@ -185,6 +187,8 @@ def logsumexp(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, name
     """Return `log(sum(exp(x)))` without overflow."""
 def lrn(x: NDArray | Plain, size: int, alpha: float=0.0001, beta: float=0.75, bias: float=1.0, *, name: str | None=None) -> NDArray:
     """Divide by `(bias + alpha * m) ** beta`, where `m` is the mean square over `size` nearby channels."""
+def lstm(x: NDArray | Plain, weights: Sequence[NDArray | Plain], h0: NDArray | Plain | None=None, c0: NDArray | Plain | None=None, lengths: NDArray | Plain | None=None, *, hidden_size: int | None=None, bidirectional: bool=False, reverse: bool=False, batch_first: bool=False, dropout: float=0.0, name: str | None=None) -> Sequence[NDArray]:
+    """Run LSTM layers over `x` (time, batch, features), as PyTorch does. Return `y`, `h_n` and `c_n`."""
 def matmul(a: NDArray | Plain, b: NDArray | Plain, /, *, name: str | None=None) -> NDArray:
     """Multiply matrices, or batches of them with broadcasting."""
 def max(x: NDArray | Plain, axis: Axes=None, keepdims: bool=False, *, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
@@ -247,6 +251,8 @@ def right_shift(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.n
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def rint(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
+def rnn(x: NDArray | Plain, weights: Sequence[NDArray | Plain], h0: NDArray | Plain | None=None, lengths: NDArray | Plain | None=None, *, hidden_size: int | None=None, nonlinearity: Literal['tanh', 'relu']='tanh', bidirectional: bool=False, reverse: bool=False, batch_first: bool=False, dropout: float=0.0, name: str | None=None) -> Sequence[NDArray]:
+    """Run plain recurrent layers over `x` (time, batch, features), as PyTorch does. Return `y` and `h_n`."""
 def shape(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return the sizes of `x` as int64. In a graph they are constants from bind on."""
 def sigmoid(x: NDArray | Plain, *, name: str | None=None) -> NDArray:

@@ -78,7 +78,8 @@ def _in_one_call(lowering: Lowering, x: View, y: View, length: int, inverse: boo
     args = Transform(
         move=copy_kernel(x, y), sources=_samples(x, halved), goals=_samples(y), radices=radices,
         roots=lowering.constant(np.stack([roots.real, roots.imag], 1), x.dtype), points=points,
-        halved=int(halved), inverse=int(inverse), signals=signals, inner=x.shape[1], tile_signals=tile_signals,
+        halved=int(halved), inverse=int(inverse), signals=signals, inner=x.shape[1],
+        tile_signals=tile_signals,
     )  # fmt: skip
     lowering.step(
         Kernel("fourier", "transform", x.dtype.name),

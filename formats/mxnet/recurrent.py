@@ -49,9 +49,7 @@ def rnn(
     if bounds.count(None) == 1:
         raise ModelFileError("expected both lstm_state_clip_min and lstm_state_clip_max, or neither")
     if lstm_state_clip_nan and None not in bounds:
-        raise ModelFileError(
-            "lstm_state_clip_nan is not supported: MXNet does not say which bound a NaN becomes"
-        )
+        raise ModelFileError("lstm_state_clip_nan is not supported: it leaves open what a NaN becomes")
     lengths = cast(others[-1], np.int64) if use_sequence_length else constant(0, np.int64)
     states = [_state(others[0]), _state(others[1]) if mode == "lstm" else constant(0, x.dtype)]
     # Gluon keeps each weight as a parameter of its own, and joins them just for this operator.
@@ -59,8 +57,8 @@ def rnn(
     is_joined = node and node.op == "concatenate" and node.attrs["axis"] == 0
     pieces = [Expression([value]) for value in node.inputs] if node and is_joined else [parameters]
     results = apply(
-        "mx_rnn", x, lengths, *[cast(state, x.dtype) for state in states], *pieces, mode=mode, hidden=state_size,
-        projected=projection_size, layers=num_layers, bidirectional=bidirectional, dropout=p,
+        "mx_rnn", x, lengths, *[cast(state, x.dtype) for state in states], *pieces, mode=mode, dropout=p,
+        hidden=state_size, projected=projection_size, layers=num_layers, bidirectional=bidirectional,
         cell_clip=None if None in bounds else bounds,
     )  # fmt: skip
     dtype = np.result_type(x.dtype, parameters.dtype)

@@ -153,7 +153,7 @@ def transform(unit: Target, dtype_name: str) -> Callable[..., int]:
 
     @traced
     def separate(x: Sequence[Vec], point: Vec, mirror: Vec, other: Vec, roots: Vec) -> None:
-        """Make two bins of a real signal from the transform of its even and odd samples as one complex one."""
+        """Make two bins of a real signal, whose even and odd samples were transformed as one signal."""
         a, b = load(x, point), load(x, mirror)
         b = _Complex(b.real, -b.imag)
         even, odd = a.plus(b).scaled(0.5), a.minus(b).turned().times(root(roots, point))
@@ -175,7 +175,7 @@ def transform(unit: Target, dtype_name: str) -> Callable[..., int]:
             run = min(count - lane, inner - place)
             there = samples.address + (outer * samples.outer_step + place * samples.inner_step) * item
             here, pitch = buffer + samples.slot * width + lane * item, samples.slot_step
-            # `move` turns whole squares at once if its rows lie along the goal. It is slow on very short rows.
+            # `move` turns whole squares at once if its rows lie along the goal. Short rows are slow.
             if run < lanes // 2 or (samples.step == 1 and not inward):
                 length, rows = samples.count, run
                 outside = Operand(address=there, step=samples.step, row_step=samples.inner_step * item)

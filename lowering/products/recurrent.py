@@ -88,7 +88,7 @@ class Recurrence:
         return variable
 
     def store(self, *results: tuple[View, Expression]) -> None:
-        """End a phase by writing elementwise expressions into views. All are computed before any is written."""
+        """End a phase by writing elementwise expressions into views. All are computed before any write."""
         goals, values = [view for view, _ in results], [value_of(+x) for _, x in results]
         compiled = Formula.of_nodes(self._lowering, Graph(values).nodes, dict(self._views))
         assert compiled is not None  # on floats, every elementwise op has a compiled form

@@ -1,4 +1,4 @@
-"""MXNet's RNN operator, whose weights lie in one vector that can be cut only once the input's size is known."""
+"""MXNet's RNN operator, whose vector of weights can be cut up only once the input's size is known."""
 
 import itertools
 import math
@@ -16,12 +16,13 @@ MOST_LAYERS = 1024
 @partial_composite(
     dtype=lambda x, lengths, *others, mode, **_: [floating(x, *others)] * (3 if mode == "lstm" else 2),
     outputs=lambda mode, **_: 3 if mode == "lstm" else 2,
+    expects={1: "int64"},
 )
 def mx_rnn(
     x: T, lengths: T, h: T, c: T, *pieces: T, mode: str, hidden: int, projected: int | None, layers: int,
     bidirectional: bool, dropout: float, cell_clip: tuple[float, float] | None,
 ) -> list[T]:  # fmt: skip
-    """Run recurrent layers. The `pieces`, end to end, are every matrix by layer and direction, then the biases."""
+    """Run the layers. The `pieces`, end to end, are the matrices by layer and direction, then the biases."""
     expect_rank("inputs (time, batch, features)", x.shape, 3)
     if integer(layers, "the number of layers", 1) > MOST_LAYERS:
         raise ValueError(f"expected at most {MOST_LAYERS} layers, got {layers}")

@@ -5,7 +5,7 @@ made of numbers and formulas. It refuses little: the op's own rule checks everyt
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -144,7 +144,7 @@ def _resized(x: Terms, size: object, **_: object) -> Terms:
 
 def _recurrent(
     x: Terms, lengths: object, h: object, c: object, *weights: Terms | None, **attrs: Any
-) -> list[Terms]:
+) -> Sequence[Terms]:
     if len(x) != 3:
         raise NotKnown
     sizes = layer_sizes(weights, **attrs)

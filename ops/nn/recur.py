@@ -1,7 +1,7 @@
 """One direction of a recurrent layer (plain, GRU or LSTM), and its backward pass through time.
 
-`recur(x, weight, bias, peepholes, lengths, h, c, projection=None)` takes inputs that are already multiplied by
-their weights, and gives every step's h, the last h and the last c. The operands from `bias` to `c` may be
+`recur(x, weight, bias, peepholes, lengths, h, c, projection=None)` takes inputs that are already multiplied
+by their weights, and gives every step's h, the last h and the last c. The operands from `bias` to `c` may be
 scalars: such `lengths` are absent, and the others broadcast. An LSTM's h is multiplied by its `projection`.
 Its attributes are `reverse` and those of a `Cell`.
 """
@@ -104,7 +104,7 @@ def _reference(*operands: np.ndarray, reverse: bool, **attrs: Any) -> list[np.nd
 
 
 def _pulled_back(heads: Sequence[tuple[Expression, Expression]], wanted: Parts) -> list[Expression]:
-    """Return the gradients of variables, from (result, its gradient) pairs, as expressions of the same kind."""
+    """Return expressions for the gradients of variables, from pairs of a result and its gradient."""
     results, gradients = ([value_of(pair[side]) for pair in heads] for side in (0, 1))
     graph = Expression(results, [*{*Expression(results).inputs, *map(value_of, wanted)}])
     backward, saved = differentiate(graph, results, [variable.name for variable in wanted])
@@ -117,6 +117,7 @@ class _Layer:
     def __init__(self, lowering: Lowering, operands: Sequence[View], reverse: bool, **attrs: Any) -> None:
         self.lowering, self.reverse, self.cell = lowering, reverse, Cell(**attrs)
         self.dtype = working(lowering.types[0].dtype)
+        self.zero = lowering.constant(0, self.dtype)
         self.lengths = operands[4] if operands[4].ndim else None
         floats = (converted(view, self.dtype) for view in (*operands[:4], *operands[5:]))
         self.x, self.weight, bias, self.peepholes, self.h, self.c, *rest = floats
@@ -132,15 +133,13 @@ class _Layer:
 
     def state(self, size: int, first: View | None = None) -> View:
         """Return memory for something that each step overwrites. It starts as `first`, or as zeros."""
-        start = self.lowering.constant(0, self.dtype) if first is None else first
+        start = self.zero if first is None else first
         return self.lowering.copy(start, self.lowering.empty((self.batch, size), self.dtype))
 
     def history(self, size: int) -> View:
         """Return memory for something of each step, which is zero past each length."""
         view = self.lowering.empty((self.steps, self.batch, size), self.dtype)
-        return (
-            view if self.lengths is None else self.lowering.copy(self.lowering.constant(0, self.dtype), view)
-        )
+        return view if self.lengths is None else self.lowering.copy(self.zero, view)
 
     def parts(self, *views: View) -> list[View]:
         """Cut views into one for each gate."""
@@ -150,10 +149,8 @@ class _Layer:
     def inputs(self, walk: Recurrence, *sums: View) -> tuple[Parts, Parts, Parts]:
         """Return the cell's inputs, sums and peepholes."""
         peepholes = self.parts(self.peepholes) if self.peepholes.ndim else [self.peepholes] * 3
-        x, totals, peeps = (
-            [*map(walk.read, each)] for each in (self.parts(self.x), self.parts(*sums), peepholes)
-        )
-        return x, totals, peeps
+        x, totals = self.parts(self.x), self.parts(*sums)
+        return [*map(walk.read, x)], [*map(walk.read, totals)], [*map(walk.read, peepholes)]
 
     def factors(self, last: bool = False) -> tuple[View, View]:
         """Return the weight's rows and the bias that go with h, or the `last` ones."""
@@ -212,12 +209,12 @@ class _Layer:
         head = walk.read(for_y) + walk.read(through) + walk.read(for_h)
         if self.projection is not None:
             for_projected, for_all_projected = self.state(self.width), self.history(self.width)
-            zero = walk.read(self.lowering.constant(0, self.dtype))
-            walk.store((for_projected, head), (for_all_projected, head), (for_h, zero))
+            walk.store((for_projected, head), (for_all_projected, head), (for_h, walk.read(self.zero)))
             head = walk.read(walk.product(for_projected, self.projection.T))
         heads = [(new_h, head), *[(new_c, walk.read(for_c))] * cell.is_lstm]
         if cell.resets_first:
-            walk.store((last := self.parts(for_sums)[2], *_pulled_back(heads, totals[2:])))
+            last = self.parts(for_sums)[2]
+            walk.store((last, _pulled_back(heads, totals[2:])[0]))
             heads.append((cell.reset(x, totals, h), walk.read(walk.product(last, self.weight[cut:].T))))
 
         wanted = [*x, *totals, *peepholes, h, c]
@@ -243,9 +240,9 @@ class _Layer:
             for_weight = concatenate([for_weight, _summed_over_steps(self.parts(for_all_sums)[2], second)])
         for_first_h = for_h + for_sums.narrow(1, 0, cut) @ self.weight[:cut]
         results = [for_x, for_weight, for_all_sums.sum((0, 1)), for_peepholes.sum(0), for_first_h, for_c]
-        return (
-            results if self.projection is None else [*results, _summed_over_steps(for_all_projected, second)]
-        )
+        if self.projection is not None:
+            results.append(_summed_over_steps(for_all_projected, second))
+        return results
 
 
 def _summed_over_steps(g: View, x: View) -> View:
@@ -257,12 +254,11 @@ def _summed_over_steps(g: View, x: View) -> View:
 def _lower(lowering: Lowering, *operands: View, **attrs: Any) -> list[View] | None:
     if not operands[0].size:
         return None
-    return [
-        converted(view, lowering.types[0].dtype) for view in _Layer(lowering, operands, **attrs).forward()
-    ]
+    results = _Layer(lowering, operands, **attrs).forward()
+    return [converted(view, lowering.types[0].dtype) for view in results]
 
 
-def _gradient(g: Sequence[T], y: Sequence[T], *operands: T, **attrs: object) -> list[T | None]:
+def _gradient(g: Sequence[T], y: Sequence[T], *operands: T, **attrs: Any) -> list[T | None]:
     found = list(apply("recur_gradient", *g, y[0], *operands, projected=len(operands) == 8, **attrs))
     return [*found[:4], None, *found[4:]]
 
@@ -291,9 +287,20 @@ def _lower_gradient(lowering: Lowering, *views: View, projected: bool, **attrs: 
     return [converted(view, types[0].dtype) for view in found]
 
 
-add_op(Op("recur", _shape, _dtype, _reference, _lower, outputs=lambda **_: 3, gradient=_gradient))
+add_op(
+    Op(
+        "recur",
+        shape=_shape,
+        dtype=_dtype,
+        reference=_reference,
+        lower=_lower,
+        outputs=lambda **_: 3,
+        gradient=_gradient,
+        expects={4: "int64"},
+    )
+)
 
-# Its operands are the gradients of the three results of `recur`, the first of those results, and its operands.
+# It takes the gradients of the three results of `recur`, the first of those results, and the operands.
 add_op(
     Op(
         "recur_gradient",

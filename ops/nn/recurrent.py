@@ -9,7 +9,7 @@ from treadle.graph import UNKNOWN, Plain, Shape, T, apply, constant_like
 from treadle.graph.checks import expect_among, expect_rank, expect_shape, floating, integer
 
 from ..composite import partial_composite
-from ..linalg.products import linear
+from ..linalg.products import converted, linear
 from ..shapes import concatenate, stack
 from . import recur  # noqa: F401 (it defines the op)
 from .cells import CELLS
@@ -30,7 +30,7 @@ _GROUPS = {  # what one direction of one layer has, by the number of its weights
     4: ("weight_ih", "weight_hh", "bias_ih", "bias_hh"),
     5: ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"),
 }
-_ABSENT = np.zeros((), np.float16)  # a dtype that promotes no other
+_ABSENT = np.zeros((), bool)  # as a float, it would have a say in the dtypes of variables and results
 
 
 class Sizes(NamedTuple):
@@ -100,8 +100,9 @@ def _count_results(mode: str, **_: object) -> int:
     return 3 if mode == "lstm" else 2
 
 
-def _dtypes(x: np.dtype, lengths: np.dtype, *others: np.dtype, mode: str, **_: object) -> list[np.dtype]:
-    return [floating(x, *others)] * _count_results(mode)
+def _dtypes(*dtypes: np.dtype, mode: str, **_: object) -> list[np.dtype]:
+    x, _lengths, h, c, *weights = dtypes
+    return [np.result_type(floating(x, *weights), h, c)] * _count_results(mode)
 
 
 @partial_composite(dtype=_dtypes, outputs=_count_results, parameters=_parameters, expects={1: "int64"})
@@ -125,8 +126,9 @@ def recurrent_layers(
         if state.ndim:
             expect_shape(what, state.shape, (sizes.count, x.shape[1], size))
 
-    dtype, (cell, *functions) = floating(*[each.dtype for each in (x, h, c, *weights)]), _MODES[mode]
-    attrs = {
+    dtype = _dtypes(*[each.dtype for each in (x, lengths, h, c, *weights)], mode=mode)[0]
+    (cell, *functions), h, c = _MODES[mode], converted(h, dtype), converted(c, dtype)
+    attrs: dict[str, Any] = {
         "cell": cell,
         "activations": [(name,) for name in functions],
         "clip": None,

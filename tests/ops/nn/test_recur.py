@@ -122,10 +122,11 @@ def check_gradients(found, heads, arrays, attrs):
 
 
 def stored_sample_recur_options():
-    arrays = operands("lstm", 3, 2, 2) | {"projection": normal(2, 2)}
+    arrays = operands("lstm", 3, 2, 2) | {"projection": normal(2, 2), "lengths": np.int64([3, 1])}
     attrs = attributes("lstm", order="torch", cell_clip=(-0.5, 0.25))
-    y, h, c = apply("recur", *map(Variable, arrays), **attrs)
-    found = apply("recur_gradient", y, h, c, y, *map(Variable, arrays), projected=True, **attrs)
+    variables = [*map(Variable, (*ORDER, "projection"))]
+    y, h, c = apply("recur", *variables, **attrs)
+    found = apply("recur_gradient", y, h, c, y, *variables, projected=True, **attrs)
     return td.sym.Group([y, h, c, found]), arrays
 
 

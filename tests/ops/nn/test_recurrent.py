@@ -107,6 +107,13 @@ def test_shapes_are_inferred_from_any_weight_that_tells_the_hidden_size(stated):
     assert (shapes["lengths"], executor.arg_dict["lengths"].dtype) == ((2,), np.int64)
 
 
+@pytest.mark.parametrize("dtype", [None, "float16", "float64"])
+def test_absent_states_have_no_say_in_the_dtype(dtype):
+    y, _ = td.sym.gru(Variable("x", dtype=dtype), names(1), hidden_size=2)
+    executor = y.simple_bind(x=(3, 2, 4))
+    assert executor.arg_dict["w0_0"].dtype == executor.run()[0].dtype == (dtype or "float32")
+
+
 def test_named_sizes_pass_through():
     x = Variable("x", shape=("batch", "time", 3))
     y, h = td.sym.gru(x, names(2), hidden_size=5, bidirectional=True, batch_first=True)
