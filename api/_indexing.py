@@ -55,14 +55,16 @@ def _as_mask(x: Expression, item: object) -> Expression | None:
     return item if isinstance(item, Expression) and _gives_bools(value_of(item)) else None
 
 
+def _is_whole(item: object) -> bool:
+    return type(item) is slice and item.start is item.stop is item.step is None
+
+
 def indexed(x: Any, index: object, name: str | None = None) -> Any:
     """Return `x[index]`. A mask may have only whole slices before it."""
     *before, last = index if isinstance(index, tuple) and index else (index,)
-    if isinstance(x, Expression) and all(
-        type(item) is slice and item.start is item.stop is item.step is None for item in before
-    ):
-        if (mask := _as_mask(x, last)) is not None:
-            return masked(x, mask, len(before), name)
+    may_be_mask = isinstance(x, Expression) and all(map(_is_whole, before))
+    if may_be_mask and (mask := _as_mask(x, last)) is not None:
+        return masked(x, mask, len(before), name)
     index = with_scalars_as_sizes(index)
     return _at_sizes(x, index, name) if has_sizes(index) else f.getitem(x, index, name=name)
 
@@ -82,7 +84,7 @@ def _at_sizes(x: Any, index: object, name: str | None) -> Any:
             )
         if part._scalar().shape not in (None, ()):
             raise IndexError(
-                "expected integers, slices, None, ... or one integer array as an index, got an array among others"
+                "expected integers, slices, None, ... or one integer array as an index, got more"
             )
         sizes.append(part)
         return SIZE

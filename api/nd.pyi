@@ -47,6 +47,8 @@ def argmin(x: NDArray | Plain, axis: int | None=None, keepdims: bool=False, *, o
     """As `numpy.argmin`: the first NaN, or else the first of the smallest."""
 def argsort(x: NDArray | Plain, axis: int | None=-1, *, name: str | None=None) -> NDArray:
     """As `numpy.argsort`, and stable."""
+def argwhere(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
+    """As `numpy.argwhere`: a row of int64 indices for each element that is not zero."""
 def astype(x: NDArray | Plain, dtype: DTypeLike, *, name: str | None=None) -> NDArray:
     """Convert to `dtype`."""
 def avg_pool1d(x: NDArray | Plain, kernel: PerAxis, stride: PerAxis | None=None, padding: Padding=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: PerAxis=1, *, name: str | None=None) -> NDArray:
@@ -71,6 +73,8 @@ def ceil(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: 
     """As NumPy's ufunc of this name, elementwise."""
 def clip(x: NDArray | Plain, min: NDArray | Plain | None=None, max: NDArray | Plain | None=None, *, name: str | None=None) -> NDArray:
     """Limit `x` to the interval from `min` to `max`. Either may be None."""
+def compress(condition: NDArray | Plain, x: NDArray | Plain, axis: int | None=None, *, name: str | None=None) -> NDArray:
+    """As `numpy.compress`: the slices along `axis` at which the vector `condition` is true."""
 def concatenate(arrays: Sequence[NDArray | Plain], axis: int | None=0, *, name: str | None=None) -> NDArray:
     """Join tensors along an existing axis."""
 def conv1d(x: NDArray | Plain, weight: NDArray | Plain, bias: NDArray | Plain | None=None, stride: PerAxis=1, padding: Padding=0, dilation: PerAxis=1, groups: int=1, *, name: str | None=None) -> NDArray:
@@ -89,6 +93,8 @@ def cos(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: s
     """As NumPy's ufunc of this name, elementwise."""
 def cosh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
+def count_nonzero(x: NDArray | Plain, axis: int | Sequence[int] | None=None, *, keepdims: bool=False, name: str | None=None) -> NDArray:
+    """Return how many elements are not zero, as int64."""
 def cross_entropy(logits: NDArray | Plain, labels: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return the mean negative log-probability that `softmax(logits)` gives to the integer `labels`."""
 def cumprod(x: NDArray | Plain, axis: int | None=None, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
@@ -117,6 +123,8 @@ def expand_dims(x: NDArray | Plain, axis: int | Sequence[int], *, name: str | No
     """Insert axes of size 1."""
 def expm1(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
+def flatnonzero(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
+    """As `numpy.flatnonzero`: the int64 positions, in C order, of the elements that are not zero."""
 def flatten(x: NDArray | Plain, start: int=1, *, name: str | None=None) -> NDArray:
     """Join the axes from `start` on. By default, each item of a batch becomes a vector."""
 def flip(x: NDArray | Plain, axis: Axes=None, *, name: str | None=None) -> NDArray:
@@ -215,6 +223,10 @@ def multiply(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.ndar
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def negative(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
+def non_max_suppression(boxes: NDArray | Plain, scores: NDArray | Plain, iou_threshold: NDArray | float=0.5, score_threshold: NDArray | float | None=None, max_per_class: NDArray | int | None=None, centred: bool=False, *, name: str | None=None) -> NDArray:
+    """Return an int64 row of (item, class, box) for each box that no better survivor overlaps too much."""
+def nonzero(x: NDArray | Plain, *, name: str | None=None) -> tuple[NDArray, ...]:
+    """As `numpy.nonzero`: the int64 indices along each axis."""
 def norm(x: NDArray | Plain, ord: Order=None, axis: Axes=None, keepdims: bool=False, *, name: str | None=None) -> NDArray:
     """As `numpy.linalg.norm`. Over more than two axes it is the vector norm of their elements."""
 def normal(loc: float=0.0, scale: float=1.0, size: Sizes | None=None, dtype: DTypeLike='float32', *, name: str | None=None) -> Tensor:
@@ -311,6 +323,8 @@ def trunc(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name:
     """As NumPy's ufunc of this name, elementwise."""
 def uniform(low: float=0.0, high: float=1.0, size: Sizes | None=None, dtype: DTypeLike='float32', *, name: str | None=None) -> Tensor:
     """Draw numbers evenly from `low` up to, but not including, `high`. Each run draws afresh."""
+def unique(x: NDArray | Plain, return_index: bool=False, return_inverse: bool=False, return_counts: bool=False, axis: int | None=None, *, name: str | None=None) -> Any:
+    """As `numpy.unique`: the distinct elements or slices in ascending order, and what else is asked."""
 def var(x: NDArray | Plain, axis: Axes=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: DTypeLike | None=None, out: Out[NDArray]=None, name: str | None=None) -> NDArray:
     """Return the sum of squared deviations over `count - correction`. `ddof` is `correction`'s other name."""
 def var_mean(x: NDArray | Plain, axis: Axes=None, correction: float=0, keepdims: bool=False, *, ddof: float | None=None, dtype: DTypeLike | None=None, name: str | None=None) -> tuple[NDArray, NDArray]:

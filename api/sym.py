@@ -57,7 +57,7 @@ def arange(
     )
     if dtype is None:
         kinds = [getattr(x, "dtype", type(x)) for x in limits.values()]
-        dtype = "float32" if any(k is not None and _np.dtype(k).kind == "f" for k in kinds) else "int64"
+        dtype = "float32" if "f" in [_np.dtype(k).kind for k in kinds if k is not None] else "int64"
     return _apply("progression", constant(0), **limits, dtype=_as_dtype(dtype).name, name=name)
 
 

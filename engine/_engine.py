@@ -19,7 +19,7 @@ from ._order import place, upstream
 from ._records import LOCK, RUNNING, Action, BaseEngine, BaseTask, ThreadState, Var, Vars, name_of, nothing
 from ._recovery import raise_notices
 from ._running import hand_over
-from ._state import LOCAL, current_task, holds, is_free
+from ._state import INTERRUPTS, LOCAL, current_task, holds, is_free
 from ._task import Done, Housekeeping, Task, Work
 from ._waiting import deadline_of, sleep, timed_out, wait
 
@@ -231,6 +231,7 @@ class Engine(BaseEngine):
         self._stop_workers()
 
     def _cancel_pending(self, guests_too: bool = False) -> None:
+        INTERRUPTS[0] += 1
         with LOCK:
             tasks = [t for t in self._pending if (type(t) is Task or type(t) is Work) and not t._pinned]
         for task in reversed(tasks):  # the last first, so that no cancellation lets another task start

@@ -17,6 +17,7 @@ class _Local(threading.local):
 
 
 LOCAL = _Local()
+INTERRUPTS = [0]  # how often Ctrl-C has ended a wait, a block or the program
 
 # Coroutine tasks share a thread, so they are told apart by context.
 COROUTINE: ContextVar[BaseTask | None] = ContextVar("treadle_task", default=None)

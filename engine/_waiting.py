@@ -10,7 +10,7 @@ from ._errors import MAX_LISTED, DeadlockError
 from ._order import add_wait, upstream
 from ._records import LOCK, READY, RUNNING, Action, BaseEngine, BaseTask
 from ._running import hand_over, run_here
-from ._state import LOCAL, current_task, is_free
+from ._state import INTERRUPTS, LOCAL, current_task, is_free
 
 Condition = Callable[[], bool]
 
@@ -57,6 +57,9 @@ def sleep(awaited: BaseTask | BaseEngine, until: Condition, deadline: float | No
                 _listen(awaited, waker)
             if not asleep.acquire(timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0)):
                 return until()
+    except KeyboardInterrupt:
+        INTERRUPTS[0] += 1
+        raise
     finally:
         with LOCK:
             _stop_listening(awaited, waker)

@@ -6,6 +6,7 @@ instead, as part of the task, and waits its turn only on the variables that the 
 """
 
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeVar
 
@@ -18,13 +19,13 @@ from ._records import ENDED, LOCK, NOTICED, READY, RUNNING, BaseTask, Recovery, 
 from ._recovery import raise_notices, recover
 from ._running import abandon, execute, hand_over, run_deferred
 from ._spans import Recorder
-from ._state import COROUTINE, LOCAL, current_task, held, holds
+from ._state import COROUTINE, INTERRUPTS, LOCAL, current_task, held, holds
 from ._task import Call, Task, Work
 from ._waiting import checkpoint, suspend, wait, wait_async
 
 __all__ = [
     "MemoryVar", "Recorder", "Recovery", "Vars", "blocking", "call", "call_async", "holds", "in_task",
-    "invite", "last_write", "submit", "versions", "wait_for_ops", "wait_for_room",
+    "interrupt_check", "invite", "last_write", "submit", "versions", "wait_for_ops", "wait_for_room",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -171,6 +172,17 @@ def versions(variables: list[MemoryVar]) -> list[int | None]:
 def in_task() -> bool:
     """Return whether the running code is a task's, or a scope coroutine's."""
     return current_task() is not None
+
+
+def interrupt_check() -> Callable[[], None]:
+    """Return a function for work that may never end. It raises once Ctrl-C has ended a wait, from now on."""
+    count = INTERRUPTS[0]
+
+    def check() -> None:
+        if INTERRUPTS[0] != count:
+            raise CancelledError("the loop was stopped by Ctrl-C")
+
+    return check
 
 
 def invite(engine: Engine, fn: Callable[[], object], count: int) -> int:

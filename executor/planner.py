@@ -46,7 +46,7 @@ class Planner(Regimes):
 
     @property
     def memory(self) -> MemoryPlan:
-        """The memory plan for the bound shapes; for a graph that is cut, the largest that a segment has had."""
+        """The memory plan for the bound shapes, or for a graph that is cut, the largest of a segment."""
         bound = self.bound_training or self.bound
         plans = [bound, *self.parts.plans()] if isinstance(bound, Cut) else [bound]
         return max((plan.sizing for plan in plans), key=lambda sizing: sizing.arena_bytes).memory

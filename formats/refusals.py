@@ -4,6 +4,8 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
+from treadle.graph.rules import is_blamed
+
 from .loaded import ModelFileError
 
 # What reading or translating a malformed file can raise.
@@ -43,5 +45,6 @@ def translating(subject: str | None = None) -> Iterator[None]:
         if isinstance(error, ModelFileError):
             raise type(error)(f"{about}{error}") from None
         if _is_from_an_op(error):
-            raise (ModelFileError if isinstance(error, TypeError) else Misfit)(f"{about}{error}") from None
+            is_misfit = is_blamed(error) and not isinstance(error, TypeError)
+            raise (Misfit if is_misfit else ModelFileError)(f"{about}{error}") from None
         raise RuntimeError(f"{about}a bug in Treadle's reader raised {error!r}") from error

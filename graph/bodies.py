@@ -1,4 +1,4 @@
-"""The bodies of branches and loops: closed graphs, with an input for each operand of the node that has them."""
+"""The bodies of branches and loops: closed graphs, with an input for each operand of their node."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -39,10 +39,8 @@ class Typed(NamedTuple):
     taken: Graph | None = None
 
 
-def check_body(body: object, count: int) -> None:
+def check_body(body: Graph, count: int) -> None:
     """Raise unless this can be the body of a node with `count` operands."""
-    if not isinstance(body, Graph):
-        raise TypeError(f"expected a graph for a body, got {body!r}")
     if len(body.inputs) != count:
         raise ValueError(f"expected a body with {count} inputs, got {len(body.inputs)}")
     if body._depth >= MAX_NESTING:

@@ -74,7 +74,7 @@ def unique_name(name: str, *taken: Collection[str]) -> str:
 
 
 class _Cutter:
-    """Places are counted back from the end. The even ones are segments, and the odd ones hold driven nodes."""
+    """Places are counted back from the end. Even ones are segments, and odd ones hold driven nodes."""
 
     def __init__(
         self, graph: Graph, settings: Collection[str], driven: Collection[str], reserved: Collection[str]
@@ -100,9 +100,10 @@ class _Cutter:
             for name in touched:
                 last_use[name] = place
             if is_driven:
-                self.driven[place].insert(0, node)
-                self._want(node.inputs, place + 1)
+                self.driven[place].append(node)
         self._want(graph.outputs, 0)
+        for place, nodes in self.driven.items():
+            self._want([value for node in nodes for value in node.inputs], place + 1)
         self.places = range(max(self._place.values(), default=0) + 2)
 
     def _want(self, values: Iterable[Value], place: int) -> None:
@@ -162,5 +163,5 @@ def cut(
     """
     cutter, order = _Cutter(graph, settings, driven, reserved), list[Segment | Node]()
     for place in cutter.places:
-        order += [cutter.segment(place)] if cutter.wanted[place] else cutter.driven[place][::-1]
+        order += [cutter.segment(place)] if cutter.wanted[place] else cutter.driven[place]
     return order[::-1]

@@ -76,6 +76,8 @@ def make_node(op: Op, inputs: Sequence[Value], attrs: Attrs, name: str, origin: 
             attrs = _retype_region(inputs, attrs)
             types = [value.type for value in attrs["subgraph"].outputs]
         elif op.control:  # the bodies stay as they are, since other shapes may yet come
+            for body in (attr for attr in attrs.values() if isinstance(attr, Graph)):
+                check_body(body, len(inputs))
             types = op.control(_Inference(Graph(()), {}, False).body, *inputs, **attrs).types
         elif op.expand or any(type(attr) is FromInput for attr in attrs.values()):
             types = _with_names(op, inputs, attrs, _deferred_types(op, inputs, attrs))
@@ -227,7 +229,6 @@ class _Inference(Generic[G]):
 
     def body(self, body: Graph, ports: Sequence[Port]) -> Graph:
         """Return the body of a branch or a loop, typed for these inputs."""
-        check_body(body, len(ports))
         named = dict(zip([value.name for value in body.inputs], ports, strict=True))
         fixed = {name: folded(port.source) for name, port in named.items() if port.is_source}
         kind = type(self.graph) if isinstance(self.graph, type(body)) else type(body)

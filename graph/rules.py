@@ -64,9 +64,14 @@ def as_scalar(number: float, dtype: np.dtype) -> np.ndarray:
         return np.asarray(number, dtype)
 
 
+def is_blamed(error: Exception) -> bool:
+    """Return whether an error is one that a node's rules raised."""
+    return getattr(error, "_blamed", False)
+
+
 def blame(error: Exception, op: str, name: str | None, types: Sequence[object], origin: Origin) -> Exception:
     """Return `error` reworded to name the op, its node, its operands' types and the line that made it."""
-    if getattr(error, "_blamed", False) or not isinstance(error, _BLAMED):
+    if is_blamed(error) or not isinstance(error, _BLAMED):
         return error
     subject = op if name is None else f"{op} (node {name!r})"
     message = f"{subject}: {error}; operands: {', '.join(map(str, types)) or 'none'}"

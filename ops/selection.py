@@ -211,7 +211,7 @@ def unique(
     *,
     name: str | None = None,
 ) -> Any:
-    """As `numpy.unique`: the distinct elements or slices in ascending order, and whatever else is asked for."""
+    """As `numpy.unique`: the distinct elements or slices in ascending order, and what else is asked."""
     slices = ravel(x) if axis is None else x
     first, which, counts = distinct_places(slices, axis or 0, True)
     if return_inverse and axis is None:

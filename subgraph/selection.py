@@ -53,7 +53,7 @@ def filtered(owner: Property, candidate: Candidate, strict: bool = True) -> list
 
 def candidates(graph: Graph, owner: Property) -> list[Candidate]:
     """Grow and filter a region from each seed in turn. No node is in two, but they may form cycles."""
-    # Regions do not nest, a body is partitioned on its own, and a deferred node takes its final form only at bind.
+    # Regions do not nest, a body is partitioned on its own, and a deferred node has yet to take its form.
     taken = {n for n in graph.nodes if n.subgraph is not None or bodies_of(n) or is_deferred(n)}
     drops: collections.Counter[Node] = collections.Counter()
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from treadle.engine import Engine
-from treadle.engine.lowlevel import Recorder, invite
+from treadle.engine.lowlevel import Recorder, interrupt_check, invite
 from treadle.graph.sizes import running
 from treadle.kernels import CORES
 from treadle.kernels import control as at
@@ -89,10 +89,10 @@ class Frame:
         self._sizing = sizing
 
     def run(self, engine: Engine, sizing: Sizing, arrays: Arrays, part: slice | None = None) -> None:
-        """Run every step, or one side of the pause, with one array for each slot, laid out as its buffer is."""
+        """Run every step, or one side of the pause. Each slot has an array that is laid out as its buffer."""
         if sizing is not self._sizing:
             self._load(sizing)
-        recorder = Recorder.active
+        recorder, self._check = Recorder.active, interrupt_check() if sizing.program.has_loops else None
         if self._is_one_replay and recorder is None and part is None:
             if status := self._alone(self._address, len(self._steps), id(arrays)):  # type: ignore[misc]
                 self._finish_alone(status, len(self._steps), arrays)
@@ -103,6 +103,8 @@ class Frame:
         self._control[at.TRACE] = 0 if trace is None else trace.ctypes.data
         (step, end, _), control = (part or slice(None)).indices(len(self._steps)), self._control
         while step < end:
+            if self._check:
+                self._check()
             stage = sizing.stretches[step]
             if not stage.is_native:
                 self._call_all(engine, self._steps[step : stage.end_step], arrays)
@@ -128,6 +130,8 @@ class Frame:
 
     def _finish_alone(self, status: int, end: int, arrays: Arrays) -> None:
         while status == at.AGAIN:
+            if self._check:
+                self._check()
             status = self._alone(self._address, end, 0)  # type: ignore[misc]
         if status:
             self._explain(self._steps[status - 1], arrays)

@@ -51,6 +51,7 @@ class Program:
         self.slot_of = {buffer: slot for slot, buffer in enumerate(self.slots)}
         self.uses_device = any(step.on_device for step in steps)
         self.has_kernels = any(step.kernel for step in steps)
+        self.has_loops = any(access.repeats_from is not None for access in accesses)
         self.is_native = self.has_kernels and all(step.kernel for step in steps)
 
         self.regime, self._tape = regime, (tape := Tape(regime))

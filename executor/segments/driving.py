@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from treadle.engine.lowlevel import interrupt_check
 from treadle.graph import (
     Expression,
     Graph,
@@ -49,7 +50,7 @@ MakePart = Callable[[Graph, Collection[str]], Runnable]
 
 
 class _Driven:
-    """A node with bodies. They read its constant operands as constants, and bound arrays by their own names."""
+    """A node with bodies. They read its constant operands as constants, and bound arrays by name."""
 
     def __init__(self, node: Node, changing: int, bound: Collection[str], make_part: MakePart) -> None:
         self._node, self._make_part, self._bound = node, make_part, bound
@@ -155,7 +156,9 @@ class DrivenLoop(_Driven):
         pieces: list[list[np.ndarray]] = [[] for _ in range(self._joined)]
         done, is_steady = 0, True
         room = max(2, min(_FIRST_ROOM, _FIRST_BYTES // (1 + sum(x.nbytes for x in state))))
+        check = interrupt_check()
         while going and done < end:
+            check()
             results = None
             if is_steady and run.kind is Plan:
                 room = max(2, min(room, end - done)) if self._joined else end - done

@@ -97,7 +97,16 @@ class Trainer:
         """Run the training forward of a graph that is cut, and return its outputs."""
         binding, sources = self._binding, self._sources(fed, plan.mutated)
         self._tape = None
-        outputs, gradients = call(engine, functools.partial(work, engine), reads, states, "forward")
+
+        def attempt() -> tuple[list[np.ndarray], Gradients] | Exception:
+            try:
+                return work(engine)
+            except Exception as error:  # the states are as they were, so they must not fail with the task
+                return error
+
+        if isinstance(outcome := call(engine, attempt, reads, states, "forward"), Exception):
+            raise outcome
+        outputs, gradients = outcome
 
         def backward(
             _: Engine, heads: Sequence[np.ndarray], goals: Mapping[str, np.ndarray], again: bool

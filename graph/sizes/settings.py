@@ -1,7 +1,7 @@
 """The contents of a small array as inputs of a regime, so that one lowering serves many values of it.
 
-A regime's inputs are symbolic only from 2 up. So an integer is two words: a tag with its sign and its high bits,
-which is always pinned, and its low bits. Anything else is its raw bits, plus 2.
+A regime's inputs are symbolic only from 2 up. So an integer is two words: a tag with its sign and its high
+bits, which is always pinned, and its low bits. Anything else is its raw bits, plus 2.
 """
 
 import functools

@@ -55,7 +55,7 @@ def _sift(heap: list[int], size: int, place: int, key: int) -> None:
 
 @helper
 def _candidates(args: Suppress, tile: int, heap: list[int]) -> int:
-    """Make a heap of the boxes that score enough, and return its size. Ties go to the first, and NaN is last."""
+    """Heap the boxes that score enough, and return how many. Ties go to the first, and NaN is last."""
     address, size, floor = args.scores + 4 * tile * args.count, 0, _floats(args.floor)[0]
     scores, bits = _floats(address), _bits(address)
     for box in range(args.count):

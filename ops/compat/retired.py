@@ -1,7 +1,7 @@
 """The ops that only files of format 1 hold, and what each becomes as it is read.
 
-Their bodies are tuples: (rows, the numbers of the outputs). Values are numbered as in a table whose leaves are
-the operands. A row is (a built-in op's name, the node's name, its operands, its plain attributes as (key,
+Their bodies are tuples: (rows, the numbers of the outputs). Values are numbered as in a table whose leaves
+are the operands. A row is (a built-in op's name, the node's name, its operands, its plain attributes as (key,
 value), its attributes that come from inputs as (key, number of the value)).
 """
 
@@ -73,7 +73,7 @@ def _results(body: Body, values: list[Value], count: int) -> list[Value]:
 
 
 def _stand_ins(operands: Sequence[Expression]) -> tuple[list[Value], dict[Value, Value]]:
-    """Return what a body reads for operands, with no shapes as it need not fit them, and what each stands for."""
+    """Return what a body reads for operands, whose shapes it need not fit, and what each stands for."""
     values = [value_of(x) for x in operands]
     inside = [
         v if v.data is not None and not v.shape else variable(v.name, TensorType(v.dtype)) for v in values

@@ -97,8 +97,6 @@ def _typed(
     type_body: BodyTyper, *inputs: Value, body: Graph, carried: int, scanned: int, is_padded: bool = False
 ) -> Typed:
     _count(body, carried, scanned)
-    if len(inputs) != len(body.inputs):
-        raise ValueError(f"expected {len(body.inputs)} operands, got {len(inputs)}")
     state, rows = inputs[2 : 2 + carried], inputs[2 + carried : 2 + carried + scanned]
     check_one("the condition", inputs[1])
     rounds, starts = _most_rounds(inputs[0], rows), truth_of(inputs[1])
@@ -145,6 +143,7 @@ def _lower(lowering: Lowering, *views: View, body: Graph, carried: int, scanned:
         lowering.copy(view, lowering.empty(view.shape, view.dtype, view.order))
         for view in (lowering.constant(0, np.int64), *views[2 : 2 + carried])
     )
+    lowering.require(state)  # which are the results if no round runs
     starts, rounds = as_scalar(lowering, views[1], bool), as_scalar(lowering, views[0], np.int64)
     test = Jump(
         flag=starts, counter=counter, rounds=rounds, most=rows[0].shape[0] if rows else ENDLESS, repeats=0
@@ -169,7 +168,7 @@ def _lower(lowering: Lowering, *views: View, body: Graph, carried: int, scanned:
 def _hand_on(
     lowering: Lowering, flag: View, new: list[View], state: list[View], joined: list[View], top: Label
 ) -> View:
-    """Store the carried values for the next round, all as at once. Return a flag that this has not changed."""
+    """Store the carried values for the next round, as if all at once. Return the flag as it was."""
     changed = [(a, b) for a, b in zip(new, state, strict=True) if b.size and not a.same_elements(b)]
     overwritten = {goal.buffer for _, goal in changed}
     flag, *sources = (

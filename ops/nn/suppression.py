@@ -117,7 +117,7 @@ def non_max_suppression(
     *,
     name: str | None = None,
 ) -> T:
-    """Return an int64 row of (item, class, box) for each box that no better one of its class overlaps too much.
+    """Return an int64 row of (item, class, box) for each box that no better survivor overlaps too much.
 
     `boxes` is (batch, boxes, 4): two opposite corners, or with `centred` a centre and sizes. `scores` is
     (batch, classes, boxes). Both are compared in float32. Each class's rows come best first.

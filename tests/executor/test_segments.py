@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import assert_close, assert_same, normal
+from support import assert_close, assert_close_to_scale, assert_same, normal
 
 import treadle as td
 from treadle import sym
@@ -40,7 +40,7 @@ def test_new_values_need_no_new_plans():
     model = td.Model(filtered(), w=(w := normal(16, 16)))
     for seed in range(30):
         x = normal(100 + seed, 16, seed=seed)
-        assert_close(model.run(x)[0], expected(x, w), 1e-4)
+        assert_close_to_scale(model.run(x)[0], expected(x, w))
     assert model.statistics().lowerings <= 4
 
 
@@ -50,7 +50,7 @@ def test_every_way_to_run_gives_the_same(any_engine):
     results = [executor.run()[0], executor.run(x=td.array(x))[0], executor.forward()[0].numpy()]
     results += [asyncio.run(executor.run_async(x=np.asfortranarray(x)))[0], copy.deepcopy(executor).run()[0]]
     for result in results:
-        assert_close(result, expected(x, w), 1e-4)
+        assert_close_to_scale(result, expected(x, w))
     assert executor.symbol.shape == (None, 8)
     assert executor.memory.arena_bytes > 0
 
@@ -58,10 +58,10 @@ def test_every_way_to_run_gives_the_same(any_engine):
 def test_a_written_or_a_fed_parameter_reaches_every_segment():
     x, first, second = normal(40, 8), normal(8, 8, seed=1), normal(8, 8, seed=2)
     model = td.Model(filtered(), w=first)
-    assert_close(model.run(x)[0], expected(x, first), 1e-4)
-    assert_close(model.run(x=x, w=second)[0], expected(x, second), 1e-4)
+    assert_close_to_scale(model.run(x)[0], expected(x, first))
+    assert_close_to_scale(model.run(x=x, w=second)[0], expected(x, second))
     model.params["w"][...] = -first
-    assert_close(model.run(x)[0], expected(x, -first), 1e-4)
+    assert_close_to_scale(model.run(x)[0], expected(x, -first))
 
 
 def test_a_bound_array_may_be_an_attribute():
@@ -79,7 +79,7 @@ def test_threads_run_a_cut_graph_at_once():
     )
     with ThreadPoolExecutor(4) as pool:
         for x, (result,) in zip(inputs, pool.map(model.run, inputs), strict=True):
-            assert_close(result, expected(x, w), 1e-4)
+            assert_close_to_scale(result, expected(x, w))
 
 
 def test_shapes_that_cannot_fit_are_refused_at_bind():

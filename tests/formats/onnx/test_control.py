@@ -82,7 +82,8 @@ def test_a_loop_may_end_its_inputs_with_an_empty_condition():
 @pytest.mark.parametrize("history", ["", ", float[R] totals"])
 def test_a_loop_stops_on_its_condition_or_its_count(history):
     text = f"""
-        g (float[N] x, int64 most, bool start) => (float[N] y{history}) <float one = {{1}}, float top = {{900}}> {{
+        g (float[N] x, int64 most, bool start) => (float[N] y{history})
+          <float one = {{1}}, float top = {{900}}> {{
             y{", totals" * bool(history)} = Loop (most, start, x) <body = step (int64 i, bool c, float[N] a)
                     => (bool more, float[N] b{", float total" * bool(history)}) {{
                 b = Add (a, one)
@@ -145,8 +146,9 @@ def test_a_branch_that_cannot_fit_its_constants_fails_only_when_taken():
     text = """
         g (float[1] x, bool c) => (float y) {
             k = Constant <value = float[2] {1, 2}> ()
-            y = If (c) <then_branch = t () => (float o) { i = Constant <value = int64 {5}> ()  o = Gather (k, i) },
-                        else_branch = e () => (float o) { i = Constant <value = int64 {0}> ()  o = Gather (x, i) }>
+            y = If (c) <
+                then_branch = t () => (float o) { i = Constant <value = int64 {5}> ()  o = Gather (k, i) },
+                else_branch = e () => (float o) { i = Constant <value = int64 {0}> ()  o = Gather (x, i) }>
         }
     """
     model = td.load(parse_model(HEADER + text))
