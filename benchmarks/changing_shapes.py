@@ -57,7 +57,7 @@ LOADERS = {
 }
 
 
-def check(title: str, path: Path, stream: Stream) -> tuple[int, int, int, float]:
+def check(title: str, path: Path, stream: Stream, tolerance: float = TOLERANCE) -> tuple[int, int, int, float]:
     """Compare every output. Return the numbers of runs, shapes and lowerings, and the largest error."""
     model, theirs, shapes, errors = td.load(path), onnx_runtime_run(path), [], []
 
@@ -67,7 +67,7 @@ def check(title: str, path: Path, stream: Stream) -> tuple[int, int, int, float]
         for result, expected in zip(results, theirs(feed), strict=True):
             assert result.shape == expected.shape, f"{title} gives {result.shape}, not {expected.shape}"
             errors.append(error := np.abs(result - expected).max() / np.abs(expected).max())
-            assert error < TOLERANCE, f"{title} is off by {error:.1e} of the largest output at {shapes[-1]}"
+            assert error < tolerance, f"{title} is off by {error:.1e} of the largest output at {shapes[-1]}"
         return results
 
     stream(both)
