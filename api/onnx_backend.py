@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle.formats import ModelFileError
-from treadle.formats.onnx.reader import require_onnx, translate, translate_with_types
+from treadle.formats.onnx.reader import require_onnx, translate_with_types
 
 from ._model import Inputs, Model, assemble
 
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto
+
+    from treadle.formats.onnx.values import Interface
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -22,15 +24,20 @@ class PreparedModel:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._narrow: Sequence[np.dtype | None] = [None] * len(model.output_names)
+        self._interface: Interface | None = None
         self._outputs = require_onnx().backend.base.namedtupledict("Outputs", model.output_names)
 
     def run(self, inputs: Inputs, **options: object) -> tuple[np.ndarray, ...]:
-        """Run on one array, a list or a mapping of them. The outputs are indexed by position or by name."""
+        """Run on one array, a list or a mapping of them. The outputs are indexed by position or by name.
+
+        A sequence is a list of arrays, and an optional that is empty is None.
+        """
         if isinstance(inputs, np.ndarray | np.generic):
             inputs = [inputs]
-        pairs = zip(self.model.run(inputs), self._narrow, strict=True)
-        return self._outputs(*[y if dtype is None else y.astype(dtype) for y, dtype in pairs])
+        if self._interface is None:
+            return self._outputs(*self.model.run(inputs))
+        arrays = iter(self.model.run(self._interface.fed(inputs)))
+        return self._outputs(*[kind.contents(arrays) for _, kind in self._interface.outputs])
 
 
 def supports_device(device: str) -> bool:
@@ -44,16 +51,19 @@ def prepare(model: "ModelProto", device: str = "CPU", **options: object) -> Prep
         raise TypeError(f"expected an onnx.ModelProto, got {type(model).__name__}; td.load reads a file")
     if not supports_device(device):
         raise ValueError(f"expected the device 'CPU', got {device!r}")
-    loaded, narrow = translate_with_types(model)
+    loaded, interface = translate_with_types(model)
     prepared = PreparedModel(assemble(*loaded))
-    prepared._narrow = narrow
+    prepared._interface = interface
+    prepared._outputs = require_onnx().backend.base.namedtupledict(
+        "Outputs", [n for n, _ in interface.outputs]
+    )
     return prepared
 
 
 def is_compatible(model: "ModelProto", device: str = "CPU", **options: object) -> bool:
     """Whether `prepare` accepts the model."""
     try:
-        translate(model)
+        translate_with_types(model)
     except ModelFileError:
         return False
     return supports_device(device)

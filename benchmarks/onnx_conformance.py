@@ -16,7 +16,10 @@ import treadle as td
 from treadle.formats import ModelFileError
 
 
-def as_array(value) -> np.ndarray:
+def as_array(value) -> np.ndarray | list | None:
+    """Return a tensor as an array, a sequence as a list of them, and an empty optional as None."""
+    if value is None or isinstance(value, list):
+        return value and [as_array(item) for item in value]
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 

@@ -49,9 +49,9 @@ BFLOAT16, E8M0 = ELEMENTS[TensorProto.BFLOAT16], ELEMENTS[TensorProto.FLOAT8E8M0
 
 # Operators whose results need no rounding, since they only move or choose elements, or their signs.
 _EXACT = """
-    Abs Clip Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND GlobalMaxPool Identity
-    If Loop Max MaxPool Min Neg OneHot Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Scan Slice
-    SpaceToDepth Split Squeeze TensorScatter Tile TopK Transpose Trilu Unique Unsqueeze Where
+    Abs Clip Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND GlobalMaxPool Max
+    MaxPool Min Neg OneHot Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Slice SpaceToDepth Split
+    Squeeze TensorScatter Tile TopK Transpose Trilu Unique Unsqueeze Where
 """
 EXACT = frozenset(_EXACT.split())
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ..files import checked_file
 from ..loaded import Loaded, ModelFileError
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+    from .values import Interface
 
 
 def require_onnx() -> ModuleType:
@@ -27,17 +27,18 @@ def require_onnx() -> ModuleType:
 
 def translate(model: "ModelProto", path: str | os.PathLike[str] | None = None) -> Loaded:
     """Turn a ModelProto into a graph and its parameters. External data is looked for beside `path`."""
-    return translate_with_types(model, path)[0]
-
-
-def translate_with_types(
-    model: "ModelProto", path: str | os.PathLike[str] | None = None
-) -> tuple[Loaded, list[np.dtype | None]]:
-    """As `translate`, with the element type of each output that the graph holds in a wider dtype."""
     require_onnx()
     from .translator import translate_model
 
-    return translate_model(model, None if path is None else Path(path))
+    return translate_model(model, None if path is None else Path(path), True)[0]
+
+
+def translate_with_types(model: "ModelProto") -> tuple[Loaded, "Interface"]:
+    """As `translate`, with ONNX's types of the inputs and outputs, which may be sequences and optionals."""
+    require_onnx()
+    from .translator import translate_model
+
+    return translate_model(model, None, False)
 
 
 def load_onnx(path: str | os.PathLike[str]) -> Loaded:

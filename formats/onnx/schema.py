@@ -6,9 +6,12 @@ import numpy as np
 from onnx import AttributeProto, TensorProto, defs
 
 from ..loaded import ModelFileError
-from .narrow import ELEMENTS, Typed
+from .narrow import ELEMENTS
+from .values import Held, Kind, kind_of
 
-_NAMED = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in ELEMENTS.items()}
+_NAMED = {f"tensor({TensorProto.DataType.Name(n).lower()})": Kind(dtype) for n, dtype in ELEMENTS.items()}
+_NAMED |= {f"seq({name})": kind._replace(is_sequence=True) for name, kind in _NAMED.items()}
+_NAMED |= {f"optional({name})": kind._replace(is_optional=True) for name, kind in _NAMED.items()}
 _OPTION = defs.OpSchema.FormalParameterOption
 # Attributes that count something, with their least values. Ops check those only once they know the shapes.
 _COUNTS = "blocksize dilations group kernel_shape num_groups offset_group size strides"
@@ -46,8 +49,8 @@ class Signature:
             if formal.required and name not in attributes:
                 raise ModelFileError(f"the attribute {name!r} is missing")
 
-    def output_dtypes(self, inputs: Sequence[Typed | None], count: int) -> list[np.dtype | None]:
-        """Check the inputs, and return the dtype of each output. It is None where attributes decide."""
+    def output_dtypes(self, inputs: Sequence[Held | None], count: int) -> list[np.dtype | None]:
+        """Check the inputs, and return the dtype of each output, or None where the schema leaves it open."""
         schema = self.schema
         # Loop's minimum counts two optional inputs, whose empty names are dropped if nothing follows them.
         are_optional = all(formal.option == _OPTION.Optional for formal in self._inputs[: schema.min_input])
@@ -65,12 +68,12 @@ class Signature:
             if x is None:
                 if formal.option != _OPTION.Optional:
                     raise ModelFileError(f"the input {formal.name} is missing")
-            elif x.dtype not in self._allowed[formal.type_str]:
-                raise ModelFileError(f"the input {formal.name} cannot be {x.dtype}")
+            elif kind_of(x) not in self._allowed[formal.type_str]:
+                raise ModelFileError(f"the input {formal.name} cannot be {kind_of(x)}")
             elif formal.is_homogeneous and bound_to.setdefault(formal.type_str, x.dtype) != x.dtype:
                 raise ModelFileError(f"expected {bound_to[formal.type_str]} for {formal.name}, got {x.dtype}")
         for name, allowed in self._allowed.items():
-            if len(allowed) == 1:
-                bound_to.setdefault(name, *allowed)  # type: ignore[arg-type]
+            if len(allowed) == 1 and (only := next(iter(allowed))):
+                bound_to.setdefault(name, only.dtype)
         formals = [self._outputs[min(index, len(self._outputs) - 1)] for index in range(count)]
         return [bound_to.get(formal.type_str) if formal.is_homogeneous else None for formal in formals]

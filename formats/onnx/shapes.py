@@ -24,11 +24,6 @@ same_as("ReverseSequence", "reverse_prefixes", batch_axis="batch_axis", time_axi
 # Shapes
 
 
-@translates("Identity")
-def identity(x: Expression) -> Expression:
-    return x
-
-
 @translates("Shape")
 def shape_of(x: Expression, *, start: int = 0, end: int | None = None) -> Expression:
     return f.shape(x) if start == 0 and end is None else f.shape(x)[start:end]

@@ -135,6 +135,13 @@ def captures(graph: GraphProto) -> list[str]:
     return [name for name in dict.fromkeys(used) if name not in own]
 
 
+def sole_readers(nodes: Sequence[NodeProto], op_type: str, outputs: Sequence[str]) -> dict[str, NodeProto]:
+    """Return the nodes of an operator by the name of their first input, where nothing else reads that."""
+    found = {node.input[0]: node for node in nodes if full_name(node) == op_type and node.input}
+    reads = collections.Counter(name for node in nodes if found for name in _reads(node))
+    return {name: node for name, node in found.items() if reads[name] == 1 and name not in outputs}
+
+
 def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     """Return the nodes with each after those that it reads. Files mostly have them so already."""
     producers: dict[str, int] = {}

@@ -8,6 +8,9 @@ It refuses by raising ModelFileError.
 An input of a narrow type (see `narrow.py`) arrives in the dtype that holds it; `dtypes`, if asked for, has
 each input's own type. A result is rounded to the type that the schema gives it. Where attributes decide the
 type, the translation must do that itself, with `converted`.
+
+A translation that takes `whole` values gets narrow tensors, sequences and optionals as `values.py` has them,
+and returns such values. It may ask for `joins`: for each output, the ConcatFromSequence that alone reads it.
 """
 
 import inspect
@@ -35,19 +38,23 @@ DTYPES = {code: as_dtype(name) for code, name in _DTYPES.items()}
 
 
 class Translation(NamedTuple):
-    """A function, its keywords, the positions of its settings, and whether it widens float16."""
+    """A function, its keywords, the positions of its settings, and its options in `translates`."""
 
     function: Callable[..., Any]
     keywords: frozenset[str]
     settings: frozenset[int]
     widens: bool
+    whole: bool = False
 
 
 TRANSLATIONS: dict[str, Translation] = {}
 
 
 def translates(
-    op_type: str, attributes_of: Sequence[Callable[..., object]] = (), widens: bool = False
+    op_type: str,
+    attributes_of: Sequence[Callable[..., object]] = (),
+    widens: bool = False,
+    whole: bool = False,
 ) -> Callable[[F], F]:
     """Make the decorated function an operator's translation.
 
@@ -60,7 +67,8 @@ def translates(
         parameters = inspect.signature(function).parameters
         settings = frozenset(i for i, p in enumerate(parameters.values()) if p.annotation is Setting)
         passed_on = [name for other in attributes_of for name in inspect.signature(other).parameters]
-        TRANSLATIONS[op_type] = Translation(function, frozenset([*parameters, *passed_on]), settings, widens)
+        keywords = frozenset([*parameters, *passed_on])
+        TRANSLATIONS[op_type] = Translation(function, keywords, settings, widens, whole)
         return function
 
     return decorate

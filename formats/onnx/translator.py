@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TypeProto,
+    ValueInfoProto,
+    helper,
+)
 from onnx.defs import OpSchema
 from onnx.shape_inference import InferenceError
 
@@ -17,7 +26,18 @@ from ..expressions import cast, constant, typed, widened
 from ..file_names import FileNames, give_names
 from ..loaded import Loaded, ModelFileError
 from ..refusals import reading, translating
-from . import detection, features, layers, math, quantized, recurrent, shapes, signals  # noqa: F401 (they fill the table)
+from . import (  # noqa: F401 (they fill the table)
+    detection,
+    features,
+    layers,
+    math,
+    quantized,
+    recurrent,
+    sequences,
+    shapes,
+    signals,
+)
+from .chains import Chain, Join
 from .control import Subgraph, stand_in
 from .narrow import EXACT, FORMATS, Narrow, Typed, converted, held, held_array, holder_of, tagged
 from .schema import Signature
@@ -31,15 +51,27 @@ from .structure import (
     in_order,
     label,
     opsets_of,
+    sole_readers,
     survey,
 )
 from .table import TRANSLATIONS, Setting, Translation
 from .tensors import TensorReader, declared_type
+from .values import (
+    Held,
+    Interface,
+    Kind,
+    as_tensor,
+    declared_kind,
+    general,
+    kind_of,
+    rebuilt,
+    tensors_of,
+)
 
 _SMALL = 64  # elements of a tensor that is taken for a shape or the like, not for a weight
 _MAX_SETTING = 2**16  # elements of an input that is turned into Python numbers
 
-Slot = Typed | None  # what a name stands for; None for an input that a function was not given
+Slot = Held | None  # what a name stands for; None for an input that a function was not given
 Slots = list[Slot]
 Attributes = Mapping[str, AttributeProto]
 
@@ -120,32 +152,47 @@ class _Translator:
                     is_weight = holder_of(array.dtype).kind == "f" and array.ndim > 0
                     scope.values[name] = self.stored(scope.prefix + name, array, is_weight)
 
-    def setting(self, x: Expression | None) -> Setting:
+    def setting(self, x: Slot) -> Setting:
         """Return an input as plain numbers if the file fixes it."""
-        data = None if x is None else self.fixed.get(value_of(x), value_of(x).data)
+        data = self.fixed.get(value_of(x), value_of(x).data) if isinstance(x, Expression) else None
         return x if data is None or data.size > _MAX_SETTING else freeze(data)
 
     # Nodes
 
-    def run(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Typed]:
-        """Translate the nodes of a graph or a function, and return its outputs."""
+    def run(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> None:
+        """Translate the nodes of a graph or a function that has these outputs."""
         if scope.depth > MAX_DEPTH:
             raise ModelFileError(f"expected functions and subgraphs to nest at most {MAX_DEPTH} deep")
+        joins = self.joins(nodes, outputs)
         for node in in_order(nodes):
             with translating(f"{node.op_type} (node {label(node)!r})"):
                 inputs = [_lookup(name, scope) if name else None for name in node.input]
-                results = self.node(node, inputs, scope)
+                results = self.node(node, inputs, scope, joins)
                 for index, name in enumerate(node.output):
                     if name and (index >= len(results) or results[index] is None):
                         raise ModelFileError(f"its output {index}, {name!r}, is not supported")
                     if name:
                         scope.values[name] = results[index]
+
+    def joins(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> dict[str, Join]:
+        """Return how each sequence is joined that only a ConcatFromSequence reads, by name."""
+        found = {}
+        for name, node in sole_readers(nodes, "ConcatFromSequence", outputs).items():
+            given = {attribute.name: attribute.i for attribute in node.attribute}
+            is_own = (node.domain, node.op_type, node.overload) in self.functions
+            if not is_own and not any(attribute.ref_attr_name for attribute in node.attribute):
+                found[name] = Join(given.get("axis", 0), bool(given.get("new_axis")))
+        return found
+
+    def graph(self, graph: GraphProto, scope: _Scope) -> list[Held]:
+        """Translate a graph whose inputs and initializers are in the scope, and return its outputs."""
+        self.run(graph.node, outputs := [info.name for info in graph.output], scope)
         found = [result for name in outputs if (result := _lookup(name, scope)) is not None]
         if len(found) < len(outputs):
             raise ModelFileError("a subgraph returns an input that its function was not given")
         return found
 
-    def node(self, node: NodeProto, inputs: Slots, scope: _Scope) -> Slots:
+    def node(self, node: NodeProto, inputs: Slots, scope: _Scope, joins: Mapping[str, Join]) -> Slots:
         """Return the results of one node."""
         given = {}
         for attribute in node.attribute:
@@ -170,9 +217,9 @@ class _Translator:
         # One operator is rounded once, so no step inside it may overflow float16.
         widens = translation.widens if translation else all(dtype is not None for dtype in dtypes)
         if translation:
-            results = self.translated(translation, signature.defaults, node, inputs, given, scope)
+            results = self.translated(translation, signature.defaults, node, inputs, given, scope, joins)
         else:
-            inputs = [x if x is None or not widens else widened(held(x)) for x in inputs]
+            inputs = [x if x is None or not widens else widened(held(as_tensor(x))) for x in inputs]
             body = _body(signature.schema, version, node, inputs, given)
             survey(body.node, scope.opsets | opsets_of(body), {}, scope.depth)
             results = self.call(body, node, inputs, signature.defaults | given, scope)
@@ -190,27 +237,23 @@ class _Translator:
         inputs: Slots,
         given: Attributes,
         scope: _Scope,
+        joins: Mapping[str, Join],
     ) -> Slots:
-        """Call a node's translation. That sees narrow values as they are held, a subgraph's too."""
+        """Call a node's translation. Unless it takes whole values, it sees narrow ones as they are held."""
         dtypes = [None if x is None else x.dtype for x in inputs]
         context = {"version": scope.opsets[domain_of(node)], "outputs": len(node.output), "dtypes": dtypes}
+        context["joins"] = [*map(joins.get, node.output)]
         keywords = self.keywords(translation.keywords, defaults, given)
         keywords |= {key: value for key, value in context.items() if key in translation.keywords}
-        returned: list[list[Typed]] = []
         for name, attribute in given.items():
             if attribute.type == attribute.GRAPH:
-                keywords[name] = self.subgraph(attribute.g, node, inputs, returned, scope)
-        plain = [widened(x) if x is not None and translation.widens else x for x in map(held, inputs)]
-        operands = [self.setting(x) if i in translation.settings else x for i, x in enumerate(plain)]
+                keywords[name] = self.subgraph(attribute.g, node, scope)
+        if not translation.whole:
+            plain = [None if x is None else held(as_tensor(x)) for x in inputs]
+            inputs = [widened(x) if x is not None and translation.widens else x for x in plain]
+        operands = [self.setting(x) if i in translation.settings else x for i, x in enumerate(inputs)]
         answer = translation.function(*operands, **keywords)
-        results: Slots = list(answer) if isinstance(answer, list | tuple) else [answer]
-        # A node's results are the last that its subgraphs return: a loop's body first gives a condition.
-        for index in range(-len(results), 0) if returned else ():
-            first, *others = (outputs[index] for outputs in returned)
-            if clash := [other.dtype for other in others if other.dtype != first.dtype]:
-                raise ModelFileError(f"expected {first.dtype} from both branches, got {clash[0]}")
-            results[index] = _tagged_like(results[index], first)
-        return results
+        return list(answer) if isinstance(answer, list | tuple) else [answer]
 
     def keywords(self, known: frozenset[str], defaults: Attributes, given: Attributes) -> dict[str, object]:
         """Return a translation's keywords. An attribute that is not `known` to it must have its default."""
@@ -223,32 +266,26 @@ class _Translator:
                 raise ModelFileError(f"the attribute {name}={value!r} is not supported")
         return keywords
 
-    def subgraph(
-        self, graph: GraphProto, node: NodeProto, operands: Slots, returned: list[list[Typed]], scope: _Scope
-    ) -> Subgraph:
-        """Prepare a branch or a loop's body.
-
-        Each of its inputs has the narrow type, if any, of the node's operand in the same position.
-        Its outputs are added to `returned` with theirs.
-        """
-        values, captured = {}, {}
+    def subgraph(self, graph: GraphProto, node: NodeProto, scope: _Scope) -> Subgraph:
+        """Prepare a branch or a loop's body. It reads a sequence itself, so that its links stay the same."""
+        values, outside = {}, {}
         for name in captures(graph):
             values[name] = outer = _lookup(name, scope)
-            if outer is not None and value_of(held(outer)).data is None:
-                inside = stand_in(held(outer).dtype)
-                values[name], captured[value_of(inside)] = _tagged_like(inside, outer), value_of(held(outer))
+            if isinstance(outer, Chain):
+                outer.for_a_body()
+            elif isinstance(outer, Expression | Narrow) and value_of(held(outer)).data is None:
+                values[name] = inside = stand_in(outer)
+                outside[value_of(*tensors_of(inside))] = value_of(held(outer))
         inner = scope._replace(values=values, prefix=f"{scope.prefix}{label(node)}/", depth=scope.depth + 1)
 
-        def translate(inputs: Sequence[Expression]) -> list[Expression]:
+        def translate(inputs: Sequence[Held]) -> list[Held]:
             if len(inputs) != len(graph.input):
                 raise ModelFileError(f"expected a subgraph with {len(inputs)} inputs, got {len(graph.input)}")
             self.initializers(graph, inner)
-            for info, x, like in zip(graph.input, inputs, [*operands, *inputs], strict=False):
-                values[info.name] = _tagged_like(x, like)
-            returned.append(self.run(graph.node, [info.name for info in graph.output], inner))
-            return [held(x) for x in returned[-1]]
+            values.update(zip([info.name for info in graph.input], inputs, strict=True))
+            return self.graph(graph, inner)
 
-        return Subgraph(translate, captured)
+        return Subgraph(translate, outside, inner.depth)
 
     def literal(self, given: Attributes) -> np.ndarray:
         """Return what a Constant node holds."""
@@ -269,12 +306,14 @@ class _Translator:
         values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         opsets, prefix = scope.opsets | opsets_of(function), f"{scope.prefix}{label(node)}/"
         inner = _Scope(values, opsets, attributes, prefix, scope.depth + 1)
-        self.run(function.node, [], inner)
+        self.run(function.node, function.output, inner)
         return [values.get(name) for name in function.output]
 
     def name_nodes(self, results: Slots, name: str) -> None:
         """Give the nodes just made the name of the ONNX node, so that errors and profiles show it."""
-        stack = [value_of(held(result)) for result in reversed(results) if result is not None]
+        stack = [
+            value_of(x) for result in reversed(results) if result is not None for x in tensors_of(result)
+        ]
         while stack:
             node = stack.pop().node
             if node is not None and node not in self.named:
@@ -290,11 +329,6 @@ def _conformed(result: Expression, dtype: np.dtype, is_widened: bool, is_exact: 
         return cast(result if is_widened and dtype == np.float16 else typed(result, dtype), dtype)
     result = typed(result, holder_of(dtype))
     return Narrow(cast(result, holder_of(dtype)), dtype) if is_exact else converted(result, dtype)
-
-
-def _tagged_like(x: Slot, like: Slot) -> Slot:
-    """Give back to a value the narrow type that it had on the other side of a subgraph's boundary."""
-    return Narrow(x, like.dtype) if isinstance(x, Expression) and isinstance(like, Narrow) else x
 
 
 def _unused(name: str, taken: set[str]) -> str:
@@ -328,7 +362,7 @@ def _body(
         types = [
             TypeProto()
             if x is None
-            else helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            else helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), as_tensor(x).shape)
             for x in inputs
         ]
         try:
@@ -344,8 +378,28 @@ def _body(
     return FunctionProto.FromString(text)
 
 
-def translate_model(model: ModelProto, path: Path | None) -> tuple[Loaded, list[np.dtype | None]]:
-    """Return the graph and the parameters of a ModelProto, and each output's type where that is narrow."""
+def _input(info: ValueInfoProto, kind: Kind) -> tuple[Held, list[Expression]]:
+    """Return a model's input, and the variables that hold it."""
+    form, shape = general(kind.empty()), declared_type(info).shape if kind.is_tensor else None
+    pairs = zip(kind.names(_text(info.name)), tensors_of(form), strict=True)
+    variables = [placeholder(name, shape, x.dtype) for name, x in pairs]
+    tensors = variables.copy()
+    tensors[kind.is_optional] = held(converted(variables[kind.is_optional], kind.dtype))
+    return rebuilt(form, iter(tensors)), variables
+
+
+def _check_tensor(subject: str, kind: Kind) -> None:
+    if not kind.is_tensor:
+        raise ModelFileError(
+            f"{subject}: expected a tensor, got {kind}; td.onnx_backend takes and returns sequences and optionals"
+        )
+
+
+def translate_model(model: ModelProto, path: Path | None, only_tensors: bool) -> tuple[Loaded, Interface]:
+    """Return the graph and the parameters of a ModelProto, and the types of its inputs and outputs.
+
+    Unless there must be `only_tensors`, a sequence or an optional among those is several of the graph's.
+    """
     graph, opsets = model.graph, opsets_of(model)
     if not graph.output or not opsets:
         lacks = "opset" if graph.output else "graph with outputs"
@@ -356,29 +410,37 @@ def translate_model(model: ModelProto, path: Path | None) -> tuple[Loaded, list[
     scope = _Scope({}, opsets, {})
     initialized = {tensor.name for tensor in graph.initializer}
     translator.variable_names -= initialized
-    data = {}
+    data, interface = dict[str, Value](), Interface({}, [])
     for info in graph.input:
         if info.name not in initialized:
             with reading(f"input {info.name!r}"):
-                dtype, shape = declared_type(info)
-                element = np.dtype(dtype)
-                data[info.name] = placeholder(info.name, shape, holder_of(element))
-                scope.values[info.name] = converted(data[info.name], element)
+                interface.inputs[info.name] = kind = declared_kind(info.type)
+                scope.values[info.name], variables = _input(info, kind)
+            if only_tensors:
+                _check_tensor(f"input {info.name!r}", kind)
+            added = {x.name for x in variables} - {info.name}
+            if clash := added & (translator.variable_names | initialized):
+                raise ModelFileError(f"input {info.name!r} needs the name {min(clash)!r}, which is taken")
+            translator.variable_names |= added
+            data |= {x.name: value_of(x) for x in variables}
     # Up to IR version 3 every initializer had to be listed as an input, so that meant nothing.
     translator.initializers(graph, scope, [info.name for info in graph.input if model.ir_version > 3])
-    names = [_text(info.name) for info in graph.output]
-    results = translator.run(graph.node, names, scope)
-    outputs = [value_of(held(result)) for result in results]
+    names, outputs = list[str](), list[Value]()
+    for info, x in zip(graph.output, translator.graph(graph, scope), strict=True):
+        interface.outputs.append((_text(info.name), kind := kind_of(x)))
+        if only_tensors:
+            _check_tensor(f"output {info.name!r}", kind)
+        names += kind.names(info.name)
+        with translating(f"output {info.name!r}"):
+            outputs += map(value_of, tensors_of(general(x)))
 
     used = [value for value in Graph(outputs).inputs if value.name not in data]
-    inputs = [*(value_of(symbol) for symbol in data.values()), *used]
     params = {value.name: translator.params[value.name] for value in used}
-    result = Expression(outputs, inputs, names=names)
-    values = {
-        name: value_of(held(x)) for name, x in scope.values.items() if x is not None and isinstance(name, str)
-    }
+    result = Expression(outputs, [*data.values(), *used], names=names)
+    tensors = {name: x for name, x in scope.values.items() if isinstance(x, Expression | Narrow)}
+    values = {name: value_of(held(x)) for name, x in tensors.items() if isinstance(name, str)}
     give_names(result, FileNames(values, _output_types(graph)))
-    return Loaded(result, params), [x.dtype if isinstance(x, Narrow) else None for x in results]
+    return Loaded(result, params), interface
 
 
 def _output_types(graph: GraphProto) -> dict[str, TensorType]:

@@ -8,6 +8,7 @@ from . import (  # noqa: F401 (importing them defines the ops)
     onnx_dropout,
     onnx_features,
     onnx_reductions,
+    onnx_sequences,
     onnx_tensors,
     onnx_windows,
     recurrent,
