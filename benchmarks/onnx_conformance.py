@@ -23,13 +23,20 @@ def as_array(value) -> np.ndarray | list | None:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
+def flattened(values) -> list[np.ndarray]:
+    """Spell out each sequence after its length. ONNX's runner cannot compare the scalars in one."""
+    groups = ([np.array(len(x)), *x] if isinstance(x, list) else [x] for x in values)
+    return [np.array(None) if x is None else x for group in groups for x in group]
+
+
 def outcome(case) -> tuple[str, str]:
     """Return "passed", "refused", "wrong" or "failed", and the reason."""
     try:
         prepared = td.onnx_backend.prepare(case.model)
         for inputs, outputs in case.data_sets:
             results = prepared.run([as_array(value) for value in inputs])
-            Runner.assert_similar_outputs([as_array(y) for y in outputs], results, case.rtol, case.atol)
+            expected = flattened(map(as_array, outputs))
+            Runner.assert_similar_outputs(expected, flattened(results), case.rtol, case.atol)
     except ModelFileError as error:
         return "refused", str(error)
     except Exception as error:

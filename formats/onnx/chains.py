@@ -27,7 +27,7 @@ INDEX = np.dtype(np.int64)
 
 def made(op: str, dtype: DTypeLike, *operands: Expression, **attrs: object) -> Expression:
     """Apply an op whose result has this dtype."""
-    return typed(apply(op, *operands, **attrs), dtype)
+    return typed(apply(op, *operands, name=None, **attrs), dtype)
 
 
 def _count(rows: Expression) -> Expression:
@@ -48,10 +48,15 @@ class Join(NamedTuple):
 
 @dataclass(eq=False)
 class Packed:
-    """Tensors of any shapes: all their elements, and the table of their shapes."""
+    """Tensors of any shapes: all their elements, and the table of their shapes.
+
+    Attributes:
+        last: The last of them, if a loop carries that apart.
+    """
 
     elements: Expression
     table: Expression
+    last: Expression | None = None
 
     @functools.cached_property
     def starts(self) -> Expression:
@@ -84,6 +89,7 @@ class Parts:
         self.x, self.axis, self.keepdims = x, axis, keepdims
         self.sizes, self.common = (typed(y, INDEX) for y in apply("part_sizes", x, split=split, axis=axis))
         self.starts = _starts(self.sizes)[:-1]
+        self._dense = f.copy(x)  # or a loop that gathers from a transposed `x` would copy it in each round
 
     def at(self, position: Expression) -> Expression:
         """Return a part: a view if the file fixes the position. Equal parts have a shape at any position."""
@@ -93,9 +99,9 @@ class Parts:
             part = made("slice_axes", x.dtype, x, starts=start, stops=start + size, axes=(axis,), steps=None)
             return part if self.keepdims else f.squeeze(part, axis)
         if not self.keepdims:
-            return f.take(x, position, axis)
+            return f.take(self._dense, position, axis)
         size = made("part_size", INDEX, self.sizes, position, common=self.common)
-        return made("stretch", x.dtype, x, f.take(self.starts, position, 0), count=size, axis=axis)
+        return made("stretch", x.dtype, self._dense, f.take(self.starts, position, 0), count=size, axis=axis)
 
 
 Link = Expression | Parts | Packed | Joined
@@ -123,7 +129,7 @@ def as_joined(link: Link, join: Join) -> Joined:
         return link
     if isinstance(link, Expression):
         return Joined(link[None] if join.new_axis else f.moveaxis(link, join.axis, 0), constant([True]))
-    if isinstance(link, Parts) and (join == (link.axis, False) if link.keepdims else join.new_axis):
+    if isinstance(link, Parts) and (join == Join(link.axis, False) if link.keepdims else join.new_axis):
         return Joined(f.moveaxis(link.x, link.axis, 0), link.sizes)
     link, attrs = _packed(link), join._asdict()
     row = made("joined_row", INDEX, link.table, **attrs)
@@ -162,12 +168,17 @@ class Chain:
             return links[0]
         return Packed(f.concatenate([x.elements for x in links]), f.concatenate([x.table for x in links]))
 
+    @property
+    def back(self) -> Link | None:
+        """The last link."""
+        return self.links[-1] if self.links else None
+
     def with_links(self, *links: Link) -> "Chain":
         """Return another sequence of this element type."""
         return Chain(self.dtype, links)
 
     def for_a_body(self) -> "Chain":
-        """Make now what a loop would otherwise compute in each round that reads a tensor. Return the chain."""
+        """Return the chain, having made what a loop would otherwise compute each time that it reads it."""
         if not (len(self.links) == 1 and isinstance(self.links[0], Parts)):
             _ = self.packed.starts
         return self
@@ -194,6 +205,8 @@ class Chain:
             return x
         if len(self.links) == 1 and isinstance(parts := self.links[0], Parts):
             return parts.at(cast(position, INDEX).reshape(()))
+        if isinstance(back := self.back, Packed) and back.last is not None and fixed_number(position) == -1:
+            return back.last
         whole = self.packed
         row, start = whole.place(position)
         return made("unpack", whole.elements.dtype, whole.elements, start, row=f.take(whole.table, row, 0))
@@ -239,5 +252,7 @@ class Chain:
 
 def link_of_pieces(first: Expression, second: Expression, join: Join | None) -> Link:
     """Return the link that a loop's concatenated `pieces` are."""
-    # After no round at all, the table may not know its width.
-    return Joined(first, second) if join else Packed(first, second.reshape(-1, MAX_RANK))
+    if join:
+        return Joined(first, second)
+    # After no round at all, the loop may not know the table's width, nor in a saved model the dtypes.
+    return Packed(first.astype(first.dtype), second.astype(INDEX).reshape(-1, MAX_RANK))

@@ -1,7 +1,8 @@
 """ONNX's If, Loop and Scan."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from treadle.ops.control.scan import Walk, make_scan
 from ..expressions import Slot, constant, typed
 from ..loaded import ModelFileError
 from ..refusals import Misfit
-from .chains import Chain, Join, Link, link_of_pieces
+from .chains import Chain, Join, Link, Packed, link_of_pieces
 from .narrow import Typed, held, tagged
 from .table import translates
 from .values import Held, Maybe, as_optional, as_tensor, general, kind_of, rebuilt, tensors_of
@@ -142,40 +143,58 @@ class _Carried(NamedTuple):
 
 
 class _Round(NamedTuple):
-    """A loop's body, once it is read."""
+    """A loop's body, once it is read. `lasts` has the last tensors of some sequences, by their position."""
 
     trace: Trace
     condition: Expression
     carried: list[_Carried]
     stacked: list[Typed]
+    lasts: dict[int, _Carried]
 
 
-def _read_round(body: Subgraph, initial: Sequence[Held], listed: Collection[int]) -> _Round:
-    """Read a body that finds the sequences at `listed` with their first lengths, and all others packed."""
+def _read_round(body: Subgraph, initial: Sequence[Held], listed: Set[int], growing: Set[int]) -> _Round:
+    """Read a body.
+
+    It finds the `listed` sequences with their first lengths, and all others packed. Those that are `growing`
+    have their last tensor at hand, so that reading it is not reading the sequence.
+    """
     forms = [x if index in listed else general(x) for index, x in enumerate(initial)]
     trace, before = trace_round([]), [*map(stand_in, forms)]
+    for index, x in enumerate(before):
+        if index in growing and isinstance(x, Chain) and isinstance(x.back, Packed):
+            x.back.last = placeholder("last", None, x.back.elements.dtype)
     if not (given := body.translate([Expression(trace.formals[:1]), constant(True), *before])):
         raise ModelFileError("expected a body that gives a condition, got one with no outputs")
     after, stacked = given[1 : 1 + len(initial)], given[1 + len(initial) :]
     _check_alike("the values carried round", initial, _optional_like(after, initial))
-    carried = [*map(_Carried, initial, before, after)]
-    return _Round(trace, held(as_tensor(given[0])), carried, [*map(as_tensor, stacked)])
+    carried, lasts = [*map(_Carried, initial, before, after)], {}
+    for index in sorted(growing):
+        start, last, new = map(_last_tensor, carried[index])
+        if start is not None and last is not None and new is not None:
+            lasts[index] = _Carried(start, last, new)
+    return _Round(trace, held(as_tensor(given[0])), carried, [*map(as_tensor, stacked)], lasts)
+
+
+def _last_tensor(x: Held) -> Expression | None:
+    back = x.back if isinstance(x, Chain) else None
+    return back.last if isinstance(back, Packed) else back if isinstance(back, Expression) else None
 
 
 def _round(body: Subgraph, initial: Sequence[Held]) -> _Round:
-    """Read a body, on the guess that sequences of fixed length keep it until that proves wrong."""
-    may_guess = body.depth <= _MAX_GUESSING
-    listed = {i for i, x in enumerate(initial) if may_guess and isinstance(x, Chain) and x.tensors}
-    for _ in range(2 if listed else 0):
-        try:
-            round = _read_round(body, initial, listed)
-        except Misfit:
-            break
-        if (kept := {i for i in listed if _are_as_long(initial[i], round.carried[i].after)}) == listed:
-            return round
-        if not (listed := kept):
-            break
-    return _read_round(body, initial, ())
+    """Read a body on guesses about its sequences, and again on weaker ones while any proves wrong."""
+    growing = {
+        i for i, x in enumerate(initial) if body.depth <= _MAX_GUESSING and _last_tensor(x) is not None
+    }
+    listed = {i for i in growing if _are_as_long(initial[i], initial[i])}
+    growing -= listed
+    with contextlib.suppress(Misfit):
+        for _ in range(3 if listed or growing else 0):
+            round = _read_round(body, initial, listed, growing)
+            kept = {i for i in listed if _are_as_long(initial[i], round.carried[i].after)}
+            if kept == listed and round.lasts.keys() == growing:
+                return round
+            listed, growing = kept, {*round.lasts, *(listed - kept)}
+    return _read_round(body, initial, set(), set())
 
 
 def _as_carried(x: Held, like: Held) -> list[Expression]:
@@ -184,33 +203,37 @@ def _as_carried(x: Held, like: Held) -> list[Expression]:
     return tensors_of(x if is_listed else general(as_optional(x) if isinstance(like, Maybe) else x))
 
 
+def _state_and_tails(round: _Round) -> tuple[dict[int, _Carried], dict[int, Chain]]:
+    """Return by position what must be carried, and what is appended to sequences that no round reads."""
+    state = dict(enumerate([*round.carried, *round.lasts.values()]))
+    tails = {index: tail for index, x in state.items() if (tail := x.appended()) is not None}
+    given = [round.condition, *round.stacked, *[tails.get(i, x.after) for i, x in state.items()]]
+    round.trace.outputs = [*map(value_of, _tensors(given))]
+    read = set(round.trace.captured())
+    unread = {i for i, x in state.items() if read.isdisjoint(map(value_of, tensors_of(x.before)))}
+    dropped = {i for i in unread if i in tails or i >= len(round.carried)}
+    return {i: x for i, x in state.items() if i not in dropped}, {i: tails[i] for i in tails if i in unread}
+
+
 @translates("Loop", whole=True)
 def loop(
     rounds: Slot = None, condition: Slot = None, *initial: Held, body: Subgraph, joins: Sequence[Join | None]
 ) -> list[Held]:
     """A sequence that the body only appends to is not carried. What each round appends is concatenated."""
-    trace, going, carried, stacked = _round(body, initial)
-    stacks = [held(x)[None] for x in stacked]
-    tails = {index: tail for index, x in enumerate(carried) if (tail := x.appended()) is not None}
-    if tails:
-        given = [tails.get(index, x.after) for index, x in enumerate(carried)]
-        trace.outputs = [*map(value_of, (going, *stacks, *_tensors(given)))]
-        read = set(trace.captured())
-        tails = {
-            i: x for i, x in tails.items() if read.isdisjoint(map(value_of, tensors_of(carried[i].before)))
-        }
+    trace, going, carried, stacked, _ = round = _round(body, initial)
+    state, tails = _state_and_tails(round)
     join_of = {i: joins[i] if tail.tensors and i < len(joins) else None for i, tail in tails.items()}
-    state = [x for index, x in enumerate(carried) if index not in tails]
-    outputs = [y for x in state for y in _as_carried(x.after, x.before)]
-    outputs += [*[piece for i, tail in tails.items() for piece in tail.pieces(join_of[i])], *stacks]
-    trace.formals += map(value_of, _tensors([x.before for x in state]))
+    outputs = [y for x in state.values() for y in _as_carried(x.after, x.before)]
+    outputs += [piece for index, tail in tails.items() for piece in tail.pieces(join_of[index])]
+    outputs += [held(x)[None] for x in stacked]
+    trace.formals += map(value_of, _tensors([x.before for x in state.values()]))
     trace.outputs = [*map(value_of, (going, *outputs))]
 
     rounds = constant(ENDLESS, np.int64) if rounds is None else rounds
     starts = constant(True) if condition is None else condition
-    first = [y for x in state for y in _as_carried(x.initial, x.before)]
+    first = [y for x in state.values() for y in _as_carried(x.initial, x.before)]
     tensors = _typed_like(make_loop(rounds, starts, first, [], trace, body.outside), outputs)
-    results = {i: rebuilt(x.before, tensors) for i, x in enumerate(carried) if i not in tails}
+    results = {index: rebuilt(x.before, tensors) for index, x in state.items()}
     for index, (start, _, after) in enumerate(carried):
         if index in tails and isinstance(start, Chain):
             link = link_of_pieces(next(tensors), next(tensors), join_of[index])

@@ -33,8 +33,10 @@ def sequence_construct(*tensors: Typed) -> Chain:
 
 @translates("SplitToSequence", whole=True)
 def split_to_sequence(x: Typed, split: Setting = None, *, axis: int, keepdims: int) -> Chain:
-    keeps = bool(keepdims) or split is not None
-    return Chain(x.dtype, (Parts(held(x), 1 if split is None else split, axis, keeps),))
+    split = 1 if split is None else split
+    # ONNX ignores keepdims if a split is given. But PyTorch's unbind gives 1, and ONNX Runtime then heeds it.
+    keeps = bool(keepdims) or not isinstance(split, int) or split != 1
+    return Chain(x.dtype, (Parts(held(x), split, axis, keeps),))
 
 
 @translates("SequenceInsert", whole=True)

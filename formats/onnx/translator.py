@@ -390,9 +390,7 @@ def _input(info: ValueInfoProto, kind: Kind) -> tuple[Held, list[Expression]]:
 
 def _check_tensor(subject: str, kind: Kind) -> None:
     if not kind.is_tensor:
-        raise ModelFileError(
-            f"{subject}: expected a tensor, got {kind}; td.onnx_backend takes and returns sequences and optionals"
-        )
+        raise ModelFileError(f"{subject}: expected a tensor, got {kind}; td.onnx_backend can run this model")
 
 
 def translate_model(model: ModelProto, path: Path | None, only_tensors: bool) -> tuple[Loaded, Interface]:

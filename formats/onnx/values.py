@@ -140,7 +140,7 @@ def kind_of(x: Held) -> Kind:
 def as_tensor(x: Held) -> Typed:
     """Return a value that has to be a tensor."""
     if not isinstance(x, Expression | Narrow):
-        raise ModelFileError(f"expected a tensor, got {'an' if isinstance(x, Maybe) else 'a'} {kind_of(x)}")
+        raise ModelFileError(f"expected a tensor, got {kind_of(x)}")
     return x
 
 
