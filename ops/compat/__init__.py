@@ -3,6 +3,7 @@
 from . import (  # noqa: F401 (importing them defines the ops)
     mxnet_boxes,
     mxnet_composites,
+    mxnet_recurrent,
     mxnet_regions,
     mxnet_training,
     onnx_dropout,
@@ -11,7 +12,6 @@ from . import (  # noqa: F401 (importing them defines the ops)
     onnx_sequences,
     onnx_tensors,
     onnx_windows,
-    recurrent,
     resampling,
     retired,
     rounding,

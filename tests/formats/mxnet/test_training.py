@@ -21,7 +21,7 @@ DEPARTURES = (
 )
 REFUSED = ("Sampler", "SpatialTransformer", "Deformable", "ROI", "box_nms", "box_iou", "SparseReg")
 # The gradients of these have no NumPy reference, and tests of their own. Of the rest, some run compiled too.
-KERNELS_ONLY = ("onvolution", "Pooling(a, kernel", "Pooling_v1", "LRN", '"bilinear"')
+KERNELS_ONLY = ("onvolution", "Pooling(a, kernel", "Pooling_v1", "LRN", '"bilinear"', "RNN(", "gluon_rnn(")
 COMPILED = ("BlockGrad", "MakeLoss", "_ste", "multiplier", "use_global", "1,3 | BatchNorm", "12 #", "4,4 #")
 
 
@@ -72,14 +72,14 @@ def test_a_step_matches_mxnet(case, tmp_path):
     model = load(case, tmp_path)
     arrays = {**{name: array.numpy() for name, array in model.params.items()}, **case.inputs}
     graph = for_training(infer(model.symbol, {n: TensorType(a.dtype, a.shape) for n, a in arrays.items()}))
-    backward, saved = differentiate(graph, graph.outputs[: len(heads)], list(gradients))
+    backward, saved, _ = differentiate(graph, graph.outputs[: len(heads)], list(gradients))
     forward = evaluate([*saved, *graph.outputs], arrays.__getitem__)
     given = dict(zip([value.name for value in backward.inputs], [*heads.values(), *forward], strict=False))
     found = dict(zip(gradients, evaluate(backward.outputs, given.__getitem__), strict=True))
     check(case, forward[len(saved) :][: len(heads)], found, arrays)
 
 
-@pytest.mark.parametrize("case", trained(*COMPILED))
+@pytest.mark.parametrize("case", trained(*COMPILED, "RNN(", "gluon_rnn("))
 def test_a_compiled_step_matches_mxnet(case, tmp_path):
     check_compiled(case, bind(case, tmp_path))
 
