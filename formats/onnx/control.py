@@ -112,7 +112,7 @@ def branch(condition: Expression, *, then_branch: Subgraph, else_branch: Subgrap
         raise ModelFileError(str(sides[0]))
     first, second = (x if isinstance(x, list) else [_failure(x, like) for like in fitting[0]] for x in sides)
     first, second = _optional_like(first, second), _optional_like(second, first)
-    _check_alike("the results of both branches", first, second)
+    _check_alike("the results from both branches", first, second)
     outputs = [*map(_differing, first, second)]
     given = _tensors([x for _, x, _ in outputs]), _tensors([x for _, _, x in outputs])
     for trace, tensors in zip(traces, given, strict=True):

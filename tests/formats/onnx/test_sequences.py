@@ -131,8 +131,8 @@ def test_a_loop_may_read_shorten_or_leave_its_sequences():
             <int64 back = {-1}> {
             e = SequenceEmpty ()  twice = Concat <axis = 0> (x, x)  three = SequenceConstruct (x, twice, x)
             a, b, c, lengths = Loop (n, , e, three, e) <body = r (int64 i, bool go, seq(float[]) a0,
-                    seq(float[]) b0, seq(float[]) c0) => (bool on, seq(float[]) a1, seq(float[]) b1, seq(float[]) c1,
-                    int64 length) {
+                    seq(float[]) b0, seq(float[]) c0)
+                    => (bool on, seq(float[]) a1, seq(float[]) b1, seq(float[]) c1, int64 length) {
                 on = Identity (go)  last = SequenceAt (b0, back)  b1 = SequenceErase (b0)
                 a1 = SequenceInsert (a0, last)  length = SequenceLength (a0)  c1 = Identity (c0) }> }""",
         *({"x": normal(2), "n": np.array(n)} for n in (1, 2, 3)),
