@@ -193,7 +193,10 @@ class Chain:
         if (number := fixed_number(position)) is None:
             return None
         if self.tensors is not None:
-            return sequence_index(number, len(self.links), is_insertion)
+            try:
+                return sequence_index(number, len(self.links), is_insertion)
+            except IndexError as error:
+                raise Misfit(str(error)) from None
         passed = self.links[number:] if number < 0 else self.links[: number + (not is_insertion)]
         if all(isinstance(link, Expression) for link in passed):
             return number + len(self.links) if number < 0 else number
