@@ -16,8 +16,17 @@ import treadle as td
 from treadle.formats import ModelFileError
 
 
-def as_array(value) -> np.ndarray:
+def as_array(value) -> np.ndarray | list | None:
+    """Return a tensor as an array, a sequence as a list of them, and an empty optional as None."""
+    if value is None or isinstance(value, list):
+        return value and [as_array(item) for item in value]
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def flattened(values) -> list[np.ndarray]:
+    """Spell out each sequence after its length. ONNX's runner cannot compare the scalars in one."""
+    groups = ([np.array(len(x)), *x] if isinstance(x, list) else [x] for x in values)
+    return [np.array(None) if x is None else x for group in groups for x in group]
 
 
 def outcome(case) -> tuple[str, str]:
@@ -26,7 +35,8 @@ def outcome(case) -> tuple[str, str]:
         prepared = td.onnx_backend.prepare(case.model)
         for inputs, outputs in case.data_sets:
             results = prepared.run([as_array(value) for value in inputs])
-            Runner.assert_similar_outputs([as_array(y) for y in outputs], results, case.rtol, case.atol)
+            expected = flattened(map(as_array, outputs))
+            Runner.assert_similar_outputs(expected, flattened(results), case.rtol, case.atol)
     except ModelFileError as error:
         return "refused", str(error)
     except Exception as error:
