@@ -57,17 +57,23 @@ LOADERS = {
 }
 
 
-def check(title: str, path: Path, stream: Stream, tolerance: float = TOLERANCE) -> tuple[int, int, int, float]:
+def largest_error(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """Return the largest difference in any output, as a share of its largest element."""
+    assert [x.shape for x in results] == [x.shape for x in expected]
+    return max(np.abs(a - b).max() / np.abs(b).max() for a, b in zip(results, expected, strict=True))
+
+
+def check(
+    title: str, path: Path, stream: Stream, error_of: Callable = largest_error, tolerance: float = TOLERANCE
+) -> tuple[int, int, int, float]:
     """Compare every output. Return the numbers of runs, shapes and lowerings, and the largest error."""
     model, theirs, shapes, errors = td.load(path), onnx_runtime_run(path), [], []
 
     def both(feed):
         shapes.append(tuple(array.shape for array in feed.values()))
         results = model.run(feed)
-        for result, expected in zip(results, theirs(feed), strict=True):
-            assert result.shape == expected.shape, f"{title} gives {result.shape}, not {expected.shape}"
-            errors.append(error := np.abs(result - expected).max() / np.abs(expected).max())
-            assert error < tolerance, f"{title} is off by {error:.1e} of the largest output at {shapes[-1]}"
+        errors.append(error := error_of(results, theirs(feed)))
+        assert error < tolerance, f"{title} is off by {error:.1e} of the largest output at {shapes[-1]}"
         return results
 
     stream(both)

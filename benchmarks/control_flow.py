@@ -5,6 +5,7 @@ The detector and the recurrent models are exported from PyTorch with seeded weig
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import tempfile
@@ -15,11 +16,10 @@ from pathlib import Path
 import numpy as np
 import onnx.parser
 import torch
-from changing_shapes import check, race_streams
+from changing_shapes import check, largest_error, race_streams
 from dynamic_models import OPSET, Stream, photos, replay, sentences
 from harness import duration, table
 from huggingface_hub import hf_hub_download
-from onnx_models import TOLERANCE
 from torch import nn
 
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -95,9 +95,11 @@ class Detector(nn.Module):
 
         widths = [32, 64, 128, 256]
         self.stem = nn.Sequential(layer(3, 16, 3, 2), layer(16, 32, 3, 2))
-        self.down = nn.ModuleList(layer(a, b, 3, 2) for a, b in zip(widths, widths[1:], strict=False))
+        self.down = nn.ModuleList(layer(a, b, 3, 2) for a, b in itertools.pairwise(widths))
         self.blocks = nn.ModuleList(nn.Sequential(layer(n, n // 2, 1), layer(n // 2, n)) for n in widths[1:])
-        self.heads = nn.ModuleList(nn.Sequential(layer(n, 64), nn.Conv2d(64, 4 + CLASSES, 1)) for n in widths[1:])
+        self.heads = nn.ModuleList(
+            nn.Sequential(layer(n, 64), nn.Conv2d(64, 4 + CLASSES, 1)) for n in widths[1:]
+        )
 
     def forward(self, images):
         x, rows = self.stem(images), []
@@ -106,7 +108,9 @@ class Detector(nn.Module):
             y = head(x := x + block(x))[0].permute(1, 2, 0)
             grid = torch.stack(torch.meshgrid(*map(torch.arange, y.shape[:2]), indexing="ij"), -1)
             corners = torch.cat([grid - 2 * y[..., :2].exp(), grid + 2 * y[..., 2:4].exp()], -1)
-            rows.append(torch.cat([corners * 2 ** (3 + len(rows)), (y[..., 4:] - 2).sigmoid()], -1).flatten(0, 1))
+            rows.append(
+                torch.cat([corners * 2 ** (3 + len(rows)), (y[..., 4:] - 2).sigmoid()], -1).flatten(0, 1)
+            )
         boxes, scores = torch.cat(rows).split([4, CLASSES], 1)
         _, labels, kept = Suppression.apply(boxes[None], scores.T[None]).unbind(1)
         return boxes[kept], scores[kept, labels], labels
@@ -116,6 +120,13 @@ def detector(folder: Path) -> tuple[Path, Stream]:
     path = export(Detector(), torch.zeros(1, 3, 64, 64), "pixel_values", {2: "height", 3: "width"}, folder)
     rng = np.random.default_rng(0)
     return path, replay([photos(rng, 1, *map(int, 32 * rng.integers(10, 21, 2))) for _ in range(150)])
+
+
+def unmatched(results, expected) -> float:
+    """Return the share of detections that only one side has. Rounding decides a few near a threshold."""
+    ours, theirs = np.column_stack(results), np.column_stack(expected)
+    matches = np.isclose(ours[:, None], theirs, rtol=1e-4, atol=1e-2).all(-1)
+    return 1 - (matches.any(0).sum() + matches.any(1).sum()) / sum(matches.shape)
 
 
 def solver(folder: Path) -> tuple[Path, Stream]:
@@ -129,7 +140,10 @@ def solver(folder: Path) -> tuple[Path, Stream]:
 
 def recurrent(cell: str, hidden: int, batch: int, count: int, folder: Path) -> tuple[Path, Stream]:
     network = getattr(nn, cell)(FEATURES, hidden, num_layers=2, bidirectional=True)
-    rng, path = np.random.default_rng(0), export(network, torch.zeros(5, batch, FEATURES), "x", {0: "time"}, folder)
+    rng, path = (
+        np.random.default_rng(0),
+        export(network, torch.zeros(5, batch, FEATURES), "x", {0: "time"}, folder),
+    )
     lengths = rng.integers(20, 201, count)
     return path, replay([{"x": rng.standard_normal((n, batch, FEATURES), np.float32)} for n in lengths])
 
@@ -139,6 +153,9 @@ CASES = {"piper": piper, "detector with NMS": detector, "conjugate gradients as 
     for cell in ("LSTM", "GRU")
     for hidden, batch, count in [(128, 1, 400), (256, 1, 150), (256, 16, 15)]
 }
+
+# The measure of error and its limit, where those of `check` do not suit. A vocoder magnifies rounding.
+CHECKS = {"piper": (largest_error, 0.01), "detector with NMS": (unmatched, 0.01)}
 
 
 def main() -> None:
@@ -151,8 +168,7 @@ def main() -> None:
         torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as folder:
             path, stream = CASES[title](Path(folder))
-            # A vocoder's output follows the phase of its input, which magnifies rounding.
-            runs, _, lowerings, error = check(title, path, stream, 0.01 if title == "piper" else TOLERANCE)
+            runs, _, lowerings, error = check(title, path, stream, *CHECKS.get(title, ()))
             ours, theirs = (times[:, 1] for times in race_streams(path, stream, options.rounds))
         speed_ups[title] = np.median(ratios := theirs / ours)
         return (
@@ -163,7 +179,9 @@ def main() -> None:
     header = ["model", "runs", "lowerings", "Treadle", "ONNX Runtime", "speed-up", "spread", "error"]
     table(header, (row(title) for title in CASES if options.part in title))
     kinds = {title.partition(",")[0] for title in speed_ups}
-    means = [statistics.geometric_mean(x for t, x in speed_ups.items() if t.startswith(kind)) for kind in kinds]
+    means = [
+        statistics.geometric_mean(x for t, x in speed_ups.items() if t.startswith(kind)) for kind in kinds
+    ]
     print(f"\nGeometric mean, with each kind of model counted once: {statistics.geometric_mean(means):.2f}")
 
 

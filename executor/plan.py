@@ -12,7 +12,6 @@ import numpy as np
 
 from treadle.engine import Engine, Var
 from treadle.graph import Graph, Node, bodies_of, cached_property, constant, infer, is_deferred, state_names
-from treadle.graph.cutting import needs_cutting
 from treadle.graph.sizes import Guard, peek
 from treadle.kernels import Kernel
 from treadle.lowering import Buffer, Constants, Lowering, ShortcutFailed, Shortcuts, Source, Step, View
@@ -24,6 +23,7 @@ from treadle.subgraph.partitioner import optimize
 
 from .array.device_array import DeviceLayout
 from .array.ndarray import NDArray
+from .cutting import needs_cutting
 from .derived import Derived, DerivedSlots, Parameter
 from .layouts import Layout, Names, Signature, lower_openly
 from .program.frame import Frames, run_on_any

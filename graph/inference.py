@@ -26,6 +26,7 @@ from .ir import (
 )
 from .names import NamedShape, is_promised
 from .op import Attrs, Op
+from .registry import registry
 from .rewriting import Rewriter, inline
 from .rules import (
     about,
@@ -93,11 +94,15 @@ def make_node(op: Op, inputs: Sequence[Value], attrs: Attrs, name: str, origin: 
 
 
 def _deferred_types(op: Op, inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
+    """Return what is known of a composite op's results, or of any op's while an attribute has no value."""
     linked = [key for key, attr in attrs.items() if type(attr) is FromInput]
-    if not linked or not set(linked).issubset(op.counts):
-        return [TensorType()] * count_outputs(op, attrs)
-    operands = [value.type for value in inputs[: -len(linked)]]
-    return result_types(op, operands, {**attrs, **dict.fromkeys(linked, UNKNOWN)})
+    operands = inputs[: len(inputs) - len(linked)]
+    if linked and set(linked).issubset(op.counts):
+        return result_types(op, [v.type for v in operands], {**attrs, **dict.fromkeys(linked, UNKNOWN)})
+    if linked and registry.get(op.name) is op:  # a user's dtype rule may look at any attribute
+        with contextlib.suppress(TypeError):  # which is raised again once the attribute is there
+            return [TensorType(dtype) for dtype in _expected_dtypes(op, operands, attrs)]
+    return [TensorType()] * count_outputs(op, attrs)
 
 
 def _adapt_numbers(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:

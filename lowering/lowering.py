@@ -341,11 +341,16 @@ class Lowering:
         label.block = self._block = self._block + 1
 
     def jump(self, label: Label, args: Jump, reads: Sequence[View] = (), writes: Sequence[View] = ()) -> None:
-        """Go on from `label` if the kernel says so. It counts as reading and writing these views too."""
+        """Go on from `label` if the kernel says so. It counts as reading and writing these views too.
+
+        A jump back ends a loop, whose work must all have been required.
+        """
         self._block += 1
         fields = {"kernel": Kernel("replay", "jump"), "args": args, "cost": _JUMP_COST, "target": label}
         self._add([*[arg for arg in args if type(arg) is View], *reads], writes, lambda: fields)
         self._steps.require_last()
+        if args.repeats:
+            self._steps.hoist(label.block)
         self._block += 1
 
     @contextmanager

@@ -133,13 +133,37 @@ class LazySteps:
         self._last_write[goal] = self._last_write[buffer]
         return True
 
+    def hoist(self, block: int) -> None:
+        """Move to the block before this one the emitted kernels of a loop that do the same in every round."""
+        steps = self.emitted()
+        body = [step for step in steps if step.block >= block]
+        varying = {buffer for step in steps[: len(steps) - len(body)] for buffer in step.writes}
+        varying.intersection_update(buffer for step in body for buffer in step.writes)
+        staying, skipped_until = set(), 0
+        for step in body:
+            if step.kernel is None or step.target or step.block < skipped_until:
+                staying.add(step)
+            skipped_until = max(skipped_until, step.target.block if step.target else 0)
+        count = -1
+        while count != len(staying):  # a buffer with several writers moves whole, or not at all
+            count, seen = len(staying), set[Buffer]()
+            for step in body:
+                is_varying = not varying.isdisjoint((*step.reads, *step.writes))
+                if step in staying or is_varying or not seen.isdisjoint(step.writes):
+                    staying.add(step)
+                    varying.update(step.writes)
+                    seen.update(step.reads)
+        for step in body:
+            step.block = step.block if step in staying else block - 1
+
     def version(self, buffer: Buffer) -> int | None:
         """Return something that changes with each write to `buffer`."""
         return self._last_write.get(buffer)
 
     def emitted(self) -> list[Step]:
         """Return the steps that are needed so far, in program order."""
-        return [self._emitted[position] for position in sorted(self._emitted)]
+        steps = [self._emitted[position] for position in sorted(self._emitted)]
+        return sorted(steps, key=lambda step: step.block)
 
     def _writers(self, buffers: Iterable[Buffer]) -> list[int]:
         return [self._last_write[buffer] for buffer in buffers if buffer in self._last_write]

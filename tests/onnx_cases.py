@@ -15,6 +15,7 @@ from model_helpers import typed_by
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
+from treadle import onnx_backend
 from treadle._model import assemble
 from treadle.formats import ModelFileError
 from treadle.formats.onnx.narrow import BFLOAT16, held_array
@@ -114,6 +115,12 @@ def accepted(name):
     return case, model, loaded, inputs, outputs
 
 
+def outcome(name):
+    """Return "passes" or "refused". Only the backend takes a case with a sequence among its own values."""
+    model = node_cases()[name].model
+    return "passes" if accepted(name) or (model and onnx_backend.is_compatible(model)) else "refused"
+
+
 def accepted_cases():
     return list(filter(None, map(accepted, node_cases())))
 
@@ -126,7 +133,7 @@ def pinned_outcomes():
 
 
 def write_outcomes():
-    lines = [f"{name} {'passes' if accepted(name) else 'refused'}\n" for name in sorted(node_cases())]
+    lines = [f"{name} {outcome(name)}\n" for name in sorted(node_cases())]
     OUTCOMES.write_text("".join([f"onnx {onnx.__version__}\n", *lines]))
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -23,11 +23,11 @@ from treadle.graph import (
     value_of,
     variable,
 )
-from treadle.graph.cutting import unique_name
 from treadle.ops.control.common import MISFITS
 from treadle.ops.control.loop import COUNTER, PADDED_LOOP, make_loop, row_type, scanned_length, trace_round
 from treadle.ops.indexing import take
 
+from ..cutting import unique_name
 from ..plan import Plan
 from .run import Arrays, Run
 
@@ -185,18 +185,12 @@ class DrivenLoop(_Driven):
 
     def _no_pieces(self, types: Sequence[TensorType]) -> list[np.ndarray]:
         """Return the joined results after no rounds. A size that only a round could tell is 0."""
-        graph = self._round.graph
-        named: Mapping[str, TensorType] = {
-            port.name: type for port, type in zip(self._ports, types, strict=True)
-        }
-        found = [TensorType(value.dtype) for value in self._node.outputs]
+        graph, named = self._round.graph, dict(zip([port.name for port in self._ports], types, strict=True))
+        typed = infer(graph, {name: TensorType(type.dtype) for name, type in named.items()})
         with contextlib.suppress(*MISFITS):
-            found = [value.type for value in infer(graph, named).outputs]
-        stated = zip(found[-self._joined :], self._node.outputs[-self._joined :], strict=True)
-        return [
-            np.empty([0, *[n or 0 for n in (shape or ())[1:]]], value.dtype if dtype is None else dtype)
-            for (dtype, shape), value in stated
-        ]
+            typed = infer(graph, named)
+        pieces = typed.outputs[-self._joined :]
+        return [np.empty([0, *[n or 0 for n in (piece.shape or ())[1:]]], piece.dtype) for piece in pieces]
 
 
 def _is_steady(state: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> bool:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.graph import Graph, Node, TensorType, Value
-from treadle.graph.cutting import Segment, cut
 from treadle.graph.inference import MAX_SETTING
 
+from ..cutting import Segment, cut
 from ..layouts import Layout, Names
 from ..plan import Binding, Cut, Monitor, Plan
 from ..regimes import Regimes, Route

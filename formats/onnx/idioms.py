@@ -1,15 +1,15 @@
 """Recognising layers that exporters spell out in arithmetic, so that each runs as one op.
 
-The translations of Add, Sub and Mul pass their results through these. So the layers are there under every
-backend and in training, but shapes, and even ranks, may still be unknown.
+The translations of Add, Sub, Mul and Where pass their results through these. So the layers are there under
+every backend and in training, but shapes, and even ranks, may still be unknown.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from treadle.graph import Expression, Value, apply
-from treadle.graph.patterns import Match, Pattern
+from treadle.graph import Expression, Value, apply, op_of
+from treadle.graph.patterns import Match, Pattern, anything, number, op
 from treadle.graph.substitution import Substitution
 from treadle.ops import functions as f
 from treadle.ops.nn.spellings import ERF_GELU, layer_norm_spellings, softmax_spellings
@@ -66,6 +66,35 @@ def precise_log_softmax(x: Expression, axis: int | tuple[int, ...]) -> Expressio
     return cast(typed(shifted - f.log1p(others + ties), wide.dtype), x.dtype)
 
 
+def _angle_spelling() -> Pattern:
+    """Match `arctan2(y, x)` as PyTorch exports it."""
+    x, y = anything("x"), anything("y")
+    slope = op("arctan", op("divide", y, x))
+    turned = op(
+        "where",
+        op("greater", y, number(0)),
+        op("add", slope, number(np.pi)),
+        op("subtract", slope, number(np.pi)),
+    )
+    return op("where", op("less", x, number(0)), turned, slope)
+
+
+def _is_phase(match: Match, result: Value) -> bool:
+    """Whether the angle is of a Fourier transform.
+
+    The spelling gives NaN at the origin, and -pi on the negative axis. Elsewhere that must stay. Here only
+    rounding decides whether a part is exactly zero, and ours is where other runtimes' are merely tiny.
+    """
+
+    def is_transformed(value: Value) -> bool:
+        while value.node is not None and (op_of(value.node).view or value.node.op == "take"):
+            value = value.node.inputs[0]
+        return value.node is not None and value.node.op == "fourier"
+
+    return all(map(is_transformed, match.operands)) and _has_scalar_numbers(match, result)
+
+
+as_phase = Substitution(_angle_spelling(), lambda y, x, name: f.arctan2(y, x), _is_phase)
 as_gelu = Substitution(ERF_GELU.usual, f.gelu, _has_scalar_numbers)
 as_layer_norm = Substitution(layer_norm_spellings(_reduction).usual, _layer_norm, _is_layer_norm)
 as_log_softmax = Substitution(

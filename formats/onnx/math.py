@@ -12,14 +12,14 @@ from treadle.ops import functions as f
 
 from ..expressions import Slot, Unary, cast, constant, elu, scalar_of, typed, widened
 from ..loaded import ModelFileError
-from .idioms import as_gelu, as_layer_norm, as_log_softmax, precise_log_softmax
+from .idioms import as_gelu, as_layer_norm, as_log_softmax, as_phase, precise_log_softmax
 from .narrow import FORMATS, Typed, converted, element_of, tagged
 from .table import Setting, choice, dtype_of, same_as, translates
 
 # Operators that are one of our ops, under the same name in lower case or under another.
 _SAME_NAME = """
     Ceil Cos Cosh Det Equal Exp Expm1 Floor Greater IsNaN Less Log Log1p MatMul Reciprocal Relu Sigmoid
-    Sign Sin Sinh Softplus Sqrt Tan Tanh Where
+    Sign Sin Sinh Softplus Sqrt Tan Tanh
 """
 _SAME_MEANING = {name: name.lower() for name in _SAME_NAME.split()} | {
     "Abs": "absolute",
@@ -66,6 +66,11 @@ def sub(a: Expression, b: Expression) -> Expression:
 @translates("Mul")
 def mul(a: Expression, b: Expression) -> Expression:
     return as_gelu(a * b)
+
+
+@translates("Where")
+def where(condition: Expression, a: Expression, b: Expression) -> Expression:
+    return as_phase(f.where(condition, a, b))
 
 
 @translates("Div")

@@ -107,7 +107,7 @@ def _pulled_back(heads: Sequence[tuple[Expression, Expression]], wanted: Parts) 
     """Return expressions for the gradients of variables, from pairs of a result and its gradient."""
     results, gradients = ([value_of(pair[side]) for pair in heads] for side in (0, 1))
     graph = Expression(results, [*{*Expression(results).inputs, *map(value_of, wanted)}])
-    backward, saved = differentiate(graph, results, [variable.name for variable in wanted])
+    backward, saved, _ = differentiate(graph, results, [variable.name for variable in wanted])
     return [Expression([value]) for value in inline(backward, [*gradients, *saved])]
 
 

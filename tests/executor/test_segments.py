@@ -10,8 +10,8 @@ from support import assert_close, assert_close_to_scale, assert_same, normal
 
 import treadle as td
 from treadle import sym
+from treadle.executor.cutting import Segment, cut
 from treadle.graph import bodies_of
-from treadle.graph.cutting import Segment, cut
 from treadle.graph.sizes import Regime, Values
 from treadle.graph.sizes.settings import setting_words, symbolic_setting
 

@@ -5,6 +5,7 @@ After a change in what is supported, or for a new release of onnx, run `python t
 
 import collections
 
+import numpy as np
 import onnx
 import pytest
 from onnx_cases import (
@@ -15,6 +16,7 @@ from onnx_cases import (
     documented_kinds,
     node_cases,
     operator_kinds,
+    outcome,
     pinned_outcomes,
     run_in_numpy,
 )
@@ -38,7 +40,7 @@ def failures(cases, run):
 def test_exactly_the_pinned_cases_are_refused():
     """Another release of onnx may add cases or drop a few, but a pinned case never changes its outcome."""
     release, pinned = pinned_outcomes()
-    found = {name: "passes" if accepted(name) else "refused" for name in node_cases()}
+    found = {name: outcome(name) for name in node_cases()}
     shared = found.keys() & pinned.keys()
     assert {name: found[name] for name in shared if found[name] != pinned[name]} == {}
     assert found.keys() == pinned.keys() if onnx.__version__ == release else len(shared) > 0.98 * len(pinned)
@@ -56,6 +58,14 @@ def test_each_accepted_case_is_right_compiled(part):
     )
     assert cases
     assert failures(cases, lambda model, loaded, inputs: td.onnx_backend.run_model(model, inputs)) == {}
+
+
+def test_each_case_with_sequences_or_optionals_is_right_through_the_backend():
+    cases = [case for name, case in node_cases().items() if not accepted(name) and outcome(name) == "passes"]
+    for case in cases:
+        inputs, outputs = case.data_sets[0]
+        np.testing.assert_equal(list(td.onnx_backend.run_model(case.model, inputs)), outputs, case.name)
+    assert cases or pinned_outcomes()[0] != onnx.__version__
 
 
 def test_the_counts_in_the_docs_are_the_pinned_ones():

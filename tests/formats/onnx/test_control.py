@@ -135,6 +135,20 @@ def test_a_body_may_slice_by_its_counter():
     assert like_onnx_runtime(text, {"x": floats(40)}, {"x": floats(25)}).statistics().lowerings < 12
 
 
+def test_no_rounds_give_the_right_dtype_after_saving(tmp_path):
+    text = """
+        g (int32[N] x, int64 n) => (int32[R, S] y) <int64[1] first = {0}> {
+            y = Loop (n, "") <body = step (int64 i, bool c) => (bool c, int32[S] part) {
+                stop = Unsqueeze (i, first)
+                part = Slice (x, first, stop)
+            }>
+        }
+    """
+    td.load(parse_model(HEADER + text)).save(tmp_path / "loop.safetensors")
+    (y,) = td.load(tmp_path / "loop.safetensors").run(x=np.int32([1, 2]), n=0)
+    assert (y.dtype, len(y)) == (np.int32, 0)
+
+
 def test_loops_nest_and_are_not_unrolled():
     inner = looping([node("Neg", ["z_in"], ["z_out"])], name="z")
     inputs = {"x": np.float32([1, 2]), "n": np.array(1001)}

@@ -134,12 +134,12 @@ def test_sizes_that_the_data_does_not_have(path, dims, raw):
 
 def test_all_unsupported_operators_are_listed_with_their_nodes(path):
     branch = graph_of([node("StringSplit", ["x"], ["u"], "inner")], outputs=["u"])
-    nodes = [node("Optional", ["x"], [f"n{i}"]) for i in range(5)] + [
+    nodes = [node("RegexFullMatch", ["x"], [f"n{i}"]) for i in range(5)] + [
         node("Fused\nThing", ["x"], ["f"], "custom", domain="com.example"),
         node("If", ["x"], ["y"], then_branch=branch, else_branch=graph_of([], outputs=["x"])),
     ]
     message = refusal(path, model_of(nodes, {"x": X}))
-    assert "Optional (nodes 'n0', 'n1', 'n2' and 2 more)" in message
+    assert "RegexFullMatch (nodes 'n0', 'n1', 'n2' and 2 more)" in message
     assert "StringSplit (node 'inner')" in message
     assert "com.example.Fused\\nThing (node 'custom')" in message
     assert "optimiser" not in message

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from onnx.backend.test import BackendTest
+from onnx.parser import parse_model
 from onnx.reference import ReferenceEvaluator
 from onnx_cases import assert_same, info, model_of, node, node_cases, run_in_numpy, typed_for
 
@@ -333,7 +334,7 @@ def test_the_backend_interface():
     assert_same([outputs[0], outputs["sum"]], [x + x, x + x])
     model = single("Relu", x)
     assert backend.supports_device("CPU") and backend.is_compatible(model)
-    assert not backend.supports_device("CUDA") and not backend.is_compatible(single("Optional", x))
+    assert not backend.supports_device("CUDA") and not backend.is_compatible(single("RegexFullMatch", x))
     with pytest.raises(ValueError, match="expected the device 'CPU'"):
         backend.prepare(model, "CUDA")
     with pytest.raises(TypeError, match=r"td\.load reads a file"):
@@ -364,3 +365,27 @@ def test_nodes_keep_their_names():
     names = [step.name for step in translate(model_of(nodes, {"x": ints(1)})).graph.nodes]
     assert (names[0], names[-1]) == ("to float", "act")
     assert len(set(names)) == len(names) and all(name.startswith("act/") for name in names[1:-1])
+
+
+@pytest.mark.parametrize("is_transformed", [False, True])
+def test_the_exported_angle_is_a_true_phase_only_of_a_fourier_transform(is_transformed):
+    text = f"""
+        <ir_version: 8, opset_import: ["" : 17]>
+        g (float[1, 4, 2] x) => (float[1, 4] y)
+          <int64 first = {{0}}, int64 second = {{1}}, float zero = {{0}}, float pi = {{3.14159274}}> {{
+            z = {"DFT" if is_transformed else "Identity"} (x)
+            re = Gather <axis = 2> (z, first)
+            im = Gather <axis = 2> (z, second)
+            ratio = Div (im, re)
+            slope = Atan (ratio)
+            up = Add (slope, pi)
+            down = Sub (slope, pi)
+            above = Greater (im, zero)
+            turned = Where (above, up, down)
+            left = Less (re, zero)
+            y = Where (left, turned, slope)
+        }}
+    """
+    x = np.float32([[[-1, 0], [0, 0], [-1, 0], [0, 0]]])
+    expected = np.abs(np.angle(np.fft.fft(x[..., 0]))) if is_transformed else [[-np.pi, np.nan] * 2]
+    np.testing.assert_allclose(td.load(parse_model(text)).run(x)[0], expected, atol=1e-6)

@@ -9,6 +9,7 @@ from support import assert_close, assert_same, normal, python
 
 import treadle as td
 from treadle import sym
+from treadle.graph import apply
 
 X, N = sym.Variable("x"), sym.Variable("n", dtype="int64")
 
@@ -18,6 +19,11 @@ def stored_sample_control():
     carry, ys = sym.scan(lambda c, x: (c + x, sym.cond(flag, lambda: c * x, lambda: -x)), 0.0, X)
     grown = sym.while_loop(lambda c: sym.shape(c)[0] < 9, lambda c: sym.concat([c, c + 1]), X)
     return sym.Group([carry, ys, grown]), {"x": np.float32([1, -2, 4])}
+
+
+def stored_sample_branches():
+    failing = sym.cond(X.sum() > 0, lambda: X * 2, lambda: apply("failure", X, message="not taken"))
+    return failing, {"x": np.float32([1, -2, 4])}
 
 
 def counted(body, carry, rounds=N):
@@ -91,6 +97,21 @@ def test_what_a_loop_reads_from_outside_survives_every_round():
         expected = body(np, expected, np.exp(x / 9))
     outside = sym.exp(X / 9)
     assert_close(td.Model(counted(lambda c: body(sym, c, outside), X)).run(x=x, n=5)[0], expected, 1e-3)
+
+
+def test_work_that_is_the_same_in_every_round_is_done_once():
+    def body(total, i):
+        return total + sym.exp(X).T.take(i, 0), None
+
+    x, order = normal(4, 6), np.array([5, 0, 0, 3])
+    executor = sym.scan(body, sym.zeros(4), sym.Variable("order"))[0].bind(x=x, order=order)
+    ops = ["jump" if step.target else step.op for step in bound_sizing(executor).program.steps]
+    (target,) = [step.target for step in bound_sizing(executor).program.steps[-1:]]
+    assert "exp" in ops[ops.index("jump") :]  # so it does not run if no round does
+    assert "exp" not in [
+        step.op for step in bound_sizing(executor).program.steps if step.block >= target.block
+    ]
+    assert_close(executor.run()[0], np.exp(x)[:, order].sum(1))
 
 
 def test_loops_and_branches_nest_in_one_replay():

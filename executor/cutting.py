@@ -9,20 +9,20 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from .ir import (
+from treadle.graph import (
     Graph,
     Node,
+    Rewriter,
+    TensorType,
     Value,
     bodies_of,
-    copy_node,
     in_program_order,
     op_of,
     settings_of,
     state_names,
     variable,
 )
-from .rewriting import Rewriter
-from .types import TensorType
+from treadle.graph.ir import copy_node
 
 
 class Segment(NamedTuple):
