@@ -23,6 +23,7 @@ def mx_rnn(
     bidirectional: bool, dropout: float, cell_clip: tuple[float, float] | None,
 ) -> list[T]:  # fmt: skip
     """Run the layers. The `pieces`, end to end, are the matrices by layer and direction, then the biases."""
+    floating(*[operand.dtype for operand in (x, h, c, *pieces)])
     expect_rank("inputs (time, batch, features)", x.shape, 3)
     if integer(layers, "the number of layers", 1) > MOST_LAYERS:
         raise ValueError(f"expected at most {MOST_LAYERS} layers, got {layers}")

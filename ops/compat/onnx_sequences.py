@@ -109,7 +109,7 @@ def shape_row(x: T) -> T:
 def pack_parts(x: T, sizes: T, axis: int, keepdims: bool) -> list[T]:
     """Return the elements and the table of the parts of an axis. Without `keepdims` they are its slices."""
     expect_rank("sizes", sizes.shape, 1)
-    axis = one_axis(axis, x.ndim)
+    axis, sizes = one_axis(axis, x.ndim), sizes.astype(np.int64, copy=False)
     if not keepdims:
         x = moveaxis(x, axis, 0)
         return [x.ravel(), broadcast_to(_sizes(x, row_of(x.shape[1:]), (MAX_RANK,)), (x.shape[0], MAX_RANK))]
@@ -137,7 +137,7 @@ def sequence_place(position: np.ndarray, length: np.ndarray, is_insertion: bool)
     return sequence_index(position.item(), length.item(), is_insertion)
 
 
-@composite(expects={2: "int64"})
+@composite(dtype=lambda x, rows, start: np.result_type(x, rows), expects={2: "int64"})
 def with_rows(x: T, rows: T, start: T) -> T:
     """Insert rows before the one at `start`."""
     both, count = concatenate([x, rows]), _sizes(x, rows.shape[:1], ())

@@ -14,7 +14,7 @@ import treadle.ops
 from treadle.graph import Op, TensorType, apply, infer, placeholder
 from treadle.graph.registry import registry
 
-COMPOSITES = sorted(name for name, op in registry.items() if op.expand)
+COMPOSITES = sorted(name for name, op in registry.items() if op.expand and name != "failure")  # it raises
 assert COMPOSITES
 DTYPES = [np.dtype(name) for name in ("bool", "uint8", "int32", "float16", "float32", "float64")]
 
@@ -70,10 +70,7 @@ def test_the_dtype_rule_gives_the_dtypes_of_the_expansion(op):
                 continue
             stated = inferred(op, [TensorType(type.dtype) for type in types], attrs)
             for said, found in zip(stated, real, strict=True):
-                if said.dtype is None:  # a body may hold a node that is typed only at bind
-                    assert op == "counted_loop"
-                else:
-                    assert said.dtype == found.dtype, (types, attrs)
+                assert said.dtype == found.dtype, (types, attrs)
             checked += 1
     assert checked
 

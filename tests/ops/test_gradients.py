@@ -168,6 +168,7 @@ CASES["resize_bilinear"] = [(lambda x: s.resize_bilinear(x, (3, 5)), (1, 1, 2, 3
 
 # Ops whose results are not floats, or do not follow smoothly from floats.
 WITHOUT_GRADIENT = ("argmin", "argmax", "any", "all", "uniform", "normal", "multinomial")
+DRIVEN = ("cond",)  # in training its bodies are differentiated, as programs of their own
 
 
 def makes_floats_from_floats(op):
@@ -178,7 +179,7 @@ def makes_floats_from_floats(op):
 
 def test_no_op_is_missed():
     built_in = registry
-    public = [op for name, op in built_in.items() if hasattr(s, name) and not op.expand]
+    public = [op for name, op in built_in.items() if hasattr(s, name) and not op.expand and name not in DRIVEN]
     lacking = [op.name for op in public if makes_floats_from_floats(op) and not op.gradient]
     assert not lacking, "give these a gradient, or list them in WITHOUT_GRADIENT"
     assert [

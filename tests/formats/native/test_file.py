@@ -145,7 +145,7 @@ def test_a_target_that_cannot_work_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda d, t: d.update(version=2), "upgrade Treadle"),
+        (lambda d, t: d.update(version=3), "upgrade Treadle"),
         (lambda d, t: t.pop("conv_bias"), "missing parameters: 'conv_bias'"),
         (lambda d, t: t.update(conv_bias=normal(9)), "'conv_bias': expected shape"),
         (lambda d, t: t.update(conv_bias=np.zeros(4)), "expected float32, got float64"),

@@ -32,10 +32,17 @@ def document_of(name):
         return json.loads(file.metadata()["treadle"])
 
 
+def nodes_in(graph):
+    for node in graph["nodes"]:
+        yield node
+        for attr in node["attrs"].values():
+            yield from nodes_in(attr["graph"]) if isinstance(attr, dict) and "graph" in attr else ()
+
+
 def sampled(names):
     """Return, by op, the attributes that the files name, and the most operands that they give it."""
     attributes, operands = collections.defaultdict(set), collections.Counter()
-    for node in (node for name in names for node in document_of(name)["nodes"]):
+    for node in (node for name in names for node in nodes_in(document_of(name))):
         linked = sum(isinstance(attr, dict) and "input" in attr for attr in node["attrs"].values())
         attributes[node["op"]].update(node["attrs"])
         operands[node["op"]] = max(operands[node["op"]], len(node["inputs"]) - linked)

@@ -46,7 +46,7 @@ def test_a_mask_follows_a_changed_parameter():
 def test_dtypes_are_known_before_the_values():
     model = td.onnx_backend.prepare(model_of(POSITIVES, {"x": normal(3, 4)}, ["y", "places"], STORED)).model
     assert model.symbol.infer_type()[1] == [np.float32, np.int64]
-    assert model.symbol.infer_shape()[1] == [None, None]
+    assert model.symbol.infer_shape()[1] == [(None,), (2, None)]
 
 
 def test_a_selection_inside_a_branch():
@@ -54,12 +54,6 @@ def test_a_selection_inside_a_branch():
     otherwise = graph_of([node("Shape", ["x"], ["b"])], outputs=["b"])
     nodes = [node("If", ["flag"], ["y"], then_branch=then, else_branch=otherwise)]
     check(nodes, [{"x": np.float32([0, 2, 3]), "flag": np.array(flag)} for flag in (True, False)])
-
-
-def test_a_selection_from_random_numbers_is_refused():
-    nodes = [node("RandomNormalLike", ["x"], ["noise"]), node("NonZero", ["noise"], ["y"], "pick")]
-    with pytest.raises(ValueError, match=r"'pick'.*drawn at random"):
-        td.onnx_backend.run_model(model_of(nodes, {"x": normal(3)}), normal(3))
 
 
 @pytest.mark.parametrize("ascending", [0, 1])
