@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from .ir import Node, Value, constant, from_shape, in_program_order, is_deferred
 from .op import Attrs, Op
+from .registry import get
 from .sizes import SizedArray, identity, peek, pin, symbolic_parts
 from .sizes.integer_ops import MOST_ELEMENTS, on_elements
 from .types import NotKnown, Shape, TensorType
@@ -73,6 +74,20 @@ def fold(op: Op, arrays: Sequence[Any], attrs: Attrs, types: Sequence[TensorType
         results.append(SizedArray(function, (attrs, *arrays), type.shape))
         _conform(op, results[-1].value, peek(type))
     return results
+
+
+def unfolded(array: SizedArray) -> tuple[Op, Sequence[Any], Attrs] | None:
+    """Return the op, the operands and the attributes that `fold` made a constant from, if it had one result."""
+    function = array.function
+    if function is np.ndarray.reshape:
+        return get("reshape"), array.args[:1], {"shape": array.shape}
+    if (
+        isinstance(function, functools.partial)
+        and function.func is _one_result
+        and not function.args[0].outputs
+    ):
+        return function.args[0], array.args[1:], array.args[0]
+    return None
 
 
 def evaluate(

@@ -37,6 +37,7 @@ from .derivations import with_derivations
 from .layout import canonical_strides, dense_strides
 from .loops import copy_kernel, plan_loop
 from .shortcuts import Shortcuts
+from .sized_constants import by_steps
 from .steps import Label, LazySteps, Place, Step, kernels_of, overwrites
 from .view import KnownType, View
 
@@ -132,14 +133,21 @@ class Lowering:
         """Return a view of a NumPy array that will not change."""
         sized = data if type(data) is SizedArray and (dtype is None or dtype == data.dtype) else None
         array, key = self._constants.identify(np.asarray(data, dtype) if sized is None else sized.value)
+        derivation = Derivation(key, lambda: array, sizes=() if sized is None else tuple(sized.numbers))
         if sized is None:
             strides = canonical_strides(array.shape, [stride // array.itemsize for stride in array.strides])
             view = self._new_view(Source.CONSTANT, array, array.dtype, array.shape, strides)
         else:
-            view = self._new_view(Source.CONSTANT, sized, sized.dtype, sized.shape, sized_strides(sized))
-            view.buffer.strides = view.strides
-        sizes = () if sized is None else tuple(sized.numbers)
-        view.derivation = view.buffer.derivation = Derivation(key, lambda: array, sizes=sizes)
+            reader, self._node = self._node, None  # whose place in a concatenation is not the constant's
+            with self.overriding({}):
+                made = by_steps(self, sized, strides := sized_strides(sized))
+            self._node = reader
+            if made is not None:
+                made.derivation = derivation
+                return made
+            view = self._new_view(Source.CONSTANT, sized, sized.dtype, sized.shape, strides)
+            view.buffer.strides = strides
+        view.derivation = view.buffer.derivation = derivation
         return view
 
     def zeros(self, count: int, dtype: np.dtype) -> View:

@@ -38,6 +38,7 @@ KERNELS = [
     ("scan", "cumsum", "float32"),
     ("scan", "topk", "float32"),
     ("selection", "nonzero"),
+    ("selection", "progression", "int64"),
     ("selection", "suppress"),
     ("sizing", "evaluate"),
     ("sizing", "group"),

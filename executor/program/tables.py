@@ -73,10 +73,17 @@ class _Words:
             self.in_arena.append(word)
             self.fills += word, self._cell_of[buffer]
         elif type(buffer.origin) is SizedArray:
-            self.fills += word, self.sized_constant(buffer)
+            self.fills += word, self._in_cells(buffer) or self.sized_constant(buffer)
         else:
             offset += buffer.origin.ctypes.data
         return offset
+
+    def _in_cells(self, buffer: Buffer) -> int | None:
+        """Have the tape's own cells hold a few sizes. Return the cell with their address."""
+        tape, elements = self._tape, buffer.origin.elements
+        if elements is None or buffer.origin.dtype != np.int64:
+            return None
+        return tape.emit(at.MULTIPLY_ADD, tape.cell(tape.table([*elements.flat])), tape.cell(8), tape.address)
 
     def sized_constant(self, buffer: Buffer) -> int:
         """Have the tape make a constant that follows from sizes. Return the cell with its address."""

@@ -1,4 +1,4 @@
-"""The arguments of the kernels that pick elements by their values."""
+"""The arguments of the kernels that make indices."""
 
 from .declaration import Address, Arguments, Items
 
@@ -30,3 +30,14 @@ class Suppress(Arguments, kernels=["selection.suppress"]):
 def suppress_scratch(count: int, most: int) -> int:
     """Return the bytes of scratch for a heap of candidates, and five numbers for each survivor."""
     return 8 * count + 20 * most
+
+
+class Progression(Arguments, kernels=["selection.progression"]):
+    """`y[i] = start + i * step`, in int64 or float64. The pair of the other kind is not read."""
+
+    y: Address
+    count: int
+    start: int
+    step: int
+    real_start: float
+    real_step: float

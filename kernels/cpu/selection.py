@@ -1,8 +1,8 @@
-"""Picking elements by their values."""
+"""Making indices: ranges, and those of the elements that their values pick."""
 
 from collections.abc import Callable
 
-from ..arguments.selection import Nonzero, Suppress
+from ..arguments.selection import Nonzero, Progression, Suppress
 from ..dsl.trace import helper, pointer_to, words
 from ..jit.target import Target
 
@@ -10,6 +10,22 @@ _bytes, _floats, _bits = pointer_to("uint8"), pointer_to("float32"), pointer_to(
 _LOW = 2**31 - 1
 _RUN = 64  # elements of a mask that are ruled out together
 _GROUP = 32  # survivors that a box is compared with together
+
+
+def progression(unit: Target, dtype: str) -> Callable[..., int]:
+    """Return the kernel that counts."""
+    elements, is_real = pointer_to(dtype), dtype == "float64"
+
+    def kernel(args: Progression, tile: int, scratch: int) -> int:
+        y = elements(args.y)
+        for i in range(args.count):
+            if is_real:
+                y[i] = args.real_start + i * args.real_step
+            else:
+                y[i] = args.start + i * args.step
+        return 0
+
+    return kernel
 
 
 def nonzero(unit: Target) -> Callable[..., int]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from treadle.graph import UNKNOWN, Axes, Op, Shape, T, add_op, apply, as_dtype, 
 from treadle.graph.checks import broadcast, expect_rank, expect_shape, integer, one_axis, some_axes
 from treadle.graph.sizes import computed
 from treadle.graph.types import MAX_ELEMENTS
+from treadle.kernels import Kernel
+from treadle.kernels.arguments.selection import Progression
+from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div
 
 from ..composite import Ints, Number, along, composite, full, integers, number
@@ -190,7 +194,24 @@ def _range_length(start: float, stop: float, step: float, dtype: str) -> tuple[i
     return (computed(_float_range_length, start, stop, step, low=0),)
 
 
-@in_numpy(lambda like, **attrs: _range_length(**attrs), lambda like, dtype, **_: dtype)
+def _lower_progression(
+    lowering: Lowering, like: View, start: Any, stop: Any, step: Any, dtype: str
+) -> View | None:
+    is_whole = isinstance(start, int) and isinstance(step, int)
+    if is_whole and not all(-(2**62) < number < 2**62 for number in (start, step)):
+        return None
+    y = lowering.empty(lowering.types[0].shape, np.int64 if is_whole else np.float64)
+    whole, real = ((start, step), (0.0, 0.0)) if is_whole else ((0, 0), (start * 1.0, step * 1.0))
+    args = Progression(
+        y=y, count=y.size, start=whole[0], step=whole[1], real_start=real[0], real_step=real[1]
+    )
+    lowering.step(Kernel("selection", "progression", y.dtype.name), args, [y], cost=0.3 * y.size)
+    return lowering.dense(y, dtype=dtype)
+
+
+@in_numpy(
+    lambda like, **attrs: _range_length(**attrs), lambda like, dtype, **_: dtype, lower=_lower_progression
+)
 def progression(like: np.ndarray, start: float, stop: float, step: float, dtype: str) -> np.ndarray:
     """Count from `start` towards `stop`. The operand is not read."""
     return (start + np.arange(*_range_length(start, stop, step, dtype)) * step).astype(dtype)

@@ -179,7 +179,9 @@ def makes_floats_from_floats(op):
 
 def test_no_op_is_missed():
     built_in = registry
-    public = [op for name, op in built_in.items() if hasattr(s, name) and not op.expand and name not in DRIVEN]
+    public = [
+        op for name, op in built_in.items() if hasattr(s, name) and not op.expand and name not in DRIVEN
+    ]
     lacking = [op.name for op in public if makes_floats_from_floats(op) and not op.gradient]
     assert not lacking, "give these a gradient, or list them in WITHOUT_GRADIENT"
     assert [

@@ -73,7 +73,9 @@ def program(m, seed, pool, depth=0):
 
                 made = m.scan(step, a, b)
             case _:
-                grown = m.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, m.concat([c[1], c[1] / 2])), (0, a))
+                grown = m.while_loop(
+                    lambda c: c[0] < 2, lambda c: (c[0] + 1, m.concat([c[1], c[1] / 2])), (0, a)
+                )
                 made = [b + grown[1].sum(0)]
         pool = [*pool, *made]
     return pool[-1], rng.choice(pool)
