@@ -36,6 +36,7 @@ from .constants import Constants, sized_strides
 from .derivations import with_derivations
 from .layout import canonical_strides, dense_strides
 from .loops import copy_kernel, plan_loop
+from .peers import Peers
 from .shortcuts import Shortcuts
 from .sized_constants import by_steps
 from .steps import Label, LazySteps, Place, Step, kernels_of, overwrites
@@ -78,6 +79,7 @@ class Lowering:
         self._zeros: dict[tuple[int, np.dtype], View] = {}
         self._steps = LazySteps()
         self._node: Node | None = None
+        self._graph = Graph(())
         self._op = ""
         self._key: View | None = None
         self._streams = 0
@@ -455,6 +457,10 @@ class Lowering:
                 self.observer(node, results)
         self._node, self._op = outer
 
+    def peers(self) -> int:
+        """Return how many nodes like the one being lowered can run beside each other, itself included."""
+        return 1 if self._node is None else self.backend_state(Peers).count(self._graph, self._node)
+
     def view_of(self, value: Value, views: dict[Value, View]) -> View:
         """Return the view of a value that `views` holds, or of a constant."""
         if value not in views:
@@ -465,8 +471,9 @@ class Lowering:
         """Lower a typed graph on views of its inputs, and return those of its outputs."""
         if outermost:
             self._returned, self._concatenations = frozenset(graph.outputs), Concatenations(graph.nodes)
-        views = dict(zip(graph.inputs, inputs, strict=True))
+        views, outer, self._graph = dict(zip(graph.inputs, inputs, strict=True)), self._graph, graph
         self.nodes(graph.nodes, views)
+        self._graph = outer
         return [self.view_of(value, views) for value in graph.outputs]
 
 

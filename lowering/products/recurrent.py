@@ -40,7 +40,8 @@ class Recurrence:
     ) -> None:
         self._lowering, self._steps, self._batch, self._dtype = lowering, steps, batch, dtype
         self._reverse, self._lengths = reverse, lengths
-        self._tile_rows = larger(_FEWEST_ROWS, smaller(ceil_div(batch, CORES), _MOST_ROWS))
+        cores = ceil_div(CORES, lowering.peers())
+        self._tile_rows = larger(_FEWEST_ROWS, smaller(ceil_div(batch, cores), _MOST_ROWS))
         self._views: dict[Value, View] = {}
         self._phases: list[Phase] = []
         self._products: list[Product] = []
