@@ -74,6 +74,10 @@ def _fold(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
     types = [value.type for value in node.outputs]
     if any(v.data is None or is_number(v) for v in inputs) or not all(type.known for type in types):
         return None
+    # This view costs nothing, and comparing its size with the limit would split a regime. Integers must fold,
+    # since `ShapeArithmetic` has already folded those of plain sizes.
+    if node.op == "broadcast_to" and node.outputs[0].dtype.kind == "f" and node.outputs[0].shape:
+        return None
     limit = larger(_MAX_FOLDED, sum(value.data.size for value in inputs))
     if node._definition.reference and sum(math.prod(value.shape) for value in node.outputs) <= limit:
         with contextlib.suppress(ValueError, IndexError):  # bad values are reported when the graph runs

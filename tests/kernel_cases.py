@@ -49,4 +49,5 @@ KERNELS = [
     ("pooling", "spread", "float32", "max"),
     ("pooling", "spread", "float32", "mean"),
     ("winograd", "convolve", *_WINOGRAD),
+    ("winograd", "convolve_lines", *_WINOGRAD),
 ]

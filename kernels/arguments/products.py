@@ -219,6 +219,29 @@ class Winograd(Fused, kernels=["winograd.convolve"]):
     is_checked: int  # fail if a product is not finite
 
 
+class WinogradLines(Fused, kernels=["winograd.convolve_lines"]):
+    """A convolution along one axis, whose rows are the `patches` patches of one line. It needs a bias.
+
+    Patches whose numbers differ by `dilation` follow each other, and those between them are interleaved.
+    """
+
+    zeros: Address
+    input: Image  # of height 1
+    output: Image
+    residual_step: int
+    padding: int
+    dilation: int
+    pieces: int  # that the filter is cut into. Each takes the patch after that of the piece before
+    patches: int
+    grid: Grid  # of one line
+    strips: KernelOf[Strips]
+    width: int  # of the register tile
+    group: int  # panels whose products are in scratch together
+    inputs_step: int  # in scratch, between the positions of the transformed patches
+    products_step: int
+    is_checked: int  # fail if a product is not finite
+
+
 class Pool(Arguments, kernels=["pooling.slide", "pooling.spread"]):
     """Pooling from `x` to `y`, or spreading `y` back into `gradient`, which is laid out as `x` is."""
 

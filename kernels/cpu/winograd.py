@@ -1,4 +1,4 @@
-"""3x3 convolution by Winograd's minimal filtering. `lowering/products/winograd.py` plans it.
+"""3x3 and one-dimensional convolution by Winograd's minimal filtering.
 
 A task transforms a block of input patches into scratch, multiplies each position of the patch by its own
 matrix of weights, and transforms the products back into squares of output. Nothing else touches memory.
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..arguments.products import Block, Bounds, Chunk, Start, Strips, Winograd
+from ..arguments.products import Block, Bounds, Chunk, Start, Strips, Winograd, WinogradLines
 from ..dsl.memory import Memory
 from ..dsl.record import Record
 from ..dsl.simd import Vec, fma
@@ -145,6 +145,119 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[...,
                     line = words(pixels)[i * square]
                     activate(args.activation, line, y.pixel_step, min(square, y.width - left), columns)
         # The transforms spread an infinity or a NaN over a whole square, and turn infinities into NaN.
+        return args.is_checked if not_finite else 0
+
+    return kernel
+
+
+@helper
+def _point_along(
+    table: list[int], count: int, line: int, first: int, shape: Sequence[int], outside: int
+) -> None:
+    """Fill `table` with the address of each pixel of a patch of a line, or with `outside`."""
+    length, gap, step = shape
+    for i in range(count):
+        place = first + i * gap
+        table[i] = line + place * step if (place >= 0) & (place < length) else outside
+
+
+def convolve_lines(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[..., int]:
+    """Return the float32 kernel for one axis. Both numbers of channels are multiples of the lanes."""
+    lanes, positions, outputs = unit.width // 4, len(to_patch), len(to_output)
+
+    def pixels_at(table: Vec, count: int) -> list[Memory]:
+        return [Memory(Memory(table, "int64")[number], np.float32) for number in range(count)]
+
+    @traced
+    def transform_input(table: Vec, channel: Vec, goal: Vec, step: Vec) -> None:
+        patch = [pixel.load(channel, lanes) for pixel in pixels_at(table, positions)]
+        for position, factors in enumerate(to_patch):
+            Memory(goal + position * step, np.float32).store(channel, _combine(factors, patch))
+
+    @traced
+    def transform_output(source: Vec, goals: Vec, addends: Vec, channel: Vec, bias: Vec, args: Record) -> Vec:
+        """Return nonzero if a product is not finite. Each of them is a term of one end at least."""
+        clip, shift = (
+            clipper(args.bounds, np.dtype("float32"), lanes),
+            Memory(bias, np.float32).load(channel, lanes),
+        )
+        products = [
+            Memory(source + n * args.products_step, np.float32).load(0, lanes) for n in range(positions)
+        ]
+        sums = [_combine(factors, products) for factors in to_output]
+        totals = [
+            x + shift + pixel.load(channel, lanes)
+            for x, pixel in zip(sums, pixels_at(addends, outputs), strict=True)
+        ]
+        for total, pixel in zip(totals, pixels_at(goals, outputs), strict=True):
+            pixel.store(channel, clip(total))
+        probe = sums[0] + sums[-1]
+        return (probe - probe != 0).bits()
+
+    def kernel(args: WinogradLines, tile: int, scratch: int) -> int:
+        x, y, grid, width, gap = args.input, args.output, args.grid, args.width, args.dilation
+        zeros, not_finite, inner, line = args.zeros, 0, x.channels, tile // (grid.downs * grid.acrosses)
+        first = tile // grid.down_step % grid.downs * grid.rows
+        count = min(grid.rows, args.patches - first)
+        pixels, addends, rows = scratch, scratch + 64, scratch + 128
+        inputs = rows + (8 * args.pieces * grid.rows + 63) // 64 * 64
+        products = inputs + positions * args.inputs_step
+        spill = products + positions * args.products_step  # takes what falls outside the line
+
+        for piece in range(args.pieces):
+            for row in range(grid.rows):
+                words(rows)[piece * grid.rows + row] = inputs + 4 * inner * (
+                    min(row, count - 1) + piece * gap
+                )
+        origin, origin_phase = first // gap * gap * outputs, first % gap
+        start, phase, source = origin - args.padding, origin_phase, args.x + line * x.width * x.pixel_step
+        for row in range(count + (args.pieces - 1) * gap):
+            _point_along(words(pixels), positions, source, start + phase, (x.width, gap, x.pixel_step), zeros)
+            for channel in range(0, inner, lanes):
+                transform_input(pixels, channel, inputs + 4 * inner * row, args.inputs_step)
+            start, phase = (start, phase + 1) if phase + 1 < gap else (start + outputs * gap, 0)
+
+        # The products of several panels are transformed together, so that each pixel is visited once.
+        first_panel = tile // grid.across_step % grid.acrosses * grid.panels
+        last_panel = min(first_panel + grid.panels, (y.channels + width - 1) // width)
+        for low in range(first_panel, last_panel, args.group):
+            high, row_bytes = min(low + args.group, last_panel), 4 * args.group * width
+            for panel in range(low, high):
+                for position in range(positions):
+                    k = position * args.inputs_step // 4
+                    weights = args.weights + 4 * (panel * positions + position) * args.pieces * inner * width
+                    chunk = Chunk(
+                        table=rows, pitch=grid.rows, taps=args.pieces, first=k, last=k + inner, run_step=1,
+                        weights=weights, weight_step=4 * width,
+                    )  # fmt: skip
+                    goal = products + position * args.products_step + 4 * (panel - low) * width
+                    begin, unbounded = (
+                        Start(bias=zeros, addend=0, addend_step=0),
+                        Bounds(low=-np.inf, high=np.inf),
+                    )
+                    out = Block(address=goal, step=row_bytes, rows=count, columns=width)
+                    call = Strips(chunk=chunk, start=begin, out=out, bounds=unbounded, ahead=0, ahead_step=0)
+                    invoke(args.strips, call, 0, 0)
+            offset, columns = 4 * low * width, min(high * width, y.channels) - low * width
+            result = args.y + line * y.width * y.pixel_step + offset
+            residual = args.residual + line * y.width * args.residual_step + offset
+            start, phase, added = (
+                origin,
+                origin_phase,
+                (y.width if args.residual else 0, gap, args.residual_step),
+            )
+            for row in range(count):
+                _point_along(
+                    words(pixels), outputs, result, start + phase, (y.width, gap, y.pixel_step), spill
+                )
+                _point_along(words(addends), outputs, residual, start + phase, added, zeros)
+                for channel in range(0, columns, lanes):
+                    source = products + row * row_bytes + 4 * channel
+                    not_finite |= transform_output(source, pixels, addends, channel, args.bias + offset, args)
+                if args.activation and start + phase < y.width:
+                    inside = min(outputs, (y.width - start - phase + gap - 1) // gap)
+                    activate(args.activation, words(pixels)[0], gap * y.pixel_step, inside, columns)
+                start, phase = (start, phase + 1) if phase + 1 < gap else (start + outputs * gap, 0)
         return args.is_checked if not_finite else 0
 
     return kernel

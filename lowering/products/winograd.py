@@ -1,4 +1,4 @@
-"""Planning 3x3 convolution by Winograd's minimal filtering, which needs up to four times fewer products."""
+"""Planning convolution by Winograd's minimal filtering, which needs up to four times fewer products."""
 
 import dataclasses
 import functools
@@ -6,9 +6,9 @@ import functools
 import numpy as np
 
 from treadle.graph import Op, get
-from treadle.graph.sizes import computed, if_less
+from treadle.graph.sizes import computed, if_less, pin
 from treadle.kernels import Kernel, target
-from treadle.kernels.arguments.products import Image, Winograd
+from treadle.kernels.arguments.products import Image, Winograd, WinogradLines
 
 from ..layout import ceil_div
 from ..lowering import Lowering
@@ -20,8 +20,17 @@ from .tiling import CACHED_BYTES, Costs, cut, weight_time
 
 _Matrix = tuple[tuple[float, ...], ...]  # plain data, as a kernel's options must be
 
-# Interpolation points by the side of the output square. These round less than the usual 0, 1, -1, 2, -2.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+# Interpolation points by the length of a patch. Those for 6 round less than the usual 0, 1, -1, 2, -2.
+_POINTS = {
+    4: (0, 1, -1),
+    6: (0, 0.625, -0.625, 1.5, -1.5),
+    7: (0, 1, -1, 0.5, -0.5, 2),
+    8: (0, 1, -1, 0.5, -0.5, 2, -2),
+}
+_SQUARES = 2, 4  # the sides of the output that one patch of an image gives
+_OUTPUTS = 4  # that one patch of a line gives. A long filter is cut into pieces of as many taps
+_SHORTEST = 32  # pixels of a line that repay reading the larger weights
+_GROUP_COLUMNS = 64
 _KEY = "winograd"  # one for all layers, since an infinity that one meets goes on to the next
 _FLOPS_PER_BYTE = 6  # what a core computes while a byte of weights arrives from memory
 _TRANSFORM = 12  # one position's transform costs as much as this many more channels on the other side
@@ -34,17 +43,17 @@ def _filter_product() -> Op:
 
 
 @functools.cache
-def _matrices(square: int) -> tuple[_Matrix, np.ndarray, _Matrix]:
+def _matrices(square: int, taps: int = 3) -> tuple[_Matrix, np.ndarray, _Matrix]:
     """Return the Toom-Cook matrices that transform an input line, a filter, and products back to output."""
-    points = np.array(_POINTS[square], float)
+    points = np.array(_POINTS[square + taps - 1], float)
 
     def evaluation(terms: int) -> np.ndarray:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
-    interpolation = np.linalg.inv(evaluation(square + 2)).T
+    interpolation = np.linalg.inv(evaluation(square + taps - 1)).T
     leading = np.array([row[np.abs(row) > 1e-9][-1] for row in interpolation])[:, None]
     to_patch, to_output = (interpolation / leading).round(12), evaluation(square).T
-    to_filter = evaluation(3) * leading
+    to_filter = evaluation(taps) * leading
     return tuple(map(tuple, to_patch.tolist())), to_filter, tuple(map(tuple, to_output.tolist()))
 
 
@@ -58,24 +67,31 @@ def _patches(y: View, square: int) -> int:
 
 
 def _image(view: View) -> Image:
-    _, channels, height, width = view.shape
-    return Image(channels=channels, height=height, width=width, pixel_step=pixel_step(view))
+    height = view.shape[2] if view.ndim == 4 else 1
+    return Image(channels=view.shape[1], height=height, width=view.shape[-1], pixel_step=pixel_step(view))
+
+
+def _is_possible(lowering: Lowering, weight: View, geometry: Geometry) -> bool:
+    (outer, inner), lanes = weight.shape[:2], target().lanes(weight.dtype)
+    whole_vectors = weight.dtype == np.float32 and inner % lanes == outer % lanes == 0
+    return whole_vectors and set(geometry.stride) == {1} and _KEY not in lowering.shortcuts.failed
 
 
 def best_square(lowering: Lowering, weight: View, y: View, geometry: Geometry) -> int | None:
     """Return the side of the output square that should be fastest, or None for the direct product."""
     outer, inner = weight.shape[:2]
-    lanes = target().lanes(y.dtype)
-    plain = geometry.kernel == (3, 3) and set(geometry.stride + geometry.dilation) == {1}
-    whole_vectors = y.dtype == np.float32 and inner % lanes == outer % lanes == 0
-    if not plain or not whole_vectors or _KEY in lowering.shortcuts.failed:
+    if (
+        geometry.kernel != (3, 3)
+        or set(geometry.dilation) != {1}
+        or not _is_possible(lowering, weight, geometry)
+    ):
         return None
-    lowering.spare_kernels += [Kernel("matmul", "multiply"), *map(_kernel, _POINTS)]
+    lowering.spare_kernels += [Kernel("matmul", "multiply"), *map(_kernel, _SQUARES)]
     passes = 1 if weight.derivation else 4  # over the weights, which are otherwise transformed in every run
     sizes = y.shape[0], *y.shape[2:]
-    square = computed(_fastest_square, inner, outer, passes, *sizes, low=0, high=max(_POINTS))
+    square = computed(_fastest_square, inner, outer, passes, *sizes, low=0, high=max(_SQUARES))
     # The choice changes the rounding, so it is a guard. It is the only one: the times leave none.
-    return next((side for side in _POINTS if square == side), None)
+    return next((side for side in _SQUARES if square == side), None)
 
 
 def _fastest_square(inner: int, outer: int, passes: int, batch: int, height: int, width: int) -> int:
@@ -91,7 +107,7 @@ def _fastest_square(inner: int, outer: int, passes: int, batch: int, height: int
         return max(compute, memory) + min(compute, memory) / 2
 
     times = {0: 0.9 * time(9, batch * height * width, 0)}
-    for side in _POINTS:
+    for side in _SQUARES:
         down, across = (max(1, (size + (side - 1) / 2) / side) for size in (height, width))
         times[side] = time((side + 2) ** 2, batch * down * across, _TRANSFORM)
     return min(times, key=times.__getitem__)
@@ -152,5 +168,74 @@ def convolve(
         cost=tasks.cost,
         explain=functools.partial(fail, _KEY),
         scratch=1088 + 8 * grid.rows + positions * (x_step + y_step) + 4 * tile.width,
+        in_place=[(y, residual)] if residual is not None and residual.buffer is not x.buffer else [],
+    )
+
+
+def _piece_taps(taps: int) -> int:
+    return taps if taps + _OUTPUTS - 1 in _POINTS else _OUTPUTS
+
+
+def _line_kernel(taps: int) -> Kernel:
+    to_patch, _, to_output = _matrices(_OUTPUTS, _piece_taps(taps))
+    return Kernel("winograd", "convolve_lines", to_patch, to_output)
+
+
+def suits_lines(lowering: Lowering, weight: View, y: View, geometry: Geometry) -> bool:
+    """Return whether this is a convolution along one axis that `convolve_lines` should do faster."""
+    if weight.ndim != 3 or weight.shape[2] < 3 or min(weight.shape[:2]) < 2 * _TRANSFORM:
+        return False
+    if not _is_possible(lowering, weight, geometry):
+        return False
+    lowering.spare_kernels += [Kernel("matmul", "multiply"), _line_kernel(pin(weight.shape[2]))]
+    # Nearly the same limit for every layer, so that a network has few regimes
+    return y.shape[2] >= max(_SHORTEST, 4 * _OUTPUTS * geometry.dilation[0]) * (1 if weight.derivation else 4)
+
+
+def convolve_lines(
+    lowering: Lowering, x: View, weight: View, y: View, geometry: Geometry, epilogue: Epilogue
+) -> None:
+    """As `convolve`, along one axis."""
+    (outer, inner, taps), (gap,) = pin(weight.shape), geometry.dilation
+    pieces, tile = ceil_div(taps, piece := _piece_taps(taps)), choose_tile(y.dtype, outer, stable=True)
+    filters = padded_columns(padded_columns(weight, piece).transpose(2, 1, 0), tile.width)
+    filters = filters.reshape(pieces, piece, inner, -1, tile.width).transpose(3, 1, 0, 2, 4)
+    transform = _matrices(_OUTPUTS, piece)[1].astype(np.float32)
+    operands = [transform, filters.reshape(-1, piece, pieces * inner * tile.width)]
+    weights, positions = lowering.prepared(lowering.apply(_filter_product(), operands, {})), len(transform)
+
+    patches, depth = ceil_div(y.shape[2], _OUTPUTS * gap) * gap, pieces * inner
+    vectors = tile.height * positions / target().lanes(y.dtype)  # in a strip, for each channel
+    costs = Costs(
+        block=vectors * tile.width * (depth + _TRANSFORM) / 6,
+        strip=vectors * inner * _TRANSFORM / 6,
+        panel=weight_time(4 * positions * depth * tile.width, 4 * weights.size),
+    )
+    group = min(ceil_div(_GROUP_COLUMNS, tile.width), weights.shape[0])
+    most = max(6, min(16, CACHED_BYTES // 2 // (4 * positions * (inner + group * tile.width) * tile.height)))
+    tasks = cut(y.shape[0], ceil_div(patches, tile.height), weights.shape[0], most, costs)
+    orders = (1, tasks.acrosses), (tasks.downs, 1)
+    grid = tasks.grid(tile.height, *[if_less(x.size, weights.size, *steps) for steps in orders])
+    x_step, y_step = (
+        4 * (grid.rows + (pieces - 1) * gap) * inner + 64,
+        4 * grid.rows * group * tile.width + 64,
+    )
+
+    zeros, residual = lowering.zeros(max(inner, outer, tile.width), y.dtype), epilogue.residual
+    args = WinogradLines(
+        x=x, weights=weights, y=y, zeros=zeros, input=_image(x), output=_image(y),
+        residual_step=0 if residual is None else pixel_step(residual), padding=geometry.padding[0][0],
+        dilation=gap, pieces=pieces, patches=patches, grid=grid, strips=tile.kernel, width=tile.width,
+        group=group, inputs_step=x_step, products_step=y_step, is_checked=lowering.shortcuts.during_run,
+        **epilogue.fields(default_bias=zeros),
+    )  # fmt: skip
+    lowering.step(
+        _line_kernel(taps),
+        args,
+        [y],
+        tiles=y.shape[0] * tasks.downs * tasks.acrosses,
+        cost=tasks.cost,
+        explain=functools.partial(fail, _KEY),
+        scratch=192 + 8 * pieces * grid.rows + positions * (x_step + y_step) + 4 * group * tile.width,
         in_place=[(y, residual)] if residual is not None and residual.buffer is not x.buffer else [],
     )

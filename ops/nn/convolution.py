@@ -108,6 +108,9 @@ def convolve(
     if winograd and groups == 1 and (square := _winograd.best_square(lowering, weight, y, geometry)):
         _winograd.convolve(lowering, in_pixels(lowering, x), weight, y, geometry, epilogue, square)
         return y
+    if winograd and groups == 1 and _winograd.suits_lines(lowering, weight, y, geometry):
+        _winograd.convolve_lines(lowering, in_pixels(lowering, x), weight, y, geometry, epilogue)
+        return y
     if is_depthwise(weight.shape, groups):
         _depthwise.convolve(lowering, in_pixels(lowering, x), weight, y, geometry, epilogue)
         return y

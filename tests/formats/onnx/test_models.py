@@ -89,3 +89,40 @@ def test_the_pretrained_minilm():
         inputs = MODELS["minilm_inputs"](*shape)
         (expected,), (result,) = reference.run(None, inputs), model.run(inputs)
         np.testing.assert_allclose(result, expected, 1e-4, 2e-5, strict=True)
+
+
+def from_hub(repository, name):
+    return downloaded(lambda: pytest.importorskip("huggingface_hub").hf_hub_download(repository, name))
+
+
+def test_the_piper_voice():
+    path = from_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    model, reference, rng = td.load(path), session(path), np.random.default_rng(0)
+    for length in (50, 61):
+        inputs = {"input": rng.integers(3, 60, (1, length)), "input_lengths": np.array([length])}
+        inputs["scales"] = np.float32([0, 1, 0])  # no noise
+        (expected,), (result,) = reference.run(None, inputs), model.run(inputs)
+        np.testing.assert_allclose(result, expected, 0, 2e-3, strict=True)
+    lowerings = model.statistics().lowerings
+    waves = [model.run(inputs | {"scales": np.float32([0.667, 1, 0.8])})[0] for _ in range(4)]
+    assert len({wave.size for wave in waves}) > 1  # the durations follow from the noise
+    assert model.statistics().lowerings <= lowerings + 2
+
+
+def test_kokoro_stage_by_stage():
+    """Its waveform follows the phase of bins that are all rounding, so it is compared from one spectrum on."""
+    proto = onnx.load(from_hub("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    (stft,) = [each for each in proto.graph.node if each.op_type == "STFT"]
+    proto.graph.output.append(onnx.helper.make_empty_tensor_value_info(name := stft.output[0]))
+    rng = np.random.default_rng(0)
+    inputs = {"input_ids": np.pad(rng.integers(16, 80, (1, 8)), [(0, 0), (1, 1)]), "speed": np.float32([1])}
+    inputs["style"] = rng.normal(0, 0.1, (1, 256)).astype(np.float32)
+    wave, spectrum = session(proto.SerializeToString()).run(None, inputs)
+    ours, our_spectrum = td.load(proto).run(inputs)
+    assert ours.shape == wave.shape and np.isfinite(ours).all()
+    np.testing.assert_allclose(our_spectrum, spectrum, 0, 0.03 * abs(spectrum).max(), strict=True)
+    proto.graph.node.remove(stft)
+    proto.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None))
+    np.testing.assert_allclose(
+        td.load(proto).run(inputs | {name: spectrum})[0], wave, 0, 1e-3 * abs(wave).max()
+    )
