@@ -98,7 +98,7 @@ def cond(
             trace.outputs = _values(answer)
             if not trace.outputs:
                 raise TypeError(f"expected a branch that returns symbols, got {answer!r}")
-    return _like(answers[0], iter(make_cond(_symbol(predicate), *sides, name=name)))  # type: ignore[misc]
+    return _like(answers[0], iter(make_cond(_symbol(predicate), sides[0], sides[1], name=name)))
 
 
 def while_loop(

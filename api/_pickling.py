@@ -75,6 +75,12 @@ def _op_named(name: str) -> Op:
     return op
 
 
+def _reduce_body(body: Expression) -> tuple[Any, ...]:
+    return from_tables, as_tables(body)
+
+
+copyreg.pickle(Expression, _reduce_body)  # a reader's bodies are not Symbols
+
 # The users' ops that were pickled here. A pickle that comes back gets the very op that it left with.
 _tokens: dict[Op, str] = {}
 
@@ -88,7 +94,6 @@ def _reduce_users_op(op: UserOp) -> tuple[Any, ...]:
     return _users_op, (op.name, _tokens.setdefault(op, os.urandom(16).hex()))
 
 
-copyreg.pickle(Expression, lambda body: (from_tables, as_tables(body)))  # as a reader makes them
 # An op travels by name, as a function does: its rules are closures.
 copyreg.pickle(Op, lambda op: (_op_named, (stored_name(op),)))
 copyreg.pickle(UserOp, _reduce_users_op)

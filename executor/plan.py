@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -283,10 +283,10 @@ class Plan(_Guarded):
         plan, other = next((pair for pair in found if isinstance(pair[1], Sizing)), (None, None))
         if plan is None or not isinstance(other, Sizing):
             reason = "a shortcut would have changed the answer for these values"
-            plan = self.make(
+            made = self.make(
                 self._binding, request._replace(fed=fed, settings=settings, failed=failed), reason
             )
-            assert isinstance(plan, Plan)
+            plan = cast(Plan, made)  # the same sizes need no cut
             self._fallbacks, other = [plan, *self._fallbacks[: _FALLBACKS - 1]], plan.sizing
         same = plan._template.copy()
         for name in plan.slot_of.keys() & self.slot_of.keys():

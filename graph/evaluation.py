@@ -77,7 +77,7 @@ def fold(op: Op, arrays: Sequence[Any], attrs: Attrs, types: Sequence[TensorType
 
 
 def unfolded(array: SizedArray) -> tuple[Op, Sequence[Any], Attrs] | None:
-    """Return the op, the operands and the attributes that `fold` made a constant from, if it had one result."""
+    """Return the op of one result, the operands and the attributes that `fold` made a constant from."""
     function = array.function
     if function is np.ndarray.reshape:
         return get("reshape"), array.args[:1], {"shape": array.shape}

@@ -159,7 +159,7 @@ add_op(
         "take_masked",
         shape=_masked_shape,
         reference=_take_masked,
-        lower=lambda lowering, *views, axis: _take_masked(*views, axis),
+        lower=lambda lowering, x, mask, positions, axis: _take_masked(x, mask, positions, axis),
         gradient=_masked_gradient,
     )
 )

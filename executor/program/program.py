@@ -125,10 +125,11 @@ class Sizing:
 
     @cached_property
     def stretches(self) -> dict[int, StageRow]:
-        """What runs in one go from each stage's first step: that stage, or all the kernels round it that
-        one thread runs. So a loop of those never returns to Python.
+        """What runs in one go, by each stage's first step.
+
+        That is the stage, or all the kernels round it that one thread runs, so that a loop of those is one call.
         """
-        stretches = {}
+        stretches: dict[int, StageRow] = {}
         for is_joined, group in itertools.groupby(self.stages, lambda s: s.is_native and s.threads == 1):
             stages = list(group)
             whole = stages[0]._replace(end_step=stages[-1].end_step)

@@ -137,8 +137,10 @@ class DrivenLoop(_Driven):
         going, following = kind([flag]).reshape(()).astype(bool), kind([number]) + 1
         ends = going & (following < kind([self._end])), following, going
         trace.outputs = [*map(value_of, ends), *results]
-        first = [kind([value]) for value in (self._room, self._ports[1], *self._ports[: self._carried.stop])]
-        loop = make_loop(*first[:2], first[2:], [], trace, name=self._node.name, op=PADDED_LOOP)  # type: ignore[call-arg]
+        room, starts, *first = (
+            kind([v]) for v in (self._room, self._ports[1], *self._ports[: self._carried.stop])
+        )
+        loop = make_loop(room, starts, first, [], trace, name=self._node.name, op=PADDED_LOOP)
         return self._make_part(kind(map(value_of, loop)), [self._room.name] if self._joined else [])
 
     def _results(self, run: Run, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Full-size models against ONNX Runtime: architectures with seeded weights, and two that are downloaded."""
+"""Full-size models against ONNX Runtime: architectures with seeded weights, and four that are downloaded."""
 
 import os
 import runpy
@@ -110,7 +110,7 @@ def test_the_piper_voice():
 
 
 def test_kokoro_stage_by_stage():
-    """Its waveform follows the phase of bins that are all rounding, so it is compared from one spectrum on."""
+    """Its waveform follows the phase of bins that are all rounding, so both start from one spectrum."""
     proto = onnx.load(from_hub("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
     (stft,) = [each for each in proto.graph.node if each.op_type == "STFT"]
     proto.graph.output.append(onnx.helper.make_empty_tensor_value_info(name := stft.output[0]))

@@ -35,12 +35,12 @@ PYTHON = SimpleNamespace(
 
 
 def program(m, seed, pool, depth=0):
-    """Return two square matrices made from a pool of them. Each block has a seed, so it is always the same."""
+    """Return two square matrices made from a pool of them. Each block has a seed of its own."""
     rng, pool = random.Random(seed), list(pool)
     for _ in range(rng.randint(1, 4)):
         (a, b), inner = rng.choices(pool, k=2), rng.random()
 
-        def block(*more, side=0, inner=inner):
+        def block(*more, side=0, inner=inner, pool=pool):
             return program(m, inner + side, [*pool, *more, *more], depth + 1)
 
         match rng.randrange(11 if depth < 2 else 7):
