@@ -50,9 +50,9 @@ def _like(nest: Nest, items: Iterator[object]) -> Nest:
 
 
 def _check_form(what: str, expected: Nest, got: Nest) -> None:
-    first, second = (_mapped(lambda _: "x", nest) for nest in (expected, got))
+    first, second = (_mapped(lambda _: "_", nest) for nest in (expected, got))
     if first != second:
-        raise TypeError(f"expected {what} of the form {first}, got {second}".replace("'x'", "x"))
+        raise TypeError(f"expected {what} of the form {first!r}, got {second!r}".replace("'_'", "symbol"))
 
 
 def _values(nest: Nest) -> list[Value]:
@@ -90,6 +90,8 @@ def cond(
     takes. The two give the same dtypes, and may give different shapes.
     """
     given, sides, answers = _mapped(_symbol, operands), [], []
+    if not callable(if_true) or not callable(if_false):
+        raise TypeError("cond: expected a function for each branch, such as `lambda: -x`")
     for function in (if_true, if_false):
         sides.append(trace := Trace())
         answers.append(answer := function(*given))

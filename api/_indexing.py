@@ -65,6 +65,8 @@ def indexed(x: Any, index: object, name: str | None = None) -> Any:
     may_be_mask = isinstance(x, Expression) and all(map(_is_whole, before))
     if may_be_mask and (mask := _as_mask(x, last)) is not None:
         return masked(x, mask, len(before), name)
+    if isinstance(index, Expression) and (node := index.outputs[0].node) and node.op == "true_indices":
+        raise IndexError("nonzero of a symbol of unknown rank is no index: use a mask, or declare its shape")
     index = with_scalars_as_sizes(index)
     return _at_sizes(x, index, name) if has_sizes(index) else f.getitem(x, index, name=name)
 

@@ -5,6 +5,7 @@ Pushed in the usual way, it would queue behind that task and behind everything p
 instead, as part of the task, and waits its turn only on the variables that the task does not hold.
 """
 
+import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -29,6 +30,8 @@ __all__ = [
 ]  # fmt: skip
 
 T = TypeVar("T")
+
+_UNWANTED: weakref.WeakSet[BaseTask] = weakref.WeakSet()  # calls whose callers have gone
 
 
 # Pushing work
@@ -120,7 +123,10 @@ async def call_async(
     task._caller = None
     caller = current_task()
     if caller is None or not _meets_held(reads + writes):
-        await engine._admit(task)
+        try:
+            await engine._admit(task)
+        finally:
+            _UNWANTED.update([] if task._state == ENDED else [task])
     else:
         written = _adopt(task, caller)
         engine._admit(task)
@@ -175,12 +181,17 @@ def in_task() -> bool:
 
 
 def interrupt_check() -> Callable[[], None]:
-    """Return a function for work that may never end. It raises once Ctrl-C has ended a wait, from now on."""
-    count = INTERRUPTS[0]
+    """Return a function for work that may never end.
+
+    It raises once Ctrl-C has ended a wait, from now on, or the coroutine that awaits the work is cancelled.
+    """
+    count, task = INTERRUPTS[0], current_task()
 
     def check() -> None:
         if INTERRUPTS[0] != count:
             raise CancelledError("the loop was stopped by Ctrl-C")
+        if task is not None and task in _UNWANTED:
+            raise CancelledError("the loop was stopped, since whoever awaited it was cancelled")
 
     return check
 

@@ -8,6 +8,9 @@ from .rewriting import Rewriter
 from .types import TensorType
 
 MAX_NESTING = 32  # bodies inside each other
+_FORMAL = (
+    "a value inside a loop's body, which must be carried or returned to be used outside"  # as errors show it
+)
 
 
 class Port(NamedTuple):
@@ -59,7 +62,7 @@ class Trace:
 
     def __init__(self, types: Sequence[TensorType] = ()) -> None:
         self._start = moment()
-        self.formals = [variable(f"body {self._start}, input {n}", type) for n, type in enumerate(types)]
+        self.formals = [variable(f"{_FORMAL} ({self._start}.{n})", type) for n, type in enumerate(types)]
         self.outputs: list[Value] = []
 
     def captured(self) -> list[Value]:
@@ -82,7 +85,7 @@ class Trace:
 
     def closed(self, kind: type[G], inputs: Sequence[Value]) -> G:
         """Return the body as a graph with an input for each of these, which hold all that it reads."""
-        names = (value.name if value not in self.formals else "carried" for value in inputs)
+        names = ("carried" if value.name.startswith(_FORMAL) else value.name for value in inputs)
         ports = [variable(f"{n}:{name}", inputs[n].type) for n, name in enumerate(names)]
         return kind(self._copied(inputs, ports), ports)
 

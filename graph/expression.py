@@ -121,7 +121,10 @@ class Expression(Tensor, Graph):
         return self._output(int(index))
 
     def __bool__(self) -> bool:
-        raise TypeError("a symbol has no truth value before it runs; to choose elementwise, use where()")
+        raise TypeError(
+            "a symbol has no truth value before it runs; "
+            "use where(), cond() or while_loop() to choose, and &, | and ~ for logic"
+        )
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         raise TypeError("a symbol has no values: bind it and run it")

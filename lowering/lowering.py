@@ -281,7 +281,14 @@ class Lowering:
                 raise ValueError(f"{view} reaches outside its buffer")
             if view.buffer not in written:
                 read[view.buffer] = None
-        header = self._name, self._op, tuple(read), tuple(written), self._node, self._block
+        header = (
+            self._name or "copy",
+            self._op or "copy",
+            tuple(read),
+            tuple(written),
+            self._node,
+            self._block,
+        )
         self._steps.add(header[2], header[3], lambda: Step(*header, **describe()))
 
     def step(

@@ -127,7 +127,7 @@ class Sizing:
     def stretches(self) -> dict[int, StageRow]:
         """What runs in one go, by each stage's first step.
 
-        That is the stage, or all the kernels round it that one thread runs, so that a loop of those is one call.
+        That is the stage, or all the kernels round it that one thread runs. So a loop of those is one call.
         """
         stretches: dict[int, StageRow] = {}
         for is_joined, group in itertools.groupby(self.stages, lambda s: s.is_native and s.threads == 1):

@@ -114,7 +114,8 @@ def _typed(
     types, is_steady = [], True
     for port, value in zip(typed.inputs[2 : 2 + carried], typed.outputs[1:], strict=False):
         if len({port.dtype, value.dtype} - {None}) > 1:
-            raise TypeError(f"expected a carried value to stay {port.dtype}, got {value.dtype} from the body")
+            hint = f"start it as a {value.dtype}, or convert it with astype"
+            raise TypeError(f"expected a carried value to stay {port.dtype}, got {value.dtype}: {hint}")
         types.append(TensorType(port.dtype, common_shape(port.shape, value.shape)))
         is_steady &= types[-1].shape == port.shape
         is_steady &= getattr(types[-1].shape, "terms", None) == getattr(port.shape, "terms", None)

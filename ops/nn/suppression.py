@@ -12,7 +12,7 @@ from treadle.kernels.arguments.selection import Suppress, suppress_scratch
 from treadle.lowering import Lowering, View
 
 from ..composite import Number, number
-from ..selection import indices_of
+from ..selection import indices_of, masked
 from ..shapes import concatenate
 
 __all__ = ["non_max_suppression"]
@@ -132,26 +132,5 @@ def non_max_suppression(
         most=max_per_class,
         name=name,
     )
-    return apply("survivor_rows", kept, indices_of(kept >= 0))
-
-
-def _rows(kept: Any, places: Any, join: Any) -> Any:
-    boxes = kept.reshape(-1).take((places[0] * kept.shape[1] + places[1]) * kept.shape[2] + places[2], 0)
-    return join([places[:2].T, boxes[:, None]], 1)
-
-
-def _rows_shape(kept: Shape, places: Shape) -> Shape:
-    expect_rank("survivors", kept, 3)
-    expect_shape("places", places, (3, *places[-1:]))
-    return places[1], 3
-
-
-add_op(
-    Op(
-        "survivor_rows",
-        shape=_rows_shape,
-        dtype=lambda kept, places: np.result_type(kept, places),
-        reference=lambda kept, places: _rows(kept, places, np.concatenate),
-        lower=lambda lowering, kept, places: _rows(kept, places, concatenate),
-    )
-)
+    is_kept = kept >= 0
+    return concatenate([indices_of(is_kept)[:2].T, masked(kept, is_kept, 0)[:, None]], 1)

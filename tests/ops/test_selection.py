@@ -106,6 +106,19 @@ def test_gradients_flow_through_a_mask_that_training_makes():
     assert_close(executor.grad_dict["x"].numpy(), np.where(y > 0, 4 * y, 0))
 
 
+def test_suppression_needs_no_plan_for_each_number_of_boxes():
+    scores = sym.Variable("scores")
+    model = td.Model(sym.non_max_suppression(X[scores > 0][None], scores[scores > 0][None, None]))
+    for count in range(100, 130):
+        assert model.run(x=normal(count, 4), scores=normal(count))[0].shape[1] == 3
+    assert model.statistics().lowerings <= 6
+
+
+def test_the_indices_of_an_unknown_rank_are_no_index():
+    with pytest.raises(IndexError, match="declare its shape"):
+        X[sym.nonzero(X)]
+
+
 def test_a_mask_of_the_wrong_shape_is_refused():
     with pytest.raises(IndexError, match=r"a mask with the sizes of \(4, 3\)"):
         X[sym.Variable("mask", dtype="bool")].bind(x=normal(4, 3), mask=np.ones(3, bool))

@@ -91,7 +91,7 @@ def test_named_sizes_pass_through():
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda x: sym.cond(FLAG, lambda: x, lambda: (x, x)), TypeError, "of the form x, got"),
+        (lambda x: sym.cond(FLAG, lambda: x, lambda: (x, x)), TypeError, "of the form symbol, got"),
         (lambda x: sym.cond(FLAG, lambda: x, lambda: x > 0), TypeError, "float32 and bool"),
         (lambda x: sym.cond(x > 0, lambda: x, lambda: x), ValueError, "one element for the predicate"),
         (lambda x: sym.cond(FLAG, lambda: None, lambda: None), TypeError, "returns symbols"),

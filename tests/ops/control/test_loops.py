@@ -274,6 +274,26 @@ def test_ctrl_c_stops_an_endless_loop(step, call):
     assert python(script) == "-4.0"
 
 
+def test_cancelling_run_async_stops_its_loop():
+    script = """
+        import asyncio, contextlib, numpy as np, treadle as td
+        executor = td.sym.while_loop(lambda c: c >= 0, lambda c: c + 1, td.sym.Variable("x")).bind(x=0.0)
+        with contextlib.suppress(TimeoutError):
+            asyncio.run(asyncio.wait_for(executor.run_async(), 0.2))
+        with contextlib.suppress(td.engine.CancelledError):
+            td.engine.get().wait_for_all(60)
+        print(td.engine.get().statistics().pending)
+    """
+    assert python(script, TREADLE_ENGINE="threaded") == "0"
+
+
+def test_a_symbol_that_escapes_from_a_body_says_so():
+    escaped = []
+    counted(lambda c: escaped.append(c) or c, X)
+    with pytest.raises(ValueError, match="inside a loop's body"):
+        td.Model(escaped[0] + X).run(x=1.0)
+
+
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
