@@ -18,7 +18,7 @@ from treadle.graph import Op, Plain, Tensor, as_dtype, as_shape, freeze, get, ru
 from .checks import checked, snapshot
 from .eager import EXACT_UFUNCS, SMALL, adapt_numbers, check_fit, lower_op, quietly
 from .indices import frozen_index, is_basic, is_element, is_shuffling
-from .numpy_dispatch import NumPyDispatch
+from .numpy_dispatch import NumPyDispatch, has_complex
 from .sharing import is_all_of, outermost, variable_of
 
 _NUMBERS = (int, float)
@@ -110,6 +110,8 @@ class NDArray(NumPyDispatch):
     @staticmethod
     def _apply(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
         attrs = {key: freeze(a.numpy() if isinstance(a, NDArray) else a) for key, a in attrs.items()}
+        if has_complex(operands, attrs):
+            return NDArray._apply_in_numpy(op, operands, attrs)
         arrays, reads = _gather(op, operands)
         lowered, engine = lower_op(op, attrs, arrays), engines.get()
         if lowered.is_view and isinstance(operands[0], NDArray) and arrays[0].flags.aligned:
@@ -139,6 +141,8 @@ class NDArray(NumPyDispatch):
     def _write(self, op: Op, operands: Sequence[Any]) -> None:
         """Push `self[...] = op(*operands)`, with the result that NumPy gives when they overlap."""
         data, engine = self._writable(), engines.get()
+        if has_complex((self, *operands), {}):
+            return self._write_in_numpy(op, operands)
         arrays, reads = _gather(op, operands)
         lowered = lower_op(op, {}, arrays, data)
         if op.name in EXACT_UFUNCS and data.size <= SMALL:
@@ -350,12 +354,6 @@ class NDArray(NumPyDispatch):
 
     def __sizeof__(self) -> int:
         return object.__sizeof__(self) + self.nbytes  # Dask weighs what it stores and sends by this
-
-    def __repr__(self) -> str:
-        return f"<NDArray {self.dtype}{list(self.shape)}, version {self.version}>"
-
-    def __str__(self) -> str:
-        return str(self.numpy())
 
 
 run_plain_operands_as(NDArray)

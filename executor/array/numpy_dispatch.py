@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle import engine as engines
 from treadle.engine.lowlevel import MemoryVar, call
-from treadle.graph import Tensor, get, has_own_ufuncs, op_of_ufunc
+from treadle.graph import Op, Tensor, get, has_own_ufuncs, op_of_ufunc
 
 from .eager import quietly
 
@@ -53,6 +53,19 @@ class NumPyDispatch(Tensor):
         """Return an array that takes over what NumPy has just computed."""
         raise NotImplementedError
 
+    @classmethod
+    def _apply_in_numpy(cls, op: Op, operands: Args, attrs: Keywords) -> Any:
+        raise TypeError(f"{op.name}: expected real operands, got complex ones")
+
+    def _write_in_numpy(self, op: Op, operands: Args) -> None:
+        raise TypeError(f"{op.name}: expected real operands, got complex ones")
+
+    def __repr__(self) -> str:
+        return f"<NDArray {self.dtype}{list(self.shape)}, version {self._var.version}>"
+
+    def __str__(self) -> str:
+        return str(self.numpy())
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         outputs = kwargs.get("out", ())
         written = [x for x in (*outputs, *inputs[: method == "at"]) if isinstance(x, NumPyDispatch)]
@@ -84,6 +97,14 @@ class NumPyDispatch(Tensor):
         if written := [goal for goal in goals if isinstance(goal, NumPyDispatch)]:
             return _in_turn(func._implementation, args, kwargs, written)
         return func._implementation(*args, **kwargs)
+
+
+def has_complex(operands: Args, attrs: Keywords) -> bool:
+    """Return whether an op involves complex numbers, for which there are no kernels."""
+    for x in operands:
+        if type(x) is complex or (hasattr(x, "dtype") and x.dtype.kind == "c"):
+            return True
+    return False
 
 
 def _reduction(name: str) -> Callable[..., Any]:
