@@ -16,7 +16,20 @@ from ._arguments import Items, accesses, as_var, check_task, positive
 from ._backlog import MAX_PENDING_BYTES, Backlog
 from ._errors import INSIDE_TREADLE, MAX_LISTED, DeadlockError, note_origin, raise_together, take_unseen
 from ._order import place, upstream
-from ._records import LOCK, RUNNING, Action, BaseEngine, BaseTask, ThreadState, Var, Vars, name_of, nothing
+from ._records import (
+    HELD_BACK,
+    release,
+    LOCK,
+    RUNNING,
+    Action,
+    BaseEngine,
+    BaseTask,
+    ThreadState,
+    Var,
+    Vars,
+    name_of,
+    nothing,
+)
 from ._recovery import raise_notices
 from ._running import hand_over
 from ._state import INTERRUPTS, LOCAL, current_task, holds, is_free
@@ -190,6 +203,8 @@ class Engine(BaseEngine):
         waiter, me = current_task(), LOCAL.me
         if waiter is not None and waiter._engine is self:
             raise DeadlockError(f"task {waiter._describe()} would wait forever for all tasks: it is one")
+        if HELD_BACK and waiter is None:
+            release(None, self)
         with LOCK:
             for engine in [self, *_blocks.guest_engines(self)] if everywhere and waiter is None else [self]:
                 for task in reversed(engine._pending):

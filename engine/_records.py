@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import itertools
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 # Guards every variable, task and queue. There is one for the process, as variables belong to no engine.
 # It is an RLock because that knows its owner: see `Engine._admit` for who may find itself inside it.
@@ -58,6 +59,7 @@ class Var:
         "_deleted",
         "_ended_by",
         "_failure",
+        "_is_watched",
         "_notices",
         "_readers",
         "_version",
@@ -74,6 +76,7 @@ class Var:
         self._failure: Failure | None = None
         self._notices: tuple[Failure, ...] = ()  # errors that made it miss an update
         self._deleted = False
+        self._is_watched = False  # whether work that is held back may read it
 
     @property
     def version(self) -> int:
@@ -90,6 +93,37 @@ class Var:
 
 
 Vars = tuple[Var, ...]
+
+
+class HeldBack(Protocol):
+    """Work that only reads variables, and that is not pushed until it has to be."""
+
+    number: int  # in the order of asking
+    engine: Any
+
+    def push_before(self, writes: Vars | None) -> bool:
+        """Push the work if it reads any of these, or for None in any case. Return whether it is still held."""
+
+
+HELD_BACK: set[weakref.ref[HeldBack]] = set()
+
+
+def release(writes: Vars | None, engine: BaseEngine | None = None) -> None:
+    """Push the work that is held back and must come before these writes, or for None all of an engine's."""
+    if writes is not None:
+        if not (writes := tuple([var for var in writes if var._is_watched])):
+            return
+        for var in writes:
+            var._is_watched = False
+    try:
+        held = [(work, each) for each in list(HELD_BACK) if (work := each()) is not None]
+        for work, each in sorted(held, key=lambda pair: pair[0].number):
+            if engine in (None, work.engine) and not work.push_before(writes):
+                HELD_BACK.discard(each)
+    except BaseException:
+        for var in writes or ():
+            var._is_watched = True
+        raise
 
 
 class Recovery(NamedTuple):
@@ -150,6 +184,8 @@ class BaseTask:
         priority: float = 0,
         recovery: Recovery | None = None,
     ) -> None:
+        if HELD_BACK:
+            release(writes)
         self._engine = engine
         self._fn = fn
         self._reads = reads

@@ -6,17 +6,32 @@ instead, as part of the task, and waits its turn only on the variables that the 
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ._backlog import MemoryVar
 from ._default import get
 from ._engine import Engine
 from ._errors import DeadlockError, note_origin
 from ._order import add_wait, end, place
-from ._records import ENDED, LOCK, NOTICED, READY, RUNNING, BaseTask, Recovery, ThreadState, Var, Vars
+from ._records import (
+    HELD_BACK,
+    HeldBack,
+    next_number,
+    release,
+    ENDED,
+    LOCK,
+    NOTICED,
+    READY,
+    RUNNING,
+    BaseTask,
+    Recovery,
+    ThreadState,
+    Var,
+    Vars,
+)
 from ._recovery import raise_notices, recover
 from ._running import abandon, execute, hand_over, run_deferred
 from ._spans import Recorder
@@ -25,11 +40,14 @@ from ._task import Call, Task, Work
 from ._waiting import checkpoint, suspend, wait, wait_async
 
 __all__ = [
-    "MemoryVar", "Recorder", "Recovery", "Vars", "blocking", "call", "call_async", "holds", "in_task",
+    "BUSY", "MemoryVar", "Recorder", "Recovery", "Vars", "at_once", "blocking", "hold_back", "is_readable",
+    "release", "watch", "written_var", "call", "call_async", "holds", "in_task",
     "interrupt_check", "invite", "last_write", "submit", "versions", "wait_for_ops", "wait_for_room",
 ]  # fmt: skip
 
 T = TypeVar("T")
+
+BUSY = object()
 
 _UNWANTED: weakref.WeakSet[BaseTask] = weakref.WeakSet()  # calls whose callers have gone
 
@@ -102,6 +120,50 @@ def call(
     return task._result
 
 
+def at_once(fn: Callable[..., T], args: Sequence[object], reads: Sequence[Var], write: Var | None) -> Any:
+    """Return `fn(*args)` as a task would, but with none. If a task or an error is in the way, return BUSY.
+
+    No task can be pushed meanwhile, so `fn` must be brief and call no Python.
+    """
+    with LOCK:
+        for var in reads:
+            if var._writer is not None or var._failure is not None or var._notices:
+                return BUSY
+        if Recorder.active is not None:
+            return BUSY
+        if write is None:
+            return fn(*args)
+        if write._writer is not None or write._readers or write._failure is not None or write._notices:
+            return BUSY
+        if write._is_watched and HELD_BACK:
+            return BUSY
+        result = fn(*args)
+        write._version, write._ended_by = write._version + 1, next_number()
+        return result
+
+
+def is_readable(var: Var) -> bool:
+    """Return whether a read of one element may do without a task."""
+    return var._writer is None and var._failure is None and not var._notices and Recorder.active is None
+
+
+def written_var(nbytes: int) -> MemoryVar:
+    """Return the variable of a result that `at_once` has made."""
+    var = MemoryVar(nbytes)
+    var._version = 1
+    return var
+
+
+def hold_back(work: HeldBack) -> None:
+    """Have work pushed before any write to a watched variable that it reads, and at a wait for all."""
+    HELD_BACK.add(weakref.ref(work, HELD_BACK.discard))
+
+
+def watch(var: Var) -> None:
+    """Note that work which is held back reads this variable."""
+    var._is_watched = True
+
+
 async def wait_for_room(engine: Engine | None, variables: Vars = ()) -> Engine:
     """Suspend until a push on `variables` would not wait. Push on the engine returned, with no await between.
 
@@ -145,6 +207,7 @@ async def call_async(
 
 def wait_for_ops(engine: Engine, var: Var) -> None:
     """As `wait_for_var`, and also wait for the ops that read the variable, so that it may be written."""
+    release((var,))
     engine.wait_for_var(var)
     with LOCK:
         readers = [task for task in var._readers if type(task) is Work]

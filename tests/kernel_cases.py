@@ -9,6 +9,7 @@ KERNELS = [
     ("matrix_vector", "panels", "float32", 2, 4),
     ("elementwise", "move", "uint32"),
     ("elementwise", "rows", *_SIGMOID),
+    ("elementwise", "strips"),
     ("elementwise", "walk"),
     ("fourier", "transform", "float32"),
     ("gather", "positions"),

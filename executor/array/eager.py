@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -31,7 +31,7 @@ from ..recent import Recent
 
 SMALL = 2**14  # elements: below this, one call of NumPy costs less than a replay
 _BRIEF = 25_000  # nanoseconds: about what it takes to wake a worker
-_KEPT = 2048  # programs remembered
+KEPT = 2048  # programs remembered
 _REGIMES = 8  # for each op, with its attributes, dtypes and ranks
 _KEPT_ARENA = 2**16  # bytes that a remembered program may hold on to
 
@@ -40,31 +40,27 @@ _ARITHMETIC = np.add, np.subtract, np.multiply, np.divide, np.negative, np.absol
 _COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
 EXACT_UFUNCS: dict[str, np.ufunc] = {ufunc.__name__: ufunc for ufunc in _ARITHMETIC + _COMPARISONS}
 
-_quiet = contextvars.Context()
-_quiet.run(np.seterr, all="ignore")
+quiet = contextvars.Context()
+quiet.run(np.seterr, all="ignore")
 
 
 def quietly(function: Callable[..., Any], *args: object) -> Any:
     """Call NumPy with its floating-point warnings off, as they are in kernels. `errstate` costs more."""
-    return _quiet.copy().run(function, *args)
+    return quiet.copy().run(function, *args)
+
+
+Emit = Callable[[Lowering, Sequence[View]], list[View]]  # gives the results of some work on its operands
 
 
 class LoweredOp:
-    """An op lowered for a regime of operands' layouts. With `writes`, the last is that of its result."""
+    """Work on some arrays, lowered for a regime of their layouts."""
 
-    def __init__(self, op: Op, attrs: Mapping[str, Any], writes: bool, signature: Signature[int]) -> None:
-        lowering, layouts = Lowering(), signature.layouts
-        views = [lowering.input(i, *layout, mutable=i in op.mutates) for i, layout in layouts.items()]
-        try:
-            if writes:
-                _write_into(lowering, op, views[:-1], views[-1])
-            results = [] if writes else op.results(lowering.apply(op, views, attrs))
-        except Exception as error:
-            raise blame(
-                error, op.name, None, [view.type for view in views[: len(views) - writes]], None
-            ) from None
+    def __init__(self, emit: Emit, op: Op | None, signature: Signature[int]) -> None:
+        lowering, layouts, updated = Lowering(), signature.layouts, op.mutates if op else ()
+        views = [lowering.input(i, *layout, mutable=i in updated) for i, layout in layouts.items()]
+        results = emit(lowering, views)
         # Results that are windows on the operand need no work: the reference makes them without reading it.
-        self.is_view = op.view and all(view.buffer is views[0].buffer for view in results)
+        self.is_view = op is not None and op.view and all(view.buffer is views[0].buffer for view in results)
         self.signature, self._results = signature, lowering.own(results, any_order=True)
         self._steps = lowering.steps
         cost = sum(step.cost if step.kernel else _BRIEF for step in self._steps)
@@ -131,6 +127,20 @@ class SizedOp:
         return functools.partial(run_on_any, self._frames.run, engine, sizing, (*arrays, *results)), results
 
 
+def _emit_op(
+    op: Op, attrs: Mapping[str, Any], writes: bool, lowering: Lowering, views: Sequence[View]
+) -> list[View]:
+    """Emit one op. With `writes`, the last view takes its result."""
+    try:
+        if writes:
+            _write_into(lowering, op, views[:-1], views[-1])
+        return [] if writes else op.results(lowering.apply(op, views, attrs))
+    except Exception as error:
+        raise blame(
+            error, op.name, None, [view.type for view in views[: len(views) - writes]], None
+        ) from None
+
+
 def _write_into(lowering: Lowering, op: Op, views: Sequence[View], goal: View) -> None:
     """Emit `copy`, which converts freely, or an op that must fit `goal` as a ufunc must fit its `out`."""
     (type,) = result_types(op, [view.type for view in views], {})
@@ -152,9 +162,9 @@ def check_fit(value: Any, goal: Tensor | np.ndarray, casting: Literal["same_kind
         raise TypeError(f"expected a result that can be stored as {goal.dtype}, got {value.dtype}")
 
 
-_sized: Recent[SizedOp] = Recent(_KEPT)
+_sized: Recent[SizedOp] = Recent(KEPT)
 # The regimes of an op on some dtypes and ranks, newest first
-_lowered: Recent[list[LoweredOp]] = Recent(_KEPT)
+_lowered: Recent[list[LoweredOp]] = Recent(KEPT)
 
 
 def lower_op(
@@ -164,17 +174,23 @@ def lower_op(
     arrays = operands if into is None else [*operands, into]
     call = op, into is None, target(), repr(attrs), *attrs.values()  # repr tells 1 from 1.0
     key = (*call, *[(array.dtype, array.shape, array.strides, array.flags.aligned) for array in arrays])
+    emit = functools.partial(_emit_op, op, attrs, into is not None)
     try:
         if found := _sized.get(key):
             return found
     except TypeError:  # a user's op may take any attribute
-        return _size(functools.partial(LoweredOp, op, attrs, into is not None), [], arrays)[0]
-    lower = functools.partial(LoweredOp, op, attrs, into is not None)
-    family = (*call, *[(array.dtype, array.ndim) for array in arrays])
+        return _size(functools.partial(LoweredOp, emit, op), [], arrays)[0]
+    _sized.put(key, found := lower_work(call, emit, arrays, op))
+    return found
+
+
+def lower_work(key: Hashable, emit: Emit, arrays: Sequence[np.ndarray], op: Op | None = None) -> SizedOp:
+    """Return work lowered for these arrays, in a regime that is kept under `key` if there is one."""
+    family = (key, *[(array.dtype, array.ndim) for array in arrays])
     # A view is made by NumPy, and lowered only to learn that, which takes less time than a tape would save.
-    found, regimes = _size(lower, [] if op.view else _lowered.get(family) or [], arrays)
+    regimes = [] if op and op.view else _lowered.get(family) or []
+    found, regimes = _size(functools.partial(LoweredOp, emit, op), regimes, arrays)
     _lowered.put(family, regimes)
-    _sized.put(key, found)
     return found
 
 

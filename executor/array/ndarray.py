@@ -12,14 +12,15 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from treadle import engine as engines
 from treadle.engine import Engine, Var, lowlevel
-from treadle.engine.lowlevel import MemoryVar, Recovery, call, holds, submit
+from treadle.engine.lowlevel import BUSY, MemoryVar, Recovery, at_once, call, holds, is_readable, submit
 from treadle.graph import Op, Plain, Tensor, as_dtype, as_shape, freeze, get, run_plain_operands_as
 
 from .checks import checked, snapshot
 from .eager import EXACT_UFUNCS, SMALL, adapt_numbers, check_fit, lower_op, quietly
+from .elementwise import Arithmetic, applied, written
 from .indices import frozen_index, is_basic, is_element, is_shuffling
-from .numpy_dispatch import NumPyDispatch, has_complex
-from .sharing import is_all_of, outermost, variable_of
+from .numpy_dispatch import has_complex
+from .sharing import is_all_of, outermost, overlaps_elsewhere, same_elements, variable_of
 
 _NUMBERS = (int, float)
 _KEEPS_KIND = frozenset(["astype", "copy"])  # in NumPy, a scalar from a scalar and an array from an array
@@ -29,41 +30,33 @@ pickling = threading.local()  # `snapshots.Together` leaves here the values of a
 
 
 def _in_place(op: str) -> Callable[["NDArray", ArrayLike], "NDArray"]:
-    ufunc = EXACT_UFUNCS.get(op)
+    record = get(op)
 
     def update(self: "NDArray", other: Any) -> Any:
-        data = self._data
-        if self._is_scalar and holds(self._var) != "write":
+        if self._is_scalar and (self._variable is None or holds(self._variable) != "write"):
             return NotImplemented  # so Python binds the name to a new value, and other names keep the old
-        if ufunc and type(other) in _NUMBERS and self._is_small_float and abs(other) < 1e300:
-            work = functools.partial(quietly, ufunc, data, other, data)
-            submit(engines.get(), work, (), (self._var,), op, (), None, True)
-        else:
-            self._write(get(op), (self, other))
+        self._write(record, (self, other))
         return self
 
     return update
 
 
-class NDArray(NumPyDispatch):
+class NDArray(Arithmetic):
     """An array with an engine variable. Operations return at once; reading the values waits for them.
 
     Make one with `td.array` or `td.asarray`. Views share their base's variable. Where NumPy gives a scalar,
     as for `a[i]` or `a.sum()`, the result has no axes and behaves as a value.
     """
 
-    __slots__ = ("__weakref__", "_data", "_is_scalar", "_is_small_float", "_last_row", "_var")
+    __slots__ = ("_last_row",)
     _precedence = 1
-    _var: MemoryVar
     _last_row: "tuple[int, weakref.ref[NDArray]]"  # unset until a row is taken
 
     def __init__(self, data: np.ndarray, var: MemoryVar | None = None) -> None:
         if not isinstance(data, np.ndarray) or not data.dtype.isnative:
             raise TypeError("make an NDArray with td.array or td.asarray")
-        self._data = data
-        self._var = var or MemoryVar(data.nbytes)
-        self._is_scalar = False
-        self._is_small_float = data.size <= SMALL and data.dtype.kind == "f" and data.flags.writeable
+        self._memory, self._variable, self._is_scalar = data, var or MemoryVar(data.nbytes), False
+        self._term = self._number = None
 
     @staticmethod
     def _of_result(result: np.ndarray | np.generic) -> "NDArray":
@@ -73,33 +66,10 @@ class NDArray(NumPyDispatch):
 
     def _as_storage(self) -> Self:
         """Have `+=` and the like work in place from now on, since an executor or a model keeps this array."""
+        if self._number is not None:
+            self._memory, self._number = np.array(self._number), None
         self._is_scalar = False
         return self
-
-    @property
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """The sizes."""
-        return self._data.shape
-
-    @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
-        """The type of the elements."""
-        return self._data.dtype
-
-    @property
-    def itemsize(self) -> int:
-        """The bytes of one element."""
-        return self._data.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes of all the elements."""
-        return self._data.nbytes
-
-    @property
-    def version(self) -> int:
-        """The number of writes to this memory that have ended."""
-        return self._var.version
 
     # Pushing work
 
@@ -112,6 +82,9 @@ class NDArray(NumPyDispatch):
         attrs = {key: freeze(a.numpy() if isinstance(a, NDArray) else a) for key, a in attrs.items()}
         if has_complex(operands, attrs):
             return NDArray._apply_in_numpy(op, operands, attrs)
+        is_plain = op.scalar is not None and op.arrange is None and name is None
+        if is_plain and (result := applied(NDArray, op, operands, attrs)) is not None:
+            return result
         arrays, reads = _gather(op, operands)
         lowered, engine = lower_op(op, attrs, arrays), engines.get()
         if lowered.is_view and isinstance(operands[0], NDArray) and arrays[0].flags.aligned:
@@ -143,13 +116,15 @@ class NDArray(NumPyDispatch):
         data, engine = self._writable(), engines.get()
         if has_complex((self, *operands), {}):
             return self._write_in_numpy(op, operands)
+        if written(self, op, operands):
+            return None
         arrays, reads = _gather(op, operands)
         lowered = lower_op(op, {}, arrays, data)
         if op.name in EXACT_UFUNCS and data.size <= SMALL:
             work: Callable[[], object] = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, data)
         elif op.name == "copy" and data.size <= SMALL:
             work = functools.partial(quietly, np.copyto, data, arrays[0], "unsafe")
-        elif any(_overlaps_elsewhere(operand, data) for operand in arrays):
+        elif any(overlaps_elsewhere(operand, data) for operand in arrays):
             return self._write(get("copy"), [self._apply(op, operands, {}, None)])
         else:
             work, _ = lowered.task(engine, [*arrays, data])
@@ -185,7 +160,21 @@ class NDArray(NumPyDispatch):
         """Return the elements in one dimension: a view if they lie in C order, and otherwise a copy."""
         return super().ravel() if self._data.flags.c_contiguous else self.flatten()
 
-    def __getitem__(self, index: object) -> "NDArray":
+    def __getitem__(self, index: Any) -> "NDArray":
+        data, var = self._memory, self._variable
+        if data is not None:  # the common indices, at the least cost
+            integers = 0
+            for item in index if type(index) is tuple else (index,):
+                if (kind := type(item)) is int:
+                    integers += 1
+                elif kind is not slice and item is not None:
+                    break
+            else:
+                if integers < data.ndim and type(index) is not int:
+                    return self._of_memory(data[index], var or self._var)
+                if integers == data.ndim and (var is None or is_readable(var)):
+                    if type(item := data[index]) is not np.ndarray:
+                        return self._of_number(item)
         items = self._items(index)
         if all(map(is_basic, items)):
             view = self._view(items)
@@ -215,28 +204,41 @@ class NDArray(NumPyDispatch):
 
     def _view(self, items: tuple[Any, ...]) -> "NDArray":
         # The trailing ... makes even a single element a view, which is made without reading it.
-        return NDArray(self._data[items if ... in items else (*items, ...)], self._var)
+        return self._of_memory(self._data[items if ... in items else (*items, ...)], self._var)
 
     def _value(self) -> "NDArray":
         """Push a copy of this one element, which later writes to the array do not change."""
         filled = np.empty((), self.dtype)
         value = NDArray(filled.view())
-        value._is_scalar, value._is_small_float, value._data.flags.writeable = True, False, False
+        value._is_scalar, value._data.flags.writeable = True, False
         work = functools.partial(np.copyto, filled, self._data)
         submit(engines.get(), work, (self._var,), (value._var,), "getitem", (), None, True)
         return value
 
-    def __setitem__(self, index: object, value: ArrayLike) -> None:
+    def __setitem__(self, index: Any, value: Any) -> None:
+        number, data = value._number if type(value) is NDArray else value, self._memory
+        # A number that needs no conversion goes straight into one element.
+        if data is not None and (
+            type(number) is data.dtype.type or (type(number) is float and data.dtype == float)
+        ):
+            items = index if type(index) is tuple else (index,)
+            for item in items:
+                if type(item) is not int:
+                    break
+            else:
+                is_element_of = len(items) == data.ndim and data.flags.writeable
+                if is_element_of and at_once(data.__setitem__, (index, number), (), self._var) is not BUSY:
+                    return
         data, items = self._writable(), self._items(index)
         if not isinstance(value, NDArray):
             value = NDArray(snapshot(checked(value, None if isinstance(value, np.ndarray) else self.dtype)))
-        elif value._var is self._var and type(index) is int:
+        elif value._variable is self._var and type(index) is int:
             self._keep_swapped_row(index)
         if all(map(is_basic, items)):
             goal = self._view(items)
             value = _without_leading_ones(value, goal.ndim)
             # `a[i] += x` ends by assigning the updated view to itself.
-            if not (value._var is self._var and _same_elements(value._data, goal._data)):
+            if not (value._variable is self._var and same_elements(value._data, goal._data)):
                 goal._write(get("copy"), [value])
             return
         key, kept = frozen_index(items)
@@ -252,7 +254,7 @@ class NDArray(NumPyDispatch):
         taken, reference = getattr(self, "_last_row", (None, None))
         if taken == index and (row := reference()) is not None and is_shuffling():  # type: ignore[misc]
             copy = row.copy()
-            row._data, row._var = copy._data, copy._var
+            row._memory, row._variable = copy._data, copy._var
 
     # Reading values
 
@@ -261,6 +263,8 @@ class NDArray(NumPyDispatch):
 
         Inside a task that lists this array, return the memory itself: writable if it is among the writes.
         """
+        if (number := self._number) is not None:
+            return np.array(number)
         if access := holds(self._var):
             view = self._exported().view()
             view.flags.writeable &= access == "write"
@@ -306,14 +310,14 @@ class NDArray(NumPyDispatch):
 
     def item(self) -> Any:
         """Wait, and return the only element as a Python number."""
-        return self.numpy().item()
+        return (self.numpy() if (number := self._number) is None else number).item()
 
     def tolist(self) -> Any:
         """Wait, and return the values as nested lists."""
         return self.numpy().tolist()
 
     def __bool__(self) -> bool:
-        return bool(self.numpy())
+        return bool(self.numpy() if (number := self._number) is None else number)
 
     def __float__(self) -> float:
         return float(self.item())
@@ -339,7 +343,7 @@ class NDArray(NumPyDispatch):
         return format(self.numpy(), spec)
 
     def __len__(self) -> int:
-        return len(self._data)
+        return self.shape[0] if self.shape else len(self._data)
 
     def __iter__(self) -> Iterator["NDArray"]:
         return (self[index] for index in range(len(self)))
@@ -389,14 +393,6 @@ def _without_leading_ones(value: NDArray, ndim: int) -> NDArray:
 
 def _kind(item: ArrayLike) -> str:
     return (item if isinstance(item, NDArray) else np.asarray(item)).dtype.kind
-
-
-def _same_elements(first: np.ndarray, second: np.ndarray) -> bool:
-    return first is second or first.__array_interface__ == second.__array_interface__
-
-
-def _overlaps_elsewhere(operand: np.ndarray, goal: np.ndarray) -> bool:
-    return np.may_share_memory(operand, goal) and not _same_elements(operand, goal)
 
 
 def assign_together(engine: Engine, pairs: Sequence[tuple[NDArray, NDArray | np.ndarray]]) -> None:

@@ -96,3 +96,13 @@ def is_all_of(array: np.ndarray) -> bool:
         return array.nbytes == root.nbytes
     low, high = byte_bounds(root)
     return all(low <= block.low and block.high <= high for block in _blocks.find(low, high))
+
+
+def same_elements(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two arrays show the same memory in the same way."""
+    return first is second or first.__array_interface__ == second.__array_interface__
+
+
+def overlaps_elsewhere(operand: np.ndarray, goal: np.ndarray) -> bool:
+    """Whether writing an element of `goal` may change another of `operand`."""
+    return np.may_share_memory(operand, goal) and not same_elements(operand, goal)

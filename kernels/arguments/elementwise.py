@@ -2,6 +2,9 @@
 
 from .declaration import Address, Arguments, Items, KernelOf, Rest
 
+STRIP = 256  # elements
+STRIP_SLOTS, STRIP_OPERANDS = 16, 6
+
 
 class Operand(Arguments):
     """A two-dimensional block of one input or output."""
@@ -11,8 +14,13 @@ class Operand(Arguments):
     row_step: int  # bytes between rows
 
 
-class Rows(Arguments, kernels=["elementwise.rows", "elementwise.move"]):
-    """A loop over `count` rows of `length` elements."""
+class Rows(Arguments, kernels=["elementwise.rows", "elementwise.move", "elementwise.strips"]):
+    """A loop over `count` rows of `length` elements.
+
+    The first operand of `strips` is a table of int64: how many `rows` kernels it calls in turn, then for each its
+    address, its number of operands, and for each of those a place and an item size. A place is one of this
+    loop's own operands, or `~slot` for a strip's room on the stack.
+    """
 
     length: int
     count: int

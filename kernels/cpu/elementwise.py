@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..arguments.elementwise import Rows, Walk
+from ..arguments.elementwise import STRIP, STRIP_OPERANDS, STRIP_SLOTS, Rows, Walk
 from ..dsl.math import VOCABULARY
 from ..dsl.memory import Memory
 from ..dsl.record import Record, private_copy
 from ..dsl.simd import Vec, branch, shuffle
-from ..dsl.trace import invoke, pointer_to, traced
+from ..dsl.trace import invoke, pointer_to, traced, words
 from ..jit.target import Target
 
 Numbered = Sequence[tuple[int, str]]  # values of a formula by number, each with a dtype
@@ -134,6 +134,41 @@ def move(unit: Target, dtype: str) -> Callable[..., int]:
             else:
                 for i in range(length):
                     goal[i * y_step] = source[i * x_step]
+        return 0
+
+    return kernel
+
+
+def strips(unit: Target) -> Callable[..., int]:
+    """Return the `rows` kernel that calls others in turn, on strips of a few rows or of a part of one."""
+    rows_at, slot_bytes = pointer_to(Rows), 8 * STRIP
+
+    @traced
+    def on_stack() -> Vec:
+        return Memory.on_stack("uint8", 64 + STRIP_SLOTS * slot_bytes + Rows.nbytes(STRIP_OPERANDS)).address
+
+    def kernel(args: Rows, tile: int, scratch: int) -> int:
+        slots, table = (on_stack() + 63) // 64 * 64, words(args.operands[0].address)
+        block, height = rows_at(slots + STRIP_SLOTS * slot_bytes), max(1, STRIP // args.length)
+        for row in range(0, args.count, height):
+            for start in range(0, args.length, STRIP):
+                length, at = min(STRIP, args.length - start), 1
+                block.length, block.count = length, min(height, args.count - row)
+                for _ in range(table[0]):
+                    for i in range(table[at + 1]):
+                        place, item, part = table[at + 2 + 2 * i], table[at + 3 + 2 * i], block.operands[i]
+                        if place < 0:
+                            part.address, part.step, part.row_step = (
+                                slots + ~place * slot_bytes,
+                                1,
+                                length * item,
+                            )
+                        else:
+                            whole = args.operands[place]
+                            part.address = whole.address + row * whole.row_step + start * whole.step * item
+                            part.step, part.row_step = whole.step, whole.row_step
+                    invoke(table[at], block, 0, 0)
+                    at += 2 + 2 * table[at + 1]
         return 0
 
     return kernel

@@ -59,6 +59,11 @@ class Kernel:
         return self.key in _addresses
 
     @property
+    def is_at_hand(self) -> bool:
+        """Whether the machine code can be had without compiling."""
+        return self.key in _addresses or exclusively(_load, self.key)
+
+    @property
     def address(self) -> int:
         """The machine code's address, which stays valid for the life of the process."""
         if self.key not in _addresses and not exclusively(_load, self.key):
