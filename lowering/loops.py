@@ -14,6 +14,7 @@ from .view import View
 
 _TILE = 2**15  # elements: long enough to hide a claim, short enough to share out
 _CROSSWISE = 128  # elements in a tile's row when some operand is read across its own rows
+_LINE = 16  # elements in a cache line, about
 _SHORT = 8  # a row this short is not worth being the inner loop
 _MANY_ROWS = 1024
 
@@ -23,6 +24,12 @@ def copy_kernel(source: View, goal: View) -> Kernel:
     if source.dtype == goal.dtype:
         return Kernel("elementwise", "move", f"uint{8 * goal.dtype.itemsize}")  # every dtype of a size
     return Kernel("elementwise", "rows", ((source.dtype.name, False),), (), ((0, goal.dtype.name),))
+
+
+def _row_of_block(along: Sequence[int], crosswise: Sequence[int]) -> int:
+    """Return the length of a row that touches `_CROSSWISE` cache lines: short steps share them."""
+    steps = [along[i] for i in crosswise]
+    return _CROSSWISE * (max(1, _LINE // max(map(abs, steps))) if all(type(n) is int for n in steps) else 1)
 
 
 def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cost: float) -> dict[str, Any]:
@@ -43,7 +50,7 @@ def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cos
         outer.sort(key=lambda axis: abs(axis[1][crosswise[0]]) != 1)
     count = math.prod(size for size, _ in outer)
     blocked = crosswise and count > 1 and abs(outer[0][1][crosswise[0]]) == 1
-    tile_length = smaller(length, _CROSSWISE if blocked else _TILE)
+    tile_length = smaller(length, _row_of_block(along, crosswise) if blocked else _TILE)
     tile_rows = _TILE // larger(tile_length, 32)
     tiles = ceil_div(length, tile_length) * ceil_div(count, tile_rows)
 

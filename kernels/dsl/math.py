@@ -78,12 +78,12 @@ def at_least(x: Vec, limit: Vec | float) -> Vec:
     return where(x < limit, limit, x)
 
 
-def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
-    """Return p and n with exp(x) = p * 2**n."""
+def _exp_reduction(x: Vec) -> tuple[Vec, Vec]:
+    """Return n and a small r with exp(x) = 2**n * exp(r)."""
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     reduced = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return polynomial(reduced, _EXP), shifted.view("int32") - int(np.float32(_ROUNDER).view(np.int32))
+    return shifted.view("int32") - int(np.float32(_ROUNDER).view(np.int32)), reduced
 
 
 def _power_of_two(n: Vec) -> Vec:
@@ -92,17 +92,17 @@ def _power_of_two(n: Vec) -> Vec:
 
 def _exp_normal(x: Vec) -> Vec:
     """Return exp(x) for float32 x between -87 and 88."""
-    p, n = _exp_parts(x)
-    return p * _power_of_two(n)
+    n, reduced = _exp_reduction(x)
+    return polynomial(reduced, _EXP) * _power_of_two(n)
 
 
 @_for_float32
 def exp(x: Vec) -> Vec:
     # Underflowing arithmetic is slow on some processors, so lanes that end as 0 are computed as exp(0).
     vanishes = x < -104.0
-    p, n = _exp_parts(at_most(where(vanishes, 0.0, x), 89.0))
+    n, reduced = _exp_reduction(at_most(where(vanishes, 0.0, x), 89.0))
     half = n >> 1  # two factors reach both infinity and the subnormals
-    return where(vanishes, 0.0, p * _power_of_two(half) * _power_of_two(n - half))
+    return where(vanishes, 0.0, polynomial(reduced, _EXP) * _power_of_two(half) * _power_of_two(n - half))
 
 
 @_for_float32
@@ -175,8 +175,18 @@ def cos(x: Vec) -> Vec:
 
 
 def sigmoid(x: Vec) -> Vec:
-    small = exp(-abs(x))
-    return where(x < 0, small, 1.0) / (1 + small)
+    """Return 1 / (1 + exp(-x)). In float32 the longest chain of dependent steps sets the speed."""
+    size = abs(x)
+    if x.dtype != np.float32:
+        small = exp(-size)
+        return where(x < 0, small, 1.0) / (1 + small)
+    n, reduced = _exp_reduction(-at_most(size, 104.0))
+    square = reduced * reduced
+    low, middle, high = (polynomial(reduced, _EXP[i:j]) for i, j in [(0, 2), (2, 4), (4, 7)])
+    p = fma(square, fma(square, high, middle), low)
+    # Both terms of the quotient are 2**64 times too large, so that one factor reaches the subnormals.
+    scale = where(size > 104.0, 0.0, _power_of_two(n + 64))
+    return where(x < 0, p * scale, 2.0**64) / fma(p, scale, 2.0**64)
 
 
 def maximum(a: Vec, b: Vec) -> Vec:
