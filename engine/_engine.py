@@ -18,7 +18,6 @@ from ._errors import INSIDE_TREADLE, MAX_LISTED, DeadlockError, note_origin, rai
 from ._order import place, upstream
 from ._records import (
     HELD_BACK,
-    release,
     LOCK,
     RUNNING,
     Action,
@@ -29,6 +28,7 @@ from ._records import (
     Vars,
     name_of,
     nothing,
+    release,
 )
 from ._recovery import raise_notices
 from ._running import hand_over

@@ -102,7 +102,7 @@ class HeldBack(Protocol):
     engine: Any
 
     def push_before(self, writes: Vars | None) -> bool:
-        """Push the work if it reads any of these, or for None in any case. Return whether it is still held."""
+        """Push the work if it reads any of these, or for None in any case. Return whether it is left."""
 
 
 HELD_BACK: set[weakref.ref[HeldBack]] = set()

@@ -6,7 +6,7 @@ instead, as part of the task, and waits its turn only on the variables that the 
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
@@ -17,20 +17,20 @@ from ._engine import Engine
 from ._errors import DeadlockError, note_origin
 from ._order import add_wait, end, place
 from ._records import (
-    HELD_BACK,
-    HeldBack,
-    next_number,
-    release,
     ENDED,
+    HELD_BACK,
     LOCK,
     NOTICED,
     READY,
     RUNNING,
     BaseTask,
+    HeldBack,
     Recovery,
     ThreadState,
     Var,
     Vars,
+    next_number,
+    release,
 )
 from ._recovery import raise_notices, recover
 from ._running import abandon, execute, hand_over, run_deferred
@@ -40,9 +40,29 @@ from ._task import Call, Task, Work
 from ._waiting import checkpoint, suspend, wait, wait_async
 
 __all__ = [
-    "BUSY", "MemoryVar", "Recorder", "Recovery", "Vars", "at_once", "blocking", "hold_back", "is_readable",
-    "release", "watch", "written_var", "call", "call_async", "holds", "in_task",
-    "interrupt_check", "invite", "last_write", "submit", "versions", "wait_for_ops", "wait_for_room",
+    "BUSY",
+    "MemoryVar",
+    "Recorder",
+    "Recovery",
+    "Vars",
+    "at_once",
+    "blocking",
+    "call",
+    "call_async",
+    "hold_back",
+    "holds",
+    "in_task",
+    "interrupt_check",
+    "invite",
+    "is_readable",
+    "last_write",
+    "release",
+    "submit",
+    "versions",
+    "wait_for_ops",
+    "wait_for_room",
+    "watch",
+    "written_var",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -120,7 +140,7 @@ def call(
     return task._result
 
 
-def at_once(fn: Callable[..., T], args: Sequence[object], reads: Sequence[Var], write: Var | None) -> Any:
+def at_once(fn: Callable[..., T], args: Sequence[object], reads: Iterable[Var], write: Var | None) -> Any:
     """Return `fn(*args)` as a task would, but with none. If a task or an error is in the way, return BUSY.
 
     No task can be pushed meanwhile, so `fn` must be brief and call no Python.

@@ -1,4 +1,4 @@
-"""A formula with nothing to compile: the loops of its single ops, in turn over strips that stay in the cache."""
+"""A formula with nothing to compile: the loops of its ops, in turn over strips that stay in the cache."""
 
 import numpy as np
 

@@ -1,8 +1,8 @@
 """Elementwise ops that are recorded, and run as one loop once something needs a result.
 
 Only reads are put off. A term is pushed when its array's memory or variable is asked for, before any write to
-what it reads, and at a wait for all tasks. One that nothing refers to by then is never stored. Each task writes
-one array and reads just what that depends on, so errors and versions are as if every op had been a task.
+what it reads, and at a wait for all tasks. One that nothing refers to by then is never stored. Each task
+writes one array and reads just what that depends on, so errors and versions are as if every op were a task.
 """
 
 import itertools
@@ -131,8 +131,7 @@ class Term:
             var = MemoryVar(memory.nbytes)
             work, is_brief = lower_formula(self.engine, steps, [leaf.memory for leaf in leaves], memory)
             submit(self.engine, work, variables_of(leaves), (var,), name_of(steps), (), None, is_brief)
-            if self.is_fused:
-                watch(var)
+            watch(var)  # terms that have taken this one in read the result from now on
             self._outcome.append(Stored(memory, var, self.owner))
             self.operands, self.steps = (), 0
         return self._outcome[0][:2]  # type: ignore[return-value]

@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,11 @@ from treadle import engine as engines
 from treadle.engine.lowlevel import BUSY, MemoryVar, Recovery, at_once, in_task, release, submit
 from treadle.graph import Op, Tensor, get, scalar_dtypes
 from treadle.lowering import expression
+from treadle.ops import functions
 
 from ..recent import Recent
-from .checks import snapshot
 from .deferred import MOST_STEPS, Result, Stored, Term, name_of, variables_of
-from .eager import EXACT_UFUNCS, KEPT, SMALL, check_fit, lower_op, quiet
+from .eager import EXACT_UFUNCS, KEPT, check_fit, lower_op, quiet
 from .formulas import lower_formula
 from .sharing import is_all_of, overlaps_elsewhere
 from .storage import Storage
@@ -29,9 +29,10 @@ from .storage import Storage
 DEFERRED = 2**13  # elements from which recording an op costs less than running it
 _REFUSED = TypeError, ValueError, OverflowError, IndexError  # the general path raises these in its own words
 _MODERATE = 65504.0  # a number that every float dtype holds
-_IDENTITY = get("astype")
+_IDENTITY = get(functions.astype.__name__)
+_variable = operator.attrgetter("_variable")
 
-# NumPy's scalars neither let the GIL go nor call Python, so one context serves all threads.
+# One serves all threads, as NumPy's scalars keep the GIL. Entering it twice would raise RuntimeError.
 _for_numbers: contextvars.Context = quiet.copy()
 
 # By an op and its operands' layouts: its result, and the dtype that each Python number takes
@@ -88,12 +89,12 @@ def _recorded(operands: Sequence[Any], dtypes: Sequence[np.dtype], size: int) ->
             except OverflowError:
                 return None
             continue
-        if (term := x._term) is not None:
-            # A term that is broadcast, or that is costly and has another use, is worth storing.
-            if term.result.size == size and term.steps <= room and not (term.is_fused and term.steps > 2):
-                recorded.append(term)
-                room -= term.steps
-                continue
+        term = x._term
+        # A term that is broadcast, or that is costly and has another use, is worth storing.
+        if term and term.result.size == size and term.steps <= (min(room, 2) if term.is_fused else room):
+            recorded.append(term)
+            room -= term.steps
+            continue
         memory = x._data
         recorded.append(Stored(memory, x._var, weakref.ref(x) if memory.base is None else None))
     return recorded
@@ -120,17 +121,16 @@ def applied(kind: type[Storage], op: Op, operands: Sequence[Any], attrs: Mapping
     return array
 
 
-def _contents(operands: Sequence[Any]) -> tuple[list[Any], list[MemoryVar]]:
-    """Return operands as NumPy takes them, and the variables of those that have one."""
-    contents, reads = [], []
+def _contents(operands: Sequence[Any]) -> tuple[list[Any], Iterator[MemoryVar]]:
+    """Return operands as NumPy takes them, and the variables that they have when the engine looks."""
+    contents, arrays = [], []
     for x in operands:
         if not isinstance(x, Storage):
             contents.append(x)
         else:
             contents.append(x._data if (number := x._number) is None else number)
-            if x._variable is not None:
-                reads.append(x._variable)
-    return contents, reads
+            arrays.append(x)
+    return contents, filter(None, map(_variable, arrays))
 
 
 def _in_numpy(kind: type[Storage], ufunc: np.ufunc, operands: Sequence[Any], result: Result) -> Any:
@@ -155,7 +155,10 @@ def written(goal: Storage, op: Op, operands: Sequence[Any]) -> bool:
     if result is None:
         return False
     if result.shape != data.shape or result.dtype != data.dtype:
-        check_fit(result, data, "same_kind")
+        try:
+            check_fit(result, data, "same_kind")
+        except _REFUSED:
+            return False
     if data.size < DEFERRED:
         contents, reads = _contents(operands)
         call = (
@@ -213,7 +216,7 @@ def _binary(name: str, function: Callable[[Any, Any], Any], method: str) -> Call
         if (first := self._number) is not None and second is not None:
             try:
                 number = run(function, second, first) if is_reflected else run(function, first, second)
-            except _REFUSED:
+            except (*_REFUSED, RuntimeError):
                 return general(self, other)
             array = new(type(self))  # as `_of_number`, without the call
             array._memory = array._variable = array._term = None

@@ -15,8 +15,8 @@ from treadle.lowering.strips import run_by_strips
 from ..recent import Recent
 from .eager import KEPT, SizedOp, lower_work
 
-# Each step is an op, its attributes as pairs, its operands, and its result's dtype. An operand is the number of
-# an earlier step, or `~n` for array n.
+# Each step is an op, its attributes as pairs, its operands, and its result's dtype. An operand is the number
+# of an earlier step, or `~n` for array n.
 Steps = tuple[tuple[Op, tuple[Any, ...], tuple[int, ...], np.dtype], ...]
 
 _HOT = 2 * 10**8  # elements times steps, by when strips have lost about a third of the time to compile

@@ -172,9 +172,9 @@ class NDArray(Arithmetic):
             else:
                 if integers < data.ndim and type(index) is not int:
                     return self._of_memory(data[index], var or self._var)
-                if integers == data.ndim and (var is None or is_readable(var)):
-                    if type(item := data[index]) is not np.ndarray:
-                        return self._of_number(item)
+                is_ready = integers == data.ndim and (var is None or is_readable(var))
+                if is_ready and type(item := data[index]) is not np.ndarray:
+                    return self._of_number(item)
         items = self._items(index)
         if all(map(is_basic, items)):
             view = self._view(items)

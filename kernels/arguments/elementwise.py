@@ -17,9 +17,9 @@ class Operand(Arguments):
 class Rows(Arguments, kernels=["elementwise.rows", "elementwise.move", "elementwise.strips"]):
     """A loop over `count` rows of `length` elements.
 
-    The first operand of `strips` is a table of int64: how many `rows` kernels it calls in turn, then for each its
-    address, its number of operands, and for each of those a place and an item size. A place is one of this
-    loop's own operands, or `~slot` for a strip's room on the stack.
+    The first operand of `strips` is a table of int64: how many `rows` kernels it calls in turn, then for
+    each its address, its number of operands, and for each of those a place and an item size. A place is one
+    of this loop's own operands, or `~slot` for a strip's room on the stack.
     """
 
     length: int
