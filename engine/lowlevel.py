@@ -140,14 +140,16 @@ def call(
     return task._result
 
 
-def at_once(fn: Callable[..., T], args: Sequence[object], reads: Iterable[Var], write: Var | None) -> Any:
+def at_once(
+    fn: Callable[..., T], args: Sequence[object], reads: Iterable[Var | None], write: Var | None
+) -> Any:
     """Return `fn(*args)` as a task would, but with none. If a task or an error is in the way, return BUSY.
 
     No task can be pushed meanwhile, so `fn` must be brief and call no Python.
     """
     with LOCK:
         for var in reads:
-            if var._writer is not None or var._failure is not None or var._notices:
+            if var is not None and (var._writer is not None or var._failure is not None or var._notices):
                 return BUSY
         if Recorder.active is not None:
             return BUSY

@@ -30,7 +30,9 @@ from ..random import next_key
 from ..recent import Recent
 
 SMALL = 2**14  # elements: below this, one call of NumPy costs less than a replay
-_BRIEF = 25_000  # nanoseconds: about what it takes to wake a worker
+# Nanoseconds of work that the caller does itself. A worker would wait about as long for the caller's GIL, and
+# results that are made far ahead of their use are out of the cache by then.
+_BRIEF = 2_000_000
 KEPT = 2048  # programs remembered
 _REGIMES = 8  # for each op, with its attributes, dtypes and ranks
 _KEPT_ARENA = 2**16  # bytes that a remembered program may hold on to
@@ -70,6 +72,7 @@ class LoweredOp:
         self._cost = self._tape.table([self._tape.whole(cost, _BRIEF)])
         self._layouts = [(self._tape.table(numbers), len(numbers) // 2) for numbers in layouts_in_bytes]
         self._tape.finish()
+        self.frames = Frames(_KEPT_ARENA)
 
     @cached_property
     def program(self) -> Program:
@@ -107,7 +110,6 @@ class SizedOp:
         self._lowered, self._inputs, self.results = lowered, inputs, results
         self.is_view, self.is_brief = lowered.is_view, is_brief
         self.is_small = bool(results) and math.prod(results[0][0]) <= SMALL
-        self._frames = Frames(_KEPT_ARENA)
 
     @cached_property
     def _sizing(self) -> Sizing:
@@ -124,7 +126,8 @@ class SizedOp:
         results, sizing = self.new_results(), self._sizing
         sources = sizing.program.slots[: len(sizing.program.slots) - len(results)]
         arrays = [operands[b.origin] if b.source is Source.INPUT else next_key() for b in sources]
-        return functools.partial(run_on_any, self._frames.run, engine, sizing, (*arrays, *results)), results
+        run = self._lowered.frames.run
+        return functools.partial(run_on_any, run, engine, sizing, (*arrays, *results)), results
 
 
 def _emit_op(

@@ -8,196 +8,204 @@ import functools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle import engine as engines
-from treadle.engine.lowlevel import BUSY, MemoryVar, Recovery, at_once, in_task, release, submit
-from treadle.graph import Op, Tensor, get, scalar_dtypes
-from treadle.lowering import expression
+from treadle.engine.lowlevel import (
+    BUSY,
+    MemoryVar,
+    Recovery,
+    at_once,
+    in_task,
+    is_readable,
+    release,
+    submit,
+    watch,
+)
+from treadle.graph import Op, Shape, Tensor, get
 from treadle.ops import functions
 
-from ..recent import Recent
-from .deferred import MOST_STEPS, Result, Stored, Term, name_of, variables_of
-from .eager import EXACT_UFUNCS, KEPT, check_fit, lower_op, quiet
+from .deferred import MOST_STEPS, Stored, Term
+from .eager import SMALL, quiet, quietly
 from .formulas import lower_formula
+from .results import REFUSED, Attributes, Typing, broadcast, is_in_order, strides_like, typing_of
 from .sharing import is_all_of, overlaps_elsewhere
 from .storage import Storage
 
-DEFERRED = 2**13  # elements from which recording an op costs less than running it
-_REFUSED = TypeError, ValueError, OverflowError, IndexError  # the general path raises these in its own words
+DEFERRED = SMALL  # elements from which recording an op costs less than running it
 _MODERATE = 65504.0  # a number that every float dtype holds
-_IDENTITY = get(functions.astype.__name__)
+_CONVERT = get(functions.astype.__name__)
 _variable = operator.attrgetter("_variable")
 
 # One serves all threads, as NumPy's scalars keep the GIL. Entering it twice would raise RuntimeError.
 _for_numbers: contextvars.Context = quiet.copy()
 
-# By an op and its operands' layouts: its result, and the dtype that each Python number takes
-_Typing = tuple[Result | None, Sequence[np.dtype]]
-_typings: Recent[_Typing] = Recent(KEPT)
+# An op's typing, its result's shape and strides (None for C order), and what stands for each operand: a NumPy
+# array, a number or a term. Last come the NDArrays among the operands.
+_Survey = tuple[Typing, Shape, Shape | None, list[Any], list[Storage]]
 
 
-def _typing(op: Op, attrs: tuple[Any, ...], layouts: Sequence[Any]) -> _Typing:
-    """Return an op's result for operands that are Python's int or float, or (dtype, shape, strides)."""
-    if (found := _typings.get(key := (op, attrs, *layouts))) is None:
-        try:
-            dtypes = scalar_dtypes(op, [x(1) if isinstance(x, type) else x[0] for x in layouts])
-            given = [(t, (), ()) if isinstance(x, type) else x for x, t in zip(layouts, dtypes, strict=True)]
-            # Only their layouts are read, and they stand for no more memory than one element.
-            arrays = [np.lib.stride_tricks.as_strided(np.empty(1, x[0]), *x[1:]) for x in given]
-            ((shape, dtype, strides),) = lower_op(op, dict(attrs), arrays).results
-            has_kernel = expression(op, [x.dtype for x in arrays], dict(attrs)) is not None
-            found = Result(dtype, shape, strides, math.prod(shape)) if has_kernel else None, dtypes
-        except _REFUSED:
-            found = None, ()
-        _typings.put(key, found)
-    return found
+def _survey(op: Op, attrs: Attributes, operands: Sequence[Any]) -> _Survey | None:
+    """Return what an op comes to, or None if it needs the general path, if only for an error's words."""
+    kinds: list[Any] = []
+    contents, arrays, is_plain = [], [], True
+    shape: Shape = ()
+    try:
+        for x in operands:
+            if (kind := type(x)) is float or kind is int:
+                kinds.append(kind)
+            elif isinstance(x, Storage):
+                arrays.append(x)
+                x = x._described if x._memory is None else x._memory
+                kinds.append(x.dtype)
+                if own := x.shape:
+                    shape = own if own == shape or not shape else broadcast(shape, own)
+                    if len(own) > 1 and (strides := x.strides) and not is_in_order(strides):
+                        is_plain = False
+            elif isinstance(x, np.generic):
+                kinds.append(x.dtype)
+            else:
+                return None
+            contents.append(x)
+        typing = typing_of(op, attrs, *kinds)
+    except REFUSED:
+        return None
+    if typing is None or 0 in shape:
+        return None
+    if is_plain:
+        return typing, shape, None, contents, arrays
+    layouts = [(x.shape, x.strides or (1,) * len(x.shape)) for x in contents if getattr(x, "shape", ())]
+    return typing, shape, strides_like(shape, typing.dtype.itemsize, *layouts), contents, arrays
 
 
-def _layouts(operands: Sequence[Any]) -> list[Any] | None:
-    layouts: list[Any] = []
-    for x in operands:
-        if (kind := type(x)) is float or kind is int:
-            layouts.append(kind)
-            continue
-        if isinstance(x, Storage):
-            if (term := x._term) is not None:
-                layouts.append(term.result[:3])
-                continue
-            x = x._described
-        elif not isinstance(x, np.generic):
-            return None
-        layouts.append((x.dtype, x.shape, x.strides))
-    return layouts
-
-
-def _recorded(operands: Sequence[Any], dtypes: Sequence[np.dtype], size: int) -> list[Term | Stored] | None:
-    """Return operands as a term holds them, or None if a number needs the general path's care."""
+def _recorded(survey: _Survey, operands: Sequence[Any]) -> tuple[Term, bool] | None:
+    """Return an op as a term, and whether that reads shared memory; or None if a number needs more care."""
+    typing, shape, strides, contents, _ = survey
     recorded: list[Term | Stored] = []
-    room = MOST_STEPS - 1
-    for x, dtype in zip(operands, dtypes, strict=True):
-        if not isinstance(x, Storage):
-            if isinstance(x, np.generic):
-                dtype = x.dtype
-            elif not -_MODERATE <= x <= _MODERATE and (dtype.kind == "f" and dtype.itemsize < 8):
+    steps, is_shared = 1, False
+    for x, content, dtype in zip(operands, contents, typing.operands, strict=True):
+        if (kind := type(content)) is Term:
+            # A term that is broadcast, or that is costly and has another use, is worth storing.
+            room = MOST_STEPS - steps
+            if content.shape == shape and content.steps <= (min(room, 2) if content.is_fused else room):
+                recorded.append(content)
+                steps += content.steps
+                content.is_fused = True
+                continue
+            content = x._data
+        elif kind is not np.ndarray:
+            if dtype.itemsize < 8 and dtype.kind == "f" and not -_MODERATE <= float(content) <= _MODERATE:
                 return None
-            try:
-                recorded.append(Stored(np.array(x, dtype), None))
-            except OverflowError:
-                return None
-            continue
-        term = x._term
-        # A term that is broadcast, or that is costly and has another use, is worth storing.
-        if term and term.result.size == size and term.steps <= (min(room, 2) if term.is_fused else room):
-            recorded.append(term)
-            room -= term.steps
-            continue
-        memory = x._data
-        recorded.append(Stored(memory, x._var, weakref.ref(x) if memory.base is None else None))
-    return recorded
+            if x is content or x._variable is None:
+                try:
+                    recorded.append((np.array(content, dtype), None, None))
+                except OverflowError:
+                    return None
+                continue
+            content = x._data
+        watch(var := x._variable or x._var)
+        is_shared |= var.shared
+        recorded.append((content, var, weakref.ref(x) if content.base is None else None))
+    return Term(engines.get(), typing, recorded, steps, shape, strides), is_shared
 
 
-def applied(kind: type[Storage], op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+def applied(kind: type[Storage], op: Op, operands: Sequence[Any], attrs: Attributes = ()) -> Any:
     """Return the result of an elementwise op, or None to leave it to the general path."""
-    if (layouts := _layouts(operands)) is None:
+    if (survey := _survey(op, attrs, operands)) is None:
         return None
-    result, dtypes = _typing(op, pairs := tuple(attrs.items()), layouts)
-    if result is None:
+    typing, shape, strides, contents, arrays = survey
+    if (size := math.prod(shape)) >= DEFERRED:
+        if (found := _recorded(survey, operands)) is None:
+            return None
+        array = kind._of_memory(None, None)
+        array._term = found[0]
+        # Nothing would tell of a write to shared memory, and an op inside a task belongs to that task.
+        if found[1] or in_task():
+            array._settle()
+        else:
+            found[0].put_off(array, size)
+        return array
+    if typing.ufunc is None:
         return None
-    if result.size < DEFERRED:
-        return _in_numpy(kind, ufunc, operands, result) if (ufunc := EXACT_UFUNCS.get(op.name)) else None
-    if (recorded := _recorded(operands, dtypes, result.size)) is None:
+    out = () if strides is None else (np.ndarray(shape, typing.dtype, None, 0, strides),)
+    try:
+        memory = at_once(quiet.copy().run, (typing.ufunc, *contents, *out), map(_variable, arrays), None)
+        if memory is not BUSY:
+            return kind._of_memory(memory, None) if shape else kind._of_number(memory)
+        pairs = zip(contents, typing.operands, strict=True)
+        contents = [quietly(np.array, x, dtype) if type(x) in (int, float) else x for x, dtype in pairs]
+    except REFUSED:
         return None
-    array = kind._of_memory(None, None)
-    array._term = term = Term(engines.get(), op, pairs, recorded, result)
-    # Nothing would tell of a write to shared memory, and an op inside a task belongs to that task.
-    if in_task() or any(type(x) is Stored and x.var is not None and x.var.shared for x in recorded):
-        array._settle()
-    else:
-        term.put_off(array)
+    memory = out[0] if out else np.empty(shape, typing.dtype)
+    array, reads = kind._of_memory(memory, MemoryVar(memory.nbytes)), tuple({x._var: None for x in arrays})
+    work, array._is_scalar = functools.partial(quietly, typing.ufunc, *contents, memory), not shape
+    submit(engines.get(), work, reads, (array._var,), op.name, (), None, True)
     return array
 
 
-def _contents(operands: Sequence[Any]) -> tuple[list[Any], Iterator[MemoryVar]]:
-    """Return operands as NumPy takes them, and the variables that they have when the engine looks."""
-    contents, arrays = [], []
-    for x in operands:
-        if not isinstance(x, Storage):
-            contents.append(x)
-        else:
-            contents.append(x._data if (number := x._number) is None else number)
-            arrays.append(x)
-    return contents, filter(None, map(_variable, arrays))
+def written(goal: Storage, op: Op, operands: Sequence[Any], is_unnamed: bool = False) -> bool:
+    """Do or push `goal[...] = op(*operands)`, where the op may be `copy`. Return False to leave it.
 
-
-def _in_numpy(kind: type[Storage], ufunc: np.ufunc, operands: Sequence[Any], result: Result) -> Any:
-    contents, reads = _contents(operands)
-    contents += [result.empty()] if len(result.shape) > 1 else []
-    try:
-        memory = at_once(quiet.copy().run, (ufunc, *contents), reads, None)
-    except _REFUSED:
-        return None
-    return (
-        None if memory is BUSY else kind._of_memory(memory, None) if result.shape else kind._of_number(memory)
-    )
-
-
-def written(goal: Storage, op: Op, operands: Sequence[Any]) -> bool:
-    """Do or push `goal[...] = op(*operands)`, where the op may be `copy`. Return False to leave it."""
+    `is_unnamed` says that nothing else seems to refer to the operand of a copy.
+    """
     data, is_copy = goal._data, op.name == "copy"
-    if (layouts := _layouts(operands)) is None:
+    attrs = (("dtype", data.dtype, ""),) if is_copy else ()
+    if (survey := _survey(_CONVERT if is_copy else op, attrs, operands)) is None:
         return False
-    attrs = (("dtype", data.dtype.name),) if is_copy else ()
-    result, dtypes = _typing(op := _IDENTITY if is_copy else op, attrs, layouts)
-    if result is None:
-        return False
-    if result.shape != data.shape or result.dtype != data.dtype:
-        try:
-            check_fit(result, data, "same_kind")
-        except _REFUSED:
+    typing, shape, _, contents, arrays = survey
+    try:
+        if shape != data.shape and broadcast(shape, data.shape) != data.shape:
             return False
-    if data.size < DEFERRED:
-        contents, reads = _contents(operands)
-        call = (
-            (np.copyto, data, *contents, "unsafe")
-            if is_copy
-            else (EXACT_UFUNCS.get(op.name), *contents, data)
-        )
-        try:
+        if typing.dtype != data.dtype and not np.can_cast(typing.dtype, data.dtype, "same_kind"):
+            return False
+        if 0 < data.size < DEFERRED:
+            call = (np.copyto, data, *contents, "unsafe") if is_copy else (typing.ufunc, *contents, data)
+            reads = map(_variable, arrays)
             return call[0] is not None and at_once(quiet.copy().run, call, reads, goal._var) is not BUSY
-        except _REFUSED:
-            return False
-    if not any(isinstance(x, Storage) and x._term is not None for x in operands):
+    except REFUSED:
         return False
-    recorded = _recorded(operands, dtypes, data.size)
-    return recorded is not None and _store(goal, Term(engines.get(), op, attrs, recorded, result))
+    if not data.size or Term not in map(type, contents):
+        return False
+    is_unnamed = is_unnamed and not contents[0].is_fused and contents[0].dtype == data.dtype
+    found = _recorded((typing, data.shape, None, contents, arrays), operands)
+    return found is not None and _store(goal, found[0], is_unnamed)
 
 
-def _store(goal: Storage, term: Term) -> bool:
+def _store(goal: Storage, term: Term, is_unnamed: bool) -> bool:
     """Push a formula that ends in a write to `goal`, unless that overlaps what the formula reads."""
     data, var = goal._data, goal._var
-    terms = [x for x in term.operands if type(x) is Term]
-    for each in terms:
-        each.is_spared = not any(
-            x.var is var and np.may_share_memory(x.memory, data) for x in each.flattened()[1]
-        )
+    steps, arrays, reads = term.flattened()
+    met = [x for x in reads.get(var, ()) if np.may_share_memory(x, data)]
+    if any(overlaps_elsewhere(x, data) for x in met):
+        return False
+    parts = [x for x in term.operands if isinstance(x, Term)]
+    # The operands are still alive, so those that read what is overwritten must be stored first. But the
+    # right side of an assignment can stand for the goal afterwards, if no error can set them apart.
+    is_moved = bool(met and parts) and is_unnamed and not var.shared and all(map(is_readable, reads))
+    if met and not is_moved:
+        parts = [
+            x for x in parts if not any(np.may_share_memory(y, data) for y in x.flattened()[2].get(var, ()))
+        ]
+    for part in parts:
+        part.is_spared = True
     try:
-        release((var,))
-        steps, leaves = term.flattened()
-        if any(leaf.var is var and overlaps_elsewhere(leaf.memory, data) for leaf in leaves):
-            return False
-        work, is_brief = lower_formula(term.engine, steps, [leaf.memory for leaf in leaves], data)
-        reads, own = variables_of(leaves), (var,)
-        replaced = own if var not in reads and is_all_of(data) else ()
-        reads = tuple(each for each in reads if each is not var)
-        submit(term.engine, work, reads, own, name_of(steps), replaced, Recovery(own), is_brief)
+        if met and not is_moved:
+            release((var,))
+            steps, arrays, reads = term.flattened()
+        work, name, is_brief = lower_formula(term.engine, steps, arrays, data)
+        own = (var,)
+        replaced = own if reads.pop(var, None) is None and is_all_of(data) else ()
+        submit(term.engine, work, tuple(reads), own, name, replaced, Recovery(own), is_brief)
+        if is_moved:
+            parts[0].typing, parts[0].operands, parts[0].steps = term.typing, [(data, var, None)], 1
         return True
     finally:
-        for each in terms:
-            each.is_spared = False
+        watch(var)
+        for part in parts:
+            part.is_spared = False
 
 
 def _binary(name: str, function: Callable[[Any, Any], Any], method: str) -> Callable[..., Any]:
@@ -216,13 +224,13 @@ def _binary(name: str, function: Callable[[Any, Any], Any], method: str) -> Call
         if (first := self._number) is not None and second is not None:
             try:
                 number = run(function, second, first) if is_reflected else run(function, first, second)
-            except (*_REFUSED, RuntimeError):
+            except (*REFUSED, RuntimeError):
                 return general(self, other)
             array = new(type(self))  # as `_of_number`, without the call
             array._memory = array._variable = array._term = None
             array._number, array._is_scalar = number, True
             return array
-        result = applied(type(self), op, (other, self) if is_reflected else (self, other), {})
+        result = applied(type(self), op, (other, self) if is_reflected else (self, other))
         return general(self, other) if result is None else result
 
     return functools.wraps(general)(apply)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ from .numpy_dispatch import has_complex
 from .sharing import is_all_of, outermost, overlaps_elsewhere, same_elements, variable_of
 
 _NUMBERS = (int, float)
+_UNNAMED = 3  # references to the right side of `a[i] = x + y`. It is only a hint, which saves a pass.
 _KEEPS_KIND = frozenset(["astype", "copy"])  # in NumPy, a scalar from a scalar and an array from an array
 _GIVES_ARRAY = frozenset(["broadcast_to", "full_like", "ones_like", "where", "zeros_like"])
 
@@ -79,12 +81,14 @@ class NDArray(Arithmetic):
 
     @staticmethod
     def _apply(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
-        attrs = {key: freeze(a.numpy() if isinstance(a, NDArray) else a) for key, a in attrs.items()}
+        if attrs:
+            attrs = {key: freeze(a.numpy() if isinstance(a, NDArray) else a) for key, a in attrs.items()}
+        if op.scalar is not None and op.arrange is None and name is None:
+            named = tuple([(key, a, repr(a)) for key, a in attrs.items()]) if attrs else ()
+            if (result := applied(NDArray, op, operands, named)) is not None:
+                return result
         if has_complex(operands, attrs):
             return NDArray._apply_in_numpy(op, operands, attrs)
-        is_plain = op.scalar is not None and op.arrange is None and name is None
-        if is_plain and (result := applied(NDArray, op, operands, attrs)) is not None:
-            return result
         arrays, reads = _gather(op, operands)
         lowered, engine = lower_op(op, attrs, arrays), engines.get()
         if lowered.is_view and isinstance(operands[0], NDArray) and arrays[0].flags.aligned:
@@ -111,14 +115,14 @@ class NDArray(Arithmetic):
         submit(engine, work, reads, writes, name or op.name, (), recovery, lowered.is_brief)
         return tuple(results) if op.outputs else results[0]
 
-    def _write(self, op: Op, operands: Sequence[Any]) -> None:
+    def _write(self, op: Op, operands: Sequence[Any], is_unnamed: bool = False) -> None:
         """Push `self[...] = op(*operands)`, with the result that NumPy gives when they overlap."""
-        data, engine = self._writable(), engines.get()
+        data = self._writable()
+        if written(self, op, operands, is_unnamed):
+            return None
         if has_complex((self, *operands), {}):
             return self._write_in_numpy(op, operands)
-        if written(self, op, operands):
-            return None
-        arrays, reads = _gather(op, operands)
+        (arrays, reads), engine = _gather(op, operands), engines.get()
         lowered = lower_op(op, {}, arrays, data)
         if op.name in EXACT_UFUNCS and data.size <= SMALL:
             work: Callable[[], object] = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, data)
@@ -229,6 +233,7 @@ class NDArray(Arithmetic):
                 is_element_of = len(items) == data.ndim and data.flags.writeable
                 if is_element_of and at_once(data.__setitem__, (index, number), (), self._var) is not BUSY:
                     return
+        is_unnamed = sys.getrefcount(value) <= _UNNAMED
         data, items = self._writable(), self._items(index)
         if not isinstance(value, NDArray):
             value = NDArray(snapshot(checked(value, None if isinstance(value, np.ndarray) else self.dtype)))
@@ -239,7 +244,7 @@ class NDArray(Arithmetic):
             value = _without_leading_ones(value, goal.ndim)
             # `a[i] += x` ends by assigning the updated view to itself.
             if not (value._variable is self._var and same_elements(value._data, goal._data)):
-                goal._write(get("copy"), [value])
+                goal._write(get("copy"), [value], is_unnamed)
             return
         key, kept = frozen_index(items)
         chosen = np.broadcast_to(self.dtype.type(0), self.shape)[key]

@@ -100,7 +100,10 @@ def is_all_of(array: np.ndarray) -> bool:
 
 def same_elements(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two arrays show the same memory in the same way."""
-    return first is second or first.__array_interface__ == second.__array_interface__
+    if first is second:
+        return True
+    alike = first.shape == second.shape and first.strides == second.strides and first.dtype == second.dtype
+    return alike and first.ctypes.data == second.ctypes.data
 
 
 def overlaps_elsewhere(operand: np.ndarray, goal: np.ndarray) -> bool:

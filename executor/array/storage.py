@@ -63,7 +63,7 @@ class Storage(NumPyDispatch):
     def _settle(self) -> None:
         """Give the array its memory. Threads that do so together agree on one."""
         if (term := self._term) is not None:
-            memory, self._variable = term.stored()
+            memory, self._variable, _ = term.stored()
             self._memory, self._term = memory, None
         elif self._memory is None:
             with _settling():

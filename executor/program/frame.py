@@ -1,6 +1,7 @@
 """One run's private memory, and the Python side of a replay."""
 
 import functools
+import operator
 import os
 import threading
 import time
@@ -243,6 +244,8 @@ def run_on_any(run: Callable[..., None], engine: Engine, sizing: Sizing, arrays:
     """Call a frame's `run` with aligned, C-ordered copies in the place of arrays that are not aligned."""
     copies = tuple([a.copy() if isinstance(a, np.ndarray) and not a.flags.aligned else a for a in arrays])
     run(engine, sizing, copies, *more)
+    if all(map(operator.is_, arrays, copies)):
+        return
     for buffer, array, copy in zip(sizing.program.slots, arrays, copies, strict=True):
         if copy is not array and any(buffer in step.writes for step in sizing.program.steps):
             np.copyto(array, copy)
