@@ -40,29 +40,9 @@ from ._task import Call, Task, Work
 from ._waiting import checkpoint, suspend, wait, wait_async
 
 __all__ = [
-    "BUSY",
-    "MemoryVar",
-    "Recorder",
-    "Recovery",
-    "Vars",
-    "at_once",
-    "blocking",
-    "call",
-    "call_async",
-    "hold_back",
-    "holds",
-    "in_task",
-    "interrupt_check",
-    "invite",
-    "is_readable",
-    "last_write",
-    "release",
-    "submit",
-    "versions",
-    "wait_for_ops",
-    "wait_for_room",
-    "watch",
-    "written_var",
+    "BUSY", "MemoryVar", "Recorder", "Recovery", "Vars", "at_once", "blocking", "call", "call_async",
+    "hold_back", "holds", "in_task", "interrupt_check", "invite", "is_readable", "last_write", "outcome",
+    "release", "submit", "versions", "wait_for_ops", "wait_for_room", "watch", "written_var",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -145,7 +125,7 @@ def at_once(
 ) -> Any:
     """Return `fn(*args)` as a task would, but with none. If a task or an error is in the way, return BUSY.
 
-    No task can be pushed meanwhile, so `fn` must be brief and call no Python.
+    No task can be pushed meanwhile, so `fn` must be brief. Reads may be None.
     """
     with LOCK:
         for var in reads:
@@ -242,6 +222,12 @@ def last_write(var: Var) -> int:
     """Return a number for the last write that comes before the running code, whether or not it has ended."""
     writer = var._writer
     return var._ended_by if writer is None or holds(var) else writer._number
+
+
+def outcome(var: Var) -> tuple[bool, BaseException | None]:
+    """Return whether a read would wait, and the variable's error, which does not count as seen."""
+    with LOCK:
+        return var._writer is not None and not holds(var), var._failure and var._failure.error
 
 
 def versions(variables: list[MemoryVar]) -> list[int | None]:

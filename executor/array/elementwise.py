@@ -37,6 +37,8 @@ from .storage import Storage
 
 DEFERRED = SMALL  # elements from which recording an op costs less than running it
 _MODERATE = 65504.0  # a number that every float dtype holds
+_SERIAL_BLAS = 2**13  # elements of a product that OpenBLAS gives to one thread, so that its bits never vary
+_DOUBLE = np.dtype("float64")
 _CONVERT = get(functions.astype.__name__)
 _variable = operator.attrgetter("_variable")
 
@@ -139,11 +141,33 @@ def applied(kind: type[Storage], op: Op, operands: Sequence[Any], attrs: Attribu
         contents = [quietly(np.array, x, dtype) if type(x) in (int, float) else x for x, dtype in pairs]
     except REFUSED:
         return None
-    memory = out[0] if out else np.empty(shape, typing.dtype)
-    array, reads = kind._of_memory(memory, MemoryVar(memory.nbytes)), tuple({x._var: None for x in arrays})
-    work, array._is_scalar = functools.partial(quietly, typing.ufunc, *contents, memory), not shape
-    submit(engines.get(), work, reads, (array._var,), op.name, (), None, True)
+    return _pushed(kind, typing.ufunc, contents, arrays, out[0] if out else np.empty(shape, typing.dtype))
+
+
+def _pushed(
+    kind: type[Storage], ufunc: np.ufunc, contents: Sequence[Any], arrays: Sequence[Storage], out: np.ndarray
+) -> Storage:
+    """Push the call of NumPy that could not be made at once."""
+    array, reads = kind._of_memory(out, MemoryVar(out.nbytes)), tuple({x._var: None for x in arrays})
+    work, array._is_scalar = functools.partial(quietly, ufunc, *contents, out), not out.shape
+    submit(engines.get(), work, reads, (array._var,), ufunc.__name__, (), None, True)
     return array
+
+
+def multiplied(kind: type[Storage], operands: Sequence[Any]) -> Any:
+    """Return NumPy's product of a small float64 vector with a vector or a matrix; for others, None."""
+    a, b = operands
+    if type(a) is not kind or type(b) is not kind:
+        return None
+    x, y = a._data, b._data
+    if not (x.ndim and y.ndim and x.ndim + y.ndim <= 3 and x.dtype == y.dtype == _DOUBLE):
+        return None
+    if x.shape[-1] != len(y) or max(x.size, y.size) > _SERIAL_BLAS:
+        return None
+    memory = at_once(quiet.copy().run, (np.matmul, x, y), map(_variable, operands), None)
+    if memory is BUSY:
+        return _pushed(kind, np.matmul, (x, y), operands, np.empty(x.shape[:-1] + y.shape[1:]))
+    return kind._of_memory(memory, None) if memory.shape else kind._of_number(memory)
 
 
 def written(goal: Storage, op: Op, operands: Sequence[Any], is_unnamed: bool = False) -> bool:

@@ -1,10 +1,7 @@
 """Arrays whose operations are engine tasks."""
 
 import functools
-import operator
-import sys
 import threading
-import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -13,18 +10,18 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from treadle import engine as engines
 from treadle.engine import Engine, Var, lowlevel
-from treadle.engine.lowlevel import BUSY, MemoryVar, Recovery, at_once, call, holds, is_readable, submit
+from treadle.engine.lowlevel import MemoryVar, Recovery, call, holds, submit
 from treadle.graph import Op, Plain, Tensor, as_dtype, as_shape, freeze, get, run_plain_operands_as
 
 from .checks import checked, snapshot
 from .eager import EXACT_UFUNCS, SMALL, adapt_numbers, check_fit, lower_op, quietly
-from .elementwise import Arithmetic, applied, written
-from .indices import frozen_index, is_basic, is_element, is_shuffling
+from .elementwise import applied, multiplied, written
+from .indexing import Indexing
 from .numpy_dispatch import has_complex
-from .sharing import is_all_of, outermost, overlaps_elsewhere, same_elements, variable_of
+from .sharing import is_all_of, outermost, overlaps_elsewhere, variable_of
 
 _NUMBERS = (int, float)
-_UNNAMED = 3  # references to the right side of `a[i] = x + y`. It is only a hint, which saves a pass.
+_PRODUCTS = frozenset(["dot", "matmul"])
 _KEEPS_KIND = frozenset(["astype", "copy"])  # in NumPy, a scalar from a scalar and an array from an array
 _GIVES_ARRAY = frozenset(["broadcast_to", "full_like", "ones_like", "where", "zeros_like"])
 
@@ -43,16 +40,15 @@ def _in_place(op: str) -> Callable[["NDArray", ArrayLike], "NDArray"]:
     return update
 
 
-class NDArray(Arithmetic):
+class NDArray(Indexing):
     """An array with an engine variable. Operations return at once; reading the values waits for them.
 
     Make one with `td.array` or `td.asarray`. Views share their base's variable. Where NumPy gives a scalar,
     as for `a[i]` or `a.sum()`, the result has no axes and behaves as a value.
     """
 
-    __slots__ = ("_last_row",)
+    __slots__ = ()
     _precedence = 1
-    _last_row: "tuple[int, weakref.ref[NDArray]]"  # unset until a row is taken
 
     def __init__(self, data: np.ndarray, var: MemoryVar | None = None) -> None:
         if not isinstance(data, np.ndarray) or not data.dtype.isnative:
@@ -87,6 +83,8 @@ class NDArray(Arithmetic):
             named = tuple([(key, a, repr(a)) for key, a in attrs.items()]) if attrs else ()
             if (result := applied(NDArray, op, operands, named)) is not None:
                 return result
+        elif op.name in _PRODUCTS and name is None and (result := multiplied(NDArray, operands)) is not None:
+            return result
         if has_complex(operands, attrs):
             return NDArray._apply_in_numpy(op, operands, attrs)
         arrays, reads = _gather(op, operands)
@@ -137,15 +135,6 @@ class NDArray(Arithmetic):
         reads = tuple(var for var in reads if var is not self._var)
         submit(engine, work, reads, own, op.name, replaced, Recovery(own), lowered.is_brief)
 
-    def _writable(self) -> np.ndarray:
-        if self._data.flags.writeable:
-            return self._data
-        if self._is_scalar:
-            raise TypeError(
-                "a[i] with a full index is a value, as in NumPy; for a view to write to, use a[i, ...]"
-            )
-        raise ValueError("this array is read-only")
-
     def _receive(self, result: Any) -> None:
         check_fit(result, self, "same_kind")
         self._write(get("copy"), [result])
@@ -163,103 +152,6 @@ class NDArray(Arithmetic):
     def ravel(self) -> Self:
         """Return the elements in one dimension: a view if they lie in C order, and otherwise a copy."""
         return super().ravel() if self._data.flags.c_contiguous else self.flatten()
-
-    def __getitem__(self, index: Any) -> "NDArray":
-        data, var = self._memory, self._variable
-        if data is not None:  # the common indices, at the least cost
-            integers = 0
-            for item in index if type(index) is tuple else (index,):
-                if (kind := type(item)) is int:
-                    integers += 1
-                elif kind is not slice and item is not None:
-                    break
-            else:
-                if integers < data.ndim and type(index) is not int:
-                    return self._of_memory(data[index], var or self._var)
-                is_ready = integers == data.ndim and (var is None or is_readable(var))
-                if is_ready and type(item := data[index]) is not np.ndarray:
-                    return self._of_number(item)
-        items = self._items(index)
-        if all(map(is_basic, items)):
-            view = self._view(items)
-            if is_element(items, self._data.ndim):
-                return view._value()
-            if type(index) is int:
-                self._last_row = index, weakref.ref(view)
-            return view
-        if len(items) == 1 and _kind(items[0]) in "iu":
-            return self.take(items[0], axis=0)
-        # A mask's result has a shape that depends on its values, so this waits for the index.
-        key, kept = frozen_index(items)
-        result = NDArray(np.empty(np.broadcast_to(False, self.shape)[key].shape, self.dtype))
-        result._is_scalar = not result._data.ndim
-        data, filled, engine = self._data, result._data, engines.get()
-        submit(engine, lambda: np.copyto(filled, data[key]), (self._var, kept), (result._var,), "getitem")
-        return result
-
-    def _items(self, index: object) -> tuple[Any, ...]:
-        """Return an index's items. An integer scalar picks a view, as NumPy's does, so that waits for it."""
-        items = index if isinstance(index, tuple) else (index,)
-        if type(index) is NDArray and self._data.ndim == 1:
-            return items
-        return tuple(
-            [x.item() if type(x) is NDArray and x._is_scalar and x.dtype.kind in "iu" else x for x in items]
-        )
-
-    def _view(self, items: tuple[Any, ...]) -> "NDArray":
-        # The trailing ... makes even a single element a view, which is made without reading it.
-        return self._of_memory(self._data[items if ... in items else (*items, ...)], self._var)
-
-    def _value(self) -> "NDArray":
-        """Push a copy of this one element, which later writes to the array do not change."""
-        filled = np.empty((), self.dtype)
-        value = NDArray(filled.view())
-        value._is_scalar, value._data.flags.writeable = True, False
-        work = functools.partial(np.copyto, filled, self._data)
-        submit(engines.get(), work, (self._var,), (value._var,), "getitem", (), None, True)
-        return value
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        number, data = value._number if type(value) is NDArray else value, self._memory
-        # A number that needs no conversion goes straight into one element.
-        if data is not None and (
-            type(number) is data.dtype.type or (type(number) is float and data.dtype == float)
-        ):
-            items = index if type(index) is tuple else (index,)
-            for item in items:
-                if type(item) is not int:
-                    break
-            else:
-                is_element_of = len(items) == data.ndim and data.flags.writeable
-                if is_element_of and at_once(data.__setitem__, (index, number), (), self._var) is not BUSY:
-                    return
-        is_unnamed = sys.getrefcount(value) <= _UNNAMED
-        data, items = self._writable(), self._items(index)
-        if not isinstance(value, NDArray):
-            value = NDArray(snapshot(checked(value, None if isinstance(value, np.ndarray) else self.dtype)))
-        elif value._variable is self._var and type(index) is int:
-            self._keep_swapped_row(index)
-        if all(map(is_basic, items)):
-            goal = self._view(items)
-            value = _without_leading_ones(value, goal.ndim)
-            # `a[i] += x` ends by assigning the updated view to itself.
-            if not (value._variable is self._var and same_elements(value._data, goal._data)):
-                goal._write(get("copy"), [value], is_unnamed)
-            return
-        key, kept = frozen_index(items)
-        chosen = np.broadcast_to(self.dtype.type(0), self.shape)[key]
-        value = _without_leading_ones(value, chosen.ndim)
-        check_fit(value, chosen, "unsafe")
-        reads, own = (kept,) if value._var is self._var else (value._var, kept), (self._var,)
-        work = functools.partial(quietly, operator.setitem, data, key, value._data)
-        submit(engines.get(), work, reads, own, "setitem", (), Recovery(own))
-
-    def _keep_swapped_row(self, index: int) -> None:
-        """Turn the view of the row that a shuffle is about to overwrite into a copy."""
-        taken, reference = getattr(self, "_last_row", (None, None))
-        if taken == index and (row := reference()) is not None and is_shuffling():  # type: ignore[misc]
-            copy = row.copy()
-            row._memory, row._variable = copy._data, copy._var
 
     # Reading values
 
@@ -388,16 +280,6 @@ def _updated(op: Op, operands: Sequence[Any]) -> tuple[Var, ...]:
         if not isinstance(operands[index], NDArray) or not operands[index]._data.flags.writeable:
             raise TypeError(f"{op.name} updates operand {index}, so it must be a writable NDArray")
     return tuple({operands[index]._var: None for index in op.mutates})
-
-
-def _without_leading_ones(value: NDArray, ndim: int) -> NDArray:
-    while value.ndim > ndim and value.shape[0] == 1:
-        value = value._view((0,))
-    return value
-
-
-def _kind(item: ArrayLike) -> str:
-    return (item if isinstance(item, NDArray) else np.asarray(item)).dtype.kind
 
 
 def assign_together(engine: Engine, pairs: Sequence[tuple[NDArray, NDArray | np.ndarray]]) -> None:

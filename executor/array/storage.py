@@ -1,5 +1,6 @@
 """What an NDArray holds: memory and a variable, or something that stands for them until they are needed."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -82,6 +83,10 @@ class Storage(NumPyDispatch):
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         """The sizes."""
         return self._described.shape if self._memory is None else self._memory.shape
+
+    @shape.setter
+    def shape(self, shape: int | Sequence[int]) -> None:
+        self._memory = self._data.reshape(shape, copy=False)  # pending tasks keep the old one
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
