@@ -22,7 +22,7 @@ from harness import PAUSE, duration, table
 import treadle as td
 import treadle.numpy
 
-# Given NumPy or its stand-in, this copies the arguments and returns the call to time, which gives the results.
+# Given NumPy or its stand-in, this copies the arguments and returns the call that gives the results.
 Prepare = Callable[[ModuleType], Callable[[], list]]
 
 

@@ -41,6 +41,12 @@ def test_quickstart(monkeypatch, capsys):
     assert re.search(r"multinomial.*region\[.*lower bound", capsys.readouterr().out, re.DOTALL)
 
 
+def test_heat(monkeypatch):
+    expected, result = example("heat.py", monkeypatch, "--size", "150", "--steps", "20")["results"]
+    np.testing.assert_array_equal(result, expected)
+    assert 0 < result[5, 75] < 100
+
+
 def test_custom_backend(monkeypatch):
     names = example("custom_backend.py", monkeypatch)
     np.testing.assert_allclose(names["executor"].run()[0], [100, 99.9995, 100 * np.log(2)], rtol=1e-6)

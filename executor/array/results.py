@@ -66,7 +66,7 @@ def is_in_order(strides: Shape) -> bool:
 
 @functools.lru_cache(KEPT)
 def strides_like(shape: Shape, item: int, *operands: tuple[Shape, Shape]) -> Shape:
-    """Return a result's strides: in the order of the largest operand of its rank, given by shape and strides."""
+    """Return a result's strides: in the order of the largest operand (shape, strides) of its rank."""
     alike = [x for x in operands if len(x[0]) == len(shape)]
     sizes, steps = max(alike, key=lambda x: np.prod([n for n, step in zip(*x, strict=True) if step]))
     moving = [axis for axis in range(len(shape)) if steps[axis] and sizes[axis] > 1]

@@ -1,0 +1,113 @@
+"""What deferral saves, and the cases that random programs are unlikely to meet."""
+
+import operator
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import treadle as td
+from treadle.executor.array import formulas
+
+SHAPE = 200, 150
+
+
+@pytest.fixture
+def values():
+    return np.random.default_rng(0).uniform(0.5, 2, SHAPE)
+
+
+def tasks_of(profile):
+    return [row.op for row in profile.rows() if row.category == "task" for _ in range(row.calls)]
+
+
+def test_a_stencil_is_one_task(values):
+    u, v = td.array(values), td.array(values)
+    with td.profile() as profile:
+        v[1:-1] = 0.5 * (u[2:] + u[:-2]) - u[1:-1]
+    assert len(tasks_of(profile)) == 1
+    np.testing.assert_array_equal(v.numpy()[1:-1], 0.5 * (values[2:] + values[:-2]) - values[1:-1])
+
+
+def test_an_assignment_that_reads_its_goal_is_one_task(values):
+    u = td.array(values)
+    with td.profile() as profile:
+        u[1:] = u[1:] * 3 + 1
+    assert len(tasks_of(profile)) == 1
+    np.testing.assert_array_equal(u.numpy()[1:], values[1:] * 3 + 1)
+
+
+def test_a_right_side_that_only_seems_unnamed_keeps_its_value(values, monkeypatch):
+    monkeypatch.setattr("treadle.executor.array.indexing._UNNAMED", 99)
+    u = td.array(values)
+    u[:] = held = u * 3 + 1
+    u += 1
+    np.testing.assert_array_equal(held.numpy(), values * 3 + 1)
+    np.testing.assert_array_equal(u.numpy(), values * 3 + 1 + 1)
+
+
+def test_a_result_that_is_dropped_is_never_computed(values):
+    u = td.array(values)
+    with td.profile() as profile:
+        operator.mul(u, 2)
+    assert tasks_of(profile) == []
+
+
+def test_a_long_sum_does_not_keep_its_terms_alive():
+    def run():
+        total = td.nd.zeros(2**18)
+        for n in range(40):
+            total = total + td.nd.full(2**18, n)
+        return total.numpy()
+
+    run()
+    tracemalloc.start()
+    total, peak = run(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (total == 780).all() and peak < 8 * total.nbytes
+
+
+def test_a_chain_may_have_any_length(values):
+    x = td.array(values)
+    for _ in range(3000):
+        x, values = x + 0.1, values + 0.1
+    np.testing.assert_array_equal(x.numpy(), values)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_strips_and_the_compiled_loop_have_the_same_bits(values, dtype, monkeypatch):
+    def formula():
+        x = td.array(values, dtype).T[:, ::-1]
+        return (td.nd.where(x > 1, td.nd.exp(x * 0.3), x / 7) * x + x[0]).numpy()
+
+    with monkeypatch.context() as patch:
+        patch.setattr("treadle.kernels.Kernel.is_at_hand", False)
+        by_strips = formula()
+    monkeypatch.setattr(formulas, "_HOT", 0)
+    np.testing.assert_array_equal(formula(), by_strips, strict=True)
+    x = values.T[:, ::-1]
+    expected = np.where(x.astype(dtype) > 1, np.exp(x * 0.3), x / 7) * x + x[0]
+    np.testing.assert_allclose(by_strips, expected, rtol=8 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("shape", [(5, 4), SHAPE])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[::-1, ::2], lambda x: x.T[::2]])
+def test_a_result_is_laid_out_as_numpy_would(shape, view):
+    values = np.ones(shape)
+    result = np.asarray(view(td.array(values)) * 2 + 1, copy=False)
+    assert result.strides == (view(values) * 2 + 1).strides
+
+
+def test_small_results_are_the_same_when_they_have_to_wait(values):
+    def results(x, mask):
+        x[mask] = 3.0
+        return [x * 0.1, x.T + 1, x @ x[0], x[1] @ x[0], x[mask], x[1, 2] / 3, x[[2, 0]]]
+
+    small = values[:6, :5]
+    at_once = results(td.array(small), td.array(small > 1))
+    with td.profile():  # in which every op is a task
+        by_tasks = results(td.array(small), td.array(small > 1))
+    for a, b, expected in zip(at_once, by_tasks, results(small.copy(), small > 1), strict=True):
+        np.testing.assert_array_equal(a.numpy(), expected, strict=True)
+        np.testing.assert_array_equal(b.numpy(), expected, strict=True)
+        assert a.version == b.version == 1
