@@ -145,8 +145,8 @@ def at_once(
 
 
 def is_readable(var: Var) -> bool:
-    """Return whether a read of one element may do without a task."""
-    return var._writer is None and var._failure is None and not var._notices and Recorder.active is None
+    """Return whether a variable has no pending write and no error."""
+    return var._writer is None and var._failure is None and not var._notices
 
 
 def written_var(nbytes: int) -> MemoryVar:

@@ -91,14 +91,12 @@ class Program:
 
     def assign(self):
         if (goal := self.pick()).theirs.ndim:
-            ours, theirs, sources = self.formula(self.pick(goal.theirs.shape), self.rng.randint(1, 3))
-            goal.ours[...], goal.theirs[...] = ours, theirs
-            self.written(goal, sources, replaces=True)
+            *unnamed, theirs, sources = self.formula(self.pick(goal.theirs.shape), self.rng.randint(1, 3))
             if self.rng.random() < 0.3 and theirs.ndim:
-                self.add(ours, theirs, *sources).block.failed = self.was_failed(sources)
-
-    def was_failed(self, sources):
-        return any(self.before[id(x.block)] for x in sources)
+                self.add(unnamed[0], theirs, *sources)
+            goal.ours[...] = unnamed.pop()
+            goal.theirs[...] = theirs
+            self.written(goal, sources, replaces=True)
 
     def update(self):
         if (goal := self.pick()).theirs.ndim:
@@ -180,7 +178,6 @@ class Program:
     def run(self, length):
         with np.errstate(all="ignore"):
             for _ in range(length):
-                self.before = {id(x.block): x.block.failed for x in self.pool}
                 self.rng.choice(self.moves)()
         for entry in self.pool:
             self.read(entry)
