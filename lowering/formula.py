@@ -16,7 +16,7 @@ from .view import View
 # An expression, its operands as (value number, dtype to compute in), and the result's dtype
 Instruction = tuple[str, tuple[tuple[int, str], ...], str]
 
-_POWERS = {1: "a", 2: "a * a", 3: "a * a * a", 4: "(a * a) * (a * a)", -1: "1 / a"}
+_POWERS = {1: "a", 2: "a * a", 3: "a * a * a", 4: "(a * a) * (a * a)", -1: "1 / a", 0.5: "sqrt(a)"}
 _COSTLY = ("exp", "log", "tanh", "erf", "normal_cdf", "sin", "cos", "sigmoid", "sqrt", "/")
 _name = functools.cache(attrgetter("name"))  # NumPy works out a dtype's name in Python, each time
 
@@ -34,8 +34,10 @@ def expression(
 
 
 @functools.lru_cache(maxsize=1024)
-def _extra_cost(text: str) -> float:
-    return 6.0 if "libm" in text else 0.35 * any(word in text for word in _COSTLY)
+def _extra_cost(text: str, dtype: str) -> float:
+    if any(word in text for word in ("libm", "power", "tan(", "arc")):
+        return 6.0 if "libm" in text or dtype != "float64" else 3.0
+    return (1.0 if dtype == "float64" else 0.35) * any(word in text for word in _COSTLY)
 
 
 class Formula:
@@ -89,12 +91,14 @@ class Formula:
         return len(self.dtypes) - 1
 
     def _plain_power(self, op: Op, operands: Sequence[int]) -> str | None:
-        """Return a power's expression without the C library, if the exponent is a constant that allows it."""
+        """Return a power's expression if the exponent is one number. Some constants have a short one."""
         if op.name != "power" or operands[1] >= len(self.inputs):
             return None
         view = self.inputs[operands[1]]
-        exponent = view.literal() if view.size == 1 else None
-        return None if exponent is None else _POWERS.get(exponent.item())
+        if view.size != 1:
+            return None
+        exponent = view.literal()
+        return (None if exponent is None else _POWERS.get(exponent.item())) or "power(a, b, True)"
 
     def kernel(self, outputs: Iterable[tuple[int, np.dtype]]) -> Kernel:
         """Return the `rows` kernel that stores the numbered values in the given dtypes."""
@@ -124,7 +128,7 @@ class Formula:
     @property
     def cost(self) -> float:
         """Rough nanoseconds for each element."""
-        costly = sum(_extra_cost(text) for text, _, _ in self.instructions)
+        costly = sum(_extra_cost(text, dtype) for text, _, dtype in self.instructions)
         return 0.1 + 0.05 * len(self.inputs) + 0.02 * len(self.instructions) + costly
 
     def run(self, lowering: Lowering, outputs: Sequence[tuple[int, View]]) -> None:

@@ -187,10 +187,10 @@ log10 = _library(_unary, np.log10, "log10", lambda g, y, x: g / (x * math.log(10
 log1p = _library(_unary, np.log1p, "log1p", lambda g, y, x: g / (1 + x))
 sin = _ufunc(_unary, np.sin, "sin(a)", lambda g, y, x: g * apply("cos", x))
 cos = _ufunc(_unary, np.cos, "cos(a)", lambda g, y, x: -g * sin(x))
-tan = _library(_unary, np.tan, "tan", lambda g, y, x: g * (1 + y * y))
-arcsin = _library(_unary, np.arcsin, "asin", lambda g, y, x: g / sqrt((1 - x) * (1 + x)))
-arccos = _library(_unary, np.arccos, "acos", lambda g, y, x: -g / sqrt((1 - x) * (1 + x)))
-arctan = _library(_unary, np.arctan, "atan", lambda g, y, x: g / (1 + x * x))
+tan = _ufunc(_unary, np.tan, "tan(a)", lambda g, y, x: g * (1 + y * y))
+arcsin = _ufunc(_unary, np.arcsin, "arcsin(a)", lambda g, y, x: g / sqrt((1 - x) * (1 + x)))
+arccos = _ufunc(_unary, np.arccos, "arccos(a)", lambda g, y, x: -g / sqrt((1 - x) * (1 + x)))
+arctan = _ufunc(_unary, np.arctan, "arctan(a)", lambda g, y, x: g / (1 + x * x))
 sinh = _library(_unary, np.sinh, "sinh", lambda g, y, x: g * apply("cosh", x))
 cosh = _library(_unary, np.cosh, "cosh", lambda g, y, x: g * sinh(x))
 tanh = _ufunc(_unary, np.tanh, "tanh(a)", lambda g, y, x: g * (1 - y * y))
@@ -205,11 +205,14 @@ divide = _ufunc(_binary, np.divide, "a / b", lambda g, y, a, b: (g / b, -g * y /
 floor_divide = _ufunc(_binary, np.floor_divide, "floor_divide(a, b)", _flat)
 remainder = _ufunc(_binary, np.remainder, "remainder(a, b)", lambda g, y, a, b: (g, -g * (a // b)))
 fmod = _ufunc(_binary, np.fmod, "fmod(a, b)", lambda g, y, a, b: (g, -g * rint((a - y) / b)))
-power = _library(_binary, np.power, "pow", _power_gradient)
+power = _ufunc(_binary, np.power, {"f": "power(a, b)"}, _power_gradient)
 maximum = _ufunc(_binary, np.maximum, "maximum(a, b)", _maximum_gradient)
 minimum = _ufunc(_binary, np.minimum, "minimum(a, b)", lambda g, y, a, b: _maximum_gradient(g, y, b, a))
-arctan2 = _library(
-    _binary, np.arctan2, "atan2", lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b))
+arctan2 = _ufunc(
+    _binary,
+    np.arctan2,
+    "arctan2(a, b)",
+    lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
 )
 hypot = _library(_binary, np.hypot, "hypot", _hypot_gradient)
 copysign = _ufunc(_binary, np.copysign, "copysign(a, b)", lambda g, y, a, b: (g * sign(a) * sign(y), None))

@@ -1,7 +1,7 @@
 """The vocabulary of scalar expressions, on vectors.
 
-float32 exp, log, tanh, erf, sin and cos are polynomials that stay in the vector unit; docs/operators.md
-states their errors. Everything else, and float64, calls the C library lane by lane.
+float32 exp, log, tanh, erf, sin and cos are polynomials that stay in the vector unit, as are the functions
+of `float64.py`; docs/operators.md states their errors. Everything else calls the C library lane by lane.
 """
 
 import functools
@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from .memory import Memory, repeat
-from .simd import Vec, branch, call, constant, fma, intrinsic, llvm_type, unify, where
+from . import float64
+from .library import libm, patched
+from .simd import Vec, branch, constant, fma, intrinsic, where
 
 sqrt = functools.partial(intrinsic, "sqrt")
 floor = functools.partial(intrinsic, "floor")
@@ -22,22 +23,42 @@ rint = functools.partial(intrinsic, "rint")
 copysign = functools.partial(intrinsic, "copysign")
 
 
-def libm(name: str, *operands: Vec | float) -> Vec:
-    """Apply the C library's function `name` to each lane."""
-    values = unify(*operands)
-    lead = values[0]
-    symbol = name + ("f" if lead.dtype == np.float32 else "")
-    if not lead.lanes:
-        return lead.like(call(symbol, llvm_type(lead.dtype), *[value.value for value in values]))
-    buffers = [Memory.on_stack(lead.dtype, lead.lanes) for _ in values]
-    for buffer, value in zip(buffers, values, strict=True):
-        buffer.store(0, value)
-    repeat(lead.lanes, lambda i: buffers[0].store(i, libm(name, *[buffer[i] for buffer in buffers])))
-    return buffers[0].load(0, lead.lanes)
-
-
 def _for_float32(function: Callable[[Vec], Vec]) -> Callable[[Vec], Vec]:
-    return lambda x: function(x) if x.dtype == np.float32 else libm(function.__name__, x)
+    wide = _for_float64(function.__name__, getattr(float64, function.__name__, None))
+    return lambda x: function(x) if x.dtype == np.float32 else wide(x)
+
+
+def _for_float64(name: str, function: Callable[..., Vec] | None) -> Callable[..., Vec]:
+    """Use `function` on vectors of float64, and the C library's `name` on all else, as on a GPU's scalars."""
+    return lambda *x: function(*x) if function and x[0].lanes and x[0].dtype == np.float64 else libm(name, *x)
+
+
+tan = _for_float64("tan", float64.tan)
+arcsin = _for_float64("asin", float64.arcsin)
+arccos = _for_float64("acos", float64.arccos)
+arctan = _for_float64("atan", float64.arctan)
+arctan2 = _for_float64("atan2", float64.arctan2)
+_any_power = _for_float64("pow", float64.power)
+
+
+def power(a: Vec, b: Vec, is_scalar: bool = False) -> Vec:
+    """Return `a ** b`. Squares, roots and reciprocals are one operation, which is rounded correctly.
+
+    As in NumPy, a scalar exponent of 0.5 means `sqrt`, which differs from C's `pow` at -0 and -inf.
+    """
+    plain: dict[float, Callable[[], Vec]] = {
+        2: lambda: a * a,
+        0.5: lambda: sqrt(a) if is_scalar else where(a == -math.inf, math.inf, sqrt(a) + 0.0),
+        -1: lambda: 1 / a,
+    }
+    if a.lanes:
+        others = (b != 2) & (b != 0.5) & (b != -1)
+        result = branch(others.bits() != 0, lambda: _any_power(a, b), lambda: a)
+    else:
+        result = _any_power(a, b)
+    for exponent, compute in plain.items():
+        result = patched(result, b == exponent, compute)
+    return result
 
 
 def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
@@ -150,7 +171,7 @@ def normal_cdf(x: Vec) -> Vec:
 def _sine(name: str, x: Vec, phase: float) -> Vec:
     """Return sin(x + phase * pi). The reduction is in float64, which is exact enough below 2**20."""
     if x.dtype != np.float32 or not x.lanes:
-        return libm(name, x)
+        return _for_float64(name, getattr(float64, name))(x)
 
     def moderate() -> Vec:
         wide = x.astype("float64")

@@ -19,7 +19,7 @@ _TILE = 2**14  # elements
 
 
 def _fill(lowering: Lowering, out: View, distribution: str, **numbers: float) -> View:
-    libm = distribution == "normal" and out.dtype == np.float64
+    is_slow = distribution == "normal" and out.dtype == np.float64
     if out.size:
         key, stream = lowering.random_key()
         lowering.step(
@@ -27,7 +27,7 @@ def _fill(lowering: Lowering, out: View, distribution: str, **numbers: float) ->
             Fill(key=key, stream=stream, out=out, size=out.size, tile_size=_TILE, **numbers),
             [out],
             tiles=ceil_div(out.size, _TILE),
-            cost=50 + out.size * (15 if libm else 0.7),
+            cost=50 + out.size * (4 if is_slow else 0.7),
         )
     return out
 
