@@ -1,6 +1,7 @@
-"""The ops, by family. `register` adds one of your own; nothing else here is public."""
+"""The ops, by family. `register`, `elementwise` and `kernel` add your own; nothing else here is public."""
 
 from . import compat, functions  # noqa: F401 (importing them defines the ops)
 from .user import register
+from .user_compiled import elementwise, kernel  # the name hides the module, which `from` imports still find
 
-__all__ = ["register"]
+__all__ = ["elementwise", "kernel", "register"]

@@ -87,6 +87,20 @@ def register(
     if function is None:
         options: Any = {"shape": shape, "dtype": dtype, "outputs": outputs, "mutates": mutates, "pure": pure}
         return lambda decorated: register(name, decorated, gradient=gradient, **options)
+    return offer(user_record(name, function, shape, dtype, outputs, gradient, mutates, pure))
+
+
+def user_record(
+    name: str | None,
+    function: Callable[..., Any],
+    shape: Sequence[int] | int | Callable[..., Any] | None,
+    dtype: DTypeLike | Callable[..., Any] | None,
+    outputs: int | None,
+    gradient: Callable[..., Any] | None,
+    mutates: Sequence[int] = (),
+    pure: bool = False,
+) -> UserOp:
+    """Check the arguments of `register`, and return the op that they describe."""
     op = name or getattr(function, "__name__", None)
     if not callable(function) or not isinstance(op, str) or not op.isidentifier():
         raise TypeError(f"expected an identifier and a function for an op, got {op!r} and {function!r}")
@@ -124,9 +138,14 @@ def register(
         function=public,
         definition=(function, shape, dtype, outputs, gradient, tuple(mutates), pure),
     )
-    user_ops[op] = record  # a notebook cell may run twice
+    return record
+
+
+def offer(record: UserOp) -> Any:
+    """Make an op the one that its name means, and return its function."""
+    user_ops[record.name] = record  # a notebook cell may run twice
     _hide_shadowed()
-    return public
+    return record.function
 
 
 def offer_user_ops(namespace: dict[str, Any]) -> None:

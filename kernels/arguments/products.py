@@ -170,6 +170,15 @@ class Dots(Fused, kernels=["matrix_vector.dots"]):
     tile_rows: int
 
 
+class ScaledRows(Fused, kernels=["matrix_vector.scaled_rows"]):
+    """The sum of the rows of `weights`, each times an element of `x`."""
+
+    weight_step: int
+    depth: int
+    columns: int
+    tile_columns: int
+
+
 class Panelled(Fused, kernels=["matrix_vector.panels"]):
     """A vector `x` times weights that are packed as panels, one after another."""
 

@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..arguments.products import Dots, Panelled
-from ..dsl.memory import Memory
+from ..arguments.products import Dots, Panelled, ScaledRows
+from ..dsl.memory import Memory, repeat
 from ..dsl.record import Record
-from ..dsl.simd import Vec, constant, first_lanes, fma, smaller
+from ..dsl.simd import Vec, branch, constant, first_lanes, fma, smaller
 from ..dsl.trace import traced
 from ..jit.target import Target
 from .epilogue import activate, clipper
 
 _ROWS = 4  # read side by side, each from its own part of a tile
+_SCALED = 8  # rows that are added in one pass over the sums
 
 
 def dots(unit: Target, dtype_name: str) -> Callable[..., int]:
@@ -63,6 +64,74 @@ def dots(unit: Target, dtype_name: str) -> Callable[..., int]:
                     total = add(total, args.bias, index) if args.bias else total
                     total = add(total, args.residual, index) if args.residual else total
                     store(total, args, index)
+        if args.activation:
+            activate(args.activation, args.y + first * item, 0, 1, end - first)
+        return 0
+
+    return kernel
+
+
+def scaled_rows(unit: Target, dtype_name: str) -> Callable[..., int]:
+    """Return the kernel for `y = x @ weights + bias + residual`, then the epilogue, for unpacked weights.
+
+    The sums stay in `y`, and each takes its terms in order, so tiles of columns change no bit.
+    """
+    dtype = np.dtype(dtype_name)
+    item, lanes = dtype.itemsize, 2 * unit.lanes(dtype)
+
+    @traced
+    def clear(args: Record, at: Vec, left: Vec) -> None:
+        Memory(args.y, dtype).store(at, constant(0, dtype, lanes), left)
+
+    @traced
+    def add(args: Record, addend: Vec, at: Vec, left: Vec) -> None:
+        y = Memory(args.y, dtype)
+        y.store(at, y.load(at, lanes, left) + Memory(addend, dtype).load(at, lanes, left), left)
+
+    def adder(count: int) -> Callable[..., None]:
+        """Return the function that adds `count` rows, from number `k` on, to a range of columns."""
+
+        def add_rows(args: Record, k: Vec, first: Vec, end: Vec) -> None:
+            y, whole = Memory(args.y, dtype), (end - first) // lanes
+            rows = [Memory(args.weights + (k + r) * args.weight_step, dtype) for r in range(count)]
+            factors = [Memory(args.x, dtype)[k + r].splat(lanes) for r in range(count)]
+
+            def update(at: Vec, mask: Vec | None = None) -> None:
+                total, *terms = (
+                    each.load(at, lanes) if mask is None else each.load_where(at, mask) for each in (y, *rows)
+                )
+                for term, factor in zip(terms, factors, strict=True):
+                    total = fma(term, factor, total)
+                y.store_where(at, total, mask)
+
+            repeat(whole, lambda i: update(first + i * lanes))
+            rest = first + whole * lanes
+            branch(rest == end, lambda: None, lambda: update(rest, first_lanes(end - rest, lanes)))
+
+        return traced(add_rows)
+
+    add_several, add_one = adder(_SCALED), adder(1)
+
+    @traced
+    def clip(args: Record, at: Vec, left: Vec) -> None:
+        y = Memory(args.y, dtype)
+        y.store(at, clipper(args.bounds, dtype, lanes)(y.load(at, lanes, left)), left)
+
+    def kernel(args: ScaledRows, tile: int, scratch: int) -> int:
+        first, end = tile * args.tile_columns, min((tile + 1) * args.tile_columns, args.columns)
+        for at in range(first, end, lanes):
+            clear(args, at, end - at)
+            if args.bias:
+                add(args, args.bias, at, end - at)
+            if args.residual:
+                add(args, args.residual, at, end - at)
+        whole = args.depth - args.depth % _SCALED
+        for k in range(0, whole, _SCALED):
+            add_several(args, k, first, end)
+        for k in range(whole, args.depth):
+            add_one(args, k, first, end)
+        for at in range(first, end, lanes):
+            clip(args, at, end - at)
         if args.activation:
             activate(args.activation, args.y + first * item, 0, 1, end - first)
         return 0

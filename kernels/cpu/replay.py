@@ -10,6 +10,7 @@ from llvmlite import ir
 
 from ..arguments import replay as at
 from ..arguments.replay import AGAIN, CALL, LINE, PATCH, UNIT, Jump
+from ..arguments.user_loop import CallLoop
 from ..dsl.memory import Memory
 from ..dsl.simd import Vec, builders, call, constant
 from ..dsl.trace import helper, invoke, pointer_to, traced, words
@@ -131,6 +132,15 @@ def jump(unit: Target) -> Callable[..., int]:
             counter[0] += args.repeats
             holds &= counter[0] < min(words(args.rounds)[0], args.most)
         return 1 if holds == (args.repeats != 0) else 0
+
+    return kernel
+
+
+def user_loop(unit: Target) -> Callable[..., int]:
+    """Return the kernel that calls a user's loop."""
+
+    def kernel(args: CallLoop, tile: int, scratch: int) -> int:
+        return invoke(args.code, args.starts, args.shapes, 0)
 
     return kernel
 

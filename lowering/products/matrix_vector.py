@@ -1,8 +1,8 @@
 """Planning the product of a matrix and a vector, whose speed is that at which memory delivers the matrix."""
 
 from treadle.graph.sizes import larger
-from treadle.kernels import Kernel, target
-from treadle.kernels.arguments.products import Dots, Panelled
+from treadle.kernels import CORES, Kernel, target
+from treadle.kernels.arguments.products import Dots, Panelled, ScaledRows
 
 from ..layout import ceil_div
 from ..lowering import Lowering
@@ -10,6 +10,8 @@ from ..view import View
 from .matmul import Epilogue, choose_tile, is_stable, pack
 
 _TILE = 2**16  # elements of the matrix
+_SUMS = 2**14  # bytes of sums that stay in the first-level cache
+_RUN = 2**10  # bytes of a row, below which reading a part of each row is slow
 _STREAMS = 4  # runs of memory that are read side by side; one alone leaves a core waiting
 
 
@@ -24,7 +26,9 @@ def panels_kernel(matrix: View, width: int) -> tuple[Kernel, int]:
 def vector_kernels_for(matrices: View) -> list[Kernel]:
     """Return the kernels that a product with this right operand needs if its left one has one row."""
     kernels = [Kernel("matrix_vector", "dots", matrices.dtype.name)]
-    if matrices.ndim == 2 and is_stable(matrices) and matrices.strides[0] != 1:
+    if not is_stable(matrices):
+        kernels.append(Kernel("matrix_vector", "scaled_rows", matrices.dtype.name))
+    elif matrices.ndim == 2 and matrices.strides[0] != 1:
         kernels.append(panels_kernel(matrices, choose_tile(matrices.dtype, matrices.shape[1], True).width)[0])
     return kernels
 
@@ -46,6 +50,22 @@ def multiply_vector(lowering: Lowering, matrix: View, vector: View, epilogue: Ep
     )
     kernel = Kernel("matrix_vector", "dots", y.dtype.name)
     lowering.step(kernel, args, [y], tiles=ceil_div(count, tile_rows), cost=count * (2 + depth / 12))
+    return y
+
+
+def add_scaled_rows(lowering: Lowering, vector: View, matrix: View, epilogue: Epilogue) -> View:
+    """Emit the product of a vector of any shape with a matrix whose rows are contiguous, read in place."""
+    (depth, columns), y = matrix.shape, lowering.empty(matrix.shape[1:], matrix.dtype)
+    item = y.dtype.itemsize
+    shares = CORES * ceil_div(columns * item, CORES * _SUMS)
+    tile_columns = larger(32 * ceil_div(columns, 32 * shares), _RUN // item)
+    args = ScaledRows(
+        x=lowering.dense(vector), weights=matrix, y=y, weight_step=matrix.strides[0] * item, depth=depth,
+        columns=columns, tile_columns=tile_columns,
+        **epilogue.arranged(lowering.prepared, lowering.dense).fields(),
+    )  # fmt: skip
+    kernel = Kernel("matrix_vector", "scaled_rows", y.dtype.name)
+    lowering.step(kernel, args, [y], tiles=ceil_div(columns, tile_columns), cost=columns * (1 + depth / 12))
     return y
 
 

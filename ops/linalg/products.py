@@ -11,7 +11,12 @@ from treadle.graph.checks import broadcast, expect_rank, expect_shape, promoted,
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import reshaped_strides
 from treadle.lowering.products.matmul import Epilogue, is_stable, kernels_for, multiply, plain_rows
-from treadle.lowering.products.matrix_vector import multiply_packed, multiply_vector, vector_kernels_for
+from treadle.lowering.products.matrix_vector import (
+    add_scaled_rows,
+    multiply_packed,
+    multiply_vector,
+    vector_kernels_for,
+)
 from treadle.lowering.products.tiling import CACHED_BYTES
 
 __all__ = ["dot", "linear", "matmul"]
@@ -57,6 +62,10 @@ def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
         return multiply_vector(lowering, a, b, epilogue).reshaped(shape)
     if b.ndim == 2 and is_stable(b) and math.prod(a.shape[:-1]) == 1:
         return multiply_packed(lowering, a, b, epilogue).reshaped(shape)
+    if b.ndim == 2 and b.strides[1] == 1 and math.prod(a.shape[:-1]) == 1:
+        return add_scaled_rows(lowering, a, b, epilogue).reshaped(shape)
+    if a.ndim == 2 and a.strides[0] == 1 and bias is None and math.prod(b.shape[:-2]) * b.shape[-1] == 1:
+        return add_scaled_rows(lowering, b, a.T, epilogue).reshaped(shape)
     if b.ndim == 2 and a.ndim > 2:
         # One right operand for the whole batch: all rows form one matrix.
         flat = (math.prod(a.shape[:-1]), a.shape[-1])

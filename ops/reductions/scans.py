@@ -168,19 +168,37 @@ def topk(
     return apply("topk", x, k=k, axis=axis, largest=largest, sorted=sorted, name=name)
 
 
-def _ascending(x: T, axis: int | None) -> tuple[T, T]:
-    if axis is None:
-        x, axis = ravel(x), 0
-    return topk(x, x.shape[one_axis(axis, x.ndim)], axis, largest=False)
+def _sort_shape(x: Shape, axis: int | None) -> Shape:
+    return (math.prod(x),) if axis is None else _scan_shape(x, axis)
 
 
-@define(expand=lambda x, axis: _ascending(x, axis)[0])
+def _sort_reference(x: np.ndarray, axis: int | None) -> np.ndarray:
+    """NumPy's fastest sort is not stable. That shows in the signs of zeros, which are put back in order."""
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
+    y = np.sort(x, axis)
+    if x.dtype.kind == "f" and (x == 0).any():
+        before, after = x.swapaxes(axis, -1), y.swapaxes(axis, -1)
+        after[after == 0] = before[before == 0]
+    return y
+
+
+def _sort_gradient(g: T, y: T, x: T, axis: int | None) -> T:
+    return scattered(g, argsort(x, axis), y.shape[axis or 0], axis or 0).reshape(x.shape)
+
+
+@define(shape=_sort_shape, reference=_sort_reference, gradient=_sort_gradient)
 def sort(x: T | Plain, axis: int | None = -1, *, name: str | None = None) -> T:
     """As `numpy.sort`: ascending, with NaNs last."""
     return apply("sort", x, axis=axis, name=name)
 
 
-@define(expand=lambda x, axis: _ascending(x, axis)[1], dtype=lambda x, axis: np.int64)
+def _expand_argsort(x: T, axis: int | None) -> T:
+    if axis is None:
+        x, axis = ravel(x), 0
+    return topk(x, x.shape[one_axis(axis, x.ndim)], axis, largest=False)[1]
+
+
+@define(expand=_expand_argsort, dtype=lambda x, axis: np.int64)
 def argsort(x: T | Plain, axis: int | None = -1, *, name: str | None = None) -> T:
     """As `numpy.argsort`, and stable."""
     return apply("argsort", x, axis=axis, name=name)

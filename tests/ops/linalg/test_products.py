@@ -320,3 +320,15 @@ def test_the_threads_of_blas_change_no_bit_of_a_convolution():
         print(hashlib.sha256(y.tobytes()).hexdigest())
     """
     assert python(code, OPENBLAS_NUM_THREADS=1) == python(code, OPENBLAS_NUM_THREADS=2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+@pytest.mark.parametrize("shape", [(2, 2), (8, 16), (21, 37), (300, 5), (19, 9001)])
+def test_a_vector_times_rows_that_are_read_in_place(shape, dtype):
+    random = np.random.default_rng(0)
+    a = random.integers(-9, 9, (shape[0] + 1, shape[1] + 3)).astype(dtype)[:0:-1, 2:-1]
+    x, bias = (random.integers(-9, 9, size).astype(dtype) for size in shape)
+    np.testing.assert_array_equal(td.asarray(x) @ td.asarray(a), x @ a)
+    np.testing.assert_array_equal(td.asarray(a).T @ td.asarray(x), x @ a)
+    layer = run(lambda v, w, b: td.sym.relu(td.sym.linear(v, w.T, b) + b), x, a, bias)
+    np.testing.assert_array_equal(layer, np.maximum(x @ a + 2 * bias, 0))

@@ -115,3 +115,11 @@ def test_sorting_is_stable_with_nans_last(shape, axis):
         expected = getattr(np, name)(x, axis, kind="stable")
         assert_same(getattr(td.nd, name)(x, axis), expected)
         assert_same(getattr(td.sym, name)(td.sym.Variable("x"), axis).bind(x=x).run()[0], expected)
+
+
+@pytest.mark.parametrize("axis", [0, -1, None])
+def test_sort_keeps_the_order_of_zeros(axis):
+    x = np.random.default_rng(0).choice([0.0, -0.0, 1, -1, np.inf, np.nan], (70, 300))
+    actual, expected = td.nd.sort(x, axis).numpy(), np.sort(x, axis, kind="stable")
+    np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_array_equal(np.signbit(actual[actual == 0]), np.signbit(expected[expected == 0]))
