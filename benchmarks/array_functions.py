@@ -30,7 +30,7 @@ def row(name, ours, theirs, *arrays, tolerance=1e-15):
 
 
 def timed(name, ours, theirs):
-    times = race({"ours": lambda: np.asarray(ours()), "theirs": theirs}, rounds=2, seconds=0.1)
+    times = race({"ours": lambda: np.asarray(ours(), copy=False), "theirs": theirs}, rounds=2, seconds=0.1)
     return name, duration(times["ours"]), duration(times["theirs"]), f"{times['theirs'] / times['ours']:.2f}"
 
 

@@ -156,9 +156,9 @@ for name, op in registry.items():
                 *[(3, 4), (4,), (3, 1)][:count],
             )
         ]
+CASES["sort"] = [(s.sort, (2, 5)), (lambda x: s.sort(x, None), (2, 5))]
 
 # Ops that are defined by others inherit their gradients.
-CASES["sort"] = [(s.sort, (2, 5)), (lambda x: s.sort(x, None), (2, 5))]
 CASES["tril"] = [(s.tril, (3, 4))]
 CASES["lrn"] = [(lambda x: s.lrn(x, 3, 0.5), (1, 4, 2, 2))]
 CASES["instance_norm"] = [(s.instance_norm, (2, 2, 3), (2,), (2,))]
