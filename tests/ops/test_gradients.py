@@ -156,6 +156,8 @@ for name, op in registry.items():
                 *[(3, 4), (4,), (3, 1)][:count],
             )
         ]
+CASES["leading"] = [(lambda x: apply("leading", x, count=2), (3, 4))]
+CASES["take_masked"] = [(lambda x: x[x > 0], (3, 4))]
 CASES["sort"] = [(s.sort, (2, 5)), (lambda x: s.sort(x, None), (2, 5))]
 
 # Ops that are defined by others inherit their gradients.
