@@ -129,7 +129,8 @@ class Formula:
     def cost(self) -> float:
         """Rough nanoseconds for each element."""
         costly = sum(_extra_cost(text, dtype) for text, _, dtype in self.instructions)
-        return 0.1 + 0.05 * len(self.inputs) + 0.02 * len(self.instructions) + costly
+        width = 2 if self.dtypes[-1].itemsize == 8 else 1
+        return width * (0.1 + 0.05 * len(self.inputs) + 0.02 * len(self.instructions)) + costly
 
     def run(self, lowering: Lowering, outputs: Sequence[tuple[int, View]]) -> None:
         """Write the numbered values into views, all of one shape."""

@@ -37,6 +37,12 @@ def test_an_assignment_that_reads_its_goal_is_one_task(values):
     np.testing.assert_array_equal(u.numpy()[1:], values[1:] * 3 + 1)
 
 
+def test_an_assignment_reads_all_of_a_shifted_goal_first(values):
+    u = td.array(values)
+    u[1:] = u[:-1] * 3 + 1
+    np.testing.assert_array_equal(u.numpy()[1:], values[:-1] * 3 + 1)
+
+
 def test_a_right_side_that_only_seems_unnamed_keeps_its_value(values, monkeypatch):
     monkeypatch.setattr("treadle.executor.array.indexing._UNNAMED", 99)
     u = td.array(values)
