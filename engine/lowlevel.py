@@ -26,7 +26,8 @@ from ._waiting import checkpoint, suspend, wait, wait_async
 
 __all__ = [
     "MemoryVar", "Recorder", "Recovery", "Vars", "blocking", "call", "call_async", "holds", "in_task",
-    "interrupt_check", "invite", "last_write", "submit", "versions", "wait_for_ops", "wait_for_room",
+    "interrupt_check", "invite", "last_write", "outcome", "submit", "versions", "wait_for_ops",
+    "wait_for_room",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -157,6 +158,12 @@ def last_write(var: Var) -> int:
     """Return a number for the last write that comes before the running code, whether or not it has ended."""
     writer = var._writer
     return var._ended_by if writer is None or holds(var) else writer._number
+
+
+def outcome(var: Var) -> tuple[bool, BaseException | None]:
+    """Return whether a read would wait, and the variable's error, which does not count as seen."""
+    with LOCK:
+        return var._writer is not None and not holds(var), var._failure and var._failure.error
 
 
 def versions(variables: list[MemoryVar]) -> list[int | None]:

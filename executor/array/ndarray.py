@@ -81,6 +81,10 @@ class NDArray(NumPyDispatch):
         """The sizes."""
         return self._data.shape
 
+    @shape.setter
+    def shape(self, shape: int | Sequence[int]) -> None:
+        self._data = self._data.reshape(shape, copy=False)  # pending tasks keep the old one
+
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
         """The type of the elements."""
