@@ -13,6 +13,7 @@ from treadle.host.interrupts import interrupts_deferred as _interrupts_deferred
 
 if _typing.TYPE_CHECKING:
     from treadle import aio, cuda, dask, nd, onnx_backend, ops, optim, random, subgraph, sym
+    from treadle import numpy as numpy
     from treadle._model import Model, load
     from treadle._symbol import Symbol
     from treadle.executor import Executor
@@ -61,7 +62,7 @@ _MODULE_OF = {
 if not _typing.TYPE_CHECKING:  # a checker would let any misspelt name through
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
+        if name not in __all__ and name != "numpy":  # which `import *` must not put in the place of NumPy
             raise AttributeError(f"module 'treadle' has no attribute {name!r}")
         with _interrupts_deferred():  # NumPy cannot be imported again after an import that was cut short
             module = _import(f"treadle.{_MODULE_OF.get(name, name)}")

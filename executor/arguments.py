@@ -157,10 +157,11 @@ def bind_arrays(graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, NDArr
 
 def as_parameter(name: str, value: ArrayLike, declared: TensorType) -> NDArray:
     """Return a model's array for a value: the given NDArray, or a copy with floats rounded as declared."""
-    if isinstance(value, NDArray):
-        return value._as_storage()
     with about(f"parameter {name!r}"):
-        result = array(value)
+        result = value._as_storage() if isinstance(value, NDArray) else array(value)
+        as_dtype(result.dtype)  # refuses complex numbers
+        if result is value:
+            return result
         rounds = declared.dtype is not None and declared.dtype.kind == result.dtype.kind == "f"
         return result.astype(declared.dtype) if rounds and result.dtype != declared.dtype else result
 

@@ -382,6 +382,7 @@ class Executor(Generic[G]):
         with about(f"argument {name!r}"):
             if not isinstance(value, NDArray):
                 return converted(checked(value), dtype)
-            if value.dtype != dtype and not (dtype.kind == "f" or np.can_cast(value.dtype, dtype)):
+            casting: Any = "same_kind" if dtype.kind == "f" else "safe"
+            if value.dtype != dtype and not np.can_cast(value.dtype, dtype, casting):
                 raise TypeError(f"expected {dtype}, got {value.dtype}")
             return value if value.dtype == dtype else value.astype(dtype)

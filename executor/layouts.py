@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from treadle.graph import Shape, TensorType
+from treadle.graph import Shape, TensorType, as_dtype
 from treadle.graph.sizes import Guard, Regime, Values, peek
 from treadle.graph.sizes.settings import setting_words, symbolic_setting
 from treadle.graph.sizes.spelling import spell_failure
@@ -38,6 +38,7 @@ class Layout(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _layout(dtype: np.dtype, shape: Shape, steps: Shape | None) -> Layout:
+    dtype = as_dtype(dtype)  # every array passes here on its way to a kernel, and none may be complex
     strides = dense_strides(shape) if steps is None else [step // dtype.itemsize for step in steps]
     return Layout(TensorType(dtype, shape), canonical_strides(shape, strides))
 

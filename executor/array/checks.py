@@ -6,6 +6,25 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from treadle.graph import as_dtype, as_shape
+from treadle.graph.types import DTYPES, MAX_RANK
+
+_COMPLEX = np.dtype("complex64"), np.dtype("complex128")
+
+
+def is_real(dtype: DTypeLike) -> bool:
+    """Return whether a dtype is not complex."""
+    return np.dtype(dtype).kind != "c"
+
+
+def is_supported(array: np.ndarray | np.generic) -> bool:
+    """Return whether an NDArray can hold this memory as it is."""
+    return (array.dtype in DTYPES or array.dtype in _COMPLEX) and array.ndim <= MAX_RANK
+
+
+def _array_dtype(dtype: DTypeLike) -> np.dtype:
+    """As `as_dtype`, which is for graphs and kernels, with the complex dtypes too."""
+    given = np.dtype(dtype)
+    return given.newbyteorder("=") if given.kind == "c" and given.itemsize <= 16 else as_dtype(given)
 
 
 def checked(data: ArrayLike, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
@@ -17,12 +36,12 @@ def checked(data: ArrayLike, dtype: DTypeLike | None = None, copy: bool | None =
         raise TypeError("expected a plain array, got a masked one: fill or drop the masked entries first")
     if not hasattr(data, "_var") and hasattr(data, "__cuda_array_interface__"):
         raise TypeError("expected an array on the host, got one on the GPU: pass those to a run")
-    array = np.asarray(data) if dtype is None else np.asarray(data, as_dtype(dtype))
+    array = np.asarray(data) if dtype is None else np.asarray(data, _array_dtype(dtype))
     as_shape(array.shape)
     if array.dtype.type.__module__ == "ml_dtypes":
         holders = (wide for wide in (np.uint8, np.int8, np.float32) if np.can_cast(array.dtype, wide))
         array = array.astype(next(holders, array.dtype))
-    return np.array(array, as_dtype(array.dtype), copy=copy)
+    return np.array(array, _array_dtype(array.dtype), copy=copy)
 
 
 def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -104,6 +104,7 @@ def device_empty(shape: Shape, dtype: np.dtype) -> DeviceArray:
 def array(data: ArrayLike, dtype: DTypeLike | None = None) -> DeviceArray:
     """Copy host data to the GPU."""
     host = np.array(checked(data, dtype), order="C", copy=None)
+    as_dtype(host.dtype)  # refuses complex numbers
     result = device_empty(host.shape, host.dtype)
     with device_turn():
         result._window.upload(span(host))

@@ -1,46 +1,80 @@
-"""NumPy's ufuncs and functions on NDArrays, by its protocols (NEP 13 and NEP 18).
+"""What NDArray shares with NumPy's arrays: their methods, NEP 13, NEP 18 and the array API."""
 
-What is an op is pushed. The rest is left to NumPy, on the arrays' own memory and in its turn.
-"""
-
-import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+import importlib
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from types import ModuleType
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from treadle import engine as engines
-from treadle.engine.lowlevel import MemoryVar, call
-from treadle.graph import Op, Tensor, get, has_own_ufuncs, op_of_ufunc
+from treadle.engine.lowlevel import outcome
+from treadle.graph import Axes, Op, Tensor, has_own_ufuncs
 
-from .eager import quietly
+from .checks import is_real
+from .eager import check_fit
+from .numpy_calls import REFUSALS, apply_to_complex, call_function, call_ufunc, has_complex, on_copies
+from .numpy_tasks import Args, Keywords, NumPyCall, Ordered, real_part
+from .sharing import outermost
 
-Args = Sequence[Any]
-Keywords = Mapping[str, Any]
+__all__ = ["NumPyDispatch", "has_complex"]
 
-# The functions that write into their first argument, with its name.
-_IN_PLACE: dict[Any, str] = {
-    np.copyto: "dst",
-    np.fill_diagonal: "a",
-    np.place: "arr",
-    np.put: "a",
-    np.put_along_axis: "arr",
-    np.putmask: "a",
-}
-_REDUCTIONS = ("all", "any", "max", "mean", "min", "prod", "std", "sum", "var")
-# The functions that hand `out` to the array's method of their name.
-_FORWARDING = {
-    getattr(np, name) for name in (*_REDUCTIONS, "amax", "amin", "argmax", "argmin", "cumprod", "cumsum")
-}
-_NUMPYS_KEYWORDS = frozenset(["initial", "mean", "where"])  # of reductions; no op takes them
+_NUMPYS_KEYWORDS = frozenset(["casting", "initial", "mean", "mode", "order", "where"])  # no op takes them
 
 
-class NumPyDispatch(Tensor):
+def _op_or_function(name: str, *more: str) -> Callable[..., Any]:
+    """Make a method that is an op, unless it is given complex numbers or keywords that only NumPy has."""
+    own, function, keywords = getattr(Tensor, name), getattr(np, name), _NUMPYS_KEYWORDS.union(more)
+
+    def method(self: "NumPyDispatch", *args: Any, **kwargs: Any) -> Any:
+        dtype = kwargs.get("dtype")
+        if self.dtype.kind != "c" and keywords.isdisjoint(kwargs) and (dtype is None or is_real(dtype)):
+            return own(self, *args, **kwargs)
+        kwargs.pop("name", None)
+        return call_function(type(self), function, (self, *args), kwargs)
+
+    method.__name__, method.__doc__ = name, own.__doc__
+    return method
+
+
+def _function(name: str) -> Callable[..., Any]:
+    """Make a method that is NumPy's function of the same name."""
+    function = getattr(np, name)
+
+    def method(self: "NumPyDispatch", *args: object, **kwargs: object) -> Any:
+        return call_function(type(self), function, (self, *args), kwargs)
+
+    method.__name__, method.__doc__ = name, f"As `numpy.{name}`."
+    return method
+
+
+def _method(name: str, writes: bool = False) -> Callable[..., Any]:
+    """Make a method that runs that of NumPy's array in its turn."""
+
+    def numpys(data: np.ndarray, *args: object, **kwargs: object) -> Any:
+        return getattr(data, name)(*args, **kwargs)
+
+    def method(self: "NumPyDispatch", *args: object, **kwargs: object) -> Any:
+        pending = NumPyCall(type(self), numpys, (self, *args), kwargs)
+        return pending.run([self] if writes else [], name=f"numpy.ndarray.{name}")
+
+    method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`."
+    return method
+
+
+def _part(function: Callable[..., Any]) -> Any:
+    def read(self: "NumPyDispatch") -> Any:
+        return call_function(type(self), function, (self,), {})
+
+    return property(read, lambda self, value: operator.setitem(read(self), ..., value), doc=function.__name__)
+
+
+class NumPyDispatch(Ordered):
     """The part of NDArray that answers NumPy."""
 
     __slots__ = ()
-    _data: np.ndarray
-    _var: MemoryVar
+    device = "cpu"
 
     def numpy(self) -> np.ndarray:
         raise NotImplementedError
@@ -48,137 +82,228 @@ class NumPyDispatch(Tensor):
     def _receive(self, result: Any) -> None:
         raise NotImplementedError
 
-    @staticmethod
-    def _of_result(result: np.ndarray | np.generic) -> "NumPyDispatch":
-        """Return an array that takes over what NumPy has just computed."""
-        raise NotImplementedError
-
     @classmethod
     def _apply_in_numpy(cls, op: Op, operands: Args, attrs: Keywords) -> Any:
-        raise TypeError(f"{op.name}: expected real operands, got complex ones")
+        return apply_to_complex(cls, op, operands, attrs)
 
     def _write_in_numpy(self, op: Op, operands: Args) -> None:
-        raise TypeError(f"{op.name}: expected real operands, got complex ones")
+        function = op.reference
+        if op.name == "copy":
+            (value,) = operands
+            check_fit(value, self, "unsafe")
+            if self.dtype.kind == "c":  # a copy, by a ufunc that has a loop for every complex dtype
+                function, operands = np.positive, [value.astype(self.dtype, copy=False)]
+            else:
+                return self._receive(value.astype(self.dtype))
+        NumPyCall(type(self), function, operands, {"out": (self,)}).run([self])  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
-        return f"<NDArray {self.dtype}{list(self.shape)}, version {self._var.version}>"
+        is_pending, error = outcome(self._var)
+        if is_pending or error is not None:
+            state = "pending" if is_pending else f"failed with {error!r}"
+            return f"<NDArray {self.dtype}{list(self.shape)}, {state}>"
+        return "NDArray" + repr(self._data).removeprefix("array").replace("\n ", "\n   ")
 
     def __str__(self) -> str:
         return str(self.numpy())
 
+    def __complex__(self) -> complex:
+        return complex(self.numpy().item())
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]  # checks the version
+        return importlib.import_module("treadle.numpy")
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         outputs = kwargs.get("out", ())
-        written = [x for x in (*outputs, *inputs[: method == "at"]) if isinstance(x, NumPyDispatch)]
         operands = (*inputs, *outputs, kwargs.get("where"))
         if any(map(has_own_ufuncs, operands)):
-            return NotImplemented if written else _on_copies(getattr(ufunc, method), inputs, kwargs)
-        if method == "__call__" and len(kwargs) == len(written) and op_of_ufunc(ufunc, inputs):
-            result = super().__array_ufunc__(ufunc, method, *inputs)
-            if written:
-                written[0]._receive(result)
-            return written[0] if written else result
-        if any(isinstance(x, Tensor) and not isinstance(x, NumPyDispatch) for x in operands):
-            return NotImplemented
-        return _in_turn(getattr(ufunc, method), inputs, kwargs, written)
+            if any(isinstance(x, Ordered) for x in (*outputs, *inputs[: method == "at"])):
+                return NotImplemented
+            return on_copies(getattr(ufunc, method), inputs, kwargs)
+        if any(isinstance(x, Tensor) and not isinstance(x, Ordered) for x in operands):
+            return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        return call_ufunc(type(self), ufunc, method, inputs, kwargs, wraps_scalars=False)
 
     def __array_function__(self, func: Any, types: Collection[type], args: Args, kwargs: Keywords) -> Any:
-        if not all(issubclass(kind, NumPyDispatch) or _is_plain(kind) for kind in types):
-            return _on_copies(func, args, kwargs)
-        if not hasattr(func, "_implementation"):  # a function that makes an array, called with `like`
-            return self._of_result(np.array(func(*args, **kwargs)))
-        if func in (np.shares_memory, np.may_share_memory):
-            return func(*_replaced(args, lambda array: array._data), **kwargs)
-        is_forwarded = func in _FORWARDING and isinstance(_first(args, kwargs, "a"), Tensor)
-        goals = [] if is_forwarded else [kwargs.get("out")]
-        if func in _IN_PLACE:
-            goals.append(_first(args, kwargs, _IN_PLACE[func]))
-        elif func is np.nan_to_num and not _first(args[1:], {"copy": True, **kwargs}, "copy"):
-            goals.append(_first(args, kwargs, "x"))
-        if written := [goal for goal in goals if isinstance(goal, NumPyDispatch)]:
-            return _in_turn(func._implementation, args, kwargs, written)
-        return func._implementation(*args, **kwargs)
+        if not all(issubclass(kind, Ordered) or _is_plain(kind) for kind in types):
+            return on_copies(func, args, kwargs)
+        return call_function(type(self), func, args, kwargs, wraps_scalars=False)
+
+    all, any, max, min = map(_op_or_function, ["all", "any", "max", "min"])
+    mean, prod, std, sum, var = map(_op_or_function, ["mean", "prod", "std", "sum", "var"])
+    argmax, argmin, cumsum, repeat = map(_op_or_function, ["argmax", "argmin", "cumsum", "repeat"])
+    clip, dot, take = (_op_or_function(name, "out") for name in ("clip", "dot", "take"))
+    cumprod = _op_or_function("cumprod", "dtype")
+    argpartition, argsort, choose = map(_function, ["argpartition", "argsort", "choose"])
+    diagonal, nonzero, round = map(_function, ["diagonal", "nonzero", "round"])
+    searchsorted, trace = map(_function, ["searchsorted", "trace"])
+    dump, dumps, getfield, tobytes, tofile = map(_method, ["dump", "dumps", "getfield", "tobytes", "tofile"])
+    partition, put, sort = (_method(name, writes=True) for name in ("partition", "put", "sort"))
+    byteswap, setfield, setflags = (_method(name, True) for name in ("byteswap", "setfield", "setflags"))
+    real, imag = _part(np.real), _part(np.imag)
+
+    def astype(  # type: ignore[override]
+        self,
+        dtype: DTypeLike | None,
+        *,
+        copy: bool = True,
+        name: str | None = None,
+        order: str = "K",
+        casting: str = "unsafe",
+        subok: bool = True,
+    ) -> Self:
+        """Convert to `dtype`. Without `copy`, an array that has it already is returned itself."""
+        wanted = np.dtype(dtype)
+        if (order, casting) != ("K", "unsafe") or wanted.kind not in "biufc":
+            return _method("astype")(self, wanted, order, casting, copy=copy)
+        if not copy and self.dtype == wanted:
+            return self
+        if wanted.kind == "c":
+            return NumPyCall(type(self), np.ndarray.astype, (self[...], wanted), {}).run()
+        if self.dtype.kind == "c":
+            return self != 0 if wanted.kind == "b" else real_part(self).astype(wanted)
+        return super().astype(dtype, name=name)
+
+    def copy(self, *args: str, **kwargs: str) -> Self:  # type: ignore[override]
+        """Return the same elements in new memory, in C order unless `order` says otherwise."""
+        return _method("copy")(self, *args, **kwargs) if args or "order" in kwargs else super().copy(**kwargs)
+
+    def flatten(self, order: str = "C") -> Self:
+        """Return a copy of the elements in one dimension."""
+        return super().flatten() if order == "C" else _method("flatten")(self, order)
+
+    def reshape(self, *shape: int | Sequence[int], order: str = "C", copy: bool | None = None) -> Self:
+        """Give the array a new shape, as a view if the layout allows. One size may be -1."""
+        if not (copy or self._is_scalar):
+            try:
+                return type(self)(self._data.reshape(*shape, order=order, copy=False), self._var)  # type: ignore[call-overload]
+            except REFUSALS:
+                pass
+        if order == "C" and copy is None and not self._is_scalar:
+            return super().reshape(*shape)
+        return _method("reshape")(self, *shape, order=order, copy=copy)
+
+    def transpose(self, *axes: Axes) -> Self:
+        """Reorder the axes; by default, reverse them."""
+        return super().transpose(*axes) if axes else self.T
+
+    @property
+    def T(self) -> Self:
+        """The array with its axes reversed."""
+        return self if self._is_scalar else type(self)(self._data.T, self._var)
+
+    def view(self, *args: object, **kwargs: object) -> Any:
+        """Return a view of the same memory, with another dtype if one is given."""
+        if self._is_scalar:
+            return _method("view")(self, *args, **kwargs)
+        return call_function(type(self), np.ndarray.view, (self, *args), kwargs)
+
+    def conjugate(self) -> Self:
+        """Return the complex conjugate. A real array is its own."""
+        return np.conjugate(self) if self.dtype.kind == "c" else self  # type: ignore[return-value]
+
+    conj = conjugate
+
+    def compress(self, condition: ArrayLike, axis: int | None = None, out: object = None) -> Self:
+        """As `numpy.compress`."""
+        return call_function(type(self), np.compress, (condition, self, axis, out), {})
+
+    def fill(self, value: complex) -> None:
+        """Set every element to one number."""
+        if np.ndim(value):
+            raise ValueError(f"expected one number to fill with, got shape {np.shape(value)}")
+        operator.setitem(self, ..., value)  # type: ignore[call-overload]
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Self:
+        """Return the array itself, since "cpu" is the only device."""
+        np.empty(0).to_device(device, stream=stream)  # type: ignore[arg-type]
+        return self
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The bytes from one element to the next along each axis."""
+        return self._data.strides
+
+    @property
+    def base(self) -> Self | None:
+        """For a view, an array on the whole of the memory."""
+        root = outermost(self._data)
+        return None if root is self._data or root.dtype != self.dtype else type(self)(root, self._var)
+
+    @property
+    def flags(self) -> "Flags":
+        """The layout of the memory, and whether it is writable."""
+        return Flags(self)
+
+    @property
+    def flat(self) -> "Flat":
+        """The elements in C order, to iterate over, index and assign to."""
+        return Flat(self)
+
+    @flat.setter
+    def flat(self, values: ArrayLike) -> None:
+        Flat(self)[:] = values
+
+    @property
+    def data(self) -> memoryview:
+        """The memory itself, once pending reads and writes have ended."""
+        return np.asarray(self, copy=False).data
+
+    @property
+    def ctypes(self) -> Any:
+        """As `data`, for a call through ctypes."""
+        return np.asarray(self, copy=False).ctypes
 
 
-def has_complex(operands: Args, attrs: Keywords) -> bool:
-    """Return whether an op involves complex numbers, for which there are no kernels."""
-    for x in operands:
-        if type(x) is complex or (hasattr(x, "dtype") and x.dtype.kind == "c"):
-            return True
-    return False
+class Flags:
+    """An array's flags. Setting `writeable` waits for the tasks that use the array."""
+
+    def __init__(self, array: NumPyDispatch) -> None:
+        vars(self).update(_array=array)
+
+    def __getattr__(self, name: str) -> bool:
+        return getattr(vars(self)["_array"]._data.flags, name)
+
+    def __getitem__(self, name: str) -> bool:
+        return vars(self)["_array"]._data.flags[name]
+
+    def __setattr__(self, name: str, value: bool) -> None:
+        if name.lower() != "writeable":
+            raise AttributeError(f"expected to set the flag 'writeable', got {name!r}")
+        vars(self)["_array"].setflags(write=value)
+
+    __setitem__ = __setattr__
+
+    def __repr__(self) -> str:
+        return repr(vars(self)["_array"]._data.flags)
 
 
-def _reduction(name: str) -> Callable[..., Any]:
-    own = getattr(Tensor, name)
+class Flat:
+    """An array's elements in C order."""
 
-    def method(self: NumPyDispatch, *args: Any, **kwargs: Any) -> Any:
-        if _NUMPYS_KEYWORDS.isdisjoint(kwargs):
-            return own(self, *args, **kwargs)
-        names = list(inspect.signature(get(name).function).parameters)[1:]  # type: ignore[arg-type]
-        given = dict(zip(names, args, strict=False), **kwargs)
-        given = {key: x for key, x in given.items() if x is not None and key != "name"}
-        written = [given["out"]] if isinstance(given.get("out"), NumPyDispatch) else []
-        result = _in_turn(
-            lambda data, **rest: quietly(lambda: getattr(np, name)(data, **rest)), [self], given, written
-        )
-        return result if "out" in given else self._of_result(result)
+    def __init__(self, array: NumPyDispatch) -> None:
+        self._array = array
 
-    method.__name__, method.__doc__ = name, own.__doc__
-    return method
+    def __len__(self) -> int:
+        return self._array.size
 
+    def __iter__(self) -> Iterator[NumPyDispatch]:
+        return map(self._array.__getitem__, np.ndindex(self._array.shape))
 
-for _name in _REDUCTIONS:
-    setattr(NumPyDispatch, _name, _reduction(_name))
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self._array, dtype).ravel()
+
+    def __getitem__(self, index: object) -> Any:
+        return self._run(lambda data, key: data.flat[key], index)
+
+    def __setitem__(self, index: object, values: ArrayLike) -> None:
+        self._run(lambda data, key, new: operator.setitem(data.flat, key, new), index, values)
+
+    def _run(self, function: Callable[..., Any], index: object, *values: ArrayLike) -> Any:
+        pending = NumPyCall(type(self._array), function, (self._array, index, *values), {})
+        return pending.run([self._array] if values else [], name="numpy.ndarray.flat")
 
 
 def _is_plain(kind: type[Any]) -> bool:
     return kind.__array_function__ is np.ndarray.__array_function__
-
-
-def _first(args: Args, kwargs: Keywords, name: str) -> Any:
-    return args[0] if args else kwargs.get(name)
-
-
-def _replaced(item: object, replace: Callable[[NumPyDispatch], Any]) -> Any:
-    """Return arguments with something else for each NDArray among them."""
-    if isinstance(item, NumPyDispatch):
-        return replace(item)
-    if type(item) is dict:
-        return {key: _replaced(each, replace) for key, each in item.items()}
-    if type(item) is list or type(item) is tuple:
-        return type(item)([_replaced(each, replace) for each in item])
-    return item
-
-
-def _arrays_in(item: object) -> list[NumPyDispatch]:
-    found: list[NumPyDispatch] = []
-    _replaced(item, found.append)
-    return found
-
-
-def _on_copies(function: Callable[..., Any], args: Args, kwargs: Keywords) -> Any:
-    """Call NumPy again on copies. Another library's arrays know NumPy's arrays, but would refuse these."""
-    if not _arrays_in((args, kwargs)):
-        return NotImplemented
-    args, kwargs = _replaced((args, kwargs), lambda array: array.numpy())
-    return function(*args, **kwargs)
-
-
-def _in_turn(function: Callable[..., Any], args: Args, kwargs: Keywords, written: list[NumPyDispatch]) -> Any:
-    """Call NumPy on the arrays' memory while holding their variables. It must return no view of them."""
-    writes = tuple({array._var for array in written})
-    reads = tuple({array._var for array in _arrays_in((args, kwargs))}.difference(writes))
-    args, kwargs = _replaced((args, kwargs), lambda array: array._data)
-
-    def attempt() -> tuple[Any, Exception | None]:
-        try:
-            return function(*args, **kwargs), None
-        except Exception as error:  # as in NumPy, a mistake leaves the arrays usable
-            return None, error
-
-    result, error = call(engines.get(), attempt, reads, writes, getattr(function, "__name__", "numpy"))
-    if error is not None:
-        raise error
-    owners = {id(array._data): array for array in written}
-    if type(result) is tuple:
-        return tuple(owners.get(id(x), x) for x in result)
-    return owners.get(id(result), result)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from treadle.engine import Engine, Var
 from treadle.engine.lowlevel import Recovery, Vars, call, last_write, submit
-from treadle.graph import Shape, about
+from treadle.graph import Shape, about, as_dtype
 
 from ..arguments import by_name, check_names
 from ..array.checks import checked, converted
@@ -180,6 +180,7 @@ class Trainer:
                 if given is None or isinstance(given, int | float | np.number):
                     given = np.full(shape, 1 if given is None else given, dtype)
                 if isinstance(given, NDArray):
+                    as_dtype(given.dtype)  # refuses complex numbers
                     head = (given if given.dtype == dtype else given.astype(dtype)).copy()
                 else:
                     head = NDArray(np.array(converted(checked(given), dtype), order="C"))

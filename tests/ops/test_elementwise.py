@@ -163,4 +163,4 @@ def test_errors_name_the_op_and_the_types():
     with pytest.raises(ValueError, match="negative"):
         run(lambda x: x**-1, np.array([2]))
     with pytest.raises(TypeError, match="complex"):
-        td.array([1j])
+        td.nd.relu(td.array([1j]))

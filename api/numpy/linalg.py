@@ -1,0 +1,7 @@
+"""`numpy.linalg` on NDArrays."""
+
+import numpy as _numpy
+
+from ._mirror import mirror as _mirror
+
+__getattr__, __dir__, __all__ = _mirror(globals(), _numpy.linalg)
