@@ -163,7 +163,8 @@ def last_write(var: Var) -> int:
 def outcome(var: Var) -> tuple[bool, BaseException | None]:
     """Return whether a read would wait, and the variable's error, which does not count as seen."""
     with LOCK:
-        return var._writer is not None and not holds(var), var._failure and var._failure.error
+        error = None if var._failure is None else var._failure.error
+        return var._writer is not None and not holds(var), error
 
 
 def versions(variables: list[MemoryVar]) -> list[int | None]:

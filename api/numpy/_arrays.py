@@ -85,12 +85,17 @@ def isscalar(element: object) -> bool:
 def nditer(op: object, *args: Any, **kwargs: Any) -> np.nditer:
     """As `numpy.nditer`, on the memory itself, once pending reads and writes have ended."""
     operands = op if isinstance(op, list | tuple) else [op]
-    memory = [np.asarray(x, copy=False) if isinstance(x, NDArray) else x for x in operands]
+    memory: list[Any] = [np.asarray(x, copy=False) if isinstance(x, NDArray) else x for x in operands]
     return np.nditer(memory, *args, **kwargs)
 
 
+def unique_values(x: object, /) -> NDArray:
+    """As `numpy.unique_values`, which promises no order. These are sorted, as scikit-learn assumes."""
+    return as_ours(np.unique, (x,), {"equal_nan": False})
+
+
 OWN: dict[str, object] = {
-    **{thing.__name__: thing for thing in (isscalar, ndarray, nditer, ufunc, vectorize)},
+    **{thing.__name__: thing for thing in (isscalar, ndarray, nditer, ufunc, unique_values, vectorize)},
     **{name: _Indexed(getattr(np, name)) for name in ("c_", "mgrid", "ogrid", "r_")},
     **{name: _converter(getattr(np, name), name == "array") for name in ("array", "asanyarray", "asarray")},
 }

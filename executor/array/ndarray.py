@@ -185,10 +185,6 @@ class NDArray(NumPyDispatch):
         self._receive(self @ other)
         return self
 
-    def ravel(self) -> Self:
-        """Return the elements in one dimension: a view if they lie in C order, and otherwise a copy."""
-        return super().ravel() if self._data.flags.c_contiguous else self.flatten()
-
     def __getitem__(self, index: object) -> "NDArray":
         items = self._items(index)
         if all(map(is_basic, items)):

@@ -13,6 +13,7 @@ from treadle.graph import Op, Tensor, get, has_own_ufuncs, op_of_ufunc
 from .numpy_tasks import Args, Function, Keywords, NumPyCall, Ordered, replaced
 
 REFUSALS = TypeError, ValueError, IndexError, OverflowError, NotImplementedError
+_LEFT_OUT = inspect.signature(np.sum).parameters["keepdims"].default
 
 
 def _functions(names: str, module: object = np) -> list[Any]:
@@ -24,22 +25,16 @@ _ON_ATTRIBUTES = frozenset(_functions("can_cast iscomplexobj isrealobj ndim resu
 # They read no values of their first argument.
 _ON_LAYOUT = frozenset(_functions("empty_like full_like isfortran ones_like zeros_like"))
 _VIEWS = frozenset(
-    _functions("array_split broadcast_to diagonal dsplit expand_dims flip fliplr flipud hsplit imag")
+    _functions("array_split broadcast_to diagonal dsplit expand_dims flip fliplr flipud hsplit imag vsplit")
     + _functions("matrix_transpose moveaxis real rollaxis rot90 split squeeze swapaxes transpose unstack")
-    + _functions("vsplit atleast_1d atleast_2d atleast_3d")
     + _functions("diagonal matrix_transpose", np.linalg)
     + _functions("as_strided sliding_window_view", stride_tricks)
     + _functions("view", np.ndarray)
 )
-# They write to their first argument, which has this name.
-_IN_PLACE: dict[object, str] = {
-    np.copyto: "dst",
-    np.fill_diagonal: "a",
-    np.place: "arr",
-    np.put: "a",
-    np.put_along_axis: "arr",
-    np.putmask: "a",
-}
+_VIEWS_OF_EACH = frozenset(_functions("atleast_1d atleast_2d atleast_3d broadcast_arrays"))
+# They write to their first argument, which has one of these names.
+_IN_PLACE = frozenset(_functions("copyto fill_diagonal place put put_along_axis putmask"))
+_FIRST = "a", "arr", "dst", "x"
 # Before NumPy 2.4, its compiled functions have no signatures.
 _COMPILED: dict[object, tuple[str, ...]] = {
     np.concatenate: ("arrays", "axis", "out"),
@@ -58,18 +53,20 @@ def _parameters(function: Function) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 
-def by_name(function: Function, args: Args, kwargs: Keywords) -> dict[str, Any]:
+def _by_name(function: Function, args: Args, kwargs: Keywords) -> dict[str, Any]:
     """Return a call's arguments by their parameters' names."""
-    return dict(zip(_parameters(function), args, strict=False), **kwargs)
+    unbound = getattr(function, "__func__", None)  # so that the cache keeps no generator alive
+    names = _parameters(function) if unbound is None else _parameters(unbound)[1:]
+    return dict(zip(names, args, strict=False), **kwargs)
 
 
 def _goals(function: Function, args: Args, kwargs: Keywords) -> list[Any]:
     """Return the arguments that a function writes to."""
-    given = by_name(function, args, kwargs)
+    given = _by_name(function, args, kwargs)
     goals = [given.get("out")]
     is_reused = given.get("overwrite_input") or (function is np.nan_to_num and not given.get("copy", True))
     if is_reused or function in _IN_PLACE or getattr(function, "__name__", None) == "shuffle":
-        goals.append(args[0] if args else kwargs.get(_IN_PLACE.get(function) or _parameters(function)[0]))
+        goals.append(args[0] if args else next((kwargs[x] for x in _FIRST if x in kwargs), None))
     return [goal for goal in goals if goal is not None]
 
 
@@ -84,9 +81,7 @@ def _reduction(name: str) -> Function:
             if len(args) > 3:
                 raise NotImplementedError
             kwargs = dict(**dict(zip(_parameters(function)[1:], args, strict=False)), **kwargs)
-        if "name" in kwargs or isinstance(kwargs.get("out"), np.ndarray) or not x.size:
-            raise NotImplementedError
-        return get(name).function(x, **{key: a for key, a in kwargs.items() if a is not None})  # type: ignore[misc]
+        return _op(name, x, **{key: a for key, a in kwargs.items() if a is not None and a is not _LEFT_OUT})
 
     return route
 
@@ -96,7 +91,7 @@ def _op(name: str, *args: object, **kwargs: object) -> Any:
 
 
 def _dot(a: Ordered, b: Ordered) -> Any:
-    return _op("matmul" if 0 < a.ndim <= 2 and 0 < np.ndim(b) <= 2 else "dot", a, b)
+    return _op("matmul" if {a.ndim, b.ndim} <= {1, 2} else "dot", a, b)
 
 
 def _clip(x: Ordered, *limits: object, **named: object) -> Any:
@@ -166,12 +161,12 @@ def call_function(
     pending = NumPyCall(kind, function, args, kwargs)
     if function in (np.shares_memory, np.may_share_memory):
         return pending.without_values(views=False)
-    if is_first and len(pending.arrays) == 1:
-        if function in _ON_LAYOUT:
-            return pending.without_values(views=False)
-        is_view = function in _VIEWS and not args[0]._is_scalar
-        if is_view and (views := pending.without_values(views=True)) is not None:
-            return views
+    is_only = is_first and len(pending.arrays) == 1
+    if is_only and function in _ON_LAYOUT:
+        return pending.without_values(views=False)
+    is_view = (is_only and function in _VIEWS) or (is_first and function in _VIEWS_OF_EACH)
+    if is_view and (views := pending.without_values(views=True)) is not None:
+        return views
     goals = _goals(function, args, kwargs) if pending.arrays or pending.others else ()
     return pending.run(goals, wraps_scalars or function in _ROUTES)
 
@@ -269,8 +264,7 @@ def apply_to_complex(kind: type[Ordered], op: Op, operands: Args, attrs: Keyword
         return operands[0].astype(attrs["dtype"])
     if op.view and op.reference:
         pending = NumPyCall(kind, op.reference, operands, attrs)
-        is_array = isinstance(operands[0], Ordered) and not operands[0]._is_scalar
-        views = pending.without_values(views=True) if is_array else None
+        views = pending.without_values(views=True)
         return pending.run(name=f"numpy.{op.name}") if views is None else views
     if op.name not in _WITH_COMPLEX or op is not get(op.name):
         raise TypeError(f"{op.name}: expected real operands, got complex ones")

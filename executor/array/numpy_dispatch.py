@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from treadle.engine.lowlevel import outcome
 from treadle.graph import Axes, Op, Tensor, has_own_ufuncs
 
-from .checks import is_real
+from .checks import is_real, is_supported
 from .eager import check_fit
 from .numpy_calls import REFUSALS, apply_to_complex, call_function, call_ufunc, has_complex, on_copies
 from .numpy_tasks import Args, Keywords, NumPyCall, Ordered, real_part
@@ -155,12 +155,14 @@ class NumPyDispatch(Ordered):
     ) -> Self:
         """Convert to `dtype`. Without `copy`, an array that has it already is returned itself."""
         wanted = np.dtype(dtype)
-        if (order, casting) != ("K", "unsafe") or wanted.kind not in "biufc":
+        if (order, casting) != ("K", "unsafe") or not is_supported(np.empty(0, wanted.newbyteorder("="))):
             return _method("astype")(self, wanted, order, casting, copy=copy)
         if not copy and self.dtype == wanted:
             return self
         if wanted.kind == "c":
-            return NumPyCall(type(self), np.ndarray.astype, (self[...], wanted), {}).run()
+            made = NumPyCall(type(self), np.ndarray.astype, (self, wanted.name), {}).run()
+            made._is_scalar = self._is_scalar
+            return made
         if self.dtype.kind == "c":
             return self != 0 if wanted.kind == "b" else real_part(self).astype(wanted)
         return super().astype(dtype, name=name)
@@ -168,6 +170,12 @@ class NumPyDispatch(Ordered):
     def copy(self, *args: str, **kwargs: str) -> Self:  # type: ignore[override]
         """Return the same elements in new memory, in C order unless `order` says otherwise."""
         return _method("copy")(self, *args, **kwargs) if args or "order" in kwargs else super().copy(**kwargs)
+
+    def ravel(self, order: str = "C") -> Self:
+        """Return the elements in one dimension: a view if they lie in that order, and otherwise a copy."""
+        if order != "C":
+            return _method("ravel")(self, order)
+        return self.reshape(-1) if self._data.flags.c_contiguous else self.flatten()
 
     def flatten(self, order: str = "C") -> Self:
         """Return a copy of the elements in one dimension."""
@@ -180,7 +188,7 @@ class NumPyDispatch(Ordered):
                 return type(self)(self._data.reshape(*shape, order=order, copy=False), self._var)  # type: ignore[call-overload]
             except REFUSALS:
                 pass
-        if order == "C" and copy is None and not self._is_scalar:
+        if order == "C" and copy is None:
             return super().reshape(*shape)
         return _method("reshape")(self, *shape, order=order, copy=copy)
 
@@ -229,7 +237,9 @@ class NumPyDispatch(Ordered):
     def base(self) -> Self | None:
         """For a view, an array on the whole of the memory."""
         root = outermost(self._data)
-        return None if root is self._data or root.dtype != self.dtype else type(self)(root, self._var)
+        if root is self._data or self._is_scalar or not is_supported(root):
+            return None
+        return type(self)(root.view(np.ndarray), self._var)
 
     @property
     def flags(self) -> "Flags":

@@ -32,7 +32,7 @@ def _same(x: np.ndarray, *args: object, **kwargs: object) -> Shape:
 
 
 def _broadcast(*operands: np.ndarray, out: tuple[Any, ...] = (), **kwargs: object) -> Shape:
-    given = [x for x in (*operands, *out, kwargs.get("where")) if x is not None]
+    given: list[Any] = [x for x in (*operands, *out, kwargs.get("where")) if x is not None]
     shape = np.broadcast_shapes(*map(np.shape, given))
     if any(x is None or x.shape != shape for x in out):
         raise ValueError
@@ -89,17 +89,19 @@ def _moving(function: Callable[..., np.ndarray]) -> Rule:
 _MOVING = np.append, np.column_stack, np.concatenate, np.dstack, np.hstack, np.stack, np.tile, np.vstack
 _RULES: dict[object, Rule] = {
     **{function: _moving(function) for function in _MOVING},
-    **dict.fromkeys([np.angle, np.around, np.copy, np.round, np.sinc, np.ndarray.astype], _same),
+    **dict.fromkeys([np.angle, np.around, np.round, np.sinc, np.ndarray.astype], _same),
     **dict.fromkeys([np.fft.fftshift, np.fft.ifftshift, np.roll], _same),
     **dict.fromkeys([np.all, np.any, np.argmax, np.argmin, np.count_nonzero, np.max, np.mean], _reduced),
     **dict.fromkeys([np.median, np.min, np.prod, np.ptp, np.std, np.sum, np.var], _reduced),
     **dict.fromkeys([np.argsort, np.sort], _along),
     **dict.fromkeys([np.cumprod, np.cumsum], _scanned),
-    **dict.fromkeys([np.tril, np.triu], _triangle),
-    **dict.fromkeys([np.fft.fft, np.fft.ifft], _transformed(lambda size, n: n or size)),
+    np.tril: _triangle,
+    np.triu: _triangle,
+    **dict.fromkeys((np.fft.fft, np.fft.ifft), _transformed(lambda size, n: n or size)),
     **dict.fromkeys([np.fft.fft2, np.fft.fftn, np.fft.ifft2, np.fft.ifftn], _transformed_whole),
     np.fft.rfft: _transformed(lambda size, n: (n or size) // 2 + 1),
     np.fft.irfft: _transformed(lambda size, n: n or 2 * (size - 1)),
+    np.copy: lambda x, *, order="K": x.shape,
     np.diff: _differences,
     np.matmul: lambda a, b: get("matmul").shape(a.shape, b.shape),  # type: ignore[dict-item, return-value]
     np.nan_to_num: lambda x, **limits: x.shape,

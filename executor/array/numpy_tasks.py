@@ -34,6 +34,11 @@ class Ordered(Tensor):
     def __init__(self, data: np.ndarray, var: MemoryVar | None = None) -> None:
         raise NotImplementedError
 
+    @staticmethod
+    def _of_result(result: np.ndarray | np.generic) -> "Ordered":
+        """Return an array that takes over what NumPy has just computed."""
+        raise NotImplementedError
+
 
 def replaced(item: Any, replace: Callable[[Any], object]) -> Any:
     """Return nested arguments with `replace(x)` for each `x` among them but Python's numbers and strings."""
@@ -90,6 +95,8 @@ class NumPyCall:
 
     def without_values(self, views: bool) -> Any:
         """Return the result of a function that reads only layouts. With `views`, None if it made a copy."""
+        if views and any(x._is_scalar for x in self.arrays):
+            return None
         result = self._function(*self._args, **self._kwargs)
         parts = result if isinstance(result, tuple | list) else [result]
         if views and not all(type(x) is np.ndarray and self._owner(x) is not None for x in parts):
@@ -170,9 +177,10 @@ class NumPyCall:
 
     def _unfilled(self, shape: Shape, sample: np.ndarray) -> Ordered:
         """Return an array for a result, laid out as an operand of its shape if there is one."""
-        like = next((x._data for x in self.arrays if x.shape == shape), None)
-        data = np.empty(shape, sample.dtype) if like is None else np.empty_like(like, sample.dtype)
-        result = self._kind(data)
+        like = next((x._data for x in self.arrays if x.shape == shape), np.empty(()))
+        result: Any = self._kind(
+            np.empty_like(like, sample.dtype, self._kwargs.get("order", "K"), shape=shape)
+        )
         result._is_scalar = isinstance(sample, np.generic)
         return result
 
@@ -184,9 +192,7 @@ class NumPyCall:
         if isinstance(result, np.ndarray):
             return result if any(result is goal for goal in goals) else self._array(result)
         if isinstance(result, np.generic) and wraps_scalars and is_supported(result):
-            scalar = self._kind(np.array(result))
-            scalar._is_scalar = True
-            return scalar
+            return self._kind._of_result(result)
         if type(result) is list or isinstance(result, tuple):
             parts = [self._adopted(part, goals, wraps_scalars) for part in result]
             return getattr(result, "_make", type(result))(parts)
@@ -197,6 +203,9 @@ class NumPyCall:
             if x._data is data:
                 return x
         root, is_plain = outermost(data), type(data) is np.ndarray and is_supported(data)
+        if is_plain and 0 in data.strides and data.data.readonly:
+            data = data.view()
+            data.flags.writeable = False  # `broadcast_arrays` leaves that open, and warns whoever asks
         if (owner := self._owner(data)) is not None:
             if not is_plain or root is not outermost(owner._data):
                 variable_of(owner._data, owner._var)
