@@ -32,6 +32,8 @@ def _op_or_function(name: str, *more: str) -> Callable[..., Any]:
         if self.dtype.kind != "c" and keywords.isdisjoint(kwargs) and (dtype is None or is_real(dtype)):
             return own(self, *args, **kwargs)
         kwargs.pop("name", None)
+        if name == "clip" and len(args) == 1:  # the function takes both limits by position, or neither
+            args = (*args, kwargs.pop("max", None))
         return call_function(type(self), function, (self, *args), kwargs)
 
     method.__name__, method.__doc__ = name, own.__doc__
@@ -132,7 +134,7 @@ class NumPyDispatch(Ordered):
 
     all, any, max, min = map(_op_or_function, ["all", "any", "max", "min"])
     mean, prod, std, sum, var = map(_op_or_function, ["mean", "prod", "std", "sum", "var"])
-    argmax, argmin, cumsum, repeat = map(_op_or_function, ["argmax", "argmin", "cumsum", "repeat"])
+    argmax, argmin, cumsum = map(_op_or_function, ["argmax", "argmin", "cumsum"])
     clip, dot, take = (_op_or_function(name, "out") for name in ("clip", "dot", "take"))
     cumprod = _op_or_function("cumprod", "dtype")
     argpartition, argsort, choose = map(_function, ["argpartition", "argsort", "choose"])
@@ -170,6 +172,12 @@ class NumPyDispatch(Ordered):
     def copy(self, *args: str, **kwargs: str) -> Self:  # type: ignore[override]
         """Return the same elements in new memory, in C order unless `order` says otherwise."""
         return _method("copy")(self, *args, **kwargs) if args or "order" in kwargs else super().copy(**kwargs)
+
+    def repeat(self, *args: object, **kwargs: object) -> Self:  # type: ignore[override]
+        """As `numpy.repeat`."""
+        if "name" in kwargs:
+            return super().repeat(*args, **kwargs)
+        return call_function(type(self), np.repeat, (self, *args), kwargs)
 
     def ravel(self, order: str = "C") -> Self:
         """Return the elements in one dimension: a view if they lie in that order, and otherwise a copy."""

@@ -42,6 +42,7 @@ r = numpy.zeros(6); assert np.add(v, 1, out=r) is r and np.cumsum(v, out=r) is r
 r = np.apply_along_axis(lambda row: np.sum(row) + v[0], 1, a)
 a = -a; a.sort(0); v.fill(3); i.put([0], [9]); r = a.argsort(), a.trace(), a.nonzero(), a.round(1)
 r = a.diagonal(1), v.searchsorted(2.5), v.compress(v > 2), i.choose([7, 8, 9]), a.tobytes() == b""
+r = i.repeat(i), v.repeat(2), z.clip(1), v.clip(2, out=v)
 r = a.flatten("F"), a.reshape(4, 3, order="F"), a.copy("F").strides, a.T.flags.f_contiguous, a.ravel("F")
 a.view("i8")[0] = 0; v.flat[::2] = 9; a.T.flat[1] = 5; r = list(a.T.flat), a.flat[3], a[1:].base
 r = v[:]; r.shape = 2, 3; r[1] = 0
