@@ -149,10 +149,6 @@ class NDArray(Indexing):
         self._receive(self @ other)
         return self
 
-    def ravel(self) -> Self:
-        """Return the elements in one dimension: a view if they lie in C order, and otherwise a copy."""
-        return super().ravel() if self._data.flags.c_contiguous else self.flatten()
-
     # Reading values
 
     def numpy(self) -> np.ndarray:
