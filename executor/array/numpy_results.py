@@ -94,7 +94,7 @@ _RULES: dict[object, Rule] = {
     **dict.fromkeys([np.all, np.any, np.argmax, np.argmin, np.count_nonzero, np.max, np.mean], _reduced),
     **dict.fromkeys([np.median, np.min, np.prod, np.ptp, np.std, np.sum, np.var], _reduced),
     **dict.fromkeys([np.argsort, np.sort], _along),
-    **dict.fromkeys([np.cumprod, np.cumsum], _scanned),
+    **dict.fromkeys((np.cumprod, np.cumsum), _scanned),
     np.tril: _triangle,
     np.triu: _triangle,
     **dict.fromkeys((np.fft.fft, np.fft.ifft), _transformed(lambda size, n: n or size)),
