@@ -29,7 +29,7 @@ from treadle.graph import Op, Shape, Tensor, get
 from treadle.ops import functions
 
 from .deferred import MOST_STEPS, Stored, Term
-from .eager import SMALL, quiet, quietly
+from .eager import EXACT_UFUNCS, SMALL, quiet, quietly
 from .formulas import lower_formula
 from .results import REFUSED, Attributes, Typing, broadcast, is_in_order, strides_like, typing_of
 from .sharing import is_all_of, overlaps_elsewhere
@@ -37,7 +37,7 @@ from .storage import Storage
 
 DEFERRED = SMALL  # elements from which recording an op costs less than running it
 _MODERATE = 65504.0  # a number that every float dtype holds
-_SERIAL_BLAS = 2**13  # elements of a product that OpenBLAS gives to one thread, so that its bits never vary
+_SERIAL_BLAS = 2**13  # multiplications that OpenBLAS gives to one thread, so that its bits never vary
 _DOUBLE = np.dtype("float64")
 _CONVERT = get(functions.astype.__name__)
 _variable = operator.attrgetter("_variable")
@@ -155,14 +155,14 @@ def _pushed(
 
 
 def multiplied(kind: type[Storage], operands: Sequence[Any]) -> Any:
-    """Return NumPy's product of a small float64 vector with a vector or a matrix; for others, None."""
+    """Return NumPy's product of small float64 vectors or matrices, and None for other operands."""
     a, b = operands
     if type(a) is not kind or type(b) is not kind:
         return None
     x, y = a._data, b._data
-    if not (x.ndim and y.ndim and x.ndim + y.ndim <= 3 and x.dtype == y.dtype == _DOUBLE):
+    if not (0 < x.ndim <= 2 and 0 < y.ndim <= 2 and x.dtype == y.dtype == _DOUBLE):
         return None
-    if x.shape[-1] != len(y) or max(x.size, y.size) > _SERIAL_BLAS:
+    if x.shape[-1] != len(y) or not 0 < x.size * y.size <= _SERIAL_BLAS * len(y):
         return None
     memory = at_once(quiet.copy().run, (np.matmul, x, y), map(_variable, operands), None)
     if memory is BUSY:
@@ -216,7 +216,7 @@ def _store(goal: Storage, term: Term, is_unnamed: bool) -> bool:
     for part in parts:
         part.is_spared = True
     try:
-        if met and not is_moved:
+        if not all(part.is_spared for part in term.operands if isinstance(part, Term)):
             release((var,))
             steps, arrays, reads = term.flattened()
         work, name, is_brief = lower_formula(term.engine, steps, arrays, data)
@@ -235,14 +235,17 @@ def _store(goal: Storage, term: Term, is_unnamed: bool) -> bool:
 def _binary(name: str, function: Callable[[Any, Any], Any], method: str) -> Callable[..., Any]:
     """Make an operator that tries the quick ways before the one that all tensors have."""
     op, general, is_reflected = get(name), getattr(Tensor, method), method.startswith("__r")
-    run, new = _for_numbers.run, object.__new__
+    run, new, ufunc = _for_numbers.run, object.__new__, EXACT_UFUNCS[name]
 
     def apply(self: Storage, other: Any) -> Any:
         kind = type(other)
         if kind is type(self):
             second = other._number
+            y = other._memory if second is None else second
+            reads: tuple[Storage, ...] = self, other
         elif kind is float or kind is int or isinstance(other, np.floating | np.integer):
-            second = other
+            y = second = other
+            reads = (self,)
         else:
             return general(self, other)
         if (first := self._number) is not None and second is not None:
@@ -254,6 +257,16 @@ def _binary(name: str, function: Callable[[Any, Any], Any], method: str) -> Call
             array._memory = array._variable = array._term = None
             array._number, array._is_scalar = number, True
             return array
+        # As `applied`, at half the cost: a small array of floats, with a number or one of its own layout.
+        if (x := self._memory) is not None and 0 < x.size < DEFERRED and x.dtype.kind == "f" and x.ndim:
+            is_alike = type(y) is np.ndarray and y.shape == x.shape and y.dtype is x.dtype
+            is_plain = type(y) is float or type(y) is x.dtype.type or is_alike
+            if is_plain and (
+                x.ndim == 1 or (is_in_order(x.strides) and (not is_alike or is_in_order(y.strides)))
+            ):
+                call = (ufunc, y, x) if is_reflected else (ufunc, x, y)
+                if (memory := at_once(quiet.copy().run, call, map(_variable, reads), None)) is not BUSY:
+                    return self._of_memory(memory, None)
         result = applied(type(self), op, (other, self) if is_reflected else (self, other))
         return general(self, other) if result is None else result
 

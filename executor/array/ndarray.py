@@ -186,7 +186,10 @@ class NDArray(Indexing):
             return np.asarray(self._shared_memory(), dtype, copy=False)
         return np.array(self.numpy(), dtype, copy=True if copy and holds(self._var) else None)
 
-    def __dlpack__(self, **options: Any) -> object:
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> object:
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
         return self._shared_memory().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -201,9 +204,9 @@ class NDArray(Indexing):
         engine = await lowlevel.wait_for_room(None)
         return await lowlevel.call_async(engine, self._data.copy, (self._var,), (), "numpy")
 
-    def item(self) -> Any:
-        """Wait, and return the only element as a Python number."""
-        return (self.numpy() if (number := self._number) is None else number).item()
+    def item(self, *position: Any) -> Any:
+        """Wait, and return the only element, or the one at a position, as a Python number."""
+        return (self.numpy() if (number := self._number) is None else number).item(*position)
 
     def tolist(self) -> Any:
         """Wait, and return the values as nested lists."""

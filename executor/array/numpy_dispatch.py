@@ -15,12 +15,18 @@ from treadle.graph import Axes, Op, Tensor, has_own_ufuncs
 from .checks import is_real, is_supported
 from .eager import check_fit
 from .numpy_calls import REFUSALS, apply_to_complex, call_function, call_ufunc, has_complex, on_copies
-from .numpy_tasks import Args, Keywords, NumPyCall, Ordered, real_part
+from .numpy_tasks import Args, Keywords, NumPyCall, Ordered, real_part, replaced
 from .sharing import outermost
 
 __all__ = ["NumPyDispatch", "has_complex"]
 
 _NUMPYS_KEYWORDS = frozenset(["casting", "initial", "mean", "mode", "order", "where"])  # no op takes them
+# Called by NumPy's own names, these never give a view of an NDArray: programs rely on that.
+_ON_A_COPY = frozenset([
+    np.asarray_chkfinite, np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arrays, np.broadcast_to,
+    np.diagonal, np.expand_dims, np.fliplr, np.flipud, np.imag, np.matrix_transpose, np.ravel, np.real,
+    np.real_if_close, np.reshape, np.rot90,
+])  # fmt: skip
 
 
 def _op_or_function(name: str, *more: str) -> Callable[..., Any]:
@@ -130,6 +136,8 @@ class NumPyDispatch(Ordered):
     def __array_function__(self, func: Any, types: Collection[type], args: Args, kwargs: Keywords) -> Any:
         if not all(issubclass(kind, Ordered) or _is_plain(kind) for kind in types):
             return on_copies(func, args, kwargs)
+        if func in _ON_A_COPY:
+            args, kwargs = replaced((args, kwargs), lambda x: x.copy() if isinstance(x, Ordered) else x)
         return call_function(type(self), func, args, kwargs, wraps_scalars=False)
 
     all, any, max, min = map(_op_or_function, ["all", "any", "max", "min"])

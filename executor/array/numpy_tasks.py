@@ -11,7 +11,7 @@ from treadle.engine.lowlevel import MemoryVar, Recovery, Vars, call, submit
 from treadle.graph import Shape, Tensor
 
 from .checks import is_supported, snapshot
-from .eager import SMALL, quietly
+from .eager import quietly
 from .numpy_results import hollow, shape_rule, tiny
 from .sharing import is_all_of, outermost, variable_of
 
@@ -19,6 +19,7 @@ Args = Sequence[Any]
 Keywords = Mapping[str, Any]
 Function = Callable[..., Any]
 
+_BRIEF = 2**17  # elements: a millisecond or two
 _ATOMS = frozenset([bool, int, float, complex, str, type(None), type])
 _IMMUTABLE = (np.generic, np.dtype, range)
 
@@ -170,7 +171,7 @@ class NumPyCall:
         # A goal that is also an operand, or that a mask spares in part, keeps some of its old contents.
         is_whole = len(goals) == 1 and "where" not in kwargs and is_all_of(memory[0])
         overwrites = updates if is_whole and sum(x._var is updates[0] for x in self.arrays) == 1 else ()
-        is_brief = max(x.size for x in (*results, *self.arrays)) <= SMALL // 16
+        is_brief = max(x.size for x in (*results, *self.arrays)) <= _BRIEF
         writes, recovery = (updates, Recovery(updates)) if goals else (tuple(x._var for x in results), None)
         submit(engines.get(), lambda: quietly(work), reads, writes, name, overwrites, recovery, is_brief)
         return tuple(results) if type(sample) is tuple else results[0]

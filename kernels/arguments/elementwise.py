@@ -2,7 +2,7 @@
 
 from .declaration import Address, Arguments, Items, KernelOf, Rest
 
-STRIP = 256  # elements
+STRIP = 512  # elements
 STRIP_SLOTS, STRIP_OPERANDS = 16, 6
 
 

@@ -1,16 +1,20 @@
 """Elementwise kernels: a generated loop over rows, and one driver that walks any shape with it."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..arguments.elementwise import STRIP, STRIP_OPERANDS, STRIP_SLOTS, Rows, Walk
 from ..dsl.math import VOCABULARY
-from ..dsl.memory import Memory
+from ..dsl.memory import Memory, repeat
 from ..dsl.record import Record, private_copy
-from ..dsl.simd import Vec, branch, shuffle
+from ..dsl.simd import Vec, branch, shuffle, where
 from ..dsl.trace import invoke, pointer_to, traced, words
 from ..jit.target import Target
+
+_LONG = 3  # vectors in a row that pay for setting up the plain loop
 
 Numbered = Sequence[tuple[int, str]]  # values of a formula by number, each with a dtype
 Instructions = Sequence[tuple[str, Numbered, str]]  # an expression, its operands, and the result's dtype
@@ -64,10 +68,41 @@ def rows(
         for (index, _), (memory, step) in zip(outputs, places[len(inputs) :], strict=True):
             memory.scatter(start, step, values[index], left)
 
+    @traced
+    def are_plain(operands: Sequence[Record]) -> Vec:
+        """Return whether rows have no gaps, except that an input's may repeat one element."""
+        tests = [(x.step >> 1) == 0 for x, (_, one) in zip(operands, inputs, strict=False) if not one]
+        return functools.reduce(operator.and_, tests + [x.step == 1 for x in operands[len(inputs) :]])
+
+    @traced
+    def apply_plain(operands: Sequence[Record], scalars: Sequence[Vec], row: Vec, vectors: Vec) -> None:
+        """Compute whole vectors with no branch. A repeated element is read from a vector of its copies."""
+        places = [Memory(x.address + row * x.row_step, t) for x, t in zip(operands, dtypes, strict=True)]
+        for i, (dtype, one) in enumerate(inputs):
+            if not one:
+                copies = Memory.on_stack(dtype, lanes)
+                copies.store(0, places[i][0].splat(lanes))
+                places[i] = Memory(where(operands[i].step == 0, copies.address, places[i].address), dtype)
+
+        def vector(index: Vec) -> None:
+            hoisted, start = iter(scalars), index * lanes
+            values = [
+                next(hoisted) if one else memory.load(start & -x.step, lanes)
+                for (_, one), memory, x in zip(inputs, places, operands, strict=False)
+            ]
+            compute(values, instructions)
+            for (number, _), memory in zip(outputs, places[len(inputs) :], strict=True):
+                memory.store(start, values[number])
+
+        repeat(vectors, vector)
+
     def kernel(args: Rows, tile: int, scratch: int) -> int:
         operands, scalars = load(args)
+        vectors = args.length // lanes if args.length >= _LONG * lanes and are_plain(operands) else 0
         for row in range(args.count):
-            for start in range(0, args.length, lanes):
+            if vectors:
+                apply_plain(operands, scalars, row, vectors)
+            for start in range(vectors * lanes, args.length, lanes):
                 apply(operands, scalars, row, start, args.length - start)
         return 0
 

@@ -172,3 +172,11 @@ def test_sizes_count_the_elements():
     a = td.nd.zeros(10**6)
     for thing in (a, td.Model(td.sym.Variable("w") * 2, w=a)):
         assert 4e6 < sys.getsizeof(thing) == dask.sizeof.sizeof(thing) < 4.01e6
+
+
+@pytest.mark.parametrize("function", [np.ravel, np.diagonal, np.atleast_2d, np.fliplr, np.real])
+def test_numpys_own_names_give_no_view(function):
+    a = td.array(np.ones((2, 2)))
+    result = function(a)
+    a += 1
+    assert np.asarray(result).max() == 1
