@@ -148,6 +148,9 @@ class Engine(BaseEngine):
                 if self._closed:
                     break
                 if len(self._pending) < self.max_pending or not _waits_for_room(task):
+                    if task._check is not None:
+                        task._check()
+                        task._check = None
                     if self._guests:
                         self._note_guest(task)
                     place(task)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import CodeType
@@ -101,29 +101,45 @@ class HeldBack(Protocol):
     number: int  # in the order of asking
     engine: Any
 
-    def push_before(self, writes: Vars | None) -> bool:
-        """Push the work if it reads any of these, or for None in any case. Return whether it is left."""
+    def push_before(self, writes: Vars | None) -> bool | None:
+        """Push the work if it reads any of these, or for None in any case.
+
+        Return None if it is held back no longer, and otherwise whether it may still read any of them.
+        """
 
 
 HELD_BACK: set[weakref.ref[HeldBack]] = set()
+_holds = [0]  # how often work has been held back
+
+
+def hold_back(work: HeldBack, reads: Iterable[Var]) -> None:
+    """Have work pushed before any write to these variables, and at a wait for all tasks."""
+    HELD_BACK.add(weakref.ref(work, HELD_BACK.discard))
+    _holds[0] += 1
+    for var in reads:
+        var._is_watched = True
 
 
 def release(writes: Vars | None, engine: BaseEngine | None = None) -> None:
     """Push the work that is held back and must come before these writes, or for None all of an engine's."""
-    if writes is not None:
-        if not (writes := tuple([var for var in writes if var._is_watched])):
-            return
-        for var in writes:
-            var._is_watched = False
-    try:
+    if writes is not None and not (writes := tuple([var for var in writes if var._is_watched])):
+        return
+    while True:
+        holds, has_dropped, is_left = _holds[0], False, False
         held = [(work, each) for each in list(HELD_BACK) if (work := each()) is not None]
         for work, each in sorted(held, key=lambda pair: pair[0].number):
-            if engine in (None, work.engine) and not work.push_before(writes):
-                HELD_BACK.discard(each)
-    except BaseException:
-        for var in writes or ():
-            var._is_watched = True
-        raise
+            if engine in (None, work.engine):
+                if (outcome := work.push_before(writes)) is None:
+                    HELD_BACK.discard(each)
+                    has_dropped = True
+                is_left = is_left or bool(outcome)
+        with LOCK:
+            if holds == _holds[0]:
+                for var in writes or ():
+                    var._is_watched = is_left
+                return
+        if not has_dropped:  # otherwise another thread's new work may have taken in what was dropped
+            return
 
 
 class Recovery(NamedTuple):
@@ -147,6 +163,7 @@ class BaseTask:
     __slots__ = (
         "__weakref__",
         "_blockers",
+        "_check",
         "_code",
         "_engine",
         "_failure",
@@ -202,6 +219,7 @@ class BaseTask:
         self._blockers = _NO_BLOCKERS  # what it waits for: to start, or later from its function
         self._followers: list[BaseTask] | None = None
         self._wakers: Wakers | None = None
+        self._check: Callable[[], None] | None = None  # under LOCK, may raise to keep it from its place
         self._result: Any = None
         self._failure: Failure | None = None
         self._code: CodeType | None = None  # with `_offset`, where it was pushed

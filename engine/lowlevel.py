@@ -24,11 +24,11 @@ from ._records import (
     READY,
     RUNNING,
     BaseTask,
-    HeldBack,
     Recovery,
     ThreadState,
     Var,
     Vars,
+    hold_back,
     next_number,
     release,
 )
@@ -64,21 +64,26 @@ def submit(
     overwrites: Vars = (),
     recovery: Recovery | None = None,
     brief: bool = False,
+    held_back: bool = False,
+    check: Callable[[], None] | None = None,
 ) -> Task:
     """Push an op. Inside a task that holds any of the variables, it runs at once.
 
     Args:
         overwrites: The writes that `fn` wholly replaces, so that their earlier failure does not skip it.
         recovery: What survives an error.
-        brief: It takes less time than waking a worker, so it runs here and now if it can.
+        brief: It is not worth handing to a worker, so it runs here and now if it can.
+        held_back: It was asked for earlier, outside any task, so it is no part of the running one.
+        check: Called as the task takes its place, which it does not if this raises.
     """
     me = LOCAL.me
-    if (me.task or COROUTINE.get()) and _meets_held(reads + writes):
+    if (me.task or COROUTINE.get()) and not held_back and _meets_held(reads + writes):
         inner = Call(engine, fn, reads, writes, name, overwrites, 0, recovery)
         note_origin(inner)
         _run_inside(engine, inner, me, reads_values=False)
         return inner
     task = Work(engine, fn, reads, writes, name, overwrites, 0, recovery)
+    task._check = check
     if not (brief and engine._has_pool) or LOCK._is_owned():
         return engine._admit(task)
     task._pinned = True
@@ -154,11 +159,6 @@ def written_var(nbytes: int) -> MemoryVar:
     var = MemoryVar(nbytes)
     var._version = 1
     return var
-
-
-def hold_back(work: HeldBack) -> None:
-    """Have work pushed before any write to a watched variable that it reads, and at a wait for all."""
-    HELD_BACK.add(weakref.ref(work, HELD_BACK.discard))
 
 
 def watch(var: Var) -> None:

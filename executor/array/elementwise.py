@@ -17,22 +17,17 @@ from treadle import engine as engines
 from treadle.engine.lowlevel import (
     BUSY,
     MemoryVar,
-    Recovery,
     at_once,
     in_task,
-    is_readable,
-    release,
     submit,
-    watch,
 )
 from treadle.graph import Op, Shape, Tensor, get
 from treadle.ops import functions
 
+from .assignment import assign
 from .deferred import MOST_STEPS, Stored, Term
 from .eager import EXACT_UFUNCS, SMALL, quiet, quietly
-from .formulas import lower_formula
 from .results import REFUSED, Attributes, Typing, broadcast, is_in_order, strides_like, typing_of
-from .sharing import is_all_of, overlaps_elsewhere
 from .storage import Storage
 
 DEFERRED = SMALL  # elements from which recording an op costs less than running it
@@ -108,7 +103,7 @@ def _recorded(survey: _Survey, operands: Sequence[Any]) -> tuple[Term, bool] | N
                     return None
                 continue
             content = x._data
-        watch(var := x._variable or x._var)
+        var = x._variable or x._var
         is_shared |= var.shared
         recorded.append((content, var, weakref.ref(x) if content.base is None else None))
     return Term(engines.get(), typing, recorded, steps, shape, strides), is_shared
@@ -195,41 +190,7 @@ def written(goal: Storage, op: Op, operands: Sequence[Any], is_unnamed: bool = F
         return False
     is_unnamed = is_unnamed and not contents[0].is_fused and contents[0].dtype == data.dtype
     found = _recorded((typing, data.shape, None, contents, arrays), operands)
-    return found is not None and _store(goal, found[0], is_unnamed)
-
-
-def _store(goal: Storage, term: Term, is_unnamed: bool) -> bool:
-    """Push a formula that ends in a write to `goal`, unless that overlaps what the formula reads."""
-    data, var = goal._data, goal._var
-    steps, arrays, reads = term.flattened()
-    met = [x for x in reads.get(var, ()) if np.may_share_memory(x, data)]
-    if any(overlaps_elsewhere(x, data) for x in met):
-        return False
-    parts = [x for x in term.operands if isinstance(x, Term)]
-    # The operands are still alive, so those that read what is overwritten must be stored first. But the
-    # right side of an assignment can stand for the goal afterwards, if no error can set them apart.
-    is_moved = bool(met and parts) and is_unnamed and not var.shared and all(map(is_readable, reads))
-    if met and not is_moved:
-        parts = [
-            x for x in parts if not any(np.may_share_memory(y, data) for y in x.flattened()[2].get(var, ()))
-        ]
-    for part in parts:
-        part.is_spared = True
-    try:
-        if not all(part.is_spared for part in term.operands if isinstance(part, Term)):
-            release((var,))
-            steps, arrays, reads = term.flattened()
-        work, name, is_brief = lower_formula(term.engine, steps, arrays, data)
-        own = (var,)
-        replaced = own if reads.pop(var, None) is None and is_all_of(data) else ()
-        submit(term.engine, work, tuple(reads), own, name, replaced, Recovery(own), is_brief)
-        if is_moved:
-            parts[0].typing, parts[0].operands, parts[0].steps = term.typing, [(data, var, None)], 1
-        return True
-    finally:
-        watch(var)
-        for part in parts:
-            part.is_spared = False
+    return found is not None and assign(data, goal._var, found[0], is_unnamed)
 
 
 def _binary(name: str, function: Callable[[Any, Any], Any], method: str) -> Callable[..., Any]:

@@ -84,7 +84,8 @@ class Indexing(Arithmetic):
         self, method: Any, items: tuple[Any, ...], value: tuple[Any, ...], write: MemoryVar | None
     ) -> Any:
         """Call NumPy with an index that holds arrays, or return BUSY to leave it to a task."""
-        contents, reads = [], [self._var]
+        contents: list[Any] = []
+        reads = [self._var]
         for x in (*items, *value):
             if isinstance(x, Storage):
                 reads.append(x._var)

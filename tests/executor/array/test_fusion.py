@@ -1,13 +1,17 @@
 """What deferral saves, and the cases that random programs are unlikely to meet."""
 
+import contextlib
 import operator
+import sys
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import treadle as td
-from treadle.executor.array import formulas
+from treadle.executor.array import deferred, formulas
 
 SHAPE = 200, 150
 
@@ -117,3 +121,63 @@ def test_small_results_are_the_same_when_they_have_to_wait(values):
         np.testing.assert_array_equal(a.numpy(), expected, strict=True)
         np.testing.assert_array_equal(b.numpy(), expected, strict=True)
         assert a.version == b.version == 1
+
+
+def test_an_op_keeps_its_place_after_a_running_task_and_before_what_that_pushes(values):
+    with td.engine.ThreadedEngine(2) as engine:
+        a, recorded = td.array(values), threading.Event()
+
+        def task():
+            recorded.wait()
+            a[...] += 1
+            engine.push(lambda: a.numpy().fill(0), writes=[a])
+            a[...] += 1
+
+        pushed = engine.push(task, writes=[a])
+        doubled = a * 2
+        recorded.set()
+        pushed.result()
+        np.testing.assert_array_equal(doubled.numpy(), (values + 1 + 1) * 2)
+
+
+@pytest.mark.parametrize("error", [None, KeyError])
+def test_a_result_outlives_its_engine(values, error):
+    with contextlib.suppress(KeyError), td.engine.ThreadedEngine(2):
+        doubled = td.array(values) * 2
+        if error:
+            raise error
+    np.testing.assert_array_equal(doubled.numpy(), values * 2)
+
+
+def test_another_threads_write_cannot_overtake_an_assignment(any_engine, values, monkeypatch):
+    a, b = td.array(values), td.array(values)
+    lower, writer = deferred.lower_formula, threading.Thread(target=a.fill, args=[0])
+
+    def lower_slowly(*arguments):
+        if writer.ident is None:
+            writer.start()
+            writer.join()
+        return lower(*arguments)
+
+    monkeypatch.setattr(deferred, "lower_formula", lower_slowly)
+    doubled = a * 2
+    b += doubled + 1
+    np.testing.assert_array_equal(b.numpy(), values + (values * 2 + 1))
+    assert not a.numpy().any()
+
+
+def test_threads_may_update_their_own_rows_of_one_array(any_engine):
+    def update(row):
+        for _ in range(150):
+            old = row * 1.0
+            row[...] = row * 2.0 + 1.0
+            row -= old * 1.0
+
+    shared, interval = td.nd.zeros((4, 20_000)), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(update, shared))
+    finally:
+        sys.setswitchinterval(interval)
+    assert (shared.numpy() == 150).all() and shared.version == 4 * 300
