@@ -172,7 +172,7 @@ def test_a_slow_producer_does_not_lift_the_bound_for_good(monkeypatch):
         x, most = td.nd.zeros(SIZE, "float64"), 0
         for _ in range(60):
             engine.push(lambda: time.sleep(0.015), writes=[x])
-            x + 1
+            td.nd.add(x, 1, name="pushed at once")
             most = max(most, engine.statistics().pending)
     assert most < 60
 

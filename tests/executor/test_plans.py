@@ -39,8 +39,8 @@ def test_an_eager_op_is_lowered_for_its_first_shape_and_then_for_all(monkeypatch
     lowerings = count_calls(monkeypatch, _eager.LoweredOp, "__init__")
     for size in range(3, 23):
         x = np.arange(5.0 * size).reshape(size, 5)
-        assert_same((td.nd.array(x, "f8") + 1).numpy(), x + 1)
-        np.testing.assert_allclose(td.nd.tanh(td.nd.array(x, "f8")).numpy(), np.tanh(x))
+        assert_same(td.nd.add(td.nd.array(x, "f8"), 1, name="a task").numpy(), x + 1)
+        np.testing.assert_allclose(td.nd.tanh(td.nd.array(x, "f8"), name="a task").numpy(), np.tanh(x))
     assert len(lowerings) == 4
 
 

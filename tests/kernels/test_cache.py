@@ -66,7 +66,7 @@ def test_editing_a_helper_compiles_the_kernel_again(tmp_path):
     }
     assert python(script, **environment) == "0.5"
     helper = tmp_path / "copied" / "dsl" / "math.py"
-    helper.write_text(helper.read_text().replace("(1 + small)", "(3 + small)"))
+    helper.write_text(helper.read_text().replace("scale, 2.0**64)\n", "scale, 3 * 2.0**64)\n"))
     assert python(script, **environment) == "0.25"
 
 

@@ -113,6 +113,10 @@ def test_only_the_import_changes(program):
     check(program, treadle.numpy)
 
 
-@pytest.mark.parametrize("program", [x for x in ON_ARRAYS if "stride_tricks" not in x])
+# Under NumPy's own names, these do not dispatch or give no view.
+NO_VIEWS = "stride_tricks", "np.ravel(a)[", "np.atleast_2d(v)[", "np.real(z)[", "np.diagonal(a), np.broadcast"
+
+
+@pytest.mark.parametrize("program", [x for x in ON_ARRAYS if not any(call in x for call in NO_VIEWS)])
 def test_numpys_own_functions_dispatch(program):
     check(program, numpy)

@@ -167,7 +167,7 @@ def one_case_of_each_kind():
                 attribute.HasField("g") for attribute in step.attribute
             ):
                 kinds.setdefault((step.op_type, len(step.input), len(step.output)), name)
-    return [accepted(name) for name in kinds.values()]
+    return list(filter(None, map(accepted, kinds.values())))  # sequences pass through the backend alone
 
 
 def retyped(case, history):
