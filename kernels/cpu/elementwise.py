@@ -180,7 +180,7 @@ def strips(unit: Target) -> Callable[..., int]:
 
     @traced
     def on_stack() -> Vec:
-        return Memory.on_stack("uint8", 64 + STRIP_SLOTS * slot_bytes + Rows.nbytes(STRIP_OPERANDS)).address
+        return Memory.stack_bytes(64 + STRIP_SLOTS * slot_bytes + Rows.nbytes(STRIP_OPERANDS))
 
     def kernel(args: Rows, tile: int, scratch: int) -> int:
         slots, table = (on_stack() + 63) // 64 * 64, words(args.operands[0].address)

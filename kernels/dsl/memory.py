@@ -38,6 +38,11 @@ class Memory:
         slot = cgutils.alloca_once(builders[-1], ir.ArrayType(llvm_type(stored), count))
         return cls(builders[-1].bitcast(slot, llvm_type(stored).as_pointer()), dtype)
 
+    @staticmethod
+    def stack_bytes(count: int) -> Vec:
+        """Return the address of room that is not zeroed. LLVM takes minutes over zeroing a large array."""
+        return Memory(cgutils.alloca_once(builders[-1], ir.IntType(8), count), "uint8").address
+
     def at(self, index: Vec | int, lanes: int = 0) -> ir.Value:
         """Return LLVM's pointer to the element, or the vector, at `index`."""
         element = builders[-1].gep(self.value, [_as_index(index).value])
