@@ -59,7 +59,7 @@ def npbench_program(root: Path, size: str, about: dict) -> Prepare:
         def call():
             results = function(*map(given.get, about["input_args"]))
             results = [] if results is None else results if isinstance(results, tuple) else [results]
-            return [*results, *map(given.get, about["output_args"])]
+            return [*results, *map(given.get, about["array_args"])]
 
         return call
 

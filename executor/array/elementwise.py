@@ -157,7 +157,7 @@ def multiplied(kind: type[Storage], operands: Sequence[Any]) -> Any:
     x, y = a._data, b._data
     if not (0 < x.ndim <= 2 and 0 < y.ndim <= 2 and x.dtype == y.dtype == _DOUBLE):
         return None
-    if x.shape[-1] != len(y) or not 0 < x.size * y.size <= _SERIAL_BLAS * len(y):
+    if x.shape[-1] != len(y) or max(len(y), 1) * math.prod(x.shape[:-1] + y.shape[1:]) > _SERIAL_BLAS:
         return None
     memory = at_once(quiet.copy().run, (np.matmul, x, y), map(_variable, operands), None)
     if memory is BUSY:
