@@ -59,9 +59,9 @@ def sample_grid(
 
 def align_regions(
     lowering: Lowering, x: View, regions: View, scale: float, samples: int, aligned: bool,
-    explain: Callable[[np.ndarray, np.ndarray], object],
+    explain: Callable[[np.ndarray, np.ndarray], object], largest: bool,
 ) -> View:  # fmt: skip
-    """Emit the means of each region's bins. For a bad region, `explain(x, regions)` raises the error."""
+    """Emit each bin's mean or largest term. For a bad region, `explain(x, regions)` raises the error."""
     fields = _images(lowering, x, 2 * (samples if samples > 0 else MOST_SAMPLES))
     y = fields["y"]
     args = RoiAlign(
@@ -70,7 +70,7 @@ def align_regions(
         aligned=int(bool(aligned)), **fields,
     )  # fmt: skip
     lowering.step(
-        Kernel("interpolation", "roi_align", y.dtype.name), args, [y], tiles=y.shape[0], cost=2.0 * y.size,
-        scratch=8 * AXES * args.list_words, explain=explain, about=[x, regions],
+        Kernel("interpolation", "roi_align", y.dtype.name, largest), args, [y], tiles=y.shape[0],
+        cost=2.0 * y.size, scratch=8 * AXES * args.list_words, explain=explain, about=[x, regions],
     )  # fmt: skip
     return y.astype(x.dtype, copy=False)

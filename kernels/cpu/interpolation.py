@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..arguments.interpolation import AXES, MODES, MOST_SAMPLES, PADDINGS, GridSample, RoiAlign
+from ..dsl.math import maximum
 from ..dsl.memory import Memory
 from ..dsl.record import Record
-from ..dsl.simd import Vec, constant, fma
+from ..dsl.simd import Vec, fma
 from ..dsl.trace import helper, pointer_to, traced, words
 from ..jit.target import Target
 
@@ -41,21 +42,20 @@ def _clear(scratch: int, list_words: int, used: int) -> None:
         _add_tap(taps, 0, 0.0 if axis < used else 1.0)
 
 
-def _blender(unit: Target, dtype: np.dtype) -> Callable[..., None]:
-    """Return the function that sums the listed taps of an image into one result."""
+def _blender(unit: Target, dtype: np.dtype, largest: bool = False) -> Callable[..., None]:
+    """Return the function that sums the listed taps of an image into one result, or takes the largest."""
     lanes = unit.lanes(dtype)
     starts, block = range(0, _VECTORS * lanes, lanes), _VECTORS * lanes
 
     @traced
-    def zeros() -> list[Vec]:
-        return [constant(0, dtype, lanes)] * _VECTORS
+    def filled(value: Vec) -> list[Vec]:
+        return [value.astype(dtype).splat(lanes)] * _VECTORS
 
     @traced
     def add(sums: Sequence[Vec], args: Record, at: Vec, left: Vec, weight: Vec) -> list[Vec]:
         x, factor = Memory(args.x, dtype), weight.astype(dtype).splat(lanes)
-        return [
-            fma(x.load(at + i, lanes, left - i), factor, total) for i, total in zip(starts, sums, strict=True)
-        ]
+        pairs = zip([x.load(at + i, lanes, left - i) for i in starts], sums, strict=True)
+        return [maximum(a * factor, total) if largest else fma(a, factor, total) for a, total in pairs]
 
     @traced
     def store(sums: Sequence[Vec], args: Record, at: Vec, left: Vec) -> None:
@@ -63,10 +63,10 @@ def _blender(unit: Target, dtype: np.dtype) -> Callable[..., None]:
             Memory(args.y, dtype).store(at + i, total, left - i)
 
     @helper
-    def blend(args: GridSample | RoiAlign, scratch: int, image: int, result: int) -> None:
+    def blend(args: GridSample | RoiAlign, scratch: int, image: int, result: int, start: float) -> None:
         a, b, c = scratch, scratch + 8 * args.list_words, scratch + 16 * args.list_words
         for channel in range(0, args.channels, block):
-            sums, left = zeros(), args.channels - channel
+            sums, left = filled(start), args.channels - channel
             for k in range(1, 2 * words(c)[0], 2):
                 for j in range(1, 2 * words(b)[0], 2):
                     line = image * args.image_step + words(c)[k] + words(b)[j] + channel
@@ -125,7 +125,7 @@ def grid_sample(unit: Target, dtype: str) -> Callable[..., int]:
                         offset = np.int64(_folded(pixel, size, args)) * step
                         _add_tap(scratch + 8 * args.list_words * axis, offset, _weight(mode, abs(pixel - at)))
                 step *= size
-            blend(args, scratch, point // args.image_points, point)
+            blend(args, scratch, point // args.image_points, point, 0.0)
         return 0
 
     return kernel
@@ -133,17 +133,17 @@ def grid_sample(unit: Target, dtype: str) -> Callable[..., int]:
 
 @helper
 def _list_bin(
-    taps: int, start: float, extent: float, number: int, samples: int, size: int, step: int
+    taps: int, start: float, extent: float, number: int, samples: int, size: int, step: int, parts: int
 ) -> None:
-    """List the taps for the mean of linear samples across one bin of `extent` pixels."""
+    """List the taps of linear samples across one bin of `extent` pixels, each divided by `parts`."""
     words(taps)[0] = 0
     for sample in range(samples):
         at = start + (number + (sample + 0.5) / samples) * extent
         if -1 <= at <= size:
             at = _clamped(at, size)
             pixel: Any = np.int64(at)
-            _add_tap(taps, pixel * step, (1 - (at - pixel)) / samples)
-            _add_tap(taps, min(pixel + 1, size - 1) * step, (at - pixel) / samples)
+            _add_tap(taps, pixel * step, (1 - (at - pixel)) / parts)
+            _add_tap(taps, min(pixel + 1, size - 1) * step, (at - pixel) / parts)
 
 
 @helper
@@ -156,9 +156,9 @@ def _bins(args: RoiAlign, low: float, high: float, count: int) -> tuple[float, f
     return np.float64(start), np.float64(extent), args.samples if args.samples > 0 else needed
 
 
-def roi_align(unit: Target, dtype: str) -> Callable[..., int]:
+def roi_align(unit: Target, dtype: str, largest: bool = False) -> Callable[..., int]:
     """Return the kernel for the bins of one region. It returns 1 if that is no place in an image."""
-    blend = _blender(unit, np.dtype(dtype))
+    blend = _blender(unit, np.dtype(dtype), largest)
 
     def kernel(args: RoiAlign, tile: int, scratch: int) -> int:
         region = _singles(args.regions + 20 * tile)
@@ -173,11 +173,16 @@ def roi_align(unit: Target, dtype: str) -> Callable[..., int]:
         image, down, across = (0, 0, 0) if is_padding else (np.int64(region[0]), down, across)
         _clear(scratch, args.list_words, 2)
         for i in range(args.down):
-            line_step = args.width * args.channels
-            _list_bin(scratch + 8 * args.list_words, top, bin_height, i, down, args.height, line_step)
+            lines, line_step = scratch + 8 * args.list_words, args.width * args.channels
+            _list_bin(lines, top, bin_height, i, down, args.height, line_step, 1 if largest else down)
             for j in range(args.across):
-                _list_bin(scratch, left, bin_width, j, across, args.width, args.channels)
-                blend(args, scratch, image, (tile * args.down + i) * args.across + j)
+                _list_bin(
+                    scratch, left, bin_width, j, across, args.width, args.channels, 1 if largest else across
+                )
+                # A tap that is left out is a term of 0, which may be the largest.
+                is_whole = words(lines)[0] * words(scratch)[0] == 4 * down * across > 0
+                start = -np.inf if largest and is_whole else 0.0
+                blend(args, scratch, image, (tile * args.down + i) * args.across + j, start)
         return 0
 
     return kernel

@@ -113,10 +113,11 @@ def _samples(
 
 def _lower_align(lowering: Lowering, x: View, regions: View, **attrs: Any) -> View | None:
     samples = integer(attrs["samples"], "the number of samples")
-    if attrs["groups"] != 1 or samples > MOST_SAMPLES or not x.size:
+    if attrs.get("groups", 1) != 1 or samples > MOST_SAMPLES or not x.size:
         return None
-    explain = functools.partial(mx_roi_align, **attrs)
-    return align_regions(lowering, x, regions, attrs["scale"], samples, attrs["aligned"], explain)
+    largest = "groups" not in attrs  # which `roi_align_max` lacks
+    explain = functools.partial(roi_align_max if largest else mx_roi_align, **attrs)
+    return align_regions(lowering, x, regions, attrs["scale"], samples, attrs["aligned"], explain, largest)
 
 
 @in_numpy(_pooled_shape, lower=_lower_align)
@@ -146,7 +147,7 @@ def _taps(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
-@in_numpy(_pooled_shape)
+@in_numpy(_pooled_shape, lower=_lower_align)
 def roi_align_max(
     x: np.ndarray, regions: np.ndarray, *, size: Ints, scale: float, samples: int, aligned: bool
 ) -> np.ndarray:

@@ -64,6 +64,8 @@ def test_roi_align(samples, aligned):
     for channels, dtype in [(1, "f4"), (45, "f4"), (5, "f8")]:
         x = normal(2, channels, 13, 17, dtype=dtype)
         check("mx_roi_align", x, regions.astype(dtype), samples=samples, aligned=aligned, **ALIGN)
+        attrs = {"size": ALIGN["size"], "scale": ALIGN["scale"], "samples": samples, "aligned": aligned}
+        check("roi_align_max", x - 3, regions[1:].astype(dtype), **attrs)  # mostly negative, so zeros matter
 
 
 @pytest.mark.parametrize(
