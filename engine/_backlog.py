@@ -8,10 +8,12 @@ Only pushers keep this account, so ending a task costs nothing. The total is the
 counted again, which happens when it reaches the bound.
 """
 
+import weakref
 from collections.abc import Iterator
 
 from ._errors import DeadlockError
 from ._order import upstream
+from ._parts import readers_of, whole_of, writers_of
 from ._records import ENDED, LOCK, RUNNING, BaseTask, ThreadState, Var, Vars, next_number
 from ._state import LOCAL
 from ._task import Work
@@ -27,17 +29,28 @@ last_made = -1  # when the latest variable that counts was made, on the clock th
 class MemoryVar(Var):
     """A variable that stands for a block of memory."""
 
-    __slots__ = ("_bytes", "_made", "shared")
+    __slots__ = ("_bytes", "_made", "owner", "shared")
+    # The same slots, for the layers above
+    idle: bool = vars(Var)["_idle"]
+    writes: int = vars(Var)["_version"]
+    last_write: int = vars(Var)["_ended_by"]
 
     def __init__(self, nbytes: int) -> None:
         global last_made
         Var.__init__(self)
         self._bytes = nbytes
         self.shared = False  # whether code that holds no variable can write the memory
+        self.owner: weakref.ref[object] | None = None  # the array that the memory was made for
         if nbytes < _SMALLEST:
             self._made = -1
         else:
             self._made = last_made = next_number()
+
+
+def _last_task(var: Var) -> BaseTask | None:
+    if var._parts is None:
+        return next(reversed(var._readers), var._writer)
+    return max(writers_of(var) + readers_of(var), key=lambda task: task._number, default=None)
 
 
 class Backlog:
@@ -79,7 +92,8 @@ class Backlog:
                 self.horizon = next_number()
                 return []
             self.horizon = horizon = next(iter(self._pending))._number
-            young = [var for var in variables if isinstance(var, MemoryVar) and var._made > horizon]
+            wholes = map(whole_of, variables)
+            young = [var for var in wholes if isinstance(var, MemoryVar) and var._made > horizon]
             return [var for var in young if var not in self._pushers]
 
     def _count(self, variables: list[MemoryVar]) -> None:
@@ -92,7 +106,7 @@ class Backlog:
         self._pushers = {
             var: pusher
             for var, pusher in self._pushers.items()
-            if var._made > self.horizon and (var._writer is not None or var._readers)
+            if var._made > self.horizon and _last_task(var) is not None
         }
         self._total = sum(var._bytes for var in self._pushers)
         if self._holdup is not None and self._holdup._state == ENDED:
@@ -102,18 +116,17 @@ class Backlog:
         """Yield tasks to wait a while for, until there is room."""
         if self._total < limit:
             return
-        me, last_look = LOCAL.me, None
+        me, last_look, operands = LOCAL.me, None, set(map(whole_of, variables))
         while True:
             with LOCK:
                 self._recount()
                 # The new task's own operands stay alive whether or not it waits.
-                others = [var for var in self._pushers if var not in variables]
+                others = [var for var in self._pushers if var not in operands]
                 own = [var for var in others if self._pushers[var] is me]
                 # Stopping well short of the bound keeps recounts, and wake-ups, rare.
                 if not own or 4 * sum(var._bytes for var in others) < 3 * (limit + self._allowance):
                     return
-                middle = own[(len(own) - 1) // 2]
-                task = next(reversed(middle._readers), middle._writer)
+                task = _last_task(own[(len(own) - 1) // 2])
                 assert task is not None
             yield task
             with LOCK:

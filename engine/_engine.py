@@ -16,6 +16,7 @@ from ._arguments import Items, accesses, as_var, check_task, positive
 from ._backlog import MAX_PENDING_BYTES, Backlog
 from ._errors import INSIDE_TREADLE, MAX_LISTED, DeadlockError, note_origin, raise_together, take_unseen
 from ._order import place, upstream
+from ._parts import failure_of, whole_of, writers_of
 from ._records import (
     HELD_BACK,
     LOCK,
@@ -28,7 +29,6 @@ from ._records import (
     Vars,
     name_of,
     nothing,
-    release,
 )
 from ._recovery import raise_notices
 from ._running import hand_over
@@ -120,7 +120,7 @@ class Engine(BaseEngine):
         """Refuse new tasks on the variable, and call `on_delete()` after its last, even if it has failed."""
         fn = nothing if on_delete is None else on_delete
         check_task(fn, 0, None)
-        _, writes = accesses((), (var,))
+        writes = (whole_of(accesses((), (var,))[1][0]),)
         task = self._admit(Housekeeping(self, fn, (), writes, "delete_var", writes))
         writes[0]._deleted = True
         return task
@@ -148,9 +148,6 @@ class Engine(BaseEngine):
                 if self._closed:
                     break
                 if len(self._pending) < self.max_pending or not _waits_for_room(task):
-                    if task._check is not None:
-                        task._check()
-                        task._check = None
                     if self._guests:
                         self._note_guest(task)
                     place(task)
@@ -183,13 +180,11 @@ class Engine(BaseEngine):
     def wait_for_var(self, var: object, timeout: float | None = None) -> None:
         """Wait for the writes pushed so far to the variable, and raise its error if it has failed."""
         var, deadline = as_var(var), deadline_of(timeout)
-        writer = last_writer(var)
-        if writer is not None and not wait(writer, writer._has_ended, deadline):
-            with LOCK:
-                raise timed_out(timeout, repr(var), upstream(writer))
-        if writer is not None:
-            writer._outcome()
-        raise_notices([var])
+        for writer in (writers := last_writers(var)):
+            if not wait(writer, writer._has_ended, deadline):
+                with LOCK:
+                    raise timed_out(timeout, repr(var), upstream(writer))
+        raise_errors(var, writers)
 
     def wait_for_all(self, timeout: float | None = None) -> None:
         """Wait until no task is pending, then raise the earliest error that nobody has seen.
@@ -206,8 +201,8 @@ class Engine(BaseEngine):
         waiter, me = current_task(), LOCAL.me
         if waiter is not None and waiter._engine is self:
             raise DeadlockError(f"task {waiter._describe()} would wait forever for all tasks: it is one")
-        if HELD_BACK and waiter is None:
-            release(None, self)
+        if waiter is None and (HELD_BACK.recent or HELD_BACK.by_variable):
+            HELD_BACK.release(self, None, None)
         with LOCK:
             for engine in [self, *_blocks.guest_engines(self)] if everywhere and waiter is None else [self]:
                 for task in reversed(engine._pending):
@@ -309,11 +304,18 @@ def _waits_for_room(task: Task) -> bool:
     return is_free(LOCAL.me) and type(task) is not Housekeeping
 
 
-def last_writer(var: Var) -> BaseTask | None:
-    """Return the write that a wait on `var` is for. If there is none, raise the variable's error if any."""
+def last_writers(var: Var) -> list[BaseTask]:
+    """Return the writes that a wait on `var` is for. If there is none, raise the variable's error if any."""
     with LOCK:
         # A task that reads the variable has had its writes; any later ones come after the task.
-        writer = None if holds(var) == "read" else var._writer
-        if writer is None and var._failure is not None:
-            raise var._failure.see()
-        return writer
+        writers = [] if holds(var) == "read" else writers_of(var)
+        if not writers and (failure := failure_of(var)) is not None:
+            raise failure.see()
+        return writers
+
+
+def raise_errors(var: Var, writers: list[BaseTask]) -> None:
+    """End a wait on a variable, whose writers have ended, by raising any error that they left."""
+    if writers and (failure := writers[0]._failure if var._parts is None else failure_of(var)) is not None:
+        raise failure.see()
+    raise_notices([var])

@@ -7,15 +7,28 @@ Everything here runs under LOCK. Ctrl-C can strike the main thread at any call o
 so each step is safe to repeat, and an interrupted function runs again before the lock is let go.
 """
 
-from ._records import ENDED, NEW, NOTICED, READY, WAITING, BaseEngine, BaseTask
+from ._parts import follow_overlaps, leave_parts
+from ._records import ENDED, HELD_BACK, NEW, NOTICED, READY, WAITING, BaseEngine, BaseTask
 from ._recovery import pass_on_errors
+from ._spans import Recorder
 
 
 def place(task: BaseTask, retry: bool = True) -> None:
     """Put a new task behind the unfinished tasks that it conflicts with, and release it if there are none."""
+    if retry:
+        for var in task._reads + task._writes:
+            var._idle = False  # first, so that nothing happens to it without LOCK from here on
+        if task._check is not None:
+            task._check()
+        if task._writes and (HELD_BACK.recent or HELD_BACK.by_variable):
+            HELD_BACK.place_before(task._engine, task._writes, task._passes)
+        task._check = task._passes = None
     try:
         blockers = task._blockers or {}
         for var in task._writes:
+            if var._parts is not None:
+                task._blockers = blockers
+                var = follow_overlaps(task, var, True, blockers)
             if var._readers:
                 blockers.update(var._readers)
                 task._blockers = blockers
@@ -25,6 +38,9 @@ def place(task: BaseTask, retry: bool = True) -> None:
                 task._blockers = blockers
             var._writer = task
         for var in task._reads:
+            if var._parts is not None:
+                task._blockers = blockers
+                var = follow_overlaps(task, var, False, blockers)
             writer = var._writer
             if writer is not task:  # which would make it a write
                 if writer is not None:
@@ -39,6 +55,8 @@ def place(task: BaseTask, retry: bool = True) -> None:
                 else:
                     blocker._followers.append(task)
             task._state = WAITING
+            if Recorder.active is not None:
+                Recorder.active.waits[task._number] = {each._number: each.name for each in blockers}
         elif task._pinned:
             task._state = READY
         elif task._state == NEW:
@@ -59,6 +77,8 @@ def end(task: BaseTask, retry: bool = True) -> None:
             pass_on_errors(task)
         for var in task._reads:
             var._readers.pop(task, None)
+            if var._parts is not None:
+                leave_parts(task, var, False)
         for var in task._writes:
             if var._ended_by != task._number:
                 var._ended_by = task._number
@@ -67,6 +87,8 @@ def end(task: BaseTask, retry: bool = True) -> None:
                 var._failure = None
             if var._writer is task:
                 var._writer = None
+            if var._parts is not None:
+                leave_parts(task, var, True)
         if task._followers:
             for follower in task._followers:
                 blockers = follower._blockers

@@ -8,7 +8,8 @@ from time import perf_counter_ns
 from typing import Any, Literal, Self
 
 from ._default import get
-from ._spans import Recorder
+from ._records import GATE, IN_PROFILE
+from ._spans import Recorder, Span
 from ._state import LOCAL, is_free
 
 
@@ -35,7 +36,7 @@ class Profile:
     def __enter__(self) -> Self:
         if Recorder.active is not None:
             raise RuntimeError("a profile is already recording; only one can at a time")
-        Recorder.active = self._recorder
+        Recorder.active, GATE[IN_PROFILE] = self._recorder, 1
         return self
 
     def __exit__(self, kind: object, *details: object) -> None:
@@ -43,7 +44,7 @@ class Profile:
             if kind is None and is_free(LOCAL.me):
                 get()._drain()  # so that what the block pushed is recorded; errors stay unseen
         finally:
-            Recorder.active = None
+            Recorder.active, GATE[IN_PROFILE] = None, 0
 
     def rows(self, by: Literal["op", "node"] = "op") -> list[Row]:
         """Return the time by op or by node, the most costly first. A task's time includes that of its steps.
@@ -63,7 +64,10 @@ class Profile:
         return sorted(rows, key=lambda row: -row.total)
 
     def trace(self) -> dict[str, Any]:
-        """Return the spans in the Trace Event Format, which Perfetto and chrome://tracing open."""
+        """Return the spans in the Trace Event Format, which Perfetto and chrome://tracing open.
+
+        A task that had to wait has the names of those that it waited for, and an arrow from each.
+        """
         # Of two spans that start together the outer must come first, or viewers do not nest them.
         spans = sorted(self._spans, key=lambda span: (span.start_ns, -span.end_ns, span.category != "task"))
         names = self._recorder.thread_names
@@ -73,16 +77,27 @@ class Profile:
             {"ph": "M", "name": "thread_name", "pid": pid, "tid": track, "args": {"name": names[thread]}}
             for thread, track in tracks.items()
         ]
+        tasks = {span.task: span for span in spans}
+
+        def at(span: Span, time_ns: int) -> dict[str, Any]:
+            return {"pid": pid, "tid": tracks[span.thread_id], "ts": (time_ns - self._origin) / 1e3}
+
         for index, span in enumerate(spans):
-            start, stop = (span.start_ns - self._origin) / 1e3, (span.end_ns - self._origin) / 1e3
-            event = {"name": span.name, "cat": span.category, "pid": pid, "tid": tracks[span.thread_id]}
+            event = {"name": span.name, "cat": span.category, **at(span, span.start_ns)}
+            args: dict[str, Any] = {"op": span.op}
+            if waits := self._recorder.waits.get(span.task, {}):
+                args["waited_for"] = list(waits.values())
             if span.category == "coroutine":
                 # Coroutines overlap on their thread without nesting, which only async events may do.
-                events.append({**event, "ph": "b", "id": index, "ts": start})
-                events.append({**event, "ph": "e", "id": index, "ts": stop})
+                events.append({**event, "ph": "b", "id": index, "args": args})
+                events.append({**event, "ph": "e", "id": index, **at(span, span.end_ns)})
             else:
-                length = (span.end_ns - span.start_ns) / 1e3
-                events.append({**event, "ph": "X", "ts": start, "dur": length, "args": {"op": span.op}})
+                events.append({**event, "ph": "X", "dur": (span.end_ns - span.start_ns) / 1e3, "args": args})
+            for earlier in filter(None, map(tasks.get, waits)):
+                # An arrow's ends attach to the spans that they lie in, so it starts just inside the earlier.
+                arrow = {"name": "waited for", "cat": "dependency", "id": len(spans) + len(events)}
+                events.append({**arrow, "ph": "s", **at(earlier, max(earlier.start_ns, earlier.end_ns - 1))})
+                events.append({**arrow, "ph": "f", "bp": "e", **at(span, span.start_ns)})
         return {"traceEvents": events, "displayTimeUnit": "ns"}
 
     def save(self, path: str | os.PathLike[str]) -> None:

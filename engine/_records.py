@@ -5,14 +5,14 @@ The other modules hold the logic that works on them, and `Task` and `Engine` add
 
 from __future__ import annotations
 
+import array
 import itertools
 import threading
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import CodeType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 # Guards every variable, task and queue. There is one for the process, as variables belong to no engine.
 # It is an RLock because that knows its owner: see `Engine._admit` for who may find itself inside it.
@@ -59,8 +59,9 @@ class Var:
         "_deleted",
         "_ended_by",
         "_failure",
-        "_is_watched",
+        "_idle",
         "_notices",
+        "_parts",
         "_readers",
         "_version",
         "_writer",
@@ -76,7 +77,8 @@ class Var:
         self._failure: Failure | None = None
         self._notices: tuple[Failure, ...] = ()  # errors that made it miss an update
         self._deleted = False
-        self._is_watched = False  # whether work that is held back may read it
+        self._idle = False  # if so, it has no task and no error; a push clears it, and `is_idle` sets it
+        self._parts: Any = None  # once it has parts or is one: see `_parts`
 
     @property
     def version(self) -> int:
@@ -95,51 +97,26 @@ class Var:
 Vars = tuple[Var, ...]
 
 
-class HeldBack(Protocol):
-    """Work that only reads variables, and that is not pushed until it has to be."""
+class HeldBack:
+    """Work that only reads variables, and that the layer above does not push until it has to.
 
-    number: int  # in the order of asking
-    engine: Any
+    That layer keeps the two containers, of which the engine asks only whether they are empty, and sets the
+    two functions.
+    """
 
-    def push_before(self, writes: Vars | None) -> bool | None:
-        """Push the work if it reads any of these, or for None in any case.
-
-        Return None if it is held back no longer, and otherwise whether it may still read any of them.
-        """
-
-
-HELD_BACK: set[weakref.ref[HeldBack]] = set()
-_holds = [0]  # how often work has been held back
-
-
-def hold_back(work: HeldBack, reads: Iterable[Var]) -> None:
-    """Have work pushed before any write to these variables, and at a wait for all tasks."""
-    HELD_BACK.add(weakref.ref(work, HELD_BACK.discard))
-    _holds[0] += 1
-    for var in reads:
-        var._is_watched = True
+    def __init__(self) -> None:
+        self.recent: list[Any] = []
+        self.by_variable: dict[Var, Any] = {}
+        # Does the work that must come before these writes, or for None before a wait for all the tasks
+        self.release: Callable[[Any, Vars | None, object], None]
+        # Under LOCK, places any such work that another thread has asked for since
+        self.place_before: Callable[[Any, Vars, object], None]
 
 
-def release(writes: Vars | None, engine: BaseEngine | None = None) -> None:
-    """Push the work that is held back and must come before these writes, or for None all of an engine's."""
-    if writes is not None and not (writes := tuple([var for var in writes if var._is_watched])):
-        return
-    while True:
-        holds, has_dropped, is_left = _holds[0], False, False
-        held = [(work, each) for each in list(HELD_BACK) if (work := each()) is not None]
-        for work, each in sorted(held, key=lambda pair: pair[0].number):
-            if engine in (None, work.engine):
-                if (outcome := work.push_before(writes)) is None:
-                    HELD_BACK.discard(each)
-                    has_dropped = True
-                is_left = is_left or bool(outcome)
-        with LOCK:
-            if holds == _holds[0]:
-                for var in writes or ():
-                    var._is_watched = is_left
-                return
-        if not has_dropped:  # otherwise another thread's new work may have taken in what was dropped
-            return
+HELD_BACK = HeldBack()
+# Compiled code may use idle memory without LOCK, while it has the GIL and both of these words are zero.
+GATE = array.array("q", [0, 0])
+IN_CALL, IN_PROFILE = range(2)
 
 
 class Recovery(NamedTuple):
@@ -174,6 +151,7 @@ class BaseTask:
         "_number",
         "_offset",
         "_overwrites",
+        "_passes",
         "_pinned",
         "_priority",
         "_reads",
@@ -200,9 +178,10 @@ class BaseTask:
         overwrites: Vars = (),
         priority: float = 0,
         recovery: Recovery | None = None,
+        passes: object = None,
     ) -> None:
-        if HELD_BACK:
-            release(writes)
+        if writes and (HELD_BACK.recent or HELD_BACK.by_variable):
+            HELD_BACK.release(engine, writes, passes)
         self._engine = engine
         self._fn = fn
         self._reads = reads
@@ -220,6 +199,7 @@ class BaseTask:
         self._followers: list[BaseTask] | None = None
         self._wakers: Wakers | None = None
         self._check: Callable[[], None] | None = None  # under LOCK, may raise to keep it from its place
+        self._passes = passes  # work that is held back, and need not come before it
         self._result: Any = None
         self._failure: Failure | None = None
         self._code: CodeType | None = None  # with `_offset`, where it was pushed

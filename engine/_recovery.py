@@ -10,6 +10,7 @@ blocking read that meets one raises its error, unless somebody has seen that alr
 from collections.abc import Iterable
 
 from ._errors import MAX_LISTED, raise_together
+from ._parts import Part
 from ._records import LOCK, NOTICED, UNSEEN, BaseTask, Failure, Recovery, Var, Vars
 
 
@@ -52,7 +53,7 @@ def pass_on_errors(task: BaseTask) -> None:
     if not NOTICED:
         return
     for var in task._overwrites:
-        if task._failure is None and var not in task._reads:
+        if task._failure is None and var not in task._reads and type(var) is not Part:
             var._notices = ()
     if notices := [notice for var in task._reads + task._writes for notice in var._notices]:
         _add_notices(task._writes, notices)

@@ -7,6 +7,7 @@ from time import perf_counter_ns
 
 from ._errors import record
 from ._order import end
+from ._parts import failure_of
 from ._records import ENDED, LOCK, NEW, READY, RUNNING, BaseTask, Failure, TaskHeap, ThreadState, nothing
 from ._recovery import after_raising
 from ._spans import Recorder
@@ -19,14 +20,14 @@ def must_skip(task: BaseTask) -> bool:
     """Return whether a claimed task is cancelled or touches a failed variable, whose error it then takes."""
     if task._failure is not None:
         return True
-    for var in task._writes:
-        if var._failure is not None and var not in task._overwrites:
-            task._failure = var._failure
-            return True
-    for var in task._reads:
-        if var._failure is not None:
-            task._failure = var._failure
-            return True
+    for var in task._writes + task._reads:
+        if var._failure is not None or var._parts is not None:
+            is_overwritten = var in task._overwrites and var not in task._reads
+            if is_overwritten and not task._version_step:  # a reset, which clears whatever it meets
+                continue
+            if (failure := failure_of(var, is_overwritten)) is not None:
+                task._failure = failure
+                return True
     return False
 
 
@@ -56,7 +57,7 @@ def execute(task: BaseTask, me: ThreadState) -> bool:
         task._fn = nothing
         me.task = outer
         if recorder is not None:
-            recorder.record(name, start, perf_counter_ns(), threading.get_ident(), "task")
+            recorder.record(name, start, perf_counter_ns(), threading.get_ident(), "task", task=task._number)
     return True
 
 

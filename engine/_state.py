@@ -1,8 +1,10 @@
 """Which task is running on this thread, and which variables it holds."""
 
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 
+from ._parts import overlap
 from ._records import RUNNING, BaseTask, ThreadState, Var
 
 
@@ -34,23 +36,22 @@ def is_free(me: ThreadState) -> bool:
     return me.task is None and me.pool is None and not me.scopes and current_task() is None
 
 
-def held() -> dict[Var, str]:
-    """Return `holds` for every variable that the running task declared."""
+def holdings() -> Callable[[Var], str | None]:
+    """Return `holds` as it is now, in a form that is quick for many variables."""
     found: dict[Var, str] = {}
     task = current_task()
     while task is not None:
         found = dict.fromkeys(task._reads, "read") | dict.fromkeys(task._writes, "write") | found
         task = task._caller
-    return found
+    return lambda var: found.get(var) if var._parts is None else holds(var)
 
 
 def holds(var: Var) -> str | None:
-    """Return "write" or "read" if the running task declared `var` so, otherwise None."""
+    """Return "write" or "read" if the running task declared `var` so, or one that overlaps it."""
     task = current_task()
     while task is not None:
-        if var in task._writes:
-            return "write"
-        if var in task._reads:
-            return "read"
+        for mode, declared in ("write", task._writes), ("read", task._reads):
+            if var in declared or (var._parts is not None and any(overlap(var, each) for each in declared)):
+                return mode
         task = task._caller
     return None

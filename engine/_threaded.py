@@ -1,6 +1,7 @@
 """The engine with a pool of worker threads."""
 
 import _thread
+import array
 import os
 import sys
 import threading
@@ -25,6 +26,8 @@ from ._waiting import sleep
 
 # Seconds after which a parked worker ends. A task, or an error's traceback, may keep a dropped engine alive.
 IDLE = 10.0
+# This changes when a task is ready and a worker is in an invitation. One that only waits there should leave.
+RECALLS = array.array("q", [0])
 
 
 def default_workers() -> int:
@@ -70,6 +73,8 @@ class ThreadedEngine(Engine):
             heappush(self._ranked, (-task._priority, task._number, task))
         else:
             self._plain.append(task)
+        if self._helping:
+            RECALLS[0] += 1
         if self._awake < self.workers:
             self._wake_workers()
         task._state = READY
@@ -214,6 +219,7 @@ class ThreadedEngine(Engine):
         return count
 
     def _stop_workers(self) -> None:
+        RECALLS[0] += 1
         sleep(self, lambda: not self._launching)
         with LOCK:
             threads = list(self._threads)

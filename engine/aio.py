@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING
 
 from ._arguments import Items, accesses, as_var, check_task
 from ._default import get
-from ._engine import Engine, last_writer
+from ._engine import Engine, last_writers, raise_errors
 from ._errors import record
 from ._order import end
 from ._records import LOCK, RUNNING, Action, name_of, nothing
-from ._recovery import raise_notices
 from ._running import abandon, hand_over, must_skip, run_deferred
 from ._spans import Recorder
 from ._state import COROUTINE, LOCAL
@@ -43,13 +42,11 @@ async def push(
 async def wait_for_var(var: object) -> None:
     """Like `Engine.wait_for_var`, without blocking the event loop."""
     var = as_var(var)
-    writer = last_writer(var)
-    if writer is None:
+    if not (writers := last_writers(var)):
         await checkpoint()
-    else:
+    for writer in writers:
         await wait_async(writer, writer._has_ended)
-        writer._outcome()
-    raise_notices([var])
+    raise_errors(var, writers)
 
 
 async def wait_for_all(*, engine: Engine | None = None) -> None:
@@ -128,7 +125,8 @@ async def _execute(task: Task) -> None:
         task._failure = record(task, error)
     finally:
         if recorder is not None:
-            recorder.record(task.name, start, perf_counter_ns(), threading.get_ident(), "coroutine")
+            span = start, perf_counter_ns(), threading.get_ident()
+            recorder.record(task.name, *span, "coroutine", task=task._number)
 
 
 @asynccontextmanager

@@ -16,9 +16,12 @@ from ._default import get
 from ._engine import Engine
 from ._errors import DeadlockError, note_origin
 from ._order import add_wait, end, place
+from ._parts import Extent, Part, failure_of, part_of, readers_of, whole_of, writers_of
 from ._records import (
     ENDED,
+    GATE,
     HELD_BACK,
+    IN_CALL,
     LOCK,
     NOTICED,
     READY,
@@ -28,21 +31,21 @@ from ._records import (
     ThreadState,
     Var,
     Vars,
-    hold_back,
     next_number,
-    release,
 )
 from ._recovery import raise_notices, recover
 from ._running import abandon, execute, hand_over, run_deferred
 from ._spans import Recorder
-from ._state import COROUTINE, INTERRUPTS, LOCAL, current_task, held, holds
+from ._state import COROUTINE, INTERRUPTS, LOCAL, current_task, holdings, holds
 from ._task import Call, Task, Work
+from ._threaded import RECALLS
 from ._waiting import checkpoint, suspend, wait, wait_async
 
 __all__ = [
-    "BUSY", "MemoryVar", "Recorder", "Recovery", "Vars", "at_once", "blocking", "call", "call_async",
-    "hold_back", "holds", "in_task", "interrupt_check", "invite", "is_readable", "last_write", "outcome",
-    "release", "submit", "versions", "wait_for_ops", "wait_for_room", "watch", "written_var",
+    "BUSY", "GATE", "HELD_BACK", "LOCK", "RECALLS", "Extent", "MemoryVar", "Part", "Recorder", "Recovery",
+    "Vars", "at_once", "behind_gate", "blocking", "call", "call_async", "holds", "in_task", "interrupt_check", "invite",
+    "is_idle", "is_unused", "last_write", "next_number", "outcome", "part_of", "place_work", "submit", "versions", "wait_for_ops",
+    "wait_for_room", "whole_of", "writing_engines", "written_var",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -66,6 +69,7 @@ def submit(
     brief: bool = False,
     held_back: bool = False,
     check: Callable[[], None] | None = None,
+    passes: object = None,
 ) -> Task:
     """Push an op. Inside a task that holds any of the variables, it runs at once.
 
@@ -75,14 +79,16 @@ def submit(
         brief: It is not worth handing to a worker, so it runs here and now if it can.
         held_back: It was asked for earlier, outside any task, so it is no part of the running one.
         check: Called as the task takes its place, which it does not if this raises.
+        passes: Work that is held back, and need not come before this.
     """
     me = LOCAL.me
     if (me.task or COROUTINE.get()) and not held_back and _meets_held(reads + writes):
-        inner = Call(engine, fn, reads, writes, name, overwrites, 0, recovery)
+        inner = Call(engine, fn, reads, writes, name, overwrites, 0, recovery, passes)
+        inner._check = check
         note_origin(inner)
         _run_inside(engine, inner, me, reads_values=False)
         return inner
-    task = Work(engine, fn, reads, writes, name, overwrites, 0, recovery)
+    task = Work(engine, fn, reads, writes, name, overwrites, 0, recovery, passes)
     task._check = check
     if not (brief and engine._has_pool) or LOCK._is_owned():
         return engine._admit(task)
@@ -125,45 +131,72 @@ def call(
     return task._result
 
 
+def place_work(engine: Engine, fn: Callable[[], object], reads: Vars, writes: Vars, name: str) -> None:
+    """From `HELD_BACK.place_before`, give an op its place without waiting for room."""
+    task = Work(engine, fn, reads, (), name)
+    task._writes = writes  # only now: they are new, so nothing is to be released for them
+    place(task)
+
+
 def at_once(
     fn: Callable[..., T], args: Sequence[object], reads: Iterable[Var | None], write: Var | None
 ) -> Any:
     """Return `fn(*args)` as a task would, but with none. If a task or an error is in the way, return BUSY.
 
-    No task can be pushed meanwhile, so `fn` must be brief. Reads may be None.
+    No task can be pushed meanwhile, so `fn` must be brief. It may return BUSY itself, having done nothing.
+    The variables are wholes, and reads may be None. Work that is held back is for `fn` to look out for.
     """
     with LOCK:
         for var in reads:
-            if var is not None and (var._writer is not None or var._failure is not None or var._notices):
+            if var is not None and not var._idle and not is_idle(var) and not _is_readable(var):
                 return BUSY
-        if Recorder.active is not None:
+        if Recorder.active is not None or (write is not None and not (write._idle or is_idle(write))):
             return BUSY
-        if write is None:
-            return fn(*args)
-        if write._writer is not None or write._readers or write._failure is not None or write._notices:
-            return BUSY
-        if write._is_watched and HELD_BACK:
-            return BUSY
-        result = fn(*args)
-        write._version, write._ended_by = write._version + 1, next_number()
+        result = behind_gate(fn, *args)
+        if write is not None and result is not BUSY:
+            write._version, write._ended_by = write._version + 1, next_number()
         return result
 
 
-def is_readable(var: Var) -> bool:
-    """Return whether a variable has no pending write and no error."""
+def behind_gate(fn: Callable[..., T], *args: object) -> T:
+    """Under LOCK, call a function while compiled code leaves all memory and held back work alone."""
+    outer = GATE[IN_CALL]
+    try:
+        GATE[IN_CALL] = 1
+        return fn(*args)
+    finally:
+        GATE[IN_CALL] = outer
+
+
+def is_idle(var: Var) -> bool:
+    """As `is_unused`, and leave the answer in the variable's `idle`, where the next push clears it."""
+    with LOCK:
+        var._idle = is_unused(var)
+        return var._idle
+
+
+def is_unused(var: Var) -> bool:
+    """Under LOCK, return whether a whole variable has no pending task and no error."""
+    return not (var._readers or (var._parts and var._parts.listed)) and _is_readable(var)
+
+
+def _is_readable(var: Var) -> bool:
+    if var._parts is not None and (var._parts.failed or writers_of(var)):
+        return False
     return var._writer is None and var._failure is None and not var._notices
 
 
 def written_var(nbytes: int) -> MemoryVar:
     """Return the variable of a result that `at_once` has made."""
     var = MemoryVar(nbytes)
-    var._version = 1
+    var._version, var._idle = 1, True
     return var
 
 
-def watch(var: Var) -> None:
-    """Note that work which is held back reads this variable."""
-    var._is_watched = True
+def writing_engines(variables: Iterable[Var]) -> set[object]:
+    """Return the engines of the pending writes to some variables."""
+    with LOCK:
+        return {task._engine for var in variables for task in writers_of(var)}
 
 
 async def wait_for_room(engine: Engine | None, variables: Vars = ()) -> Engine:
@@ -209,26 +242,32 @@ async def call_async(
 
 def wait_for_ops(engine: Engine, var: Var) -> None:
     """As `wait_for_var`, and also wait for the ops that read the variable, so that it may be written."""
-    release((var,))
+    HELD_BACK.release(engine, (var,), None)
     engine.wait_for_var(var)
     with LOCK:
-        readers = [task for task in var._readers if type(task) is Work]
+        readers = [task for task in readers_of(var) if type(task) is Work]
     for task in readers:
         with suppress(DeadlockError):  # it comes after the running task
             wait(task, task._has_ended)
 
 
 def last_write(var: Var) -> int:
-    """Return a number for the last write that comes before the running code, whether or not it has ended."""
-    writer = var._writer
-    return var._ended_by if writer is None or holds(var) else writer._number
+    """Return a number for the last write that comes before the running code, whether or not it has ended.
+
+    Writes to any part of the same whole count.
+    """
+    whole = whole_of(var)
+    if holds(var):
+        return whole._ended_by
+    writer, parts = whole._writer, whole._parts
+    return max(whole._ended_by, writer._number if writer else -1, parts.last_write if parts else -1)
 
 
 def outcome(var: Var) -> tuple[bool, BaseException | None]:
     """Return whether a read would wait, and the variable's error, which does not count as seen."""
     with LOCK:
-        error = None if var._failure is None else var._failure.error
-        return var._writer is not None and not holds(var), error
+        failure = failure_of(var)
+        return bool(writers_of(var)) and not holds(var), None if failure is None else failure.error
 
 
 def versions(variables: list[MemoryVar]) -> list[int | None]:
@@ -239,9 +278,9 @@ def versions(variables: list[MemoryVar]) -> list[int | None]:
     written: set[Var] = set()
     task = LOCAL.me.task
     while task is not None:
-        written.update(task._writes)
+        written.update(map(whole_of, task._writes))
         task = task._caller
-    return [None if var.shared or var in written else var._version for var in variables]
+    return [None if var.shared or whole_of(var) in written else var._version for var in variables]
 
 
 # Inside a task
@@ -268,8 +307,12 @@ def interrupt_check() -> Callable[[], None]:
     return check
 
 
-def invite(engine: Engine, fn: Callable[[], object], count: int) -> int:
-    """Ask up to `count` idle workers to call `fn()` once each, and return how many. They may come late."""
+def invite(engine: Engine, fn: Callable[[], object], count: int, recalls: bool = True) -> int:
+    """Ask up to `count` idle workers to call `fn()` once each, and return how many. They may come late.
+
+    With `recalls`, those that are only waiting in an earlier invitation are asked to leave it.
+    """
+    RECALLS[0] += recalls
     return engine._invite(fn, count)
 
 
@@ -326,21 +369,21 @@ def _run_inside(engine: Engine, task: Call, me: ThreadState, reads_values: bool)
 
 
 def _meets_held(variables: Vars) -> bool:
-    return not LOCK._is_owned() and not held().keys().isdisjoint(variables)
+    return not LOCK._is_owned() and any(map(holdings(), variables))
 
 
 def _adopt(task: Call, caller: BaseTask) -> Vars:
     """Make a new task part of the running one: take out the held variables, and return those written."""
-    holdings = held()
+    held = holdings()
     for var in task._writes:
-        if holdings.get(var) == "read":
+        if held(var) == "read":
             raise DeadlockError(
                 f"{task.name} writes an array that task {caller._describe()}, lists only among its reads; "
                 "list it among the writes"
             )
-    written = tuple(var for var in task._writes if var in holdings)
-    task._reads = tuple(var for var in task._reads if var not in holdings)
-    task._writes = tuple(var for var in task._writes if var not in holdings)
+    written = tuple(var for var in task._writes if held(var))
+    task._reads = tuple(var for var in task._reads if not held(var))
+    task._writes = tuple(var for var in task._writes if not held(var))
     task._caller = caller
     return written
 
@@ -351,7 +394,7 @@ def _count_writes(task: Call, written: Vars) -> None:
     They cannot fail while their holder runs, so an error that would fail them is raised in the holder.
     """
     with LOCK:
-        for var in dict.fromkeys(written):
+        for var in dict.fromkeys(map(whole_of, written)):
             var._ended_by = task._number
             var._version += 1
         if task._failure is not None and written:

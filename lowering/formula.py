@@ -40,6 +40,17 @@ def _extra_cost(text: str, dtype: str) -> float:
     return (1.0 if dtype == "float64" else 0.35) * any(word in text for word in _COSTLY)
 
 
+def element_cost(inputs: int, instructions: Sequence[Instruction], dtype: np.dtype) -> float:
+    """Return a formula's rough nanoseconds for each element."""
+    costly = sum(_extra_cost(text, kind) for text, _, kind in instructions)
+    return (2 if dtype.itemsize == 8 else 1) * (0.1 + 0.05 * inputs + 0.02 * len(instructions)) + costly
+
+
+def is_costly(text: str) -> bool:
+    """Return whether an expression takes longer than storing its result and reading that again."""
+    return _extra_cost(text.replace("/", ""), "float64") > 0
+
+
 class Formula:
     """A straight-line elementwise computation. Values are numbered: the inputs, then each instruction."""
 
@@ -128,9 +139,7 @@ class Formula:
     @property
     def cost(self) -> float:
         """Rough nanoseconds for each element."""
-        costly = sum(_extra_cost(text, dtype) for text, _, dtype in self.instructions)
-        width = 2 if self.dtypes[-1].itemsize == 8 else 1
-        return width * (0.1 + 0.05 * len(self.inputs) + 0.02 * len(self.instructions)) + costly
+        return element_cost(len(self.inputs), self.instructions, self.dtypes[-1])
 
     def run(self, lowering: Lowering, outputs: Sequence[tuple[int, View]]) -> None:
         """Write the numbered values into views, all of one shape."""

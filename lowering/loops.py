@@ -6,16 +6,13 @@ from typing import Any
 
 from treadle.graph.sizes import if_less, is_surely, larger, smaller
 from treadle.kernels import Kernel
-from treadle.kernels.arguments.elementwise import Operand, Rows, Strided, Walk
+from treadle.kernels.arguments.elementwise import CROSSWISE, SHORT, TILE, Operand, Rows, Strided, Walk
 
 from .layout import ceil_div, merge_axes
 from .steps import overwrites
 from .view import View
 
-_TILE = 2**15  # elements: long enough to hide a claim, short enough to share out
-_CROSSWISE = 128  # elements in a tile's row when some operand is read across its own rows
 _LINE = 16  # elements in a cache line, about
-_SHORT = 8  # a row this short is not worth being the inner loop
 _MANY_ROWS = 1024
 
 
@@ -27,9 +24,9 @@ def copy_kernel(source: View, goal: View) -> Kernel:
 
 
 def _row_of_block(along: Sequence[int], crosswise: Sequence[int]) -> int:
-    """Return the length of a row that touches `_CROSSWISE` cache lines: short steps share them."""
+    """Return the length of a row that touches `CROSSWISE` cache lines: short steps share them."""
     steps = [along[i] for i in crosswise]
-    return _CROSSWISE * (max(1, _LINE // max(map(abs, steps))) if all(type(n) is int for n in steps) else 1)
+    return CROSSWISE * (max(1, _LINE // max(map(abs, steps))) if all(type(n) is int for n in steps) else 1)
 
 
 def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cost: float) -> dict[str, Any]:
@@ -42,7 +39,7 @@ def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cos
     axes = [(size, [steps[axis] for steps in strides]) for axis, size in enumerate(sizes)][::-1]
     axes += [(1, [0] * len(views))] * (2 - len(axes))
     # Where a row's length varies, few rows are not worth the guard.
-    if if_less(axes[0][0], _SHORT, axes[1][0], 0) > (_SHORT if type(axes[0][0]) is int else _MANY_ROWS):
+    if if_less(axes[0][0], SHORT, axes[1][0], 0) > (SHORT if type(axes[0][0]) is int else _MANY_ROWS):
         axes[:2] = axes[1], axes[0]
     (length, along), outer = axes[0], axes[1:]
     crosswise = [i for i, step in enumerate(along) if abs(step) > 1]
@@ -50,8 +47,8 @@ def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cos
         outer.sort(key=lambda axis: abs(axis[1][crosswise[0]]) != 1)
     count = math.prod(size for size, _ in outer)
     blocked = crosswise and count > 1 and abs(outer[0][1][crosswise[0]]) == 1
-    tile_length = smaller(length, _row_of_block(along, crosswise) if blocked else _TILE)
-    tile_rows = _TILE // larger(tile_length, 32)
+    tile_length = smaller(length, _row_of_block(along, crosswise) if blocked else TILE)
+    tile_rows = TILE // larger(tile_length, 32)
     tiles = ceil_div(length, tile_length) * ceil_div(count, tile_rows)
 
     args: Rows | Walk

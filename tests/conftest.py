@@ -1,4 +1,20 @@
 import signal
 
+import pytest
+
 # A shell starts a background job with SIGINT ignored, and the scripts that test Ctrl-C would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(params=["python", "compiled"])
+def either_methods(request, monkeypatch):
+    """NDArray's methods in Python alone, and then with machine code in front of them."""
+    from treadle import NDArray
+    from treadle.executor.array import compiled, installing
+
+    monkeypatch.setattr(compiled, "install", [])
+    installing.uninstall()
+    if request.param == "compiled":
+        installing.install(NDArray, may_compile=True)
+    yield request.param
+    installing.uninstall()

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from treadle.graph import as_dtype, as_shape
 from treadle.graph.types import DTYPES, MAX_RANK
 
-_COMPLEX = np.dtype("complex64"), np.dtype("complex128")
+ARRAY_DTYPES = frozenset([*DTYPES, np.dtype("complex64"), np.dtype("complex128")])
 
 
 def is_real(dtype: DTypeLike) -> bool:
@@ -18,7 +18,7 @@ def is_real(dtype: DTypeLike) -> bool:
 
 def is_supported(array: np.ndarray | np.generic) -> bool:
     """Return whether an NDArray can hold this memory as it is."""
-    return (array.dtype in DTYPES or array.dtype in _COMPLEX) and array.ndim <= MAX_RANK
+    return array.dtype in ARRAY_DTYPES and array.ndim <= MAX_RANK
 
 
 def _array_dtype(dtype: DTypeLike) -> np.dtype:

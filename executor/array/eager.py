@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -29,18 +28,14 @@ from ..program.tape import Block, Tape
 from ..random import next_key
 from ..recent import Recent
 
-SMALL = 2**14  # elements: below this, one call of NumPy costs less than a replay
 # Nanoseconds of work that the caller does itself. A worker would wait about as long for the caller's GIL, and
 # results that are made far ahead of their use are out of the cache by then.
-_BRIEF = 2_000_000
+BRIEF = 2_000_000
 KEPT = 2048  # programs remembered
 _REGIMES = 8  # for each op, with its attributes, dtypes and ranks
 _KEPT_ARENA = 2**16  # bytes that a remembered program may hold on to
 
-# NumPy and the kernels round these alike, so which of them runs never shows.
-_ARITHMETIC = np.add, np.subtract, np.multiply, np.divide, np.negative, np.absolute, np.sqrt, np.square
-_COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
-EXACT_UFUNCS: dict[str, np.ufunc] = {ufunc.__name__: ufunc for ufunc in _ARITHMETIC + _COMPARISONS}
+REFUSED = TypeError, ValueError, OverflowError, IndexError  # the general path raises these in its own words
 
 quiet = contextvars.Context()
 quiet.run(np.seterr, all="ignore")
@@ -65,18 +60,18 @@ class LoweredOp:
         self.is_view = op is not None and op.view and all(view.buffer is views[0].buffer for view in results)
         self.signature, self._results = signature, lowering.own(results, any_order=True)
         self._steps = lowering.steps
-        cost = sum(step.cost if step.kernel else _BRIEF for step in self._steps)
+        cost = sum(step.cost if step.kernel else BRIEF for step in self._steps)
         layouts_in_bytes = [(*v.shape, *[n * v.dtype.itemsize for n in v.strides]) for v in self._results]
         signature.regime.close()
         self._tape = Tape(signature.regime)
-        self._cost = self._tape.table([self._tape.whole(cost, _BRIEF)])
+        self._cost = self._tape.table([self._tape.whole(cost, BRIEF)])
         self._layouts = [(self._tape.table(numbers), len(numbers) // 2) for numbers in layouts_in_bytes]
         self._tape.finish()
         self.frames = Frames(_KEPT_ARENA)
 
     @cached_property
     def program(self) -> Program:
-        """The steps made ready to run, which those that NumPy runs in their place never need."""
+        """The steps made ready to run, which views never need."""
         return Program(self._steps, self._results, self.signature.regime)
 
     def sized(self, layouts: Mapping[int, Layout]) -> "SizedOp | None":
@@ -90,7 +85,7 @@ class LoweredOp:
             (tuple(cells[at : at + rank]), view.dtype, tuple(cells[at + rank : at + 2 * rank]))
             for (at, rank), view in zip(self._layouts, self._results, strict=True)
         ]
-        return SizedOp(self, inputs, results, cells[self._cost] < _BRIEF)
+        return SizedOp(self, inputs, results, cells[self._cost] < BRIEF)
 
 
 class SizedOp:
@@ -109,7 +104,6 @@ class SizedOp:
     ) -> None:
         self._lowered, self._inputs, self.results = lowered, inputs, results
         self.is_view, self.is_brief = lowered.is_view, is_brief
-        self.is_small = bool(results) and math.prod(results[0][0]) <= SMALL
 
     @cached_property
     def _sizing(self) -> Sizing:

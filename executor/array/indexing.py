@@ -10,28 +10,30 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treadle import engine as engines
-from treadle.engine.lowlevel import BUSY, MemoryVar, Recovery, at_once, is_readable, submit
+from treadle.engine.lowlevel import BUSY, at_once
 from treadle.graph import Op, get
+from treadle.ops import functions
 
+from . import compiled
+from .access import push
 from .checks import checked, snapshot
-from .eager import check_fit, quiet, quietly
-from .elementwise import Arithmetic
+from .eager import REFUSED, check_fit, quietly
+from .fusion.assignment import write_at_once
 from .indices import frozen_index, is_basic, is_element, is_shuffling
-from .results import REFUSED
 from .sharing import same_elements
 from .storage import Storage
 
-_COPY = get("copy")
+_COPY = get(functions.copy.__name__)
 _UNNAMED = 3  # references to the right side of `a[i] = x + y`. It is only a hint, which saves a pass.
+_PLAIN = frozenset([int, slice])
 _AT_ONCE = 2**18  # elements of an array that the caller indexes itself, by masks or positions
 
 
-class Indexing(Arithmetic):
+class Indexing(Storage):
     """The part of NDArray that answers square brackets."""
 
     __slots__ = ("_last_row",)
-    _last_row: "tuple[int, weakref.ref[Indexing]]"  # unset until a row is taken
+    _last_row: "weakref.ref[Indexing]"  # unset until a row is taken
 
     def _write(self, op: Op, operands: Sequence[Any], is_unnamed: bool = False) -> None:
         raise NotImplementedError
@@ -46,69 +48,60 @@ class Indexing(Arithmetic):
         raise ValueError("this array is read-only")
 
     def __getitem__(self, index: Any) -> Self:
-        for item in index if type(index) is tuple else (index,):
-            if (kind := type(item)) is not int and kind is not slice and item is not None:
-                return self._picked(self._items(index))
-        data = self._data if self._memory is None else self._memory
-        var = self._variable
-        is_ready = var is None or is_readable(var)  # asked first, since a write may end meanwhile
-        if type(part := data[index]) is not np.ndarray:
-            return self._of_number(part) if is_ready else self._picked(self._items(index))
-        view = self._of_memory(part, var or self._var)
+        compiled.count()
+        items, data = self._items(index), self._data
+        if not all(map(is_basic, items)):
+            return self._picked(items)
+        if is_element(items, data.ndim):
+            number = at_once(data.__getitem__, (items,), (self._block,), None)
+            return self._view(items)._value() if number is BUSY else self._of_number(number)
+        view = self._view(items)
         if type(index) is int:
-            self._last_row = index, weakref.ref(view)
+            self._last_row = weakref.ref(view)
         return view
 
     def _picked(self, items: tuple[Any, ...]) -> Self:
-        data = self._data
-        if all(map(is_basic, items)):
-            if not is_element(items, data.ndim):
-                return self._view(items)
-            number = at_once(data.__getitem__, (items,), (self._var,), None)
-            return self._view(items)._value() if number is BUSY else self._of_number(number)
-        if (found := self._indexed_at_once(data.__getitem__, items, (), None)) is not BUSY:
-            if type(found) is not np.ndarray:
+        """Return what an index with masks or positions picks."""
+        if (direct := self._for_numpy(items, ())) is not None:
+            (key, arrays), data = direct, self._data
+            try:
+                found = at_once(data.__getitem__, (key,), (x._variable for x in (self, *arrays)), None)
+            except REFUSED:  # a task raises it where the result is read
+                found = BUSY
+            if type(found) is np.ndarray:
+                return self._of_memory(np.asarray(found, order="C"), None)
+            if found is not BUSY:
                 return self._of_number(found)
-            return self._of_memory(np.asarray(found, order="C"), None)
         if len(items) == 1 and _kind(items[0]) in "iu":
             return self.take(items[0], axis=0)
         # A mask's result has a shape that depends on its values, so this waits for the index.
-        key, kept = frozen_index(items)
-        filled = np.empty(np.broadcast_to(False, self.shape)[key].shape, self.dtype)
-        result = self._of_memory(filled, MemoryVar(filled.nbytes))
-        result._is_scalar, engine = not filled.ndim, engines.get()
-        submit(engine, lambda: np.copyto(filled, data[key]), (self._var, kept), (result._var,), "getitem")
+        (key, kept), data = frozen_index(items), self._data
+        result = self._of_pending(
+            filled := np.empty(np.broadcast_to(False, self.shape)[key].shape, self.dtype)
+        )
+        push(lambda: np.copyto(filled, data[key]), "getitem", [self._access, kept], [result._access], False)
         return result
 
-    def _indexed_at_once(
-        self, method: Any, items: tuple[Any, ...], value: tuple[Any, ...], write: MemoryVar | None
-    ) -> Any:
-        """Call NumPy with an index that holds arrays, or return BUSY to leave it to a task."""
+    def _for_numpy(self, items: tuple[Any, ...], value: tuple[Any, ...]) -> tuple[Any, list[Storage]] | None:
+        """Return an index and any value as NumPy takes them, and their NDArrays, if the call is a brief one."""
         contents: list[Any] = []
-        reads = [self._var]
+        arrays = [x for x in (*items, *value) if isinstance(x, Storage)]
         for x in (*items, *value):
-            if isinstance(x, Storage):
-                reads.append(x._var)
-                x = x._data
-            is_value = len(contents) == len(items)
+            x, is_value = x._data if isinstance(x, Storage) else x, len(contents) == len(items)
             if type(x) is np.ndarray:
                 suits = x.size <= _AT_ONCE and (x.dtype == self.dtype if is_value else x.ndim > 0)
             else:
                 suits = type(x) in (int, float) if is_value else is_basic(x)
             if not suits:
-                return BUSY
+                return None
             contents.append(x)
-        if self._data.size > _AT_ONCE or (write is not None and write in reads[1:]):
-            return BUSY
-        try:
-            call = method, tuple(contents[: len(items)]), *contents[len(items) :]
-            return at_once(quiet.copy().run, call, reads, write)
-        except REFUSED:  # a task raises it where the result is read
-            return BUSY
+        return (tuple(contents), arrays) if self._data.size <= _AT_ONCE else None
 
     def _items(self, index: object) -> tuple[Any, ...]:
         """Return an index's items. An integer scalar picks a view, as NumPy's does, so that waits for it."""
         items = index if isinstance(index, tuple) else (index,)
+        if _PLAIN.issuperset(map(type, items)):
+            return items
         if isinstance(index, Storage) and self._data.ndim == 1 and index._number is None:
             return items
         is_integer = [isinstance(x, Storage) and x._is_scalar and x.dtype.kind in "iu" for x in items]
@@ -116,44 +109,28 @@ class Indexing(Arithmetic):
 
     def _view(self, items: tuple[Any, ...]) -> Self:
         # The trailing ... makes even a single element a view, which is made without reading it.
-        return self._of_memory(self._data[items if ... in items else (*items, ...)], self._var)
+        return self._of_memory(self._data[items if ... in items else (*items, ...)], self._block)
 
     def _value(self) -> Self:
         """Push a copy of this one element, which later writes to the array do not change."""
         filled = np.empty((), self.dtype)
-        value = self._of_memory(filled.view(), MemoryVar(filled.nbytes))
-        value._is_scalar, value._data.flags.writeable = True, False
-        work = functools.partial(np.copyto, filled, self._data)
-        submit(engines.get(), work, (self._var,), (value._var,), "getitem", (), None, True)
+        value = self._of_pending(filled.view())
+        value._data.flags.writeable = False
+        push(
+            functools.partial(np.copyto, filled, self._data), "getitem", [self._access], [value._access], True
+        )
         return value
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        is_unnamed, data = sys.getrefcount(value) <= _UNNAMED, self._memory
-        items = index if type(index) is tuple else (index,)
-        is_plain = is_single = True
-        for item in items:
-            if (kind := type(item)) is not int:
-                is_plain, is_single = is_plain and (kind is slice or item is None), False
-        if is_single and data is not None and len(items) == data.ndim:
-            # A number that needs no conversion goes straight into one element.
-            number, dtype = value._number if type(value) is type(self) else value, data.dtype
-            fits = type(number) is dtype.type or (type(number) is float and dtype.type is np.float64)
-            var = self._variable or self._var
-            if (
-                fits
-                and data.flags.writeable
-                and at_once(data.__setitem__, (index, number), (), var) is not BUSY
-            ):
-                return
-        data = self._writable()
-        if not is_plain:
-            is_plain = all(map(is_basic, items := self._items(index)))
-        if not is_plain and self._indexed_at_once(data.__setitem__, items, (value,), self._var) is not BUSY:
+        is_unnamed = sys.getrefcount(value) <= _UNNAMED
+        data, items = self._writable(), self._items(index)
+        is_plain = all(map(is_basic, items))
+        if not is_plain and self._put_at_once(items, value):
             return
         if not isinstance(value, Indexing):
             given = snapshot(checked(value, None if isinstance(value, np.ndarray) else self.dtype))
-            value = self._of_memory(given, MemoryVar(given.nbytes))
-        elif value._variable is self._var and type(index) is int:
+            value = self._of_pending(given) if given.shape else self._of_number(given[()])
+        elif value._variable is self._block and type(index) is int:
             self._keep_swapped_row(index)
         if is_plain:
             goal = self._view(items)
@@ -166,16 +143,27 @@ class Indexing(Arithmetic):
         chosen = np.broadcast_to(self.dtype.type(0), self.shape)[key]
         value = _without_leading_ones(value, chosen.ndim)
         check_fit(value, chosen, "unsafe")
-        reads, own = (kept,) if value._var is self._var else (value._var, kept), (self._var,)
         work = functools.partial(quietly, operator.setitem, data, key, value._data)
-        submit(engines.get(), work, reads, own, "setitem", (), Recovery(own))
+        push(work, "setitem", [value._access, kept], [], False, updates=[self._access])
+
+    def _put_at_once(self, items: tuple[Any, ...], value: Any) -> bool:
+        """Have NumPy assign to an index with masks or positions, unless that is for a task. Return whether."""
+        if (direct := self._for_numpy(items, (value,))) is None or any(
+            x._block is self._block for x in direct[1]
+        ):
+            return False
+        (*key, given), arrays = direct
+        try:
+            return write_at_once((self._data.__setitem__, tuple(key), given), arrays, self)
+        except REFUSED:  # a task raises it where the array is read
+            return False
 
     def _keep_swapped_row(self, index: int) -> None:
         """Turn the view of the row that a shuffle is about to overwrite into a copy."""
-        taken, reference = getattr(self, "_last_row", (None, None))
-        if taken == index and (row := reference()) is not None and is_shuffling():  # type: ignore[misc]
+        row = self._last_row() if hasattr(self, "_last_row") else None
+        if row is not None and is_shuffling() and same_elements(row._data, self._data[index, ...]):
             copy = row.copy()
-            row._memory, row._variable = copy._data, copy._var
+            row._memory, row._variable = copy._data, copy._block
 
 
 def _without_leading_ones(value: Indexing, ndim: int) -> Indexing:

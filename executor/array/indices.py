@@ -8,6 +8,8 @@ import numpy as np
 
 from treadle.engine.lowlevel import MemoryVar
 
+from .access import Access
+
 _INTEGERS = (int, np.integer)
 
 
@@ -25,10 +27,10 @@ def is_element(items: tuple[Any, ...], ndim: int) -> bool:
     return len(items) == ndim and all(map(_is_integer, items))
 
 
-def frozen_index(items: tuple[Any, ...]) -> tuple[tuple[Any, ...], MemoryVar]:
+def frozen_index(items: tuple[Any, ...]) -> tuple[tuple[Any, ...], Access]:
     """Return an index in a form that its owner cannot change, and a variable that stands for its memory."""
     key = tuple([item if is_basic(item) else _copied(item) for item in items])
-    return key, MemoryVar(sum(item.nbytes for item in key if isinstance(item, np.ndarray)))
+    return key, (MemoryVar(sum(item.nbytes for item in key if isinstance(item, np.ndarray))), np.empty(0))
 
 
 def _copied(item: object) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -9,16 +10,23 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from treadle import engine as engines
-from treadle.engine import Engine, Var, lowlevel
-from treadle.engine.lowlevel import MemoryVar, Recovery, call, holds, submit
+from treadle.engine import Engine, lowlevel
+from treadle.engine.lowlevel import BUSY, MemoryVar, Recovery, at_once, call, holds, submit
 from treadle.graph import Op, Plain, Tensor, as_dtype, as_shape, freeze, get, run_plain_operands_as
 
+from . import compiled
+from .access import Access, push
 from .checks import checked, snapshot
-from .eager import EXACT_UFUNCS, SMALL, adapt_numbers, check_fit, lower_op, quietly
-from .elementwise import applied, multiplied, written
+from .eager import adapt_numbers, check_fit, lower_op
+from .fusion.assignment import written
+from .fusion.methods import Method, method_of
+from .fusion.recording import applied
 from .indexing import Indexing
+from .installing import install
 from .numpy_dispatch import has_complex
-from .sharing import is_all_of, outermost, overlaps_elsewhere, variable_of
+from .numpy_tasks import BRIEF_ELEMENTS
+from .products import multiplied
+from .sharing import outermost, overlaps_elsewhere, variable_of
 
 _NUMBERS = (int, float)
 _PRODUCTS = frozenset(["dot", "matmul"])
@@ -32,7 +40,7 @@ def _in_place(op: str) -> Callable[["NDArray", ArrayLike], "NDArray"]:
     record = get(op)
 
     def update(self: "NDArray", other: Any) -> Any:
-        if self._is_scalar and (self._variable is None or holds(self._variable) != "write"):
+        if self._is_scalar and (self._variable is None or holds(self._var) != "write"):
             return NotImplemented  # so Python binds the name to a new value, and other names keep the old
         self._write(record, (self, other))
         return self
@@ -43,7 +51,7 @@ def _in_place(op: str) -> Callable[["NDArray", ArrayLike], "NDArray"]:
 class NDArray(Indexing):
     """An array with an engine variable. Operations return at once; reading the values waits for them.
 
-    Make one with `td.array` or `td.asarray`. Views share their base's variable. Where NumPy gives a scalar,
+    Make one with `td.array` or `td.asarray`. Tasks on views are ordered if those overlap. Where NumPy gives a scalar,
     as for `a[i]` or `a.sum()`, the result has no axes and behaves as a value.
     """
 
@@ -55,6 +63,8 @@ class NDArray(Indexing):
             raise TypeError("make an NDArray with td.array or td.asarray")
         self._memory, self._variable, self._is_scalar = data, var or MemoryVar(data.nbytes), False
         self._term = self._number = None
+        if var is None:
+            self._variable.owner = weakref.ref(self)
 
     @staticmethod
     def _of_result(result: np.ndarray | np.generic) -> "NDArray":
@@ -79,12 +89,13 @@ class NDArray(Indexing):
     def _apply(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
         if attrs:
             attrs = {key: freeze(a.numpy() if isinstance(a, NDArray) else a) for key, a in attrs.items()}
-        if op.scalar is not None and op.arrange is None and name is None:
-            named = tuple([(key, a, repr(a)) for key, a in attrs.items()]) if attrs else ()
-            if (result := applied(NDArray, op, operands, named)) is not None:
+        if name is None and (method := _method(op, attrs)) is not None:
+            operands = (
+                list(map(_as_operand, operands)) if not _QUICK.issuperset(map(type, operands)) else operands
+            )
+            result = (multiplied if op.name in _PRODUCTS else applied)(NDArray, method, operands)
+            if result is not None:
                 return result
-        elif op.name in _PRODUCTS and name is None and (result := multiplied(NDArray, operands)) is not None:
-            return result
         if has_complex(operands, attrs):
             return NDArray._apply_in_numpy(op, operands, attrs)
         arrays, reads = _gather(op, operands)
@@ -95,49 +106,35 @@ class NDArray(Indexing):
             if all(
                 type(w) is np.ndarray and (not w.size or np.may_share_memory(w, arrays[0])) for w in windows
             ):
-                results = [NDArray(window, operands[0]._var) for window in windows]
+                results = [NDArray(window, operands[0]._block) for window in windows]
                 return tuple(results) if op.outputs else results[0]
-        updated = _updated(op, operands) if op.mutates else ()
-        if op.name in EXACT_UFUNCS and lowered.is_small:
-            filled = lowered.new_results()
-            work: Callable[[], object] = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, *filled)
-        else:
-            work, filled = lowered.task(engine, arrays)
+        updates = _updated(op, operands) if op.mutates else []
+        work, filled = lowered.task(engine, arrays)
         results = [NDArray(data) for data in filled]
         for result in results:
             if not result._data.ndim and op.name not in _GIVES_ARRAY:
                 result._is_scalar = op.name not in _KEEPS_KIND or getattr(operands[0], "_is_scalar", False)
-        writes, recovery = (*[result._var for result in results], *updated), None
-        if updated:
-            reads, recovery = tuple(var for var in reads if var not in updated), Recovery(updated)
-        submit(engine, work, reads, writes, name or op.name, (), recovery, lowered.is_brief)
+        push(work, name or op.name, reads, [x._access for x in results], lowered.is_brief, updates=updates)
         return tuple(results) if op.outputs else results[0]
 
     def _write(self, op: Op, operands: Sequence[Any], is_unnamed: bool = False) -> None:
         """Push `self[...] = op(*operands)`, with the result that NumPy gives when they overlap."""
-        data = self._writable()
-        if written(self, op, operands, is_unnamed):
+        data, operands = self._writable(), list(map(_as_operand, operands))
+        compiled.count()
+        if written(self, method_of(op), operands, is_unnamed):
             return None
         if has_complex((self, *operands), {}):
             return self._write_in_numpy(op, operands)
-        (arrays, reads), engine = _gather(op, operands), engines.get()
+        arrays, reads = _gather(op, operands)
         lowered = lower_op(op, {}, arrays, data)
-        if op.name in EXACT_UFUNCS and data.size <= SMALL:
-            work: Callable[[], object] = functools.partial(quietly, EXACT_UFUNCS[op.name], *arrays, data)
-        elif op.name == "copy" and data.size <= SMALL:
-            work = functools.partial(quietly, np.copyto, data, arrays[0], "unsafe")
-        elif any(overlaps_elsewhere(operand, data) for operand in arrays):
+        if any(overlaps_elsewhere(operand, data) for operand in arrays):
             return self._write(get("copy"), [self._apply(op, operands, {}, None)])
-        else:
-            work, _ = lowered.task(engine, [*arrays, data])
-        own = (self._var,)
-        replaced = own if self._var not in reads and is_all_of(data) else ()
-        reads = tuple(var for var in reads if var is not self._var)
-        submit(engine, work, reads, own, op.name, replaced, Recovery(own), lowered.is_brief)
+        work, _ = lowered.task(engines.get(), [*arrays, data])
+        push(work, op.name, reads, [], lowered.is_brief, goal=self._access)
 
     def _receive(self, result: Any) -> None:
         check_fit(result, self, "same_kind")
-        self._write(get("copy"), [result])
+        self._write(get("copy"), [result], is_unnamed=True)
 
     __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
     __itruediv__, __ifloordiv__ = _in_place("divide"), _in_place("floor_divide")
@@ -158,11 +155,15 @@ class NDArray(Indexing):
         """
         if (number := self._number) is not None:
             return np.array(number)
-        if access := holds(self._var):
+        data = self._data
+        if data.size <= BRIEF_ELEMENTS and not lowlevel.in_task():
+            if (values := at_once(data.copy, (), (self._block,), None)) is not BUSY:
+                return values
+        if access := holds(var := self._var):
             view = self._exported().view()
             view.flags.writeable &= access == "write"
             return view
-        return call(engines.get(), self._data.copy, (self._var,), (), "numpy")
+        return call(engines.get(), data.copy, (var,), (), "numpy")
 
     def to_numpy(self) -> np.ndarray:
         """As `numpy`, by the name that matplotlib and other libraries look for."""
@@ -170,7 +171,7 @@ class NDArray(Indexing):
 
     def _exported(self) -> np.ndarray:
         """Return the memory, noting its variable in case the caller wraps it again."""
-        variable_of(self._data, self._var)
+        variable_of(self._data, self._block)
         return self._data
 
     def _shared_memory(self) -> np.ndarray:
@@ -178,7 +179,7 @@ class NDArray(Indexing):
         if holds(self._var):
             return self.numpy()
         lowlevel.wait_for_ops(engines.get(), self._var)
-        self._var.shared |= self._data.flags.writeable
+        self._block.shared |= self._data.flags.writeable
         return self._exported().view()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
@@ -257,28 +258,42 @@ class NDArray(Indexing):
 
 
 run_plain_operands_as(NDArray)
+compiled.install.append(functools.partial(install, NDArray))
+_QUICK = frozenset([NDArray, *_NUMBERS])
 
 
-def _gather(op: Op, operands: Sequence[Any]) -> tuple[list[np.ndarray], tuple[Var, ...]]:
-    """Return the operands' memory and variables. A bare array is copied, since its owner may change it."""
-    arrays = []
-    reads: dict[Var, None] = {}
-    for x in operands:
-        if isinstance(x, NDArray):
-            reads[x._var] = None
-            x = x._data
-        elif type(x) not in _NUMBERS:
-            x = snapshot(checked(x))
-            reads[MemoryVar(x.nbytes)] = None
-        arrays.append(x)
-    return adapt_numbers(op, arrays), tuple(reads)
+def _method(op: Op, attrs: Mapping[str, Any]) -> Method | None:
+    """Return an op's method, if it has quicker ways than a program of its own."""
+    if (op.scalar is None or op.arrange is not None) and op.name != "copy" and op.name not in _PRODUCTS:
+        return None
+    try:
+        return method_of(op, attrs)
+    except TypeError:  # a user's op may take any attribute
+        return None
 
 
-def _updated(op: Op, operands: Sequence[Any]) -> tuple[Var, ...]:
+def _as_operand(x: Any) -> Any:
+    """Return a bare array as an NDArray. It is copied, since its owner may change it."""
+    if type(x) is np.ndarray:
+        return NDArray(snapshot(checked(x)))
+    return np.bool_(x) if type(x) is bool else x
+
+
+def _gather(op: Op, operands: Sequence[Any]) -> tuple[list[np.ndarray], list[Access]]:
+    """Return the operands' memory, and what a task on them reads."""
+    given = [
+        x if isinstance(x, NDArray) or type(x) in _NUMBERS else NDArray(snapshot(checked(x)))
+        for x in operands
+    ]
+    arrays = adapt_numbers(op, [x._data if isinstance(x, NDArray) else x for x in given])
+    return arrays, [x._access for x in given if isinstance(x, NDArray)]
+
+
+def _updated(op: Op, operands: Sequence[Any]) -> list[Access]:
     for index in op.mutates:
         if not isinstance(operands[index], NDArray) or not operands[index]._data.flags.writeable:
             raise TypeError(f"{op.name} updates operand {index}, so it must be a writable NDArray")
-    return tuple({operands[index]._var: None for index in op.mutates})
+    return [operands[index]._access for index in op.mutates]
 
 
 def assign_together(engine: Engine, pairs: Sequence[tuple[NDArray, NDArray | np.ndarray]]) -> None:
@@ -286,7 +301,8 @@ def assign_together(engine: Engine, pairs: Sequence[tuple[NDArray, NDArray | np.
     sources = [x if isinstance(x, NDArray) else NDArray(snapshot(x)) for _, x in pairs]
     goals, writes = [goal._data for goal, _ in pairs], tuple({goal._var for goal, _ in pairs})
     read, written = {source._var for source in sources}, set(writes)
-    values = [(source._data, source._var in written) for source in sources]
+    blocks = {goal._block for goal, _ in pairs}
+    values = [(source._data, source._block in blocks) for source in sources]
 
     def assign() -> None:
         # A source that is also overwritten here, as in a swap, is read first.
@@ -294,7 +310,7 @@ def assign_together(engine: Engine, pairs: Sequence[tuple[NDArray, NDArray | np.
         for goal, value in zip(goals, before, strict=True):
             np.copyto(goal, value)
 
-    replaced = tuple({goal._var for goal, _ in pairs if is_all_of(goal._data)} - read)
+    replaced = tuple(written - read)
     submit(engine, assign, tuple(read - written), writes, "copy", replaced, Recovery(writes, contains=True))
 
 

@@ -201,7 +201,7 @@ class NumPyDispatch(Ordered):
         """Give the array a new shape, as a view if the layout allows. One size may be -1."""
         if not (copy or self._is_scalar):
             try:
-                return type(self)(self._data.reshape(*shape, order=order, copy=False), self._var)  # type: ignore[call-overload]
+                return type(self)(self._data.reshape(*shape, order=order, copy=False), self._block)  # type: ignore[call-overload]
             except REFUSALS:
                 pass
         if order == "C" and copy is None:
@@ -215,7 +215,7 @@ class NumPyDispatch(Ordered):
     @property
     def T(self) -> Self:
         """The array with its axes reversed."""
-        return self if self._is_scalar else type(self)(self._data.T, self._var)
+        return self if self._is_scalar else type(self)(self._data.T, self._block)
 
     def view(self, *args: object, **kwargs: object) -> Any:
         """Return a view of the same memory, with another dtype if one is given."""
@@ -255,7 +255,7 @@ class NumPyDispatch(Ordered):
         root = outermost(self._data)
         if root is self._data or self._is_scalar or not is_supported(root):
             return None
-        return type(self)(root.view(np.ndarray), self._var)
+        return type(self)(root.view(np.ndarray), self._block)
 
     @property
     def flags(self) -> "Flags":

@@ -1,5 +1,6 @@
 """Running any function of NumPy's as an engine task, on the arrays' own memory and in its turn."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,19 +8,21 @@ from typing import Any
 import numpy as np
 
 from treadle import engine as engines
-from treadle.engine.lowlevel import MemoryVar, Recovery, Vars, call, submit
+from treadle.engine import Var
+from treadle.engine.lowlevel import MemoryVar, Vars, call
 from treadle.graph import Shape, Tensor
 
+from .access import Access, push
 from .checks import is_supported, snapshot
 from .eager import quietly
 from .numpy_results import hollow, shape_rule, tiny
-from .sharing import is_all_of, outermost, variable_of
+from .sharing import outermost, variable_of
 
 Args = Sequence[Any]
 Keywords = Mapping[str, Any]
 Function = Callable[..., Any]
 
-_BRIEF = 2**17  # elements: a millisecond or two
+BRIEF_ELEMENTS = 2**17  # elements: a millisecond or two
 _ATOMS = frozenset([bool, int, float, complex, str, type(None), type])
 _IMMUTABLE = (np.generic, np.dtype, range)
 
@@ -29,7 +32,9 @@ class Ordered(Tensor):
 
     __slots__ = ()
     _data: np.ndarray
-    _var: MemoryVar
+    _block: MemoryVar
+    _access: Access
+    _var: Var
     _is_scalar: bool
 
     def __init__(self, data: np.ndarray, var: MemoryVar | None = None) -> None:
@@ -152,12 +157,12 @@ class NumPyCall:
         return function(*args, **kwargs)
 
     def _push(self, name: str, goals: Args, shape: Shape, sample: Any) -> Any:
-        function, (reads, updates) = self._function, self._variables(goals)
+        function, reads = self._function, [x._access for x in self.arrays]
         args, kwargs = self._args, self._kwargs
         if self.others:
             copies = {id(x): snapshot(x) for x in self.others}
             args, kwargs = replaced((args, kwargs), lambda x: copies.get(id(x), x))
-            reads += (MemoryVar(sum(x.nbytes for x in self.others)),)
+            reads.append((MemoryVar(sum(x.nbytes for x in self.others)), np.empty(0)))
         parts = sample if type(sample) is tuple else (sample,)
         results = goals or [self._unfilled(shape, x) for x in parts]
         memory = tuple(x._data for x in results)
@@ -168,12 +173,20 @@ class NumPyCall:
             else:
                 np.copyto(memory[0], function(*args, **kwargs))
 
-        # A goal that is also an operand, or that a mask spares in part, keeps some of its old contents.
-        is_whole = len(goals) == 1 and "where" not in kwargs and is_all_of(memory[0])
-        overwrites = updates if is_whole and sum(x._var is updates[0] for x in self.arrays) == 1 else ()
-        is_brief = max(x.size for x in (*results, *self.arrays)) <= _BRIEF
-        writes, recovery = (updates, Recovery(updates)) if goals else (tuple(x._var for x in results), None)
-        submit(engines.get(), lambda: quietly(work), reads, writes, name, overwrites, recovery, is_brief)
+        is_brief, own = (
+            max(x.size for x in (*results, *self.arrays)) <= BRIEF_ELEMENTS,
+            [x._access for x in results],
+        )
+        quiet_work = functools.partial(quietly, work)
+        if not goals:
+            push(quiet_work, name, reads, own, is_brief)
+        elif (
+            len(goals) > 1 or "where" in kwargs
+        ):  # a goal that a mask spares in part keeps some of its contents
+            push(quiet_work, name, reads, [], is_brief, updates=own)
+        else:
+            del reads[next(i for i, x in enumerate(self.arrays) if x is goals[0])]
+            push(quiet_work, name, reads, [], is_brief, goal=own[0])
         return tuple(results) if type(sample) is tuple else results[0]
 
     def _unfilled(self, shape: Shape, sample: np.ndarray) -> Ordered:
@@ -209,9 +222,9 @@ class NumPyCall:
             data.flags.writeable = False  # `broadcast_arrays` leaves that open, and warns whoever asks
         if (owner := self._owner(data)) is not None:
             if not is_plain or root is not outermost(owner._data):
-                variable_of(owner._data, owner._var)
-                owner._var.shared |= not is_plain
-            return self._kind(data, owner._var) if is_plain else data
+                variable_of(owner._data, owner._block)
+                owner._block.shared |= not is_plain
+            return self._kind(data, owner._block) if is_plain else data
         if not is_plain:
             return data
         if root.flags.owndata and not any(_may_hold(x, data) for x in self.others):

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from treadle.engine.lowlevel import MemoryVar
 from treadle.host.fork import ProcessLock
 
+_EFFORT = 1000  # candidates that NumPy tries for a common byte. Slices of one array need a few.
 _LOW, _HIGH = attrgetter("low"), attrgetter("high")
 
 
@@ -106,6 +107,11 @@ def same_elements(first: np.ndarray, second: np.ndarray) -> bool:
     return alike and first.ctypes.data == second.ctypes.data
 
 
+def overlaps(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two arrays have a byte in common, or that is too hard to tell."""
+    return np.may_share_memory(first, second, _EFFORT)  # type: ignore[call-arg]
+
+
 def overlaps_elsewhere(operand: np.ndarray, goal: np.ndarray) -> bool:
     """Whether writing an element of `goal` may change another of `operand`."""
-    return np.may_share_memory(operand, goal) and not same_elements(operand, goal)
+    return overlaps(operand, goal) and not same_elements(operand, goal)

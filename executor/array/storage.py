@@ -1,22 +1,24 @@
 """What an NDArray holds: memory and a variable, or something that stands for them until they are needed."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from treadle.engine.lowlevel import MemoryVar, written_var
-from treadle.host.fork import ProcessLock
+from treadle.engine import Var
+from treadle.engine.lowlevel import LOCK, MemoryVar, written_var
 
-from .deferred import Term
+from .access import Access, variable_for
+from .fusion.deferral import store
+from .fusion.terms import Term
 from .numpy_dispatch import NumPyDispatch
 
 _new = object.__new__
-_settling = ProcessLock()
 
 
 class Storage(NumPyDispatch):
-    """Everything reaches an array's contents through `_data` and `_var`, which make them if need be.
+    """Everything reaches an array's contents through `_data` and `_block`, which make them if need be.
 
     Attributes:
         _memory: None while there is a `_term` or a `_number`.
@@ -24,14 +26,16 @@ class Storage(NumPyDispatch):
         _term: The elementwise ops that will give the contents.
         _number: The contents of a scalar.
         _is_scalar: Whether it stands for one of NumPy's scalars, and so behaves as a value.
+        _is_used: Whether its term has become part of another.
     """
 
-    __slots__ = ("__weakref__", "_is_scalar", "_memory", "_number", "_term", "_variable")
+    __slots__ = ("__weakref__", "_is_scalar", "_is_used", "_memory", "_number", "_term", "_variable")
     _memory: Any
     _variable: Any
     _term: Term | None
     _number: Any
     _is_scalar: bool
+    _is_used: bool
 
     @classmethod
     def _of_memory(cls, memory: np.ndarray | None, variable: MemoryVar | None) -> Self:
@@ -47,6 +51,19 @@ class Storage(NumPyDispatch):
         array._number, array._is_scalar = number, True
         return array
 
+    @classmethod
+    def _of_term(cls, term: Term) -> Self:
+        array = cls._of_memory(None, None)
+        array._term, array._is_used = term, False
+        return array
+
+    @classmethod
+    def _of_pending(cls, memory: np.ndarray) -> Self:
+        """Return the array for the new result of an op that is about to be pushed."""
+        array = cls._of_memory(memory, var := MemoryVar(memory.nbytes))
+        array._is_scalar, var.owner = not memory.shape, weakref.ref(array)
+        return array
+
     @property
     def _data(self) -> np.ndarray:  # type: ignore[override]
         if self._memory is None:
@@ -54,23 +71,33 @@ class Storage(NumPyDispatch):
         return self._memory
 
     @property
-    def _var(self) -> MemoryVar:  # type: ignore[override]
+    def _block(self) -> MemoryVar:  # type: ignore[override]
+        """The variable of the whole block of memory, which all its views share."""
         if self._variable is None:
-            self._settle()
-            with _settling():
-                self._variable = self._variable or written_var(self._memory.nbytes)
+            var = written_var(self._data.nbytes)
+            var.owner = weakref.ref(self)
+            with LOCK:
+                self._variable = self._variable or var
         return self._variable
+
+    @property
+    def _access(self) -> Access:  # type: ignore[override]
+        return self._block, self._data
+
+    @property
+    def _var(self) -> Var:  # type: ignore[override]
+        """The variable of just this array's memory, as a task lists it."""
+        return variable_for(self._block, self._data)
 
     def _settle(self) -> None:
         """Give the array its memory. Threads that do so together agree on one."""
-        if (term := self._term) is not None:
-            memory, self._variable, _ = term.stored()
-            self._memory, self._term = memory, None
-        elif self._memory is None:
-            with _settling():
-                if (number := self._number) is not None:
-                    memory = np.array(number)
-                    memory.flags.writeable = False
+        if self._term is not None:
+            store(self)
+        elif (number := self._number) is not None:
+            memory = np.array(number)
+            memory.flags.writeable = False
+            with LOCK:
+                if self._memory is None:
                     self._memory, self._number = memory, None
 
     @property
@@ -106,4 +133,4 @@ class Storage(NumPyDispatch):
     @property
     def version(self) -> int:
         """The number of writes to this memory that have ended."""
-        return self._var.version
+        return self._block.version

@@ -25,8 +25,8 @@ _ON_FLOATS |= {min: at.FLOAT_MIN, max: at.FLOAT_MAX}
 
 @functools.cache
 def native(module: str, name: str) -> Callable[[int, int, int], int]:
-    """Return a kernel as a Python callable. Only a replay takes long enough to release the GIL."""
-    word, kind = ctypes.c_int64, ctypes.CFUNCTYPE if module == "replay" else ctypes.PYFUNCTYPE
+    """Return a kernel as a Python callable. Those that size a program are too brief to release the GIL."""
+    word, kind = ctypes.c_int64, ctypes.PYFUNCTYPE if module == "sizing" else ctypes.CFUNCTYPE
     return kind(word, word, word, word)(Kernel(module, name).address)
 
 

@@ -43,6 +43,7 @@ Inside a kernel, where addresses and kernels are integers:
   `Items` and `Opaque` cannot be built.
 - With `rows_at = pointer_to(Rows)`, `rows_at(address)` is a block in scratch memory, which needs
   `Rows.nbytes(count)` bytes. Its fields can be assigned: `rows.operands[i].address += step`.
+  `items_setter` points an `Items` field at items that lie elsewhere.
 - Blocks can be passed to `helper` and `traced` functions. Traced code sees a `dsl.record.Record`.
 """
 

@@ -91,6 +91,10 @@ class Declaration(type):
         """Return the size of a block that a kernel builds, with `count` items in its `Rest`."""
         return 8 * (cls._width + sum(count * width(f.of) for f in cls._fields.values() if f.kind is Rest))
 
+    def position(cls, name: str) -> int:
+        """Return the number of a field's first word."""
+        return cls._fields[name].start
+
     def check_names(cls, names: Iterable[str]) -> None:
         """Raise TypeError unless these are the names of all the fields."""
         if wrong := cls._fields.keys() ^ names:

@@ -2,8 +2,11 @@
 
 from .declaration import Address, Arguments, Items, KernelOf, Rest
 
+TILE = 2**15  # elements: long enough to hide a claim, short enough to share out
+CROSSWISE = 128  # elements in a tile's row when some operand is read across its own rows
+SHORT = 8  # a row this short is not worth being the inner loop
 STRIP = 512  # elements
-STRIP_SLOTS, STRIP_OPERANDS = 16, 6
+STRIP_SLOTS, STRIP_OPERANDS = 34, 6  # enough for any tree of 64 ops, and for any op
 
 
 class Operand(Arguments):

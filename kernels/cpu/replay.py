@@ -3,73 +3,21 @@
 Thread 0 is the caller, which runs the task. The other threads are idle workers that it has invited.
 """
 
-import platform
 from collections.abc import Callable
-
-from llvmlite import ir
 
 from ..arguments import replay as at
 from ..arguments.replay import AGAIN, CALL, LINE, PATCH, UNIT, Jump
 from ..arguments.user_loop import CallLoop
-from ..dsl.memory import Memory
-from ..dsl.simd import Vec, builders, call, constant
+from ..dsl.threads import SPINS, atomic_add, atomic_read, atomic_write, back_off, now
 from ..dsl.trace import helper, invoke, pointer_to, traced, words
 from ..jit.target import Target
 
 _WINDOW = 32  # units past the first unfinished one that a thread looks at
-_SPINS = 400  # idle rounds before a thread yields its core
-_YIELDS = 4000  # and before it sleeps
 
 _CALL_BYTES, _PATCH_BYTES, _UNIT_BYTES = (8 * len(row) for row in (CALL, PATCH, UNIT))
 
 # Where CPython keeps a tuple's items, and NumPy an array's address. Both are fixed by their ABIs.
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
-
-
-@traced
-def _add(address: Vec, amount: Vec) -> Vec:
-    slot = Memory(address, "int64").at(0)
-    return Vec(builders[-1].atomic_rmw("add", slot, amount.astype("int64").value, "seq_cst"), "int64")
-
-
-@traced
-def _read(address: Vec) -> Vec:
-    return Vec(builders[-1].load_atomic(Memory(address, "int64").at(0), "seq_cst", 8), "int64")
-
-
-@traced
-def _write(address: Vec, value: Vec) -> None:
-    builders[-1].store_atomic(value.astype("int64").value, Memory(address, "int64").at(0), "seq_cst", 8)
-
-
-@traced
-def _pause() -> None:
-    if platform.machine() == "x86_64":
-        call("llvm.x86.sse2.pause", ir.VoidType())
-
-
-@traced
-def _rest(sleep: Vec) -> None:
-    with builders[-1].if_else(sleep.value) as (long, short):
-        with long:
-            call("usleep", ir.IntType(32), ir.IntType(32)(50))
-        with short:
-            call("sched_yield", ir.IntType(32))
-
-
-@traced
-def _now(clock: Vec) -> Vec:
-    time = Memory.on_stack("int64", 2)
-    call("clock_gettime", ir.IntType(32), clock.astype("int32").value, time.at(0))
-    return time[0] * constant(10**9, "int64") + time[1]
-
-
-@helper
-def _back_off(idle: int) -> None:
-    if idle < _SPINS:
-        _pause()
-    else:
-        _rest(idle > _SPINS + _YIELDS)
 
 
 @helper
@@ -80,9 +28,9 @@ def _run_tile(control: list[int], index: int, tile: int, thread: int) -> int:
         return invoke(entry[CALL.kernel], entry[CALL.args], tile, scratch)
     span = words(control[at.TRACE] + 16 * (index * control[at.THREADS] + thread))
     if not span[0]:
-        span[0] = _now(control[at.CLOCK])
+        span[0] = now(control[at.CLOCK])
     status = invoke(entry[CALL.kernel], entry[CALL.args], tile, scratch)
-    span[1] = _now(control[at.CLOCK])
+    span[1] = now(control[at.CLOCK])
     return status
 
 
@@ -148,9 +96,9 @@ def user_loop(unit: Target) -> Callable[..., int]:
 @helper
 def _must_leave(control: list[int], base: int, thread: int, spent: int) -> bool:
     """The caller leaves to let Python handle signals, a worker when there are more threads than cores."""
-    if _read(base + 8 * at.STOP):
+    if atomic_read(base + 8 * at.STOP):
         return True
-    return _read(control[at.BUSY_THREADS]) > control[at.CORES] if thread else spent > control[at.BUDGET]
+    return atomic_read(control[at.BUSY_THREADS]) > control[at.CORES] if thread else spent > control[at.BUDGET]
 
 
 @helper
@@ -167,28 +115,28 @@ def _run_unit(control: list[int], base: int, unit: list[int], thread: int, spent
         start, end = tiles * part // ranges, tiles * (part + 1) // ranges
         while True:
             if _must_leave(control, base, thread, spent):
-                _add(counters, finished)
+                atomic_add(counters, finished)
                 return spent
-            tile = start + _add(counters + LINE * (1 + part), 1)
+            tile = start + atomic_add(counters + LINE * (1 + part), 1)
             if tile >= end:
                 break
             for index in range(first, last):
                 entry = words(calls + _CALL_BYTES * index)
                 for piece in range(tile, tile + 1 if tiles > 1 else entry[CALL.tiles]):
                     if _run_tile(control, index, piece, thread):
-                        _write(base + 8 * at.STOP, 1 + index)
+                        atomic_write(base + 8 * at.STOP, 1 + index)
                         return spent
                     spent += entry[CALL.tile_cost]
             finished += 1
-    _write(counters + 8, 1)
-    _add(counters, finished)
+    atomic_write(counters + 8, 1)
+    atomic_add(counters, finished)
     return spent
 
 
 @helper
 def _is_done(units: int, index: int) -> bool:
     unit = words(units + _UNIT_BYTES * index)
-    return _read(unit[UNIT.counters]) == unit[UNIT.tiles]
+    return atomic_read(unit[UNIT.counters]) == unit[UNIT.tiles]
 
 
 @helper
@@ -205,14 +153,14 @@ def _work(control: list[int], base: int, thread: int) -> int:
         idle += 1
         for candidate in range(cursor, min(cursor + _WINDOW, end)):
             unit = words(units + _UNIT_BYTES * candidate)
-            ready = not _read(unit[UNIT.counters] + 8)
+            ready = not atomic_read(unit[UNIT.counters] + 8)
             for need in range(unit[UNIT.first_need], unit[UNIT.end_need]):
                 ready = ready and _is_done(units, needs[need])
             if ready:
                 spent, idle = _run_unit(control, base, unit, thread, spent), 0
                 break
-        _back_off(idle)
-        spent += 10_000 * (idle > _SPINS)
+        back_off(idle)
+        spent += 10_000 * (idle > SPINS)
     return 0
 
 
@@ -227,22 +175,22 @@ def shared(unit: Target) -> Callable[..., int]:
     def kernel(control: list[int], thread: int, epoch: int) -> int:
         base = address_of(control)
         if thread < 0:
-            _add(base + 8 * at.EPOCH, 1)
-            status = _read(base + 8 * at.STOP)
-            _write(base + 8 * at.STOP, status if status else AGAIN)
+            atomic_add(base + 8 * at.EPOCH, 1)
+            status = atomic_read(base + 8 * at.STOP)
+            atomic_write(base + 8 * at.STOP, status if status else AGAIN)
             idle = 0
-            while _read(base + 8 * at.INSIDE):
+            while atomic_read(base + 8 * at.INSIDE):
                 idle += 1
-                _back_off(idle)
+                back_off(idle)
             return status
         status = 0
-        _add(base + 8 * at.INSIDE, 1)
-        if _read(base + 8 * at.EPOCH) == epoch:
-            _add(control[at.BUSY_THREADS], 1)
+        atomic_add(base + 8 * at.INSIDE, 1)
+        if atomic_read(base + 8 * at.EPOCH) == epoch:
+            atomic_add(control[at.BUSY_THREADS], 1)
             status = _work(control, base, thread)
-            _add(control[at.BUSY_THREADS], -1)
-            status = 0 if _read(base + 8 * at.STOP) else status
-        _add(base + 8 * at.INSIDE, -1)
+            atomic_add(control[at.BUSY_THREADS], -1)
+            status = 0 if atomic_read(base + 8 * at.STOP) else status
+        atomic_add(base + 8 * at.INSIDE, -1)
         return status
 
     return kernel

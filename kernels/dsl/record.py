@@ -60,6 +60,8 @@ def _write(kind: type, words: Memory, value: Vec | Record | float, what: str) ->
         value = constant(value, type(value))
     if isinstance(value, Record) and value._declaration is kind and _is_flat(value._declaration):
         _copy(value, words)
+    elif isinstance(value, tuple) and kind is Items:
+        words[0], words[1] = (value[0] - words.address) >> 3, value[1]
     elif isinstance(value, Vec) and kind is float:
         words[0] = value.astype("float64").view("int64")
     elif isinstance(value, Vec) and value.dtype.kind != "f" and _is_word(kind):

@@ -189,6 +189,11 @@ def pointer_to(kind: DTypeLike | Declaration) -> Callable[..., Any]:
     return traced(lambda address: Record(block, address) if block else Memory(address, kind))
 
 
+def items_setter(name: str) -> Callable[..., None]:
+    """Return `set(block, address, count)`, which gives this `Items` field the items that lie at an address."""
+    return traced(lambda block, address, count: setattr(block, name, (address, count)))
+
+
 words = pointer_to("int64")  # `words(address)[i]` is the int64 at that position
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import treadle as td
-from treadle.executor.array import elementwise, formulas
+from treadle.executor.array import installing
+from treadle.executor.array.fusion import forms, recording
 
 SIDE = 12
 BINARY = [operator.add, operator.sub, operator.mul, operator.truediv]
@@ -185,8 +186,11 @@ class Program:
 
 
 @pytest.fixture(autouse=True)
-def small_arrays_are_deferred(monkeypatch):
-    monkeypatch.setattr(elementwise, "DEFERRED", 2 * SIDE)
+def small_arrays_are_deferred(monkeypatch, either_methods):
+    monkeypatch.setattr(recording, "DEFERRED", 2 * SIDE)
+    if either_methods == "compiled":  # which take the limit as they are installed
+        installing.uninstall()
+        installing.install(td.NDArray, may_compile=True)
 
 
 @pytest.mark.parametrize("has_errors", [False, True])
@@ -196,7 +200,7 @@ def test_a_random_program_equals_numpy(any_engine, seed, has_errors):
 
 
 def test_compiled_formulas_have_the_same_bits(any_engine, monkeypatch):
-    monkeypatch.setattr(formulas, "_HOT", 0)
+    monkeypatch.setattr(forms, "_HOT", 0)
     Program(99, any_engine, False).run(30)
 
 

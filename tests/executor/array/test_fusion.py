@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import treadle as td
-from treadle.executor.array import deferred, formulas
+from treadle.executor.array import installing
+from treadle.executor.array.fusion import forms
 
 SHAPE = 200, 150
 
@@ -93,7 +94,7 @@ def test_strips_and_the_compiled_loop_have_the_same_bits(values, dtype, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr("treadle.kernels.Kernel.is_at_hand", False)
         by_strips = formula()
-    monkeypatch.setattr(formulas, "_HOT", 0)
+    monkeypatch.setattr(forms, "_HOT", 0)
     np.testing.assert_array_equal(formula(), by_strips, strict=True)
     x = values.T[:, ::-1]
     expected = np.where(x.astype(dtype) > 1, np.exp(x * 0.3), x / 7) * x + x[0]
@@ -151,15 +152,16 @@ def test_a_result_outlives_its_engine(values, error):
 
 def test_another_threads_write_cannot_overtake_an_assignment(any_engine, values, monkeypatch):
     a, b = td.array(values), td.array(values)
-    lower, writer = deferred.lower_formula, threading.Thread(target=a.fill, args=[0])
+    prepare, writer = forms.Form.prepare, threading.Thread(target=a.fill, args=[0])
 
-    def lower_slowly(*arguments):
+    def prepare_slowly(form):
         if writer.ident is None:
             writer.start()
             writer.join()
-        return lower(*arguments)
+        return prepare(form)
 
-    monkeypatch.setattr(deferred, "lower_formula", lower_slowly)
+    installing.uninstall()  # compiled methods keep the GIL throughout
+    monkeypatch.setattr(forms.Form, "prepare", prepare_slowly)
     doubled = a * 2
     b += doubled + 1
     np.testing.assert_array_equal(b.numpy(), values + (values * 2 + 1))

@@ -68,7 +68,7 @@ def test_overlapping_pieces_of_a_buffer_share_a_variable_and_others_do_not():
         return td.asarray(np.frombuffer(buffer, count=stop - start, offset=8 * start))
 
     first, second, third, apart = piece(0, 3), piece(2, 5), piece(4, 6), piece(6, 8)
-    assert first._var is second._var is third._var is not apart._var
+    assert first._block is second._block is third._block is not apart._block
     with pytest.raises(ValueError, match="spans several arrays"):
         piece(5, 7)
     td.engine.get().push(lambda: 1 / 0, writes=[first, apart])

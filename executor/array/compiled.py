@@ -1,0 +1,27 @@
+"""The ways from Python into NDArray's compiled methods. Each returns NotImplemented to leave the work to it.
+
+A program that has few ops is done before the machine code could be loaded. So until they have been called
+often enough, these only count.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+_LOAD, _COMPILE = 1_000, 100_000  # calls, after which Python has lost about a third of the time for each
+_calls = itertools.count(1)
+install: list[Callable[[bool], None]] = []  # takes whether it may compile
+
+
+def _count(*args: object) -> Any:
+    if (count := next(_calls)) in (_LOAD, _COMPILE) and install:
+        install[0](count == _COMPILE)
+    return NotImplemented
+
+
+# apply(method's address, operands) is an elementwise op or a product
+apply: Callable[[int, tuple[Any, ...]], Any] = _count
+# call(function, args, keywords) quietly calls a function of NumPy's that only reads, and gives something new
+call: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] = _count
+store: Callable[[object], Any] = _count
+count: Callable[[], Any] = _count  # for the methods that machine code replaces outright

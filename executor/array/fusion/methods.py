@@ -1,0 +1,108 @@
+"""What is known of an elementwise op before it meets any arrays: who computes it, and in which dtypes."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.graph import Op, TensorType, get, result_types, scalar_dtypes
+from treadle.kernels.arguments import eager as at
+from treadle.lowering import expression
+
+from ..eager import KEPT, REFUSED
+
+Function = Callable[..., Any]
+
+# These give the same results in NumPy and in the kernels, so which of them runs never shows. Each is listed
+# with the operator that is quicker on NumPy's scalars.
+_EXACT: dict[np.ufunc, Function | None] = {
+    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.divide: operator.truediv,
+    np.floor_divide: operator.floordiv, np.remainder: operator.mod, np.negative: operator.neg,
+    np.absolute: operator.abs, np.bitwise_and: operator.and_, np.bitwise_or: operator.or_,
+    np.bitwise_xor: operator.xor, np.invert: operator.invert, np.left_shift: operator.lshift,
+    np.right_shift: operator.rshift, np.equal: operator.eq, np.not_equal: operator.ne, np.less: operator.lt,
+    np.less_equal: operator.le, np.greater: operator.gt, np.greater_equal: operator.ge,
+    **dict.fromkeys([np.sqrt, np.square, np.maximum, np.minimum, np.floor, np.ceil, np.trunc, np.rint]),
+    **dict.fromkeys([np.logical_and, np.logical_or, np.logical_xor, np.logical_not]),
+    **dict.fromkeys([np.isnan, np.isinf, np.isfinite]),
+}  # fmt: skip
+
+
+class Typing(NamedTuple):
+    """An op on some dtypes: its scalar expression, the dtype that it takes each operand in, and its result's."""
+
+    text: str
+    operands: tuple[np.dtype, ...]
+    dtype: np.dtype
+
+
+class Method:
+    """An elementwise op with its attributes, or `copy`, or a product.
+
+    Attributes:
+        ufunc: NumPy's, if the op is one.
+        is_exact: Whether NumPy may compute it in the kernels' place.
+        forms: As `forms.form_of` has made them, by their operands' keys.
+        address: Of what the compiled methods know of it.
+    """
+
+    def __init__(self, op: Op, attrs: Mapping[str, Any]) -> None:
+        self.op, self.attrs, self.is_copy = op, attrs, op is get("copy")
+        self.ufunc = op.reference if isinstance(op.reference, np.ufunc) and op is get(op.name) else None
+        self.is_exact = self.is_copy or self.ufunc in _EXACT
+        self.forms: dict[tuple[object, ...], Any] = {}
+        self.typing = functools.lru_cache(KEPT, typed=True)(self._typing)  # a dtype equals its Python type
+        function: Function | None = np.ndarray.copy if self.is_copy else self.ufunc if self.is_exact else None
+        functions = function, self.ufunc, _EXACT.get(self.ufunc)  # type: ignore[arg-type]
+        if is_product := op.scalar is None and not self.is_copy:
+            functions = np.ndarray.dot, np.ndarray.dot, None
+        function_at, on_complex, on_numbers = (0 if each is None else id(each) for each in functions)
+        block = at.Method(
+            forms=id(self.forms),
+            function=function_at,
+            on_complex=on_complex,
+            on_numbers=on_numbers,
+            is_product=int(is_product),
+        )
+        self._block = np.array([*block], np.int64)
+        self.address: int = self._block.ctypes.data
+
+    def _typing(self, *kinds: Any) -> Typing | None:
+        """Return the typing for operands that are dtypes, `int` or `float`, if there is a kernel for them."""
+        try:
+            taken = scalar_dtypes(self.op, [x(1) if isinstance(x, type) else x for x in kinds])
+            dtypes = [dtype if isinstance(x, type) else x for x, dtype in zip(kinds, taken, strict=True)]
+            if any(dtype.kind not in "biuf" for dtype in dtypes):
+                return None
+            found = ("a", dtypes) if self.is_copy else expression(self.op, dtypes, self.attrs)
+            (result,) = result_types(self.op, [TensorType(dtype, (2,)) for dtype in dtypes], self.attrs)
+        except REFUSED:
+            return None
+        if found is None or result.dtype is None:
+            return None
+        # A number is converted once, to the dtype that it is computed in.
+        if any(isinstance(x, type) and a != b for x, a, b in zip(kinds, dtypes, found[1], strict=True)):
+            return None
+        return Typing(found[0], tuple(found[1]), result.dtype)
+
+    def call_numpy(self, out: np.ndarray, *operands: Any) -> None:
+        """Have NumPy write the result of an exact op."""
+        if self.ufunc is None:
+            np.copyto(out, operands[0], "unsafe")
+        else:
+            self.ufunc(*operands, out=out)
+
+
+def method_of(op: Op, attrs: Mapping[str, Any] | None = None) -> Method:
+    """Return the method of an op with some frozen attributes. Raise TypeError if those have no hash."""
+    return _method_of(op, *[(key, x, repr(x)) for key, x in attrs.items()]) if attrs else _plain_method(op)
+
+
+@functools.lru_cache(KEPT)
+def _method_of(op: Op, *attrs: tuple[str, Any, str]) -> Method:  # the repr tells 1 from 1.0
+    return Method(op, {key: x for key, x, _ in attrs})
+
+
+_plain_method = functools.lru_cache(KEPT)(lambda op: Method(op, {}))

@@ -1,0 +1,168 @@
+"""Putting machine code in the place of NDArray's operators. It falls back on the methods that it replaces.
+
+An op on a small array takes NumPy a few hundred nanoseconds, which is less than Python needs to decide
+anything about it. `kernels/cpu/eager/` has the code; nothing but speed depends on whether it is installed.
+"""
+
+import ctypes
+import operator
+import sysconfig
+import threading
+from collections.abc import Callable
+from types import WrapperDescriptorType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from treadle.engine.lowlevel import GATE, HELD_BACK, LOCK, MemoryVar, next_number
+from treadle.graph import get
+from treadle.host.fork import ProcessLock
+from treadle.kernels import Kernel
+from treadle.kernels.arguments import eager as at
+
+from . import compiled, products
+from .checks import ARRAY_DTYPES
+from .eager import quiet
+from .fusion import recording
+from .fusion.forms import Form
+from .fusion.methods import Method, method_of
+from .fusion.terms import Term
+from .numpy_tasks import BRIEF_ELEMENTS
+from .storage import Storage
+
+_BRIEF_LOOP = 500_000  # nanoseconds
+_EMPTY = 184  # the place of PyArray_Empty in NumPy's table of functions
+_FAST_CALL = 0x80  # METH_FASTCALL
+_OPS = dict(
+    add="add", sub="subtract", mul="multiply", truediv="divide", floordiv="floor_divide", mod="remainder",
+    matmul="matmul", xor="bitwise_xor", lshift="left_shift", rshift="right_shift", pow="power", neg="negative",
+    abs="absolute", invert="invert", lt="less", le="less_equal", eq="equal", ne="not_equal", gt="greater",
+    ge="greater_equal", **{"and": "bitwise_and", "or": "bitwise_or"},
+)  # fmt: skip
+
+_installing = ProcessLock()
+_replaced: list[tuple[object, str, object]] = []  # owners, names, and what they had
+_kept: list[object] = []  # all that the machine code has the address of
+_word, _object = ctypes.c_int64, ctypes.py_object
+
+
+def _api(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def _keep(thing: object) -> int:
+    _kept.append(thing)
+    return id(thing)
+
+
+def _block(words: list[int]) -> int:
+    _kept.append(block := np.array(words, np.int64))
+    return block.ctypes.data
+
+
+def _description(descriptor: object) -> int:
+    """Return the address of the C structure that a slot's descriptor was made from. Three words precede it."""
+    return _word.from_address(id(descriptor) + object.__basicsize__ + 24).value
+
+
+def _offset(kind: type, name: str) -> int:
+    """Return where instances have a slot: the third word of its PyMemberDef."""
+    return _word.from_address(_description(getattr(kind, name)) + 16).value
+
+
+def _method(name: str) -> int:
+    method: Method = method_of(get(name))
+    _kept.append(method)
+    return method.address
+
+
+def _refuse_deletion(*args: object) -> NoReturn:
+    raise AttributeError("__delitem__")
+
+
+def _operator(kind: type, name: str) -> at.Operator:
+    op = _OPS.get(name[1:] if name in at.IN_PLACE else name)
+    forward = getattr(kind, f"__{name}__", _refuse_deletion)
+    return at.Operator(
+        method=_method(op) if op else 0,
+        forward=_keep(forward),
+        reflected=_keep(getattr(kind, f"__r{name}__", None)),
+    )
+
+
+def _runtime(kind: type[Storage], dispatch: Kernel, evaluate: Kernel) -> at.Runtime:
+    codes = [code for code in np.typecodes["All"] if np.dtype(code) in ARRAY_DTYPES]
+    numpys = {"i": at.NUMPY_INTEGER, "u": at.NUMPY_INTEGER, "c": at.NUMPY_COMPLEX}
+    numbers = {np.dtype(code).type: numpys.get(np.dtype(code).kind, at.NUMPY_REAL) for code in codes}
+    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
+    table = _api("PyCapsule_GetPointer", _word, _object, _word)(capsule, 0)
+    slots = {
+        name: _offset(kind, f"_{name}")
+        for name in ["memory", "number", "term", "variable", "is_scalar", "is_used", "last_row"]
+    }
+    slots |= {name: _offset(MemoryVar, name) for name in ("idle", "shared", "owner", "last_write")}
+    objects = dict(
+        array_type=kind, term_type=Term, ndarray_type=np.ndarray, numbers={**numbers, complex: at.COMPLEX},
+        acquire=LOCK.acquire, release=LOCK.release, next_number=next_number, recent=HELD_BACK.recent,
+        by_variable=HELD_BACK.by_variable, quiet=quiet.copy(), give_variable=operator.attrgetter("_block"),
+    )  # fmt: skip
+    return at.Runtime(
+        **slots, **{name: _keep(thing) for name, thing in objects.items()},
+        version=_offset(MemoryVar, "writes"), loop=_offset(Form, "loop"),
+        dtypes=sum({1 << np.dtype(code).num for code in codes}), gate=GATE.buffer_info()[0],
+        main_thread=threading.main_thread().ident, empty=_word.from_address(table + 8 * _EMPTY).value,
+        evaluate=evaluate.address, dispatch=dispatch.address, deferred=recording.DEFERRED, brief=BRIEF_ELEMENTS,
+        serial_product=products.SERIAL, brief_loop=_BRIEF_LOOP, square=_method("square"), copy=_method("copy"),
+        operators=[_operator(kind, name) for name in at.OPERATORS],
+    )  # fmt: skip
+
+
+def install(kind: type[Storage], may_compile: bool) -> None:
+    """Give a class the compiled methods, if they are at hand or may be compiled. They rely on the GIL."""
+    dispatch, entries = Kernel("eager.methods", "dispatch"), Kernel("eager.methods", "entries")
+    evaluate = Kernel("eager.loops", "evaluate")
+    if sysconfig.get_config_var("Py_GIL_DISABLED") or LOCK._is_owned():
+        return
+    if not all(
+        kernel.address if may_compile else kernel.is_at_hand for kernel in (dispatch, entries, evaluate)
+    ):
+        return
+    with _installing():
+        if _replaced:
+            return
+        table = np.zeros(len(at.OPERATORS + at.FUNCTIONS), np.int64)
+        runtime = _block([*_runtime(kind, dispatch, evaluate)])
+        ctypes.PYFUNCTYPE(_word, _word, _word, _word)(entries.address)(runtime, table.ctypes.data, 0)
+        functions = dict(zip(at.OPERATORS + at.FUNCTIONS, table.tolist(), strict=True))
+        changes = [(compiled, name, _function(name, functions[name])) for name in at.FUNCTIONS]
+        changes += [(kind, name, wrapper) for name, wrapper in _wrappers(kind, functions).items()]
+        _replaced.extend((owner, name, vars(owner).get(name)) for owner, name, _ in changes)
+        for change in changes:
+            setattr(*change)
+
+
+def uninstall() -> None:
+    """Put the methods in Python back."""
+    while _replaced:
+        owner, name, old = _replaced.pop()
+        delattr(owner, name) if old is None else setattr(owner, name, old)
+
+
+def _function(name: str, address: int) -> Any:
+    """Return a built-in function, from the words of a PyMethodDef."""
+    text = ctypes.create_string_buffer(name.encode())
+    _kept.append(text)
+    definition = _block([ctypes.addressof(text), address, _FAST_CALL, 0])
+    return _api("PyCFunction_NewEx", _object, _word, _word, _word)(definition, 0, 0)
+
+
+def _wrappers(kind: type, functions: dict[str, int]) -> dict[str, object]:
+    """Return special methods like those of a C type. Python then calls their C functions directly."""
+    wrap, found = _api("PyDescr_NewWrapper", _object, _object, _word, _word), {}
+    for name in at.OPERATORS:
+        address = functions[at.COMPARISONS[0] if name in at.COMPARISONS else name]
+        for special in f"__{name}__", f"__r{name}__":
+            model = vars(np.ndarray).get(special)
+            if isinstance(model, WrapperDescriptorType) and name != "delitem":
+                found[special] = wrap(kind, _description(model), address)
+    return found

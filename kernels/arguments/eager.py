@@ -1,0 +1,145 @@
+"""The arguments of the kernels that serve eager ops. They are not steps: they take Python's own objects.
+
+An `Object` is the address of one, which whoever made the block keeps alive.
+"""
+
+from typing import NamedTuple
+
+from .declaration import Arguments, Rest
+from .replay import LINE
+
+Object = int
+Offset = int  # of a slot in an instance, in bytes
+
+MOST_STEPS, MOST_LEAVES = 64, 96  # of one formula
+MOST_AXES = 64  # NumPy's limit
+MOST_ORPHANS = 2  # arrays that only a deferred result keeps alive
+LARGE = 2**17  # elements of a result for which those are counted
+MOST_RECENT = 256  # deferred results that are listed before they are filed by what they read
+SURVIVORS = 16  # or if more than so many of them outlive a write
+MATRICES = 4  # times as many multiplications as with a vector does BLAS leave to one thread
+CHEAP_STEPS = 2  # a deferred result of no more may be computed again for each use
+
+# What `evaluate` returns. Unless that is DONE, it has written nothing.
+DONE, MISFIT, WANTS_KERNEL, WANTS_HELP = range(4)
+
+
+class Loop(Arguments, kernels=["eager.loops.evaluate"]):
+    """A formula, for operands of any shapes. Its kernel is called with a tuple of leaves and an array to fill.
+
+    A leaf is a NumPy array, or a float or NumPy scalar, whose value follows its header.
+    """
+
+    rows: int  # the address of the `rows` kernel, or 0 until there is one
+    table: int  # if that is `strips`, the address of its table
+    walk: int  # the address of the `walk` kernel
+    board: int
+    picoseconds: int  # for each element
+    work: int  # elements so far
+    most_work: int  # after which it wants a better kernel
+    dtype: Object
+    item: int  # bytes in an element of the result
+    steps: int
+    is_costly: int  # it should not be computed twice
+    lowest: int  # the range of a Python int among its last op's operands
+    highest: int
+    leaf_count: int
+    items: Rest[int]  # bytes in an element of each leaf
+
+
+# Positions on the board, where one thread at a time offers a walk's tiles to the workers that wait there
+OWNERS, LAST_END, BURST, NEXT_INVITATION, CLOCK, MOST_HELPERS, RECALLS = range(7)
+EPOCH, WALK, WALK_ARGS, FIRST_TILE, END_TILE, RANGES = range(8, 14)  # the epoch is odd while an offer is open
+INSIDE, NUMBERS = 16, 17  # how many workers are in the offer, and how many have come to it
+WAITING, INVITED = 24, 25  # how many are at the board, and how many were last asked to come
+COUNTERS, MOST_RANGES = 32, 64  # a line for each range of tiles
+BOARD_BYTES = 8 * COUNTERS + LINE * MOST_RANGES
+
+
+class Term(NamedTuple):
+    """Positions in the tuple that describes a deferred result."""
+
+    form: int = 0
+    leaves: int = 1
+    variables: int = 2
+    shape: int = 3
+    layout: int = 4
+
+
+# The kinds of number, as the values of `Runtime.numbers`
+FLOAT, INT, COMPLEX, NUMPY_REAL, NUMPY_INTEGER, NUMPY_COMPLEX = range(1, 7)
+
+
+class Method(Arguments):
+    """An elementwise op or a product."""
+
+    forms: Object  # a dict from the operands' keys to the form of the result
+    function: Object  # NumPy's, if it computes small results, and otherwise 0
+    on_complex: Object  # the same for complex operands
+    on_numbers: Object  # a quicker one for NumPy's real scalars
+    is_product: int
+
+
+class Operator(Arguments):
+    """One of NDArray's operators. The last two fields are its methods in Python."""
+
+    method: int  # the address of a Method
+    forward: Object
+    reflected: Object
+
+
+class Runtime(Arguments, kernels=["eager.methods.dispatch", "eager.methods.entries"]):
+    """What the compiled methods of NDArray need to know."""
+
+    array_type: Object
+    term_type: Object
+    ndarray_type: Object
+    numbers: Object  # a dict from the types of numbers to their kinds
+    dtypes: int  # a bit for NumPy's number of each dtype that an NDArray may have
+    # The slots of an NDArray
+    memory: Offset
+    number: Offset
+    term: Offset
+    variable: Offset
+    is_scalar: Offset
+    is_used: Offset
+    last_row: Offset
+    # Those of a variable, and of a form
+    idle: Offset
+    shared: Offset
+    owner: Offset
+    version: Offset
+    last_write: Offset
+    loop: Offset
+    # The engine's
+    gate: int
+    acquire: Object
+    release: Object
+    next_number: Object
+    recent: Object
+    by_variable: Object
+    main_thread: int
+    # Functions
+    quiet: Object  # a context in which NumPy does not warn
+    give_variable: Object  # called with an NDArray that has none
+    empty: int  # the address of PyArray_Empty
+    evaluate: int
+    dispatch: int
+    # Limits, in elements or multiplications
+    deferred: int
+    brief: int
+    serial_product: int
+    square: int  # the address of that op's Method
+    copy: int
+    brief_loop: int  # nanoseconds for which the main thread may keep the GIL
+    operators: Rest[Operator]
+
+
+# What `entries` gives a C function for, in order: the operators, which `Runtime.operators` lists in the same
+# order, and then three functions. Each has the type of Python's slot, so the first comparison serves them all.
+BINARY = "add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "and", "or", "xor", "lshift", "rshift"
+IN_PLACE = tuple(f"i{name}" for name in BINARY if name != "matmul")
+UNARY = "neg", "abs", "invert"
+COMPARISONS = "lt", "le", "eq", "ne", "gt", "ge"  # in the order of Python's codes
+OPERATORS = *BINARY, "pow", *IN_PLACE, *UNARY, *COMPARISONS, "getitem", "setitem", "delitem"
+FUNCTIONS = "apply", "call", "store"

@@ -1,0 +1,101 @@
+"""Sharing out a loop that lasts microseconds, which is less than it takes to wake a worker.
+
+Workers stay at the board for as long as offers follow each other closely. `arguments.eager` has its layout.
+"""
+
+from collections.abc import Callable
+
+from ...arguments import eager as at
+from ...arguments.elementwise import Rows
+from ...arguments.replay import LINE
+from ...dsl.threads import atomic_add, atomic_read, atomic_write, back_off, now, pause
+from ...dsl.trace import helper, invoke, words
+from ...jit.target import Target
+from .objects import address, room
+
+PATIENCE = 200_000  # nanoseconds without an offer after which a worker leaves
+
+scratch_room = room(Rows.nbytes(at.MOST_LEAVES + 2) // 8)
+
+
+@helper
+def _take_tiles(board: int, thread: int, scratch: int) -> None:
+    """Run unclaimed tiles: this thread's own range first, so that it mostly reads what it wrote last time."""
+    offer = words(board)
+    first, count, ranges = offer[at.FIRST_TILE], offer[at.END_TILE] - offer[at.FIRST_TILE], offer[at.RANGES]
+    for turn in range(ranges):
+        part = (thread + turn) % ranges
+        start, end = first + count * part // ranges, first + count * (part + 1) // ranges
+        counter = board + 8 * at.COUNTERS + LINE * part
+        while start + atomic_read(counter) < end:
+            tile = start + atomic_add(counter, 1)
+            if tile < end:
+                invoke(offer[at.WALK], offer[at.WALK_ARGS], tile, scratch)
+
+
+@helper
+def share(board: int, walk: int, args: int, tiles: int, scratch: int) -> None:
+    """Run the tiles of a walk, with the help of whoever waits at the board once that is free."""
+    offer, first = words(board), 0
+    while atomic_add(board + 8 * at.OWNERS, 1):
+        atomic_add(board + 8 * at.OWNERS, -1)
+        invoke(walk, args, first, scratch)
+        first += 1
+        if first == tiles:
+            return
+    helpers = max(atomic_read(board + 8 * at.WAITING), offer[at.INVITED])
+    offer[at.WALK], offer[at.WALK_ARGS], offer[at.FIRST_TILE], offer[at.END_TILE] = walk, args, first, tiles
+    offer[at.RANGES], offer[at.NUMBERS] = min(min(1 + helpers, at.MOST_RANGES), tiles - first), 0
+    for part in range(offer[at.RANGES]):
+        offer[at.COUNTERS + LINE // 8 * part] = 0
+    atomic_add(board + 8 * at.EPOCH, 1)
+    _take_tiles(board, 0, scratch)
+    # A worker counts itself inside before it compares epochs, so either it sees this or this sees it.
+    atomic_add(board + 8 * at.EPOCH, 1)
+    idle = 0
+    while atomic_read(board + 8 * at.INSIDE):
+        idle += 1
+        back_off(idle)
+    atomic_add(board + 8 * at.OWNERS, -1)
+
+
+def attend(unit: Target) -> Callable[..., int]:
+    """Return the kernel by which a worker waits for offers, until there are none or the recalls have changed."""
+
+    def kernel(offer: list[int], recalls: int, unused: int) -> int:
+        board, scratch = address(offer), address(scratch_room())
+        atomic_add(board + 8 * at.WAITING, 1)
+        seen, last = 0, now(offer[at.CLOCK])
+        while True:
+            epoch = atomic_read(board + 8 * at.EPOCH)
+            if epoch != seen:
+                seen = epoch
+                if epoch & 1:
+                    atomic_add(board + 8 * at.INSIDE, 1)
+                    if atomic_read(board + 8 * at.EPOCH) == epoch:
+                        _take_tiles(board, 1 + atomic_add(board + 8 * at.NUMBERS, 1), scratch)
+                    atomic_add(board + 8 * at.INSIDE, -1)
+                last = now(offer[at.CLOCK])
+            if atomic_read(offer[at.RECALLS]) != recalls or now(offer[at.CLOCK]) - last > PATIENCE:
+                break
+            pause()
+        atomic_add(board + 8 * at.WAITING, -1)
+        atomic_write(board + 8 * at.INVITED, 0)
+        return 0
+
+    return kernel
+
+
+def await_helper(unit: Target) -> Callable[..., int]:
+    """Return the kernel that waits a moment for a worker, which needs the GIL on its way to the board."""
+
+    def kernel(offer: list[int], unused: int, also_unused: int) -> int:
+        start, idle = now(offer[at.CLOCK]), 0
+        while (
+            not atomic_read(address(offer) + 8 * at.WAITING) and now(offer[at.CLOCK]) - start < 2 * PATIENCE
+        ):
+            idle += 1
+            back_off(idle)
+        return 0
+
+    return kernel

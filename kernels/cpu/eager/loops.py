@@ -1,0 +1,170 @@
+"""Running a formula on NumPy's arrays. The loop is planned here, at each call, so a new shape costs nothing."""
+
+from collections.abc import Callable
+
+from ...arguments import eager as at
+from ...arguments.eager import DONE, MISFIT, MOST_AXES, MOST_LEAVES, WANTS_HELP, WANTS_KERNEL, Loop
+from ...arguments.elementwise import CROSSWISE, SHORT, TILE, Strided, Walk
+from ...dsl.record import address_of
+from ...dsl.threads import atomic_read, now
+from ...dsl.trace import helper, invoke, items_setter, pointer_to, traced, words
+from ...jit.target import Target
+from . import objects as py
+from .board import PATIENCE, scratch_room, share
+from .objects import address, room
+
+# Nanoseconds
+_SHARED = 5_000  # of a loop that is worth sharing with a worker who waits at the board
+_PER_HELPER = 20_000
+_BURST = 300_000  # of loops in close succession that pay for inviting one
+_PIECE = 1_500  # of the smallest tile
+
+_OPERANDS = MOST_LEAVES + 2
+_walk_at, _loop_at, _origin = pointer_to(Walk), pointer_to(Loop), traced(address_of)
+_set_operands, _set_steps, _set_sizes = map(items_setter, ["operands", "outer_steps", "outer_sizes"])
+_WALK_BYTES, _STRIDED_BYTES = Walk.nbytes(), Strided.nbytes()
+_walk_room = room((_WALK_BYTES + _OPERANDS * _STRIDED_BYTES) // 8)
+_axes_room, _steps_room = room(MOST_AXES), room(_OPERANDS * MOST_AXES)
+
+
+@helper
+def _fits(leaf: int, goal: int, item: int) -> bool:
+    """Return whether an array has elements of this size that the kernels can read, and broadcasts to `goal`."""
+    missing = py.rank(goal) - py.rank(leaf)
+    if missing < 0 or py.item_size(py.dtype_of(leaf)) != item or not py.flags(leaf) & py.ALIGNED:
+        return False
+    for axis in range(py.rank(leaf)):
+        size = py.sizes(leaf)[axis]
+        if size != 1 and size != py.sizes(goal)[missing + axis]:
+            return False
+    return True
+
+
+@helper
+def _order_axes(goal: int, axes: list[int]) -> int:
+    """List the axes that are longer than 1, from the nearest in memory outwards. Return how many."""
+    count, strides = 0, py.strides(goal)
+    for axis in range(py.rank(goal)):
+        if py.sizes(goal)[axis] > 1:
+            place = count
+            while place and abs(strides[axes[place - 1]]) >= abs(strides[axis]):
+                axes[place] = axes[place - 1]
+                place -= 1
+            axes[place] = axis
+            count += 1
+    return count
+
+
+@helper
+def _swap_axes(sizes: list[int], steps: list[int], operands: int, a: int, b: int) -> None:
+    sizes[a], sizes[b] = sizes[b], sizes[a]
+    for row in range(0, operands * MOST_AXES, MOST_AXES):
+        steps[row + a], steps[row + b] = steps[row + b], steps[row + a]
+
+
+@helper
+def _merge_axes(sizes: list[int], steps: list[int], operands: int, count: int) -> int:
+    """Join neighbouring axes that every operand walks as one. Return how many are left, at least two."""
+    last = 0
+    for axis in range(1, count):
+        joins = True
+        for row in range(0, operands * MOST_AXES, MOST_AXES):
+            joins &= steps[row + axis] == steps[row + last] * sizes[last]
+        if joins:
+            sizes[last] *= sizes[axis]
+        else:
+            last += 1
+            _swap_axes(sizes, steps, operands, last, axis)
+    for axis in range(min(count, last + 1), 2):
+        sizes[axis] = 1
+        for row in range(0, operands * MOST_AXES, MOST_AXES):
+            steps[row + axis] = 0
+    return max(last + 1, 2)
+
+
+@helper
+def _wants_help(board: int, cost: int) -> bool:
+    """Return whether loops have followed each other for long enough to invite more workers."""
+    offer = words(board)
+    if atomic_read(board + 8 * at.WAITING) >= min(offer[at.MOST_HELPERS], 1 + cost // _PER_HELPER):
+        return False
+    time = now(offer[at.CLOCK])
+    offer[at.BURST] = cost + (offer[at.BURST] if time - offer[at.LAST_END] < PATIENCE else 0)
+    offer[at.LAST_END] = time + cost
+    return offer[at.BURST] - cost > _BURST and time > offer[at.NEXT_INVITATION]
+
+
+def evaluate(unit: Target) -> Callable[..., int]:
+    """Return the kernel that fills an array with a formula of some leaves, none of which it may overlap.
+
+    A leaf may be the array itself.
+    """
+
+    def kernel(args: Loop, leaves: int, goal: int) -> int:
+        if not args.rows or args.work > args.most_work:
+            return WANTS_KERNEL
+        if py.length(leaves) != args.leaf_count or args.leaf_count > MOST_LEAVES:
+            return MISFIT
+        if not _fits(goal, goal, args.item) or not py.flags(goal) & py.WRITABLE:
+            return MISFIT
+        axes, sizes, steps, block = _axes_room(), _axes_room(), _steps_room(), address(_walk_room())
+        count, first = _order_axes(goal, axes), 1 if args.table else 0
+        operands = first + args.leaf_count + 1
+        walk = _walk_at(block)
+        _set_operands(walk, block + _WALK_BYTES, operands)
+        for axis in range(count):
+            sizes[axis] = py.sizes(goal)[axes[axis]]
+        for i in range(operands):
+            operand, leaf, is_array = walk.operands[i], goal, i >= first
+            operand.address, operand.item = args.table, args.item
+            if first <= i < operands - 1:
+                leaf, operand.item = py.items(leaves)[i - first], args.items[i - first]
+                is_array, operand.address = py.type_of(leaf) == py.type_of(goal), leaf + py.HEADER
+            if is_array:
+                if not _fits(leaf, goal, operand.item):
+                    return MISFIT
+                operand.address = py.data(leaf)
+            for axis in range(count):
+                own = axes[axis] - py.rank(goal) + py.rank(leaf) if is_array else -1
+                steps[i * MOST_AXES + axis] = (
+                    py.strides(leaf)[own] if own >= 0 and py.sizes(leaf)[own] > 1 else 0
+                )
+        size = py.size_of(goal)
+        if not size:
+            return DONE
+
+        count = _merge_axes(sizes, steps, operands, count)
+        if sizes[0] < SHORT < sizes[1]:
+            _swap_axes(sizes, steps, operands, 0, 1)
+        cost, tile_length = size * args.picoseconds // 1000, sizes[0]
+        for i in range(operands):
+            operand, row = walk.operands[i], i * MOST_AXES
+            operand.step = steps[row] // operand.item
+            if abs(operand.step) > 1:
+                cost += size * min(abs(steps[row]), 256) // 128
+                # It is read across its rows. Walk next along those, while their cache lines are at hand.
+                for axis in range(1, count):
+                    if abs(steps[row + axis]) == operand.item and tile_length == sizes[0]:
+                        _swap_axes(sizes, steps, operands, 1, axis)
+                        tile_length = min(sizes[0], CROSSWISE)
+            _set_steps(operand, address(steps) + 8 * (row + 1), count - 1)
+        is_shared = cost > _SHARED and words(args.board)[at.MOST_HELPERS] > 0
+        if is_shared and _wants_help(args.board, cost):
+            return WANTS_HELP
+
+        tile = min(TILE, max(size // 8, size * _PIECE // cost) // 64 * 64 + 64) if is_shared else TILE
+        tile_length = min(tile_length, tile)
+        walk.loop, walk.length, walk.count = args.rows, sizes[0], size // sizes[0]
+        walk.tile_length, walk.tile_rows = tile_length, (tile + tile_length - 1) // tile_length
+        _set_sizes(walk, address(sizes) + 8, count - 1)
+        tiles = ((walk.length - 1) // tile_length + 1) * ((walk.count - 1) // walk.tile_rows + 1)
+        scratch = address(scratch_room())
+        if is_shared and tiles > 1:
+            share(args.board, args.walk, block, tiles, scratch)
+        else:
+            for number in range(tiles):
+                invoke(args.walk, block, number, scratch)
+        _loop_at(_origin(args)).work = args.work + size
+        return DONE
+
+    return kernel

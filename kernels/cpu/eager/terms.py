@@ -1,0 +1,302 @@
+"""Recording elementwise ops, and storing or assigning their results, where nothing has to wait.
+
+This is the usual case of `executor.array.fusion`. The caller has paused the garbage collector, so no Python
+runs between a look and what follows from it, except where a function returns AGAIN.
+"""
+
+from ...arguments import eager as at
+from ...arguments.eager import DONE, Loop, Method, Runtime
+from ...dsl.trace import helper, invoke, pointer_to
+from . import objects as py
+from .operands import (
+    AGAIN,
+    DECLINED,
+    READY,
+    TERM,
+    broadcast,
+    count_write,
+    failure,
+    few_room,
+    field,
+    give_variable,
+    is_idle,
+    method_at,
+    new_array,
+    shape_room,
+)
+
+_OTHER_THREADS = 20_000  # nanoseconds for which they may keep the GIL: they are there to work side by side
+_loop_at = pointer_to(Loop)
+
+
+@helper
+def _loop_of(args: Runtime, form: int) -> Loop:
+    return _loop_at(py.data(py.slot(form, args.loop)))
+
+
+@helper
+def _evaluate(args: Runtime, term: int, goal: int) -> bool:
+    """Fill a NumPy array with a term, if that is brief and its variables are idle. Return whether."""
+    form, variables = py.items(term)[TERM.form], py.items(term)[TERM.variables]
+    for i in range(py.length(variables)):
+        if py.items(variables)[i] != py.none() and not is_idle(args, py.items(variables)[i]):
+            return False
+    loop = _loop_of(args, form)
+    cost = py.size_of(goal) * loop.picoseconds // 1000
+    if cost > _OTHER_THREADS and (cost > args.brief_loop or py.thread_id() != args.main_thread):
+        return False
+    block = py.data(py.slot(form, args.loop))
+    return (
+        py.dtype_of(goal) == loop.dtype
+        and invoke(args.evaluate, block, py.items(term)[TERM.leaves], goal) == DONE
+    )
+
+
+@helper
+def computed(args: Runtime, term: int) -> int:
+    """Return a term's values as a new NumPy array."""
+    shape, sizes = py.items(term)[TERM.shape], shape_room()
+    loop, count = _loop_of(args, py.items(term)[TERM.form]), 1
+    for axis in range(py.length(shape)):
+        sizes[axis] = py.as_word(py.items(shape)[axis])
+        count *= sizes[axis]
+    if py.items(term)[TERM.layout] != py.none() or count > 1000 * args.brief_loop // loop.picoseconds:
+        return DECLINED
+    memory = py.call_at(args.empty, py.length(shape), py.address(sizes), py.owned(loop.dtype), 0)
+    if not memory:
+        return failure()
+    if _evaluate(args, term, memory):
+        return memory
+    py.decref(memory)
+    return DECLINED
+
+
+@helper
+def store(args: Runtime, array: int) -> int:
+    """Give memory to an NDArray that has a term."""
+    memory = computed(args, py.slot(array, args.term))
+    if memory <= AGAIN:
+        return memory
+    py.assign(array, args.memory, memory)
+    py.assign(array, args.term, py.owned(py.none()))
+    return AGAIN
+
+
+@helper
+def prepare(
+    args: Runtime, operands: list[int], contents: list[int], count: int, size: int, unnamed: int
+) -> int:
+    """Store the terms that are not to be taken in, and see that arrays have variables. Return READY if so.
+
+    An operand with more than `unnamed` references is likely to be used again.
+    """
+    steps, leaves, own = 1, count, shape_room()
+    for i in range(count):
+        if py.type_of(contents[i]) == args.ndarray_type:
+            variable = field(operands[i], args.variable)
+            if not variable:
+                return give_variable(args, operands[i])
+            if py.slot(variable, args.shared) != py.false():
+                return DECLINED
+        elif py.type_of(contents[i]) == args.term_type and (not i or contents[i] != contents[0]):
+            loop = _loop_of(args, py.items(contents[i])[TERM.form])
+            steps, leaves, own[0] = steps + loop.steps, leaves + loop.leaf_count, 0
+            is_used = py.slot(operands[i], args.is_used) == py.true()
+            is_named = py.references(operands[i]) > unnamed + (count > 1 and operands[0] == operands[1])
+            if (
+                steps > at.MOST_STEPS
+                or leaves > at.MOST_LEAVES
+                or broadcast(args, own, contents[i]) != size
+                or (is_used and loop.steps > at.CHEAP_STEPS)
+                or (loop.is_costly and (is_used or is_named))
+            ):
+                return store(args, operands[i])
+    return READY
+
+
+@helper
+def _form_of(args: Runtime, method: Method, contents: list[int], count: int) -> int:
+    """Return a borrowed reference to the form of a result, or 0 if Python has not made it yet."""
+    key = py.new_tuple(count)
+    if not key:
+        return 0
+    for i in range(count):
+        content, part = contents[i], py.type_of(contents[i])
+        if part == args.term_type or part == args.ndarray_type:
+            if i and content == contents[0]:
+                part = py.none()
+            elif part == args.term_type:
+                part = py.items(content)[TERM.form]
+            else:
+                part = py.dtype_of(content) if py.rank(content) else py.scalar_type(py.dtype_of(content))
+        py.items(key)[i] = py.owned(part)
+    form = py.look_up(method.forms, key)
+    py.decref(key)
+    return 0 if form == py.none() else form
+
+
+@helper
+def combined(
+    args: Runtime, method: Method, operands: list[int], contents: list[int], count: int, shape: list[int]
+) -> int:
+    """Return the term of an op. Operands that are terms become part of it."""
+    form = _form_of(args, method, contents, count)
+    if not form:
+        py.clear_error()
+        return DECLINED
+    loop, term = _loop_of(args, form), py.allocate(args.term_type, len(TERM))
+    if not term:
+        return 0
+    parts = py.items(term)
+    parts[TERM.form], parts[TERM.layout], parts[TERM.shape] = (
+        py.owned(form),
+        py.owned(py.none()),
+        py.new_tuple(shape[0]),
+    )
+    parts[TERM.leaves], parts[TERM.variables] = py.new_tuple(loop.leaf_count), py.new_tuple(loop.leaf_count)
+    is_whole, place = parts[TERM.shape] != 0 and parts[TERM.leaves] != 0 and parts[TERM.variables] != 0, 0
+    for axis in range(shape[0] if is_whole else 0):
+        py.items(parts[TERM.shape])[axis] = py.new_int(shape[shape[0] - axis])
+        is_whole &= py.items(parts[TERM.shape])[axis] != 0
+    for i in range(count if is_whole else 0):
+        content, kind = contents[i], py.type_of(contents[i])
+        leaves, variables = py.items(parts[TERM.leaves]), py.items(parts[TERM.variables])
+        if i and content == contents[0] and (kind == args.term_type or kind == args.ndarray_type):
+            continue
+        if kind == args.term_type:
+            for j in range(py.length(py.items(content)[TERM.leaves])):
+                leaves[place] = py.owned(py.items(py.items(content)[TERM.leaves])[j])
+                variables[place] = py.owned(py.items(py.items(content)[TERM.variables])[j])
+                place += 1
+            py.assign(operands[i], args.is_used, py.owned(py.true()))
+            continue
+        if kind == py.int_type():
+            value = py.as_word(content)
+            leaves[place] = py.new_float(1.0 * value) if loop.lowest <= value <= loop.highest else 0
+            is_whole &= leaves[place] != 0
+        else:
+            leaves[place] = py.owned(content)
+        variables[place] = py.owned(
+            py.slot(operands[i], args.variable) if kind == args.ndarray_type else py.none()
+        )
+        place += 1
+    if is_whole:
+        return term
+    py.decref(term)
+    py.clear_error()
+    return DECLINED
+
+
+@helper
+def _keeps_orphans(args: Runtime, term: int) -> bool:
+    variables, count = py.items(py.items(term)[TERM.variables]), 0
+    for i in range(py.length(py.items(term)[TERM.variables])):
+        owner = 0 if variables[i] == py.none() else field(variables[i], args.owner)
+        is_orphan = owner != 0 and py.referent(owner) == py.none()
+        for j in range(i if is_orphan else 0):
+            is_orphan &= variables[j] != variables[i]
+        count += is_orphan
+    return count > at.MOST_ORPHANS
+
+
+@helper
+def _drop_dead(args: Runtime) -> int:
+    """Take the arrays that have gone, or have been stored, off the recent list. Return how many are left."""
+    listed, count = py.list_items(args.recent), 0
+    for i in range(py.length(args.recent)):
+        array = py.referent(listed[i])
+        if array != py.none() and field(array, args.term):
+            listed[count], listed[i] = listed[i], listed[count]
+            count += 1
+    if count < py.length(args.recent) and py.replace_slice(args.recent, count, py.length(args.recent), 0):
+        py.clear_error()
+    return py.length(args.recent)
+
+
+@helper
+def put_off(args: Runtime, term: int, size: int) -> int:
+    """Return an NDArray that takes over a term, and list it."""
+    is_crowded = py.length(args.recent) >= at.MOST_RECENT and 2 * _drop_dead(args) > at.MOST_RECENT
+    if is_crowded or (size >= at.LARGE and _keeps_orphans(args, term)):
+        py.decref(term)
+        return DECLINED
+    array = new_array(args, args.term, term, 0)
+    reference = py.new_weak_reference(array, 0) if array else 0
+    is_listed = reference != 0 and not py.append(args.recent, reference)
+    py.decref(reference)
+    if not is_listed:
+        py.decref(array)
+    return array if is_listed else 0
+
+
+@helper
+def _bounds(array: int) -> tuple[int, int]:
+    low = high = py.data(array)
+    for axis in range(py.rank(array)):
+        reach = (py.sizes(array)[axis] - 1) * py.strides(array)[axis]
+        low, high = low + min(reach, 0), high + max(reach, 0)
+    return low, high + py.item_size(py.dtype_of(array))
+
+
+@helper
+def _overlap(term: int, variable: int, goal: int) -> int:
+    """Return 0 if a term reads none of `goal`, 1 if it reads it element for element, and otherwise 2."""
+    leaves, variables, worst = py.items(term)[TERM.leaves], py.items(term)[TERM.variables], 0
+    for i in range(py.length(leaves)):
+        if py.items(variables)[i] == variable:
+            (low, high), (start, end) = _bounds(py.items(leaves)[i]), _bounds(goal)
+            if low < end and start < high:
+                worst = max(worst, 1 if py.is_same(py.items(leaves)[i], goal) else 2)
+    return worst
+
+
+@helper
+def is_unread(args: Runtime, variable: int, goal: int, spared: int) -> bool:
+    """Return whether no deferred result but `spared` reads a NumPy array of an idle variable."""
+    if py.length(args.by_variable) and py.look_up(args.by_variable, variable):
+        return False
+    if py.length(args.recent) and _drop_dead(args) > at.SURVIVORS:
+        return False
+    for i in range(py.length(args.recent)):
+        array = py.referent(py.list_items(args.recent)[i])
+        if array != spared and _overlap(py.slot(array, args.term), variable, goal):
+            return False
+    return True
+
+
+@helper
+def write(args: Runtime, term: int, variable: int, goal: int, spared: int) -> bool:
+    """Fill a NumPy array of an idle variable with a term, if it reads no other part of it. Return whether."""
+    if _overlap(term, variable, goal) > 1 or not is_unread(args, variable, goal, spared):
+        return False
+    if not _evaluate(args, term, goal):
+        return False
+    count_write(args, variable)
+    return True
+
+
+@helper
+def assign_term(args: Runtime, value: int, variable: int, goal: int) -> bool:
+    """As `write`, for the term of an NDArray. If that is overwritten, the NDArray stands for the goal instead."""
+    term = py.slot(value, args.term)
+    if py.items(term)[TERM.layout] != py.none():
+        return False
+    moved = 0
+    if _overlap(term, variable, goal):
+        operands, contents, shape = few_room(), few_room(), shape_room()
+        shape[0] = 0
+        is_alike = broadcast(args, shape, term) == py.size_of(goal) and shape[0] == py.rank(goal)
+        if py.references(value) > 1 or not is_alike:
+            return False
+        operands[0], contents[0] = new_array(args, args.memory, py.owned(goal), variable), goal
+        moved = combined(args, method_at(args.copy), operands, contents, 1, shape) if operands[0] else 0
+        py.decref(operands[0])
+        if moved <= DECLINED:
+            py.clear_error()
+            return False
+    is_done = write(args, term, variable, goal, value)
+    if is_done and moved:
+        py.assign(value, args.term, moved)
+    else:
+        py.decref(moved)
+    return is_done
