@@ -26,14 +26,18 @@ from .view import View
 _TILE = 2**13  # elements of the result
 
 
-def _images(lowering: Lowering, x: View, taps: int) -> dict[str, Any]:
-    """Return the fields of `Interpolation`, with new memory for the op's result."""
-    order, dtype = channels_last(x.ndim), working(x.dtype)
+def _images(lowering: Lowering, x: View, taps: int, groups: int = 1) -> dict[str, Any]:
+    """Return the fields of `Interpolation`, with new memory for the op's result.
+
+    With `groups`, the channels of an image are dealt in turn to that many images.
+    """
+    dtype, channels = working(lowering.types[0].dtype), x.shape[1] // groups
+    dealt = x.reshaped((x.shape[0], channels, groups, *x.shape[2:]))
     return {
-        "x": lowering.dense(x, order, dtype),
-        "y": lowering.empty(lowering.types[0].shape, dtype, order),
-        "channels": x.shape[1],
-        "image_step": math.prod(x.shape[1:]),
+        "x": lowering.dense(dealt, channels_last(dealt.ndim), dtype),
+        "y": lowering.empty(lowering.types[0].shape, dtype, channels_last(x.ndim)),
+        "channels": channels,
+        "image_step": channels * math.prod(x.shape[2:]),
         "list_words": list_words(taps),
     }
 
@@ -59,18 +63,18 @@ def sample_grid(
 
 def align_regions(
     lowering: Lowering, x: View, regions: View, scale: float, samples: int, aligned: bool,
-    explain: Callable[[np.ndarray, np.ndarray], object], largest: bool,
+    explain: Callable[[np.ndarray, np.ndarray], object], largest: bool, groups: int,
 ) -> View:  # fmt: skip
     """Emit each bin's mean or largest term. For a bad region, `explain(x, regions)` raises the error."""
-    fields = _images(lowering, x, 2 * (samples if samples > 0 else MOST_SAMPLES))
+    fields = _images(lowering, x, 2 * (samples if samples > 0 else MOST_SAMPLES), groups)
     y = fields["y"]
     args = RoiAlign(
         regions=lowering.dense(regions, dtype=np.float32), images=x.shape[0], height=x.shape[2],
         width=x.shape[3], down=y.shape[2], across=y.shape[3], scale=scale, samples=samples,
-        aligned=int(bool(aligned)), **fields,
+        aligned=int(bool(aligned)), groups=groups, **fields,
     )  # fmt: skip
     lowering.step(
         Kernel("interpolation", "roi_align", y.dtype.name, largest), args, [y], tiles=y.shape[0],
         cost=2.0 * y.size, scratch=8 * AXES * args.list_words, explain=explain, about=[x, regions],
     )  # fmt: skip
-    return y.astype(x.dtype, copy=False)
+    return y.astype(lowering.types[0].dtype, copy=False)

@@ -41,6 +41,7 @@ class RoiAlign(Interpolation, kernels=["interpolation.roi_align"]):
 
     regions: Address  # float32[any, 5]: the image's number, then left, top, right and bottom
     images: int  # at least one
+    groups: int  # arrays in `x` for each image: 1, or one for each bin
     height: int
     width: int
     down: int

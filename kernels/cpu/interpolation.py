@@ -182,7 +182,9 @@ def roi_align(unit: Target, dtype: str, largest: bool = False) -> Callable[..., 
                 # A tap that is left out is a term of 0, which may be the largest.
                 is_whole = words(lines)[0] * words(scratch)[0] == 4 * down * across > 0
                 start = -np.inf if largest and is_whole else 0.0
-                blend(args, scratch, image, (tile * args.down + i) * args.across + j, start)
+                place = i * args.across + j
+                source = image * args.groups + place % args.groups
+                blend(args, scratch, source, tile * args.down * args.across + place, start)
         return 0
 
     return kernel

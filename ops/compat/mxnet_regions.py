@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from treadle.graph import UNKNOWN, Shape
+from treadle.graph import UNKNOWN, Shape, apply
 from treadle.graph.checks import expect_rank, expect_shape, integer
 from treadle.kernels.arguments.interpolation import MOST_SAMPLES
 from treadle.lowering import Lowering, View
@@ -15,6 +16,8 @@ from treadle.lowering.interpolation import align_regions
 from treadle.lowering.products.geometry import Geometry, per_axis
 
 from ..composite import Ints, Padding
+from ..linalg.products import converted
+from ..shapes import stack
 from .numpy_ops import in_numpy
 
 
@@ -111,16 +114,24 @@ def _samples(
         yield number, image, rows, columns
 
 
+def _aligned_shape(x: Shape, regions: Shape, *, groups: int, **attrs: Any) -> Shape:
+    shape = _pooled_shape(x, regions, groups=groups, **attrs)
+    if groups not in (1, math.prod(shape[2:])):
+        raise ValueError(f"expected one group of channels, or one for each of {shape[2:]} bins, got {groups}")
+    return shape
+
+
 def _lower_align(lowering: Lowering, x: View, regions: View, **attrs: Any) -> View | None:
     samples = integer(attrs["samples"], "the number of samples")
-    if attrs.get("groups", 1) != 1 or samples > MOST_SAMPLES or not x.size:
+    if samples > MOST_SAMPLES or not x.size:
         return None
     largest = "groups" not in attrs  # which `roi_align_max` lacks
     explain = functools.partial(roi_align_max if largest else mx_roi_align, **attrs)
-    return align_regions(lowering, x, regions, attrs["scale"], samples, attrs["aligned"], explain, largest)
+    scale, aligned, groups = attrs["scale"], attrs["aligned"], attrs.get("groups", 1)
+    return align_regions(lowering, x, regions, scale, samples, aligned, explain, largest, groups)
 
 
-@in_numpy(_pooled_shape, lower=_lower_align)
+@in_numpy(_aligned_shape, lower=_lower_align)
 def mx_roi_align(
     x: np.ndarray, regions: np.ndarray, *, size: Ints, scale: float, samples: int, groups: int, aligned: bool
 ) -> np.ndarray:
@@ -176,13 +187,28 @@ def _sample(image: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndar
     return np.asarray(result)
 
 
+def _sampled(lowering: Lowering, images: View, rows: View, columns: View) -> View:
+    """Emit `_sample` for a batch of images. A place that is NaN is outside."""
+    shares = [
+        (2 * apply("where", apply("isnan", at), -2, at).astype(np.float64) + 1) / size - 1
+        for at, size in ((columns, images.shape[3]), (rows, images.shape[2]))
+    ]
+    images, attrs = converted(images, lowering.types[0].dtype), {"mode": "linear", "padding": "zeros"}
+    return apply("grid_sample", images, stack(shares, -1), align_corners=False, **attrs)
+
+
 def _sampler_shape(x: Shape, grid: Shape) -> Shape:
     _check_images(x)
     expect_shape("a grid", grid, (x[0], 2, UNKNOWN, UNKNOWN))
     return (*x[:2], *grid[2:])
 
 
-@in_numpy(_sampler_shape)
+def _lower_sampler(lowering: Lowering, x: View, grid: View) -> View:
+    rows, columns = ((grid[:, 1 - axis] + 1) * (x.shape[2 + axis] - 1) / 2 for axis in range(2))
+    return _sampled(lowering, x, rows, columns)
+
+
+@in_numpy(_sampler_shape, lower=_lower_sampler)
 def mx_bilinear_sample(x: np.ndarray, grid: np.ndarray) -> np.ndarray:
     """Read images at a grid of (x, y) places, which run from -1 to 1 between the corner pixels."""
     result = np.empty(_sampler_shape(x.shape, grid.shape), x.dtype)
@@ -201,7 +227,22 @@ def _taps_shape(x: Shape, offsets: Shape, *, groups: int, **window: Any) -> Shap
     return (x[0], x[1] * taps, *places)
 
 
-@in_numpy(_taps_shape)
+def _lower_taps(
+    lowering: Lowering, x: View, offsets: View, *, groups: int, kernel: Ints, **window: Any
+) -> View:
+    geometry, (down, across) = Geometry.of(per_axis(kernel, 2, "kernel"), **window), offsets.shape[2:]
+    images = x.reshape(x.shape[0] * groups, x.shape[1] // groups, *x.shape[2:])
+    moves = offsets.reshape(images.shape[0], *geometry.kernel, 2, down, across)
+    starts = geometry.positions(0, down).T[:, None, :, None], geometry.positions(1, across).T[:, None]
+    places = []
+    for axis, size in enumerate(x.shape[2:]):
+        at = moves[:, :, :, axis] + starts[axis].astype(x.dtype)
+        at = apply("where", (at >= 0) & (at < size), apply("minimum", at, size - 1), -2)
+        places.append(at.reshape(images.shape[0], -1, across))
+    return _sampled(lowering, images, *places).reshape(lowering.types[0].shape)
+
+
+@in_numpy(_taps_shape, lower=_lower_taps)
 def mx_deformed_taps(
     x: np.ndarray,
     offsets: np.ndarray,

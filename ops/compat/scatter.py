@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,12 +16,13 @@ from treadle.lowering.products.geometry import Geometry, per_axis
 
 from ..composite import Ints, Padding, composite, counting, full, integers
 from ..indexing import as_int64, check_range, scatter_into, take, take_along_axis
+from ..linalg.products import converted
 from ..shapes import broadcast_to, concatenate, filled
 
 _TILE = 2**14  # tuples
 _COMBINE = {"add": np.add, "mean": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-# The reductions that have a kernel, each with the name of its elementwise op
-_OPS = {"none": None, **{name: ufunc.__name__ for name, ufunc in _COMBINE.items() if name != "mean"}}
+_OPS = {"none": None, **{name: ufunc.__name__ for name, ufunc in _COMBINE.items()}}  # elementwise ones
+_MOST_TERMS = 2**30  # of a mean of integers, for which no sum in `_mean` overflows
 
 
 def _dtype(
@@ -57,6 +59,29 @@ def _scattered(
     return (result / counts if x.dtype.kind == "f" else result // counts).astype(x.dtype)
 
 
+def _mean(lowering: Lowering, x: View, updates: View, add: Callable[[View, View], View]) -> View | None:
+    """Emit the mean of each element and its updates, from the sums that `add(x, updates)` gives."""
+
+    def total(term: Callable[[View], View]) -> View:
+        return add(term(x), term(updates))
+
+    counts = total(lambda view: lowering.constant(1, np.int64).spread(view.shape))
+    if x.dtype.kind == "f":
+        mean = total(lambda view: converted(view, np.dtype(np.float64))) / counts
+        if x.dtype == np.float64:  # where the sum overflows, that of smaller terms does not
+            scaled = total(lambda view: view * 2.0**-64) / counts * 2.0**64
+            mean = apply("where", abs(mean) < np.inf, mean, scaled)
+    elif updates.size >= _MOST_TERMS:
+        return None
+    elif x.dtype.itemsize < 8:
+        mean = total(lambda view: view.astype(np.int64)) // counts
+    else:  # long division, in two digits of 32 bits
+        high = total(lambda view: (view >> 32).astype(np.int64))
+        low = total(lambda view: (view & 0xFFFFFFFF).astype(np.int64))
+        mean = ((high // counts) << 32) + (((high % counts) << 32) + low) // counts
+    return converted(mean, x.dtype)
+
+
 def check_other_axes(x: Shape, indices: Shape, axis: int) -> None:
     """Refuse indices along `axis` that reach beyond `x` on another axis."""
     if any(i != axis and count > size for i, (count, size) in enumerate(zip(indices, x, strict=True))):
@@ -81,8 +106,9 @@ def _along_reference(
 def _lower_along(
     lowering: Lowering, x: View, indices: View, updates: View, axis: int, reduction: str
 ) -> View | None:
-    if reduction not in _OPS:
-        return None
+    if reduction == "mean":
+        add = functools.partial(apply, "scatter_along_axis", axis=axis, reduction="add")
+        return _mean(lowering, x, updates, lambda start, terms: add(start, indices, terms))
     axis, result = axis % x.ndim, lowering.copy(x, lowering.output())
     corner = result.restride(
         (*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]), result.strides
@@ -132,8 +158,9 @@ def _as_rows(lowering: Lowering, x: View, indices: View, shared: int) -> tuple[V
 
 
 def _lower_tuples(lowering: Lowering, x: View, indices: View, updates: View, reduction: str) -> View | None:
-    if reduction not in _OPS:
-        return None
+    if reduction == "mean":
+        add = functools.partial(apply, "scatter_tuples", reduction="add")
+        return _mean(lowering, x, updates, lambda start, terms: add(start, indices, terms))
     result = lowering.copy(x, lowering.output())
     if updates.size:
         matrix, rows = _as_rows(lowering, result, indices, 0)

@@ -95,10 +95,10 @@ def _matmul_shape(a: Shape, b: Shape) -> Shape:
     return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _lower_matmul(lowering: Lowering, a: View, b: View, bias: View | None = None) -> View | None:
+def _lower_matmul(lowering: Lowering, a: View, b: View, bias: View | None = None) -> View:
     type = lowering.types[0]
-    if not a.size:
-        return None
+    if not a.size:  # each sum has no terms
+        return lowering.copy(lowering.constant(0, type.dtype) if bias is None else bias, lowering.output())
     # An integer result has the low bits of a wider one, whatever the signs. Bools are counted.
     wide = working(type.dtype) if type.dtype.kind == "f" else np.dtype(f"i{max(type.dtype.itemsize, 4)}")
     a, b, bias = converted(a, wide), converted(b, wide), converted(bias, wide)

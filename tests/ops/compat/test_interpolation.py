@@ -66,6 +66,35 @@ def test_roi_align(samples, aligned):
         check("mx_roi_align", x, regions.astype(dtype), samples=samples, aligned=aligned, **ALIGN)
         attrs = {"size": ALIGN["size"], "scale": ALIGN["scale"], "samples": samples, "aligned": aligned}
         check("roi_align_max", x - 3, regions[1:].astype(dtype), **attrs)  # mostly negative, so zeros matter
+        x = normal(2, 12 * channels, 13, 17, dtype=dtype)
+        check("mx_roi_align", x, regions.astype(dtype), groups=12, **attrs)
+
+
+def test_half_precision_images_with_single_precision_regions():
+    x, regions = normal(2, 3, 9, 9, dtype="f2"), np.float32([[1, 0.3, 2, 11, 9.5]])
+    attrs = ALIGN | {"samples": 2, "aligned": True}
+    (result,) = apply("mx_roi_align", *map(Variable, "xr"), **attrs).bind(x=x, r=regions).run()
+    expected = get("mx_roi_align").reference(x.astype("f4"), regions, **attrs)
+    np.testing.assert_allclose(result, expected, 1e-5, 1e-5, strict=True)
+
+
+def test_groups_of_channels_must_match_the_bins():
+    with pytest.raises(ValueError, match=r"one for each of \(3, 4\) bins, got 6"):
+        check(
+            "mx_roi_align", normal(1, 6, 5, 5), normal(1, 5), samples=1, aligned=True, **ALIGN | {"groups": 6}
+        )
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("shape", [(2, 6, 7, 9), (1, 34, 1, 5)])
+def test_mxnet_s_samplers(shape, dtype):
+    x, grid = normal(*shape, dtype=dtype), normal(shape[0], 2, 5, 6, dtype=dtype)
+    grid[0, 0, 0, : len(WILD)] = grid[0, 1, 1, : len(WILD)] = WILD
+    check("mx_bilinear_sample", x, grid)
+    offsets = np.rint(8 * normal(shape[0], 2 * 6 * 2, shape[2], (shape[3] + 1) // 2, dtype=dtype)) / 4
+    offsets[0, : len(WILD), 0, 0] = WILD
+    window = {"kernel": (3, 2), "stride": (1, 2), "padding": 1, "dilation": (1, 2)}
+    check("mx_deformed_taps", x, offsets, groups=2, **window)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The kernels of the scatters and of the gather by tuples, against plain loops."""
 
 import itertools
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -56,6 +57,35 @@ def test_scatters_apply_repeated_indices_in_order(reduction, dtype, monkeypatch)
         assert_same(result, looped(x, places, updates.reshape(8, *x.shape[width:]), reduction))
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "u1", "i4", "u4", "i8", "u8", "bool"])
+def test_a_mean_is_that_of_exact_arithmetic_even_where_the_sum_overflows(dtype, monkeypatch):
+    fence_working_memory(monkeypatch, True)
+    rng, dtype = np.random.default_rng(0), np.dtype(dtype)
+    if dtype.kind == "f":
+        scales = np.finfo(dtype).max, -1, np.finfo(dtype).tiny
+        numbers = (rng.uniform(0.5, 1, (19, 3)) * scales).astype(dtype)
+    else:
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        spans = (low, high), (high - 1, high), (low, low + 1)
+        numbers = np.stack([rng.integers(*span, 19, dtype, endpoint=True) for span in spans], 1)
+    x, updates, rows = numbers[:5], numbers[5:], rng.integers(-4, 0, (14, 1))
+    expected = np.empty_like(x)
+    for row, column in np.ndindex(x.shape):
+        terms = [x[row, column].item(), *updates[rows[:, 0] % 5 == row, column].tolist()]
+        mean = sum(map(Fraction, terms)) / len(terms)
+        expected[row, column] = float(mean) if dtype.kind == "f" else mean // 1
+    for op, indices, attrs in [
+        ("scatter_tuples", rows, {}),
+        ("scatter_along_axis", rows.repeat(3, 1), {"axis": 0}),
+    ]:
+        symbol = apply(op, *map(Variable, "xiu"), reduction="mean", **attrs)
+        (result,) = without_python(symbol, {"x": x, "i": indices, "u": updates})
+        if dtype == np.float64:
+            np.testing.assert_allclose(result, expected, 1e-15, strict=True)
+        else:
+            assert_same(result, expected)
+
+
 @pytest.mark.parametrize(("shared", "width"), [(0, 0), (0, 1), (0, 4), (1, 2), (2, 1), (2, 2)])
 def test_tuples_gather_within_each_item_of_a_batch(shared, width):
     x = normal(4, 6, 3, 2).T
@@ -72,6 +102,7 @@ def test_an_index_out_of_range_is_named(wrong):
     for function in (
         lambda x, i: apply("scatter_along_axis", x, i, x[:2, :2], axis=1, reduction="add"),
         lambda x, i: apply("scatter_tuples", x, i, x[0, :2], reduction="none"),
+        lambda x, i: apply("scatter_tuples", x, i, x[0, :2], reduction="mean"),
         lambda x, i: apply("gather_tuples", x, i, batch_axes=0),
         lambda x, i: apply("take_gradient", x[:2, :2], i, shape=(5,), axis=0),
     ):
