@@ -17,11 +17,12 @@ def in_numpy(
     dtype: Callable[..., DTypeLike] = floating,
     outputs: int | None = None,
     lower: Callable[..., Any] | None = None,
+    gradient: Callable[..., Any] | None = None,
 ) -> Callable[[F], F]:
     """Define an op from the decorated reference. Several `outputs` all have the one dtype."""
 
     def decorate(reference: F) -> F:
-        op = Op(reference.__name__, shape, dtype, reference, lower)
+        op = Op(reference.__name__, shape, dtype, reference, lower, gradient=gradient)
         if outputs:
             op.dtype, op.outputs = lambda *dtypes, **_: [dtype(*dtypes)] * outputs, lambda **_: outputs
         add_op(op)

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from treadle.graph import Shape
+from treadle.graph import Shape, T, apply
 from treadle.graph.checks import expect_shape, integer, one_axis, promoted, working
 from treadle.graph.sizes import pin, smaller
 from treadle.lowering import Lowering, View
 from treadle.lowering.fourier import transform
 
-from ..composite import Number, number
+from ..composite import Number, counting, number
+from ..indexing import pad, take, take_gradient
 from ..linalg.products import converted
-from ..shapes import moveaxis
+from ..shapes import index_along, moveaxis
 from .numpy_ops import in_numpy
 
 _LONGEST = 2**31  # the square of a position must fit in an int64
@@ -68,7 +69,22 @@ def _lower_fourier(
     return converted(moveaxis(y.reshaped((*others, *y.shape[2:])), -2, along), type.dtype)
 
 
-@in_numpy(_fourier_shape, lower=_lower_fourier)
+def _fourier_gradient(
+    g: T, y: T, x: T, axis: Number, length: Number | None, inverse: bool, onesided: bool
+) -> T:
+    """The transform is linear, and its adjoint is the opposite transform but for a scale."""
+    along = one_axis(number(axis, "the axis"), x.ndim)
+    size, is_half = _fourier_length(x.shape[along], length, inverse, onesided), bool(inverse and onesided)
+    back = apply("fourier", g, axis=along, length=size, inverse=not inverse, onesided=is_half)
+    back = back / size if inverse else back * size
+    if is_half:  # a bin that is not its own mirror was read twice
+        is_own_mirror = 2 * counting(g, size // 2 + 1, x.ndim - along - 1) % size == 0
+        back = apply("where", is_own_mirror, back, 2 * back)
+    back = back[index_along(along, slice(x.shape[along]))][..., : x.shape[-1]]
+    return pad(back, [(0, whole - read) for whole, read in zip(x.shape, back.shape, strict=True)])
+
+
+@in_numpy(_fourier_shape, lower=_lower_fourier, gradient=_fourier_gradient)
 def fourier(x: np.ndarray, axis: Number, length: Number | None, inverse: bool, onesided: bool) -> np.ndarray:
     """Return the discrete Fourier transform. Real and imaginary parts lie on the last axis."""
     along, wide = one_axis(number(axis, "the axis"), x.ndim), x.astype(working(x.dtype))
@@ -102,7 +118,14 @@ def _lower_frames(
     return cut if window is None else cut * window[:, None]
 
 
-@in_numpy(_frames_shape, promoted, lower=_lower_frames)
+def _frames_gradient(g: T, y: T, x: T, window: T | None = None, *, step: Number, **_: object) -> list[T]:
+    places = counting(g, g.shape[1], 1) * int(number(step, "the step")) + counting(g, g.shape[2])
+    shape = (*x.shape[:2], g.shape[3])
+    for_x = take_gradient(g if window is None else g * window[:, None], places, shape, 1).reshape(x.shape)
+    return [for_x] if window is None else [for_x, (g * take(x.reshape(shape), places, 1)).sum((0, 1, 3))]
+
+
+@in_numpy(_frames_shape, promoted, lower=_lower_frames, gradient=_frames_gradient)
 def frames(
     x: np.ndarray, window: np.ndarray | None = None, *, step: Number, length: Number | None
 ) -> np.ndarray:

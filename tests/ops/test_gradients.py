@@ -47,6 +47,20 @@ CASES = {
         (lambda x: apply("gather_tuples", x, INDICES, batch_axes=0), (3, 3, 2)),
         (lambda x: apply("gather_tuples", x, INDICES, batch_axes=1), (2, 3, 3)),
     ],
+    "fourier": [
+        (
+            lambda x, n=n, way=way, half=half: apply(
+                "fourier", x, axis=1, length=n, inverse=way, onesided=half
+            ),
+            (2, 5, 3, parts),
+        )
+        for n in (None, 4, 11)
+        for way, half, parts in [(0, 0, 1), (0, 0, 2), (0, 1, 1), (1, 0, 2), (1, 1, 1), (1, 1, 2)]
+    ],
+    "frames": [
+        (lambda x, window: apply("frames", x, window, step=2, length=None), (2, 10, 2), (5,)),
+        (lambda x: apply("frames", x, step=3, length=4), (2, 9)),
+    ],
     "pad": [
         (lambda x, mode=mode: s.pad(x, ((1, 0), (2, 4)), mode), (2, 3))
         for mode in ("constant", "reflect", "edge")
