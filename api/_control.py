@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import TensorType, Value, about, constant, is_group, value_of
-from treadle.graph.bodies import Trace
+from treadle.graph.bodies import ENDLESS, Trace
 from treadle.ops.control.branch import make_cond
-from treadle.ops.control.loop import ENDLESS, make_loop, trace_round
+from treadle.ops.control.loop import make_loop, trace_round
 from treadle.ops.control.scan import make_scan
 
 from ._sizes import OpenSize

@@ -80,7 +80,7 @@ def _add_nodes(
                 outer = {port: sources[value] for port, value in zip(inner.inputs, node.inputs, strict=True)}
                 sources.update(zip(node.outputs, _add_nodes(box, inner, outer, ids, edges), strict=True))
             continue
-        details = [describe_constant(value) for value in node.inputs if value.data is not None]
+        details = [describe_constant(value, node) for value in node.inputs if value.data is not None]
         details += describe_attrs(node, lambda value: quote(value.name))
         title = quote(node.op) + (f"({', '.join(details)})" if details else "")
         picture.node(id := next(ids), _label(title, ", ".join(str(value.type) for value in node.outputs)))

@@ -7,6 +7,7 @@ from .ir import G, Graph, Value, is_made_since, moment, nodes_between, variable
 from .rewriting import Rewriter
 from .types import TensorType
 
+ENDLESS = 2**62  # rounds, for a loop that has no limit
 MAX_NESTING = 32  # bodies inside each other
 _FORMAL = (
     "a value inside a loop's body, which must be carried or returned to be used outside"  # as errors show it

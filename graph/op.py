@@ -54,6 +54,7 @@ class Op:
             the result `y` and its gradient `g`. Broadcasting and promotion are undone for it.
         training: What stands for the op in training: on symbols, its result, then any updates of states.
         expects: The dtype that an untyped variable takes, by position.
+        hidden: The positions where a scalar is none of the user's operands, so that errors leave it out.
         aux: The positions of auxiliary states.
         mutates: The positions of operands that are updated in place. They must be variables.
         view: The result may share the first operand's memory.
@@ -77,6 +78,7 @@ class Op:
     gradient: Callable[..., Any] | None = None
     training: Callable[..., Any] | None = None
     expects: Mapping[int, DTypeLike] = field(default_factory=dict)
+    hidden: tuple[int, ...] = ()
     aux: tuple[int, ...] = ()
     mutates: tuple[int, ...] = ()
     view: bool = False

@@ -5,12 +5,21 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from .bodies import ENDLESS
 from .ir import FromInput, Graph, Node, Value, bodies_of
 from .names import quote
 
 
-def describe_constant(value: Value) -> str:
+def describe_constant(value: Value, reader: Node | None = None) -> str:
     """Return a scalar's digits, or a larger constant's type."""
+    if (
+        reader
+        and reader.op == "loop"
+        and value is reader.inputs[0]
+        and value.shape == ()
+        and value.data >= ENDLESS
+    ):
+        return "unlimited"
     return str(value.data) if value.shape == () else f"constant({value.type})"
 
 
@@ -36,16 +45,16 @@ def render(graph: Graph) -> str:
 def _body(graph: Graph, ports: dict[str, str], numbers: Iterator[int], indent: str) -> Iterator[str]:
     results: dict[Value, str] = {}
 
-    def label(value: Value) -> str:
+    def label(value: Value, reader: Node | None = None) -> str:
         if value.node is not None:
             return results[value]
-        return ports[value.name] if value.is_variable else describe_constant(value)
+        return ports[value.name] if value.is_variable else describe_constant(value, reader)
 
     for node in graph.nodes:
         results.update({value: f"%{next(numbers)}" for value in node.outputs})
         left = ", ".join(f"{results[value]}: {value.type}" for value in node.outputs)
         deferred = sum(isinstance(attr, FromInput) for attr in node.attrs.values())
-        operands = [label(value) for value in node.inputs[: len(node.inputs) - deferred]]
+        operands = [label(value, node) for value in node.inputs[: len(node.inputs) - deferred]]
         if (inner := node.subgraph) is None:
             call = f"{quote(node.op)}({', '.join(operands + describe_attrs(node, label))})"
             yield f"{indent}{left} = {call}{':' * bool(bodies_of(node))}"

@@ -8,6 +8,7 @@ import numpy as np
 
 from .ir import Origin
 from .op import Attrs, Op
+from .registry import registry
 from .types import UNKNOWN, NotKnown, PartialShape, TensorType, as_dtype, as_shape
 
 _BLAMED = (TypeError, OverflowError, NotImplementedError, IndexError, ValueError)
@@ -74,7 +75,9 @@ def blame(error: Exception, op: str, name: str | None, types: Sequence[object], 
     if is_blamed(error) or not isinstance(error, _BLAMED):
         return error
     subject = op if name is None else f"{op} (node {name!r})"
-    message = f"{subject}: {error}; operands: {', '.join(map(str, types)) or 'none'}"
+    hidden = registry[op].hidden if op in registry else ()
+    listed = [str(x) for i, x in enumerate(types) if i not in hidden or getattr(x, "shape", None) != ()]
+    message = f"{subject}: {error}; operands: {', '.join(listed) or 'none'}"
     if origin:
         message += f"; made at {origin[0]}, line {origin[1]}"
     kind = next(kind for kind in (np.exceptions.AxisError, *_BLAMED) if isinstance(error, kind))

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.graph import Expression, TensorType, Value, apply, placeholder, value_of
-from treadle.graph.bodies import Trace
+from treadle.graph.bodies import ENDLESS, Trace
 from treadle.ops.control.branch import make_cond
-from treadle.ops.control.loop import ENDLESS, make_loop, trace_round
+from treadle.ops.control.loop import make_loop, trace_round
 from treadle.ops.control.scan import Walk, make_scan
 
 from ..expressions import Slot, constant, typed

@@ -7,7 +7,8 @@ import numpy as np
 
 from treadle.graph import Expression, apply
 from treadle.ops import functions as f
-from treadle.ops.nn.cells import Activations
+from treadle.ops.nn.cells import CELLS, Activations
+from treadle.ops.nn.recurrent import check_not_transposed
 
 from ..expressions import Slot, constant
 from ..loaded import ModelFileError
@@ -52,6 +53,14 @@ def _layer(
     layout: int = 0,
 ) -> list[Expression]:
     ways = choice("direction", direction, _REVERSED)
+    for name, weight in (("W", w), ("R", r)):
+        if weight.shape is not None and len(weight.shape) != 3:
+            axes = "(directions, gates * hidden_size, features)"
+            raise ModelFileError(f"expected {name} of shape {axes}, got {weight.shape}")
+    matrices = [weight.shape and weight.shape[1:] for weight in (w, r)]
+    check_not_transposed(
+        matrices[0], matrices[1], CELLS[cell][0], ("each direction's W", "each direction's R")
+    )
     if r.shape and (
         r.shape[0] not in (None, len(ways)) or (hidden_size and r.shape[-1] not in (None, hidden_size))
     ):

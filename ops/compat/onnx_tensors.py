@@ -217,7 +217,7 @@ def progression(like: np.ndarray, start: float, stop: float, step: float, dtype:
     return (start + np.arange(*_range_length(start, stop, step, dtype)) * step).astype(dtype)
 
 
-get("progression").counts = "start", "stop", "step"
+get("progression").counts, get("progression").hidden = ("start", "stop", "step"), (0,)
 
 
 @composite()

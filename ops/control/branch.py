@@ -92,7 +92,7 @@ def make_cond(
     return make(COND, [predicate], captured, outside, bodies, name)
 
 
-@composite()
+@composite(hidden=(0,))
 def failure(like: Tensor, message: str) -> NoReturn:
     """Stand for a branch that fits no shapes at all: a run that takes it gets the message."""
     raise ValueError(message)

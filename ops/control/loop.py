@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from treadle.graph import Expression, Graph, Op, TensorType, Value, add_op, as_shape, constant, freeze
-from treadle.graph.bodies import BodyTyper, Port, Trace, Typed
+from treadle.graph.bodies import ENDLESS, BodyTyper, Port, Trace, Typed
 from treadle.graph.checks import integer
 from treadle.graph.evaluation import folded
 from treadle.graph.names import NamedShape, with_names_of
@@ -26,7 +26,6 @@ from treadle.lowering import Label, Lowering, Source, View
 from ..indexing import scatter_into, take
 from .common import MISFITS, as_scalar, check_one, common_shape, make, truth_of
 
-ENDLESS = 2**62  # rounds
 COUNTER, FLAG = TensorType(np.dtype(np.int64), ()), TensorType(np.dtype(bool), ())
 _GOLDEN = 0x9E3779B97F4A7C15  # multiples of it are far apart
 
@@ -189,7 +188,9 @@ def _exactly(type_body: BodyTyper, *inputs: Value, body: Graph, carried: int, sc
     return _typed(type_body, *inputs, body=body, carried=carried, scanned=scanned)
 
 
-LOOP = add_op(Op("loop", outputs=_count, control=_exactly, lower=_lower, expects={0: "int64", 1: "bool"}))
+LOOP = add_op(
+    Op("loop", outputs=_count, control=_exactly, lower=_lower, expects={0: "int64", 1: "bool"}, hidden=(0, 1))
+)
 
 # The joined results have room for the most rounds, and what no round wrote is undefined. No file holds this.
 PADDED_LOOP = dataclasses.replace(LOOP, control=lambda *args, **attrs: _typed(*args, **attrs, is_padded=True))

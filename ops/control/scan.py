@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from treadle.graph import Expression, Value, constant, value_of
-from treadle.graph.bodies import Trace
+from treadle.graph.bodies import ENDLESS, Trace
 
 from ..shapes import flip, moveaxis
-from .loop import ENDLESS, make_loop
+from .loop import make_loop
 
 Walk = tuple[int, bool]  # an axis, and whether it is walked backwards
 

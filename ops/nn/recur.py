@@ -297,6 +297,7 @@ add_op(
         outputs=lambda **_: 3,
         gradient=_gradient,
         expects={4: "int64"},
+        hidden=(2, 3, 4, 5, 6),
     )
 )
 

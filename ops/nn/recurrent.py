@@ -60,6 +60,19 @@ def gates_of(mode: str) -> int:
     return CELLS[_MODES[mode][0]][0]
 
 
+def check_not_transposed(first: Any, second: Any, gates: int, names: tuple[str, str]) -> None:
+    """Refuse the shapes of an input weight and a recurrent one if either has the gates on its last axis."""
+    if not all(x and len(x) == 2 and all(isinstance(size, int) for size in x) for x in (first, second)):
+        return
+    rows = gates * min(second)
+    for name, shape in zip(names, (first, second), strict=True):
+        if shape[0] != rows == shape[1] == max(second):
+            layout = f"its rows are the {gates} * {min(second)} units of the gates"
+            raise ValueError(
+                f"expected {name} of shape {shape[::-1]}, got {shape}: transpose it, as {layout}"
+            )
+
+
 def layer_sizes(
     weights: Sequence[Any], *, mode: str, group: int, direction: str, hidden_size: int | None, **_: object
 ) -> Sizes:
@@ -75,6 +88,8 @@ def layer_sizes(
         raise ValueError(
             f"expected weights for {directions} directions in each layer, got {len(weights) // group}"
         )
+    if group % 2 == 0:  # the sizes that would follow from a transposed weight explain nothing
+        check_not_transposed(weights[0], weights[1], gates, ("a weight_ih", "a weight_hh"))
     hiddens, widths = [] if hidden_size is None else [integer(hidden_size, "hidden_size", 1)], []
     for index, shape in enumerate(weights):
         name = _GROUPS[group][index % group]
@@ -105,7 +120,9 @@ def _dtypes(*dtypes: np.dtype, mode: str, **_: object) -> list[np.dtype]:
     return [np.result_type(floating(x, *weights), h, c)] * _count_results(mode)
 
 
-@partial_composite(dtype=_dtypes, outputs=_count_results, parameters=_parameters, expects={1: "int64"})
+@partial_composite(
+    dtype=_dtypes, outputs=_count_results, parameters=_parameters, expects={1: "int64"}, hidden=(1, 2, 3)
+)
 def recurrent_layers(
     x: T, lengths: T, h: T, c: T, *weights: T, mode: str, group: int, direction: str, hidden_size: int | None,
     batch_first: bool, dropout: float, cell_clip: tuple[float, float] | None = None,

@@ -308,6 +308,15 @@ def test_a_vector_unit_that_the_processor_lacks(monkeypatch):
         run(td.sym.exp, normal(3))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_product_with_no_terms_is_its_bias(dtype):
+    arrays = {"x": np.ones((2, 0), dtype), "w": np.ones((3, 0), dtype), "b": np.arange(3, dtype=dtype)}
+    x, w, b = map(td.sym.Variable, arrays)
+    executor = (td.sym.linear(x, w, b) - x @ w.T).bind(arrays)
+    assert all(step.kernel for step in executor._planner.bound.program.steps)
+    np.testing.assert_array_equal(executor.run()[0], np.tile(arrays["b"], (2, 1)), strict=True)
+
+
 def test_an_empty_intermediate():
     assert_same(run(lambda x, w: x @ abs(w), normal(2, 0), normal(0, 3)), np.zeros((2, 3), np.float32))
 

@@ -165,3 +165,20 @@ def test_a_loaded_onnx_layer_trains(op, gates, tmp_path):
         executor.backward()
         optimizer.step()
     assert losses[-1] < losses[0] / 20
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ([(3, 20), (5, 20)], r"a weight_ih of shape \(20, 3\), got \(3, 20\): transpose it"),
+        ([(3, 20), (20, 5)], r"a weight_ih of shape \(20, 3\), got \(3, 20\): transpose it"),
+        ([(20, 3), (5, 20)], r"a weight_hh of shape \(20, 5\), got \(5, 20\): transpose it"),
+    ],
+)
+def test_a_transposed_weight_is_called_that_among_the_operands_that_were_given(shapes, message):
+    x, weights = normal(7, 2, 3), [normal(*shape) for shape in shapes]
+    operands = r".*operands: float32\[7, 2, 3\](, float32\[\d+, \d+\]){2}(;|$)"
+    with pytest.raises(ValueError, match=message + operands):
+        td.nd.lstm(x, weights)
+    with pytest.raises(ValueError, match=message + operands):
+        td.sym.lstm(td.sym.Variable("x"), weights)[0].bind(x=x)
