@@ -386,3 +386,9 @@ class Executor(Generic[G]):
             if value.dtype != dtype and not np.can_cast(value.dtype, dtype, casting):
                 raise TypeError(f"expected {dtype}, got {value.dtype}")
             return value if value.dtype == dtype else value.astype(dtype)
+
+
+def segment_graphs(executor: Executor[Any]) -> list[Graph] | None:
+    """For a graph that is cut, return the partitioned graphs that runs have planned. Otherwise None."""
+    planner = executor._planner
+    return [plan.graph for plan in planner.parts.plans()] if isinstance(planner.bound, Cut) else None

@@ -60,7 +60,8 @@ def _stress_options(parser: argparse.ArgumentParser) -> None:
 def _shape_with_ranges(text: str) -> tuple[str | None, tuple[int | range, ...]]:
     name, equals, sizes = text.rpartition("=")
     shape: list[int | range] = []
-    for part in sizes.strip(" ()[],").replace("x", ",").split(","):
+    is_scalar = sizes.strip() in ("()", "[]")
+    for part in [] if is_scalar else sizes.strip(" ()[],").replace("x", ",").split(","):
         ends = [end.strip() for end in part.split(":", 1)]
         if not all(end.isdecimal() for end in ends):
             example = "data=1,3,224,224" + " or ids=1,8:256" * (":" in sizes)
@@ -89,7 +90,8 @@ def _model_options(parser: argparse.ArgumentParser, *shared: str) -> None:
         add("-i", "--input", action="append", default=[], metavar="[NAME=]FILE", help=text)
     if "shape" in shared:
         text = (
-            "an input's shape, such as data=1,3,224,224; repeat for each (default: the model's, at batch 1)"
+            "an input's shape, such as data=1,3,224,224, or rate=[] for a scalar; repeat for each "
+            "(default: the model's, at batch 1)"
         )
         if "ranges" in shared:
             text += ". A size such as 8:256 is drawn anew for each run"
@@ -114,7 +116,7 @@ def _run_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _inspect_options(parser: argparse.ArgumentParser) -> None:
-    _model_options(parser, "shape", "backend")
+    _model_options(parser, "input", "shape", "backend")
 
 
 def _bench_options(parser: argparse.ArgumentParser) -> None:

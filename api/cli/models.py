@@ -18,7 +18,8 @@ from treadle._errors import blaming
 from treadle._model import Inputs, Model, load
 from treadle.dask import _imported
 from treadle.executor.arguments import with_free_batches
-from treadle.graph import TensorType, infer, quote
+from treadle.executor.executor import segment_graphs
+from treadle.graph import Graph, Node, TensorType, bodies_of, infer, quote
 from treadle.graph.names import names_of
 from treadle.kernels import cache_folder, compiling
 
@@ -150,10 +151,19 @@ def _run_each(
     return Result(f"wrote {len(files):,} file{'s' * (len(files) > 1)} to {options.output}", {"files": files})
 
 
+def _all_nodes(graph: Graph) -> list[Node]:
+    """Return a graph's nodes, with those in the bodies of its branches and loops."""
+    return [
+        *graph.nodes,
+        *[n for node in graph.nodes for body in bodies_of(node).values() for n in _all_nodes(body)],
+    ]
+
+
 def inspect(options: Namespace) -> Result:
     """Describe a model, and how it runs if its inputs' shapes are known."""
     model = load(options.model, options.params)
-    settled, memory = input_shapes(model.input_types, options.shape), None
+    given = read_inputs(options.input, model.input_names)
+    settled, memory, segments = input_shapes(model.input_types, options.shape, given), None, None
     types = {name: shape.type for name, shape in settled.items()}
     if advice := shape_advice(settled):
         shapes = {name: type.shape for name, type in types.items() if type.known}
@@ -162,12 +172,19 @@ def inspect(options: Namespace) -> Result:
     else:
         with _showing_compilation(options):
             executor = model.bind({name: type.shape for name, type in types.items()}, options.backend)
-        symbol, memory = executor.symbol, executor.memory
+            # Only a run plans a graph that is cut. On made-up values, a loop might never end.
+            if segment_graphs(executor) is not None:
+                if missing := [name for name in types if name not in given]:
+                    advice = " ".join(f"--input {name}=FILE" for name in missing)
+                    advice += ", since this graph is planned as it runs"
+                else:
+                    executor.run(given)
+                    segments = segment_graphs(executor)
+        symbol, memory = executor.symbol, None if advice else executor.memory
 
-    regions = [node for node in symbol.nodes if node.subgraph is not None]
-    inner = [
-        each for node in symbol.nodes for each in ([node] if node.subgraph is None else node.subgraph.nodes)
-    ]
+    regions = [n for graph in segments or [symbol] for n in _all_nodes(graph) if n.subgraph is not None]
+    inner = [each for n in _all_nodes(symbol) for each in ([n] if n.subgraph is None else n.subgraph.nodes)]
+    scope = f" of the largest of {len(segments)} segments" if segments else ""
     kinds = Counter((node.attrs["by"], " ".join(each.op for each in node.subgraph.nodes)) for node in regions)
     count = sum(value.size for value in model.params.values())
     size = sum(value.nbytes for value in model.params.values())
@@ -180,7 +197,7 @@ def inspect(options: Namespace) -> Result:
         _table(ends),
         f"{len(inner):,} ops, {len(regions):,} regions, {count:,} parameters in {size / 1e6:,.2f} MB",
         kinds and _table([("regions", "by", "ops"), *[(n, *kind) for kind, n in kinds.most_common()]]),
-        f"for regions and the memory plan, add {advice}" if memory is None else f"memory: {memory}",
+        f"for regions and the memory plan, add {advice}" if memory is None else f"memory{scope}: {memory}",
     ]
     fields = ("arena_bytes", "lower_bound_bytes", "unshared_bytes")
     data = {

@@ -85,6 +85,35 @@ def test_inspect_without_shapes_shows_what_it_can(treadle):
     assert "add --shape data=" in text
 
 
+def test_inspect_runs_a_graph_that_is_cut_only_on_given_inputs(treadle):
+    x = td.sym.Variable("x", (50,))
+    kept = td.sym.exp(td.sym.compress(x * x > 1, x) * 2 + 1)
+    td.Model((kept - kept.mean()).sum()).save("cut.safetensors")
+    np.save("x.npy", normal(50))
+    assert "add --input x=FILE, since this graph is planned as it runs" in treadle(
+        "inspect", "cut.safetensors"
+    )
+    report = treadle("inspect", "cut.safetensors", "--input", "x.npy", "--json")
+    assert any("exp" in region["ops"] for region in report["regions"])
+    assert report["memory"]["arena_bytes"] > 0
+
+
+def test_inspect_counts_the_regions_in_a_loop_which_has_no_limit(treadle):
+    x = td.sym.Variable("x", (50,))
+    td.Model(td.sym.while_loop(lambda x: x[0] < 9, lambda x: td.sym.exp(x) * 2 + 1, x)).save(
+        "loop.safetensors"
+    )
+    report = treadle("inspect", "loop.safetensors", "--json")
+    assert any("exp" in region["ops"] for region in report["regions"])
+    assert "loop(unlimited, " in report["graph"]
+
+
+@pytest.mark.parametrize("spelling", ["x=[]", "x=()", "[]"])
+def test_a_shape_may_be_that_of_a_scalar(treadle, spelling):
+    td.Model(td.sym.Variable("x") + 1).save("any.safetensors")
+    assert treadle("inspect", "any.safetensors", "--shape", spelling, "--json")["outputs"][0]["shape"] == []
+
+
 def test_bench_counts_its_runs(treadle):
     report = treadle("bench", TINY, "--shape", "data=2,3,7,7", "--runs", 3, "--json")
     assert report["runs"] == 3
