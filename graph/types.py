@@ -102,6 +102,8 @@ def as_shape(shape: int | Iterable[int | None]) -> Any:
         raise ValueError(f"expected at most {MAX_RANK} dimensions, got {len(sizes)}")
     elements = 1
     for size in sizes:
+        if type(size) is Size and not size.regime.has_values:
+            continue  # each question would double the cases
         if size is not None and size > 0:
             elements *= size
         elif size:

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from treadle.graph import Expression, Graph, Value, as_dtype, nodes_between, placeholder, value_of
 
 from ..checked_json import brief, check_results, listing, parse
+from ..feasibility import check_feasible
 from ..file_names import FileNames, give_names
 from ..files import Source, checked_file
 from ..loaded import Loaded, ModelFileError
@@ -37,6 +38,7 @@ def load_mxnet(path: Path, params: Source | Mapping[str, np.ndarray] | None = No
         _check_complete(symbol, arrays, path, source)
     with reading(f"{path} with {source.name}" if source else path):
         graph = _translate(symbol, arrays)
+        check_feasible(graph, arrays)
     return Loaded(graph, {value.name: arrays[value.name] for value in graph.inputs if value.name in arrays})
 
 

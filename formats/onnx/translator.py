@@ -23,6 +23,7 @@ from onnx.shape_inference import InferenceError
 from treadle.graph import Expression, Graph, Node, TensorType, Value, freeze, placeholder, value_of
 
 from ..expressions import cast, constant, typed, widened
+from ..feasibility import check_feasible
 from ..file_names import FileNames, give_names
 from ..loaded import Loaded, ModelFileError
 from ..refusals import reading, translating
@@ -435,6 +436,7 @@ def translate_model(model: ModelProto, path: Path | None, only_tensors: bool) ->
     used = [value for value in Graph(outputs).inputs if value.name not in data]
     params = {value.name: translator.params[value.name] for value in used}
     result = Expression(outputs, [*data.values(), *used], names=names)
+    check_feasible(result, params)
     tensors = {name: x for name, x in scope.values.items() if isinstance(x, Expression | Narrow)}
     values = {name: value_of(held(x)) for name, x in tensors.items() if isinstance(name, str)}
     give_names(result, FileNames(values, _output_types(graph)))

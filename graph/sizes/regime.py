@@ -60,6 +60,8 @@ class Regime:
         late_site: Where that happened.
     """
 
+    has_values = True
+
     def __init__(self, inputs: list[int]) -> None:
         self.is_open = True
         self.inputs = inputs
@@ -222,11 +224,15 @@ class Regime:
             self._decided.add((size.token, relation))
             self.guards.append(Guard(len(self.guards), size, relation, _site(), is_pin))
 
+    def _holds(self, terms: Terms, relation: Function) -> bool:
+        """Answer how a polynomial compares with 0, where the bounds do not."""
+        return relation(self._size(terms).value, 0)
+
     def _is_at_least_zero(self, terms: Terms) -> bool:
         low, high = polynomial.bounds(terms, self._bounds.__getitem__)
         if low >= 0 or high < 0:
             return low >= 0
-        holds = self._size(terms).value >= 0
+        holds = self._holds(terms, operator.ge)
         terms = terms if holds else polynomial.add({(): -1}, terms, -1)
         match [term for term in terms.items() if term[0]]:
             case [((number,), factor)]:  # a limit on one atom, which settles later questions
@@ -246,7 +252,7 @@ class Regime:
         common = math.gcd(*[coefficient for monomial, coefficient in terms.items() if monomial])
         if low > 0 or high < 0 or terms.get((), 0) % common:
             return False
-        if self._size(terms).value:
+        if not self._holds(terms, operator.eq):
             if low == 0 or high == 0:  # as an inequality, it tightens the bounds
                 return not self._is_at_least_zero(polynomial.add({(): -1}, terms, 1 if low == 0 else -1))
             self._guard(terms, "!=")
@@ -322,6 +328,10 @@ class Regime:
         if self.only is None:
             self.late_site, self.only = _site(), list(values.inputs)
         return values.of(number)
+
+    def spell(self, number: Any, spec: str) -> str:
+        """Return a number as text, which pins it."""
+        return format(self.pin(number), spec)
 
     def _pin_real(self, real: Real) -> float:
         for part in numbers_in(real.args):

@@ -19,6 +19,7 @@ class Algebra(Protocol):
     """What a number needs of its `Regime`."""
 
     is_open: bool
+    has_values: bool
     atoms: list["Atom"]
 
     def apply(self, function: Function, first: Any, second: Any) -> Any: ...
@@ -27,6 +28,7 @@ class Algebra(Protocol):
     def bounds(self, size: Any) -> tuple[int, int]: ...
     def resolved(self, number: Any) -> Any: ...
     def pin(self, number: Any) -> Any: ...
+    def spell(self, number: Any, spec: str) -> str: ...
 
 
 class Atom(NamedTuple):
@@ -101,7 +103,12 @@ class Symbolic:
 
     __pow__, __rpow__ = _both(_pinning, pow)
     __hash__, __int__, __float__ = _pinning(hash), _pinning(int), _pinning(float)
-    __repr__, __format__, __round__ = _pinning(repr), _pinning(format), _pinning(round)
+    __round__ = _pinning(round)
+
+    def __format__(self, spec: str = "") -> str:
+        return self.regime.spell(self, spec)
+
+    __repr__ = __format__
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
