@@ -77,7 +77,7 @@ class Var:
         self._failure: Failure | None = None
         self._notices: tuple[Failure, ...] = ()  # errors that made it miss an update
         self._deleted = False
-        self._idle = False  # if so, it has no task and no error; a push clears it, and `is_idle` sets it
+        self._idle = False  # if so, it has no task and no error; a push clears it, and `are_idle` sets it
         self._parts: Any = None  # once it has parts or is one: see `_parts`
 
     @property

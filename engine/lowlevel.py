@@ -16,7 +16,7 @@ from ._default import get
 from ._engine import Engine
 from ._errors import DeadlockError, note_origin
 from ._order import add_wait, end, place
-from ._parts import Extent, Part, failure_of, part_of, readers_of, whole_of, writers_of
+from ._parts import failure_of, part_of, readers_of, whole_of, writers_of
 from ._records import (
     ENDED,
     GATE,
@@ -42,10 +42,10 @@ from ._threaded import RECALLS
 from ._waiting import checkpoint, suspend, wait, wait_async
 
 __all__ = [
-    "BUSY", "GATE", "HELD_BACK", "LOCK", "RECALLS", "Extent", "MemoryVar", "Part", "Recorder", "Recovery",
-    "Vars", "at_once", "behind_gate", "blocking", "call", "call_async", "holds", "in_task", "interrupt_check", "invite",
-    "is_idle", "is_unused", "last_write", "next_number", "outcome", "part_of", "place_work", "submit", "versions", "wait_for_ops",
-    "wait_for_room", "whole_of", "writing_engines", "written_var",
+    "BUSY", "GATE", "HELD_BACK", "LOCK", "RECALLS", "MemoryVar", "Recorder", "Recovery", "Vars", "are_idle",
+    "at_once", "behind_gate", "blocking", "call", "call_async", "holds", "in_task", "interrupt_check",
+    "invite", "is_unused", "last_write", "next_number", "outcome", "part_of", "place_work", "submit",
+    "versions", "wait_for_ops", "wait_for_room", "whole_of", "writing_engines", "written_var",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -148,9 +148,9 @@ def at_once(
     """
     with LOCK:
         for var in reads:
-            if var is not None and not var._idle and not is_idle(var) and not _is_readable(var):
+            if var is not None and not var._idle and not are_idle((var,)) and not _is_readable(var):
                 return BUSY
-        if Recorder.active is not None or (write is not None and not (write._idle or is_idle(write))):
+        if Recorder.active is not None or (write is not None and not (write._idle or are_idle((write,)))):
             return BUSY
         result = behind_gate(fn, *args)
         if write is not None and result is not BUSY:
@@ -168,11 +168,15 @@ def behind_gate(fn: Callable[..., T], *args: object) -> T:
         GATE[IN_CALL] = outer
 
 
-def is_idle(var: Var) -> bool:
-    """As `is_unused`, and leave the answer in the variable's `idle`, where the next push clears it."""
-    with LOCK:
-        var._idle = is_unused(var)
-        return var._idle
+def are_idle(variables: Iterable[Var]) -> bool:
+    """Return whether all are `is_unused`. Each keeps its answer in `idle`, until the next push clears it."""
+    answer = True
+    for var in variables:
+        if not var._idle:
+            with LOCK:
+                var._idle = is_unused(var)
+                answer &= var._idle
+    return answer
 
 
 def is_unused(var: Var) -> bool:

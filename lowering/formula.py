@@ -52,7 +52,15 @@ def is_costly(text: str) -> bool:
 
 
 class Formula:
-    """A straight-line elementwise computation. Values are numbered: the inputs, then each instruction."""
+    """A straight-line elementwise computation. Values are numbered: the inputs, then each instruction.
+
+    Attributes:
+        stands_for: An array that is never filled. A reduction of the formula adds as it would over that.
+        is_cold: Whether a reduction should run it by strips, unless its own loop is at hand.
+    """
+
+    stands_for: View | None = None
+    is_cold = False
 
     def __init__(self, inputs: Sequence[View]) -> None:
         self.inputs = list(inputs)
@@ -111,11 +119,15 @@ class Formula:
         exponent = view.literal()
         return (None if exponent is None else _POWERS.get(exponent.item())) or "power(a, b, True)"
 
+    @property
+    def kernel_inputs(self) -> tuple[tuple[str, bool], ...]:
+        """Each input's dtype, and whether it is a scalar."""
+        return tuple((_name(view.dtype), view.shape == ()) for view in self.inputs)
+
     def kernel(self, outputs: Iterable[tuple[int, np.dtype]]) -> Kernel:
         """Return the `rows` kernel that stores the numbered values in the given dtypes."""
-        inputs = tuple((_name(view.dtype), view.shape == ()) for view in self.inputs)
         stored = tuple((number, _name(dtype)) for number, dtype in outputs)
-        return Kernel("elementwise", "rows", inputs, tuple(self.instructions), stored)
+        return Kernel("elementwise", "rows", self.kernel_inputs, tuple(self.instructions), stored)
 
     def in_place_kernel(self, result: int) -> Kernel | None:
         """Return a `rows` kernel of one operand and one result, if all other inputs are scalar constants."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.executor.array.ndarray import NDArray
-from treadle.executor.array.numpy_calls import call_function, call_ufunc_method, ufunc_caller
+from treadle.executor.array.numpy_calls import call_function, call_ufunc_method, function_caller
 
 _METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
 
@@ -27,7 +27,7 @@ class Ufunc(functools.partial[Any]):
     @classmethod
     def of(cls, ufunc: np.ufunc) -> "Ufunc":
         """Return the counterpart of one of NumPy's."""
-        made = cls(ufunc_caller(NDArray, ufunc))
+        made = cls(function_caller(NDArray, ufunc))
         vars(made).update(numpys=ufunc, __name__=ufunc.__name__, __doc__=ufunc.__doc__)
         return made
 
@@ -48,10 +48,7 @@ def _wrapped(function: Callable[..., Any], module: str) -> Callable[..., Any]:
     if isinstance(function, np.ufunc):
         return Ufunc.of(function)
 
-    @functools.wraps(function, updated=())
-    def wrapper(*args: object, **kwargs: object) -> Any:
-        return call_function(NDArray, function, args, kwargs)
-
+    wrapper = functools.wraps(function, updated=())(function_caller(NDArray, function))
     wrapper.__module__, wrapper.__qualname__ = module, wrapper.__name__
     return wrapper
 

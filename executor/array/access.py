@@ -7,7 +7,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from treadle import engine as engines
 from treadle.engine import Engine, Var
-from treadle.engine.lowlevel import MemoryVar, Recovery, is_idle, is_unused, part_of, submit
+from treadle.engine.lowlevel import MemoryVar, Recovery, are_idle, is_unused, part_of, submit
 
 from .sharing import is_all_of, overlaps
 
@@ -86,32 +86,33 @@ def push(
     The last three arguments are as `lowlevel.submit` has them.
     """
     changed = updates if goal is None else [goal]
+    wholes = {var: None for var, _ in (*reads, *changed)}
 
     def attempt(variable: Callable[[MemoryVar, np.ndarray], Var], check: Callable[[], None] | None) -> None:
         read, own = {variable(*x): None for x in reads}, tuple({variable(*x): None for x in changed})
         replaced = own if goal is not None and goal[1].size and own[0] not in read else ()
         writes = (*[var for var, _ in results], *own)
         submit(
-            engine or engines.get(), work, tuple([var for var in read if var not in own]), writes, name, replaced,
-            Recovery(own) if own else None, is_brief, is_held_back, check, passes,
+            engine or engines.get(), work, tuple([var for var in read if var not in own]), writes, name,
+            replaced, Recovery(own) if own else None, is_brief, is_held_back, check, passes,
         )  # fmt: skip
 
+    def check_unused() -> None:
+        if check is not None:
+            check()
+        if not all(map(is_unused, wholes)):
+            raise _InUseError
+
     # Brief work with nothing in its way holds nobody up and meets no error, so it need not know its parts.
-    wholes = {var for var, memory in (*reads, *changed) if memory.base is not None}
-    if is_brief and wholes and all(var.idle or is_idle(var) for var, _ in (*reads, *changed)):
-
-        def check_all() -> None:
-            if check is not None:
-                check()
-            if not all(is_unused(var) for var, _ in (*reads, *changed)):
-                raise _InUseError
-
-        try:
-            return attempt(lambda whole, _: whole, check_all)
-        except _InUseError:
-            pass
-    attempt(variable_for, check)
+    try:
+        if not (is_brief and are_idle(wholes)):
+            raise _InUseError
+        attempt(lambda whole, _: whole, check_unused)
+    except _InUseError:
+        attempt(variable_for, check)
+    if is_brief:  # it has probably ended, and the compiled methods may take over again
+        are_idle([*wholes, *[var for var, _ in results]])
 
 
 class _InUseError(Exception):
-    """Another thread has pushed a task on the same block."""
+    """A block of memory has a pending task or an error."""

@@ -31,6 +31,7 @@ from ..recent import Recent
 # Nanoseconds of work that the caller does itself. A worker would wait about as long for the caller's GIL, and
 # results that are made far ahead of their use are out of the cache by then.
 BRIEF = 2_000_000
+_TINY = 40_000  # and that is over before a worker could help, or mind that the engine is locked
 KEPT = 2048  # programs remembered
 _REGIMES = 8  # for each op, with its attributes, dtypes and ranks
 _KEPT_ARENA = 2**16  # bytes that a remembered program may hold on to
@@ -85,7 +86,7 @@ class LoweredOp:
             (tuple(cells[at : at + rank]), view.dtype, tuple(cells[at + rank : at + 2 * rank]))
             for (at, rank), view in zip(self._layouts, self._results, strict=True)
         ]
-        return SizedOp(self, inputs, results, cells[self._cost] < BRIEF)
+        return SizedOp(self, inputs, results, cells[self._cost])
 
 
 class SizedOp:
@@ -100,10 +101,10 @@ class SizedOp:
         lowered: LoweredOp,
         inputs: list[int],
         results: list[tuple[Shape, np.dtype, Shape]],
-        is_brief: bool,
+        cost: int,
     ) -> None:
         self._lowered, self._inputs, self.results = lowered, inputs, results
-        self.is_view, self.is_brief = lowered.is_view, is_brief
+        self.is_view, self.is_brief, self.is_tiny = lowered.is_view, cost < BRIEF, cost < _TINY
 
     @cached_property
     def _sizing(self) -> Sizing:
@@ -170,24 +171,25 @@ def lower_op(
     """Return the op lowered for these arrays."""
     arrays = operands if into is None else [*operands, into]
     call = op, into is None, target(), repr(attrs), *attrs.values()  # repr tells 1 from 1.0
-    key = (*call, *[(array.dtype, array.shape, array.strides, array.flags.aligned) for array in arrays])
     emit = functools.partial(_emit_op, op, attrs, into is not None)
     try:
-        if found := _sized.get(key):
-            return found
+        hash(call)
     except TypeError:  # a user's op may take any attribute
         return _size(functools.partial(LoweredOp, emit, op), [], arrays)[0]
-    _sized.put(key, found := lower_work(call, emit, arrays, op))
-    return found
+    return lower_work(call, emit, arrays, op)
 
 
 def lower_work(key: Hashable, emit: Emit, arrays: Sequence[np.ndarray], op: Op | None = None) -> SizedOp:
     """Return work lowered for these arrays, in a regime that is kept under `key` if there is one."""
+    exact = (key, *[(array.dtype, array.shape, array.strides, array.flags.aligned) for array in arrays])
+    if found := _sized.get(exact):
+        return found
     family = (key, *[(array.dtype, array.ndim) for array in arrays])
     # A view is made by NumPy, and lowered only to learn that, which takes less time than a tape would save.
     regimes = [] if op and op.view else _lowered.get(family) or []
     found, regimes = _size(functools.partial(LoweredOp, emit, op), regimes, arrays)
     _lowered.put(family, regimes)
+    _sized.put(exact, found)
     return found
 
 

@@ -18,12 +18,14 @@ from . import compiled
 from .access import push
 from .checks import checked, snapshot
 from .eager import REFUSED, check_fit, quietly
+from .fusion import recording
 from .fusion.assignment import write_at_once
+from .fusion.methods import method_of
 from .indices import frozen_index, is_basic, is_element, is_shuffling
 from .sharing import same_elements
 from .storage import Storage
 
-_COPY = get(functions.copy.__name__)
+_COPY, _WHERE = get(functions.copy.__name__), get(functions.where.__name__)
 _UNNAMED = 3  # references to the right side of `a[i] = x + y`. It is only a hint, which saves a pass.
 _PLAIN = frozenset([int, slice])
 _AT_ONCE = 2**18  # elements of an array that the caller indexes itself, by masks or positions
@@ -124,6 +126,8 @@ class Indexing(Storage):
     def __setitem__(self, index: Any, value: Any) -> None:
         is_unnamed = sys.getrefcount(value) <= _UNNAMED
         data, items = self._writable(), self._items(index)
+        if self._is_filled_by_mask(index, value):
+            return self._write(_WHERE, (index, value, self))
         is_plain = all(map(is_basic, items))
         if not is_plain and self._put_at_once(items, value):
             return
@@ -145,6 +149,29 @@ class Indexing(Storage):
         check_fit(value, chosen, "unsafe")
         work = functools.partial(quietly, operator.setitem, data, key, value._data)
         push(work, "setitem", [value._access, kept], [], False, updates=[self._access])
+
+    def _is_filled_by_mask(self, index: object, value: Any) -> bool:
+        """Return whether an assignment sets the elements that a mask picks to a number of their own dtype."""
+        if not isinstance(index, Storage) or index.dtype != bool or index.shape != self.shape:
+            return False
+        number = value._number if isinstance(value, Storage) else value
+        kind = (
+            type(number)
+            if type(number) in (int, float)
+            else number.dtype
+            if isinstance(number, np.generic)
+            else None
+        )
+        typing = (
+            None
+            if kind is None or self.size < recording.DEFERRED
+            else method_of(_WHERE).typing(index.dtype, kind, self.dtype)
+        )
+        return (
+            typing is not None
+            and typing.dtype == self.dtype
+            and (kind is not int or _holds(self.dtype, number))
+        )
 
     def _put_at_once(self, items: tuple[Any, ...], value: Any) -> bool:
         """Have NumPy assign to an index with masks or positions, unless that is for a task. Return whether."""
@@ -170,6 +197,11 @@ def _without_leading_ones(value: Indexing, ndim: int) -> Indexing:
     while len(shape := value.shape) > ndim and shape[0] == 1:
         value = value._view((0,))
     return value
+
+
+def _holds(dtype: np.dtype, number: int) -> bool:
+    limits = np.iinfo(dtype if dtype.kind in "iu" else np.int32)
+    return limits.min <= number <= limits.max
 
 
 def _kind(item: ArrayLike) -> str:

@@ -24,13 +24,14 @@ from . import compiled, products
 from .checks import ARRAY_DTYPES
 from .eager import quiet
 from .fusion import recording
+from .fusion.board import invite_for_brief_loop
 from .fusion.forms import Form
 from .fusion.methods import Method, method_of
 from .fusion.terms import Term
 from .numpy_tasks import BRIEF_ELEMENTS
 from .storage import Storage
 
-_BRIEF_LOOP = 500_000  # nanoseconds
+_BRIEF_LOOP = 1_000_000  # nanoseconds
 _EMPTY = 184  # the place of PyArray_Empty in NumPy's table of functions
 _FAST_CALL = 0x80  # METH_FASTCALL
 _OPS = dict(
@@ -105,6 +106,7 @@ def _runtime(kind: type[Storage], dispatch: Kernel, evaluate: Kernel) -> at.Runt
         array_type=kind, term_type=Term, ndarray_type=np.ndarray, numbers={**numbers, complex: at.COMPLEX},
         acquire=LOCK.acquire, release=LOCK.release, next_number=next_number, recent=HELD_BACK.recent,
         by_variable=HELD_BACK.by_variable, quiet=quiet.copy(), give_variable=operator.attrgetter("_block"),
+        invite=invite_for_brief_loop,
     )  # fmt: skip
     return at.Runtime(
         **slots, **{name: _keep(thing) for name, thing in objects.items()},
@@ -113,6 +115,7 @@ def _runtime(kind: type[Storage], dispatch: Kernel, evaluate: Kernel) -> at.Runt
         main_thread=threading.main_thread().ident, empty=_word.from_address(table + 8 * _EMPTY).value,
         evaluate=evaluate.address, dispatch=dispatch.address, deferred=recording.DEFERRED, brief=BRIEF_ELEMENTS,
         serial_product=products.SERIAL, brief_loop=_BRIEF_LOOP, square=_method("square"), copy=_method("copy"),
+        where=_method("where"),
         operators=[_operator(kind, name) for name in at.OPERATORS],
     )  # fmt: skip
 

@@ -12,26 +12,16 @@ from numpy.typing import ArrayLike, DTypeLike
 from treadle import engine as engines
 from treadle.engine import Engine, lowlevel
 from treadle.engine.lowlevel import BUSY, MemoryVar, Recovery, at_once, call, holds, submit
-from treadle.graph import Op, Plain, Tensor, as_dtype, as_shape, freeze, get, run_plain_operands_as
+from treadle.graph import Op, Plain, Tensor, as_dtype, as_shape, get, run_plain_operands_as
 
 from . import compiled
-from .access import Access, push
 from .checks import checked, snapshot
-from .eager import adapt_numbers, check_fit, lower_op
-from .fusion.assignment import written
-from .fusion.methods import Method, method_of
-from .fusion.recording import applied
+from .eager import check_fit
 from .indexing import Indexing
 from .installing import install
-from .numpy_dispatch import has_complex
 from .numpy_tasks import BRIEF_ELEMENTS
-from .products import multiplied
-from .sharing import outermost, overlaps_elsewhere, variable_of
-
-_NUMBERS = (int, float)
-_PRODUCTS = frozenset(["dot", "matmul"])
-_KEEPS_KIND = frozenset(["astype", "copy"])  # in NumPy, a scalar from a scalar and an array from an array
-_GIVES_ARRAY = frozenset(["broadcast_to", "full_like", "ones_like", "where", "zeros_like"])
+from .operations import apply_op, write_op
+from .sharing import outermost, variable_of
 
 pickling = threading.local()  # `snapshots.Together` leaves here the values of arrays that it is pickling
 
@@ -87,50 +77,12 @@ class NDArray(Indexing):
 
     @staticmethod
     def _apply(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
-        if attrs:
-            attrs = {key: freeze(a.numpy() if isinstance(a, NDArray) else a) for key, a in attrs.items()}
-        if name is None and (method := _method(op, attrs)) is not None:
-            operands = (
-                list(map(_as_operand, operands)) if not _QUICK.issuperset(map(type, operands)) else operands
-            )
-            result = (multiplied if op.name in _PRODUCTS else applied)(NDArray, method, operands)
-            if result is not None:
-                return result
-        if has_complex(operands, attrs):
-            return NDArray._apply_in_numpy(op, operands, attrs)
-        arrays, reads = _gather(op, operands)
-        lowered, engine = lower_op(op, attrs, arrays), engines.get()
-        if lowered.is_view and isinstance(operands[0], NDArray) and arrays[0].flags.aligned:
-            windows = op.results(op.reference(arrays[0], **attrs))  # type: ignore[misc]
-            # NumPy gives a single element as a copy, which would not wait for pending writes.
-            if all(
-                type(w) is np.ndarray and (not w.size or np.may_share_memory(w, arrays[0])) for w in windows
-            ):
-                results = [NDArray(window, operands[0]._block) for window in windows]
-                return tuple(results) if op.outputs else results[0]
-        updates = _updated(op, operands) if op.mutates else []
-        work, filled = lowered.task(engine, arrays)
-        results = [NDArray(data) for data in filled]
-        for result in results:
-            if not result._data.ndim and op.name not in _GIVES_ARRAY:
-                result._is_scalar = op.name not in _KEEPS_KIND or getattr(operands[0], "_is_scalar", False)
-        push(work, name or op.name, reads, [x._access for x in results], lowered.is_brief, updates=updates)
-        return tuple(results) if op.outputs else results[0]
+        return apply_op(NDArray, op, operands, attrs, name)
 
     def _write(self, op: Op, operands: Sequence[Any], is_unnamed: bool = False) -> None:
         """Push `self[...] = op(*operands)`, with the result that NumPy gives when they overlap."""
-        data, operands = self._writable(), list(map(_as_operand, operands))
-        compiled.count()
-        if written(self, method_of(op), operands, is_unnamed):
-            return None
-        if has_complex((self, *operands), {}):
-            return self._write_in_numpy(op, operands)
-        arrays, reads = _gather(op, operands)
-        lowered = lower_op(op, {}, arrays, data)
-        if any(overlaps_elsewhere(operand, data) for operand in arrays):
-            return self._write(get("copy"), [self._apply(op, operands, {}, None)])
-        work, _ = lowered.task(engines.get(), [*arrays, data])
-        push(work, op.name, reads, [], lowered.is_brief, goal=self._access)
+        self._writable()
+        write_op(self, op, operands, is_unnamed)
 
     def _receive(self, result: Any) -> None:
         check_fit(result, self, "same_kind")
@@ -259,41 +211,6 @@ class NDArray(Indexing):
 
 run_plain_operands_as(NDArray)
 compiled.install.append(functools.partial(install, NDArray))
-_QUICK = frozenset([NDArray, *_NUMBERS])
-
-
-def _method(op: Op, attrs: Mapping[str, Any]) -> Method | None:
-    """Return an op's method, if it has quicker ways than a program of its own."""
-    if (op.scalar is None or op.arrange is not None) and op.name != "copy" and op.name not in _PRODUCTS:
-        return None
-    try:
-        return method_of(op, attrs)
-    except TypeError:  # a user's op may take any attribute
-        return None
-
-
-def _as_operand(x: Any) -> Any:
-    """Return a bare array as an NDArray. It is copied, since its owner may change it."""
-    if type(x) is np.ndarray:
-        return NDArray(snapshot(checked(x)))
-    return np.bool_(x) if type(x) is bool else x
-
-
-def _gather(op: Op, operands: Sequence[Any]) -> tuple[list[np.ndarray], list[Access]]:
-    """Return the operands' memory, and what a task on them reads."""
-    given = [
-        x if isinstance(x, NDArray) or type(x) in _NUMBERS else NDArray(snapshot(checked(x)))
-        for x in operands
-    ]
-    arrays = adapt_numbers(op, [x._data if isinstance(x, NDArray) else x for x in given])
-    return arrays, [x._access for x in given if isinstance(x, NDArray)]
-
-
-def _updated(op: Op, operands: Sequence[Any]) -> list[Access]:
-    for index in op.mutates:
-        if not isinstance(operands[index], NDArray) or not operands[index]._data.flags.writeable:
-            raise TypeError(f"{op.name} updates operand {index}, so it must be a writable NDArray")
-    return [operands[index]._access for index in op.mutates]
 
 
 def assign_together(engine: Engine, pairs: Sequence[tuple[NDArray, NDArray | np.ndarray]]) -> None:

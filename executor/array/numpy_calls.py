@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,12 @@ from numpy.lib import stride_tricks
 
 from treadle.graph import Op, Tensor, get, has_own_ufuncs, op_of_ufunc
 
+from . import compiled
+from .numpy_shortcuts import method_for, shortcut_for
 from .numpy_tasks import Args, Function, Keywords, NumPyCall, Ordered, replaced
 
 REFUSALS = TypeError, ValueError, IndexError, OverflowError, NotImplementedError
+UNNAMED = 2  # references to a temporary in the function that it is given to. It is only a hint.
 _LEFT_OUT = inspect.signature(np.sum).parameters["keepdims"].default
 
 
@@ -111,6 +115,7 @@ def _concatenate(arrays: Args, axis: int = 0) -> Any:
 
 
 _REDUCTIONS = "all any argmax argmin cumprod cumsum max mean min prod std sum var"
+_REDUCING = frozenset(_functions(_REDUCTIONS))
 _ROUTES: dict[object, Function] = {
     **{getattr(np, name): _reduction(name) for name in _REDUCTIONS.split()},
     np.amax: _reduction("max"),
@@ -143,6 +148,28 @@ def _suits_ops(args: Args) -> bool:
         elif isinstance(x, np.ndarray) and type(x) is not np.ndarray:
             return False
     return found
+
+
+def function_caller(kind: type[Ordered], function: Function) -> Callable[..., Any]:
+    """Return a function that calls one of NumPy's, with arrays of `kind` for NumPy's."""
+    method, shortcut = (
+        method_for(function),
+        shortcut_for(kind, function, function in _VIEWS, function in _ROUTES),
+    )
+    is_ufunc, is_reduction = isinstance(function, np.ufunc), function in _REDUCING
+
+    def caller(*args: Any, **kwargs: Any) -> Any:
+        if method and not kwargs and (result := compiled.apply(method.address, args)) is not NotImplemented:
+            return result
+        if shortcut and (result := shortcut(args, kwargs)) is not NotImplemented:
+            return result
+        if is_ufunc:
+            return call_ufunc_method(kind, function, "__call__", args, kwargs)  # type: ignore[arg-type]
+        if is_reduction and args and type(args[0]) is kind and sys.getrefcount(args[0]) > UNNAMED:
+            args[0]._is_used = True  # it has a name, so if it is a long term, it is better stored
+        return call_function(kind, function, args, kwargs)
+
+    return caller
 
 
 def call_function(
@@ -197,25 +224,13 @@ def call_ufunc(
     return NumPyCall(kind, function, inputs, kwargs).run(goals, wraps_scalars or method == "__call__")
 
 
-def ufunc_caller(kind: type[Ordered], ufunc: np.ufunc) -> Callable[..., Any]:
-    """Return a function that calls a ufunc, and goes straight to its op where it can."""
-    name, count = op_of_ufunc(ufunc, (0,)), ufunc.nin
-    op, apply = name and get(name), kind._apply
-    quick = {kind, int, float, np.float64, np.float32, np.int64}
-
-    def caller(*args: object, **kwargs: object) -> Any:
-        if op and not kwargs and len(args) == count:
-            types = set(map(type, args))
-            if kind in types and types <= quick:
-                return apply(op, args, {}, None)  # type: ignore[arg-type, call-arg]
-        return call_ufunc_method(kind, ufunc, "__call__", args, kwargs)
-
-    return caller
-
-
 def call_ufunc_method(kind: type[Ordered], ufunc: np.ufunc, method: str, args: Args, kwargs: Keywords) -> Any:
     """Call a ufunc's method as a user does, with `out` in any of its forms and perhaps with no NDArray."""
     function = ufunc if method == "__call__" else getattr(ufunc, method)
+    if not kwargs and len(args) == ufunc.nin and method in ("__call__", "outer"):
+        types = set(map(type, args))
+        if kind in types and types <= {kind, int, float}:
+            return call_ufunc(kind, ufunc, method, args, kwargs)
     out = kwargs.get("out")
     position = {"__call__": ufunc.nin, "reduceat": 4}.get(method, 3)
     outputs = [*(out if type(out) is tuple else [out]), *args[position : position + ufunc.nout]]

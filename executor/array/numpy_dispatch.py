@@ -2,6 +2,7 @@
 
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import ModuleType
 from typing import Any, Self
@@ -10,16 +11,29 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from treadle.engine.lowlevel import outcome
-from treadle.graph import Axes, Op, Tensor, has_own_ufuncs
+from treadle.graph import Axes, Op, Tensor, get, has_own_ufuncs
+from treadle.ops import functions
 
+from . import compiled
 from .checks import is_real, is_supported
 from .eager import check_fit
-from .numpy_calls import REFUSALS, apply_to_complex, call_function, call_ufunc, has_complex, on_copies
+from .fusion.methods import method_of
+from .numpy_calls import (
+    REFUSALS,
+    UNNAMED,
+    apply_to_complex,
+    call_function,
+    call_ufunc,
+    has_complex,
+    on_copies,
+)
+from .numpy_shortcuts import method_for
 from .numpy_tasks import Args, Keywords, NumPyCall, Ordered, real_part, replaced
 from .sharing import outermost
 
 __all__ = ["NumPyDispatch", "has_complex"]
 
+_COPY = method_of(get(functions.copy.__name__))
 _NUMPYS_KEYWORDS = frozenset(["casting", "initial", "mean", "mode", "order", "where"])  # no op takes them
 # Called by NumPy's own names, these never give a view of an NDArray: programs rely on that.
 _ON_A_COPY = frozenset([
@@ -34,6 +48,8 @@ def _op_or_function(name: str, *more: str) -> Callable[..., Any]:
     own, function, keywords = getattr(Tensor, name), getattr(np, name), _NUMPYS_KEYWORDS.union(more)
 
     def method(self: "NumPyDispatch", *args: Any, **kwargs: Any) -> Any:
+        if sys.getrefcount(self) > UNNAMED:
+            self._is_used = True  # it has a name, so if it is a long term, it is better stored
         dtype = kwargs.get("dtype")
         if self.dtype.kind != "c" and keywords.isdisjoint(kwargs) and (dtype is None or is_real(dtype)):
             return own(self, *args, **kwargs)
@@ -123,6 +139,9 @@ class NumPyDispatch(Ordered):
         return importlib.import_module("treadle.numpy")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        own = method_for(ufunc) if method == "__call__" and not kwargs else None
+        if own and (result := compiled.apply(own.address, inputs)) is not NotImplemented:
+            return result
         outputs = kwargs.get("out", ())
         operands = (*inputs, *outputs, kwargs.get("where"))
         if any(map(has_own_ufuncs, operands)):
@@ -179,6 +198,8 @@ class NumPyDispatch(Ordered):
 
     def copy(self, *args: str, **kwargs: str) -> Self:  # type: ignore[override]
         """Return the same elements in new memory, in C order unless `order` says otherwise."""
+        if not (args or kwargs) and (result := compiled.apply(_COPY.address, (self,))) is not NotImplemented:
+            return result
         return _method("copy")(self, *args, **kwargs) if args or "order" in kwargs else super().copy(**kwargs)
 
     def repeat(self, *args: object, **kwargs: object) -> Self:  # type: ignore[override]
@@ -201,7 +222,7 @@ class NumPyDispatch(Ordered):
         """Give the array a new shape, as a view if the layout allows. One size may be -1."""
         if not (copy or self._is_scalar):
             try:
-                return type(self)(self._data.reshape(*shape, order=order, copy=False), self._block)  # type: ignore[call-overload]
+                return self._of_memory(self._data.reshape(*shape, order=order, copy=False), self._block)  # type: ignore[call-overload]
             except REFUSALS:
                 pass
         if order == "C" and copy is None:
@@ -215,7 +236,7 @@ class NumPyDispatch(Ordered):
     @property
     def T(self) -> Self:
         """The array with its axes reversed."""
-        return self if self._is_scalar else type(self)(self._data.T, self._block)
+        return self if self._is_scalar else self._of_memory(self._data.T, self._block)
 
     def view(self, *args: object, **kwargs: object) -> Any:
         """Return a view of the same memory, with another dtype if one is given."""

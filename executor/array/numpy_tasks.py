@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -36,8 +36,13 @@ class Ordered(Tensor):
     _access: Access
     _var: Var
     _is_scalar: bool
+    _is_used: bool
 
     def __init__(self, data: np.ndarray, var: MemoryVar | None = None) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def _of_memory(cls, memory: np.ndarray | None, variable: MemoryVar | None) -> Self:
         raise NotImplementedError
 
     @staticmethod

@@ -47,6 +47,8 @@ class Loop(Arguments, kernels=["eager.loops.evaluate"]):
     items: Rest[int]  # bytes in an element of each leaf
 
 
+PER_HELPER = 20_000  # nanoseconds of a loop that can keep one more worker busy
+
 # Positions on the board, where one thread at a time offers a walk's tiles to the workers that wait there
 OWNERS, LAST_END, BURST, NEXT_INVITATION, CLOCK, MOST_HELPERS, RECALLS = range(7)
 EPOCH, WALK, WALK_ARGS, FIRST_TILE, END_TILE, RANGES = range(8, 14)  # the epoch is odd while an offer is open
@@ -78,6 +80,7 @@ class Method(Arguments):
     on_complex: Object  # the same for complex operands
     on_numbers: Object  # a quicker one for NumPy's real scalars
     is_product: int
+    operands: int  # how many it takes
 
 
 class Operator(Arguments):
@@ -122,6 +125,7 @@ class Runtime(Arguments, kernels=["eager.methods.dispatch", "eager.methods.entri
     # Functions
     quiet: Object  # a context in which NumPy does not warn
     give_variable: Object  # called with an NDArray that has none
+    invite: Object  # called with the nanoseconds of a loop that wants help
     empty: int  # the address of PyArray_Empty
     evaluate: int
     dispatch: int
@@ -131,6 +135,7 @@ class Runtime(Arguments, kernels=["eager.methods.dispatch", "eager.methods.entri
     serial_product: int
     square: int  # the address of that op's Method
     copy: int
+    where: int
     brief_loop: int  # nanoseconds for which the main thread may keep the GIL
     operators: Rest[Operator]
 

@@ -22,8 +22,9 @@ from treadle.kernels.arguments.reductions import FOLD_SCRATCH, Axis, Drive, Outp
 from ..formula import Formula
 from ..layout import ceil_div
 from ..lowering import Lowering
+from ..strips import strips_table
 from ..view import View
-from .index_space import Space, normalise, split
+from .index_space import OFFSET_LIMIT, Space, normalise, split
 
 _TILE = 2**15  # elements: enough to outweigh scheduling a tile, few enough to share among threads
 _TILES = 64  # a reduction with fewer results than fill this many tiles also cuts its reduced axes
@@ -35,12 +36,14 @@ _RESULTS = 5  # the most that a worker gives
 class Elements:
     """What is reduced: a view, or the last value of a formula, which is then never stored whole."""
 
-    def __init__(self, source: View | Formula) -> None:
+    def __init__(self, source: View | Formula, stored: "Elements | None" = None) -> None:
         self.formula = Formula([source]) if isinstance(source, View) else source
         self.shape = broadcast(*[view.shape for view in self.formula.inputs])
         self.views = [view.spread(self.shape) for view in self.formula.inputs]
         reaches = [view.extent[1] - view.extent[0] for view in self.views]
         self.lead = reaches.index(max(reaches))
+        # The same elements, made from the array that the formula stands for
+        self.stored = Elements(like) if (like := self.formula.stands_for) is not None else stored
 
     @property
     def dtype(self) -> np.dtype:
@@ -54,7 +57,8 @@ class Elements:
         for text, operands, result in old.instructions:
             formula.instructions.append((text, tuple((n + added, kind) for n, kind in operands), result))
         formula.add(get(op), [len(formula.dtypes) - 1, *range(added)], attrs, np.dtype(result_dtype))
-        return Elements(formula)
+        formula.is_cold = old.is_cold
+        return Elements(formula, self.stored and self.stored.then(op, result_dtype, *others, **attrs))
 
     def astype(self, dtype: DTypeLike) -> "Elements":
         return self if self.dtype == dtype else self.then("astype", dtype, dtype=dtype)
@@ -142,15 +146,40 @@ class _Launcher:
 
     def __init__(self, lowering: Lowering, job: Reduction, worker: Worker) -> None:
         x = job.x
-        space = normalise(x.shape, job.axes, job.strides(x.views), x.lead, in_order=job.positions is not None)
+        self.lowering, self.worker, self.outputs = lowering, worker, job.outputs
+        self.views, self.loader, self.cost = x.views, x.loader(), x.formula.cost
+        if x.formula.is_cold and len(x.formula.instructions) > 1 and not self.loader.is_at_hand:
+            table = lowering.constant(strips_table(x.formula.kernel_inputs, x.formula.instructions))
+            self.views = [table.restride((), ()).spread(x.shape), *x.views]
+            self.loader = Kernel("elementwise", "strips")
+        # The array that a formula stands for decides the order. It comes last, and no step has it.
+        leading = [] if x.stored is None else [x.stored.views[x.stored.lead].strides]
+        strides, lead = (
+            job.strides(self.views) + leading,
+            -1 if leading else x.lead + len(self.views) - len(x.views),
+        )
+        space = normalise(x.shape, job.axes, strides, lead, in_order=job.positions is not None)
         space = self.space = space._replace(columns=space.columns and not worker.needs_rows)
-        self.lowering, self.x, self.worker, self.outputs = lowering, x, worker, job.outputs
-        self.item = x.dtype.itemsize
+        self.item, self.lead = x.dtype.itemsize, lead
         along = 0 if space.columns else space.kept
         adjacent = space.strides[0][along] == 1 or space.sizes[along] == 1
         self.direct = adjacent and len(x.formula.dtypes) == 1
         if self.direct:
-            lowering.spare_kernels.append(x.loader())
+            lowering.spare_kernels.append(self.loader)
+
+    def tiling_as(self, stored: "_Launcher") -> Tiling | None:
+        """Return the tiling that folds each result's elements as another launcher does, if there is one."""
+        ours, theirs = self.space, stored.space
+        if ours.columns != theirs.columns or ours.sizes[ours.kept :] != theirs.sizes[theirs.kept :]:
+            return None
+        if ours.strides[-1][ours.kept :] != theirs.strides[stored.lead][theirs.kept :]:
+            return None
+        if math.prod(theirs.sizes) > OFFSET_LIMIT or next(split(ours)).space != ours:
+            return None
+        model = _tiling(theirs, stored.item, stored.direct, False)
+        width = smaller(ours.sizes[0], smaller(512, larger(1, _STAGED // model.depth)))
+        own = _tiling(ours, self.item, False, False, width)
+        return own._replace(depth=model.depth, blocks=model.blocks, part_blocks=model.part_blocks)
 
     def state_bytes(self, tiling: Tiling) -> int:
         return self.worker.fields * tiling.field_step
@@ -159,12 +188,16 @@ class _Launcher:
         self, space: Space, tiling: Tiling, states: View | None = None, slots: int = 0, finish: bool = False
     ) -> None:
         """Fold the space's elements into `states`, or else merge `slots` of those into the first."""
-        x, worker, position = self.x, self.worker, len(self.x.views)
+        worker, position = self.worker, len(self.views)
         # A step that only merges reads no input, so the input's memory is free by then.
-        inputs = [] if slots else [_input(space, i, view) for i, view in enumerate(x.views)]
+        inputs = [] if slots else [_input(space, i, view) for i, view in enumerate(self.views)]
         outputs = self.outputs if finish else ()
         stores = [_output(space, i, worker, *output) for i, output in enumerate(outputs, position + 1)]
-        items = [*(view.dtype.itemsize for view in x.views), 1, *(view.dtype.itemsize for _, view in outputs)]
+        items = [
+            *(view.dtype.itemsize for view in self.views),
+            1,
+            *(view.dtype.itemsize for _, view in outputs),
+        ]
         used = range(position - len(inputs), len(items))
         axes = [
             Axis(size=size, steps=[items[i] * space.strides[i][axis] for i in used])
@@ -174,7 +207,7 @@ class _Launcher:
         args = Drive(
             worker=worker.kernel,
             options=worker.options,
-            loader=None if self.direct or slots else x.loader(),
+            loader=None if self.direct or slots else self.loader,
             inputs=inputs,
             outputs=stores,
             item=self.item,
@@ -192,7 +225,7 @@ class _Launcher:
             state_offset=FOLD_SCRATCH + 64 * ceil_div(driver_bytes, 64),
         )
         loaded = 0 if self.direct else tiling.width * tiling.depth * self.item
-        each = 2 * slots if slots else space.extent * (worker.cost + (0 if self.direct else x.formula.cost))
+        each = 2 * slots if slots else space.extent * (worker.cost + (0 if self.direct else self.cost))
         # The finishing step is the accumulator's last user, and counts as reading it: that keeps its writers.
         carried = [] if states is None or finish else [states]
         self.lowering.step(
@@ -224,10 +257,14 @@ def _output(space: Space, operand: int, worker: Worker, result: int, view: View)
 
 def reduce(lowering: Lowering, job: Reduction, worker: Worker) -> None:
     """Emit a reduction."""
-    launcher = _Launcher(lowering, job, worker)
+    launcher, planned = _Launcher(lowering, job, worker), None
+    if (stored := job.x.stored) is not None:
+        planned = launcher.tiling_as(_Launcher(lowering, job._replace(x=stored), worker))
+        if planned is None:
+            raise ValueError("the formula cannot be reduced in the order of the array that it stands for")
     for piece, first, last in split(launcher.space):
         if first:
-            tiling = lead = _tiling(piece, launcher.item, launcher.direct, False)
+            tiling = lead = planned or _tiling(piece, launcher.item, launcher.direct, False)
             if last and tiling.parts == 1:
                 launcher.step(piece, tiling, finish=True)
                 continue

@@ -54,7 +54,7 @@ def run(
     worker = Worker(kernel, fields, cost * dtype.itemsize / 4, options, [result] * 5)
 
     shape = reduced_shape(x.shape, tuple(axes), True)
-    order = lowering.natural_order(shape, x.views)
+    order = lowering.natural_order(shape, (x.stored or x).views)
     outputs = [(number, lowering.empty(shape, kind, order)) for number, kind in wanted]
     positions = None
     if finds:

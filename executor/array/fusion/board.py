@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from treadle.engine import Engine
+from treadle import engine as engines
 from treadle.engine.lowlevel import RECALLS, invite
 from treadle.kernels import CORES
 from treadle.kernels.arguments import eager as at
@@ -14,7 +14,7 @@ from treadle.lowering import aligned_empty
 
 from ...program.tape import native
 
-_PAUSE = 5_000_000  # nanoseconds before brief loops ask again for workers that did not come
+_ARRIVAL, _PAUSE = 300_000, 3_000_000  # nanoseconds before loops ask again; the second if no worker came
 
 _words = aligned_empty(at.BOARD_BYTES).view(np.int64)
 BOARD: int = _words.ctypes.data
@@ -30,19 +30,28 @@ _clear()
 os.register_at_fork(after_in_child=_clear)
 
 
-def invite_helpers(engine: Engine, wanted: int, waits: bool) -> None:
-    """Ask for idle workers until so many are at the board. With `waits`, give one a moment to get there."""
-    present = int(_words[at.WAITING])
-    wanted = min(wanted, engine.workers - 1, CORES - 1) - present
-    count = 0
-    if wanted > 0:
-        count = invite(
-            engine, functools.partial(native("eager.board", "attend"), BOARD, RECALLS[0], 0), wanted, False
-        )
-    if count:
+def _invite(cost: float) -> int:
+    """Ask for as many idle workers as a loop of so many nanoseconds can use. Return how many will come."""
+    engine, present = engines.get(), int(_words[at.WAITING])
+    wanted = min(1 + int(cost) // at.PER_HELPER, engine.workers - 1, CORES - 1) - present
+    if wanted <= 0:
+        return 0
+    attend = functools.partial(native("eager.board", "attend"), BOARD, RECALLS[0], 0)
+    if count := invite(engine, attend, wanted, recalls=False):
         _words[at.INVITED] = present + count
-    if count and waits:
+    return count
+
+
+def invite_for_long_loop(cost: float) -> None:
+    """Invite workers, who join the loop while it runs, since it does so without the GIL."""
+    _invite(cost)
+    _words[at.NEXT_INVITATION] = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + _ARRIVAL
+
+
+def invite_for_brief_loop(cost: float) -> None:
+    """Invite workers, and give one a moment to get to the board."""
+    if _invite(cost):
         native("eager.board", "await_helper")(BOARD, 0, 0)
-    is_met = count and (not waits or _words[at.WAITING] > present)
-    _words[at.BURST] = 0
-    _words[at.NEXT_INVITATION] = 0 if is_met else time.clock_gettime_ns(time.CLOCK_MONOTONIC) + _PAUSE
+    _words[at.NEXT_INVITATION] = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + (
+        _ARRIVAL if _words[at.WAITING] else _PAUSE
+    )

@@ -68,7 +68,8 @@ def _sweep(variables: Iterable[Any]) -> list[tuple[Deferred, Term]]:
     return found
 
 
-def _look(wholes: Collection[object] | None) -> list[Deferred]:
+def _file(wholes: Collection[object] | None) -> list[tuple[Deferred, Term]]:
+    """Shorten the list. Return what is left of it, and what is filed under some variables or under any."""
     count = len(_recent)  # other threads may append meanwhile
     live = _live(_recent[:count])
     if len(live) > SURVIVORS:
@@ -80,16 +81,19 @@ def _look(wholes: Collection[object] | None) -> list[Deferred]:
     _recent[:count] = [weakref.ref(array) for array, _ in live]
     if _until_sweep[0] < 0:
         _until_sweep[0] = MOST_RECENT + len(_sweep(list(_filed)))
-    if _filed:
-        live += _sweep(list(_filed) if wholes is None else wholes)
-    return [x for x, term in live if wholes is None or any(var in term.variables for var in wholes)]
+    return live + _sweep(list(_filed) if wholes is None else wholes)
 
 
 def readers(writes: Vars | None, passes: Any = None) -> list[Deferred]:
     """Return the arrays whose terms read these variables, or any for None, except those among `passes`."""
-    with LOCK:
-        found = behind_gate(_look, None if writes is None else set(map(whole_of, writes)))
-    return [x for x in found if not any(x is spared for spared in passes or ())]
+    wholes, listed = None if writes is None else set(map(whole_of, writes)), _recent[:]
+    if len(listed) > SURVIVORS or _filed:  # asked second, as an array is filed before it leaves the list
+        with LOCK:
+            live = behind_gate(_file, wholes)
+    else:
+        live = _live(listed)
+    found = [x for x, term in live if wholes is None or not wholes.isdisjoint(term.variables)]
+    return [x for x in found if id(x) not in map(id, passes)] if found and passes else found
 
 
 def store(array: Deferred, engine: Engine | None = None) -> None:

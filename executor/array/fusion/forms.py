@@ -11,11 +11,11 @@ import numpy as np
 from treadle.kernels import Kernel, Target, target
 from treadle.kernels.arguments.eager import Loop
 from treadle.lowering.formula import Instruction, element_cost, is_costly
+from treadle.lowering.strips import STRIP_COST, Inputs, strips_table
 
 from ..eager import KEPT
 from .board import BOARD
 from .methods import Method, Typing
-from .strips import STRIP_COST, Inputs, strips_table
 
 # Elements times steps for which a formula of a few steps runs by strips. They have then lost about a third
 # of the time that it takes to compile.
@@ -36,7 +36,7 @@ class Form:
     """
 
     __slots__ = (
-        "_keys", "_tables", "_target", "_text", "_typing", "cost", "dtype", "integers", "is_costly", "leaves",
+        "_keys", "_reduced", "_tables", "_target", "_text", "_typing", "cost", "dtype", "integers", "is_costly", "leaves",
         "loop", "method", "names", "steps",
     )  # fmt: skip
 
@@ -64,6 +64,7 @@ class Form:
             sum(not is_scalar for _, is_scalar in self.leaves), self.instructions(), self.dtype
         )
         self._tables: list[np.ndarray] = []
+        self._reduced = 0
         self._target: Target | None = None
         self.loop = self._loop(0, 0, 0, 0)
 
@@ -111,9 +112,20 @@ class Form:
             self.loop = self._loop(kernel.address, 0, walk, _NEVER)
         else:
             self._tables.append(table := strips_table(inputs, instructions))
-            most = _HOT * (8 + self.steps) // (8 * self.steps)
-            self.loop = self._loop(Kernel("elementwise", "strips").address, table.ctypes.data, walk, most)
+            self.loop = self._loop(
+                Kernel("elementwise", "strips").address, table.ctypes.data, walk, self._cold
+            )
         self._target = target()
+
+    @property
+    def _cold(self) -> int:
+        """The elements for which it runs by strips. A long formula takes longer to compile."""
+        return _HOT * (8 + self.steps) // (8 * self.steps)
+
+    def is_hot_in_reductions(self, size: int) -> bool:
+        """Count a reduction of so many elements, and return whether those are worth a loop of their own."""
+        self._reduced += size
+        return self._reduced > self._cold
 
     def _loop(self, rows: int, table: int, walk: int, most_work: int) -> np.ndarray:
         loop = Loop(

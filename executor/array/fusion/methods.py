@@ -28,6 +28,12 @@ _EXACT: dict[np.ufunc, Function | None] = {
     **dict.fromkeys([np.logical_and, np.logical_or, np.logical_xor, np.logical_not]),
     **dict.fromkeys([np.isnan, np.isinf, np.isfinite]),
 }  # fmt: skip
+_OPERANDS = {
+    "clip": 3,
+    "dot": 2,
+    "matmul": 2,
+    "where": 3,
+}  # of ops that are no ufuncs. Others are tried with one.
 
 
 class Typing(NamedTuple):
@@ -65,6 +71,7 @@ class Method:
             on_complex=on_complex,
             on_numbers=on_numbers,
             is_product=int(is_product),
+            operands=self.ufunc.nin if self.ufunc else _OPERANDS.get(op.name, 1),
         )
         self._block = np.array([*block], np.int64)
         self.address: int = self._block.ctypes.data

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.engine.lowlevel import BUSY, MemoryVar, at_once, in_task, is_idle
+from treadle.engine.lowlevel import BUSY, MemoryVar, are_idle, at_once, in_task
 from treadle.graph import Shape, as_scalar
 from treadle.kernels.arguments import eager as at
 
@@ -85,8 +85,8 @@ def record(method: Method, operands: Sequence[Any], shape: Shape, layout: Order 
         if content is first:
             keys.append(None)
             continue
-        if type(content) is Term and not _is_worth_fusing(
-            x, content, shape, steps, len(leaves) + len(operands)
+        if type(content) is Term and not (
+            is_worth_fusing(x) and _fits_into(content, shape, steps, len(leaves) + len(operands))
         ):
             content = x._data
         if not keys and type(content) in (Term, np.ndarray):
@@ -111,13 +111,18 @@ def record(method: Method, operands: Sequence[Any], shape: Shape, layout: Order 
     return Recorded(Term(form, tuple(leaves), tuple(variables), shape, layout), taken)
 
 
-def _is_worth_fusing(array: Storage, term: Term, shape: Shape, steps: int, leaves: int) -> bool:
-    """A term that is broadcast is better stored, and so is one of any length that has had another use."""
-    form = term.form
-    if steps + form.steps > at.MOST_STEPS or leaves + len(term.leaves) > at.MOST_LEAVES:
-        return False
-    is_cheap = form.steps <= at.CHEAP_STEPS and not form.is_costly
-    return math.prod(term.shape) == math.prod(shape) and (is_cheap or not array._is_used)
+def _fits_into(term: Term, shape: Shape, steps: int, leaves: int) -> bool:
+    """Return whether a formula has room for a term. One that it would broadcast is better stored."""
+    has_room = steps + term.form.steps <= at.MOST_STEPS and leaves + len(term.leaves) <= at.MOST_LEAVES
+    return has_room and math.prod(term.shape) == math.prod(shape)
+
+
+def is_worth_fusing(array: Storage) -> bool:
+    """Return whether an array's term is cheap, or has had no other use."""
+    term = array._term
+    return term is not None and not (
+        array._is_used and (term.form.is_costly or term.form.steps > at.CHEAP_STEPS)
+    )
 
 
 def applied(kind: type[Storage], method: Method, operands: Sequence[Any]) -> Any:
@@ -145,7 +150,7 @@ def _may_wait(recorded: Recorded, size: int) -> bool:
         return False
     if size >= at.LARGE and recorded.term.orphans() > at.MOST_ORPHANS:
         return False
-    return all(var.idle or is_idle(var) for var in reads) or not in_task()
+    return are_idle(reads) or not in_task()
 
 
 def _deferred(kind: type[Storage], recorded: Recorded, size: int) -> Storage:

@@ -1,13 +1,11 @@
 """A term: a formula with its operands, which may be all that an NDArray holds for now."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle import engine as engines
 from treadle.engine.lowlevel import MemoryVar
 from treadle.graph import Shape, get
 from treadle.kernels.arguments import eager as at
@@ -15,13 +13,12 @@ from treadle.kernels.arguments import eager as at
 from ...program.tape import native
 from ..access import Access
 from ..eager import BRIEF
-from .board import invite_helpers
+from .board import invite_for_brief_loop, invite_for_long_loop
 from .forms import Form, form_of
 from .layouts import Order, allocate
 from .methods import method_of
 
-_WAKING = 100_000  # nanoseconds of one loop that pay for waking a worker
-_PER_HELPER = 20_000
+_WAKING = 200_000  # nanoseconds of one loop that pay for waking a worker
 
 
 class Term(NamedTuple):
@@ -48,6 +45,10 @@ class Term(NamedTuple):
         """The arrays among the leaves, each with its variable."""
         return [pair for pair in zip(self.variables, self.leaves, strict=True) if pair[0] is not None]  # type: ignore[misc]
 
+    @property
+    def selects(self) -> bool:
+        return False
+
     def is_brief(self, size: int) -> bool:
         """Return whether so many elements are not worth handing to a worker."""
         return size * self.form.cost < BRIEF
@@ -72,14 +73,14 @@ def term_of_memory(memory: np.ndarray, variable: MemoryVar | None, layout: Order
 def evaluate(form: Form, leaves: tuple[Any, ...], goal: np.ndarray) -> None:
     """In a task, fill an array that overlaps no leaf, unless it is that leaf."""
     if (cost := goal.size * form.cost) > _WAKING:
-        invite_helpers(engines.get(), math.ceil(cost / _WAKING), waits=False)
+        invite_for_long_loop(cost)
     kernel, loop = native("eager.loops", "evaluate"), form.loop
     while status := kernel(loop.ctypes.data, id(leaves), id(goal)):
         if status == at.WANTS_KERNEL:
             form.prepare()
             loop = form.loop
         elif status == at.WANTS_HELP:
-            invite_helpers(engines.get(), 1 + int(cost) // _PER_HELPER, waits=True)
+            invite_for_brief_loop(cost)
         elif unaligned := [i for i, x in enumerate(leaves) if type(x) is np.ndarray and not x.flags.aligned]:
             return evaluate_on_copies(form, leaves, goal, unaligned)
         elif not goal.flags.aligned:

@@ -7,6 +7,7 @@ from . import objects as py
 from .operands import (
     DECLINED,
     READY,
+    TERM,
     adopt,
     content_of,
     count_write,
@@ -21,10 +22,12 @@ from .operands import (
     new_array,
     number_kind,
 )
-from .terms import assign_term, is_unread
+from .terms import store
+from .writes import assign, store_readers
 
 # What is known of an index. In `found` come the key for NumPy, then these counts of its items.
 _KEY, _INTEGERS, _ARRAYS, _ITEMS = range(4)
+_COPIED = 2**13  # elements from which a copy is worth sharing out
 
 
 @helper
@@ -112,8 +115,8 @@ def get(args: Runtime, array: int, index: int) -> int:
     key, result = found[_KEY], DECLINED
     if found[_ARRAYS]:
         found[0] = memory
-        if is_idle(args, variable) and enter(args, found, 1):
-            result = adopt(args, leave(args, found, 1, py.get_item(memory, key)))
+        if is_idle(args, variable) and enter(args, found, 1, True):
+            result = adopt(args, leave(args, found, 1, True, py.get_item(memory, key)))
     elif found[_INTEGERS] == found[_ITEMS] == py.rank(memory):
         if is_idle(args, variable):
             number = py.get_item(memory, key)
@@ -131,69 +134,59 @@ def get(args: Runtime, array: int, index: int) -> int:
 
 
 @helper
-def _copy_in(args: Runtime, variable: int, goal: int, key: int, content: int) -> bool:
-    """Have NumPy do `goal[key] = content`. Return whether it did."""
-    held = few_room()
+def _copy_in(args: Runtime, variable: int, goal: int, key: int, content: int, is_quick: bool) -> int:
+    """Have NumPy do `goal[key] = content`. If that `is_quick`, it neither warns nor releases the GIL."""
+    outcome, held = store_readers(args, variable, goal, 0), few_room()
     held[0], held[1], held[2] = goal, content, variable
-    if not enter(args, held, 3):
-        return False
+    if outcome != READY or not (is_quick or enter(args, held, 3, True)):
+        return DECLINED if outcome == READY else outcome
     is_done = not py.set_item(goal, key, content)
     if is_done:
         count_write(args, variable)
-    else:
-        py.clear_error()
-    leave(args, held, 3, READY)
-    return is_done
+    if is_quick:
+        return READY if is_done else failure()
+    return leave(args, held, 3, True, READY if is_done else 0)
 
 
 @helper
 def put(args: Runtime, array: int, index: int, value: int) -> int:
     """Do `array[index] = value`, and return READY."""
-    memory, variable, found = content_of(args, array), field(array, args.variable), few_room()
-    content = content_of(args, value)
-    if (
-        not content
-        or not memory
-        or py.type_of(memory) != args.ndarray_type
-        or not py.flags(memory) & py.WRITABLE
-    ):
+    memory, content, variable = content_of(args, array), content_of(args, value), field(array, args.variable)
+    if not (content and memory) or py.type_of(memory) != args.ndarray_type:
+        return DECLINED
+    if not py.flags(memory) & py.WRITABLE or (is_complex(args, content) and not is_complex(args, memory)):
         return DECLINED
     if not variable:
         return give_variable(args, array)
-    if (is_complex(args, content) and not is_complex(args, memory)) or not _read_index(
-        args, index, memory, found
-    ):
+    found = few_room()
+    if not _read_index(args, index, memory, found):
         return DECLINED
     key, kind, dtype = found[_KEY], py.type_of(content), py.dtype_of(memory)
     is_array, is_term = kind == args.ndarray_type, kind == args.term_type
     is_own = is_array and field(value, args.variable) == variable
-    is_exact = kind == py.scalar_type(dtype) or (
-        kind == py.float_type() and py.type_number(dtype) == py.FLOAT64
-    )
-    goal, part, is_done = 0, py.ellipsis(), False
-    if found[_ARRAYS]:
-        if py.dtype_of(content) == dtype and not is_own if is_array else is_exact or kind == py.int_type():
-            goal, part = py.owned(memory), key
-    elif found[_INTEGERS] == found[_ITEMS] == py.rank(memory):
-        if not is_term and not (is_array and py.rank(content)):
-            goal, part = py.owned(memory), key
-    else:
-        goal = py.get_item(memory, key)
+    is_double = kind == py.float_type() and py.type_number(dtype) == py.FLOAT64
+    is_exact = py.dtype_of(content) == dtype if is_array else is_double or kind == py.scalar_type(dtype)
+    is_element = found[_INTEGERS] == found[_ITEMS] == py.rank(memory)
+    goal = py.owned(memory) if found[_ARRAYS] or is_element else py.get_item(memory, key)
+    outcome, part = DECLINED, 0  # the second is an index of `goal`, if NumPy is to assign
     if not goal:
-        is_done = False
-    elif is_term:
-        is_done = assign_term(args, value, variable, goal)
-    elif is_own and part != key and py.is_same(content, goal):
-        is_done = True  # `a[i] += x` ends by assigning the updated view to itself
-    elif (is_own and py.type_of(index) == py.int_type()) or not is_unread(args, variable, goal, 0):
-        is_done = False  # the first may be a part of a shuffle
-    elif part == key and is_exact and not found[_ARRAYS]:
-        is_done = not py.set_item(goal, key, content)  # which neither warns nor releases the GIL
-        if is_done:
-            count_write(args, variable)
-    elif part == key or py.size_of(goal) <= args.brief:
-        is_done = _copy_in(args, variable, goal, part, content)
-    py.clear_error()
+        outcome = failure()
+    elif found[_ARRAYS] and is_term:
+        outcome = store(args, value) if py.items(content)[TERM.layout] == py.none() else DECLINED
+    elif found[_ARRAYS]:
+        part = key if not is_own and (is_exact or kind == py.int_type()) else 0
+    elif is_element:
+        part = 0 if is_term or (is_array and py.rank(content)) else key
+    elif is_own and py.is_same(content, goal):
+        outcome = READY  # `a[i] += x` ends by assigning the updated view to itself
+    elif is_own and py.type_of(index) == py.int_type():
+        outcome = DECLINED  # it may be a part of a shuffle
+    elif is_term or (is_array and is_exact and py.size_of(goal) >= _COPIED and not is_complex(args, content)):
+        outcome = assign(args, value, content, variable, goal)
+    elif py.size_of(goal) <= args.brief:
+        part = py.ellipsis()
+    if part:
+        outcome = _copy_in(args, variable, goal, part, content, is_element and is_exact and not is_array)
     py.decref(goal)
     py.decref(key)
-    return READY if is_done else DECLINED
+    return outcome

@@ -15,7 +15,6 @@ from .objects import address, room
 
 # Nanoseconds
 _SHARED = 5_000  # of a loop that is worth sharing with a worker who waits at the board
-_PER_HELPER = 20_000
 _BURST = 300_000  # of loops in close succession that pay for inviting one
 _PIECE = 1_500  # of the smallest tile
 
@@ -86,12 +85,12 @@ def _merge_axes(sizes: list[int], steps: list[int], operands: int, count: int) -
 def _wants_help(board: int, cost: int) -> bool:
     """Return whether loops have followed each other for long enough to invite more workers."""
     offer = words(board)
-    if atomic_read(board + 8 * at.WAITING) >= min(offer[at.MOST_HELPERS], 1 + cost // _PER_HELPER):
+    if atomic_read(board + 8 * at.WAITING) >= min(offer[at.MOST_HELPERS], 1 + cost // at.PER_HELPER):
         return False
     time = now(offer[at.CLOCK])
     offer[at.BURST] = cost + (offer[at.BURST] if time - offer[at.LAST_END] < PATIENCE else 0)
     offer[at.LAST_END] = time + cost
-    return offer[at.BURST] - cost > _BURST and time > offer[at.NEXT_INVITATION]
+    return offer[at.BURST] > _BURST and time > offer[at.NEXT_INVITATION]
 
 
 def evaluate(unit: Target) -> Callable[..., int]:

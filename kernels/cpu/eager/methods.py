@@ -11,7 +11,7 @@ from ...dsl.record import Record, address_of
 from ...dsl.simd import Vec, builders, constant, emitting
 from ...dsl.trace import call_kernel, helper, traced, words
 from ...jit.target import Target
-from . import indexing, terms
+from . import indexing, terms, writes
 from . import objects as py
 from .operands import (
     AGAIN,
@@ -23,7 +23,6 @@ from .operands import (
     content_of,
     count_write,
     enter,
-    failure,
     field,
     give_variable,
     is_complex,
@@ -42,6 +41,8 @@ _POWER, _FIRST_IN_PLACE, _FIRST_UNARY, _COMPARE, _GET, _SET, _DELETE = map(
 )
 _APPLY, _CALL, _STORE = (len(OPERATORS) + FUNCTIONS.index(name) for name in ("apply", "call", "store"))
 _ANY_NUMBER = 2**30  # of references, where they tell nothing
+_KEEPS_GIL = 500  # elements up to which a ufunc does, by NumPy's NPY_BEGIN_THREADS_THRESHOLDED
+_SMALL = 2**14  # elements for which any function is brief
 _MOST_ARGUMENTS = 8
 _argument_room = py.room(_MOST_ARGUMENTS + 1)
 
@@ -62,10 +63,38 @@ def _is_small_product(args: Runtime, a: int, b: int) -> bool:
 
 
 @helper
-def _apply(
-    args: Runtime, method: Method, operands: list[int], count: int, updates: bool, unnamed: int
+def _from_numpy(
+    args: Runtime, function: int, contents: list[int], count: int, variable: int, locks: bool
 ) -> int:
-    """Return an op's result. With `updates`, that goes into the first operand."""
+    """Return the result of a function of NumPy's. With a variable, write it to the first operand instead."""
+    contents[count], contents[count + 1] = contents[0], variable
+    outcome = writes.store_readers(args, variable, contents[0], 0) if variable else READY
+    if outcome != READY or not enter(args, contents, count + 2, locks):
+        return DECLINED if outcome == READY else outcome
+    result = py.call_with(function, py.address(contents), count + (variable != 0), 0)
+    if variable and result:
+        count_write(args, variable)
+        py.decref(result)
+        result = READY
+    result = leave(args, contents, count + 2, locks, result)
+    return result if variable else adopt(args, result)
+
+
+@helper
+def _computed(args: Runtime, term: int, rank: int) -> int:
+    """Return an NDArray with a term's values."""
+    result = terms.computed(args, term)
+    if result > READY and not rank:
+        memory, nothing = result, py.new_tuple(0)
+        result = py.get_item(memory, nothing)
+        py.decref(memory)
+        py.decref(nothing)
+    return new_array(args, args.memory if rank else args.number, result, 0) if result > READY else result
+
+
+@helper
+def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal: int, unnamed: int) -> int:
+    """Return an op's result. If `goal` is an operand's number, write it there instead, and return READY."""
     contents, shape = _argument_room(), shape_room()
     shape[0], arrays, deferred, has_complex, is_ordered = 0, 0, 0, False, True
     for i in range(count):
@@ -73,146 +102,164 @@ def _apply(
         if not content:
             return DECLINED
         is_array, is_term = py.type_of(content) == args.ndarray_type, py.type_of(content) == args.term_type
-        if is_term and (method.is_product or (updates and not i)):
+        if is_term and (method.is_product or i == goal):
             return terms.store(args, operands[i])
         if (is_array or is_term) and not method.is_product:
             if broadcast(args, shape, content) < 0:
                 return DECLINED
             is_ordered &= is_in_order(content) if is_array else py.items(content)[TERM.layout] == py.none()
-        arrays, deferred, has_complex = (
-            arrays + is_array,
-            deferred + is_term,
-            has_complex or is_complex(args, content),
-        )
-    size, variable = size_of(shape), field(operands[0], args.variable) if updates else 0
+        arrays, deferred = arrays + is_array, deferred + is_term
+        has_complex |= is_complex(args, content)
+    size, variable = size_of(shape), 0
     if size < 0 or not is_ordered or not (shape[0] or method.on_complex):  # only a ufunc's has no axes
         return DECLINED
-    if method.on_numbers and not arrays + deferred and not has_complex:
-        if py.enter_context(args.quiet):
-            return failure()
-        number = py.call_with(method.on_numbers, py.address(contents), count, 0)
-        py.exit_context(args.quiet)
-        return adopt(args, number) if number else failure()
-    if updates:
-        if (
-            not arrays
-            or py.slot(operands[0], args.is_scalar) != py.false()
-            or size != py.size_of(contents[0])
-        ):
+    if goal >= 0:
+        is_array = py.type_of(contents[goal]) == args.ndarray_type
+        if not is_array or py.slot(operands[goal], args.is_scalar) != py.false():
             return DECLINED
+        variable = field(operands[goal], args.variable)
         if not variable:
-            return give_variable(args, operands[0])
+            return give_variable(args, operands[goal])
 
     function = method.on_complex if has_complex else method.function
+    if method.on_numbers and not arrays + deferred and not has_complex:
+        function = method.on_numbers
     if method.is_product and not _is_small_product(args, contents[0], contents[1]):
         return DECLINED
     if function and not deferred and size < (args.brief if has_complex else args.deferred):
-        contents[count], contents[count + 1] = contents[0], variable
-        if updates and not terms.is_unread(args, variable, contents[0], 0):
-            return DECLINED
-        if not enter(args, contents, count + 2):
-            return DECLINED
-        result = py.call_with(function, py.address(contents), count + updates, 0)
-        if updates and result:
-            count_write(args, variable)
-        result = leave(args, contents, count + 2, result)
-        if updates and result > READY:
-            py.decref(result)
-            return py.owned(operands[0])
-        return adopt(args, result)
+        locks = size > _KEEPS_GIL or method.is_product != 0 or not method.on_complex
+        return _from_numpy(args, function, contents, count, variable, locks)
 
     if has_complex or not size:
         return DECLINED
-    if deferred or size >= args.deferred:
+    if deferred or size >= args.deferred or variable:
         outcome = terms.prepare(args, operands, contents, count, size, unnamed)
         if outcome != READY:
             return outcome
     term = terms.combined(args, method, operands, contents, count, shape)
     if term <= DECLINED:
         return term
-    if size >= args.deferred and not updates:
+    if size >= args.deferred and not variable and not terms.is_shared(args, term):
         return terms.put_off(args, term, size)
-    if updates:
-        result = py.owned(operands[0]) if terms.write(args, term, variable, contents[0], 0) else DECLINED
-    else:
-        result = terms.computed(args, term)
-        if result > READY and not shape[0]:
-            memory, nothing = result, py.new_tuple(0)
-            result = py.get_item(memory, nothing)
-            py.decref(memory)
-            py.decref(nothing)
-        if result > READY:
-            result = new_array(args, args.memory if shape[0] else args.number, result, 0)
+    result = (
+        writes.write(args, term, variable, contents[goal], 0) if variable else _computed(args, term, shape[0])
+    )
     py.decref(term)
     return result
 
 
 @helper
+def _has_array(args: Runtime, things: list[int], count: int) -> bool:
+    found = False
+    for i in range(count):
+        found |= py.type_of(things[i]) == args.array_type
+    return found
+
+
+@helper
+def _for_numpy(args: Runtime, thing: int) -> int:
+    """Return one argument as NumPy is to get it, if it is plain data or a small array in C order."""
+    kind = py.type_of(thing)
+    if thing == py.none() or kind == py.str_type() or kind == py.type_type() or kind == py.type_of(py.true()):
+        return py.owned(thing)
+    content = content_of(args, thing)
+    if content and py.type_of(content) == args.term_type:
+        return terms.store(args, thing)
+    if content and py.type_of(content) == args.ndarray_type:
+        is_small = py.rank(content) > 0 and py.size_of(content) <= _SMALL
+        content = content if is_small and is_in_order(content) else 0
+    return py.owned(content) if content else DECLINED
+
+
+@helper
 def _call(args: Runtime, function: int, given: int, keywords: int) -> int:
-    """Return what a function of NumPy's gives for a tuple of small arrays, numbers and Nones."""
-    count, contents = py.length(given), _argument_room()
-    if count > _MOST_ARGUMENTS:
-        return DECLINED
-    for i in range(count):
-        operand = py.items(given)[i]
-        contents[i] = operand if operand == py.none() else content_of(args, operand)
-        if not contents[i]:
-            return DECLINED
-        if py.type_of(contents[i]) == args.term_type:
-            return terms.store(args, operand)
-        is_array = py.type_of(contents[i]) == args.ndarray_type
-        if is_array and not (
-            py.rank(contents[i]) and is_in_order(contents[i]) and py.size_of(contents[i]) <= args.brief
-        ):
-            return DECLINED
-    arguments = py.new_tuple(count)
-    if not arguments:
-        return 0
-    for i in range(count):
-        py.items(arguments)[i] = py.owned(contents[i])
-    result = DECLINED
-    if enter(args, contents, 0):
-        result = adopt(args, leave(args, contents, 0, py.call_with_keywords(function, arguments, keywords)))
+    """Return what a function of NumPy's gives for a tuple of arguments, each of which may be a sequence."""
+    arguments, result, has_array = py.new_tuple(py.length(given)), READY, False
+    for i in range(py.length(given) if arguments else 0):
+        thing = py.items(given)[i]
+        is_list = py.type_of(thing) == py.list_type()
+        is_sequence = is_list or py.type_of(thing) == py.tuple_type()
+        count = py.length(thing) if is_sequence else 1
+        if count > _MOST_ARGUMENTS:
+            result = DECLINED
+        elif is_sequence:
+            py.items(arguments)[i] = py.new_tuple(count)
+            result = READY if py.items(arguments)[i] else 0
+        for j in range(count if result == READY else 0):
+            part = thing if not is_sequence else py.list_items(thing)[j] if is_list else py.items(thing)[j]
+            has_array |= py.type_of(part) == args.array_type
+            part = _for_numpy(args, part)
+            if part <= READY:
+                result = part
+                break
+            py.items(py.items(arguments)[i] if is_sequence else arguments)[j if is_sequence else i] = part
+        if result != READY:
+            break
+    nothing = _argument_room()
+    if arguments and result == READY:
+        result = DECLINED
+        if has_array and enter(args, nothing, 0, True):
+            result = py.call_with_keywords(function, arguments, keywords)
+            result = adopt(args, leave(args, nothing, 0, True, result))
     py.decref(arguments)
-    return result
+    return result if arguments else 0
+
+
+@helper
+def _is_filled_by_mask(args: Runtime, array: int, index: int, value: int) -> bool:
+    """As `Indexing._is_filled_by_mask`."""
+    if py.type_of(index) != args.array_type:
+        return False
+    memory, mask, number = field(array, args.memory), content_of(args, index), content_of(args, value)
+    if not (memory and mask and number) or not 0 < number_kind(args, number) != at.COMPLEX:
+        return False
+    is_term, shape = py.type_of(mask) == args.term_type, shape_room()
+    if not is_term and py.type_of(mask) != args.ndarray_type:
+        return False
+    dtype = terms.loop_of(args, py.items(mask)[TERM.form]).dtype if is_term else py.dtype_of(mask)
+    shape[0] = 0
+    size = broadcast(args, shape, mask)
+    is_alike = shape[0] == py.rank(memory) and broadcast(args, shape, memory) == size == size_of(shape)
+    return is_alike and size >= args.deferred and not py.type_number(dtype) and not is_complex(args, memory)
 
 
 @helper
 def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
     """Try an entry's usual case."""
-    if entry >= _GET and entry != _APPLY and entry != _CALL:
-        array = given[0] if entry < _STORE else words(given[1])[0]
-        if py.type_of(array) != args.array_type or entry == _DELETE:
-            return DECLINED
-        pending = indexing.unstored(args, array, given[1] if entry < _STORE else array)
-        if pending:
-            return terms.store(args, pending)
-        if entry == _STORE:
-            return py.owned(py.none())
-        return (
-            indexing.get(args, array, given[1])
-            if entry == _GET
-            else indexing.put(args, array, given[1], given[2])
-        )
+    operands, unnamed, goal = given, 1, 0 if _FIRST_IN_PLACE <= entry < _FIRST_UNARY else -1
     if entry == _CALL:
         return _call(args, words(given[1])[0], words(given[1])[1], words(given[1])[2])
-    operands, unnamed, updates = given, 1, _FIRST_IN_PLACE <= entry < _FIRST_UNARY
     if entry == _APPLY:
-        listed = words(given[1])[1]
+        listed, unnamed = words(given[1])[1], _ANY_NUMBER
         method, operands, count = py.as_word(words(given[1])[0]), py.items(listed), py.length(listed)
-        unnamed = _ANY_NUMBER
-    else:
+        if count != method_at(method).operands or not _has_array(args, operands, count):
+            return DECLINED
+    elif entry < _GET:
         method, count = args.operators[entry].method, 1 if _FIRST_UNARY <= entry < _COMPARE else 2
-    if updates and (py.type_of(given[0]) != args.array_type or field(given[0], args.number)):
-        return py.owned(py.not_implemented()) if py.type_of(given[0]) == args.array_type else DECLINED
+    else:
+        array = words(given[1])[0] if entry == _STORE else given[0]
+        if py.type_of(array) != args.array_type or entry == _DELETE:
+            return DECLINED
+        if entry != _SET or not _is_filled_by_mask(args, array, given[1], given[2]):
+            pending = indexing.unstored(args, array, array if entry == _STORE else given[1])
+            if pending:
+                return terms.store(args, pending)
+            if entry == _GET:
+                return indexing.get(args, array, given[1])
+            return indexing.put(args, array, given[1], given[2]) if entry == _SET else py.owned(py.none())
+        operands = _argument_room()
+        operands[0], operands[1], operands[2] = given[1], given[2], array
+        method, count, goal = args.where, 3, 2
+    if not goal and py.type_of(given[0]) == args.array_type and field(given[0], args.number):
+        return py.owned(py.not_implemented())  # a value, so Python is to bind the name to a new one
     if entry == _POWER:
-        if given[2] != py.none():
+        exponent = py.float_value(given[1]) if py.type_of(given[1]) == py.float_type() else 0.0
+        if given[2] != py.none() or (exponent - 2) * (exponent - 0.5) == 0:
             return DECLINED
-        if number_kind(args, given[1]) == at.INT and py.as_word(given[1]) == 2:
+        if py.type_of(given[1]) == py.int_type() and py.as_word(given[1]) == 2:
             method, count = args.square, 1
-        elif py.type_of(given[1]) == py.float_type() and (py.float_value(given[1]) - 2) * (py.float_value(given[1]) - 0.5) == 0:
-            return DECLINED
-    return _apply(args, method_at(method), operands, count, updates, unnamed) if count <= 3 else DECLINED
+    result = _apply(args, method_at(method), operands, count, goal, unnamed)
+    return py.owned(given[0]) if result == READY and not goal else result
 
 
 def dispatch(unit: Target) -> Callable[..., int]:

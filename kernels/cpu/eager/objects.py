@@ -77,6 +77,7 @@ def _global(name: str, is_pointer: bool = False) -> Callable[[], int]:
 none, true, false = _global("_Py_NoneStruct"), _global("_Py_TrueStruct"), _global("_Py_FalseStruct")
 ellipsis, not_implemented = _global("_Py_EllipsisObject"), _global("_Py_NotImplementedStruct")
 int_type, tuple_type, slice_type = _global("PyLong_Type"), _global("PyTuple_Type"), _global("PySlice_Type")
+list_type, str_type, type_type = _global("PyList_Type"), _global("PyUnicode_Type"), _global("PyType_Type")
 float_type, exception = _global("PyFloat_Type"), _global("PyExc_Exception", True)
 
 incref, decref = _function("Py_IncRef", 1, _VOID), _function("Py_DecRef", 1, _VOID)

@@ -151,13 +151,20 @@ def adopt(args: Runtime, result: int) -> int:
 
 
 @helper
+def ask_python(function: int, argument: int) -> int:
+    """Call a function with an argument whose reference it takes over, or 0 after an error. Return AGAIN."""
+    given = few_room()
+    given[0] = argument
+    result = py.call_with(function, py.address(given), 1, 0) if argument else 0
+    py.decref(result)
+    py.decref(argument)
+    return AGAIN if result else 0
+
+
+@helper
 def give_variable(args: Runtime, array: int) -> int:
     """Have Python make an NDArray's variable."""
-    given = few_room()
-    given[0] = array
-    result = py.call_with(args.give_variable, py.address(given), 1, 0)
-    py.decref(result)
-    return AGAIN if result else 0
+    return ask_python(args.give_variable, py.owned(array))
 
 
 @helper
@@ -173,36 +180,41 @@ def count_write(args: Runtime, variable: int) -> None:
 
 
 @helper
-def enter(args: Runtime, contents: list[int], count: int) -> bool:
-    """Get ready to call NumPy, which may release the GIL or run Python. Return False if that must wait."""
-    refusing = few_room()
-    refusing[0] = py.false()
-    answer = py.call_with(args.acquire, py.address(refusing), 1, 0)
-    py.decref(answer)
-    if answer == py.true():
-        if not py.enter_context(args.quiet):
-            words(args.gate)[0] = 1
-            for i in range(count):
-                py.incref(contents[i])
-            return True
+def enter(args: Runtime, contents: list[int], count: int, locks: bool) -> bool:
+    """Get ready to call NumPy on some objects. Return False if that must wait.
+
+    It `locks` for any call that may release the GIL.
+    """
+    if locks:
+        refusing = few_room()
+        refusing[0] = py.false()
+        answer = py.call_with(args.acquire, py.address(refusing), 1, 0)
+        py.decref(answer)
+        if answer != py.true():
+            py.clear_error()
+            return False
+    if py.enter_context(args.quiet):
         py.clear_error()
-        py.decref(py.call_with(args.release, 0, 0, 0))
-    py.clear_error()
-    return False
+        py.decref(py.call_with(args.release, 0, 0, 0) if locks else 0)
+        return False
+    words(args.gate)[0] = 1
+    for i in range(count):
+        py.incref(contents[i])
+    return True
 
 
 @helper
-def leave(args: Runtime, contents: list[int], count: int, result: int) -> int:
+def leave(args: Runtime, contents: list[int], count: int, locks: bool, result: int) -> int:
     """Undo `enter`. Return NumPy's result, or else as `failure`."""
-    outcome = result if result else failure()
-    raised = few_room()
+    outcome, raised = result if result else failure(), py.address(few_room())
     if not outcome:
-        py.take_error(py.address(raised), py.address(raised) + 8, py.address(raised) + 16)
+        py.take_error(raised, raised + 8, raised + 16)
     py.exit_context(args.quiet)
     words(args.gate)[0] = 0
-    py.decref(py.call_with(args.release, 0, 0, 0))
+    if locks:
+        py.decref(py.call_with(args.release, 0, 0, 0))
     for i in range(count):
         py.decref(contents[i])
     if not outcome:
-        py.restore_error(raised[0], raised[1], raised[2])
+        py.restore_error(words(raised)[0], words(raised)[1], words(raised)[2])
     return outcome

@@ -1,11 +1,11 @@
-"""Recording elementwise ops, and storing or assigning their results, where nothing has to wait.
+"""Recording elementwise ops, and storing their results, where nothing has to wait.
 
 This is the usual case of `executor.array.fusion`. The caller has paused the garbage collector, so no Python
 runs between a look and what follows from it, except where a function returns AGAIN.
 """
 
 from ...arguments import eager as at
-from ...arguments.eager import DONE, Loop, Method, Runtime
+from ...arguments.eager import DONE, WANTS_HELP, Loop, Method, Runtime
 from ...dsl.trace import helper, invoke, pointer_to
 from . import objects as py
 from .operands import (
@@ -13,14 +13,12 @@ from .operands import (
     DECLINED,
     READY,
     TERM,
+    ask_python,
     broadcast,
-    count_write,
     failure,
-    few_room,
     field,
     give_variable,
     is_idle,
-    method_at,
     new_array,
     shape_room,
 )
@@ -30,33 +28,34 @@ _loop_at = pointer_to(Loop)
 
 
 @helper
-def _loop_of(args: Runtime, form: int) -> Loop:
+def loop_of(args: Runtime, form: int) -> Loop:
     return _loop_at(py.data(py.slot(form, args.loop)))
 
 
 @helper
-def _evaluate(args: Runtime, term: int, goal: int) -> bool:
-    """Fill a NumPy array with a term, if that is brief and its variables are idle. Return whether."""
+def evaluate(args: Runtime, term: int, goal: int) -> int:
+    """Fill a NumPy array with a term, if that is brief and its variables are idle. Return READY if so."""
     form, variables = py.items(term)[TERM.form], py.items(term)[TERM.variables]
     for i in range(py.length(variables)):
         if py.items(variables)[i] != py.none() and not is_idle(args, py.items(variables)[i]):
-            return False
-    loop = _loop_of(args, form)
+            return DECLINED
+    loop = loop_of(args, form)
     cost = py.size_of(goal) * loop.picoseconds // 1000
     if cost > _OTHER_THREADS and (cost > args.brief_loop or py.thread_id() != args.main_thread):
-        return False
-    block = py.data(py.slot(form, args.loop))
-    return (
-        py.dtype_of(goal) == loop.dtype
-        and invoke(args.evaluate, block, py.items(term)[TERM.leaves], goal) == DONE
-    )
+        return DECLINED
+    if py.dtype_of(goal) != loop.dtype:
+        return DECLINED
+    status = invoke(args.evaluate, py.data(py.slot(form, args.loop)), py.items(term)[TERM.leaves], goal)
+    if status == WANTS_HELP:
+        return ask_python(args.invite, py.new_int(cost))
+    return READY if status == DONE else DECLINED
 
 
 @helper
 def computed(args: Runtime, term: int) -> int:
     """Return a term's values as a new NumPy array."""
     shape, sizes = py.items(term)[TERM.shape], shape_room()
-    loop, count = _loop_of(args, py.items(term)[TERM.form]), 1
+    loop, count = loop_of(args, py.items(term)[TERM.form]), 1
     for axis in range(py.length(shape)):
         sizes[axis] = py.as_word(py.items(shape)[axis])
         count *= sizes[axis]
@@ -65,10 +64,11 @@ def computed(args: Runtime, term: int) -> int:
     memory = py.call_at(args.empty, py.length(shape), py.address(sizes), py.owned(loop.dtype), 0)
     if not memory:
         return failure()
-    if _evaluate(args, term, memory):
+    outcome = evaluate(args, term, memory)
+    if outcome == READY:
         return memory
     py.decref(memory)
-    return DECLINED
+    return outcome
 
 
 @helper
@@ -96,10 +96,8 @@ def prepare(
             variable = field(operands[i], args.variable)
             if not variable:
                 return give_variable(args, operands[i])
-            if py.slot(variable, args.shared) != py.false():
-                return DECLINED
         elif py.type_of(contents[i]) == args.term_type and (not i or contents[i] != contents[0]):
-            loop = _loop_of(args, py.items(contents[i])[TERM.form])
+            loop = loop_of(args, py.items(contents[i])[TERM.form])
             steps, leaves, own[0] = steps + loop.steps, leaves + loop.leaf_count, 0
             is_used = py.slot(operands[i], args.is_used) == py.true()
             is_named = py.references(operands[i]) > unnamed + (count > 1 and operands[0] == operands[1])
@@ -144,7 +142,7 @@ def combined(
     if not form:
         py.clear_error()
         return DECLINED
-    loop, term = _loop_of(args, form), py.allocate(args.term_type, len(TERM))
+    loop, term = loop_of(args, form), py.allocate(args.term_type, len(TERM))
     if not term:
         return 0
     parts = py.items(term)
@@ -188,6 +186,16 @@ def combined(
 
 
 @helper
+def is_shared(args: Runtime, term: int) -> bool:
+    """Return whether a term reads memory that can change unseen, so that it cannot be put off."""
+    variables, found = py.items(term)[TERM.variables], False
+    for i in range(py.length(variables)):
+        variable = py.items(variables)[i]
+        found |= variable != py.none() and py.slot(variable, args.shared) != py.false()
+    return found
+
+
+@helper
 def _keeps_orphans(args: Runtime, term: int) -> bool:
     variables, count = py.items(py.items(term)[TERM.variables]), 0
     for i in range(py.length(py.items(term)[TERM.variables])):
@@ -200,7 +208,7 @@ def _keeps_orphans(args: Runtime, term: int) -> bool:
 
 
 @helper
-def _drop_dead(args: Runtime) -> int:
+def drop_dead(args: Runtime) -> int:
     """Take the arrays that have gone, or have been stored, off the recent list. Return how many are left."""
     listed, count = py.list_items(args.recent), 0
     for i in range(py.length(args.recent)):
@@ -216,7 +224,7 @@ def _drop_dead(args: Runtime) -> int:
 @helper
 def put_off(args: Runtime, term: int, size: int) -> int:
     """Return an NDArray that takes over a term, and list it."""
-    is_crowded = py.length(args.recent) >= at.MOST_RECENT and 2 * _drop_dead(args) > at.MOST_RECENT
+    is_crowded = py.length(args.recent) >= at.MOST_RECENT and 2 * drop_dead(args) > at.MOST_RECENT
     if is_crowded or (size >= at.LARGE and _keeps_orphans(args, term)):
         py.decref(term)
         return DECLINED
@@ -227,76 +235,3 @@ def put_off(args: Runtime, term: int, size: int) -> int:
     if not is_listed:
         py.decref(array)
     return array if is_listed else 0
-
-
-@helper
-def _bounds(array: int) -> tuple[int, int]:
-    low = high = py.data(array)
-    for axis in range(py.rank(array)):
-        reach = (py.sizes(array)[axis] - 1) * py.strides(array)[axis]
-        low, high = low + min(reach, 0), high + max(reach, 0)
-    return low, high + py.item_size(py.dtype_of(array))
-
-
-@helper
-def _overlap(term: int, variable: int, goal: int) -> int:
-    """Return 0 if a term reads none of `goal`, 1 if it reads it element for element, and otherwise 2."""
-    leaves, variables, worst = py.items(term)[TERM.leaves], py.items(term)[TERM.variables], 0
-    for i in range(py.length(leaves)):
-        if py.items(variables)[i] == variable:
-            (low, high), (start, end) = _bounds(py.items(leaves)[i]), _bounds(goal)
-            if low < end and start < high:
-                worst = max(worst, 1 if py.is_same(py.items(leaves)[i], goal) else 2)
-    return worst
-
-
-@helper
-def is_unread(args: Runtime, variable: int, goal: int, spared: int) -> bool:
-    """Return whether no deferred result but `spared` reads a NumPy array of an idle variable."""
-    if py.length(args.by_variable) and py.look_up(args.by_variable, variable):
-        return False
-    if py.length(args.recent) and _drop_dead(args) > at.SURVIVORS:
-        return False
-    for i in range(py.length(args.recent)):
-        array = py.referent(py.list_items(args.recent)[i])
-        if array != spared and _overlap(py.slot(array, args.term), variable, goal):
-            return False
-    return True
-
-
-@helper
-def write(args: Runtime, term: int, variable: int, goal: int, spared: int) -> bool:
-    """Fill a NumPy array of an idle variable with a term, if it reads no other part of it. Return whether."""
-    if _overlap(term, variable, goal) > 1 or not is_unread(args, variable, goal, spared):
-        return False
-    if not _evaluate(args, term, goal):
-        return False
-    count_write(args, variable)
-    return True
-
-
-@helper
-def assign_term(args: Runtime, value: int, variable: int, goal: int) -> bool:
-    """As `write`, for the term of an NDArray. If that is overwritten, the NDArray stands for the goal instead."""
-    term = py.slot(value, args.term)
-    if py.items(term)[TERM.layout] != py.none():
-        return False
-    moved = 0
-    if _overlap(term, variable, goal):
-        operands, contents, shape = few_room(), few_room(), shape_room()
-        shape[0] = 0
-        is_alike = broadcast(args, shape, term) == py.size_of(goal) and shape[0] == py.rank(goal)
-        if py.references(value) > 1 or not is_alike:
-            return False
-        operands[0], contents[0] = new_array(args, args.memory, py.owned(goal), variable), goal
-        moved = combined(args, method_at(args.copy), operands, contents, 1, shape) if operands[0] else 0
-        py.decref(operands[0])
-        if moved <= DECLINED:
-            py.clear_error()
-            return False
-    is_done = write(args, term, variable, goal, value)
-    if is_done and moved:
-        py.assign(value, args.term, moved)
-    else:
-        py.decref(moved)
-    return is_done

@@ -6,7 +6,8 @@ import numpy as np
 
 from treadle.kernels import Kernel
 from treadle.kernels.arguments.elementwise import STRIP_SLOTS
-from treadle.lowering.formula import Instruction
+
+from .formula import Instruction
 
 STRIP_COST = 0.1  # nanoseconds for each element and op
 

@@ -1,0 +1,70 @@
+"""Reducing a result that has been put off, a block at a time, so that it is never stored.
+
+Whether a term has been stored by then is no part of the program. So the reduction is planned as for the
+stored array, and adds in the same order.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import Axes, Op, TensorType, get, result_types
+from treadle.graph.checks import broadcast, some_axes
+from treadle.kernels import target
+from treadle.lowering import Formula, Lowering, View
+
+from ..eager import REFUSED, SizedOp, lower_work
+from .forms import Form
+from .layouts import Order
+from .terms import Term
+
+REDUCTIONS = frozenset(["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"])
+LEAST = 2**15  # elements: a smaller term stays in the cache if it is stored
+
+
+def _is_in_step(term: Term, axis: Axes) -> bool:
+    """Return whether every leaf walks as one the reduced axes that the stored array would."""
+    rank = len(term.shape)
+    reduced = some_axes(axis, rank)
+    moving = [axis for axis in term.layout or range(rank) if term.shape[axis] > 1]
+    for _, leaf in term.reads:
+        steps = [0] * (rank - leaf.ndim) + [
+            step * (size > 1) for size, step in zip(leaf.shape, leaf.strides, strict=True)
+        ]
+        for outer, inner in itertools.pairwise(moving):
+            if outer in reduced and inner in reduced and steps[outer] != steps[inner] * term.shape[inner]:
+                return False
+    return True
+
+
+def _emit(
+    op: Op, attrs: Mapping[str, Any], form: Form, layout: Order | None, is_hot: bool, lowering: Lowering,
+    views: Sequence[View],
+) -> list[View]:  # fmt: skip
+    formula, shape = Formula(views), broadcast(*[view.shape for view in views])
+    formula.instructions += form.instructions()
+    formula.dtypes += [np.dtype(dtype) for _, _, dtype in formula.instructions]
+    formula.stands_for, formula.is_cold = lowering.empty(shape, form.dtype, layout), not is_hot
+    types = result_types(op, [TensorType(form.dtype, shape)], attrs)
+    return lowering.lower(op, [formula], attrs, types)  # type: ignore[list-item]
+
+
+def lower_reduction(op: Op, attrs: Mapping[str, Any], term: Term) -> tuple[SizedOp, list[np.ndarray]] | None:
+    """Return an op of a term, lowered for its leaves, and those as arrays. Return None to store it first."""
+    size = math.prod(term.shape)
+    if op.name not in REDUCTIONS or op is not get(op.name) or size < LEAST or term.selects:
+        return None
+    arrays = list(map(np.asarray, term.leaves))
+    try:
+        if not _is_in_step(term, attrs["axis"]):
+            return None
+        call = op, attrs, term.form, term.layout, term.form.is_hot_in_reductions(size)
+        return lower_work(
+            (op, target(), *attrs.items(), *call[2:]), functools.partial(_emit, *call), arrays
+        ), arrays
+    except REFUSED:  # for the op on the stored array to raise
+        return None

@@ -1,0 +1,155 @@
+"""Any op on NDArrays: by one of the quicker ways if it has one, and otherwise as a program of its own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle import engine as engines
+from treadle.engine.lowlevel import BUSY, at_once
+from treadle.graph import Op, freeze, get
+
+from . import compiled
+from .access import Access, StaleError, push
+from .checks import checked, snapshot
+from .eager import SizedOp, adapt_numbers, lower_op
+from .fusion.assignment import written
+from .fusion.methods import Method, method_of
+from .fusion.recording import Recorded, applied, is_worth_fusing
+from .fusion.reductions import lower_reduction
+from .numpy_calls import has_complex
+from .products import multiplied
+from .sharing import overlaps_elsewhere
+from .storage import Storage
+
+_NUMBERS = (int, float)
+_ATOMS = frozenset([bool, int, float, str, type(None)])
+_PRODUCTS = frozenset(["dot", "matmul"])
+_KEEPS_KIND = frozenset(["astype", "copy"])  # in NumPy, a scalar from a scalar and an array from an array
+_GIVES_ARRAY = frozenset(["broadcast_to", "full_like", "ones_like", "where", "zeros_like"])
+
+
+def apply_op(
+    kind: type[Storage], op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None
+) -> Any:
+    """Return an op's result, or the tuple of them, as arrays of `kind`."""
+    if not _ATOMS.issuperset(map(type, attrs.values())):
+        attrs = {key: freeze(a.numpy() if isinstance(a, Storage) else a) for key, a in attrs.items()}
+    if name is None and (method := _method(op, attrs)) is not None:
+        operands = [x if type(x) is kind else _as_operand(kind, x) for x in operands]
+        if (result := (multiplied if op.name in _PRODUCTS else applied)(kind, method, operands)) is not None:
+            return result
+    if has_complex(operands, attrs):
+        return kind._apply_in_numpy(op, operands, attrs)
+    first = operands[0] if operands else None
+    term = first._term if isinstance(first, Storage) and len(operands) == 1 else None
+    if term is not None and is_worth_fusing(first) and (found := lower_reduction(op, attrs, term)):
+        first._is_used = True
+        try:
+            work, filled = found[0].task(engines.get(), found[1])
+            result = kind._of_pending(filled[0])
+            check = Recorded(term, [(first, term)]).check
+            push(
+                work,
+                f"{term.form.name}+{op.name}",
+                term.reads,
+                [result._access],
+                found[0].is_brief,
+                check=check,
+            )
+            return result
+        except StaleError:
+            pass
+    given, arrays = _gather(kind, op, operands)
+    lowered = lower_op(op, attrs, arrays)
+    results = _views(kind, op, first, attrs) if lowered.is_view and isinstance(first, Storage) else None
+    if results is None:
+        results = _results(kind, op, operands, given, arrays, lowered, name)
+    return tuple(results) if op.outputs else results[0]
+
+
+def _views(kind: type[Storage], op: Op, x: Storage, attrs: Mapping[str, Any]) -> list[Storage] | None:
+    data = x._data
+    windows = op.results(op.reference(data, **attrs)) if data.flags.aligned else [None]  # type: ignore[misc]
+    # NumPy gives a single element as a copy, which would not wait for pending writes.
+    if all(type(w) is np.ndarray and (not w.size or np.may_share_memory(w, data)) for w in windows):
+        return [kind._of_memory(window, x._block) for window in windows]
+    return None
+
+
+def _results(
+    kind: type[Storage], op: Op, operands: Sequence[Any], given: Sequence[Storage], arrays: Sequence[np.ndarray],
+    lowered: SizedOp, name: str | None,
+) -> list[Storage]:  # fmt: skip
+    updates = _updated(op, operands)
+    work, filled = lowered.task(engines.get(), arrays)
+    if lowered.is_tiny and not updates and _ran_at_once(work, given):
+        results = [kind._of_memory(data, None) for data in filled]
+    else:
+        results = [kind._of_pending(data) for data in filled]
+        reads, own = [x._access for x in given], [x._access for x in results]
+        push(work, name or op.name, reads, own, lowered.is_brief, updates=updates)
+    for result in results:
+        is_scalar = op.name not in _KEEPS_KIND or getattr(operands[0], "_is_scalar", False)
+        result._is_scalar = is_scalar and not result._memory.ndim and op.name not in _GIVES_ARRAY
+    return results
+
+
+def _ran_at_once(work: Callable[[], None], reads: Sequence[Storage]) -> bool:
+    try:
+        return at_once(work, (), (x._variable for x in reads), None) is not BUSY
+    except Exception:  # a task raises it where the result is read
+        return False
+
+
+def write_op(goal: Storage, op: Op, operands: Sequence[Any], is_unnamed: bool) -> None:
+    """Do or push `goal[...] = op(*operands)`, with the result that NumPy gives when they overlap."""
+    kind, data = type(goal), goal._data
+    operands = [x if type(x) is kind else _as_operand(kind, x) for x in operands]
+    compiled.count()
+    if written(goal, method_of(op), operands, is_unnamed):
+        return None
+    if has_complex((goal, *operands), {}):
+        return goal._write_in_numpy(op, operands)
+    given, arrays = _gather(kind, op, operands)
+    lowered = lower_op(op, {}, arrays, data)
+    if any(overlaps_elsewhere(operand, data) for operand in arrays):
+        return write_op(goal, get("copy"), [apply_op(kind, op, operands, {}, None)], False)
+    work, _ = lowered.task(engines.get(), [*arrays, data])
+    push(work, op.name, [x._access for x in given], [], lowered.is_brief, goal=goal._access)
+
+
+def _method(op: Op, attrs: Mapping[str, Any]) -> Method | None:
+    """Return an op's method, if it has quicker ways than a program of its own."""
+    if (op.scalar is None or op.arrange is not None) and op.name != "copy" and op.name not in _PRODUCTS:
+        return None
+    try:
+        return method_of(op, attrs)
+    except TypeError:  # a user's op may take any attribute
+        return None
+
+
+def _copied(kind: type[Storage], x: Any) -> Storage:
+    """Return a bare array, or the like, as an NDArray. It is copied, since its owner may change it."""
+    array = kind._of_pending(snapshot(checked(x)))
+    array._is_scalar = False
+    return array
+
+
+def _as_operand(kind: type[Storage], x: Any) -> Any:
+    return _copied(kind, x) if type(x) is np.ndarray else np.bool_(x) if type(x) is bool else x
+
+
+def _gather(kind: type[Storage], op: Op, operands: Sequence[Any]) -> tuple[list[Storage], list[np.ndarray]]:
+    """Return the operands that are no Python numbers as NDArrays, and the memory of all."""
+    given = [x if isinstance(x, Storage) or type(x) in _NUMBERS else _copied(kind, x) for x in operands]
+    arrays = [x for x in given if isinstance(x, Storage)]
+    memory = [x._data if isinstance(x, Storage) else x for x in given]
+    return arrays, memory if len(arrays) == len(given) else adapt_numbers(op, memory)
+
+
+def _updated(op: Op, operands: Sequence[Any]) -> list[Access]:
+    for index in op.mutates:
+        if not isinstance(operands[index], Storage) or not operands[index]._data.flags.writeable:
+            raise TypeError(f"{op.name} updates operand {index}, so it must be a writable NDArray")
+    return [operands[index]._access for index in op.mutates]

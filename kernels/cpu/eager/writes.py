@@ -1,0 +1,123 @@
+"""Writing into an NDArray whose variable is idle, after whatever has been put off and reads it."""
+
+from ...arguments import eager as at
+from ...arguments.eager import Runtime
+from ...dsl.trace import helper
+from . import objects as py
+from .operands import (
+    DECLINED,
+    READY,
+    TERM,
+    broadcast,
+    count_write,
+    few_room,
+    method_at,
+    new_array,
+    shape_room,
+)
+from .terms import combined, drop_dead, evaluate, store
+
+_APART, _SAME, _ELSEWHERE = range(3)  # how a term reads a goal: not at all, element for element, or otherwise
+
+
+@helper
+def _span(array: int, period: int) -> tuple[int, int]:
+    """Return an array's lowest address and its reach from there, along the axes that are no multiple of `period`."""
+    low, reach = py.data(array), py.item_size(py.dtype_of(array))
+    for axis in range(py.rank(array)):
+        length = (py.sizes(array)[axis] - 1) * py.strides(array)[axis]
+        low += min(length, 0)
+        reach += 0 if period and py.strides(array)[axis] % period == 0 else abs(length)
+    return low, reach
+
+
+@helper
+def _are_apart(a: int, b: int) -> bool:
+    """Return whether two arrays lie one after the other, or side by side in every row of some stride."""
+    (low, reach), (start, length) = _span(a, 0), _span(b, 0)
+    if low + reach <= start or start + length <= low:
+        return True
+    for axis in range(py.rank(b)):
+        period = abs(py.strides(b)[axis])
+        if period and _span(a, period)[1] <= (start - low) % period <= period - _span(b, period)[1]:
+            return True
+    return False
+
+
+@helper
+def _overlap(term: int, variable: int, goal: int) -> int:
+    leaves, variables, worst = py.items(term)[TERM.leaves], py.items(term)[TERM.variables], _APART
+    for i in range(py.length(leaves)):
+        if py.items(variables)[i] == variable:
+            if py.is_same(py.items(leaves)[i], goal):
+                worst = _SAME
+            elif not _are_apart(py.items(leaves)[i], goal):
+                return _ELSEWHERE
+    return worst
+
+
+@helper
+def store_readers(args: Runtime, variable: int, goal: int, spared: int) -> int:
+    """Return READY if no deferred result but `spared` reads a NumPy array. Otherwise store one."""
+    if py.length(args.by_variable) and py.look_up(args.by_variable, variable):
+        return DECLINED
+    if py.length(args.recent) and drop_dead(args) > at.SURVIVORS:
+        return DECLINED
+    for i in range(py.length(args.recent)):
+        array = py.referent(py.list_items(args.recent)[i])
+        if array != spared and _overlap(py.slot(array, args.term), variable, goal):
+            return store(args, array)
+    return READY
+
+
+@helper
+def write(args: Runtime, term: int, variable: int, goal: int, spared: int) -> int:
+    """Fill a NumPy array with a term that reads no other part of it. Return READY if so."""
+    outcome = store_readers(args, variable, goal, spared)
+    if outcome == READY:
+        outcome = DECLINED if _overlap(term, variable, goal) == _ELSEWHERE else evaluate(args, term, goal)
+    if outcome == READY:
+        count_write(args, variable)
+    return outcome
+
+
+@helper
+def _copying(args: Runtime, memory: int, variable: int) -> int:
+    """Return the term that copies a NumPy array."""
+    operands, contents, shape = few_room(), few_room(), shape_room()
+    operands[0], contents[0], shape[0] = new_array(args, args.memory, py.owned(memory), variable), memory, 0
+    if not operands[0]:
+        return 0
+    broadcast(args, shape, memory)
+    term = combined(args, method_at(args.copy), operands, contents, 1, shape)
+    py.decref(operands[0])
+    return term
+
+
+@helper
+def assign(args: Runtime, value: int, content: int, variable: int, goal: int) -> int:
+    """As `write`, for an NDArray with its memory or its term.
+
+    If a term reads what is overwritten and seems to have no name, its array stands for the goal afterwards.
+    """
+    is_term, shape = py.type_of(content) == args.term_type, shape_room()
+    overlap, shape[0] = _overlap(content, variable, goal) if is_term else _APART, 0
+    if is_term and py.items(content)[TERM.layout] != py.none():
+        return DECLINED
+    if overlap:
+        is_alike = broadcast(args, shape, content) == py.size_of(goal) and shape[0] == py.rank(goal)
+        if overlap == _ELSEWHERE or py.references(value) > 1 or not is_alike:
+            return store(args, value)
+    copy = 0
+    if overlap or not is_term:
+        copy = _copying(
+            args, goal if is_term else content, variable if is_term else py.slot(value, args.variable)
+        )
+        if copy <= DECLINED:
+            return copy
+    outcome = write(args, content if is_term else copy, variable, goal, value)
+    if outcome == READY and overlap:
+        py.assign(value, args.term, copy)
+    else:
+        py.decref(copy)
+    return outcome
