@@ -22,7 +22,9 @@ from harness import PAUSE, duration, table
 import treadle as td
 import treadle.numpy
 
-CHAOTIC = {"nbody": 0.1}  # NPBench's own limit for a program that magnifies rounding
+# NPBench's own limit for a program that magnifies rounding. As there, only its energies are compared: at size M,
+# a change of one ulp in the inputs gives NumPy itself wholly different velocities.
+CHAOTIC = {"nbody": 0.1}
 
 # Given NumPy or its stand-in, this copies the arguments and returns the call that gives the results.
 Prepare = Callable[[ModuleType], Callable[[], list]]
@@ -59,7 +61,7 @@ def npbench_program(root: Path, size: str, about: dict) -> Prepare:
         def call():
             results = function(*map(given.get, about["input_args"]))
             results = [] if results is None else results if isinstance(results, tuple) else [results]
-            return [*results, *map(given.get, about["array_args"])]
+            return [*results, *map(given.get, [] if name in CHAOTIC else about["array_args"])]
 
         return call
 

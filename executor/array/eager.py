@@ -114,6 +114,13 @@ class SizedOp:
         """Return arrays for the results, laid out as the op leaves them."""
         return [np.ndarray(shape, dtype, None, 0, strides) for shape, dtype, strides in self.results]
 
+    def run(self, engine: Engine, operand: np.ndarray) -> np.ndarray:
+        """Return the one result of an op that reads one aligned array, and nothing else."""
+        (shape, dtype, strides), sizing = self.results[0], self._sizing
+        result = np.ndarray(shape, dtype, None, 0, strides)
+        self._lowered.frames.run(engine, sizing, (operand, result)[-len(sizing.program.slots) :])
+        return result
+
     def task(
         self, engine: Engine, operands: Sequence[np.ndarray]
     ) -> tuple[Callable[[], None], list[np.ndarray]]:

@@ -10,7 +10,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treadle.engine.lowlevel import BUSY, at_once
+from treadle import engine as engines
+from treadle.engine.lowlevel import BUSY, are_idle, at_once, call
 from treadle.graph import Op, get
 from treadle.ops import functions
 
@@ -76,7 +77,17 @@ class Indexing(Storage):
                 return self._of_number(found)
         if len(items) == 1 and _kind(items[0]) in "iu":
             return self.take(items[0], axis=0)
-        # A mask's result has a shape that depends on its values, so this waits for the index.
+        # A mask's result has a shape that depends on its values, so this waits for the index. If the array is
+        # ready too, it is indexed at the same time.
+        masks = [x for x in items if isinstance(x, Storage) and x.dtype == bool and x.ndim]
+        if masks and all(is_basic(x) or isinstance(x, Storage) for x in items) and are_idle([self._block]):
+            key = tuple([x._data if isinstance(x, Storage) else x for x in items])
+            reads = tuple({x._var: None for x in (self, *items) if isinstance(x, Storage)})
+            found, error = call(
+                engines.get(), functools.partial(_attempt, self._data, key), reads, (), "getitem"
+            )
+            if error is None:
+                return self._of_memory(np.asarray(found, order="C"), None)
         (key, kept), data = frozen_index(items), self._data
         result = self._of_pending(
             filled := np.empty(np.broadcast_to(False, self.shape)[key].shape, self.dtype)
@@ -197,6 +208,13 @@ def _without_leading_ones(value: Indexing, ndim: int) -> Indexing:
     while len(shape := value.shape) > ndim and shape[0] == 1:
         value = value._view((0,))
     return value
+
+
+def _attempt(data: np.ndarray, key: tuple[Any, ...]) -> tuple[Any, Exception | None]:
+    try:
+        return data[key], None
+    except REFUSED as error:
+        return None, error
 
 
 def _holds(dtype: np.dtype, number: int) -> bool:

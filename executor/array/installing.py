@@ -6,6 +6,7 @@ anything about it. `kernels/cpu/eager/` has the code; nothing but speed depends 
 
 import ctypes
 import operator
+import sys
 import sysconfig
 import threading
 from collections.abc import Callable
@@ -106,6 +107,7 @@ def _runtime(kind: type[Storage], dispatch: Kernel, evaluate: Kernel) -> at.Runt
         array_type=kind, term_type=Term, ndarray_type=np.ndarray, numbers={**numbers, complex: at.COMPLEX},
         acquire=LOCK.acquire, release=LOCK.release, next_number=next_number, recent=HELD_BACK.recent,
         by_variable=HELD_BACK.by_variable, quiet=quiet.copy(), give_variable=operator.attrgetter("_block"),
+        out=(sys.intern("out"),),
         invite=invite_for_brief_loop,
     )  # fmt: skip
     return at.Runtime(

@@ -12,8 +12,10 @@ from numpy.lib import stride_tricks
 from treadle.graph import Op, Tensor, get, has_own_ufuncs, op_of_ufunc
 
 from . import compiled
+from .fusion.reductions import REDUCTIONS
 from .numpy_shortcuts import method_for, shortcut_for
 from .numpy_tasks import Args, Function, Keywords, NumPyCall, Ordered, replaced
+from .reducing import reduced
 
 REFUSALS = TypeError, ValueError, IndexError, OverflowError, NotImplementedError
 UNNAMED = 2  # references to a temporary in the function that it is given to. It is only a hint.
@@ -115,7 +117,7 @@ def _concatenate(arrays: Args, axis: int = 0) -> Any:
 
 
 _REDUCTIONS = "all any argmax argmin cumprod cumsum max mean min prod std sum var"
-_REDUCING = frozenset(_functions(_REDUCTIONS))
+_REDUCING = {getattr(np, name): name for name in REDUCTIONS} | {np.amax: "max", np.amin: "min"}
 _ROUTES: dict[object, Function] = {
     **{getattr(np, name): _reduction(name) for name in _REDUCTIONS.split()},
     np.amax: _reduction("max"),
@@ -156,17 +158,22 @@ def function_caller(kind: type[Ordered], function: Function) -> Callable[..., An
         method_for(function),
         shortcut_for(kind, function, function in _VIEWS, function in _ROUTES),
     )
-    is_ufunc, is_reduction = isinstance(function, np.ufunc), function in _REDUCING
+    is_ufunc, reduction = isinstance(function, np.ufunc), _REDUCING.get(function)
 
     def caller(*args: Any, **kwargs: Any) -> Any:
-        if method and not kwargs and (result := compiled.apply(method.address, args)) is not NotImplemented:
-            return result
+        if method and (not kwargs or (is_ufunc and kwargs.keys() == {"out"} and len(args) == function.nin)):  # type: ignore[attr-defined]
+            given = (*args, kwargs["out"]) if kwargs else args
+            if (result := compiled.apply(method.address, given)) is not NotImplemented:
+                return result
         if shortcut and (result := shortcut(args, kwargs)) is not NotImplemented:
             return result
         if is_ufunc:
             return call_ufunc_method(kind, function, "__call__", args, kwargs)  # type: ignore[arg-type]
-        if is_reduction and args and type(args[0]) is kind and sys.getrefcount(args[0]) > UNNAMED:
-            args[0]._is_used = True  # it has a name, so if it is a long term, it is better stored
+        if reduction and args and type(args[0]) is kind:
+            if sys.getrefcount(args[0]) > UNNAMED:
+                args[0]._is_used = True  # it has a name, so if it is a long term, it is better stored
+            if (result := reduced(args[0], reduction, args[1:], kwargs)) is not NotImplemented:
+                return result
         return call_function(kind, function, args, kwargs)
 
     return caller
@@ -218,7 +225,7 @@ def call_ufunc(
             return written[0] if written else result
     elif method == "outer" and not kwargs and not ufunc.signature and all(type(x) is kind for x in inputs):
         a, b = inputs
-        return call_ufunc(kind, ufunc, "__call__", (a[(..., *[None] * b.ndim)], b), {})
+        return kind.__array_ufunc__(a, ufunc, "__call__", a[(..., *[None] * b.ndim)], b)
     goals = [x for x in (*outputs, *inputs[: method == "at"]) if x is not None]
     function = ufunc if method == "__call__" else getattr(ufunc, method)
     return NumPyCall(kind, function, inputs, kwargs).run(goals, wraps_scalars or method == "__call__")

@@ -18,6 +18,7 @@ from . import compiled
 from .checks import is_real, is_supported
 from .eager import check_fit
 from .fusion.methods import method_of
+from .fusion.reductions import REDUCTIONS
 from .numpy_calls import (
     REFUSALS,
     UNNAMED,
@@ -29,6 +30,7 @@ from .numpy_calls import (
 )
 from .numpy_shortcuts import method_for
 from .numpy_tasks import Args, Keywords, NumPyCall, Ordered, real_part, replaced
+from .reducing import reduced
 from .sharing import outermost
 
 __all__ = ["NumPyDispatch", "has_complex"]
@@ -50,6 +52,8 @@ def _op_or_function(name: str, *more: str) -> Callable[..., Any]:
     def method(self: "NumPyDispatch", *args: Any, **kwargs: Any) -> Any:
         if sys.getrefcount(self) > UNNAMED:
             self._is_used = True  # it has a name, so if it is a long term, it is better stored
+        if name in REDUCTIONS and (result := reduced(self, name, args, kwargs)) is not NotImplemented:
+            return result
         dtype = kwargs.get("dtype")
         if self.dtype.kind != "c" and keywords.isdisjoint(kwargs) and (dtype is None or is_real(dtype)):
             return own(self, *args, **kwargs)

@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle import engine as engines
 from treadle.engine import Var
-from treadle.engine.lowlevel import MemoryVar, Vars, call
+from treadle.engine.lowlevel import BUSY, MemoryVar, Vars, at_once, call
 from treadle.graph import Shape, Tensor
 
 from .access import Access, push
@@ -23,6 +23,7 @@ Keywords = Mapping[str, Any]
 Function = Callable[..., Any]
 
 BRIEF_ELEMENTS = 2**17  # elements: a millisecond or two
+_AT_ONCE = 2**15  # and those for which it is not worth a task
 _ATOMS = frozenset([bool, int, float, complex, str, type(None), type])
 _IMMUTABLE = (np.generic, np.dtype, range)
 
@@ -32,6 +33,8 @@ class Ordered(Tensor):
 
     __slots__ = ()
     _data: np.ndarray
+    _memory: Any
+    _variable: Any
     _block: MemoryVar
     _access: Access
     _var: Var
@@ -43,6 +46,10 @@ class Ordered(Tensor):
 
     @classmethod
     def _of_memory(cls, memory: np.ndarray | None, variable: MemoryVar | None) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def _of_number(cls, number: np.generic) -> Self:
         raise NotImplementedError
 
     @staticmethod
@@ -96,6 +103,8 @@ class NumPyCall:
         """
         if not self.arrays:
             return self._adopted(self._function(*self._args, **self._kwargs), goals, False)
+        if not goals and (result := self._at_once()) is not BUSY:
+            return result
         name = name or _name_of(self._function)
         if (expected := self._expected(goals)) and (expected[0] or wraps_scalars):
             return self._push(name, goals, *expected)
@@ -113,6 +122,26 @@ class NumPyCall:
         if views and not all(type(x) is np.ndarray and self._owner(x) is not None for x in parts):
             return None
         return self._adopted(result, (), False)
+
+    def _at_once(self) -> Any:
+        """Return what `_push` would, if that is an array in C order from small operands which are ready."""
+        if self.others or shape_rule(self._function) is None or self._may_drop_imaginary_parts():
+            return BUSY
+        if not all(0 < x._data.size <= _AT_ONCE and not x._is_scalar for x in self.arrays):
+            return BUSY
+        try:
+            call = functools.partial(self._function, *self._args, **self._kwargs)
+            result = at_once(quietly, (call,), (x._variable for x in self.arrays), None)
+        except Exception:  # for the call that waits to raise
+            return BUSY
+        if type(result) is not np.ndarray or not (
+            result.ndim and result.flags.owndata and is_supported(result)
+        ):
+            return BUSY
+        alike = [x._data for x in self.arrays if x.shape == result.shape]
+        if any(result is x for x in alike) or not all(x.flags.c_contiguous for x in (result, *alike[:1])):
+            return BUSY
+        return self._kind._of_memory(result, None)
 
     def _variables(self, goals: Args) -> tuple[Vars, Vars]:
         writes = {x._var: None for x in goals if isinstance(x, Ordered)}

@@ -122,6 +122,7 @@ class Runtime(Arguments, kernels=["eager.methods.dispatch", "eager.methods.entri
     recent: Object
     by_variable: Object
     main_thread: int
+    out: Object  # the names of the keywords in a call with that one
     # Functions
     quiet: Object  # a context in which NumPy does not warn
     give_variable: Object  # called with an NDArray that has none

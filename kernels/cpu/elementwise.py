@@ -10,11 +10,9 @@ from ..arguments.elementwise import STRIP, STRIP_OPERANDS, STRIP_SLOTS, Rows, Wa
 from ..dsl.math import VOCABULARY
 from ..dsl.memory import Memory, repeat
 from ..dsl.record import Record, private_copy
-from ..dsl.simd import Vec, branch, shuffle, where
+from ..dsl.simd import Vec, branch, constant, shuffle, smaller, where
 from ..dsl.trace import invoke, pointer_to, traced, words
 from ..jit.target import Target
-
-_LONG = 3  # vectors in a row that pay for setting up the plain loop
 
 Numbered = Sequence[tuple[int, str]]  # values of a formula by number, each with a dtype
 Instructions = Sequence[tuple[str, Numbered, str]]  # an expression, its operands, and the result's dtype
@@ -75,35 +73,61 @@ def rows(
         return functools.reduce(operator.and_, tests + [x.step == 1 for x in operands[len(inputs) :]])
 
     @traced
-    def apply_plain(operands: Sequence[Record], scalars: Sequence[Vec], row: Vec, vectors: Vec) -> None:
-        """Compute whole vectors with no branch. A repeated element is read from a vector of its copies."""
-        places = [Memory(x.address + row * x.row_step, t) for x, t in zip(operands, dtypes, strict=True)]
-        for i, (dtype, one) in enumerate(inputs):
-            if not one:
-                copies = Memory.on_stack(dtype, lanes)
-                copies.store(0, places[i][0].splat(lanes))
-                places[i] = Memory(where(operands[i].step == 0, copies.address, places[i].address), dtype)
+    def repeats_any(operands: Sequence[Record]) -> Vec:
+        tests = [x.step == 0 for x, (_, one) in zip(operands, inputs, strict=False) if not one]
+        return functools.reduce(operator.or_, tests, constant(False, "bool"))
 
-        def vector(index: Vec) -> None:
-            hoisted, start = iter(scalars), index * lanes
+    @traced
+    def apply_plain(
+        operands: Sequence[Record], scalars: Sequence[Vec], row: Vec, length: Vec, repeats: Vec
+    ) -> None:
+        """Compute a row of at least one vector with no branch. The last vector overlaps the one before it.
+
+        Each is stored only once the next has been read, since a result may overwrite an input.
+        """
+        places = [Memory(x.address + row * x.row_step, t) for x, t in zip(operands, dtypes, strict=True)]
+        copies = {i: Memory.on_stack(dtype, lanes) for i, (dtype, one) in enumerate(inputs) if not one}
+
+        def spread() -> None:  # a repeated element is read from a vector of its copies
+            for i, memory in copies.items():
+                memory.store(0, places[i][0].splat(lanes))
+
+        branch(repeats, spread, lambda: None)
+        for i, memory in copies.items():
+            places[i] = Memory(where(operands[i].step == 0, memory.address, places[i].address), dtypes[i])
+        held = [(Memory.on_stack(dtype, lanes), Memory.on_stack("int64", 1)) for _, dtype in outputs]
+        for vector, goal in held:
+            goal[0] = Memory.on_stack(vector.dtype, lanes).address
+
+        def store_held() -> None:
+            for vector, goal in held:
+                Memory(goal[0], vector.dtype).store(0, vector.load(0, lanes))
+
+        def step(index: Vec) -> None:
+            hoisted, start = iter(scalars), smaller(index * lanes, length - lanes)
             values = [
                 next(hoisted) if one else memory.load(start & -x.step, lanes)
                 for (_, one), memory, x in zip(inputs, places, operands, strict=False)
             ]
+            store_held()
             compute(values, instructions)
-            for (number, _), memory in zip(outputs, places[len(inputs) :], strict=True):
-                memory.store(start, values[number])
+            for (number, _), memory, (vector, goal) in zip(outputs, places[len(inputs) :], held, strict=True):
+                vector.store(0, values[number])
+                goal[0] = memory.skip(start).address
 
-        repeat(vectors, vector)
+        repeat((length + (lanes - 1)) >> (lanes.bit_length() - 1), step)
+        store_held()
 
     def kernel(args: Rows, tile: int, scratch: int) -> int:
         operands, scalars = load(args)
-        vectors = args.length // lanes if args.length >= _LONG * lanes and are_plain(operands) else 0
-        for row in range(args.count):
-            if vectors:
-                apply_plain(operands, scalars, row, vectors)
-            for start in range(vectors * lanes, args.length, lanes):
-                apply(operands, scalars, row, start, args.length - start)
+        if args.length >= lanes and are_plain(operands):
+            repeats = repeats_any(operands)
+            for row in range(args.count):
+                apply_plain(operands, scalars, row, args.length, repeats)
+        else:
+            for row in range(args.count):
+                for start in range(0, args.length, lanes):
+                    apply(operands, scalars, row, start, args.length - start)
         return 0
 
     return kernel
@@ -188,20 +212,20 @@ def strips(unit: Target) -> Callable[..., int]:
         for row in range(0, args.count, height):
             for start in range(0, args.length, STRIP):
                 length, at = min(STRIP, args.length - start), 1
-                block.length, block.count = length, min(height, args.count - row)
+                count = min(height, args.count - row)
                 for _ in range(table[0]):
+                    is_flat = True  # all rows follow each other, as they do in slots
                     for i in range(table[at + 1]):
                         place, item, part = table[at + 2 + 2 * i], table[at + 3 + 2 * i], block.operands[i]
                         if place < 0:
-                            part.address, part.step, part.row_step = (
-                                slots + ~place * slot_bytes,
-                                1,
-                                length * item,
-                            )
+                            part.address, part.step = slots + ~place * slot_bytes, 1
+                            part.row_step = length * item
                         else:
                             whole = args.operands[place]
                             part.address = whole.address + row * whole.row_step + start * whole.step * item
                             part.step, part.row_step = whole.step, whole.row_step
+                            is_flat &= whole.row_step == whole.step * length * item
+                    block.length, block.count = (length * count, 1) if is_flat else (length, count)
                     invoke(table[at], block, 0, 0)
                     at += 2 + 2 * table[at + 1]
         return 0

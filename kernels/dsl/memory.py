@@ -106,10 +106,13 @@ class Memory:
         """Read up to `count` elements `stride` apart, from number `start` on. Other lanes hold any value."""
 
         def scattered() -> Vec:
-            buffer = Memory.on_stack(self.dtype, lanes)
-            buffer.store(0, constant(0, self.dtype, lanes))
-            repeat(smaller(count, lanes), lambda i: buffer.store(i, self[(start + i) * stride]))
-            return buffer.load(0, lanes)
+            # Lane by lane in registers. A vector read of what was just stored in pieces would stall.
+            builder, first, last = builders[-1], self.skip(start * stride), count - 1
+            vector = first[0].splat(lanes)
+            for lane in range(1, lanes):
+                element = first[smaller(last, lane) * stride].value
+                vector = vector.like(builder.insert_element(vector.value, element, _I32(lane)))
+            return vector
 
         return branch(
             stride == 1,

@@ -66,12 +66,12 @@ def _is_small_product(args: Runtime, a: int, b: int) -> bool:
 def _from_numpy(
     args: Runtime, function: int, contents: list[int], count: int, variable: int, locks: bool
 ) -> int:
-    """Return the result of a function of NumPy's. With a variable, write it to the first operand instead."""
-    contents[count], contents[count + 1] = contents[0], variable
-    outcome = writes.store_readers(args, variable, contents[0], 0) if variable else READY
+    """Return the result of a function of NumPy's. With a variable, write it to the array after the operands."""
+    contents[count + 1] = variable
+    outcome = writes.store_readers(args, variable, contents[count], 0) if variable else READY
     if outcome != READY or not enter(args, contents, count + 2, locks):
         return DECLINED if outcome == READY else outcome
-    result = py.call_with(function, py.address(contents), count + (variable != 0), 0)
+    result = py.call_with(function, py.address(contents), count, args.out if variable else 0)
     if variable and result:
         count_write(args, variable)
         py.decref(result)
@@ -94,10 +94,10 @@ def _computed(args: Runtime, term: int, rank: int) -> int:
 
 @helper
 def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal: int, unnamed: int) -> int:
-    """Return an op's result. If `goal` is an operand's number, write it there instead, and return READY."""
+    """Return an op's result. If `goal` is an operand's number, or the next, write it there and return READY."""
     contents, shape = _argument_room(), shape_room()
     shape[0], arrays, deferred, has_complex, is_ordered = 0, 0, 0, False, True
-    for i in range(count):
+    for i in range(max(count, goal + 1)):
         content = contents[i] = content_of(args, operands[i])
         if not content:
             return DECLINED
@@ -121,6 +121,7 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
         if not variable:
             return give_variable(args, operands[goal])
 
+    contents[count] = contents[goal] if variable else 0
     function = method.on_complex if has_complex else method.function
     if method.on_numbers and not arrays + deferred and not has_complex:
         function = method.on_numbers
@@ -142,7 +143,9 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
     if size >= args.deferred and not variable and not terms.is_shared(args, term):
         return terms.put_off(args, term, size)
     result = (
-        writes.write(args, term, variable, contents[goal], 0) if variable else _computed(args, term, shape[0])
+        writes.write(args, term, variable, contents[count], 0)
+        if variable
+        else _computed(args, term, shape[0])
     )
     py.decref(term)
     return result
@@ -232,7 +235,10 @@ def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
     if entry == _APPLY:
         listed, unnamed = words(given[1])[1], _ANY_NUMBER
         method, operands, count = py.as_word(words(given[1])[0]), py.items(listed), py.length(listed)
-        if count != method_at(method).operands or not _has_array(args, operands, count):
+        if count == method_at(method).operands + 1 and method_at(method).on_complex:  # a ufunc's `out`
+            count = goal = count - 1
+        is_wrong = count != method_at(method).operands or (goal > 0 and method_at(method).is_product != 0)
+        if is_wrong or not _has_array(args, operands, count):
             return DECLINED
     elif entry < _GET:
         method, count = args.operators[entry].method, 1 if _FIRST_UNARY <= entry < _COMPARE else 2
@@ -259,7 +265,7 @@ def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
         if py.type_of(given[1]) == py.int_type() and py.as_word(given[1]) == 2:
             method, count = args.square, 1
     result = _apply(args, method_at(method), operands, count, goal, unnamed)
-    return py.owned(given[0]) if result == READY and not goal else result
+    return py.owned(operands[goal]) if result == READY and entry != _SET else result
 
 
 def dispatch(unit: Target) -> Callable[..., int]:
