@@ -10,8 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treadle import engine as engines
-from treadle.engine.lowlevel import BUSY, are_idle, at_once, call
+from treadle.engine.lowlevel import BUSY, at_once
 from treadle.graph import Op, get
 from treadle.ops import functions
 
@@ -21,6 +20,7 @@ from .checks import checked, snapshot
 from .eager import REFUSED, check_fit, quietly
 from .fusion import recording
 from .fusion.assignment import write_at_once
+from .fusion.masks import is_large_mask, picked, put_back
 from .fusion.methods import method_of
 from .indices import frozen_index, is_basic, is_element, is_shuffling
 from .sharing import same_elements
@@ -29,7 +29,7 @@ from .storage import Storage
 _COPY, _WHERE = get(functions.copy.__name__), get(functions.where.__name__)
 _UNNAMED = 3  # references to the right side of `a[i] = x + y`. It is only a hint, which saves a pass.
 _PLAIN = frozenset([int, slice])
-_AT_ONCE = 2**18  # elements of an array that the caller indexes itself, by masks or positions
+_AT_ONCE = 2**20  # elements of an array that the caller indexes itself, by masks or positions
 
 
 class Indexing(Storage):
@@ -65,6 +65,8 @@ class Indexing(Storage):
 
     def _picked(self, items: tuple[Any, ...]) -> Self:
         """Return what an index with masks or positions picks."""
+        if len(items) == 1 and is_large_mask(self, items[0]):
+            return picked(self, items[0])  # type: ignore[return-value]
         if (direct := self._for_numpy(items, ())) is not None:
             (key, arrays), data = direct, self._data
             try:
@@ -77,17 +79,7 @@ class Indexing(Storage):
                 return self._of_number(found)
         if len(items) == 1 and _kind(items[0]) in "iu":
             return self.take(items[0], axis=0)
-        # A mask's result has a shape that depends on its values, so this waits for the index. If the array is
-        # ready too, it is indexed at the same time.
-        masks = [x for x in items if isinstance(x, Storage) and x.dtype == bool and x.ndim]
-        if masks and all(is_basic(x) or isinstance(x, Storage) for x in items) and are_idle([self._block]):
-            key = tuple([x._data if isinstance(x, Storage) else x for x in items])
-            reads = tuple({x._var: None for x in (self, *items) if isinstance(x, Storage)})
-            found, error = call(
-                engines.get(), functools.partial(_attempt, self._data, key), reads, (), "getitem"
-            )
-            if error is None:
-                return self._of_memory(np.asarray(found, order="C"), None)
+        # A mask's result has a shape that depends on its values, so this waits for the index.
         (key, kept), data = frozen_index(items), self._data
         result = self._of_pending(
             filled := np.empty(np.broadcast_to(False, self.shape)[key].shape, self.dtype)
@@ -139,6 +131,8 @@ class Indexing(Storage):
         data, items = self._writable(), self._items(index)
         if self._is_filled_by_mask(index, value):
             return self._write(_WHERE, (index, value, self))
+        if is_large_mask(self, index) and put_back(self, index, value, is_unnamed):
+            return
         is_plain = all(map(is_basic, items))
         if not is_plain and self._put_at_once(items, value):
             return
@@ -168,7 +162,7 @@ class Indexing(Storage):
         number = value._number if isinstance(value, Storage) else value
         kind = (
             type(number)
-            if type(number) in (int, float)
+            if type(number) in (int, float, complex)
             else number.dtype
             if isinstance(number, np.generic)
             else None
@@ -208,13 +202,6 @@ def _without_leading_ones(value: Indexing, ndim: int) -> Indexing:
     while len(shape := value.shape) > ndim and shape[0] == 1:
         value = value._view((0,))
     return value
-
-
-def _attempt(data: np.ndarray, key: tuple[Any, ...]) -> tuple[Any, Exception | None]:
-    try:
-        return data[key], None
-    except REFUSED as error:
-        return None, error
 
 
 def _holds(dtype: np.dtype, number: int) -> bool:

@@ -24,8 +24,8 @@ from treadle.kernels.arguments import eager as at
 from . import compiled, products
 from .checks import ARRAY_DTYPES
 from .eager import quiet
-from .fusion import recording
-from .fusion.board import invite_for_brief_loop
+from .fusion import masks, recording
+from .fusion.board import BOARD, invite_for_brief_loop
 from .fusion.forms import Form
 from .fusion.methods import Method, method_of
 from .fusion.terms import Term
@@ -35,6 +35,7 @@ from .storage import Storage
 _BRIEF_LOOP = 1_000_000  # nanoseconds
 _EMPTY = 184  # the place of PyArray_Empty in NumPy's table of functions
 _FAST_CALL = 0x80  # METH_FASTCALL
+_KERNELS = {"dispatch": "methods", "entries": "methods", "evaluate": "loops", "move": "masks"}  # and modules
 _OPS = dict(
     add="add", sub="subtract", mul="multiply", truediv="divide", floordiv="floor_divide", mod="remainder",
     matmul="matmul", xor="bitwise_xor", lshift="left_shift", rshift="right_shift", pow="power", neg="negative",
@@ -92,7 +93,7 @@ def _operator(kind: type, name: str) -> at.Operator:
     )
 
 
-def _runtime(kind: type[Storage], dispatch: Kernel, evaluate: Kernel) -> at.Runtime:
+def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
     codes = [code for code in np.typecodes["All"] if np.dtype(code) in ARRAY_DTYPES]
     numpys = {"i": at.NUMPY_INTEGER, "u": at.NUMPY_INTEGER, "c": at.NUMPY_COMPLEX}
     numbers = {np.dtype(code).type: numpys.get(np.dtype(code).kind, at.NUMPY_REAL) for code in codes}
@@ -115,7 +116,7 @@ def _runtime(kind: type[Storage], dispatch: Kernel, evaluate: Kernel) -> at.Runt
         version=_offset(MemoryVar, "writes"), loop=_offset(Form, "loop"),
         dtypes=sum({1 << np.dtype(code).num for code in codes}), gate=GATE.buffer_info()[0],
         main_thread=threading.main_thread().ident, empty=_word.from_address(table + 8 * _EMPTY).value,
-        evaluate=evaluate.address, dispatch=dispatch.address, deferred=recording.DEFERRED, brief=BRIEF_ELEMENTS,
+        **kernels, board=BOARD, brief_mask=masks.LARGE, deferred=recording.DEFERRED, brief=BRIEF_ELEMENTS,
         serial_product=products.SERIAL, brief_loop=_BRIEF_LOOP, square=_method("square"), copy=_method("copy"),
         where=_method("where"),
         operators=[_operator(kind, name) for name in at.OPERATORS],
@@ -124,20 +125,19 @@ def _runtime(kind: type[Storage], dispatch: Kernel, evaluate: Kernel) -> at.Runt
 
 def install(kind: type[Storage], may_compile: bool) -> None:
     """Give a class the compiled methods, if they are at hand or may be compiled. They rely on the GIL."""
-    dispatch, entries = Kernel("eager.methods", "dispatch"), Kernel("eager.methods", "entries")
-    evaluate = Kernel("eager.loops", "evaluate")
     if sysconfig.get_config_var("Py_GIL_DISABLED") or LOCK._is_owned():
         return
-    if not all(
-        kernel.address if may_compile else kernel.is_at_hand for kernel in (dispatch, entries, evaluate)
-    ):
+    kernels = {name: Kernel(f"eager.{module}", name) for name, module in _KERNELS.items()}
+    if not may_compile and not all(kernel.is_at_hand for kernel in kernels.values()):
         return
+    addresses = {name: kernel.address for name, kernel in kernels.items()}
+    entries = ctypes.PYFUNCTYPE(_word, _word, _word, _word)(addresses.pop("entries"))
     with _installing():
         if _replaced:
             return
         table = np.zeros(len(at.OPERATORS + at.FUNCTIONS), np.int64)
-        runtime = _block([*_runtime(kind, dispatch, evaluate)])
-        ctypes.PYFUNCTYPE(_word, _word, _word, _word)(entries.address)(runtime, table.ctypes.data, 0)
+        runtime = _block([*_runtime(kind, addresses)])
+        entries(runtime, table.ctypes.data, 0)
         functions = dict(zip(at.OPERATORS + at.FUNCTIONS, table.tolist(), strict=True))
         changes = [(compiled, name, _function(name, functions[name])) for name in at.FUNCTIONS]
         changes += [(kind, name, wrapper) for name, wrapper in _wrappers(kind, functions).items()]

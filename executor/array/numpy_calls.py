@@ -217,8 +217,7 @@ def call_ufunc(
     outputs = kwargs.get("out", ())
     if method == "__call__":
         written = [x for x in outputs if isinstance(x, Ordered)]
-        is_real = not has_complex((*inputs, *written), {})
-        if is_real and len(kwargs) == len(written) and (name := op_of_ufunc(ufunc, inputs)):
+        if len(kwargs) == len(written) and (name := op_of_ufunc(ufunc, inputs)):
             result = kind._apply(get(name), inputs, {}, None)  # type: ignore[arg-type, call-arg]
             if written:
                 written[0]._receive(result)

@@ -60,4 +60,6 @@ def reduced(x: Ordered, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     result = at_once(sized.run, (engines.get(), data), (x._variable,), None)
     if result is BUSY:
         return NotImplemented
-    return x._of_memory(result, None) if result.shape else x._of_number(result[()])
+    array = x._of_memory(result, None)
+    array._is_scalar = not result.shape
+    return array

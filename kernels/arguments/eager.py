@@ -51,11 +51,24 @@ PER_HELPER = 20_000  # nanoseconds of a loop that can keep one more worker busy
 
 # Positions on the board, where one thread at a time offers a walk's tiles to the workers that wait there
 OWNERS, LAST_END, BURST, NEXT_INVITATION, CLOCK, MOST_HELPERS, RECALLS = range(7)
-EPOCH, WALK, WALK_ARGS, FIRST_TILE, END_TILE, RANGES = range(8, 14)  # the epoch is odd while an offer is open
+EPOCH, WALK, WALK_ARGS, FIRST_TILE, END_TILE, RANGES, STEALS = range(8, 15)  # an open offer's epoch is odd
 INSIDE, NUMBERS = 16, 17  # how many workers are in the offer, and how many have come to it
 WAITING, INVITED = 24, 25  # how many are at the board, and how many were last asked to come
 COUNTERS, MOST_RANGES = 32, 64  # a line for each range of tiles
 BOARD_BYTES = 8 * COUNTERS + LINE * MOST_RANGES
+
+
+class Masked(Arguments, kernels=["eager.masks.move"]):
+    """The elements that a mask picks from a whole array, and the same packed together. All are addresses."""
+
+    whole: int
+    mask: int
+    packed: int
+    starts: int  # for each tile and for the end, how many elements are picked before it
+    item: int
+    size: int
+    tile: int
+    unpacks: int  # 1 to write the whole array, and 0 to read it
 
 
 class Term(NamedTuple):
@@ -129,10 +142,13 @@ class Runtime(Arguments, kernels=["eager.methods.dispatch", "eager.methods.entri
     invite: Object  # called with the nanoseconds of a loop that wants help
     empty: int  # the address of PyArray_Empty
     evaluate: int
+    move: int
+    board: int
     dispatch: int
     # Limits, in elements or multiplications
     deferred: int
     brief: int
+    brief_mask: int
     serial_product: int
     square: int  # the address of that op's Method
     copy: int

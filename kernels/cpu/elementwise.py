@@ -200,7 +200,7 @@ def move(unit: Target, dtype: str) -> Callable[..., int]:
 
 def strips(unit: Target) -> Callable[..., int]:
     """Return the `rows` kernel that calls others in turn, on strips of a few rows or of a part of one."""
-    rows_at, slot_bytes = pointer_to(Rows), 8 * STRIP
+    rows_at, slot_bytes = pointer_to(Rows), 16 * STRIP
 
     @traced
     def on_stack() -> Vec:
@@ -215,8 +215,8 @@ def strips(unit: Target) -> Callable[..., int]:
                 count = min(height, args.count - row)
                 for _ in range(table[0]):
                     is_flat = True  # all rows follow each other, as they do in slots
-                    for i in range(table[at + 1]):
-                        place, item, part = table[at + 2 + 2 * i], table[at + 3 + 2 * i], block.operands[i]
+                    for i in range(table[at + 3]):
+                        place, item, part = table[at + 4 + 2 * i], table[at + 5 + 2 * i], block.operands[i]
                         if place < 0:
                             part.address, part.step = slots + ~place * slot_bytes, 1
                             part.row_step = length * item
@@ -226,8 +226,8 @@ def strips(unit: Target) -> Callable[..., int]:
                             part.step, part.row_step = whole.step, whole.row_step
                             is_flat &= whole.row_step == whole.step * length * item
                     block.length, block.count = (length * count, 1) if is_flat else (length, count)
-                    invoke(table[at], block, 0, 0)
-                    at += 2 + 2 * table[at + 1]
+                    invoke(table[at], block, table[at + 1], table[at + 2])
+                    at += 4 + 2 * table[at + 3]
         return 0
 
     return kernel

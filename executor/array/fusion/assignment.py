@@ -17,6 +17,7 @@ from ..storage import Storage
 from . import recording
 from .deferral import readers, release
 from .forms import form_of
+from .layouts import Selection
 from .methods import Method, method_of
 from .recording import Recorded, Survey, for_numpy, record, survey
 from .terms import Term, evaluate, evaluate_on_copies, term_of_memory
@@ -40,20 +41,25 @@ def written(goal: Storage, method: Method, operands: Sequence[Any], is_unnamed: 
     `is_unnamed` says that nothing else seems to refer to the operand of a copy.
     """
     data = goal._data
-    if (found := survey(method, operands)) is None or data.dtype.kind == "c":
+    if (found := survey(method, operands)) is None:
+        return False
+    if found.typing.dtype.kind == "c" and data.dtype.kind != "c":  # which takes a warning
         return False
     try:
         check_fit(
             TensorType(found.typing.dtype, found.shape), data, "unsafe" if method.is_copy else "same_kind"
         )
-        if data.size < recording.DEFERRED and method.is_exact:
+        if data.size < recording.DEFERRED and method.is_for_numpy(found.typing):
             _by_numpy(goal, method, operands, found)
             return True
     except REFUSED:
         return False
+    own = found.contents[0]
+    is_alike = type(own) is Term and (own.shape, own.dtype) == (data.shape, data.dtype)
+    is_replaced = is_unnamed and is_alike and not isinstance(own.layout, Selection)
     while True:
         try:
-            return _by_formula(goal, method, operands, is_unnamed)
+            return assign(goal, operands, is_replaced, lambda: _as_stored(method, operands, data))
         except StaleError:
             continue
 
@@ -71,7 +77,13 @@ def _overlapping(term: Term, var: MemoryVar, data: np.ndarray) -> list[int]:
     return [i for i, each in enumerate(term.variables) if each is var and overlaps(term.leaves[i], data)]
 
 
-def _by_formula(goal: Storage, method: Method, operands: Sequence[Any], is_unnamed: bool) -> bool:
+def assign(
+    goal: Storage, operands: Sequence[Any], is_replaced: bool, make: Callable[[], Recorded | None]
+) -> bool:
+    """Push the write of the term that `make` gives for some operands. Return False if it gives none.
+
+    `is_replaced` says that the one operand seems to have no name, and that the goal will hold its values.
+    """
     var, data = goal._access
     # The operands are still alive, so those that read what is overwritten must be stored first. But the right
     # side of an assignment can stand for the goal afterwards.
@@ -80,10 +92,10 @@ def _by_formula(goal: Storage, method: Method, operands: Sequence[Any], is_unnam
         if isinstance(x, Storage) and (own := x._term) is not None:
             if not _overlapping(own, var, data):
                 passes.append(x)
-            elif is_unnamed and own.shape == data.shape and own.dtype == data.dtype:
+            elif is_replaced:
                 passes.append(moved := x)
     release(engines.get(), (var,), passes)
-    if (recorded := _as_stored(method, operands, data)) is None:
+    if (recorded := make()) is None:
         return False
     term = recorded.term
     term.form.prepare()
@@ -103,18 +115,20 @@ def _by_formula(goal: Storage, method: Method, operands: Sequence[Any], is_unnam
         passes=passes,
     )
     if moved is not None and before is not None and moved._term is before:
-        moved._term = term_of_memory(data, var, before.layout)
+        moved._term = term_of_memory(data, var)._replace(shape=before.shape, layout=before.layout)
     return True
 
 
 def _as_stored(method: Method, operands: Sequence[Any], data: np.ndarray) -> Recorded | None:
     """Return the term of an op, converted to the goal's dtype."""
     own = operands[0]._term if method.is_copy else None
-    if own is not None and own.shape == data.shape and own.form.steps < recording.at.MOST_STEPS:
+    if own is not None and own.shape == data.shape and not isinstance(own.layout, Selection):
         recorded: Recorded | None = Recorded(own, [(operands[0], own)])
     else:
         recorded = record(method, operands, data.shape, None)
     if recorded is None or recorded.term.dtype == data.dtype:
         return recorded
     form = form_of(method_of(get("astype"), {"dtype": data.dtype.name}), (recorded.term.form,))
-    return None if form is None else recorded._replace(term=recorded.term._replace(form=form))
+    return (
+        None if form is None or not form.fits else recorded._replace(term=recorded.term._replace(form=form))
+    )

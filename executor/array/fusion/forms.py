@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from treadle.kernels import Kernel, Target, target
-from treadle.kernels.arguments.eager import Loop
+from treadle.kernels.arguments.eager import MOST_LEAVES, MOST_STEPS, Loop
 from treadle.lowering.formula import Instruction, element_cost, is_costly
-from treadle.lowering.strips import STRIP_COST, Inputs, strips_table
+from treadle.lowering.strips import STRIP_COST, Inputs, complex_cost, is_complex, strips_table
 
 from ..eager import KEPT
 from .board import BOARD
@@ -32,21 +32,25 @@ class Form:
     Attributes:
         loop: The words of a `Loop`. They are replaced, never changed, since another thread may be using them.
         cost: Rough nanoseconds for each element.
+        fits: Whether it is within the limits of a formula.
         integers: The Python ints that the op may be given.
     """
 
     __slots__ = (
-        "_keys", "_reduced", "_tables", "_target", "_text", "_typing", "cost", "dtype", "integers", "is_costly", "leaves",
+        "_keys", "_reduced", "_tables", "_target", "_text", "_typing", "cost", "dtype", "fits", "has_complex", "integers", "is_costly", "leaves",
         "loop", "method", "names", "steps",
     )  # fmt: skip
 
     def __init__(self, method: Method, typing: Typing, keys: tuple[object, ...]) -> None:
         self.method, self._typing, self._keys, self.dtype = method, typing, keys, typing.dtype
         is_plain_power = method.op.name == "power" and isinstance(keys[1], type)
-        self._text = "power(a, b, True)" if is_plain_power else typing.text
+        is_own_complex = any(dtype.kind == "c" for dtype in (typing.dtype, *typing.operands))
+        self._text = "power(a, b, True)" if is_plain_power and not is_own_complex else typing.text
         inner = [key for key in keys if isinstance(key, Form)]
         self.steps: int = 1 + sum(form.steps for form in inner)
-        self.is_costly: bool = is_costly(self._text) or any(form.is_costly for form in inner)
+        self.has_complex: bool = is_own_complex or any(form.has_complex for form in inner)
+        self.is_costly: bool = complex_cost(self._text) > 1 if is_own_complex else is_costly(self._text)
+        self.is_costly |= any(form.is_costly for form in inner)
         self.names: dict[str, None] = dict.fromkeys(
             [*(x for form in inner for x in form.names), method.op.name]
         )
@@ -60,9 +64,10 @@ class Form:
             if key is int and wanted.kind in "iu":
                 low, high = max(low, np.iinfo(wanted).min), min(high, np.iinfo(wanted).max)
         self.integers = range(low, high + 1)
-        self.cost = element_cost(
-            sum(not is_scalar for _, is_scalar in self.leaves), self.instructions(), self.dtype
-        )
+        self.fits = self.steps <= MOST_STEPS and len(self.leaves) <= MOST_LEAVES
+        instructions, arrays = self.instructions(), sum(not is_scalar for _, is_scalar in self.leaves)
+        self.cost = element_cost(arrays, [x for x in instructions if not is_complex(x)], self.dtype)
+        self.cost += sum(complex_cost(x[0]) for x in instructions if is_complex(x))
         self._tables: list[np.ndarray] = []
         self._reduced = 0
         self._target: Target | None = None
@@ -108,13 +113,12 @@ class Form:
         if self.method.is_copy and isinstance(self._keys[0], np.dtype):
             kernel = Kernel("elementwise", "move", f"uint{8 * self.dtype.itemsize}")
         walk = Kernel("elementwise", "walk").address
-        if self.steps == 1 or is_hot or not _HOT or kernel.is_at_hand:
+        if not self.has_complex and (self.steps == 1 or is_hot or not _HOT or kernel.is_at_hand):
             self.loop = self._loop(kernel.address, 0, walk, _NEVER)
         else:
             self._tables.append(table := strips_table(inputs, instructions))
-            self.loop = self._loop(
-                Kernel("elementwise", "strips").address, table.ctypes.data, walk, self._cold
-            )
+            strips, most = Kernel("elementwise", "strips").address, _NEVER if self.has_complex else self._cold
+            self.loop = self._loop(strips, table.ctypes.data, walk, most)
         self._target = target()
 
     @property
@@ -150,7 +154,8 @@ def form_of(method: Method, keys: tuple[object, ...]) -> Form | None:
     if (form := method.forms.get(keys)) is None:
         kinds = [keys[0] if key is None else key for key in keys]
         kinds = [
-            x.dtype if isinstance(x, Form) else x if x is int or x is float else np.dtype(x) for x in kinds
+            x.dtype if isinstance(x, Form) else x if x is int or x is float or x is complex else np.dtype(x)
+            for x in kinds
         ]  # type: ignore[call-overload]
         if (typing := method.typing(*kinds)) is None:
             return None

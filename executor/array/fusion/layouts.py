@@ -13,6 +13,16 @@ from ..eager import KEPT
 Order = tuple[int, ...]  # a result's axes, from the outermost in memory to the innermost
 
 
+class Selection:
+    """Stands for the layout of a result that has only the elements which a mask picks from its leaves."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        self.mask = mask  # which nobody changes
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is Selection and np.array_equal(self.mask, other.mask))
+
+
 @functools.lru_cache(KEPT)
 def broadcast(first: Shape, second: Shape) -> Shape:
     """As `np.broadcast_shapes`, at a fraction of its cost."""

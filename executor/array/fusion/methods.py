@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from treadle.graph import Op, TensorType, get, result_types, scalar_dtypes
 from treadle.kernels.arguments import eager as at
 from treadle.lowering import expression
 
+from ..checks import ARRAY_DTYPES
 from ..eager import KEPT, REFUSED
 
 Function = Callable[..., Any]
@@ -77,8 +78,10 @@ class Method:
         self.address: int = self._block.ctypes.data
 
     def _typing(self, *kinds: Any) -> Typing | None:
-        """Return the typing for operands that are dtypes, `int` or `float`, if there is a kernel for them."""
+        """Return the typing for operands that are dtypes or Python's types of number, if there is a kernel for them."""
         try:
+            if any(np.dtype(x).kind == "c" for x in (*kinds, self.attrs.get("dtype"))):
+                return self._complex_typing(kinds)
             taken = scalar_dtypes(self.op, [x(1) if isinstance(x, type) else x for x in kinds])
             dtypes = [dtype if isinstance(x, type) else x for x, dtype in zip(kinds, taken, strict=True)]
             if any(dtype.kind not in "biuf" for dtype in dtypes):
@@ -94,8 +97,26 @@ class Method:
             return None
         return Typing(found[0], tuple(found[1]), result.dtype)
 
+    def _complex_typing(self, kinds: Sequence[Any]) -> Typing | None:
+        """The text names one of the ways that `lowering.strips` has for them."""
+        if self.ufunc is not None:
+            text, dtypes = self.op.name, self.ufunc.resolve_dtypes((*kinds, None))
+        elif self.op is get("where") and np.dtype(kinds[0]).kind != "c":
+            chosen = np.result_type(*[x(1) if isinstance(x, type) else x for x in kinds[1:]])
+            text, dtypes = "where", (np.dtype(bool), chosen, chosen, chosen)
+        elif self.is_copy or (self.op is get("astype") and np.dtype(self.attrs["dtype"]).kind == "c"):
+            text, dtypes = "a", (np.dtype(self.attrs.get("dtype", kinds[0])),) * 2
+        else:
+            return None
+        is_loop = any(dtype.kind == "c" for dtype in dtypes) and ARRAY_DTYPES.issuperset(dtypes)
+        return Typing(text, dtypes[:-1], dtypes[-1]) if is_loop else None
+
+    def is_for_numpy(self, typing: Typing) -> bool:
+        """Return whether NumPy computes small results."""
+        return self.is_exact or (self.ufunc is not None and typing.operands[0].kind == "c")
+
     def call_numpy(self, out: np.ndarray, *operands: Any) -> None:
-        """Have NumPy write the result of an exact op."""
+        """Have NumPy write a result that is for NumPy."""
         if self.ufunc is None:
             np.copyto(out, operands[0], "unsafe")
         else:

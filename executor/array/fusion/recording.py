@@ -21,7 +21,7 @@ from ..eager import REFUSED, quietly
 from ..storage import Storage
 from .deferral import put_off
 from .forms import form_of
-from .layouts import Order, allocate, broadcast, order_of, steps_of
+from .layouts import Order, Selection, allocate, broadcast, order_of, steps_of
 from .methods import Method, Typing
 from .terms import Term
 
@@ -33,7 +33,7 @@ class Survey(NamedTuple):
 
     typing: Typing
     shape: Shape
-    layout: Order | None
+    layout: Order | Selection | None
     contents: list[Any]
 
 
@@ -56,12 +56,12 @@ def survey(method: Method, operands: Sequence[Any]) -> Survey | None:
     shape: Shape = ()
     try:
         for x, operand in zip(contents, operands, strict=True):
-            if (kind := type(x)) is float or kind is int:
+            if (kind := type(x)) is float or kind is int or kind is complex:
                 kinds.append(kind)
             elif x is not operand or isinstance(x, np.generic):
                 kinds.append(x.dtype)
                 shape = broadcast(shape, own := x.shape)
-                if own and (kind is np.ndarray or x.layout or len(own) > 1):
+                if len(own) > 1:
                     steps.append(steps_of(own, x.layout if kind is Term else x.strides, kind is Term))
             else:
                 return None
@@ -70,10 +70,19 @@ def survey(method: Method, operands: Sequence[Any]) -> Survey | None:
         return None
     if typing is None:
         return None
-    return Survey(typing, shape, None if method.is_copy or len(shape) < 2 else order_of(steps), contents)
+    if len(shape) > 1:
+        return Survey(typing, shape, None if method.is_copy else order_of(steps), contents)
+    # An op on what one mask picks, and on numbers, can wait with the picking.
+    first, *others = [x.layout if type(x) is Term else None for x in contents if getattr(x, "shape", ())] or [
+        None
+    ]
+    is_selection = isinstance(first, Selection) and all(first == each for each in others)
+    return Survey(typing, shape, first if is_selection and math.prod(shape) >= DEFERRED else None, contents)
 
 
-def record(method: Method, operands: Sequence[Any], shape: Shape, layout: Order | None) -> Recorded | None:
+def record(
+    method: Method, operands: Sequence[Any], shape: Shape, layout: Order | Selection | None
+) -> Recorded | None:
     """Return an op as a term, or None if a number needs more care."""
     keys: list[object] = []
     leaves: list[Any] = []
@@ -85,10 +94,16 @@ def record(method: Method, operands: Sequence[Any], shape: Shape, layout: Order 
         if content is first:
             keys.append(None)
             continue
-        if type(content) is Term and not (
-            is_worth_fusing(x) and _fits_into(content, shape, steps, len(leaves) + len(operands))
-        ):
-            content = x._data
+        if type(content) is Term:
+            is_alike = isinstance(content.layout, Selection) == isinstance(layout, Selection)
+            if not (
+                is_alike
+                and is_worth_fusing(x)
+                and _fits_into(content, shape, steps, len(leaves) + len(operands))
+            ):
+                content = x._data
+        if isinstance(layout, Selection) and type(content) is np.ndarray and content.ndim:
+            raise StaleError
         if not keys and type(content) in (Term, np.ndarray):
             first = content
         if type(content) is Term:
@@ -133,14 +148,19 @@ def applied(kind: type[Storage], method: Method, operands: Sequence[Any]) -> Any
         found = survey(method, operands)
         if found is None or not (size := math.prod(found.shape)) or not (found.shape or method.ufunc):
             return None
-        if size < DEFERRED and method.is_exact:
+        if size < DEFERRED and method.is_for_numpy(found.typing):
             return _from_numpy(kind, method, operands, found)
-        if (recorded := record(method, operands, found.shape, found.layout)) is None:
-            return None
         try:
-            return _deferred(kind, recorded, size) if _may_wait(recorded, size) else _pushed(kind, recorded)
+            recorded = record(method, operands, found.shape, found.layout)
+            return recorded and result_of(kind, recorded)
         except StaleError:
             continue
+
+
+def result_of(kind: type[Storage], recorded: Recorded) -> Storage:
+    """Return the array for a term, which is put off if it may be."""
+    is_deferred = _may_wait(recorded, math.prod(recorded.term.shape))
+    return _deferred(kind, recorded) if is_deferred else _pushed(kind, recorded)
 
 
 def _may_wait(recorded: Recorded, size: int) -> bool:
@@ -153,7 +173,7 @@ def _may_wait(recorded: Recorded, size: int) -> bool:
     return are_idle(reads) or not in_task()
 
 
-def _deferred(kind: type[Storage], recorded: Recorded, size: int) -> Storage:
+def _deferred(kind: type[Storage], recorded: Recorded) -> Storage:
     array = kind._of_term(recorded.term)
     put_off(array)
     recorded.check()  # only now: whoever stores one of those later finds this one too
@@ -176,13 +196,17 @@ def for_numpy(operands: Sequence[Any], typing: Typing) -> tuple[list[Any], list[
     given = iter(contents)
     pairs = zip(operands, typing.operands, strict=True)
     return [
-        next(given) if isinstance(x, Storage) else as_scalar(x, dtype) if type(x) in (int, float) else x
+        next(given)
+        if isinstance(x, Storage)
+        else as_scalar(x, dtype)
+        if type(x) in (int, float, complex)
+        else x
         for x, dtype in pairs
     ], arrays
 
 
 def _from_numpy(kind: type[Storage], method: Method, operands: Sequence[Any], found: Survey) -> Any:
-    out = allocate(found.shape, found.typing.dtype, found.layout)
+    out = allocate(found.shape, found.typing.dtype, found.layout)  # type: ignore[arg-type]  # no selection is small
     reads = (x._variable for x in operands if isinstance(x, Storage))
     try:
         if Term not in map(type, found.contents):
@@ -192,11 +216,6 @@ def _from_numpy(kind: type[Storage], method: Method, operands: Sequence[Any], fo
     except REFUSED:
         return None
     array = kind._of_pending(out)
-    push(
-        functools.partial(quietly, method.call_numpy, out, *contents),
-        method.op.name,
-        arrays,
-        [array._access],
-        True,
-    )
+    name = method.op.name if method.is_exact and out.dtype.kind != "c" else f"numpy.{method.op.name}"
+    push(functools.partial(quietly, method.call_numpy, out, *contents), name, arrays, [array._access], True)
     return array

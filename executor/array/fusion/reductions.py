@@ -19,7 +19,7 @@ from treadle.lowering import Formula, Lowering, View
 
 from ..eager import REFUSED, SizedOp, lower_work
 from .forms import Form
-from .layouts import Order
+from .layouts import Order, Selection
 from .terms import Term
 
 REDUCTIONS = frozenset(["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"])
@@ -56,7 +56,13 @@ def _emit(
 def lower_reduction(op: Op, attrs: Mapping[str, Any], term: Term) -> tuple[SizedOp, list[np.ndarray]] | None:
     """Return an op of a term, lowered for its leaves, and those as arrays. Return None to store it first."""
     size = math.prod(term.shape)
-    if op.name not in REDUCTIONS or op is not get(op.name) or size < LEAST or term.selects:
+    if (
+        op.name not in REDUCTIONS
+        or op is not get(op.name)
+        or size < LEAST
+        or term.form.has_complex
+        or isinstance(term.layout, Selection)
+    ):
         return None
     arrays = list(map(np.asarray, term.leaves))
     try:

@@ -8,14 +8,15 @@ import numpy as np
 
 from treadle.engine.lowlevel import MemoryVar
 from treadle.graph import Shape, get
+from treadle.kernels import Kernel
 from treadle.kernels.arguments import eager as at
 
 from ...program.tape import native
 from ..access import Access
 from ..eager import BRIEF
-from .board import invite_for_brief_loop, invite_for_long_loop
+from .board import BOARD, invite_for_brief_loop, invite_for_long_loop
 from .forms import Form, form_of
-from .layouts import Order, allocate
+from .layouts import Order, Selection, allocate
 from .methods import method_of
 
 _WAKING = 200_000  # nanoseconds of one loop that pay for waking a worker
@@ -27,14 +28,14 @@ class Term(NamedTuple):
     Attributes:
         leaves: NumPy's arrays, floats and NumPy's scalars, in the order of the form.
         variables: The whole variable of each leaf that is an array.
-        layout: The order of the result's axes, or None for C's.
+        layout: The order of the result's axes, or None for C's, or the mask that picks its elements.
     """
 
     form: Form
     leaves: tuple[Any, ...]
     variables: tuple[MemoryVar | None, ...]
     shape: Shape
-    layout: Order | None
+    layout: Order | Selection | None
 
     @property
     def dtype(self) -> np.dtype:
@@ -45,16 +46,19 @@ class Term(NamedTuple):
         """The arrays among the leaves, each with its variable."""
         return [pair for pair in zip(self.variables, self.leaves, strict=True) if pair[0] is not None]  # type: ignore[misc]
 
-    @property
-    def selects(self) -> bool:
-        return False
-
     def is_brief(self, size: int) -> bool:
         """Return whether so many elements are not worth handing to a worker."""
         return size * self.form.cost < BRIEF
 
     def storing(self) -> tuple[np.ndarray, Callable[[], None], bool]:
         """Return new memory, the work that fills it, and whether that is brief."""
+        if isinstance(self.layout, Selection):
+            memory, mask = np.empty(self.shape, self.dtype), self.layout.mask
+            return (
+                memory,
+                functools.partial(_select, self.form, self.leaves, mask, memory),
+                self.is_brief(mask.size),
+            )
         memory = allocate(self.shape, self.dtype, self.layout)
         return memory, functools.partial(evaluate, self.form, self.leaves, memory), self.is_brief(memory.size)
 
@@ -63,11 +67,11 @@ class Term(NamedTuple):
         return sum(1 for var in set(self.variables) if var and var.owner and var.owner() is None)
 
 
-def term_of_memory(memory: np.ndarray, variable: MemoryVar | None, layout: Order | None = None) -> Term:
+def term_of_memory(memory: np.ndarray, variable: MemoryVar | None) -> Term:
     """Return the term that copies an array."""
     form = form_of(method_of(get("copy")), (memory.dtype if memory.ndim else memory.dtype.type,))
     assert form is not None
-    return Term(form, (memory,), (variable,), memory.shape, layout)
+    return Term(form, (memory,), (variable,), memory.shape, None)
 
 
 def evaluate(form: Form, leaves: tuple[Any, ...], goal: np.ndarray) -> None:
@@ -81,18 +85,44 @@ def evaluate(form: Form, leaves: tuple[Any, ...], goal: np.ndarray) -> None:
             loop = form.loop
         elif status == at.WANTS_HELP:
             invite_for_brief_loop(cost)
-        elif unaligned := [i for i, x in enumerate(leaves) if type(x) is np.ndarray and not x.flags.aligned]:
+        elif unaligned := [i for i, x in enumerate(leaves) if _is_odd(x)]:
             return evaluate_on_copies(form, leaves, goal, unaligned)
-        elif not goal.flags.aligned:
+        elif _is_odd(goal):
             evaluate(form, leaves, result := np.empty(goal.shape, goal.dtype))
             return np.copyto(goal, result)
         else:
             raise ValueError(f"the operands of {form.name} no longer fit its result, or that is read-only")
 
 
+def _select(form: Form, leaves: tuple[Any, ...], mask: np.ndarray, goal: np.ndarray) -> None:
+    """Fill an array with a formula of what a mask picks from the leaves that have axes."""
+    mover = Kernel("eager.masks", "move").address
+    invite_for_long_loop(mask.size)
+
+    def pick(leaf: np.ndarray, into: np.ndarray) -> np.ndarray:
+        arrays = np.ascontiguousarray(leaf), mask, into
+        if leaf.shape != mask.shape or native("eager.masks", "pack")(BOARD, mover, id(arrays)):
+            raise ValueError("an array no longer fits the mask that picks from it")
+        return into
+
+    if form.method.is_copy and form.steps == 1:
+        pick(leaves[0], goal)
+    else:
+        evaluate(
+            form, tuple([pick(x, np.empty(goal.shape, x.dtype)) if np.ndim(x) else x for x in leaves]), goal
+        )
+
+
+def _is_odd(leaf: object) -> bool:
+    """Return whether a leaf is an array whose elements the kernels cannot address."""
+    return type(leaf) is np.ndarray and not (
+        leaf.flags.aligned and all(n % leaf.itemsize == 0 for n in leaf.strides)
+    )
+
+
 def evaluate_on_copies(form: Form, leaves: tuple[Any, ...], goal: np.ndarray, numbers: Sequence[int]) -> None:
     """As `evaluate`, where the numbered leaves may overlap the goal. They are copied, or else the result is."""
-    if sum(leaves[i].size for i in numbers) < goal.size or not all(leaves[i].flags.aligned for i in numbers):
+    if sum(leaves[i].size for i in numbers) < goal.size or any(_is_odd(leaves[i]) for i in numbers):
         return evaluate(form, tuple([x.copy("K") if i in numbers else x for i, x in enumerate(leaves)]), goal)
     evaluate(form, leaves, result := np.empty_like(goal))
     evaluate(*term_of_memory(result, None)[:2], goal)

@@ -13,7 +13,7 @@ from ...dsl.trace import helper, invoke, words
 from ...jit.target import Target
 from .objects import address, room
 
-PATIENCE = 200_000  # nanoseconds without an offer after which a worker leaves
+PATIENCE = 500_000  # nanoseconds without an offer after which a worker leaves
 
 scratch_room = room(Rows.nbytes(at.MOST_LEAVES + 2) // 8)
 
@@ -27,6 +27,8 @@ def _take_tiles(board: int, thread: int, scratch: int) -> None:
         part = (thread + turn) % ranges
         start, end = first + count * part // ranges, first + count * (part + 1) // ranges
         counter = board + 8 * at.COUNTERS + LINE * part
+        if turn and not offer[at.STEALS] and atomic_read(counter):
+            continue
         while start + atomic_read(counter) < end:
             tile = start + atomic_add(counter, 1)
             if tile < end:
@@ -34,8 +36,12 @@ def _take_tiles(board: int, thread: int, scratch: int) -> None:
 
 
 @helper
-def share(board: int, walk: int, args: int, tiles: int, scratch: int) -> None:
-    """Run the tiles of a walk, with the help of whoever waits at the board once that is free."""
+def share(board: int, walk: int, args: int, tiles: int, scratch: int, steals: bool) -> None:
+    """Run the tiles of a walk, with the help of whoever waits at the board once that is free.
+
+    Unless it `steals`, a thread leaves alone a range that another has begun. Moving its memory between their
+    caches, and back in the next loop, would cost a brief walk more than the wait.
+    """
     offer, first = words(board), 0
     while atomic_add(board + 8 * at.OWNERS, 1):
         atomic_add(board + 8 * at.OWNERS, -1)
@@ -46,6 +52,7 @@ def share(board: int, walk: int, args: int, tiles: int, scratch: int) -> None:
     helpers = max(atomic_read(board + 8 * at.WAITING), offer[at.INVITED])
     offer[at.WALK], offer[at.WALK_ARGS], offer[at.FIRST_TILE], offer[at.END_TILE] = walk, args, first, tiles
     offer[at.RANGES], offer[at.NUMBERS] = min(min(1 + helpers, at.MOST_RANGES), tiles - first), 0
+    offer[at.STEALS] = steals
     for part in range(offer[at.RANGES]):
         offer[at.COUNTERS + LINE // 8 * part] = 0
     atomic_add(board + 8 * at.EPOCH, 1)
@@ -91,9 +98,7 @@ def await_helper(unit: Target) -> Callable[..., int]:
 
     def kernel(offer: list[int], unused: int, also_unused: int) -> int:
         start, idle = now(offer[at.CLOCK]), 0
-        while (
-            not atomic_read(address(offer) + 8 * at.WAITING) and now(offer[at.CLOCK]) - start < 2 * PATIENCE
-        ):
+        while not atomic_read(address(offer) + 8 * at.WAITING) and now(offer[at.CLOCK]) - start < PATIENCE:
             idle += 1
             back_off(idle)
         return 0

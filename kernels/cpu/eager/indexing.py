@@ -3,11 +3,11 @@
 from ...arguments import eager as at
 from ...arguments.eager import Runtime
 from ...dsl.trace import helper, words
+from . import masks
 from . import objects as py
 from .operands import (
     DECLINED,
     READY,
-    TERM,
     adopt,
     content_of,
     count_write,
@@ -107,9 +107,54 @@ def unstored(args: Runtime, array: int, index: int) -> int:
 
 
 @helper
+def _whole_mask(args: Runtime, memory: int, index: int) -> int:
+    """Return an index's NumPy array if it is a mask for each element of another, and both suit `masks`."""
+    mask = content_of(args, index) if py.type_of(index) == args.array_type else 0
+    if (
+        not (mask and memory)
+        or py.type_of(mask) != args.ndarray_type
+        or py.type_of(memory) != args.ndarray_type
+    ):
+        return 0
+    suits = not py.type_number(py.dtype_of(mask)) and 0 < py.rank(mask) == py.rank(memory)
+    for axis in range(py.rank(mask) if suits else 0):
+        suits &= py.sizes(mask)[axis] == py.sizes(memory)[axis]
+    most = args.brief_mask if py.thread_id() == args.main_thread else args.brief
+    return (
+        mask if suits and py.flags(mask) & py.flags(memory) & py.C_ORDER and py.size_of(mask) <= most else 0
+    )
+
+
+@helper
+def _packed(args: Runtime, memory: int, mask: int) -> int:
+    size = few_room()
+    size[0] = masks.count(py.data(mask), py.size_of(mask))
+    packed = py.call_at(args.empty, 1, py.address(size), py.owned(py.dtype_of(memory)), 0)
+    if not packed:
+        return failure()
+    if masks.move_all(args.board, args.move, memory, mask, packed, 0):
+        return new_array(args, args.memory, packed, 0)
+    py.decref(packed)
+    return DECLINED
+
+
+@helper
+def _unpack(args: Runtime, variable: int, memory: int, mask: int, packed: int) -> int:
+    outcome = store_readers(args, variable, memory, 0)
+    if outcome == READY and not masks.move_all(args.board, args.move, memory, mask, packed, 1):
+        return DECLINED
+    if outcome == READY:
+        count_write(args, variable)
+    return outcome
+
+
+@helper
 def get(args: Runtime, array: int, index: int) -> int:
     """Return `array[index]`."""
     memory, variable, found = field(array, args.memory), field(array, args.variable), few_room()
+    mask = _whole_mask(args, memory, index)
+    if mask:
+        return _packed(args, memory, mask) if is_idle(args, variable) else DECLINED
     if not memory or py.type_of(memory) != args.ndarray_type or not _read_index(args, index, memory, found):
         return DECLINED
     key, result = found[_KEY], DECLINED
@@ -158,7 +203,13 @@ def put(args: Runtime, array: int, index: int, value: int) -> int:
         return DECLINED
     if not variable:
         return give_variable(args, array)
-    found = few_room()
+    found, mask = few_room(), _whole_mask(args, memory, index)
+    if mask and py.type_of(content) == args.term_type:
+        return store(args, value)
+    if mask and py.type_of(content) == args.ndarray_type and py.dtype_of(content) == py.dtype_of(memory):
+        is_apart = variable != field(value, args.variable) and variable != field(index, args.variable)
+        if is_apart and py.rank(content) == 1 and py.flags(content) & py.C_ORDER:
+            return _unpack(args, variable, memory, mask, content)
     if not _read_index(args, index, memory, found):
         return DECLINED
     key, kind, dtype = found[_KEY], py.type_of(content), py.dtype_of(memory)
@@ -172,7 +223,7 @@ def put(args: Runtime, array: int, index: int, value: int) -> int:
     if not goal:
         outcome = failure()
     elif found[_ARRAYS] and is_term:
-        outcome = store(args, value) if py.items(content)[TERM.layout] == py.none() else DECLINED
+        outcome = store(args, value)
     elif found[_ARRAYS]:
         part = key if not is_own and (is_exact or kind == py.int_type()) else 0
     elif is_element:
@@ -181,7 +232,7 @@ def put(args: Runtime, array: int, index: int, value: int) -> int:
         outcome = READY  # `a[i] += x` ends by assigning the updated view to itself
     elif is_own and py.type_of(index) == py.int_type():
         outcome = DECLINED  # it may be a part of a shuffle
-    elif is_term or (is_array and is_exact and py.size_of(goal) >= _COPIED and not is_complex(args, content)):
+    elif is_term or (is_array and is_exact and py.size_of(goal) >= _COPIED):
         outcome = assign(args, value, content, variable, goal)
     elif py.size_of(goal) <= args.brief:
         part = py.ellipsis()

@@ -16,6 +16,7 @@ from .objects import address, room
 # Nanoseconds
 _SHARED = 5_000  # of a loop that is worth sharing with a worker who waits at the board
 _BURST = 300_000  # of loops in close succession that pay for inviting one
+_UNEVEN = 500_000  # of a loop in which threads may fall far behind each other
 _PIECE = 1_500  # of the smallest tile
 
 _OPERANDS = MOST_LEAVES + 2
@@ -34,7 +35,7 @@ def _fits(leaf: int, goal: int, item: int) -> bool:
         return False
     for axis in range(py.rank(leaf)):
         size = py.sizes(leaf)[axis]
-        if size != 1 and size != py.sizes(goal)[missing + axis]:
+        if size != 1 and (size != py.sizes(goal)[missing + axis] or py.strides(leaf)[axis] % item):
             return False
     return True
 
@@ -159,7 +160,7 @@ def evaluate(unit: Target) -> Callable[..., int]:
         tiles = ((walk.length - 1) // tile_length + 1) * ((walk.count - 1) // walk.tile_rows + 1)
         scratch = address(scratch_room())
         if is_shared and tiles > 1:
-            share(args.board, args.walk, block, tiles, scratch)
+            share(args.board, args.walk, block, tiles, scratch, cost > _UNEVEN)
         else:
             for number in range(tiles):
                 invoke(args.walk, block, number, scratch)

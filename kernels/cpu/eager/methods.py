@@ -29,6 +29,7 @@ from .operands import (
     is_in_order,
     is_open,
     leave,
+    loop_of,
     method_at,
     new_array,
     number_kind,
@@ -127,11 +128,11 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
         function = method.on_numbers
     if method.is_product and not _is_small_product(args, contents[0], contents[1]):
         return DECLINED
-    if function and not deferred and size < (args.brief if has_complex else args.deferred):
+    if function and not deferred and size < args.deferred:
         locks = size > _KEEPS_GIL or method.is_product != 0 or not method.on_complex
         return _from_numpy(args, function, contents, count, variable, locks)
 
-    if has_complex or not size:
+    if not size:
         return DECLINED
     if deferred or size >= args.deferred or variable:
         outcome = terms.prepare(args, operands, contents, count, size, unnamed)
@@ -214,16 +215,16 @@ def _is_filled_by_mask(args: Runtime, array: int, index: int, value: int) -> boo
     if py.type_of(index) != args.array_type:
         return False
     memory, mask, number = field(array, args.memory), content_of(args, index), content_of(args, value)
-    if not (memory and mask and number) or not 0 < number_kind(args, number) != at.COMPLEX:
+    if not (memory and mask and number) or not number_kind(args, number):
         return False
     is_term, shape = py.type_of(mask) == args.term_type, shape_room()
     if not is_term and py.type_of(mask) != args.ndarray_type:
         return False
-    dtype = terms.loop_of(args, py.items(mask)[TERM.form]).dtype if is_term else py.dtype_of(mask)
+    dtype = loop_of(args, py.items(mask)[TERM.form]).dtype if is_term else py.dtype_of(mask)
     shape[0] = 0
     size = broadcast(args, shape, mask)
     is_alike = shape[0] == py.rank(memory) and broadcast(args, shape, memory) == size == size_of(shape)
-    return is_alike and size >= args.deferred and not py.type_number(dtype) and not is_complex(args, memory)
+    return is_alike and size >= args.deferred and not py.type_number(dtype)
 
 
 @helper

@@ -5,7 +5,7 @@ here. Until it has succeeded it changes nothing that a program could notice.
 """
 
 from ...arguments import eager as at
-from ...arguments.eager import MOST_AXES, Method, Runtime, Term
+from ...arguments.eager import MOST_AXES, Loop, Method, Runtime, Term
 from ...dsl.trace import helper, pointer_to, words
 from . import objects as py
 
@@ -14,7 +14,7 @@ AGAIN = 2  # Python has run, or may have, so all must be looked at afresh
 READY = 3  # the caller may go on
 TERM = Term()
 
-method_at = pointer_to(Method)
+method_at, _loop_at = pointer_to(Method), pointer_to(Loop)
 shape_room, few_room = py.room(1 + MOST_AXES), py.room(4)  # a shape is a rank, then sizes from the last axis
 
 
@@ -47,6 +47,12 @@ def is_idle(args: Runtime, variable: int) -> bool:
 
 
 @helper
+def loop_of(args: Runtime, form: int) -> Loop:
+    """Return a form's loop."""
+    return _loop_at(py.data(py.slot(form, args.loop)))
+
+
+@helper
 def number_kind(args: Runtime, thing: int) -> int:
     """Return which kind of number something is, or 0."""
     if py.type_of(thing) == py.float_type():
@@ -76,7 +82,9 @@ def is_complex(args: Runtime, content: int) -> bool:
     """Return whether what `content_of` gave holds complex numbers."""
     if py.type_of(content) == args.ndarray_type:
         return py.kind_of(py.dtype_of(content)) == py.COMPLEX
-    kind = 0 if py.type_of(content) == args.term_type else number_kind(args, content)
+    if py.type_of(content) == args.term_type:
+        return py.kind_of(loop_of(args, py.items(content)[TERM.form]).dtype) == py.COMPLEX
+    kind = number_kind(args, content)
     return kind == at.COMPLEX or kind == at.NUMPY_COMPLEX
 
 

@@ -5,8 +5,8 @@ runs between a look and what follows from it, except where a function returns AG
 """
 
 from ...arguments import eager as at
-from ...arguments.eager import DONE, WANTS_HELP, Loop, Method, Runtime
-from ...dsl.trace import helper, invoke, pointer_to
+from ...arguments.eager import DONE, WANTS_HELP, Method, Runtime
+from ...dsl.trace import helper, invoke
 from . import objects as py
 from .operands import (
     AGAIN,
@@ -19,17 +19,12 @@ from .operands import (
     field,
     give_variable,
     is_idle,
+    loop_of,
     new_array,
     shape_room,
 )
 
 _OTHER_THREADS = 20_000  # nanoseconds for which they may keep the GIL: they are there to work side by side
-_loop_at = pointer_to(Loop)
-
-
-@helper
-def loop_of(args: Runtime, form: int) -> Loop:
-    return _loop_at(py.data(py.slot(form, args.loop)))
 
 
 @helper

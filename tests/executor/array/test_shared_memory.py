@@ -71,7 +71,7 @@ def test_overlapping_pieces_of_a_buffer_share_a_variable_and_others_do_not():
     assert first._block is second._block is third._block is not apart._block
     with pytest.raises(ValueError, match="spans several arrays"):
         piece(5, 7)
-    td.engine.get().push(lambda: 1 / 0, writes=[first, apart])
+    td.engine.get().push(lambda: 1 / 0, writes=[second, apart])
     first[...] = apart[...] = 1
     assert apart.tolist() == [1, 1]
     with pytest.raises(ZeroDivisionError):
