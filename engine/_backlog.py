@@ -8,6 +8,7 @@ Only pushers keep this account, so ending a task costs nothing. The total is the
 counted again, which happens when it reaches the bound.
 """
 
+import array
 import weakref
 from collections.abc import Iterator
 
@@ -20,31 +21,33 @@ from ._task import Work
 from ._waiting import deadline_of, wait, wait_async
 
 MAX_PENDING_BYTES = 64 * 2**20
-_SMALLEST = 4096  # bytes: `max_pending` is bound enough for less
+SMALLEST = 4096  # bytes: `max_pending` is bound enough for less
 _PATIENCE = 0.5  # seconds between looks at work that a pusher is waiting for
 
-last_made = -1  # when the latest variable that counts was made, on the clock that numbers tasks
+LAST_MADE = array.array(
+    "q", [-1]
+)  # when the latest variable that counts was made, on the clock that numbers tasks
 
 
 class MemoryVar(Var):
     """A variable that stands for a block of memory."""
 
-    __slots__ = ("_bytes", "_made", "owner", "shared")
+    __slots__ = ("made", "nbytes", "owner", "shared")
     # The same slots, for the layers above
     idle: bool = vars(Var)["_idle"]
     writes: int = vars(Var)["_version"]
     last_write: int = vars(Var)["_ended_by"]
+    readers: object = vars(Var)["_readers"]
 
     def __init__(self, nbytes: int) -> None:
-        global last_made
         Var.__init__(self)
-        self._bytes = nbytes
+        self.nbytes = nbytes
         self.shared = False  # whether code that holds no variable can write the memory
         self.owner: weakref.ref[object] | None = None  # the array that the memory was made for
-        if nbytes < _SMALLEST:
-            self._made = -1
+        if nbytes < SMALLEST:
+            self.made = -1
         else:
-            self._made = last_made = next_number()
+            self.made = LAST_MADE[0] = next_number()
 
 
 def _last_task(var: Var) -> BaseTask | None:
@@ -93,22 +96,22 @@ class Backlog:
                 return []
             self.horizon = horizon = next(iter(self._pending))._number
             wholes = map(whole_of, variables)
-            young = [var for var in wholes if isinstance(var, MemoryVar) and var._made > horizon]
+            young = [var for var in wholes if isinstance(var, MemoryVar) and var.made > horizon]
             return [var for var in young if var not in self._pushers]
 
     def _count(self, variables: list[MemoryVar]) -> None:
         with LOCK:
             self._pushers.update(dict.fromkeys(variables, LOCAL.me))
-            self._total += sum(var._bytes for var in set(variables))
+            self._total += sum(var.nbytes for var in set(variables))
 
     def _recount(self) -> None:
         self.horizon = next(iter(self._pending))._number if self._pending else next_number()
         self._pushers = {
             var: pusher
             for var, pusher in self._pushers.items()
-            if var._made > self.horizon and _last_task(var) is not None
+            if var.made > self.horizon and _last_task(var) is not None
         }
-        self._total = sum(var._bytes for var in self._pushers)
+        self._total = sum(var.nbytes for var in self._pushers)
         if self._holdup is not None and self._holdup._state == ENDED:
             self._holdup, self._allowance = None, 0
 
@@ -124,7 +127,7 @@ class Backlog:
                 others = [var for var in self._pushers if var not in operands]
                 own = [var for var in others if self._pushers[var] is me]
                 # Stopping well short of the bound keeps recounts, and wake-ups, rare.
-                if not own or 4 * sum(var._bytes for var in others) < 3 * (limit + self._allowance):
+                if not own or 4 * sum(var.nbytes for var in others) < 3 * (limit + self._allowance):
                     return
                 task = _last_task(own[(len(own) - 1) // 2])
                 assert task is not None
@@ -147,4 +150,4 @@ class Backlog:
         """Let the pusher go on a little: the user's task that holds this one up may be waiting for it."""
         with LOCK:
             self._holdup = next((each for each in upstream(task) if each._state == RUNNING), task)
-            self._allowance += max([limit, _SMALLEST, *(var._bytes for var in self._pushers)])
+            self._allowance += max([limit, SMALLEST, *(var.nbytes for var in self._pushers)])

@@ -11,9 +11,9 @@ from sys import _getframe
 from types import TracebackType
 from typing import Any, Self
 
-from . import _backlog, _blocks
+from . import _blocks
 from ._arguments import Items, accesses, as_var, check_task, positive
-from ._backlog import MAX_PENDING_BYTES, Backlog
+from ._backlog import LAST_MADE, MAX_PENDING_BYTES, Backlog
 from ._errors import INSIDE_TREADLE, MAX_LISTED, DeadlockError, note_origin, raise_together, take_unseen
 from ._order import place, upstream
 from ._parts import failure_of, whole_of, writers_of
@@ -141,7 +141,7 @@ class Engine(BaseEngine):
             return task
         if not task._number % BATCH:
             self._make_way()
-        if _backlog.last_made > self._backlog.horizon and type(task) in (Task, Work):
+        if LAST_MADE[0] > self._backlog.horizon and type(task) in (Task, Work):
             self._backlog.admit(task._reads + task._writes, self.max_pending_bytes)
         while True:
             with LOCK:

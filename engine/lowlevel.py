@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
-from ._backlog import MemoryVar
+from ._backlog import LAST_MADE, SMALLEST, MemoryVar
 from ._default import get
 from ._engine import Engine
 from ._errors import DeadlockError, note_origin
@@ -42,7 +42,8 @@ from ._threaded import RECALLS
 from ._waiting import checkpoint, suspend, wait, wait_async
 
 __all__ = [
-    "BUSY", "GATE", "HELD_BACK", "LOCK", "RECALLS", "MemoryVar", "Recorder", "Recovery", "Vars", "are_idle",
+    "BUSY", "GATE", "HELD_BACK", "LAST_MADE", "LOCK", "RECALLS", "SMALLEST",
+    "MemoryVar", "Recorder", "Recovery", "Vars", "are_idle",
     "at_once", "behind_gate", "blocking", "call", "call_async", "holds", "in_task", "interrupt_check",
     "invite", "is_unused", "last_write", "next_number", "outcome", "part_of", "place_work", "submit",
     "versions", "wait_for_ops", "wait_for_room", "whole_of", "writing_engines", "written_var",

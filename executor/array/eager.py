@@ -19,10 +19,11 @@ from treadle.graph import (
     scalar_dtypes,
 )
 from treadle.kernels import target
+from treadle.kernels.arguments.eager import Replay
 from treadle.lowering import Formula, Lowering, Source, View
 
 from ..layouts import Layout, Signature, lower_openly
-from ..program.frame import Frames, run_on_any
+from ..program.frame import Frame, Frames, run_on_any
 from ..program.program import Program, Sizing
 from ..program.tape import Block, Tape
 from ..random import next_key
@@ -114,12 +115,18 @@ class SizedOp:
         """Return arrays for the results, laid out as the op leaves them."""
         return [np.ndarray(shape, dtype, None, 0, strides) for shape, dtype, strides in self.results]
 
-    def run(self, engine: Engine, operand: np.ndarray) -> np.ndarray:
-        """Return the one result of an op that reads one aligned array, and nothing else."""
-        (shape, dtype, strides), sizing = self.results[0], self._sizing
-        result = np.ndarray(shape, dtype, None, 0, strides)
-        self._lowered.frames.run(engine, sizing, (operand, result)[-len(sizing.program.slots) :])
-        return result
+    def as_replay(self) -> tuple[np.ndarray, object] | None:
+        """Return the words of a `Replay` and what they point into, if the op is a tiny one that suits it."""
+        (result,), frame = self.new_results(), Frame()
+        if not (self.is_tiny and result.flags.c_contiguous and len(self._sizing.program.slots) == 2):
+            return None
+        if (addresses := frame.dedicate(self._sizing)) is None:
+            return None
+        replay = Replay(
+            alone=addresses[0], control=addresses[1], steps=len(self._sizing.program.steps),
+            dtype=id(result.dtype), rank=result.ndim, sizes=result.shape,
+        )  # fmt: skip
+        return np.array([*replay], np.int64), (frame, result.dtype)
 
     def task(
         self, engine: Engine, operands: Sequence[np.ndarray]

@@ -5,7 +5,6 @@ anything about it. `kernels/cpu/eager/` has the code; nothing but speed depends 
 """
 
 import ctypes
-import operator
 import sys
 import sysconfig
 import threading
@@ -15,7 +14,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from treadle.engine.lowlevel import GATE, HELD_BACK, LOCK, MemoryVar, next_number
+from treadle.engine.lowlevel import (
+    GATE,
+    HELD_BACK,
+    LAST_MADE,
+    LOCK,
+    SMALLEST,
+    MemoryVar,
+    next_number,
+    written_var,
+)
 from treadle.graph import get
 from treadle.host.fork import ProcessLock
 from treadle.kernels import Kernel
@@ -24,7 +32,7 @@ from treadle.kernels.arguments import eager as at
 from . import compiled, products
 from .checks import ARRAY_DTYPES
 from .eager import quiet
-from .fusion import masks, recording
+from .fusion import masks, recording, reductions
 from .fusion.board import BOARD, invite_for_brief_loop
 from .fusion.forms import Form
 from .fusion.methods import Method, method_of
@@ -103,11 +111,14 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
         name: _offset(kind, f"_{name}")
         for name in ["memory", "number", "term", "variable", "is_scalar", "is_used", "last_row"]
     }
-    slots |= {name: _offset(MemoryVar, name) for name in ("idle", "shared", "owner", "last_write")}
+    slots |= {
+        name: _offset(MemoryVar, name)
+        for name in ("idle", "shared", "owner", "last_write", "readers", "nbytes", "made")
+    }
     objects = dict(
         array_type=kind, term_type=Term, ndarray_type=np.ndarray, numbers={**numbers, complex: at.COMPLEX},
         acquire=LOCK.acquire, release=LOCK.release, next_number=next_number, recent=HELD_BACK.recent,
-        by_variable=HELD_BACK.by_variable, quiet=quiet.copy(), give_variable=operator.attrgetter("_block"),
+        by_variable=HELD_BACK.by_variable, quiet=quiet.copy(), blank=written_var(0),
         out=(sys.intern("out"),),
         invite=invite_for_brief_loop,
     )  # fmt: skip
@@ -118,7 +129,8 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
         main_thread=threading.main_thread().ident, empty=_word.from_address(table + 8 * _EMPTY).value,
         **kernels, board=BOARD, brief_mask=masks.LARGE, deferred=recording.DEFERRED, brief=BRIEF_ELEMENTS,
         serial_product=products.SERIAL, brief_loop=_BRIEF_LOOP, square=_method("square"), copy=_method("copy"),
-        where=_method("where"),
+        where=_method("where"), fused_reduction=reductions.LEAST, blank_size=MemoryVar.__basicsize__,
+        last_made=LAST_MADE.buffer_info()[0], smallest=SMALLEST,
         operators=[_operator(kind, name) for name in at.OPERATORS],
     )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""A small reduction that has been made before, without the several layers that found its program."""
+"""A small reduction of a layout that comes again, which the compiled methods replay without Python."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -6,16 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from treadle import engine as engines
-from treadle.engine.lowlevel import BUSY, at_once
-from treadle.graph import Op, Shape, Tensor, get
-from treadle.kernels import Target, target
+from treadle.graph import Op, Tensor, get
 
-from .eager import KEPT, REFUSED, SizedOp, lower_op
-from .fusion.reductions import LEAST
+from . import compiled
+from .eager import REFUSED, lower_op
 from .numpy_tasks import Ordered
 
-_AXES = frozenset([int, type(None), tuple])
+_KINDS, _LAYOUTS = 64, 32  # of reduction that are remembered, and for each of those
 
 
 class _Probe(Tensor):
@@ -27,12 +24,12 @@ class _Probe(Tensor):
         return op, attrs
 
 
-@functools.lru_cache(KEPT)
-def _lowered(
-    name: str, axis: Any, keepdims: bool, dtype: np.dtype, shape: Shape, strides: Shape, unit: Target
-) -> list[SizedOp | None]:
-    """Return the place for the program of a reduction."""
-    return []
+@functools.lru_cache(_KINDS, typed=True)
+def _replays(name: str, keepdims: bool, *axis: int) -> dict[tuple[object, ...], Any]:
+    """Return a reduction's table. An array's dtype, shape and strides give the words of a `Replay` and its
+    frame, or None if there is none, or False if they have come only once.
+    """
+    return {}
 
 
 def reduced(x: Ordered, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -40,26 +37,23 @@ def reduced(x: Ordered, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     axis, keepdims = args[0] if args else kwargs.get("axis"), kwargs.get("keepdims", False)
     if len(args) + len(kwargs) != (bool(args) or "axis" in kwargs) + ("keepdims" in kwargs):
         return NotImplemented
-    if type(axis) not in _AXES or type(keepdims) is not bool or (x._memory is None and x.size >= LEAST):
+    try:
+        table = _replays(name, keepdims, *(("tuple", *axis) if type(axis) is tuple else (axis,)))
+    except TypeError:  # they have no hash
         return NotImplemented
+    if (result := compiled.reduce(table, x)) is not None:
+        return result
     data = x._data
-    if (
-        (type(axis) is tuple and {*map(type, axis)} != {int})
-        or data.dtype.kind == "c"
-        or not data.flags.aligned
-    ):
-        return NotImplemented
-    if not (place := _lowered(name, axis, keepdims, data.dtype, data.shape, data.strides, target())):
-        try:
-            lowered = lower_op(*get(name).function(_Probe(), axis=axis, keepdims=keepdims), [data])  # type: ignore[misc, call-arg]
-        except REFUSED:
-            return NotImplemented
-        place.append(lowered if lowered.is_tiny else None)
-    if (sized := place[0]) is None:
-        return NotImplemented
-    result = at_once(sized.run, (engines.get(), data), (x._variable,), None)
-    if result is BUSY:
-        return NotImplemented
-    array = x._of_memory(result, None)
-    array._is_scalar = not result.shape
-    return array
+    key = data.dtype, *data.shape, *data.strides
+    if key not in table and len(table) >= _LAYOUTS:
+        table.clear()
+    table[key] = key in table and _replay(name, axis, keepdims, data)
+    return NotImplemented
+
+
+def _replay(name: str, axis: object, keepdims: bool, data: np.ndarray) -> object:
+    try:
+        op, attrs = get(name).function(_Probe(), axis=axis, keepdims=keepdims)  # type: ignore[misc, call-arg]
+        return lower_op(op, attrs, [data]).as_replay()
+    except REFUSED:
+        return None

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from treadle.engine import Var
-from treadle.engine.lowlevel import LOCK, MemoryVar, written_var
+from treadle.engine.lowlevel import LOCK, MemoryVar, behind_gate, written_var
 
 from .access import Access, variable_for
 from .fusion.deferral import store
@@ -77,8 +77,11 @@ class Storage(NumPyDispatch):
             var = written_var(self._data.nbytes)
             var.owner = weakref.ref(self)
             with LOCK:
-                self._variable = self._variable or var
+                behind_gate(self._adopt, var)
         return self._variable
+
+    def _adopt(self, var: MemoryVar) -> None:
+        self._variable = self._variable or var
 
     @property
     def _access(self) -> Access:  # type: ignore[override]

@@ -14,7 +14,7 @@ import numpy as np
 from treadle.engine import Engine
 from treadle.engine.lowlevel import Recorder, interrupt_check, invite
 from treadle.graph.sizes import running
-from treadle.kernels import CORES
+from treadle.kernels import CORES, Kernel
 from treadle.kernels import control as at
 from treadle.kernels.arguments.sizing import StageRow
 from treadle.kernels.cuda import Window, gpu
@@ -120,6 +120,11 @@ class Frame:
             if recorder and trace is not None:
                 self._report(stage, recorder, trace)
         self._control[at.TRACE] = 0
+
+    def dedicate(self, sizing: Sizing) -> tuple[int, int] | None:
+        """Load a program for good. If one call of `alone` runs it, return that and the control block's address."""
+        self._load(sizing)
+        return (Kernel("replay", "alone").address, self._address) if self._is_one_replay else None
 
     def _call_all(self, engine: Engine, steps: list[Step], arrays: Arrays) -> None:
         if not steps[0].on_device:

@@ -58,6 +58,17 @@ COUNTERS, MOST_RANGES = 32, 64  # a line for each range of tiles
 BOARD_BYTES = 8 * COUNTERS + LINE * MOST_RANGES
 
 
+class Replay(Arguments):
+    """A program of one array and one result in C order, in a frame that is ready to run it on one thread."""
+
+    alone: int  # the address of that kernel
+    control: int
+    steps: int
+    dtype: Object
+    rank: int
+    sizes: Rest[int]
+
+
 class Masked(Arguments, kernels=["eager.masks.move"]):
     """The elements that a mask picks from a whole array, and the same packed together. All are addresses."""
 
@@ -126,6 +137,9 @@ class Runtime(Arguments, kernels=["eager.methods.dispatch", "eager.methods.entri
     owner: Offset
     version: Offset
     last_write: Offset
+    readers: Offset
+    nbytes: Offset
+    made: Offset
     loop: Offset
     # The engine's
     gate: int
@@ -135,10 +149,13 @@ class Runtime(Arguments, kernels=["eager.methods.dispatch", "eager.methods.entri
     recent: Object
     by_variable: Object
     main_thread: int
+    blank: Object  # a variable as `written_var` makes it, and the bytes of that object
+    blank_size: int
+    last_made: int
+    smallest: int
     out: Object  # the names of the keywords in a call with that one
     # Functions
     quiet: Object  # a context in which NumPy does not warn
-    give_variable: Object  # called with an NDArray that has none
     invite: Object  # called with the nanoseconds of a loop that wants help
     empty: int  # the address of PyArray_Empty
     evaluate: int
@@ -150,6 +167,7 @@ class Runtime(Arguments, kernels=["eager.methods.dispatch", "eager.methods.entri
     brief: int
     brief_mask: int
     serial_product: int
+    fused_reduction: int
     square: int  # the address of that op's Method
     copy: int
     where: int
@@ -158,10 +176,10 @@ class Runtime(Arguments, kernels=["eager.methods.dispatch", "eager.methods.entri
 
 
 # What `entries` gives a C function for, in order: the operators, which `Runtime.operators` lists in the same
-# order, and then three functions. Each has the type of Python's slot, so the first comparison serves them all.
+# order, and then the functions of `executor.array.compiled`. Each has the type of Python's slot, so the first comparison serves them all.
 BINARY = "add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "and", "or", "xor", "lshift", "rshift"
 IN_PLACE = tuple(f"i{name}" for name in BINARY if name != "matmul")
 UNARY = "neg", "abs", "invert"
 COMPARISONS = "lt", "le", "eq", "ne", "gt", "ge"  # in the order of Python's codes
 OPERATORS = *BINARY, "pow", *IN_PLACE, *UNARY, *COMPARISONS, "getitem", "setitem", "delitem"
-FUNCTIONS = "apply", "call", "store"
+FUNCTIONS = "apply", "call", "reduce", "store"

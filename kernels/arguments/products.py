@@ -171,8 +171,9 @@ class Dots(Fused, kernels=["matrix_vector.dots"]):
 
 
 class ScaledRows(Fused, kernels=["matrix_vector.scaled_rows"]):
-    """The sum of the rows of `weights`, each times an element of `x`."""
+    """The sum of the rows of `weights`, each times an element of `x`, for each of the rows of `x`."""
 
+    rows: int
     weight_step: int
     depth: int
     columns: int

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..arguments.products import Dots, Panelled, ScaledRows
 from ..dsl.memory import Memory, repeat
-from ..dsl.record import Record
-from ..dsl.simd import Vec, branch, constant, first_lanes, fma, smaller
+from ..dsl.record import Record, private_copy
+from ..dsl.simd import Vec, branch, constant, first_lanes, fma, smaller, where
 from ..dsl.trace import traced
 from ..jit.target import Target
 from .epilogue import activate, clipper
@@ -74,7 +74,8 @@ def dots(unit: Target, dtype_name: str) -> Callable[..., int]:
 def scaled_rows(unit: Target, dtype_name: str) -> Callable[..., int]:
     """Return the kernel for `y = x @ weights + bias + residual`, then the epilogue, for unpacked weights.
 
-    The sums stay in `y`, and each takes its terms in order, so tiles of columns change no bit.
+    The sums stay in `y`, and each takes its terms in order, so tiles of columns change no bit. If `x` has
+    several rows, they take turns with a few rows of the weights while those are in the cache.
     """
     dtype = np.dtype(dtype_name)
     item, lanes = dtype.itemsize, 2 * unit.lanes(dtype)
@@ -117,23 +118,35 @@ def scaled_rows(unit: Target, dtype_name: str) -> Callable[..., int]:
         y = Memory(args.y, dtype)
         y.store(at, clipper(args.bounds, dtype, lanes)(y.load(at, lanes, left)), left)
 
+    @traced
+    def for_row(args: Record, row: Vec) -> Record:
+        own = private_copy(args)
+        own.x, own.y = args.x + row * args.depth * item, args.y + row * args.columns * item
+        own.residual = where(args.residual == 0, 0, args.residual + row * args.columns * item)
+        return own
+
     def kernel(args: ScaledRows, tile: int, scratch: int) -> int:
         first, end = tile * args.tile_columns, min((tile + 1) * args.tile_columns, args.columns)
-        for at in range(first, end, lanes):
-            clear(args, at, end - at)
-            if args.bias:
-                add(args, args.bias, at, end - at)
-            if args.residual:
-                add(args, args.residual, at, end - at)
+        for row in range(args.rows):
+            own = for_row(args, row)
+            for at in range(first, end, lanes):
+                clear(own, at, end - at)
+                if args.bias:
+                    add(own, args.bias, at, end - at)
+                if args.residual:
+                    add(own, own.residual, at, end - at)
         whole = args.depth - args.depth % _SCALED
         for k in range(0, whole, _SCALED):
-            add_several(args, k, first, end)
-        for k in range(whole, args.depth):
-            add_one(args, k, first, end)
-        for at in range(first, end, lanes):
-            clip(args, at, end - at)
-        if args.activation:
-            activate(args.activation, args.y + first * item, 0, 1, end - first)
+            for row in range(args.rows):
+                add_several(for_row(args, row), k, first, end)
+        for row in range(args.rows):
+            own = for_row(args, row)
+            for k in range(whole, args.depth):
+                add_one(own, k, first, end)
+            for at in range(first, end, lanes):
+                clip(own, at, end - at)
+            if args.activation:
+                activate(args.activation, own.y + first * item, 0, 1, end - first)
         return 0
 
     return kernel

@@ -12,6 +12,7 @@ from .matmul import Epilogue, choose_tile, is_stable, pack
 _TILE = 2**16  # elements of the matrix
 _SUMS = 2**14  # bytes of sums that stay in the first-level cache
 _RUN = 2**10  # bytes of a row, below which reading a part of each row is slow
+_STREAMED, _FEW = 2**23, 16  # bytes of a matrix that come from main memory, and rows that leave it waiting
 _STREAMS = 4  # runs of memory that are read side by side; one alone leaves a core waiting
 
 
@@ -53,19 +54,29 @@ def multiply_vector(lowering: Lowering, matrix: View, vector: View, epilogue: Ep
     return y
 
 
-def add_scaled_rows(lowering: Lowering, vector: View, matrix: View, epilogue: Epilogue) -> View:
-    """Emit the product of a vector of any shape with a matrix whose rows are contiguous, read in place."""
-    (depth, columns), y = matrix.shape, lowering.empty(matrix.shape[1:], matrix.dtype)
+def has_few_rows(a: View, b: View) -> bool:
+    """Return whether a product is bound by reading its right operand, which is not worth packing in the run."""
+    if is_stable(b) or b.ndim != 2 or a.ndim != 2:
+        return False
+    return b.size * b.dtype.itemsize > _STREAMED and a.shape[0] <= _FEW and b.strides[1] == 1
+
+
+def add_scaled_rows(lowering: Lowering, x: View, matrix: View, epilogue: Epilogue, rows: int = 1) -> View:
+    """Emit the product of a vector of any shape, or of a few rows, with a matrix whose rows are contiguous."""
+    (depth, columns), y = matrix.shape, lowering.empty((rows, matrix.shape[1]), matrix.dtype)
     item = y.dtype.itemsize
-    shares = CORES * ceil_div(columns * item, CORES * _SUMS)
+    shares = CORES * ceil_div(columns * item, CORES * (_SUMS if rows == 1 else _SUMS // 8))
     tile_columns = larger(32 * ceil_div(columns, 32 * shares), _RUN // item)
     args = ScaledRows(
-        x=lowering.dense(vector), weights=matrix, y=y, weight_step=matrix.strides[0] * item, depth=depth,
-        columns=columns, tile_columns=tile_columns,
+        x=lowering.dense(x), weights=matrix, y=y, rows=rows, weight_step=matrix.strides[0] * item,
+        depth=depth, columns=columns, tile_columns=tile_columns,
         **epilogue.arranged(lowering.prepared, lowering.dense).fields(),
     )  # fmt: skip
-    kernel = Kernel("matrix_vector", "scaled_rows", y.dtype.name)
-    lowering.step(kernel, args, [y], tiles=ceil_div(columns, tile_columns), cost=columns * (1 + depth / 12))
+    kernel, cost = (
+        Kernel("matrix_vector", "scaled_rows", y.dtype.name),
+        columns * (rows + depth * (rows + 3) * item / 200),
+    )
+    lowering.step(kernel, args, [y], tiles=ceil_div(columns, tile_columns), cost=cost)
     return y
 
 

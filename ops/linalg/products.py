@@ -13,6 +13,7 @@ from treadle.lowering.layout import reshaped_strides
 from treadle.lowering.products.matmul import Epilogue, is_stable, kernels_for, multiply, plain_rows
 from treadle.lowering.products.matrix_vector import (
     add_scaled_rows,
+    has_few_rows,
     multiply_packed,
     multiply_vector,
     vector_kernels_for,
@@ -66,6 +67,8 @@ def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
         return add_scaled_rows(lowering, a, b, epilogue).reshaped(shape)
     if a.ndim == 2 and a.strides[0] == 1 and bias is None and math.prod(b.shape[:-2]) * b.shape[-1] == 1:
         return add_scaled_rows(lowering, b, a.T, epilogue).reshaped(shape)
+    if has_few_rows(a, b) and (residual is None or residual.shape == shape):
+        return add_scaled_rows(lowering, a, b, epilogue, shape[0])
     if b.ndim == 2 and a.ndim > 2:
         # One right operand for the whole batch: all rows form one matrix.
         flat = (math.prod(a.shape[:-1]), a.shape[-1])

@@ -102,6 +102,7 @@ def assign(
     elsewhere = [i for i in _overlapping(term, var, data) if not same_elements(term.leaves[i], data)]
     work: Callable[[], None] = functools.partial(evaluate, term.form, term.leaves, data)
     if elsewhere:
+        term_of_memory(term.leaves[elsewhere[0]], var).form.prepare()  # with which compiled code detaches it
         work = functools.partial(evaluate_on_copies, term.form, term.leaves, data, elsewhere)
     before = None if moved is None else moved._term
     push(

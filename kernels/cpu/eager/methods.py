@@ -11,7 +11,7 @@ from ...dsl.record import Record, address_of
 from ...dsl.simd import Vec, builders, constant, emitting
 from ...dsl.trace import call_kernel, helper, traced, words
 from ...jit.target import Target
-from . import indexing, terms, writes
+from . import functions, indexing, terms, writes
 from . import objects as py
 from .operands import (
     AGAIN,
@@ -40,12 +40,10 @@ from .operands import (
 _POWER, _FIRST_IN_PLACE, _FIRST_UNARY, _COMPARE, _GET, _SET, _DELETE = map(
     OPERATORS.index, ["pow", at.IN_PLACE[0], at.UNARY[0], at.COMPARISONS[0], "getitem", "setitem", "delitem"]
 )
-_APPLY, _CALL, _STORE = (len(OPERATORS) + FUNCTIONS.index(name) for name in ("apply", "call", "store"))
+_APPLY, _CALL, _REDUCE, _STORE = range(len(OPERATORS), len(OPERATORS + FUNCTIONS))
 _ANY_NUMBER = 2**30  # of references, where they tell nothing
 _KEEPS_GIL = 500  # elements up to which a ufunc does, by NumPy's NPY_BEGIN_THREADS_THRESHOLDED
-_SMALL = 2**14  # elements for which any function is brief
-_MOST_ARGUMENTS = 8
-_argument_room = py.room(_MOST_ARGUMENTS + 1)
+_argument_room = py.room(8)  # any op's operands, its goal and that one's variable
 
 
 @helper
@@ -153,63 +151,6 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
 
 
 @helper
-def _has_array(args: Runtime, things: list[int], count: int) -> bool:
-    found = False
-    for i in range(count):
-        found |= py.type_of(things[i]) == args.array_type
-    return found
-
-
-@helper
-def _for_numpy(args: Runtime, thing: int) -> int:
-    """Return one argument as NumPy is to get it, if it is plain data or a small array in C order."""
-    kind = py.type_of(thing)
-    if thing == py.none() or kind == py.str_type() or kind == py.type_type() or kind == py.type_of(py.true()):
-        return py.owned(thing)
-    content = content_of(args, thing)
-    if content and py.type_of(content) == args.term_type:
-        return terms.store(args, thing)
-    if content and py.type_of(content) == args.ndarray_type:
-        is_small = py.rank(content) > 0 and py.size_of(content) <= _SMALL
-        content = content if is_small and is_in_order(content) else 0
-    return py.owned(content) if content else DECLINED
-
-
-@helper
-def _call(args: Runtime, function: int, given: int, keywords: int) -> int:
-    """Return what a function of NumPy's gives for a tuple of arguments, each of which may be a sequence."""
-    arguments, result, has_array = py.new_tuple(py.length(given)), READY, False
-    for i in range(py.length(given) if arguments else 0):
-        thing = py.items(given)[i]
-        is_list = py.type_of(thing) == py.list_type()
-        is_sequence = is_list or py.type_of(thing) == py.tuple_type()
-        count = py.length(thing) if is_sequence else 1
-        if count > _MOST_ARGUMENTS:
-            result = DECLINED
-        elif is_sequence:
-            py.items(arguments)[i] = py.new_tuple(count)
-            result = READY if py.items(arguments)[i] else 0
-        for j in range(count if result == READY else 0):
-            part = thing if not is_sequence else py.list_items(thing)[j] if is_list else py.items(thing)[j]
-            has_array |= py.type_of(part) == args.array_type
-            part = _for_numpy(args, part)
-            if part <= READY:
-                result = part
-                break
-            py.items(py.items(arguments)[i] if is_sequence else arguments)[j if is_sequence else i] = part
-        if result != READY:
-            break
-    nothing = _argument_room()
-    if arguments and result == READY:
-        result = DECLINED
-        if has_array and enter(args, nothing, 0, True):
-            result = py.call_with_keywords(function, arguments, keywords)
-            result = adopt(args, leave(args, nothing, 0, True, result))
-    py.decref(arguments)
-    return result if arguments else 0
-
-
-@helper
 def _is_filled_by_mask(args: Runtime, array: int, index: int, value: int) -> bool:
     """As `Indexing._is_filled_by_mask`."""
     if py.type_of(index) != args.array_type:
@@ -232,14 +173,16 @@ def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
     """Try an entry's usual case."""
     operands, unnamed, goal = given, 1, 0 if _FIRST_IN_PLACE <= entry < _FIRST_UNARY else -1
     if entry == _CALL:
-        return _call(args, words(given[1])[0], words(given[1])[1], words(given[1])[2])
+        return functions.call(args, words(given[1])[0], words(given[1])[1], words(given[1])[2])
+    if entry == _REDUCE:
+        return functions.reduce(args, words(given[1])[0], words(given[1])[1])
     if entry == _APPLY:
         listed, unnamed = words(given[1])[1], _ANY_NUMBER
         method, operands, count = py.as_word(words(given[1])[0]), py.items(listed), py.length(listed)
         if count == method_at(method).operands + 1 and method_at(method).on_complex:  # a ufunc's `out`
             count = goal = count - 1
         is_wrong = count != method_at(method).operands or (goal > 0 and method_at(method).is_product != 0)
-        if is_wrong or not _has_array(args, operands, count):
+        if is_wrong or not functions.has_array(args, operands, count):
             return DECLINED
     elif entry < _GET:
         method, count = args.operators[entry].method, 1 if _FIRST_UNARY <= entry < _COMPARE else 2

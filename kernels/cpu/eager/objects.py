@@ -83,6 +83,7 @@ float_type, exception = _global("PyFloat_Type"), _global("PyExc_Exception", True
 incref, decref = _function("Py_IncRef", 1, _VOID), _function("Py_DecRef", 1, _VOID)
 allocate, new_tuple = _function("PyType_GenericAlloc", 2), _function("PyTuple_New", 1)
 new_int, new_float = _function("PyLong_FromLongLong", 1), _function("PyFloat_FromDouble", 1)
+new_dict, has_error = _function("PyDict_New", 0), _function("PyErr_Occurred", 0)
 new_slice = _function("PySlice_New", 3)
 new_weak_reference = _function("PyWeakref_NewRef", 2)
 int_value = _function("PyLong_AsLongLongAndOverflow", 2)
@@ -148,3 +149,12 @@ def is_same(a: int, b: int) -> bool:
     for axis in range(rank(a) if same else 0):
         same &= sizes(a)[axis] == sizes(b)[axis] and strides(a)[axis] == strides(b)[axis]
     return same
+
+
+@helper
+def replaced(sequence: int, number: int, item: int) -> int:
+    """Return a copy of a tuple with another item in one place."""
+    made = new_tuple(length(sequence))
+    for i in range(length(sequence) if made else 0):
+        items(made)[i] = owned(item if i == number else items(sequence)[i])
+    return made

@@ -171,8 +171,27 @@ def ask_python(function: int, argument: int) -> int:
 
 @helper
 def give_variable(args: Runtime, array: int) -> int:
-    """Have Python make an NDArray's variable."""
-    return ask_python(args.give_variable, py.owned(array))
+    """As `Storage._block`, for an NDArray that has memory and no variable. Return AGAIN."""
+    memory = py.slot(array, args.memory)
+    nbytes, variable = (
+        py.size_of(memory) * py.item_size(py.dtype_of(memory)),
+        py.allocate(py.type_of(args.blank), 0),
+    )
+    if not variable:
+        return 0
+    for offset in range(py.HEADER, args.blank_size, 8):
+        words(variable + offset)[0] = py.owned(py.slot(args.blank, offset))
+    py.assign(variable, args.readers, py.new_dict())
+    py.assign(variable, args.nbytes, py.new_int(nbytes))
+    py.assign(variable, args.owner, py.new_weak_reference(array, 0))
+    if nbytes >= args.smallest and not py.has_error():
+        py.assign(variable, args.made, py.call_with(args.next_number, 0, 0, 0))
+    if py.has_error():
+        py.decref(variable)
+        return 0
+    words(args.last_made)[0] = max(words(args.last_made)[0], py.as_word(py.slot(variable, args.made)))
+    py.assign(array, args.variable, variable)
+    return AGAIN
 
 
 @helper

@@ -6,6 +6,7 @@ runs between a look and what follows from it, except where a function returns AG
 
 from ...arguments import eager as at
 from ...arguments.eager import DONE, WANTS_HELP, Method, Runtime
+from ...arguments.replay import LINE
 from ...dsl.trace import helper, invoke
 from . import objects as py
 from .operands import (
@@ -78,6 +79,18 @@ def store(args: Runtime, array: int) -> int:
 
 
 @helper
+def _is_scattered(args: Runtime, term: int, size: int) -> bool:
+    """Return whether a term reads a cache line for each of its elements, which is not to be done twice."""
+    leaves, found = py.items(term)[TERM.leaves], False
+    for i in range(py.length(leaves)):
+        leaf = py.items(leaves)[i]
+        if py.type_of(leaf) == args.ndarray_type and py.rank(leaf) and py.size_of(leaf) == size:
+            last = py.rank(leaf) - 1
+            found |= py.sizes(leaf)[last] > 1 and abs(py.strides(leaf)[last]) >= LINE
+    return found
+
+
+@helper
 def prepare(
     args: Runtime, operands: list[int], contents: list[int], count: int, size: int, unnamed: int
 ) -> int:
@@ -101,7 +114,7 @@ def prepare(
                 or leaves > at.MOST_LEAVES
                 or broadcast(args, own, contents[i]) != size
                 or (is_used and loop.steps > at.CHEAP_STEPS)
-                or (loop.is_costly and (is_used or is_named))
+                or ((is_used or is_named) and (loop.is_costly or _is_scattered(args, contents[i], size)))
             ):
                 return store(args, operands[i])
     return READY

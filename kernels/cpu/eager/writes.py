@@ -5,6 +5,7 @@ from ...arguments.eager import Runtime
 from ...dsl.trace import helper
 from . import objects as py
 from .operands import (
+    AGAIN,
     DECLINED,
     READY,
     TERM,
@@ -15,7 +16,7 @@ from .operands import (
     new_array,
     shape_room,
 )
-from .terms import combined, drop_dead, evaluate, store
+from .terms import combined, computed, drop_dead, evaluate, store
 
 _APART, _SAME, _ELSEWHERE = range(3)  # how a term reads a goal: not at all, element for element, or otherwise
 
@@ -95,6 +96,37 @@ def _copying(args: Runtime, memory: int, variable: int) -> int:
 
 
 @helper
+def _detach(args: Runtime, value: int, variable: int, goal: int) -> int:
+    """Have an NDArray's term stop reading a part of `goal`: by a copy if that is small, or else by storing it."""
+    term, number = py.slot(value, args.term), 0
+    leaves, variables = py.items(term)[TERM.leaves], py.items(term)[TERM.variables]
+    for i in range(py.length(leaves)):
+        leaf = py.items(leaves)[i]
+        if py.items(variables)[i] == variable and not py.is_same(leaf, goal) and not _are_apart(leaf, goal):
+            number = i
+    if 4 * py.size_of(py.items(leaves)[number]) > py.size_of(goal):
+        return store(args, value)
+    copying = _copying(args, py.items(leaves)[number], variable)
+    copy = computed(args, copying) if copying > READY else copying
+    py.decref(copying if copying > READY else 0)
+    if copy <= READY:
+        return copy
+    changed = py.allocate(args.term_type, len(TERM))
+    for i in range(len(TERM) if changed else 0):
+        part = py.items(term)[i]
+        if i == TERM.leaves or i == TERM.variables:
+            py.items(changed)[i] = py.replaced(part, number, copy if i == TERM.leaves else py.none())
+        else:
+            py.items(changed)[i] = py.owned(part)
+    py.decref(copy)
+    if py.has_error():
+        py.decref(changed)
+        return 0
+    py.assign(value, args.term, changed)
+    return AGAIN
+
+
+@helper
 def assign(args: Runtime, value: int, content: int, variable: int, goal: int) -> int:
     """As `write`, for an NDArray with its memory or its term.
 
@@ -104,9 +136,11 @@ def assign(args: Runtime, value: int, content: int, variable: int, goal: int) ->
     overlap, shape[0] = _overlap(content, variable, goal) if is_term else _APART, 0
     if is_term and py.items(content)[TERM.layout] != py.none():
         return DECLINED
+    if overlap == _ELSEWHERE:
+        return _detach(args, value, variable, goal)
     if overlap:
         is_alike = broadcast(args, shape, content) == py.size_of(goal) and shape[0] == py.rank(goal)
-        if overlap == _ELSEWHERE or py.references(value) > 1 or not is_alike:
+        if py.references(value) > 1 or not is_alike:
             return store(args, value)
     copy = 0
     if overlap or not is_term:
