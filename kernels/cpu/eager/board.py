@@ -14,6 +14,7 @@ from ...jit.target import Target
 from .objects import address, room
 
 PATIENCE = 500_000  # nanoseconds without an offer after which a worker leaves
+_PAUSES = 64  # between looks at the clock, which would slow a thread that shares the core
 
 scratch_room = room(Rows.nbytes(at.MOST_LEAVES + 2) // 8)
 
@@ -85,7 +86,10 @@ def attend(unit: Target) -> Callable[..., int]:
                 last = now(offer[at.CLOCK])
             if atomic_read(offer[at.RECALLS]) != recalls or now(offer[at.CLOCK]) - last > PATIENCE:
                 break
-            pause()
+            for _ in range(_PAUSES):
+                pause()
+                if atomic_read(board + 8 * at.EPOCH) != seen:
+                    break
         atomic_add(board + 8 * at.WAITING, -1)
         atomic_write(board + 8 * at.INVITED, 0)
         return 0

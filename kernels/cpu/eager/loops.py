@@ -10,12 +10,13 @@ from ...dsl.threads import atomic_read, now
 from ...dsl.trace import helper, invoke, items_setter, pointer_to, traced, words
 from ...jit.target import Target
 from . import objects as py
-from .board import PATIENCE, scratch_room, share
+from .board import scratch_room, share
 from .objects import address, room
 
 # Nanoseconds
-_SHARED = 5_000  # of a loop that is worth sharing with a worker who waits at the board
+_SHARED = 6_000  # of a loop that is worth sharing with a worker who waits at the board
 _BURST = 300_000  # of loops in close succession that pay for inviting one
+_IDLE = 8  # nanoseconds between loops that cancel one of theirs
 _UNEVEN = 500_000  # of a loop in which threads may fall far behind each other
 _PIECE = 1_500  # of the smallest tile
 
@@ -24,6 +25,8 @@ _walk_at, _loop_at, _origin = pointer_to(Walk), pointer_to(Loop), traced(address
 _set_operands, _set_steps, _set_sizes = map(items_setter, ["operands", "outer_steps", "outer_sizes"])
 _WALK_BYTES, _STRIDED_BYTES = Walk.nbytes(), Strided.nbytes()
 _walk_room = room((_WALK_BYTES + _OPERANDS * _STRIDED_BYTES) // 8)
+_ROWS_BYTES = 2**16
+_rows_room, _quads, _bytes = room(_ROWS_BYTES // 8), pointer_to("uint32"), pointer_to("uint8")
 _axes_room, _steps_room = room(MOST_AXES), room(_OPERANDS * MOST_AXES)
 
 
@@ -83,13 +86,28 @@ def _merge_axes(sizes: list[int], steps: list[int], operands: int, count: int) -
 
 
 @helper
+def _gather_row(operand: Strided, length: int, place: int) -> int:
+    """Close the gaps in a row that is read again and again, by a copy at an address. Return the copy's end."""
+    item, step = operand.item, operand.step * operand.item
+    for i in range(length):
+        for byte in range(0, item, 4 if item >= 4 else 1):
+            source, goal = operand.address + i * step + byte, place + i * item + byte
+            if item >= 4:
+                _quads(goal)[0] = _quads(source)[0]
+            else:
+                _bytes(goal)[0] = _bytes(source)[0]
+    operand.address, operand.step = place, 1
+    return place + (length * item + 15) // 16 * 16
+
+
+@helper
 def _wants_help(board: int, cost: int) -> bool:
     """Return whether loops have followed each other for long enough to invite more workers."""
     offer = words(board)
     if atomic_read(board + 8 * at.WAITING) >= min(offer[at.MOST_HELPERS], 1 + cost // at.PER_HELPER):
         return False
     time = now(offer[at.CLOCK])
-    offer[at.BURST] = cost + (offer[at.BURST] if time - offer[at.LAST_END] < PATIENCE else 0)
+    offer[at.BURST] = cost + max(0, min(offer[at.BURST], _BURST) - max(0, time - offer[at.LAST_END]) // _IDLE)
     offer[at.LAST_END] = time + cost
     return offer[at.BURST] > _BURST and time > offer[at.NEXT_INVITATION]
 
@@ -136,10 +154,15 @@ def evaluate(unit: Target) -> Callable[..., int]:
         count = _merge_axes(sizes, steps, operands, count)
         if sizes[0] < SHORT < sizes[1]:
             _swap_axes(sizes, steps, operands, 0, 1)
+        spare = address(_rows_room())
+        end = spare + _ROWS_BYTES
         cost, tile_length = size * args.picoseconds // 1000, sizes[0]
         for i in range(operands):
             operand, row = walk.operands[i], i * MOST_AXES
             operand.step = steps[row] // operand.item
+            is_repeated = abs(operand.step) > 1 and count == 2 and sizes[1] > 2 and not steps[row + 1]
+            if is_repeated and i + 1 < operands and sizes[0] * operand.item <= end - spare:
+                spare = _gather_row(operand, sizes[0], spare)
             if abs(operand.step) > 1:
                 cost += size * min(abs(steps[row]), 256) // 128
                 # It is read across its rows. Walk next along those, while their cache lines are at hand.
