@@ -27,7 +27,7 @@ class Ufunc(functools.partial[Any]):
     @classmethod
     def of(cls, ufunc: np.ufunc) -> "Ufunc":
         """Return the counterpart of one of NumPy's."""
-        made = cls(function_caller(NDArray, ufunc))
+        made = cls(function_caller(NDArray, ufunc, _UNNAMED))
         vars(made).update(numpys=ufunc, __name__=ufunc.__name__, __doc__=ufunc.__doc__)
         return made
 
@@ -41,6 +41,9 @@ class Ufunc(functools.partial[Any]):
 
     def __repr__(self) -> str:
         return repr(self.numpys)
+
+
+_UNNAMED = Ufunc(lambda *args: sys.getrefcount(args[0]) - 1)(object())
 
 
 @functools.cache  # so that two names of one function stay one function

@@ -19,8 +19,10 @@ def _count(*args: object) -> Any:
     return NotImplemented
 
 
-# apply(method's address, operands) is an elementwise op or a product
-apply: Callable[[int, tuple[Any, ...]], Any] = _count
+UNKNOWN = 2**30  # references to a temporary, where there is no telling
+
+# apply(method's address, operands, references to a temporary among them) is an elementwise op or a product
+apply: Callable[[int, tuple[Any, ...], int], Any] = _count
 # call(function, args, keywords) quietly calls a function of NumPy's that only reads, and gives something new
 call: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] = _count
 # reduce(table, array) replays a reduction, and returns None if the table lacks the array's layout

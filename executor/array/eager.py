@@ -28,6 +28,7 @@ from ..program.program import Program, Sizing
 from ..program.tape import Block, Tape
 from ..random import next_key
 from ..recent import Recent
+from .recycling import new_array
 
 # Nanoseconds of work that the caller does itself. A worker would wait about as long for the caller's GIL, and
 # results that are made far ahead of their use are out of the cache by then.
@@ -113,7 +114,7 @@ class SizedOp:
 
     def new_results(self) -> list[np.ndarray]:
         """Return arrays for the results, laid out as the op leaves them."""
-        return [np.ndarray(shape, dtype, None, 0, strides) for shape, dtype, strides in self.results]
+        return [new_array(*result) for result in self.results]
 
     def as_replay(self) -> tuple[np.ndarray, object] | None:
         """Return the words of a `Replay` and what they point into, if the op is a tiny one that suits it."""

@@ -8,7 +8,6 @@ import ctypes
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable
 from types import WrapperDescriptorType
 from typing import Any, NoReturn
 
@@ -29,21 +28,29 @@ from treadle.host.fork import ProcessLock
 from treadle.kernels import Kernel
 from treadle.kernels.arguments import eager as at
 
-from . import compiled, products
+from . import c_api, compiled, products
+from .c_api import OBJECT, WORD, for_good, lasting_words, word_at
 from .checks import ARRAY_DTYPES
 from .eager import quiet
 from .fusion import masks, recording, reductions
 from .fusion.board import BOARD, invite_for_brief_loop
 from .fusion.forms import Form
-from .fusion.methods import Method, method_of
+from .fusion.methods import method_of
 from .fusion.terms import Term
 from .numpy_tasks import BRIEF_ELEMENTS
+from .recycling import recycling_context
 from .storage import Storage
 
 _BRIEF_LOOP = 1_000_000  # nanoseconds
-_EMPTY = 184  # the place of PyArray_Empty in NumPy's table of functions
 _FAST_CALL = 0x80  # METH_FASTCALL
-_KERNELS = {"dispatch": "methods", "entries": "methods", "evaluate": "loops", "move": "masks"}  # and modules
+_KERNELS = {
+    "dispatch": "methods",
+    "entries": "methods",
+    "evaluate": "loops",
+    "move": "masks",
+    "obtain": "memory",
+    "give_back": "memory",
+}  # and modules
 _OPS = dict(
     add="add", sub="subtract", mul="multiply", truediv="divide", floordiv="floor_divide", mod="remainder",
     matmul="matmul", xor="bitwise_xor", lshift="left_shift", rshift="right_shift", pow="power", neg="negative",
@@ -53,38 +60,24 @@ _OPS = dict(
 
 _installing = ProcessLock()
 _replaced: list[tuple[object, str, object]] = []  # owners, names, and what they had
-_kept: list[object] = []  # all that the machine code has the address of
-_word, _object = ctypes.c_int64, ctypes.py_object
-
-
-def _api(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
 def _keep(thing: object) -> int:
-    _kept.append(thing)
-    return id(thing)
-
-
-def _block(words: list[int]) -> int:
-    _kept.append(block := np.array(words, np.int64))
-    return block.ctypes.data
+    return id(for_good(thing))
 
 
 def _description(descriptor: object) -> int:
     """Return the address of the C structure that a slot's descriptor was made from. Three words precede it."""
-    return _word.from_address(id(descriptor) + object.__basicsize__ + 24).value
+    return word_at(id(descriptor) + object.__basicsize__ + 24)
 
 
 def _offset(kind: type, name: str) -> int:
     """Return where instances have a slot: the third word of its PyMemberDef."""
-    return _word.from_address(_description(getattr(kind, name)) + 16).value
+    return word_at(_description(getattr(kind, name)) + 16)
 
 
 def _method(name: str) -> int:
-    method: Method = method_of(get(name))
-    _kept.append(method)
-    return method.address
+    return for_good(method_of(get(name))).address
 
 
 def _refuse_deletion(*args: object) -> NoReturn:
@@ -105,8 +98,6 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
     codes = [code for code in np.typecodes["All"] if np.dtype(code) in ARRAY_DTYPES]
     numpys = {"i": at.NUMPY_INTEGER, "u": at.NUMPY_INTEGER, "c": at.NUMPY_COMPLEX}
     numbers = {np.dtype(code).type: numpys.get(np.dtype(code).kind, at.NUMPY_REAL) for code in codes}
-    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
-    table = _api("PyCapsule_GetPointer", _word, _object, _word)(capsule, 0)
     slots = {
         name: _offset(kind, f"_{name}")
         for name in ["memory", "number", "term", "variable", "is_scalar", "is_used", "last_row"]
@@ -120,17 +111,19 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
         acquire=LOCK.acquire, release=LOCK.release, next_number=next_number, recent=HELD_BACK.recent,
         by_variable=HELD_BACK.by_variable, quiet=quiet.copy(), blank=written_var(0),
         out=(sys.intern("out"),),
+        recycling=recycling_context().copy(),
         invite=invite_for_brief_loop,
     )  # fmt: skip
     return at.Runtime(
         **slots, **{name: _keep(thing) for name, thing in objects.items()},
         version=_offset(MemoryVar, "writes"), loop=_offset(Form, "loop"),
-        dtypes=sum({1 << np.dtype(code).num for code in codes}), gate=GATE.buffer_info()[0],
-        main_thread=threading.main_thread().ident, empty=_word.from_address(table + 8 * _EMPTY).value,
-        **kernels, board=BOARD, brief_mask=masks.LARGE, deferred=recording.DEFERRED, brief=BRIEF_ELEMENTS,
+        dtypes=sum({1 << np.dtype(code).num for code in codes}), gate=for_good(GATE).buffer_info()[0],
+        main_thread=threading.main_thread().ident, empty=c_api.in_numpy(c_api.EMPTY),
+        **{name: kernels[name] for name in ("dispatch", "evaluate", "move")},
+        board=BOARD, brief_mask=masks.LARGE, deferred=recording.DEFERRED, brief=BRIEF_ELEMENTS,
         serial_product=products.SERIAL, brief_loop=_BRIEF_LOOP, square=_method("square"), copy=_method("copy"),
         where=_method("where"), fused_reduction=reductions.LEAST, blank_size=MemoryVar.__basicsize__,
-        last_made=LAST_MADE.buffer_info()[0], smallest=SMALLEST,
+        last_made=for_good(LAST_MADE).buffer_info()[0], smallest=SMALLEST,
         operators=[_operator(kind, name) for name in at.OPERATORS],
     )  # fmt: skip
 
@@ -143,12 +136,12 @@ def install(kind: type[Storage], may_compile: bool) -> None:
     if not may_compile and not all(kernel.is_at_hand for kernel in kernels.values()):
         return
     addresses = {name: kernel.address for name, kernel in kernels.items()}
-    entries = ctypes.PYFUNCTYPE(_word, _word, _word, _word)(addresses.pop("entries"))
+    entries = ctypes.PYFUNCTYPE(WORD, WORD, WORD, WORD)(addresses["entries"])
     with _installing():
         if _replaced:
             return
         table = np.zeros(len(at.OPERATORS + at.FUNCTIONS), np.int64)
-        runtime = _block([*_runtime(kind, addresses)])
+        runtime = lasting_words(_runtime(kind, addresses))
         entries(runtime, table.ctypes.data, 0)
         functions = dict(zip(at.OPERATORS + at.FUNCTIONS, table.tolist(), strict=True))
         changes = [(compiled, name, _function(name, functions[name])) for name in at.FUNCTIONS]
@@ -167,15 +160,14 @@ def uninstall() -> None:
 
 def _function(name: str, address: int) -> Any:
     """Return a built-in function, from the words of a PyMethodDef."""
-    text = ctypes.create_string_buffer(name.encode())
-    _kept.append(text)
-    definition = _block([ctypes.addressof(text), address, _FAST_CALL, 0])
-    return _api("PyCFunction_NewEx", _object, _word, _word, _word)(definition, 0, 0)
+    text = for_good(ctypes.create_string_buffer(name.encode()))
+    definition = lasting_words([ctypes.addressof(text), address, _FAST_CALL, 0])
+    return c_api.function("PyCFunction_NewEx", OBJECT, WORD, WORD, WORD)(definition, 0, 0)
 
 
 def _wrappers(kind: type, functions: dict[str, int]) -> dict[str, object]:
     """Return special methods like those of a C type. Python then calls their C functions directly."""
-    wrap, found = _api("PyDescr_NewWrapper", _object, _object, _word, _word), {}
+    wrap, found = c_api.function("PyDescr_NewWrapper", OBJECT, OBJECT, WORD, WORD), {}
     for name in at.OPERATORS:
         address = functions[at.COMPARISONS[0] if name in at.COMPARISONS else name]
         for special in f"__{name}__", f"__r{name}__":

@@ -152,8 +152,11 @@ def _suits_ops(args: Args) -> bool:
     return found
 
 
-def function_caller(kind: type[Ordered], function: Function) -> Callable[..., Any]:
-    """Return a function that calls one of NumPy's, with arrays of `kind` for NumPy's."""
+def function_caller(kind: type[Ordered], function: Function, unnamed: int = 1) -> Callable[..., Any]:
+    """Return a function that calls one of NumPy's, with arrays of `kind` for NumPy's.
+
+    It sees `unnamed` references to an argument that is a temporary.
+    """
     method, shortcut = (
         method_for(function),
         shortcut_for(kind, function, function in _VIEWS, function in _ROUTES),
@@ -163,8 +166,16 @@ def function_caller(kind: type[Ordered], function: Function) -> Callable[..., An
     def caller(*args: Any, **kwargs: Any) -> Any:
         if method and (not kwargs or (is_ufunc and kwargs.keys() == {"out"} and len(args) == function.nin)):  # type: ignore[attr-defined]
             given = (*args, kwargs["out"]) if kwargs else args
-            if (result := compiled.apply(method.address, given)) is not NotImplemented:
+            if (result := compiled.apply(method.address, given, unnamed)) is not NotImplemented:
                 return result
+            for x in args:
+                if (
+                    type(x) is kind
+                    and x._term
+                    and x._term.form.is_costly
+                    and sys.getrefcount(x) > unnamed + 2
+                ):
+                    x._is_used = True  # it has a name, and is better stored than computed twice
         if shortcut and (result := shortcut(args, kwargs)) is not NotImplemented:
             return result
         if is_ufunc:

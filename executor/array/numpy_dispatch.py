@@ -144,7 +144,7 @@ class NumPyDispatch(Ordered):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         own = method_for(ufunc) if method == "__call__" and not kwargs else None
-        if own and (result := compiled.apply(own.address, inputs)) is not NotImplemented:
+        if own and (result := compiled.apply(own.address, inputs, compiled.UNKNOWN)) is not NotImplemented:
             return result
         outputs = kwargs.get("out", ())
         operands = (*inputs, *outputs, kwargs.get("where"))
@@ -202,7 +202,10 @@ class NumPyDispatch(Ordered):
 
     def copy(self, *args: str, **kwargs: str) -> Self:  # type: ignore[override]
         """Return the same elements in new memory, in C order unless `order` says otherwise."""
-        if not (args or kwargs) and (result := compiled.apply(_COPY.address, (self,))) is not NotImplemented:
+        if (
+            not (args or kwargs)
+            and (result := compiled.apply(_COPY.address, (self,), compiled.UNKNOWN)) is not NotImplemented
+        ):
             return result
         return _method("copy")(self, *args, **kwargs) if args or "order" in kwargs else super().copy(**kwargs)
 

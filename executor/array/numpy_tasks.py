@@ -34,6 +34,7 @@ class Ordered(Tensor):
     __slots__ = ()
     _data: np.ndarray
     _memory: Any
+    _term: Any
     _variable: Any
     _block: MemoryVar
     _access: Access

@@ -29,7 +29,7 @@ def is_small(x: np.ndarray, y: np.ndarray) -> bool:
 
 def multiplied(kind: type[Storage], method: Method, operands: Sequence[Any]) -> Any:
     """Return a small product, and None for other operands."""
-    if (result := compiled.apply(method.address, tuple(operands))) is not NotImplemented:
+    if (result := compiled.apply(method.address, tuple(operands), compiled.UNKNOWN)) is not NotImplemented:
         return result
     a, b = operands
     if (

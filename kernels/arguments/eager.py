@@ -58,6 +58,30 @@ COUNTERS, MOST_RANGES = 32, 64  # a line for each range of tiles
 BOARD_BYTES = 8 * COUNTERS + LINE * MOST_RANGES
 
 
+RECYCLED, KEPT_BLOCKS = 2**17, 16  # bytes from which a result's memory is kept for another, and how many are
+
+
+class Block(Arguments):
+    """Memory that no array has."""
+
+    address: int
+    size: int
+
+
+class Pool(Arguments, kernels=["eager.memory.obtain", "eager.memory.give_back"]):
+    """The blocks that are kept, from the oldest. The first three fields are of NumPy's own handler."""
+
+    context: int
+    malloc: int
+    free: int
+    least: int  # bytes of a block
+    most: int  # and of all
+    users: int  # threads that are in one of the kernels. Only the first touches what follows.
+    count: int
+    held: int
+    blocks: Rest[Block]
+
+
 class Replay(Arguments):
     """A program of one array and one result in C order, in a frame that is ready to run it on one thread."""
 
@@ -156,6 +180,7 @@ class Runtime(Arguments, kernels=["eager.methods.dispatch", "eager.methods.entri
     out: Object  # the names of the keywords in a call with that one
     # Functions
     quiet: Object  # a context in which NumPy does not warn
+    recycling: Object  # one in which it takes memory from the pool
     invite: Object  # called with the nanoseconds of a loop that wants help
     empty: int  # the address of PyArray_Empty
     evaluate: int

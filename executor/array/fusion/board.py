@@ -13,17 +13,18 @@ from treadle.kernels.arguments import eager as at
 from treadle.lowering import aligned_empty
 
 from ...program.tape import native
+from ..c_api import for_good
 
 _ARRIVAL, _PAUSE = 300_000, 3_000_000  # nanoseconds before loops ask again; the second if no worker came
 
-_words = aligned_empty(at.BOARD_BYTES).view(np.int64)
+_words = for_good(aligned_empty(at.BOARD_BYTES).view(np.int64))
 BOARD: int = _words.ctypes.data
 
 
 def _clear() -> None:
     _words.fill(0)
     _words[at.CLOCK], _words[at.MOST_HELPERS] = time.CLOCK_MONOTONIC, CORES - 1
-    _words[at.RECALLS] = RECALLS.buffer_info()[0]
+    _words[at.RECALLS] = for_good(RECALLS).buffer_info()[0]
 
 
 _clear()

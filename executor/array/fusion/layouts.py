@@ -9,6 +9,7 @@ import numpy as np
 from treadle.graph import Shape
 
 from ..eager import KEPT
+from ..recycling import new_array
 
 Order = tuple[int, ...]  # a result's axes, from the outermost in memory to the innermost
 
@@ -36,9 +37,7 @@ def broadcast(first: Shape, second: Shape) -> Shape:
 
 def allocate(shape: Shape, dtype: np.dtype, order: Order | None) -> np.ndarray:
     """Return a new array with its axes in this order, where None is C's."""
-    if order is None:
-        return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, None, 0, _strides(shape, dtype.itemsize, order))
+    return new_array(shape, dtype, None if order is None else _strides(shape, dtype.itemsize, order))
 
 
 def _strides(shape: Shape, item: int, order: Order) -> Shape:

@@ -142,7 +142,7 @@ def is_worth_fusing(array: Storage) -> bool:
 
 def applied(kind: type[Storage], method: Method, operands: Sequence[Any]) -> Any:
     """Return the result of an elementwise op, or None to leave it to the general path."""
-    if (result := compiled.apply(method.address, tuple(operands))) is not NotImplemented:
+    if (result := compiled.apply(method.address, tuple(operands), compiled.UNKNOWN)) is not NotImplemented:
         return result
     while True:
         found = survey(method, operands)

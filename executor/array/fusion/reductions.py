@@ -23,7 +23,7 @@ from .layouts import Order, Selection
 from .terms import Term
 
 REDUCTIONS = frozenset(["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"])
-LEAST = 2**15  # elements: a smaller term stays in the cache if it is stored
+LEAST = 2**17  # elements: a smaller term stays in the cache if it is stored
 
 
 def _is_in_step(term: Term, axis: Axes) -> bool:

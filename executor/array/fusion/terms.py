@@ -16,7 +16,7 @@ from ..access import Access
 from ..eager import BRIEF
 from .board import BOARD, invite_for_brief_loop, invite_for_long_loop
 from .forms import Form, form_of
-from .layouts import Order, Selection, allocate
+from .layouts import Order, Selection, allocate, order_of, steps_of
 from .methods import method_of
 
 _WAKING = 200_000  # nanoseconds of one loop that pay for waking a worker
@@ -124,5 +124,9 @@ def evaluate_on_copies(form: Form, leaves: tuple[Any, ...], goal: np.ndarray, nu
     """As `evaluate`, where the numbered leaves may overlap the goal. They are copied, or else the result is."""
     if sum(leaves[i].size for i in numbers) < goal.size or any(_is_odd(leaves[i]) for i in numbers):
         return evaluate(form, tuple([x.copy("K") if i in numbers else x for i, x in enumerate(leaves)]), goal)
-    evaluate(form, leaves, result := np.empty_like(goal))
+    evaluate(
+        form,
+        leaves,
+        result := allocate(goal.shape, goal.dtype, order_of([steps_of(goal.shape, goal.strides, False)])),
+    )
     evaluate(*term_of_memory(result, None)[:2], goal)

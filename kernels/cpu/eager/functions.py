@@ -11,11 +11,11 @@ from .operands import (
     broadcast,
     content_of,
     enter,
-    failure,
     few_room,
     is_in_order,
     leave,
     new_array,
+    new_memory,
     shape_room,
 )
 
@@ -117,14 +117,13 @@ def reduce(args: Runtime, table: int, array: int) -> int:
     replay = _replay_at(py.data(py.items(found)[0]))
     for axis in range(replay.rank):
         sizes[axis] = replay.sizes[axis]
-    result, slots = (
-        py.call_at(args.empty, replay.rank, py.address(sizes), py.owned(replay.dtype), 0),
-        py.new_tuple(2),
-    )
-    if not (result and slots):
+    result = new_memory(args, replay.rank, sizes, replay.dtype)
+    if result <= DECLINED:
+        return result
+    slots = py.new_tuple(2)
+    if not slots:
         py.decref(result)
-        py.decref(slots)
-        return failure()
+        return 0
     py.items(slots)[0], py.items(slots)[1] = py.owned(memory), result
     has_failed = invoke(replay.alone, replay.control, replay.steps, slots)
     made = DECLINED if has_failed else new_array(args, args.memory, py.owned(result), 0)

@@ -20,6 +20,7 @@ from .operands import (
     is_idle,
     leave,
     new_array,
+    new_memory,
     number_kind,
 )
 from .terms import store
@@ -129,9 +130,9 @@ def _whole_mask(args: Runtime, memory: int, index: int) -> int:
 def _packed(args: Runtime, memory: int, mask: int) -> int:
     size = few_room()
     size[0] = masks.count(py.data(mask), py.size_of(mask))
-    packed = py.call_at(args.empty, 1, py.address(size), py.owned(py.dtype_of(memory)), 0)
-    if not packed:
-        return failure()
+    packed = new_memory(args, 1, size, py.dtype_of(memory))
+    if packed <= DECLINED:
+        return packed
     if masks.move_all(args.board, args.move, memory, mask, packed, 0):
         return new_array(args, args.memory, packed, 0)
     py.decref(packed)

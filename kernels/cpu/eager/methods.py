@@ -41,7 +41,6 @@ _POWER, _FIRST_IN_PLACE, _FIRST_UNARY, _COMPARE, _GET, _SET, _DELETE = map(
     OPERATORS.index, ["pow", at.IN_PLACE[0], at.UNARY[0], at.COMPARISONS[0], "getitem", "setitem", "delitem"]
 )
 _APPLY, _CALL, _REDUCE, _STORE = range(len(OPERATORS), len(OPERATORS + FUNCTIONS))
-_ANY_NUMBER = 2**30  # of references, where they tell nothing
 _KEEPS_GIL = 500  # elements up to which a ufunc does, by NumPy's NPY_BEGIN_THREADS_THRESHOLDED
 _argument_room = py.room(8)  # any op's operands, its goal and that one's variable
 
@@ -177,7 +176,7 @@ def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
     if entry == _REDUCE:
         return functions.reduce(args, words(given[1])[0], words(given[1])[1])
     if entry == _APPLY:
-        listed, unnamed = words(given[1])[1], _ANY_NUMBER
+        listed, unnamed = words(given[1])[1], py.as_word(words(given[1])[2])
         method, operands, count = py.as_word(words(given[1])[0]), py.items(listed), py.length(listed)
         if count == method_at(method).operands + 1 and method_at(method).on_complex:  # a ufunc's `out`
             count = goal = count - 1

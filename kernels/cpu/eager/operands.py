@@ -128,6 +128,21 @@ def size_of(shape: list[int]) -> int:
 
 
 @helper
+def new_memory(args: Runtime, rank: int, sizes: list[int], dtype: int) -> int:
+    """Return a NumPy array in C order, whose elements are not set."""
+    nbytes = py.item_size(dtype)
+    for axis in range(rank):
+        nbytes *= sizes[axis]
+    is_recycled = nbytes >= at.RECYCLED
+    if is_recycled and py.enter_context(args.recycling):
+        return failure()
+    memory = py.call_at(args.empty, rank, py.address(sizes), py.owned(dtype), 0)
+    if is_recycled:
+        py.exit_context(args.recycling)
+    return memory if memory else failure()
+
+
+@helper
 def new_array(args: Runtime, offset: int, content: int, variable: int) -> int:
     """Return an NDArray with one of the slots for memory, number and term. It takes over that reference."""
     array = py.allocate(args.array_type, 0)

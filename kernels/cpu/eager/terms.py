@@ -16,12 +16,12 @@ from .operands import (
     TERM,
     ask_python,
     broadcast,
-    failure,
     field,
     give_variable,
     is_idle,
     loop_of,
     new_array,
+    new_memory,
     shape_room,
 )
 
@@ -57,9 +57,9 @@ def computed(args: Runtime, term: int) -> int:
         count *= sizes[axis]
     if py.items(term)[TERM.layout] != py.none() or count > 1000 * args.brief_loop // loop.picoseconds:
         return DECLINED
-    memory = py.call_at(args.empty, py.length(shape), py.address(sizes), py.owned(loop.dtype), 0)
-    if not memory:
-        return failure()
+    memory = new_memory(args, py.length(shape), sizes, loop.dtype)
+    if memory <= DECLINED:
+        return memory
     outcome = evaluate(args, term, memory)
     if outcome == READY:
         return memory
@@ -70,6 +70,9 @@ def computed(args: Runtime, term: int) -> int:
 @helper
 def store(args: Runtime, array: int) -> int:
     """Give memory to an NDArray that has a term."""
+    loop = loop_of(args, py.items(py.slot(array, args.term))[TERM.form])
+    if py.slot(array, args.is_used) == py.true() and loop.steps > at.CHEAP_STEPS:
+        loop.is_costly = 1  # it is computed a second time, so the next one with a name is stored at once
     memory = computed(args, py.slot(array, args.term))
     if memory <= AGAIN:
         return memory
@@ -116,6 +119,7 @@ def prepare(
                 or (is_used and loop.steps > at.CHEAP_STEPS)
                 or ((is_used or is_named) and (loop.is_costly or _is_scattered(args, contents[i], size)))
             ):
+                py.assign(operands[i], args.is_used, py.owned(py.true()))  # for Python, if this is not brief
                 return store(args, operands[i])
     return READY
 

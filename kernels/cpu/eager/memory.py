@@ -1,0 +1,67 @@
+"""The two functions of a NumPy memory handler that keeps a few large blocks for the next results."""
+
+from collections.abc import Callable
+
+from ...arguments.eager import KEPT_BLOCKS, Pool
+from ...dsl.record import address_of
+from ...dsl.threads import atomic_add
+from ...dsl.trace import helper, invoke, pointer_to, traced
+from ...jit.target import Target
+
+_pool_at, _address = pointer_to(Pool), traced(address_of)
+_USERS = 8 * Pool.position("users")
+
+
+@helper
+def _take(pool: Pool, number: int) -> int:
+    """Take a block off the list, and return its address."""
+    address = pool.blocks[number].address
+    pool.count, pool.held = pool.count - 1, pool.held - pool.blocks[number].size
+    for i in range(number, pool.count):
+        pool.blocks[i] = pool.blocks[i + 1]
+    return address
+
+
+@helper
+def _free_oldest(pool: Pool) -> int:
+    size = pool.blocks[0].size
+    invoke(pool.free, pool.context, _take(pool, 0), size)
+    return size
+
+
+def obtain(unit: Target) -> Callable[..., int]:
+    """Return `malloc`. If no block has the size, as many bytes are let go, so the pool never adds to a peak."""
+
+    def kernel(args: Pool, size: int, unused: int) -> int:
+        pool, address, freed = _pool_at(_address(args)), 0, 0
+        if not atomic_add(_address(args) + _USERS, 1):
+            for number in range(pool.count - 1, -1, -1):
+                if not address and pool.blocks[number].size == size:
+                    address = _take(pool, number)
+            while not address and pool.count and freed < size:
+                freed += _free_oldest(pool)
+        atomic_add(_address(args) + _USERS, -1)
+        return address if address else invoke(args.malloc, args.context, size, 0)
+
+    return kernel
+
+
+def give_back(unit: Target) -> Callable[..., int]:
+    """Return `free`."""
+
+    def kernel(args: Pool, address: int, size: int) -> int:
+        pool = _pool_at(_address(args))
+        is_kept = (
+            not atomic_add(_address(args) + _USERS, 1) and args.least <= size <= args.most and address != 0
+        )
+        if is_kept:
+            while pool.count == KEPT_BLOCKS or pool.held + size > args.most:
+                _free_oldest(pool)
+            pool.blocks[pool.count].address, pool.blocks[pool.count].size = address, size
+            pool.count, pool.held = pool.count + 1, pool.held + size
+        atomic_add(_address(args) + _USERS, -1)
+        if not is_kept:
+            invoke(args.free, args.context, address, size)
+        return 0
+
+    return kernel
