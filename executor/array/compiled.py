@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-_LOAD, _COMPILE = 1_000, 100_000  # calls, after which Python has lost about a third of the time for each
+_LOAD, _COMPILE = 500, 20_000  # calls after which the code is loaded if the cache has it, and otherwise compiled
 _calls = itertools.count(1)
 install: list[Callable[[bool], None]] = []  # takes whether it may compile
 

@@ -38,7 +38,7 @@ from .fusion.forms import Form
 from .fusion.methods import method_of
 from .fusion.terms import Term
 from .numpy_tasks import BRIEF_ELEMENTS
-from .recycling import recycling_context
+from .recycling import recycler
 from .storage import Storage
 
 _BRIEF_LOOP = 1_000_000  # nanoseconds
@@ -111,7 +111,7 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
         acquire=LOCK.acquire, release=LOCK.release, next_number=next_number, recent=HELD_BACK.recent,
         by_variable=HELD_BACK.by_variable, quiet=quiet.copy(), blank=written_var(0),
         out=(sys.intern("out"),),
-        recycling=recycling_context().copy(),
+        recycling=recycler().context.copy(),
         invite=invite_for_brief_loop,
     )  # fmt: skip
     return at.Runtime(

@@ -15,8 +15,7 @@ from .objects import address, room
 
 # Nanoseconds
 _SHARED = 6_000  # of a loop that is worth sharing with a worker who waits at the board
-_BURST = 300_000  # of loops in close succession that pay for inviting one
-_IDLE = 8  # nanoseconds between loops that cancel one of theirs
+_LEAD = 300_000  # of loops in close succession that pay for inviting one
 _UNEVEN = 500_000  # of a loop in which threads may fall far behind each other
 _PIECE = 1_500  # of the smallest tile
 
@@ -101,15 +100,21 @@ def _gather_row(operand: Strided, length: int, place: int) -> int:
 
 
 @helper
-def _wants_help(board: int, cost: int) -> bool:
-    """Return whether loops have followed each other for long enough to invite more workers."""
-    offer = words(board)
-    if atomic_read(board + 8 * at.WAITING) >= min(offer[at.MOST_HELPERS], 1 + cost // at.PER_HELPER):
-        return False
-    time = now(offer[at.CLOCK])
-    offer[at.BURST] = cost + max(0, min(offer[at.BURST], _BURST) - max(0, time - offer[at.LAST_END]) // _IDLE)
+def _lead(board: int, cost: int) -> int:
+    """Note a loop, and return by how much recent loops have outlasted the gaps between them.
+
+    A worker at the board slows a thread that shares its core, so it pays only while loops take most of the time.
+    """
+    offer, time = words(board), now(words(board)[at.CLOCK])
+    offer[at.LEAD] = cost + max(0, min(offer[at.LEAD], _LEAD) - max(0, time - offer[at.LAST_END]))
     offer[at.LAST_END] = time + cost
-    return offer[at.BURST] > _BURST and time > offer[at.NEXT_INVITATION]
+    return offer[at.LEAD]
+
+
+@helper
+def _wants_help(board: int, cost: int) -> bool:
+    wanted = min(words(board)[at.MOST_HELPERS], 1 + cost // at.PER_HELPER)
+    return atomic_read(board + 8 * at.WAITING) < wanted and words(board)[at.LAST_END] - cost > words(board)[at.NEXT_INVITATION]
 
 
 def evaluate(unit: Target) -> Callable[..., int]:
@@ -171,10 +176,11 @@ def evaluate(unit: Target) -> Callable[..., int]:
                         _swap_axes(sizes, steps, operands, 1, axis)
                         tile_length = min(sizes[0], CROSSWISE)
             _set_steps(operand, address(steps) + 8 * (row + 1), count - 1)
-        is_shared = cost > _SHARED and words(args.board)[at.MOST_HELPERS] > 0
-        if is_shared and _wants_help(args.board, cost):
+        lead = _lead(args.board, cost) if cost > _SHARED and words(args.board)[at.MOST_HELPERS] else 0
+        if lead > _LEAD and _wants_help(args.board, cost):
             return WANTS_HELP
 
+        is_shared = lead > _LEAD // 4
         tile = min(TILE, max(size // 8, size * _PIECE // cost) // 64 * 64 + 64) if is_shared else TILE
         tile_length = min(tile_length, tile)
         walk.loop, walk.length, walk.count = args.rows, sizes[0], size // sizes[0]

@@ -47,20 +47,19 @@ def obtain(unit: Target) -> Callable[..., int]:
 
 
 def give_back(unit: Target) -> Callable[..., int]:
-    """Return `free`."""
+    """Return `free`. Called with no block, it lets go of what the pool has beyond its limit."""
 
     def kernel(args: Pool, address: int, size: int) -> int:
-        pool = _pool_at(_address(args))
-        is_kept = (
-            not atomic_add(_address(args) + _USERS, 1) and args.least <= size <= args.most and address != 0
-        )
-        if is_kept:
-            while pool.count == KEPT_BLOCKS or pool.held + size > args.most:
+        pool, is_kept = _pool_at(_address(args)), False
+        if not atomic_add(_address(args) + _USERS, 1):
+            is_kept = address != 0 and args.least <= size <= args.most
+            while pool.count + is_kept > KEPT_BLOCKS or pool.held + size * is_kept > args.most:
                 _free_oldest(pool)
-            pool.blocks[pool.count].address, pool.blocks[pool.count].size = address, size
-            pool.count, pool.held = pool.count + 1, pool.held + size
+            if is_kept:
+                pool.blocks[pool.count].address, pool.blocks[pool.count].size = address, size
+                pool.count, pool.held = pool.count + 1, pool.held + size
         atomic_add(_address(args) + _USERS, -1)
-        if not is_kept:
+        if address and not is_kept:
             invoke(args.free, args.context, address, size)
         return 0
 
