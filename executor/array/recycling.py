@@ -47,7 +47,9 @@ class _Recycler:
         self._give_back = ctypes.PYFUNCTYPE(WORD, WORD, WORD, WORD)(give_back)
         # NumPy's own `calloc` and `realloc` make no use of their context.
         words = *np.frombuffer(_NAME, np.int64), self._pool.ctypes.data, obtain, calloc, realloc, give_back
-        handler = c_api.function("PyCapsule_New", OBJECT, WORD, WORD, WORD)(c_api.lasting_words(words), kind, 0)
+        handler = c_api.function("PyCapsule_New", OBJECT, WORD, WORD, WORD)(
+            c_api.lasting_words(words), kind, 0
+        )
         self.context = contextvars.Context()
         self.context.run(ctypes.PYFUNCTYPE(OBJECT, OBJECT)(c_api.in_numpy(c_api.SET_HANDLER)), handler)
         self._until, self._watcher = 0.0, threading.Thread()

@@ -139,7 +139,7 @@ class Operator(Arguments):
     reflected: Object
 
 
-class Runtime(Arguments, kernels=["eager.methods.dispatch", "eager.methods.entries"]):
+class Runtime(Arguments, kernels=["eager.methods.entries"]):
     """What the compiled methods of NDArray need to know."""
 
     array_type: Object

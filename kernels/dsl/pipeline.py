@@ -125,11 +125,15 @@ class _Texts(CodeLibrary):
 
 @global_compiler_lock
 def translate(
-    function: Callable[..., Any], kinds: Sequence[types.Type], result: types.Type | None = None
+    function: Callable[..., Any],
+    kinds: Sequence[types.Type],
+    result: types.Type | None = None,
+    inlines: bool = True,
 ) -> compiler.CompileResult:
     """Return numba's record of a function compiled for these types. `library.texts` holds its code."""
     flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.forceinline = inlines
     flags.error_model, flags.boundscheck = "numpy", False
     library = _Texts(function.__name__)
     return compiler.compile_extra(

@@ -145,9 +145,9 @@ def traced_kernel(declaration: Declaration, body: Callable[[Record, Vec, Vec], N
     return kernel
 
 
-def helper(function: Callable[..., Any]) -> Callable[..., Any]:
+def helper(function: Callable[..., Any], inlines: bool = True) -> Callable[..., Any]:
     """Compile a function with loops or branches for use inside kernels."""
-    translated = functools.cache(functools.partial(translate, function))
+    translated = functools.cache(functools.partial(translate, function, inlines=inlines))
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
@@ -157,6 +157,11 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
         return context.call_internal(builder, callee.fndesc, signature, values)
 
     return _callable(function, lambda kinds: translated(kinds).signature.return_type, emit)
+
+
+def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `helper`, for a long function with several callers. A copy in each would take long to compile."""
+    return helper(function, inlines=False)
 
 
 def _callable(

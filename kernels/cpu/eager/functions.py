@@ -1,7 +1,7 @@
 """Calling NumPy's functions, and replaying reductions, on small NDArrays that are idle."""
 
 from ...arguments.eager import Replay, Runtime
-from ...dsl.trace import helper, invoke, pointer_to
+from ...dsl.trace import helper, invoke, pointer_to, subroutine
 from . import objects as py
 from . import terms
 from .operands import (
@@ -48,7 +48,7 @@ def _for_numpy(args: Runtime, thing: int) -> int:
     return py.owned(content) if content else DECLINED
 
 
-@helper
+@subroutine
 def call(args: Runtime, function: int, given: int, keywords: int) -> int:
     """Return what a function of NumPy's gives for a tuple of arguments, each of which may be a sequence."""
     arguments, result, is_ours = py.new_tuple(py.length(given)), READY, False
@@ -98,7 +98,7 @@ def _layout_of(array: int) -> int:
     return key
 
 
-@helper
+@subroutine
 def reduce(args: Runtime, table: int, array: int) -> int:
     """Return the reduction of an NDArray that a table of `executor.array.reducing` has, or None if it lacks it."""
     memory, sizes = content_of(args, array), shape_room()

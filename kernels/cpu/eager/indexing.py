@@ -2,7 +2,7 @@
 
 from ...arguments import eager as at
 from ...arguments.eager import Runtime
-from ...dsl.trace import helper, words
+from ...dsl.trace import helper, subroutine, words
 from . import masks
 from . import objects as py
 from .operands import (
@@ -65,7 +65,7 @@ def _for_numpy(args: Runtime, item: int, found: list[int]) -> int:
     return py.owned(content) if py.size_of(content) <= args.brief else 0
 
 
-@helper
+@subroutine
 def _read_index(args: Runtime, index: int, memory: int, found: list[int]) -> bool:
     """Fill `found`, with a new reference for the key. Return False if the index is for Python."""
     is_tuple = py.type_of(index) == py.tuple_type()
@@ -149,7 +149,7 @@ def _unpack(args: Runtime, variable: int, memory: int, mask: int, packed: int) -
     return outcome
 
 
-@helper
+@subroutine
 def get(args: Runtime, array: int, index: int) -> int:
     """Return `array[index]`."""
     memory, variable, found = field(array, args.memory), field(array, args.variable), few_room()
@@ -194,7 +194,7 @@ def _copy_in(args: Runtime, variable: int, goal: int, key: int, content: int, is
     return leave(args, held, 3, True, READY if is_done else 0)
 
 
-@helper
+@subroutine
 def put(args: Runtime, array: int, index: int, value: int) -> int:
     """Do `array[index] = value`, and return READY."""
     memory, content, variable = content_of(args, array), content_of(args, value), field(array, args.variable)

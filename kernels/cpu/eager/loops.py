@@ -114,7 +114,10 @@ def _lead(board: int, cost: int) -> int:
 @helper
 def _wants_help(board: int, cost: int) -> bool:
     wanted = min(words(board)[at.MOST_HELPERS], 1 + cost // at.PER_HELPER)
-    return atomic_read(board + 8 * at.WAITING) < wanted and words(board)[at.LAST_END] - cost > words(board)[at.NEXT_INVITATION]
+    return (
+        atomic_read(board + 8 * at.WAITING) < wanted
+        and words(board)[at.LAST_END] - cost > words(board)[at.NEXT_INVITATION]
+    )
 
 
 def evaluate(unit: Target) -> Callable[..., int]:

@@ -8,7 +8,7 @@ from ...arguments.eager import Masked
 from ...dsl.memory import Memory
 from ...dsl.record import address_of
 from ...dsl.simd import Vec, call
-from ...dsl.trace import helper, invoke, traced, words
+from ...dsl.trace import helper, invoke, subroutine, traced, words
 from ...jit.target import Target
 from . import objects as py
 from .board import share
@@ -28,7 +28,7 @@ _ones = traced(lambda bits: bits.like(call("llvm.ctpop.i64", py.WORD, bits.value
 _lowest = traced(lambda bits: bits.like(call("llvm.cttz.i64", py.WORD, bits.value, ir.IntType(1)(0))))
 
 
-@helper
+@subroutine
 def count(mask: int, size: int) -> int:
     """Return how many of the elements at an address are true."""
     total = 0
@@ -87,7 +87,7 @@ def move(unit: Target) -> Callable[..., int]:
     return kernel
 
 
-@helper
+@subroutine
 def move_all(board: int, kernel: int, whole: int, mask: int, packed: int, unpacks: int) -> bool:
     """Run `move` on some NumPy arrays, unless `packed` has another size than the mask picks. Return whether."""
     size, item, starts = py.size_of(whole), py.item_size(py.dtype_of(whole)), _starts_room()

@@ -9,7 +9,7 @@ from ...arguments.eager import FUNCTIONS, OPERATORS, Method, Runtime
 from ...dsl.memory import Memory
 from ...dsl.record import Record, address_of
 from ...dsl.simd import Vec, builders, constant, emitting
-from ...dsl.trace import call_kernel, helper, traced, words
+from ...dsl.trace import call_kernel, helper, pointer_to, traced, words
 from ...jit.target import Target
 from . import functions, indexing, terms, writes
 from . import objects as py
@@ -42,6 +42,7 @@ _POWER, _FIRST_IN_PLACE, _FIRST_UNARY, _COMPARE, _GET, _SET, _DELETE = map(
 )
 _APPLY, _CALL, _REDUCE, _STORE = range(len(OPERATORS), len(OPERATORS + FUNCTIONS))
 _KEEPS_GIL = 500  # elements up to which a ufunc does, by NumPy's NPY_BEGIN_THREADS_THRESHOLDED
+_runtime_at = pointer_to(Runtime)
 _argument_room = py.room(8)  # any op's operands, its goal and that one's variable
 
 
@@ -214,8 +215,8 @@ def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
 def dispatch(unit: Target) -> Callable[..., int]:
     """Return the kernel behind all the entries. It gets an entry's number and the address of its three words."""
 
-    def kernel(args: Runtime, entry: int, address: int) -> int:
-        given = words(address)
+    def kernel(runtime: list[int], entry: int, address: int) -> int:
+        args, given = _runtime_at(py.address(runtime)), words(address)
         if entry == _COMPARE:
             entry += given[2] & 7
         if entry == _SET and not given[2]:

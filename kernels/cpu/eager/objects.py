@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from ...dsl.memory import Memory
 from ...dsl.simd import Vec, builders, call
-from ...dsl.trace import helper, traced, words
+from ...dsl.trace import helper, subroutine, traced, words
 
 HEADER = object.__basicsize__  # ends with the type
 _TUPLE_ITEMS = tuple.__basicsize__
@@ -151,7 +151,7 @@ def is_same(a: int, b: int) -> bool:
     return same
 
 
-@helper
+@subroutine
 def replaced(sequence: int, number: int, item: int) -> int:
     """Return a copy of a tuple with another item in one place."""
     made = new_tuple(length(sequence))

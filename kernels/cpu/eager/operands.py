@@ -6,7 +6,7 @@ here. Until it has succeeded it changes nothing that a program could notice.
 
 from ...arguments import eager as at
 from ...arguments.eager import MOST_AXES, Loop, Method, Runtime, Term
-from ...dsl.trace import helper, pointer_to, words
+from ...dsl.trace import helper, pointer_to, subroutine, words
 from . import objects as py
 
 DECLINED = 1  # the method in Python is to do the work
@@ -18,7 +18,7 @@ method_at, _loop_at = pointer_to(Method), pointer_to(Loop)
 shape_room, few_room = py.room(1 + MOST_AXES), py.room(4)  # a shape is a rank, then sizes from the last axis
 
 
-@helper
+@subroutine
 def failure() -> int:
     """Leave an ordinary error for the method in Python to raise in its own words."""
     if not py.error_matches(py.exception()):
@@ -101,7 +101,7 @@ def is_in_order(array: int) -> bool:
     return True
 
 
-@helper
+@subroutine
 def broadcast(args: Runtime, shape: list[int], content: int) -> int:
     """Widen a shape to that of an array or a term. Return its own size, or -1 if the two do not broadcast."""
     is_term = py.type_of(content) == args.term_type
@@ -127,7 +127,7 @@ def size_of(shape: list[int]) -> int:
     return count if rough < 2.0**48 else -1
 
 
-@helper
+@subroutine
 def new_memory(args: Runtime, rank: int, sizes: list[int], dtype: int) -> int:
     """Return a NumPy array in C order, whose elements are not set."""
     nbytes = py.item_size(dtype)
@@ -157,7 +157,7 @@ def new_array(args: Runtime, offset: int, content: int, variable: int) -> int:
     return array
 
 
-@helper
+@subroutine
 def adopt(args: Runtime, result: int) -> int:
     """Return an NDArray that takes over what NumPy returned, if that is a scalar or a new array in C order."""
     if result <= DECLINED:
@@ -173,7 +173,7 @@ def adopt(args: Runtime, result: int) -> int:
     return DECLINED
 
 
-@helper
+@subroutine
 def ask_python(function: int, argument: int) -> int:
     """Call a function with an argument whose reference it takes over, or 0 after an error. Return AGAIN."""
     given = few_room()
@@ -184,7 +184,7 @@ def ask_python(function: int, argument: int) -> int:
     return AGAIN if result else 0
 
 
-@helper
+@subroutine
 def give_variable(args: Runtime, array: int) -> int:
     """As `Storage._block`, for an NDArray that has memory and no variable. Return AGAIN."""
     memory = py.slot(array, args.memory)
@@ -209,7 +209,7 @@ def give_variable(args: Runtime, array: int) -> int:
     return AGAIN
 
 
-@helper
+@subroutine
 def count_write(args: Runtime, variable: int) -> None:
     """Move a variable's version on, as the end of a task would."""
     version = py.new_int(py.as_word(py.slot(variable, args.version)) + 1)
@@ -221,7 +221,7 @@ def count_write(args: Runtime, variable: int) -> None:
         py.clear_error()
 
 
-@helper
+@subroutine
 def enter(args: Runtime, contents: list[int], count: int, locks: bool) -> bool:
     """Get ready to call NumPy on some objects. Return False if that must wait.
 
@@ -245,7 +245,7 @@ def enter(args: Runtime, contents: list[int], count: int, locks: bool) -> bool:
     return True
 
 
-@helper
+@subroutine
 def leave(args: Runtime, contents: list[int], count: int, locks: bool, result: int) -> int:
     """Undo `enter`. Return NumPy's result, or else as `failure`."""
     outcome, raised = result if result else failure(), py.address(few_room())

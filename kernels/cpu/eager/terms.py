@@ -7,7 +7,7 @@ runs between a look and what follows from it, except where a function returns AG
 from ...arguments import eager as at
 from ...arguments.eager import DONE, WANTS_HELP, Method, Runtime
 from ...arguments.replay import LINE
-from ...dsl.trace import helper, invoke
+from ...dsl.trace import helper, invoke, subroutine
 from . import objects as py
 from .operands import (
     AGAIN,
@@ -28,7 +28,7 @@ from .operands import (
 _OTHER_THREADS = 20_000  # nanoseconds for which they may keep the GIL: they are there to work side by side
 
 
-@helper
+@subroutine
 def evaluate(args: Runtime, term: int, goal: int) -> int:
     """Fill a NumPy array with a term, if that is brief and its variables are idle. Return READY if so."""
     form, variables = py.items(term)[TERM.form], py.items(term)[TERM.variables]
@@ -47,7 +47,7 @@ def evaluate(args: Runtime, term: int, goal: int) -> int:
     return READY if status == DONE else DECLINED
 
 
-@helper
+@subroutine
 def computed(args: Runtime, term: int) -> int:
     """Return a term's values as a new NumPy array."""
     shape, sizes = py.items(term)[TERM.shape], shape_room()
@@ -67,7 +67,7 @@ def computed(args: Runtime, term: int) -> int:
     return outcome
 
 
-@helper
+@subroutine
 def store(args: Runtime, array: int) -> int:
     """Give memory to an NDArray that has a term."""
     loop = loop_of(args, py.items(py.slot(array, args.term))[TERM.form])
@@ -145,7 +145,7 @@ def _form_of(args: Runtime, method: Method, contents: list[int], count: int) -> 
     return 0 if form == py.none() else form
 
 
-@helper
+@subroutine
 def combined(
     args: Runtime, method: Method, operands: list[int], contents: list[int], count: int, shape: list[int]
 ) -> int:
@@ -219,7 +219,7 @@ def _keeps_orphans(args: Runtime, term: int) -> bool:
     return count > at.MOST_ORPHANS
 
 
-@helper
+@subroutine
 def drop_dead(args: Runtime) -> int:
     """Take the arrays that have gone, or have been stored, off the recent list. Return how many are left."""
     listed, count = py.list_items(args.recent), 0

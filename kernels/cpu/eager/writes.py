@@ -2,7 +2,7 @@
 
 from ...arguments import eager as at
 from ...arguments.eager import Runtime
-from ...dsl.trace import helper
+from ...dsl.trace import helper, subroutine
 from . import objects as py
 from .operands import (
     AGAIN,
@@ -32,7 +32,7 @@ def _span(array: int, period: int) -> tuple[int, int]:
     return low, reach
 
 
-@helper
+@subroutine
 def _are_apart(a: int, b: int) -> bool:
     """Return whether two arrays lie one after the other, or side by side in every row of some stride."""
     (low, reach), (start, length) = _span(a, 0), _span(b, 0)
@@ -45,7 +45,7 @@ def _are_apart(a: int, b: int) -> bool:
     return False
 
 
-@helper
+@subroutine
 def _overlap(term: int, variable: int, goal: int) -> int:
     leaves, variables, worst = py.items(term)[TERM.leaves], py.items(term)[TERM.variables], _APART
     for i in range(py.length(leaves)):
@@ -57,7 +57,7 @@ def _overlap(term: int, variable: int, goal: int) -> int:
     return worst
 
 
-@helper
+@subroutine
 def store_readers(args: Runtime, variable: int, goal: int, spared: int) -> int:
     """Return READY if no deferred result but `spared` reads a NumPy array. Otherwise store one."""
     if py.length(args.by_variable) and py.look_up(args.by_variable, variable):
@@ -71,7 +71,7 @@ def store_readers(args: Runtime, variable: int, goal: int, spared: int) -> int:
     return READY
 
 
-@helper
+@subroutine
 def write(args: Runtime, term: int, variable: int, goal: int, spared: int) -> int:
     """Fill a NumPy array with a term that reads no other part of it. Return READY if so."""
     outcome = store_readers(args, variable, goal, spared)
@@ -82,7 +82,7 @@ def write(args: Runtime, term: int, variable: int, goal: int, spared: int) -> in
     return outcome
 
 
-@helper
+@subroutine
 def _copying(args: Runtime, memory: int, variable: int) -> int:
     """Return the term that copies a NumPy array."""
     operands, contents, shape = few_room(), few_room(), shape_room()
@@ -95,7 +95,7 @@ def _copying(args: Runtime, memory: int, variable: int) -> int:
     return term
 
 
-@helper
+@subroutine
 def _detach(args: Runtime, value: int, variable: int, goal: int) -> int:
     """Have an NDArray's term stop reading a part of `goal`: by a copy if that is small, or else by storing it."""
     term, number = py.slot(value, args.term), 0
