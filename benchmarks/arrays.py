@@ -11,7 +11,7 @@ import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 
@@ -26,8 +26,10 @@ import treadle.numpy
 # a change of one ulp in the inputs gives NumPy itself wholly different velocities.
 CHAOTIC = {"nbody": 0.1}
 
-# Given NumPy or its stand-in, this copies the arguments and returns the call that gives the results.
-Prepare = Callable[[ModuleType], Callable[[], list]]
+PEERS = {"numba": ["numba_n", "numba_np", "numba_npr"], "JAX": ["jax"]}  # NPBench's versions; the best counts
+
+# Given NumPy, its stand-in or a peer's version, this copies the arguments and returns the call for the results.
+Prepare = Callable[[ModuleType | str], Callable[[], list]]
 
 
 def own_programs() -> Iterator[tuple[str, Callable[[], Prepare]]]:
@@ -45,6 +47,21 @@ def loaded(path: Path, np: ModuleType) -> dict:
     return names
 
 
+def jax_call(path: Path, about: dict, values: dict) -> Callable[[], list]:
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    function = module_of(path)[about["func_name"]]
+    given = [
+        jax.numpy.array(x) if isinstance(x, numpy.ndarray) else x
+        for x in map(values.get, about["input_args"])
+    ]
+    return lambda: jax.tree.leaves(jax.block_until_ready(function(*given)))
+
+
+module_of = cache(runpy.run_path)  # so that a peer compiles once
+
+
 def npbench_program(root: Path, size: str, about: dict) -> Prepare:
     folder, name = root / "npbench/benchmarks" / about["relative_path"], about["module_name"]
     values = dict(about["parameters"][size])
@@ -55,7 +72,14 @@ def npbench_program(root: Path, size: str, about: dict) -> Prepare:
         values.update(zip(start["output_args"], made if isinstance(made, tuple) else [made], strict=False))
 
     def prepare(np):
-        function = loaded(folder / f"{name}_numpy.py", np)[about["func_name"]]
+        if np == "jax":
+            return jax_call(folder / f"{name}_jax.py", about, values)
+        names = (
+            module_of(folder / f"{name}_{np}.py")
+            if isinstance(np, str)
+            else loaded(folder / f"{name}_numpy.py", np)
+        )
+        function, np = names[about["func_name"]], numpy if isinstance(np, str) else np
         given = {key: np.array(x) if isinstance(x, numpy.ndarray) else x for key, x in values.items()}
 
         def call():
@@ -99,7 +123,19 @@ def error_of(results: list, expected: list) -> float:
     return max(numpy.linalg.norm(a - b) / (numpy.linalg.norm(b) or 1) for a, b in pairs)
 
 
-def turn(prepare: Prepare, np: ModuleType) -> list[float]:
+def works(prepare: Prepare, version: str, expected: list, limit: float) -> bool:
+    """Return whether the suite has a peer's version, and each of its results is one of NumPy's."""
+    try:
+        results = timed(prepare(version))[1]
+    except Exception:  # it is missing, or the peer cannot compile it
+        return False
+    alike = [[b for b in expected if numpy.shape(a) == numpy.shape(b)] for a in results]
+    return all(
+        any(error_of([a], [b]) < limit for b in found) for a, found in zip(results, alike, strict=True)
+    )
+
+
+def turn(prepare: Prepare, np: ModuleType | str) -> list[float]:
     time.sleep(PAUSE)
     times = [timed(prepare(np))[0]]
     while sum(times) < 0.3 and len(times) < 20:
@@ -114,23 +150,41 @@ def main() -> None:
     parser.add_argument("--size", default="M", help="NPBench's preset")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant")
     parser.add_argument("--memory", action="store_true", help="also trace the peak of memory")
+    parser.add_argument("--peers", action="store_true", help="also race NPBench's numba and JAX versions")
     options, speed_ups = parser.parse_args(), []
 
     def row(name, prepare):
         first, results = timed(prepare(treadle.numpy))
-        error = error_of(results, timed(prepare(numpy))[1])
-        assert error < CHAOTIC.get(name, 1e-5), f"{name} is off by {error:.0e}"
-        del results
-        times = {treadle.numpy: [], numpy: []}
+        expected, limit = timed(prepare(numpy))[1], CHAOTIC.get(name, 1e-5)
+        error = error_of(results, expected)
+        assert error < limit, f"{name} is off by {error:.0e}"
+        versions = [
+            x for each in PEERS.values() for x in each if options.peers and works(prepare, x, expected, limit)
+        ]
+        del results, expected
+        times = {np: [] for np in (treadle.numpy, numpy, *versions)}
         for np in [*times] * options.rounds:
             times[np] += turn(prepare, np)
-        ours, theirs = map(statistics.median, times.values())
+        medians = {np: statistics.median(each) for np, each in times.items()}
+        ours, theirs = medians[treadle.numpy], medians[numpy]
+        best = [min((medians[x] for x in each if x in medians), default=None) for each in PEERS.values()]
+        peers = [f"{theirs / time:.2f}" if time else "none" for time in best if options.peers]
         speed_ups.append(theirs / ours)
-        peaks = [f"{peak_bytes(prepare(np)) / 2**20:.1f} MiB" for np in times if options.memory]
-        return name, *map(duration, (first, ours, theirs)), f"{theirs / ours:.2f}", f"{error:.0e}", *peaks
+        peaks = [
+            f"{peak_bytes(prepare(np)) / 2**20:.1f} MiB" for np in (treadle.numpy, numpy) if options.memory
+        ]
+        return (
+            name,
+            *map(duration, (first, ours, theirs)),
+            f"{theirs / ours:.2f}",
+            f"{error:.0e}",
+            *peers,
+            *peaks,
+        )
 
     programs = npbench(options.npbench, options.size) if options.npbench else own_programs()
     header = ["program", "first run", "Treadle", "NumPy", "speed-up", "error"]
+    header += [f"{peer}'s speed-up" for peer in PEERS if options.peers]
     header += ["Treadle's peak", "NumPy's peak"] * options.memory
     table(header, (row(name, make()) for name, make in programs if name in (options.names or [name])))
     print(f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(speed_ups):.2f}")

@@ -1,14 +1,13 @@
 """Factor a matrix in place, tile by tile, with plain SciPy calls and no lock.
 
-The loops are those of the serial algorithm. Each call says which tiles it reads and writes, and the engine
-runs at once whatever that allows. Needs the `examples` extra.
+The loops are those of the serial algorithm. Each call says which views of one NDArray it reads and writes,
+and the engine runs at once whatever that allows. Needs the `examples` extra.
 
     python examples/cholesky.py [--size 4096] [--tile 512] [--trace trace.json]
 """
 
 import argparse
 import time
-from functools import partial
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -35,15 +34,17 @@ def update(left: np.ndarray, right: np.ndarray, tile: np.ndarray) -> None:
 
 def cholesky(matrix: np.ndarray, tile: int) -> None:
     """Overwrite a symmetric positive definite `matrix` with L, where it was L @ L.T."""
-    engine = td.engine.get()
+    engine, whole = td.engine.get(), td.asarray(matrix)
     starts = range(0, len(matrix), tile)
-    tiles = {(i, j): matrix[i : i + tile, j : j + tile] for i in starts for j in starts}
-    variables = {key: engine.new_var(str(key)) for key in tiles}
 
     def push(fn, *reads, writes):
+        *sources, goal = tiles = [whole[i : i + tile, j : j + tile] for i, j in (*reads, writes)]
+
+        def task():
+            fn(*(each.numpy() for each in tiles))  # in a task, that is the memory itself
+
         # The further left a tile is, the more is waiting for it.
-        call = partial(fn, *(tiles[key] for key in (*reads, writes)))
-        engine.push(call, [variables[key] for key in reads], [variables[writes]], priority=-writes[1])
+        engine.push(task, sources, [goal], priority=-writes[1], name=fn.__name__)
 
     # The engine's workers are the parallelism: BLAS's own threads would only fight them for the cores.
     with threadpool_limits(limits=1, user_api="blas"):

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import types
 
 import treadle as td
 from treadle.engine._profile import Row
@@ -40,6 +41,8 @@ def members(path, kind):
             if not name.startswith("_"):
                 found[name] = signature(getattr(kind, name)) if callable(getattr(kind, name)) else ""
             elif name.endswith("__") and inspect.isfunction(member) and is_ours(member):
+                protocols.add(name.strip("_"))
+            elif isinstance(member, types.WrapperDescriptorType):  # NDArray's, once they are machine code
                 protocols.add(name.strip("_"))
     yield from (f"{path}.{name}{found[name]}" for name in sorted(found) if not name.startswith("_"))
     if (protocols := protocols - {"init", "repr", "reduce"}) and not dataclasses.is_dataclass(kind):
