@@ -22,13 +22,13 @@ from harness import PAUSE, duration, table
 import treadle as td
 import treadle.numpy
 
-# NPBench's own limit for a program that magnifies rounding. As there, only its energies are compared: at size M,
-# a change of one ulp in the inputs gives NumPy itself wholly different velocities.
+# NPBench's own limit for a program that magnifies rounding. As there, only its energies are compared: at
+# size M, a change of one ulp in the inputs gives NumPy itself wholly different velocities.
 CHAOTIC = {"nbody": 0.1}
 
 PEERS = {"numba": ["numba_n", "numba_np", "numba_npr"], "JAX": ["jax"]}  # NPBench's versions; the best counts
 
-# Given NumPy, its stand-in or a peer's version, this copies the arguments and returns the call for the results.
+# Given NumPy, its stand-in or a peer's version, this copies the arguments and returns the call to time.
 Prepare = Callable[[ModuleType | str], Callable[[], list]]
 
 

@@ -275,7 +275,7 @@ def outcome(var: Var) -> tuple[bool, BaseException | None]:
         return bool(writers_of(var)) and not holds(var), None if failure is None else failure.error
 
 
-def versions(variables: list[MemoryVar]) -> list[int | None]:
+def versions(variables: list[Any]) -> list[int | None]:
     """In a task, return each variable's version, or None if its memory can change while the version stays.
 
     That is so if the memory is shared, or if the task, or one that it is part of, writes the variable.

@@ -124,7 +124,7 @@ class _Table:
 
 
 def strips_table(inputs: Inputs, instructions: Sequence[Instruction]) -> np.ndarray:
-    """Return the table by which `strips` gives the bits of a formula's own loop. Each result has one reader."""
+    """Return the table by which `strips` gives the bits of a formula's own loop. That must be a tree."""
     table, values = _Table(), [(1 + number, *each) for number, each in enumerate(inputs)]
     for index, (text, operands, dtype) in enumerate(instructions):
         given, place = [values[number] for number, _ in operands], 1 + len(inputs)

@@ -40,9 +40,9 @@ def members(path, kind):
         for name, member in vars(base).items():
             if not name.startswith("_"):
                 found[name] = signature(getattr(kind, name)) if callable(getattr(kind, name)) else ""
-            elif name.endswith("__") and inspect.isfunction(member) and is_ours(member):
-                protocols.add(name.strip("_"))
-            elif isinstance(member, types.WrapperDescriptorType):  # NDArray's, once they are machine code
+            elif (name.endswith("__") and inspect.isfunction(member) and is_ours(member)) or isinstance(
+                member, types.WrapperDescriptorType
+            ):
                 protocols.add(name.strip("_"))
     yield from (f"{path}.{name}{found[name]}" for name in sorted(found) if not name.startswith("_"))
     if (protocols := protocols - {"init", "repr", "reduce"}) and not dataclasses.is_dataclass(kind):

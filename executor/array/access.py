@@ -40,10 +40,11 @@ class _Extent:
     def meets(self, other: "_Extent") -> bool:
         if self.high <= other.low or other.high <= self.low:
             return False
-        if len(self._axes) == len(other._axes) == 2 and (pitch := self._axes[1][0]) == other._axes[1][0]:
-            # Tiles and columns of one matrix are the usual case, and most lie side by side.
-            if self._axes[0][1] <= (other.low - self.low) % pitch <= pitch - other._axes[0][1]:
-                return False
+        # Tiles and columns of one matrix are the usual case, and most lie side by side.
+        pitch = self._axes[-1][0]
+        are_alike = len(self._axes) == len(other._axes) == 2 and pitch == other._axes[1][0]
+        if are_alike and self._axes[0][1] <= (other.low - self.low) % pitch <= pitch - other._axes[0][1]:
+            return False
         return overlaps(self.memory, other.memory)
 
     def covers(self, other: "_Extent") -> bool:
@@ -62,7 +63,7 @@ class _Extent:
 
 def variable_for(whole: MemoryVar, memory: np.ndarray) -> Var:
     """Return the variable of some memory: that of its whole block, or of a part."""
-    if (memory.base is None and not whole.shared) or not memory.size or is_all_of(memory):
+    if memory.base is None or not memory.size or is_all_of(memory):
         return whole
     return part_of(whole, _Extent(memory))
 

@@ -18,10 +18,8 @@ from . import compiled
 from .access import push
 from .checks import checked, snapshot
 from .eager import REFUSED, check_fit, quietly
-from .fusion import recording
-from .fusion.assignment import write_at_once
-from .fusion.masks import is_large_mask, picked, put_back
-from .fusion.methods import method_of
+from .elementwise.assignment import write_at_once
+from .elementwise.masks import is_filled, is_large_mask, picked, put_back
 from .indices import frozen_index, is_basic, is_element, is_shuffling
 from .sharing import same_elements
 from .storage import Storage
@@ -69,14 +67,15 @@ class Indexing(Storage):
             return picked(self, items[0])  # type: ignore[return-value]
         if (direct := self._for_numpy(items, ())) is not None:
             (key, arrays), data = direct, self._data
+            arrays.append(self)
             try:
-                found = at_once(data.__getitem__, (key,), (x._variable for x in (self, *arrays)), None)
+                found: Any = at_once(data.__getitem__, (key,), (x._variable for x in arrays), None)
             except REFUSED:  # a task raises it where the result is read
                 found = BUSY
-            if type(found) is np.ndarray:
-                return self._of_memory(np.asarray(found, order="C"), None)
-            if found is not BUSY:
+            if isinstance(found, np.generic):
                 return self._of_number(found)
+            if found is not BUSY:
+                return self._of_memory(np.asarray(found, order="C"), None)
         if len(items) == 1 and _kind(items[0]) in "iu":
             return self.take(items[0], axis=0)
         # A mask's result has a shape that depends on its values, so this waits for the index.
@@ -88,7 +87,7 @@ class Indexing(Storage):
         return result
 
     def _for_numpy(self, items: tuple[Any, ...], value: tuple[Any, ...]) -> tuple[Any, list[Storage]] | None:
-        """Return an index and any value as NumPy takes them, and their NDArrays, if the call is a brief one."""
+        """Return an index and any value as NumPy takes them, and their NDArrays, if the call is brief."""
         contents: list[Any] = []
         arrays = [x for x in (*items, *value) if isinstance(x, Storage)]
         for x in (*items, *value):
@@ -129,7 +128,7 @@ class Indexing(Storage):
     def __setitem__(self, index: Any, value: Any) -> None:
         is_unnamed = sys.getrefcount(value) <= _UNNAMED
         data, items = self._writable(), self._items(index)
-        if self._is_filled_by_mask(index, value):
+        if is_filled(self, index, value):
             return self._write(_WHERE, (index, value, self))
         if is_large_mask(self, index) and put_back(self, index, value, is_unnamed):
             return
@@ -138,7 +137,7 @@ class Indexing(Storage):
             return
         if not isinstance(value, Indexing):
             given = snapshot(checked(value, None if isinstance(value, np.ndarray) else self.dtype))
-            value = self._of_pending(given) if given.shape else self._of_number(given[()])
+            value = self._of_pending(given) if given.shape else self._of_number(given.flat[0])
         elif value._variable is self._block and type(index) is int:
             self._keep_swapped_row(index)
         if is_plain:
@@ -155,34 +154,10 @@ class Indexing(Storage):
         work = functools.partial(quietly, operator.setitem, data, key, value._data)
         push(work, "setitem", [value._access, kept], [], False, updates=[self._access])
 
-    def _is_filled_by_mask(self, index: object, value: Any) -> bool:
-        """Return whether an assignment sets the elements that a mask picks to a number of their own dtype."""
-        if not isinstance(index, Storage) or index.dtype != bool or index.shape != self.shape:
-            return False
-        number = value._number if isinstance(value, Storage) else value
-        kind = (
-            type(number)
-            if type(number) in (int, float, complex)
-            else number.dtype
-            if isinstance(number, np.generic)
-            else None
-        )
-        typing = (
-            None
-            if kind is None or self.size < recording.DEFERRED
-            else method_of(_WHERE).typing(index.dtype, kind, self.dtype)
-        )
-        return (
-            typing is not None
-            and typing.dtype == self.dtype
-            and (kind is not int or _holds(self.dtype, number))
-        )
-
     def _put_at_once(self, items: tuple[Any, ...], value: Any) -> bool:
-        """Have NumPy assign to an index with masks or positions, unless that is for a task. Return whether."""
-        if (direct := self._for_numpy(items, (value,))) is None or any(
-            x._block is self._block for x in direct[1]
-        ):
+        """Have NumPy assign to an index with masks or positions, if it may at once. Return whether."""
+        direct = self._for_numpy(items, (value,))
+        if direct is None or any(x._block is self._block for x in direct[1]):
             return False
         (*key, given), arrays = direct
         try:
@@ -202,11 +177,6 @@ def _without_leading_ones(value: Indexing, ndim: int) -> Indexing:
     while len(shape := value.shape) > ndim and shape[0] == 1:
         value = value._view((0,))
     return value
-
-
-def _holds(dtype: np.dtype, number: int) -> bool:
-    limits = np.iinfo(dtype if dtype.kind in "iu" else np.int32)
-    return limits.min <= number <= limits.max
 
 
 def _kind(item: ArrayLike) -> str:

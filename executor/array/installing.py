@@ -32,7 +32,8 @@ from . import c_api, compiled, products
 from .c_api import OBJECT, WORD, for_good, lasting_words, word_at
 from .checks import ARRAY_DTYPES
 from .eager import quiet
-from .fusion import masks, recording, reductions
+from .elementwise import masks, recording
+from .fusion import reductions
 from .fusion.board import BOARD, invite_for_brief_loop
 from .fusion.forms import Form
 from .fusion.methods import method_of
@@ -43,20 +44,23 @@ from .storage import Storage
 
 _BRIEF_LOOP = 1_000_000  # nanoseconds
 _FAST_CALL = 0x80  # METH_FASTCALL
-_KERNELS = {
-    "dispatch": "methods",
-    "entries": "methods",
-    "evaluate": "loops",
-    "move": "masks",
-    "obtain": "memory",
-    "give_back": "memory",
-}  # and modules
-_OPS = dict(
-    add="add", sub="subtract", mul="multiply", truediv="divide", floordiv="floor_divide", mod="remainder",
-    matmul="matmul", xor="bitwise_xor", lshift="left_shift", rshift="right_shift", pow="power", neg="negative",
-    abs="absolute", invert="invert", lt="less", le="less_equal", eq="equal", ne="not_equal", gt="greater",
-    ge="greater_equal", **{"and": "bitwise_and", "or": "bitwise_or"},
-)  # fmt: skip
+_KERNELS = (
+    "methods.dispatch",
+    "methods.entries",
+    "loops.evaluate",
+    "masks.move",
+    "memory.obtain",
+    "memory.give_back",
+)
+_OPS = {
+    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide",
+    "mod": "remainder", "matmul": "matmul", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
+    "lshift": "left_shift", "rshift": "right_shift", "pow": "power", "neg": "negative", "abs": "absolute",
+    "invert": "invert", "lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal", "gt": "greater",
+    "ge": "greater_equal",
+}  # fmt: skip
+_ARRAY_SLOTS = "memory", "number", "term", "variable", "is_scalar", "is_used", "last_row"
+_VARIABLE_SLOTS = "idle", "shared", "owner", "last_write", "readers", "nbytes", "made"
 
 _installing = ProcessLock()
 _replaced: list[tuple[object, str, object]] = []  # owners, names, and what they had
@@ -67,7 +71,7 @@ def _keep(thing: object) -> int:
 
 
 def _description(descriptor: object) -> int:
-    """Return the address of the C structure that a slot's descriptor was made from. Three words precede it."""
+    """Return the address of the C structure that a descriptor was made from. Three words precede it."""
     return word_at(id(descriptor) + object.__basicsize__ + 24)
 
 
@@ -98,41 +102,44 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
     codes = [code for code in np.typecodes["All"] if np.dtype(code) in ARRAY_DTYPES]
     numpys = {"i": at.NUMPY_INTEGER, "u": at.NUMPY_INTEGER, "c": at.NUMPY_COMPLEX}
     numbers = {np.dtype(code).type: numpys.get(np.dtype(code).kind, at.NUMPY_REAL) for code in codes}
-    slots = {
-        name: _offset(kind, f"_{name}")
-        for name in ["memory", "number", "term", "variable", "is_scalar", "is_used", "last_row"]
-    }
-    slots |= {
-        name: _offset(MemoryVar, name)
-        for name in ("idle", "shared", "owner", "last_write", "readers", "nbytes", "made")
-    }
-    objects = dict(
-        array_type=kind, term_type=Term, ndarray_type=np.ndarray, numbers={**numbers, complex: at.COMPLEX},
-        acquire=LOCK.acquire, release=LOCK.release, next_number=next_number, recent=HELD_BACK.recent,
-        by_variable=HELD_BACK.by_variable, quiet=quiet.copy(), blank=written_var(0),
-        out=(sys.intern("out"),),
-        recycling=recycler().context.copy(),
-        invite=invite_for_brief_loop,
-    )  # fmt: skip
+    objects = {
+        "array_type": kind, "term_type": Term, "ndarray_type": np.ndarray, "exception": Exception,
+        "numbers": {**numbers, complex: at.COMPLEX}, "acquire": LOCK.acquire, "release": LOCK.release,
+        "next_number": next_number, "recent": HELD_BACK.recent, "by_variable": HELD_BACK.by_variable,
+        "blank": written_var(0), "out": (sys.intern("out"),), "quiet": quiet.copy(),
+        "recycling": recycler().context.copy(), "invite": invite_for_brief_loop,
+    }  # fmt: skip
     return at.Runtime(
-        **slots, **{name: _keep(thing) for name, thing in objects.items()},
-        version=_offset(MemoryVar, "writes"), loop=_offset(Form, "loop"),
-        dtypes=sum({1 << np.dtype(code).num for code in codes}), gate=for_good(GATE).buffer_info()[0],
-        main_thread=threading.main_thread().ident, empty=c_api.in_numpy(c_api.EMPTY),
+        **{name: _keep(thing) for name, thing in objects.items()},
+        **{name: _offset(kind, f"_{name}") for name in _ARRAY_SLOTS},
+        **{name: _offset(MemoryVar, name) for name in _VARIABLE_SLOTS},
         **{name: kernels[name] for name in ("dispatch", "evaluate", "move")},
-        board=BOARD, brief_mask=masks.LARGE, deferred=recording.DEFERRED, brief=BRIEF_ELEMENTS,
-        serial_product=products.SERIAL, brief_loop=_BRIEF_LOOP, square=_method("square"), copy=_method("copy"),
-        where=_method("where"), fused_reduction=reductions.LEAST, blank_size=MemoryVar.__basicsize__,
-        last_made=for_good(LAST_MADE).buffer_info()[0], smallest=SMALLEST,
+        **{name: _method(name) for name in ("square", "copy", "where")},
+        version=_offset(MemoryVar, "writes"),
+        loop=_offset(Form, "loop"),
+        dtypes=sum({1 << np.dtype(code).num for code in codes}),
+        gate=for_good(GATE).buffer_info()[0],
+        last_made=for_good(LAST_MADE).buffer_info()[0],
+        smallest=SMALLEST,
+        blank_size=MemoryVar.__basicsize__,
+        main_thread=threading.main_thread().ident or 0,
+        empty=c_api.in_numpy(c_api.EMPTY),
+        board=BOARD,
+        deferred=recording.DEFERRED,
+        brief=BRIEF_ELEMENTS,
+        brief_mask=masks.LARGE,
+        brief_loop=_BRIEF_LOOP,
+        serial_product=products.SERIAL,
+        fused_reduction=reductions.LEAST,
         operators=[_operator(kind, name) for name in at.OPERATORS],
-    )  # fmt: skip
+    )
 
 
 def install(kind: type[Storage], may_compile: bool) -> None:
     """Give a class the compiled methods, if they are at hand or may be compiled. They rely on the GIL."""
     if sysconfig.get_config_var("Py_GIL_DISABLED") or LOCK._is_owned():
         return
-    kernels = {name: Kernel(f"eager.{module}", name) for name, module in _KERNELS.items()}
+    kernels = {name.split(".")[1]: Kernel(*f"eager.{name}".rsplit(".", 1)) for name in _KERNELS}
     if not may_compile and not all(kernel.is_at_hand for kernel in kernels.values()):
         return
     addresses = {name: kernel.address for name, kernel in kernels.items()}
@@ -144,6 +151,7 @@ def install(kind: type[Storage], may_compile: bool) -> None:
         runtime = lasting_words(_runtime(kind, addresses))
         entries(runtime, table.ctypes.data, 0)
         functions = dict(zip(at.OPERATORS + at.FUNCTIONS, table.tolist(), strict=True))
+        changes: list[tuple[object, str, object]]
         changes = [(compiled, name, _function(name, functions[name])) for name in at.FUNCTIONS]
         changes += [(kind, name, wrapper) for name, wrapper in _wrappers(kind, functions).items()]
         _replaced.extend((owner, name, vars(owner).get(name)) for owner, name, _ in changes)

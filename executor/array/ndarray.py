@@ -41,8 +41,8 @@ def _in_place(op: str) -> Callable[["NDArray", ArrayLike], "NDArray"]:
 class NDArray(Indexing):
     """An array with an engine variable. Operations return at once; reading the values waits for them.
 
-    Make one with `td.array` or `td.asarray`. Tasks on views are ordered if those overlap. Where NumPy gives a scalar,
-    as for `a[i]` or `a.sum()`, the result has no axes and behaves as a value.
+    Make one with `td.array` or `td.asarray`. Tasks on views are ordered if those overlap. Where NumPy
+    gives a scalar, as for `a[i]` or `a.sum()`, the result has no axes and behaves as a value.
     """
 
     __slots__ = ()
@@ -108,9 +108,9 @@ class NDArray(Indexing):
         if (number := self._number) is not None:
             return np.array(number)
         data = self._data
-        if data.size <= BRIEF_ELEMENTS and not lowlevel.in_task():
-            if (values := at_once(data.copy, (), (self._block,), None)) is not BUSY:
-                return values
+        is_brief = data.size <= BRIEF_ELEMENTS and not lowlevel.in_task()
+        if is_brief and (values := at_once(data.copy, (), (self._block,), None)) is not BUSY:
+            return values
         if access := holds(var := self._var):
             view = self._exported().view()
             view.flags.writeable &= access == "write"

@@ -169,20 +169,16 @@ def function_caller(kind: type[Ordered], function: Function, unnamed: int = 1) -
             if (result := compiled.apply(method.address, given, unnamed)) is not NotImplemented:
                 return result
             for x in args:
-                if (
-                    type(x) is kind
-                    and x._term
-                    and x._term.form.is_costly
-                    and sys.getrefcount(x) > unnamed + 2
-                ):
-                    x._is_used = True  # it has a name, and is better stored than computed twice
+                is_costly = type(x) is kind and x._term is not None and x._term.form.is_costly
+                if is_costly and sys.getrefcount(x) > unnamed + 2:
+                    x._note_name()
         if shortcut and (result := shortcut(args, kwargs)) is not NotImplemented:
             return result
         if is_ufunc:
             return call_ufunc_method(kind, function, "__call__", args, kwargs)  # type: ignore[arg-type]
         if reduction and args and type(args[0]) is kind:
             if sys.getrefcount(args[0]) > UNNAMED:
-                args[0]._is_used = True  # it has a name, so if it is a long term, it is better stored
+                args[0]._note_name()
             if (result := reduced(args[0], reduction, args[1:], kwargs)) is not NotImplemented:
                 return result
         return call_function(kind, function, args, kwargs)

@@ -51,7 +51,7 @@ def _op_or_function(name: str, *more: str) -> Callable[..., Any]:
 
     def method(self: "NumPyDispatch", *args: Any, **kwargs: Any) -> Any:
         if sys.getrefcount(self) > UNNAMED:
-            self._is_used = True  # it has a name, so if it is a long term, it is better stored
+            self._note_name()
         if name in REDUCTIONS and (result := reduced(self, name, args, kwargs)) is not NotImplemented:
             return result
         dtype = kwargs.get("dtype")

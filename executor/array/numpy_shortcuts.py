@@ -22,7 +22,9 @@ Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 _ATOMS = frozenset(
     [bool, int, float, complex, str, type(None), type, *(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")]
 )
-_MAKERS = frozenset([np.arange, np.empty, np.eye, np.full, np.identity, np.linspace, np.ones, np.zeros])
+_MAKERS = frozenset(
+    getattr(np, name) for name in "arange empty eye full identity linspace ones zeros".split()
+)
 _LIKE = frozenset([np.empty_like, np.full_like, np.ones_like, np.zeros_like])
 _METHODS: dict[object, str] = {np.dot: "matmul", np.where: "where", np.clip: "clip"}
 _LEFT_OUT = frozenset([np.tile, np.nan_to_num])  # one's result may be of any size, and the other may write
@@ -78,7 +80,7 @@ def method_for(function: Function) -> Method | None:
 
 
 def shortcut_for(kind: type[Ordered], function: Function, is_view: bool, has_op: bool) -> Shortcut | None:
-    """Return the shortcut for any other function, given whether it makes views, and whether an op computes it."""
+    """Return the shortcut for any other function, given whether it makes views or has an op."""
     if function in _MAKERS:
         return functools.partial(_making, kind, function)
     if is_view or function in _LIKE:

@@ -40,7 +40,6 @@ class Ordered(Tensor):
     _access: Access
     _var: Var
     _is_scalar: bool
-    _is_used: bool
 
     def __init__(self, data: np.ndarray, var: MemoryVar | None = None) -> None:
         raise NotImplementedError
@@ -51,6 +50,10 @@ class Ordered(Tensor):
 
     @classmethod
     def _of_number(cls, number: np.generic) -> Self:
+        raise NotImplementedError
+
+    def _note_name(self) -> None:
+        """Take note that the array has a name. If it is a long term, that is better stored than fused."""
         raise NotImplementedError
 
     @staticmethod

@@ -13,9 +13,9 @@ from . import compiled
 from .access import Access, StaleError, push
 from .checks import checked, snapshot
 from .eager import SizedOp, adapt_numbers, lower_op
-from .fusion.assignment import written
+from .elementwise.assignment import written
+from .elementwise.recording import Recorded, applied, is_worth_fusing
 from .fusion.methods import Method, method_of
-from .fusion.recording import Recorded, applied, is_worth_fusing
 from .fusion.reductions import lower_reduction
 from .numpy_calls import has_complex
 from .products import multiplied
@@ -42,30 +42,29 @@ def apply_op(
     if has_complex(operands, attrs):
         return kind._apply_in_numpy(op, operands, attrs)
     first = operands[0] if operands else None
-    term = first._term if isinstance(first, Storage) and len(operands) == 1 else None
-    if term is not None and is_worth_fusing(first) and (found := lower_reduction(op, attrs, term)):
-        first._is_used = True
-        try:
-            work, filled = found[0].task(engines.get(), found[1])
-            result = kind._of_pending(filled[0])
-            check = Recorded(term, [(first, term)]).check
-            push(
-                work,
-                f"{term.form.name}+{op.name}",
-                term.reads,
-                [result._access],
-                found[0].is_brief,
-                check=check,
-            )
-            return result
-        except StaleError:
-            pass
+    is_term = isinstance(first, Storage) and len(operands) == 1 and is_worth_fusing(first)
+    if is_term and name is None and (result := _fused(op, operands[0], attrs)) is not None:
+        return result
     given, arrays = _gather(kind, op, operands)
     lowered = lower_op(op, attrs, arrays)
     results = _views(kind, op, first, attrs) if lowered.is_view and isinstance(first, Storage) else None
     if results is None:
         results = _results(kind, op, operands, given, arrays, lowered, name)
     return tuple(results) if op.outputs else results[0]
+
+
+def _fused(op: Op, x: Storage, attrs: Mapping[str, Any]) -> Storage | None:
+    """Return an op of an array's term, if that need not be stored first."""
+    if (term := x._term) is None or (found := lower_reduction(op, attrs, term)) is None:
+        return None
+    (lowered, leaves), x._is_used = found, True
+    work, (filled,) = lowered.task(engines.get(), leaves)
+    result, check = x._of_pending(filled), Recorded(term, [(x, term)]).check
+    try:
+        push(work, f"{term.form.name}+{op.name}", term.reads, [result._access], lowered.is_brief, check=check)
+    except StaleError:
+        return None
+    return result
 
 
 def _views(kind: type[Storage], op: Op, x: Storage, attrs: Mapping[str, Any]) -> list[Storage] | None:
@@ -78,8 +77,8 @@ def _views(kind: type[Storage], op: Op, x: Storage, attrs: Mapping[str, Any]) ->
 
 
 def _results(
-    kind: type[Storage], op: Op, operands: Sequence[Any], given: Sequence[Storage], arrays: Sequence[np.ndarray],
-    lowered: SizedOp, name: str | None,
+    kind: type[Storage], op: Op, operands: Sequence[Any], given: Sequence[Storage],
+    arrays: Sequence[np.ndarray], lowered: SizedOp, name: str | None,
 ) -> list[Storage]:  # fmt: skip
     updates = _updated(op, operands)
     work, filled = lowered.task(engines.get(), arrays)

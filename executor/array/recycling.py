@@ -68,6 +68,7 @@ class _Recycler:
     def _watch(self) -> None:
         while (left := self._until - time.monotonic()) > 0:
             time.sleep(left)
+        self._watcher = threading.Thread()  # first, so that whoever raises the limit next starts another
         self._pool[_MOST] = _KEPT
         self._give_back(self._pool.ctypes.data, 0, 0)
 
@@ -79,7 +80,7 @@ def new_array(shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> np
     """Return an array for a result, whose elements are not set."""
     if (nbytes := math.prod(shape) * dtype.itemsize) < RECYCLED:
         return np.ndarray(shape, dtype, None, 0, strides)
-    array = recycler().context.copy().run(np.ndarray, shape, dtype, None, 0, strides)
+    array: np.ndarray = recycler().context.copy().run(lambda: np.ndarray(shape, dtype, None, 0, strides))
     if 2 * nbytes > _KEPT:
         recycler().make_room(nbytes)
     return array

@@ -109,7 +109,7 @@ def same_elements(first: np.ndarray, second: np.ndarray) -> bool:
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two arrays have a byte in common, or that is too hard to tell."""
-    return np.may_share_memory(first, second, _EFFORT)  # type: ignore[call-arg]
+    return np.may_share_memory(first, second, _EFFORT)  # type: ignore[arg-type]
 
 
 def overlaps_elsewhere(operand: np.ndarray, goal: np.ndarray) -> bool:

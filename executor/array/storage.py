@@ -26,7 +26,7 @@ class Storage(NumPyDispatch):
         _term: The elementwise ops that will give the contents.
         _number: The contents of a scalar.
         _is_scalar: Whether it stands for one of NumPy's scalars, and so behaves as a value.
-        _is_used: Whether its term has become part of another.
+        _is_used: Whether its term has become part of another, or is likely to be used more than once.
     """
 
     __slots__ = ("__weakref__", "_is_scalar", "_is_used", "_memory", "_number", "_term", "_variable")
@@ -79,6 +79,9 @@ class Storage(NumPyDispatch):
             with LOCK:
                 behind_gate(self._adopt, var)
         return self._variable
+
+    def _note_name(self) -> None:
+        self._is_used = True
 
     def _adopt(self, var: MemoryVar) -> None:
         self._variable = self._variable or var

@@ -122,7 +122,7 @@ class Frame:
         self._control[at.TRACE] = 0
 
     def dedicate(self, sizing: Sizing) -> tuple[int, int] | None:
-        """Load a program for good. If one call of `alone` runs it, return that and the control block's address."""
+        """Load a program for good. If `alone` runs it, return its address and the control block's."""
         self._load(sizing)
         return (Kernel("replay", "alone").address, self._address) if self._is_one_replay else None
 

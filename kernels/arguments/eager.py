@@ -25,7 +25,7 @@ DONE, MISFIT, WANTS_KERNEL, WANTS_HELP = range(4)
 
 
 class Loop(Arguments, kernels=["eager.loops.evaluate"]):
-    """A formula, for operands of any shapes. Its kernel is called with a tuple of leaves and an array to fill.
+    """A formula, for operands of any shapes. Its kernel gets a tuple of leaves and an array to fill.
 
     A leaf is a NumPy array, or a float or NumPy scalar, whose value follows its header.
     """
@@ -145,6 +145,7 @@ class Runtime(Arguments, kernels=["eager.methods.entries"]):
     array_type: Object
     term_type: Object
     ndarray_type: Object
+    exception: Object  # not by its symbol, to which numba gives another meaning
     numbers: Object  # a dict from the types of numbers to their kinds
     dtypes: int  # a bit for NumPy's number of each dtype that an NDArray may have
     # The slots of an NDArray
@@ -201,7 +202,8 @@ class Runtime(Arguments, kernels=["eager.methods.entries"]):
 
 
 # What `entries` gives a C function for, in order: the operators, which `Runtime.operators` lists in the same
-# order, and then the functions of `executor.array.compiled`. Each has the type of Python's slot, so the first comparison serves them all.
+# order, and then the functions of `executor.array.compiled`. Each has the type of Python's slot, so the
+# first comparison serves them all.
 BINARY = "add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "and", "or", "xor", "lshift", "rshift"
 IN_PLACE = tuple(f"i{name}" for name in BINARY if name != "matmul")
 UNARY = "neg", "abs", "invert"

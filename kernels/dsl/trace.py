@@ -195,7 +195,7 @@ def pointer_to(kind: DTypeLike | Declaration) -> Callable[..., Any]:
 
 
 def items_setter(name: str) -> Callable[..., None]:
-    """Return `set(block, address, count)`, which gives this `Items` field the items that lie at an address."""
+    """Return `set(block, address, count)`, which gives this `Items` field the items at an address."""
     return traced(lambda block, address, count: setattr(block, name, (address, count)))
 
 

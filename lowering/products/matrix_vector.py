@@ -55,14 +55,14 @@ def multiply_vector(lowering: Lowering, matrix: View, vector: View, epilogue: Ep
 
 
 def has_few_rows(a: View, b: View) -> bool:
-    """Return whether a product is bound by reading its right operand, which is not worth packing in the run."""
+    """Return whether a product is bound by reading its right operand, and packing that would not pay."""
     if is_stable(b) or b.ndim != 2 or a.ndim != 2:
         return False
     return b.size * b.dtype.itemsize > _STREAMED and a.shape[0] <= _FEW and b.strides[1] == 1
 
 
 def add_scaled_rows(lowering: Lowering, x: View, matrix: View, epilogue: Epilogue, rows: int = 1) -> View:
-    """Emit the product of a vector of any shape, or of a few rows, with a matrix whose rows are contiguous."""
+    """Emit the product of a vector of any shape, or of a few rows, with a matrix of contiguous rows."""
     (depth, columns), y = matrix.shape, lowering.empty((rows, matrix.shape[1]), matrix.dtype)
     item = y.dtype.itemsize
     shares = CORES * ceil_div(columns * item, CORES * (_SUMS if rows == 1 else _SUMS // 8))

@@ -134,7 +134,8 @@ def test_a_kernel_refuses_the_arguments_of_another():
 
 
 def test_every_kernel_that_can_be_a_step_has_a_declaration():
-    assert {case[0] for case in KERNELS if Kernel(*case).arguments is None} == {"replay", "sizing"}
+    undeclared = {case[0].split(".")[0] for case in KERNELS if Kernel(*case).arguments is None}
+    assert undeclared == {"eager", "replay", "sizing"}
 
 
 def test_a_kernel_reads_every_kind_of_field(run):

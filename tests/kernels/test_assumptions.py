@@ -87,11 +87,11 @@ def test_code_from_sources_that_changed_under_the_process_is_not_stored(tmp_path
 
 def test_every_kernel_is_among_the_cases():
     modules = [
-        importlib.import_module(f"{kernels.__name__}.cpu.{path.stem}")
-        for path in FOLDER.glob("cpu/[a-z]*.py")
+        importlib.import_module(".".join([kernels.__name__, *path.relative_to(FOLDER).with_suffix("").parts]))
+        for path in FOLDER.glob("cpu/**/[a-z]*.py")
     ]
     factories = {
-        (module.__name__.rpartition(".")[2], name)
+        (module.__name__.partition(".cpu.")[2], name)
         for module in modules
         for name, function in inspect.getmembers(module, inspect.isfunction)
         if list(function.__annotations__.items())[:1] == [("unit", kernels.Target)]

@@ -1,1 +1,1 @@
-"""Elementwise ops on NDArrays: recorded as terms, and run as one loop when something needs a result."""
+"""Terms: formulas on NDArrays that are put off, and run as one loop when something needs a result."""

@@ -126,7 +126,7 @@ def release(engine: Engine, writes: Vars | None, passes: object = None) -> None:
 
 
 def _place_before(engine: Engine, writes: Vars, passes: object) -> None:
-    """As `release`, under LOCK. A term that has taken in one of these meanwhile is found in the next round."""
+    """As `release`, under LOCK. The next round finds a term that has taken in one of these meanwhile."""
     while arrays := readers(writes, passes):
         for array in arrays:
             if (term := array._term) is not None:

@@ -5,6 +5,7 @@ A form is found again by one look-up for each op, so a loop in Python meets the 
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -37,11 +38,11 @@ class Form:
     """
 
     __slots__ = (
-        "_keys", "_reduced", "_tables", "_target", "_text", "_typing", "cost", "dtype", "fits", "has_complex", "integers", "is_costly", "leaves",
-        "loop", "method", "names", "steps",
+        "_keys", "_reduced", "_tables", "_target", "_text", "_typing", "cost", "dtype", "fits",
+        "has_complex", "integers", "is_costly", "leaves", "loop", "method", "names", "steps",
     )  # fmt: skip
 
-    def __init__(self, method: Method, typing: Typing, keys: tuple[object, ...]) -> None:
+    def __init__(self, method: Method, typing: Typing, keys: tuple[Any, ...]) -> None:
         self.method, self._typing, self._keys, self.dtype = method, typing, keys, typing.dtype
         is_plain_power = method.op.name == "power" and isinstance(keys[1], type)
         is_own_complex = any(dtype.kind == "c" for dtype in (typing.dtype, *typing.operands))
@@ -60,7 +61,7 @@ class Form:
             if isinstance(key, Form):
                 self.leaves += key.leaves
             elif key is not None:
-                self.leaves.append((_DOUBLE if key is int else np.dtype(key), isinstance(key, type)))  # type: ignore[call-overload]
+                self.leaves.append((_DOUBLE if key is int else np.dtype(key), isinstance(key, type)))
             if key is int and wanted.kind in "iu":
                 low, high = max(low, np.iinfo(wanted).min), min(high, np.iinfo(wanted).max)
         self.integers = range(low, high + 1)
@@ -92,10 +93,10 @@ class Form:
     def _emit(self, found: list[Instruction], leaves: Iterator[int], count: int) -> int:
         numbers: list[int] = []
         for key in self._keys:
-            is_form = isinstance(key, Form)
-            numbers.append(
-                key._emit(found, leaves, count) if is_form else numbers[0] if key is None else next(leaves)
-            )  # type: ignore[attr-defined]
+            if isinstance(key, Form):
+                numbers.append(key._emit(found, leaves, count))
+            else:
+                numbers.append(numbers[0] if key is None else next(leaves))
         operands = tuple(zip(numbers, map(_name, self._typing.operands), strict=True))
         found.append((self._text, operands, _name(self.dtype)))
         return count + len(found) - 1
@@ -145,18 +146,25 @@ class Form:
 _name = functools.cache(lambda dtype: dtype.name)  # NumPy works it out in Python, each time
 
 
-def form_of(method: Method, keys: tuple[object, ...]) -> Form | None:
+def _kind_of(key: Any) -> object:
+    """Return an operand's dtype, or its type if it is one of Python's numbers."""
+    return (
+        key.dtype
+        if isinstance(key, Form)
+        else key
+        if key is int or key is float or key is complex
+        else np.dtype(key)
+    )
+
+
+def form_of(method: Method, keys: tuple[Any, ...]) -> Form | None:
     """Return the form of an op on operands with these keys, or None if it has no kernel.
 
     A key is a term's form, an array's dtype, the type of a number or of an array with no axes, or None for
     the first operand again.
     """
     if (form := method.forms.get(keys)) is None:
-        kinds = [keys[0] if key is None else key for key in keys]
-        kinds = [
-            x.dtype if isinstance(x, Form) else x if x is int or x is float or x is complex else np.dtype(x)
-            for x in kinds
-        ]  # type: ignore[call-overload]
+        kinds = [_kind_of(keys[0] if key is None else key) for key in keys]
         if (typing := method.typing(*kinds)) is None:
             return None
         if len(method.forms) >= KEPT:

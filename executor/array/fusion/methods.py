@@ -38,7 +38,7 @@ _OPERANDS = {
 
 
 class Typing(NamedTuple):
-    """An op on some dtypes: its scalar expression, the dtype that it takes each operand in, and its result's."""
+    """An op on some dtypes: its scalar expression, the dtypes that it takes operands in, and its result's."""
 
     text: str
     operands: tuple[np.dtype, ...]
@@ -62,7 +62,7 @@ class Method:
         self.forms: dict[tuple[object, ...], Any] = {}
         self.typing = functools.lru_cache(KEPT, typed=True)(self._typing)  # a dtype equals its Python type
         function: Function | None = np.ndarray.copy if self.is_copy else self.ufunc if self.is_exact else None
-        functions = function, self.ufunc, _EXACT.get(self.ufunc)  # type: ignore[arg-type]
+        functions: tuple[object, ...] = function, self.ufunc, _EXACT.get(self.ufunc)  # type: ignore[arg-type]
         if is_product := op.scalar is None and not self.is_copy:
             functions = np.ndarray.dot, np.ndarray.dot, None
         function_at, on_complex, on_numbers = (0 if each is None else id(each) for each in functions)
@@ -78,7 +78,7 @@ class Method:
         self.address: int = self._block.ctypes.data
 
     def _typing(self, *kinds: Any) -> Typing | None:
-        """Return the typing for operands that are dtypes or Python's types of number, if there is a kernel for them."""
+        """Return the typing for some dtypes or Python's types of number, if there is a kernel for them."""
         try:
             if any(np.dtype(x).kind == "c" for x in (*kinds, self.attrs.get("dtype"))):
                 return self._complex_typing(kinds)

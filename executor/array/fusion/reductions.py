@@ -30,7 +30,8 @@ def _is_in_step(term: Term, axis: Axes) -> bool:
     """Return whether every leaf walks as one the reduced axes that the stored array would."""
     rank = len(term.shape)
     reduced = some_axes(axis, rank)
-    moving = [axis for axis in term.layout or range(rank) if term.shape[axis] > 1]
+    order = term.layout if isinstance(term.layout, tuple) else range(rank)
+    moving = [axis for axis in order if term.shape[axis] > 1]
     for _, leaf in term.reads:
         steps = [0] * (rank - leaf.ndim) + [
             step * (size > 1) for size, step in zip(leaf.shape, leaf.strides, strict=True)

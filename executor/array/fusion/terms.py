@@ -121,7 +121,7 @@ def _is_odd(leaf: object) -> bool:
 
 
 def evaluate_on_copies(form: Form, leaves: tuple[Any, ...], goal: np.ndarray, numbers: Sequence[int]) -> None:
-    """As `evaluate`, where the numbered leaves may overlap the goal. They are copied, or else the result is."""
+    """As `evaluate`, where the numbered leaves may overlap the goal. They or the result are copied."""
     if sum(leaves[i].size for i in numbers) < goal.size or any(_is_odd(leaves[i]) for i in numbers):
         return evaluate(form, tuple([x.copy("K") if i in numbers else x for i, x in enumerate(leaves)]), goal)
     evaluate(

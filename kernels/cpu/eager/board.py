@@ -68,7 +68,7 @@ def share(board: int, walk: int, args: int, tiles: int, scratch: int, steals: bo
 
 
 def attend(unit: Target) -> Callable[..., int]:
-    """Return the kernel by which a worker waits for offers, until there are none or the recalls have changed."""
+    """Return the kernel by which a worker waits for offers, until none comes or it is recalled."""
 
     def kernel(offer: list[int], recalls: int, unused: int) -> int:
         board, scratch = address(offer), address(scratch_room())

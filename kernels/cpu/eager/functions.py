@@ -100,7 +100,7 @@ def _layout_of(array: int) -> int:
 
 @subroutine
 def reduce(args: Runtime, table: int, array: int) -> int:
-    """Return the reduction of an NDArray that a table of `executor.array.reducing` has, or None if it lacks it."""
+    """Return the reduction of an NDArray from a table of `executor.array.reducing`, or None for a miss."""
     memory, sizes = content_of(args, array), shape_room()
     if memory and py.type_of(memory) == args.term_type:
         sizes[0] = 0

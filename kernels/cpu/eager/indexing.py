@@ -166,12 +166,12 @@ def get(args: Runtime, array: int, index: int) -> int:
     elif found[_INTEGERS] == found[_ITEMS] == py.rank(memory):
         if is_idle(args, variable):
             number = py.get_item(memory, key)
-            result = new_array(args, args.number, number, 0) if number else failure()
+            result = new_array(args, args.number, number, 0) if number else failure(args)
     elif not variable:
         result = give_variable(args, array)
     else:
         view = py.get_item(memory, key)
-        result = new_array(args, args.memory, view, variable) if view else failure()
+        result = new_array(args, args.memory, view, variable) if view else failure(args)
         if result > READY and py.type_of(index) == py.int_type():
             py.assign(array, args.last_row, py.new_weak_reference(result, 0))
             py.clear_error()
@@ -190,7 +190,7 @@ def _copy_in(args: Runtime, variable: int, goal: int, key: int, content: int, is
     if is_done:
         count_write(args, variable)
     if is_quick:
-        return READY if is_done else failure()
+        return READY if is_done else failure(args)
     return leave(args, held, 3, True, READY if is_done else 0)
 
 
@@ -222,7 +222,7 @@ def put(args: Runtime, array: int, index: int, value: int) -> int:
     goal = py.owned(memory) if found[_ARRAYS] or is_element else py.get_item(memory, key)
     outcome, part = DECLINED, 0  # the second is an index of `goal`, if NumPy is to assign
     if not goal:
-        outcome = failure()
+        outcome = failure(args)
     elif found[_ARRAYS] and is_term:
         outcome = store(args, value)
     elif found[_ARRAYS]:

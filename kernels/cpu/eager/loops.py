@@ -1,4 +1,4 @@
-"""Running a formula on NumPy's arrays. The loop is planned here, at each call, so a new shape costs nothing."""
+"""Running a formula on NumPy's arrays. It is planned here, at each call, so a new shape costs nothing."""
 
 from collections.abc import Callable
 
@@ -31,7 +31,7 @@ _axes_room, _steps_room = room(MOST_AXES), room(_OPERANDS * MOST_AXES)
 
 @helper
 def _fits(leaf: int, goal: int, item: int) -> bool:
-    """Return whether an array has elements of this size that the kernels can read, and broadcasts to `goal`."""
+    """Return whether an array has aligned elements of this size, and broadcasts to `goal`."""
     missing = py.rank(goal) - py.rank(leaf)
     if missing < 0 or py.item_size(py.dtype_of(leaf)) != item or not py.flags(leaf) & py.ALIGNED:
         return False
@@ -86,7 +86,7 @@ def _merge_axes(sizes: list[int], steps: list[int], operands: int, count: int) -
 
 @helper
 def _gather_row(operand: Strided, length: int, place: int) -> int:
-    """Close the gaps in a row that is read again and again, by a copy at an address. Return the copy's end."""
+    """Close the gaps in a row that is read again and again, by a copy at an address. Return its end."""
     item, step = operand.item, operand.step * operand.item
     for i in range(length):
         for byte in range(0, item, 4 if item >= 4 else 1):
@@ -103,7 +103,7 @@ def _gather_row(operand: Strided, length: int, place: int) -> int:
 def _lead(board: int, cost: int) -> int:
     """Note a loop, and return by how much recent loops have outlasted the gaps between them.
 
-    A worker at the board slows a thread that shares its core, so it pays only while loops take most of the time.
+    A worker at the board slows a thread that shares its core, so loops must take most of the time.
     """
     offer, time = words(board), now(words(board)[at.CLOCK])
     offer[at.LEAD] = cost + max(0, min(offer[at.LEAD], _LEAD) - max(0, time - offer[at.LAST_END]))

@@ -1,4 +1,4 @@
-"""Moving the elements that a mask picks between an array and a packed one. Both and the mask are in C order."""
+"""Moving the elements that a mask picks between an array and a packed one. All are in C order."""
 
 from collections.abc import Callable
 
@@ -89,7 +89,7 @@ def move(unit: Target) -> Callable[..., int]:
 
 @subroutine
 def move_all(board: int, kernel: int, whole: int, mask: int, packed: int, unpacks: int) -> bool:
-    """Run `move` on some NumPy arrays, unless `packed` has another size than the mask picks. Return whether."""
+    """Run `move` on some NumPy arrays, if `packed` has the size that the mask picks. Return whether."""
     size, item, starts = py.size_of(whole), py.item_size(py.dtype_of(whole)), _starts_room()
     tile = (size // (_TILES if size * item > _SHARED else 1) // 64 + 1) * 64
     tiles, starts[0] = (size + tile - 1) // tile, 0
@@ -109,7 +109,7 @@ def move_all(board: int, kernel: int, whole: int, mask: int, packed: int, unpack
 
 
 def pack(unit: Target) -> Callable[..., int]:
-    """Return the kernel that takes the board, `move`, and a tuple of an array, a mask and the packed array."""
+    """Return the kernel that takes the board, `move`, and a tuple of an array, a mask and a packed array."""
 
     def kernel(board: list[int], mover: int, arrays: int) -> int:
         given = py.items(arrays)

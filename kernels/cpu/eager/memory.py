@@ -30,7 +30,7 @@ def _free_oldest(pool: Pool) -> int:
 
 
 def obtain(unit: Target) -> Callable[..., int]:
-    """Return `malloc`. If no block has the size, as many bytes are let go, so the pool never adds to a peak."""
+    """Return `malloc`. If no block has the size, the pool lets go of as many bytes first."""
 
     def kernel(args: Pool, size: int, unused: int) -> int:
         pool, address, freed = _pool_at(_address(args)), 0, 0

@@ -1,4 +1,4 @@
-"""NDArray's operators as C functions. Each does the usual case, and leaves the rest to its method in Python."""
+"""NDArray's operators as C functions. Each does the usual case, and leaves the rest to Python."""
 
 from collections.abc import Callable
 
@@ -65,7 +65,7 @@ def _is_small_product(args: Runtime, a: int, b: int) -> bool:
 def _from_numpy(
     args: Runtime, function: int, contents: list[int], count: int, variable: int, locks: bool
 ) -> int:
-    """Return the result of a function of NumPy's. With a variable, write it to the array after the operands."""
+    """Return the result of a function of NumPy's. With a variable, write it after the operands."""
     contents[count + 1] = variable
     outcome = writes.store_readers(args, variable, contents[count], 0) if variable else READY
     if outcome != READY or not enter(args, contents, count + 2, locks):
@@ -93,7 +93,7 @@ def _computed(args: Runtime, term: int, rank: int) -> int:
 
 @helper
 def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal: int, unnamed: int) -> int:
-    """Return an op's result. If `goal` is an operand's number, or the next, write it there and return READY."""
+    """Return an op's result. If `goal` numbers an operand, or the next, write there and return READY."""
     contents, shape = _argument_room(), shape_room()
     shape[0], arrays, deferred, has_complex, is_ordered = 0, 0, 0, False, True
     for i in range(max(count, goal + 1)):
@@ -152,7 +152,7 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
 
 @helper
 def _is_filled_by_mask(args: Runtime, array: int, index: int, value: int) -> bool:
-    """As `Indexing._is_filled_by_mask`."""
+    """As `executor.array.elementwise.masks.is_filled`."""
     if py.type_of(index) != args.array_type:
         return False
     memory, mask, number = field(array, args.memory), content_of(args, index), content_of(args, value)
@@ -213,7 +213,7 @@ def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
 
 
 def dispatch(unit: Target) -> Callable[..., int]:
-    """Return the kernel behind all the entries. It gets an entry's number and the address of its three words."""
+    """Return the kernel behind all the entries. It gets one's number and the address of its three words."""
 
     def kernel(runtime: list[int], entry: int, address: int) -> int:
         args, given = _runtime_at(py.address(runtime)), words(address)
@@ -237,7 +237,7 @@ def dispatch(unit: Target) -> Callable[..., int]:
                     return py.owned(py.not_implemented())
                 given[0], given[1], method = given[1], given[0], args.operators[entry].reflected
             result = py.call_with(method, address, count, 0)
-        if entry == _SET or entry == _DELETE:
+        if _SET <= entry <= _DELETE:
             if result > READY:
                 py.decref(result)
             return 0 if result else -1

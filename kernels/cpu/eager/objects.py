@@ -1,6 +1,6 @@
-"""Python's and NumPy's objects as kernels see them: by address, with the layouts and functions of their C APIs.
+"""Python's and NumPy's objects as kernels see them: by address, with their C layouts and functions.
 
-Reading an array or a tuple needs no GIL while somebody holds a reference. All of `api` needs it.
+Reading an array or a tuple needs no GIL while somebody holds a reference. Every C function needs it.
 """
 
 import inspect
@@ -65,11 +65,11 @@ def _function(name: str, count: int, result: ir.Type = WORD) -> Callable[..., in
     return traced(emit)
 
 
-def _global(name: str, is_pointer: bool = False) -> Callable[[], int]:
+def _global(name: str) -> Callable[[], int]:
     def emit() -> Vec:
         builder = builders[-1]
         found = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, WORD, name)
-        return Vec(builder.load(found) if is_pointer else builder.ptrtoint(found, WORD), "int64")
+        return Vec(builder.ptrtoint(found, WORD), "int64")
 
     return traced(emit)
 
@@ -78,7 +78,7 @@ none, true, false = _global("_Py_NoneStruct"), _global("_Py_TrueStruct"), _globa
 ellipsis, not_implemented = _global("_Py_EllipsisObject"), _global("_Py_NotImplementedStruct")
 int_type, tuple_type, slice_type = _global("PyLong_Type"), _global("PyTuple_Type"), _global("PySlice_Type")
 list_type, str_type, type_type = _global("PyList_Type"), _global("PyUnicode_Type"), _global("PyType_Type")
-float_type, exception = _global("PyFloat_Type"), _global("PyExc_Exception", True)
+float_type = _global("PyFloat_Type")
 
 incref, decref = _function("Py_IncRef", 1, _VOID), _function("Py_DecRef", 1, _VOID)
 allocate, new_tuple = _function("PyType_GenericAlloc", 2), _function("PyTuple_New", 1)

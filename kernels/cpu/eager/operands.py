@@ -19,9 +19,9 @@ shape_room, few_room = py.room(1 + MOST_AXES), py.room(4)  # a shape is a rank, 
 
 
 @subroutine
-def failure() -> int:
+def failure(args: Runtime) -> int:
     """Leave an ordinary error for the method in Python to raise in its own words."""
-    if not py.error_matches(py.exception()):
+    if not py.error_matches(args.exception):
         return 0
     py.clear_error()
     return DECLINED
@@ -90,7 +90,7 @@ def is_complex(args: Runtime, content: int) -> bool:
 
 @helper
 def is_in_order(array: int) -> bool:
-    """Return whether an array's strides fall from the first axis to the last, so that results take C order."""
+    """Return whether an array's strides fall from the first axis to the last, as in C order."""
     inner = 0
     for axis in range(py.rank(array) - 1, -1, -1):
         step = abs(py.strides(array)[axis])
@@ -135,11 +135,11 @@ def new_memory(args: Runtime, rank: int, sizes: list[int], dtype: int) -> int:
         nbytes *= sizes[axis]
     is_recycled = nbytes >= at.RECYCLED
     if is_recycled and py.enter_context(args.recycling):
-        return failure()
+        return failure(args)
     memory = py.call_at(args.empty, rank, py.address(sizes), py.owned(dtype), 0)
     if is_recycled:
         py.exit_context(args.recycling)
-    return memory if memory else failure()
+    return memory if memory else failure(args)
 
 
 @helper
@@ -159,7 +159,7 @@ def new_array(args: Runtime, offset: int, content: int, variable: int) -> int:
 
 @subroutine
 def adopt(args: Runtime, result: int) -> int:
-    """Return an NDArray that takes over what NumPy returned, if that is a scalar or a new array in C order."""
+    """Return an NDArray that takes over what NumPy returned, if a scalar or a new array in C order."""
     if result <= DECLINED:
         return result
     if py.type_of(result) == args.ndarray_type:
@@ -248,7 +248,7 @@ def enter(args: Runtime, contents: list[int], count: int, locks: bool) -> bool:
 @subroutine
 def leave(args: Runtime, contents: list[int], count: int, locks: bool, result: int) -> int:
     """Undo `enter`. Return NumPy's result, or else as `failure`."""
-    outcome, raised = result if result else failure(), py.address(few_room())
+    outcome, raised = result if result else failure(args), py.address(few_room())
     if not outcome:
         py.take_error(raised, raised + 8, raised + 16)
     py.exit_context(args.quiet)

@@ -23,7 +23,7 @@ _APART, _SAME, _ELSEWHERE = range(3)  # how a term reads a goal: not at all, ele
 
 @helper
 def _span(array: int, period: int) -> tuple[int, int]:
-    """Return an array's lowest address and its reach from there, along the axes that are no multiple of `period`."""
+    """Return an array's lowest address and its reach by the strides that are no multiple of `period`."""
     low, reach = py.data(array), py.item_size(py.dtype_of(array))
     for axis in range(py.rank(array)):
         length = (py.sizes(array)[axis] - 1) * py.strides(array)[axis]
@@ -97,7 +97,7 @@ def _copying(args: Runtime, memory: int, variable: int) -> int:
 
 @subroutine
 def _detach(args: Runtime, value: int, variable: int, goal: int) -> int:
-    """Have an NDArray's term stop reading a part of `goal`: by a copy if that is small, or else by storing it."""
+    """Have an NDArray's term stop reading a part of `goal`: by a copy if that is small, or by a store."""
     term, number = py.slot(value, args.term), 0
     leaves, variables = py.items(term)[TERM.leaves], py.items(term)[TERM.variables]
     for i in range(py.length(leaves)):

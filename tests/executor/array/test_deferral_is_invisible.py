@@ -10,7 +10,8 @@ import pytest
 
 import treadle as td
 from treadle.executor.array import installing
-from treadle.executor.array.fusion import forms, recording
+from treadle.executor.array.elementwise import masks, recording
+from treadle.executor.array.fusion import forms, reductions
 
 SIDE = 12
 BINARY = [operator.add, operator.sub, operator.mul, operator.truediv]
@@ -24,6 +25,11 @@ VIEWS = [
     lambda x: x[..., :-1],
     lambda x: x[0],
     lambda x: x[...],
+    lambda x: x[: len(x) // 2],
+    lambda x: x[len(x) // 2 :],
+    lambda x: x[:, : x.shape[1] // 2],
+    lambda x: x[:, x.shape[1] // 2 :],
+    lambda x: x[:, -1],
 ]
 
 
@@ -35,21 +41,34 @@ def plant():
     raise Planted
 
 
+def has_failed(entry):
+    return any(not each.isdisjoint(entry.places.flat) for each in entry.block.failed)
+
+
+def element_of(entry, index):
+    return SimpleNamespace(block=entry.block, places=entry.places[(*index, ...)])
+
+
 class Program:
-    """Makes each move on NDArrays and on NumPy's arrays. A block is the model of one variable."""
+    """Makes each move on NDArrays and on NumPy's arrays.
+
+    A block is the model of an array's memory: its version, and the sets of its elements that have failed.
+    """
 
     def __init__(self, seed, engine, has_errors):
         self.rng, self.engine, self.pool, self.tasks = random.Random(seed), engine, [], []
         self.moves = [self.compute] * 8 + [self.assign] * 3 + [self.update, self.view, self.drop] * 2
         self.moves += [self.make, self.read, self.task, self.reduce, self.element, self.poke, self.wait]
+        self.moves += [self.mask, self.with_complex]
         self.moves += [self.fail, self.reset] * has_errors
         for _ in range(3):
             self.make()
 
-    def add(self, ours, theirs, *sources, block=None, version=1):
-        failed = any(x.block.failed for x in sources)
-        block = block or SimpleNamespace(failed=failed, version=version, size=theirs.size)
-        self.pool.append(entry := SimpleNamespace(ours=ours, theirs=theirs, block=block))
+    def add(self, ours, theirs, *sources, block=None, version=1, places=None):
+        places = np.arange(theirs.size).reshape(theirs.shape) if places is None else places
+        failed = [set(places.flat)] if any(map(has_failed, sources)) else []
+        block = block or SimpleNamespace(failed=failed, version=version)
+        self.pool.append(entry := SimpleNamespace(ours=ours, theirs=theirs, block=block, places=places))
         return entry
 
     def make(self):
@@ -85,9 +104,10 @@ class Program:
             self.add(ours, theirs, *sources)
 
     def written(self, goal, sources, replaces=False):
-        block = goal.block
-        is_whole = replaces and goal.theirs.size == block.size and all(x.block is not block for x in sources)
-        block.failed = any(x.block.failed for x in sources) or (block.failed and not is_whole)
+        block, own = goal.block, set(goal.places.flat)
+        left = [each for each in block.failed if not (replaces and each <= own)]
+        is_skipped = any(map(has_failed, sources)) or any(each & own for each in left)
+        block.failed = [*block.failed, own] if is_skipped else left
         block.version += 1
 
     def assign(self):
@@ -109,7 +129,9 @@ class Program:
     def view(self):
         entry, function = self.pick(), self.rng.choice(VIEWS)
         if entry.theirs.ndim == 2 and min(entry.theirs.shape) > 1:
-            self.add(function(entry.ours), function(entry.theirs), block=entry.block)
+            self.add(
+                function(entry.ours), function(entry.theirs), block=entry.block, places=function(entry.places)
+            )
 
     def reduce(self):
         if (first := self.pick()).theirs.ndim:
@@ -123,7 +145,29 @@ class Program:
             source = self.pick()
             here, there = (0,) * goal.theirs.ndim, (-1,) * source.theirs.ndim
             goal.ours[here], goal.theirs[here] = source.ours[there] * 0.5, source.theirs[there] * 0.5
-            self.written(goal, [source], replaces=goal.theirs.size == 1)
+            self.written(element_of(goal, here), [element_of(source, there)], replaces=True)
+
+    def mask(self):
+        goal = self.pick()
+        if (
+            goal.theirs.ndim
+            and not has_failed(goal)
+            and not has_failed(source := self.pick(goal.theirs.shape))
+        ):
+            is_number = self.rng.random() < 0.5 or source.theirs.shape != goal.theirs.shape
+            for x, y in (goal.ours, source.ours), (goal.theirs, source.theirs):
+                mask = x * 0.5 > y
+                x[mask] = 0.25 if is_number else x[mask] * 0.5 - y[mask]
+            self.written(goal, [source])
+
+    def with_complex(self):
+        if (first := self.pick()).theirs.ndim:
+            other = self.pick(first.theirs.shape)
+            made = [
+                abs((x + 1j * y) * (0.5 - 2j))
+                for x, y in [(first.ours, other.ours), (first.theirs, other.theirs)]
+            ]
+            self.add(*made, first, other)
 
     def drop(self):
         if len(self.pool) > 4:
@@ -144,7 +188,7 @@ class Program:
 
     def poke(self):
         """Change memory behind Treadle's back, at a time when nothing is pending on it."""
-        if (entry := self.pick()).theirs.ndim and not entry.block.failed:
+        if (entry := self.pick()).theirs.ndim and not has_failed(entry):
             while self.tasks:
                 self.tasks.pop().exception()
             np.asarray(entry.ours, copy=False)[0] += 1
@@ -153,11 +197,12 @@ class Program:
     def fail(self):
         if (entry := self.pick()).theirs.ndim:
             self.engine.push(plant, writes=[entry.ours])
-            entry.block.failed, entry.block.version = True, entry.block.version + 1
+            entry.block.failed.append(set(entry.places.flat))
+            entry.block.version += 1
 
     def reset(self):
         for entry in self.pool:
-            if entry.block.failed and entry.theirs.ndim and entry.theirs.size == entry.block.size:
+            if has_failed(entry) and entry.theirs.ndim:
                 entry.ours[...], entry.theirs[...] = 1.0, 1.0
                 self.written(entry, [], replaces=True)
 
@@ -169,7 +214,7 @@ class Program:
 
     def read(self, entry=None):
         entry = entry or self.pick()
-        if entry.block.failed:
+        if has_failed(entry):
             with pytest.raises(Planted):
                 entry.ours.numpy()
         else:
@@ -188,7 +233,9 @@ class Program:
 @pytest.fixture(autouse=True)
 def small_arrays_are_deferred(monkeypatch, either_methods):
     monkeypatch.setattr(recording, "DEFERRED", 2 * SIDE)
-    if either_methods == "compiled":  # which take the limit as they are installed
+    monkeypatch.setattr(masks, "LARGE", 10 * SIDE)
+    monkeypatch.setattr(reductions, "LEAST", 10 * SIDE)
+    if either_methods == "compiled":  # which take the limits as they are installed
         installing.uninstall()
         installing.install(td.NDArray, may_compile=True)
 

@@ -183,3 +183,85 @@ def test_threads_may_update_their_own_rows_of_one_array(any_engine):
     finally:
         sys.setswitchinterval(interval)
     assert (shared.numpy() == 150).all() and shared.version == 4 * 300
+
+
+REDUCED = [(300, 500), (7, 30_000), (30_000, 7), (40, 50, 70), (150_001,)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", REDUCED)
+def test_a_reduction_has_the_same_bits_whether_its_operand_was_stored_or_not(shape, dtype):
+    rng = np.random.default_rng(1)
+    values = (rng.normal(size=shape) * 10.0 ** rng.integers(-15, 15, shape)).astype(dtype)
+    for x in td.array(values), td.array(values).T:
+        for axis in None, 0, -1:
+            for name in "sum", "var":
+                stored = x * x[-1] - x
+                stored.numpy()
+                fused = getattr(x * x[-1] - x, name)(axis)
+                np.testing.assert_array_equal(fused.numpy(), getattr(stored, name)(axis).numpy(), strict=True)
+                assert fused.strides == getattr(stored, name)(axis).strides
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "argmin", "std", "any"])
+def test_the_operand_of_a_reduction_is_never_stored(name):
+    values = np.random.default_rng(0).normal(size=1500)
+    x = td.array(values)
+    with td.profile() as profile:
+        result = getattr((x[:, None] - x) ** 2 + x, name)(axis=1)
+    assert tasks_of(profile) == [f"subtract+square+add+{name}"]
+    np.testing.assert_allclose(
+        result.numpy(), getattr((values[:, None] - values) ** 2 + values, name)(axis=1)
+    )
+
+
+def test_what_a_mask_picks_and_puts_back_is_one_pass():
+    values = np.random.default_rng(0).normal(size=(1100, 1000))
+    a, b, mask = td.array(values), td.array(values[::-1]), td.array(values > 0)
+    with td.profile() as profile:
+        a[mask] = a[mask] * 2 + b[mask]
+    assert [name for name in tasks_of(profile) if name != "numpy"] == ["copy+multiply+add+where"]
+    np.testing.assert_array_equal(a.numpy(), np.where(values > 0, values * 2 + values[::-1], values))
+
+
+def test_what_a_mask_picked_is_not_changed_by_later_writes_or_mixed_up_with_another():
+    values = np.random.default_rng(0).normal(size=2**20 + 2)
+    order = np.arange(len(values))
+    a, even, low = td.array(values), td.array(order % 2 == 0), td.array(order < len(values) // 2)
+    doubled, mixed = a[even] * 2, a[even] + a[low]
+    a[low] = a[even] - 1
+    even[...] = False
+    np.testing.assert_array_equal(doubled.numpy(), values[::2] * 2)
+    np.testing.assert_array_equal(mixed.numpy(), values[::2] + values[: len(values) // 2])
+    np.testing.assert_array_equal(a.numpy(), np.r_[values[::2] - 1, values[len(values) // 2 :]])
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_a_complex_formula_is_one_task_with_numpys_bits(values, dtype):
+    def formula(z, x, module):
+        return module.where(abs(z) > 2, z * z[::-1] + x * 1j, module.exp(z / 3) - 2)
+
+    z, x = (values + 1j * values[::-1]).astype(dtype), (values * 9).astype("int8")
+    with td.profile() as profile:
+        result = formula(td.array(z), td.array(x), td.nd)
+    assert len(tasks_of(profile)) == 1
+    np.testing.assert_array_equal(result.numpy(), formula(z, x, np), strict=True)
+
+
+def test_many_live_results_are_each_stored_before_a_write_to_what_they_read(values):
+    arrays = [td.array(values[:10] + n) for n in range(300)]
+    results = [x * 2 for x in arrays]
+    for x in arrays:
+        x[...] = 0
+    for n, result in enumerate(results):
+        np.testing.assert_array_equal(result.numpy(), (values[:10] + n) * 2)
+
+
+def test_memory_is_used_again_only_once_its_array_has_gone():
+    x = td.nd.ones(2**16, "float64")
+    first = np.asarray(x + 1, copy=False)
+    address, second = first.ctypes.data, (x + 2).numpy()
+    assert (first == 2).all() and (second == 3).all()
+    del first
+    third = np.asarray(x + 3, copy=False)
+    assert third.ctypes.data == address and (third == 4).all()

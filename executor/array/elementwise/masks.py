@@ -1,4 +1,4 @@
-"""What a mask picks from a large array, as a term. Assigned back by the same mask, it is never picked at all."""
+"""Masks in formulas. What one picks and is assigned back by the same mask is never picked at all."""
 
 import math
 from typing import Any
@@ -8,33 +8,56 @@ import numpy as np
 from treadle.graph import get
 
 from ..access import StaleError
+from ..fusion.forms import form_of
+from ..fusion.layouts import Selection
+from ..fusion.methods import method_of
+from ..fusion.terms import term_of_memory
 from ..storage import Storage
+from . import recording
 from .assignment import assign
-from .forms import form_of
-from .layouts import Selection
-from .methods import method_of
 from .recording import Recorded, result_of
-from .terms import term_of_memory
 
 LARGE = 2**20  # elements, up to which an array is picked from at once
 _PICKING = 1.0  # nanoseconds for each element that is picked from a leaf, or put back
 
 
+def _is_mask(array: Storage, index: object, least: int) -> bool:
+    return (
+        isinstance(index, Storage)
+        and index.dtype == bool
+        and index.shape == array.shape
+        and array.size >= least
+    )
+
+
+def is_filled(array: Storage, index: object, value: object) -> bool:
+    """Return whether an assignment is a `where`: it sets what a mask picks to a number of its dtype."""
+    if not _is_mask(array, index, recording.DEFERRED):
+        return False
+    number = value._number if isinstance(value, Storage) else value
+    kind: Any = number.dtype if isinstance(number, np.generic) else type(number)
+    if not isinstance(number, np.generic) and kind not in (int, float, complex):
+        return False
+    typing = method_of(get("where")).typing(np.dtype(bool), kind, array.dtype)
+    return typing is not None and typing.dtype == array.dtype
+
+
 def is_large_mask(array: Storage, index: object) -> bool:
     """Return whether an index is a mask for each element of a large array."""
-    is_mask = isinstance(index, Storage) and index.dtype == bool and index.shape == array.shape
-    return is_mask and array.size > LARGE
+    return _is_mask(array, index, LARGE + 1)
 
 
 def picked(array: Storage, mask: Any) -> Storage:
     """Return `array[mask]`. Its size depends on the mask's values, so this waits for those."""
     selection, (var, data) = Selection(np.array(mask, order="C")), array._access
-    term = term_of_memory(data, var)._replace(shape=(np.count_nonzero(selection.mask),), layout=selection)
+    term = term_of_memory(data, var)._replace(
+        shape=(int(np.count_nonzero(selection.mask)),), layout=selection
+    )
     return result_of(type(array), Recorded(term, []))
 
 
 def put_back(goal: Storage, mask: Any, value: object, is_unnamed: bool) -> bool:
-    """Push `goal[mask] = value` as one pass over all the elements, if it can be and that pays. Return whether."""
+    """Push `goal[mask] = value` as one pass over all elements, if that can be and pays. Return whether."""
     term = value._term if isinstance(value, Storage) else None
     if term is None or type(term.layout) is not Selection or term.dtype != goal.dtype:
         return False

@@ -12,15 +12,15 @@ from treadle.graph import TensorType, get
 
 from ..access import StaleError, push
 from ..eager import REFUSED, check_fit, quietly
+from ..fusion.deferral import readers, release
+from ..fusion.forms import form_of
+from ..fusion.layouts import Selection
+from ..fusion.methods import Method, method_of
+from ..fusion.terms import Term, evaluate, evaluate_on_copies, term_of_memory
 from ..sharing import overlaps, same_elements
 from ..storage import Storage
 from . import recording
-from .deferral import readers, release
-from .forms import form_of
-from .layouts import Selection
-from .methods import Method, method_of
 from .recording import Recorded, Survey, for_numpy, record, survey
-from .terms import Term, evaluate, evaluate_on_copies, term_of_memory
 
 
 def write_at_once(call: Sequence[Any], reads: Sequence[Storage], goal: Storage) -> bool:

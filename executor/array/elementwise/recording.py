@@ -18,12 +18,12 @@ from treadle.kernels.arguments import eager as at
 from .. import compiled
 from ..access import Access, StaleError, push
 from ..eager import REFUSED, quietly
+from ..fusion.deferral import put_off
+from ..fusion.forms import form_of
+from ..fusion.layouts import Order, Selection, allocate, broadcast, order_of, steps_of
+from ..fusion.methods import Method, Typing
+from ..fusion.terms import Term
 from ..storage import Storage
-from .deferral import put_off
-from .forms import form_of
-from .layouts import Order, Selection, allocate, broadcast, order_of, steps_of
-from .methods import Method, Typing
-from .terms import Term
 
 DEFERRED = 2**10  # elements from which recording an op costs less than running it
 
@@ -190,28 +190,27 @@ def _pushed(kind: type[Storage], recorded: Recorded) -> Storage:
 
 
 def for_numpy(operands: Sequence[Any], typing: Typing) -> tuple[list[Any], list[Access]]:
-    """Return the operands as a task gives them to NumPy, and what that reads. Raise if a number is too large."""
-    arrays = [x._access for x in operands if isinstance(x, Storage) and x._number is None]
-    contents = [x._data if x._number is None else x._number for x in operands if isinstance(x, Storage)]
-    given = iter(contents)
-    pairs = zip(operands, typing.operands, strict=True)
-    return [
-        next(given)
-        if isinstance(x, Storage)
-        else as_scalar(x, dtype)
-        if type(x) in (int, float, complex)
-        else x
-        for x, dtype in pairs
-    ], arrays
+    """Return the operands as a task gives them to NumPy, and what it reads. Raise over too large a number."""
+    contents, reads = [], list[Access]()
+    for x, dtype in zip(operands, typing.operands, strict=True):
+        if isinstance(x, Storage):
+            number = x._number
+            reads += [x._access] if number is None else []
+            x = x._data if number is None else number
+        contents.append(as_scalar(x, dtype) if type(x) in (int, float, complex) else x)
+    return contents, reads
 
 
 def _from_numpy(kind: type[Storage], method: Method, operands: Sequence[Any], found: Survey) -> Any:
-    out = allocate(found.shape, found.typing.dtype, found.layout)  # type: ignore[arg-type]  # no selection is small
-    reads = (x._variable for x in operands if isinstance(x, Storage))
+    assert not isinstance(found.layout, Selection)  # none is small
+    out: Any = allocate(found.shape, found.typing.dtype, found.layout)
+    call, reads = (
+        (method.call_numpy, out, *found.contents),
+        (x._variable for x in operands if isinstance(x, Storage)),
+    )
     try:
-        if Term not in map(type, found.contents):
-            if at_once(quietly, (method.call_numpy, out, *found.contents), reads, None) is not BUSY:
-                return kind._of_memory(out, None) if found.shape else kind._of_number(out[()])
+        if Term not in map(type, found.contents) and at_once(quietly, call, reads, None) is not BUSY:
+            return kind._of_memory(out, None) if found.shape else kind._of_number(out[()])
         contents, arrays = for_numpy(operands, found.typing)
     except REFUSED:
         return None

@@ -1,0 +1,1 @@
+"""Elementwise ops, assignments and masks on NDArrays, each in the cheapest way that nobody can tell."""
