@@ -147,6 +147,7 @@ class BaseTask:
         "_fn",
         "_followers",
         "_guest",
+        "_is_brief",
         "_name",
         "_number",
         "_offset",
@@ -199,6 +200,7 @@ class BaseTask:
         self._followers: list[BaseTask] | None = None
         self._wakers: Wakers | None = None
         self._check: Callable[[], None] | None = None  # under LOCK, may raise to keep it from its place
+        self._is_brief = False
         self._passes = passes  # work that is held back, and need not come before it
         self._result: Any = None
         self._failure: Failure | None = None

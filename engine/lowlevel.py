@@ -15,7 +15,7 @@ from ._backlog import LAST_MADE, SMALLEST, MemoryVar
 from ._default import get
 from ._engine import Engine
 from ._errors import DeadlockError, note_origin
-from ._order import add_wait, end, place
+from ._order import add_wait, end, place, upstream
 from ._parts import failure_of, part_of, readers_of, whole_of, writers_of
 from ._records import (
     ENDED,
@@ -36,7 +36,7 @@ from ._records import (
 from ._recovery import raise_notices, recover
 from ._running import abandon, execute, hand_over, run_deferred
 from ._spans import Recorder
-from ._state import COROUTINE, INTERRUPTS, LOCAL, current_task, holdings, holds
+from ._state import COROUTINE, INTERRUPTS, LOCAL, current_task, holdings, holds, is_free
 from ._task import Call, Task, Work
 from ._threaded import RECALLS
 from ._waiting import checkpoint, suspend, wait, wait_async
@@ -90,7 +90,7 @@ def submit(
         _run_inside(engine, inner, me, reads_values=False)
         return inner
     task = Work(engine, fn, reads, writes, name, overwrites, 0, recovery, passes)
-    task._check = check
+    task._check, task._is_brief = check, brief
     if not (brief and engine._has_pool) or LOCK._is_owned():
         return engine._admit(task)
     task._pinned = True
@@ -98,9 +98,12 @@ def submit(
         engine._admit(task)
         if task._state != READY:
             with LOCK:
-                if task._state != READY:
-                    task._pinned = False  # one that has to wait is the pool's to run
-                    return task
+                task._pinned = task._state == READY  # one that has to wait is the pool's to run
+                catches_up = not task._pinned and _is_behind_brief_ops(task, me)
+            if catches_up:
+                wait(task, task._has_ended)
+            if not task._pinned:
+                return task
         task._state = RUNNING  # without the lock: nobody else claims or cancels a pinned task
         execute(task, me)
         with LOCK:
@@ -112,6 +115,16 @@ def submit(
     if me.deferred:
         run_deferred(me)
     return task
+
+
+def _is_behind_brief_ops(task: Task, me: ThreadState) -> bool:
+    """Under LOCK, return whether a wait for the task would be short.
+
+    Then it is better to wait. A pusher that keeps ahead of the workers would have each next op queued too.
+    """
+    if not is_free(me) or not all(each._is_brief for each in task._engine._pending):
+        return False
+    return all(each._is_brief for each in upstream(task))
 
 
 def call(

@@ -89,8 +89,11 @@ def call(op: str, /, *args: object, **kwargs: object) -> Any:
 
 
 def _raised(x: T, exponent: Operand) -> T:
-    """Return `x ** exponent`, by cheaper ops where the exponent is the Python number 2 or 0.5."""
-    of_floats = type(exponent) is float and x.dtype is not None and x.dtype.kind == "f"
+    """Return `x ** exponent`, by cheaper ops for the Python numbers that NumPy has them for."""
+    kind = None if x.dtype is None else x.dtype.kind
+    of_floats = type(exponent) is float and kind in ("f", "c")
+    if kind == "c" and type(exponent) is int and exponent == -1:
+        return apply("reciprocal", x)
     if (of_floats or type(exponent) is int) and exponent == 2:
         return apply("square", x)
     return apply("sqrt", x) if of_floats and exponent == 0.5 else apply("power", x, exponent)

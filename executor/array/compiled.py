@@ -28,7 +28,7 @@ UNKNOWN = 2**30  # references to a temporary, where there is no telling
 apply: Callable[[int, tuple[Any, ...], int], Any] = _count
 # call(function, args, keywords) quietly calls a function of NumPy's that only reads, and gives something new
 call: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] = _count
-# reduce(table, array) replays a reduction, and returns None if the table lacks the array's layout
-reduce: Callable[[dict[Any, Any], object], Any] = _count
+# replay(table, arrays) runs an op's program, and returns None if the table lacks their layouts
+replay: Callable[[dict[Any, Any], tuple[Any, ...]], Any] = _count
 store: Callable[[object], Any] = _count
 count: Callable[[], Any] = _count  # for the methods that machine code replaces outright

@@ -118,14 +118,18 @@ class SizedOp:
 
     def as_replay(self) -> tuple[np.ndarray, object] | None:
         """Return the words of a `Replay` and what they point into, if the op is a tiny one that suits it."""
-        (result,), frame = self.new_results(), Frame()
-        if not (self.is_tiny and result.flags.c_contiguous and len(self._sizing.program.slots) == 2):
+        if self.is_view or not self.is_tiny or len(self.results) != 1:
+            return None
+        (result,), frame, program = self.new_results(), Frame(), self._sizing.program
+        if not result.flags.c_contiguous or any(
+            slot.source is not Source.INPUT for slot in program.slots[:-1]
+        ):
             return None
         if (addresses := frame.dedicate(self._sizing)) is None:
             return None
         replay = Replay(
-            alone=addresses[0], control=addresses[1], steps=len(self._sizing.program.steps),
-            dtype=id(result.dtype), rank=result.ndim, sizes=result.shape,
+            alone=addresses[0], control=addresses[1], steps=len(program.steps), dtype=id(result.dtype),
+            sizes=result.shape, operands=[slot.origin for slot in program.slots[:-1]],
         )  # fmt: skip
         return np.array([*replay], np.int64), (frame, result.dtype)
 

@@ -27,6 +27,7 @@ from .storage import Storage
 _COPY, _WHERE = get(functions.copy.__name__), get(functions.where.__name__)
 _UNNAMED = 3  # references to the right side of `a[i] = x + y`. It is only a hint, which saves a pass.
 _PLAIN = frozenset([int, slice])
+_BRIEF = 2**16  # elements that a task picks or puts
 _AT_ONCE = 2**20  # elements of an array that the caller indexes itself, by masks or positions
 
 
@@ -83,7 +84,13 @@ class Indexing(Storage):
         result = self._of_pending(
             filled := np.empty(np.broadcast_to(False, self.shape)[key].shape, self.dtype)
         )
-        push(lambda: np.copyto(filled, data[key]), "getitem", [self._access, kept], [result._access], False)
+        push(
+            lambda: np.copyto(filled, data[key]),
+            "getitem",
+            [self._access, kept],
+            [result._access],
+            filled.size <= _BRIEF,
+        )
         return result
 
     def _for_numpy(self, items: tuple[Any, ...], value: tuple[Any, ...]) -> tuple[Any, list[Storage]] | None:
@@ -152,7 +159,7 @@ class Indexing(Storage):
         value = _without_leading_ones(value, chosen.ndim)
         check_fit(value, chosen, "unsafe")
         work = functools.partial(quietly, operator.setitem, data, key, value._data)
-        push(work, "setitem", [value._access, kept], [], False, updates=[self._access])
+        push(work, "setitem", [value._access, kept], [], chosen.size <= _BRIEF, updates=[self._access])
 
     def _put_at_once(self, items: tuple[Any, ...], value: Any) -> bool:
         """Have NumPy assign to an index with masks or positions, if it may at once. Return whether."""

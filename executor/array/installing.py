@@ -36,6 +36,7 @@ from .elementwise import masks, recording
 from .fusion import reductions
 from .fusion.board import BOARD, invite_for_brief_loop
 from .fusion.forms import Form
+from .fusion.layouts import FORTRAN
 from .fusion.methods import method_of
 from .fusion.terms import Term
 from .numpy_tasks import BRIEF_ELEMENTS
@@ -104,6 +105,7 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
     numbers = {np.dtype(code).type: numpys.get(np.dtype(code).kind, at.NUMPY_REAL) for code in codes}
     objects = {
         "array_type": kind, "term_type": Term, "ndarray_type": np.ndarray, "exception": Exception,
+        "fortran": FORTRAN,
         "numbers": {**numbers, complex: at.COMPLEX}, "acquire": LOCK.acquire, "release": LOCK.release,
         "next_number": next_number, "recent": HELD_BACK.recent, "by_variable": HELD_BACK.by_variable,
         "blank": written_var(0), "out": (sys.intern("out"),), "quiet": quiet.copy(),

@@ -94,6 +94,16 @@ class NDArray(Indexing):
     __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
     __ilshift__, __irshift__ = _in_place("left_shift"), _in_place("right_shift")
 
+    def __mul__(self, other: Any) -> Self:
+        return NotImplemented if self._repeats(other) else super().__mul__(other)
+
+    def __rmul__(self, other: Any) -> Self:
+        return NotImplemented if self._repeats(other) else super().__rmul__(other)
+
+    def _repeats(self, other: object) -> bool:
+        """Return whether a product repeats a sequence, as `[0] * n` does with one of NumPy's integers."""
+        return isinstance(other, list | tuple | str | bytes) and self._is_scalar and self.dtype.kind in "iu"
+
     def __imatmul__(self, other: Tensor | Plain) -> Self:
         self._receive(self @ other)
         return self

@@ -15,7 +15,7 @@ from . import compiled
 from .fusion.reductions import REDUCTIONS
 from .numpy_shortcuts import method_for, shortcut_for
 from .numpy_tasks import Args, Function, Keywords, NumPyCall, Ordered, replaced
-from .reducing import reduced
+from .replays import reduced
 
 REFUSALS = TypeError, ValueError, IndexError, OverflowError, NotImplementedError
 UNNAMED = 2  # references to a temporary in the function that it is given to. It is only a hint.

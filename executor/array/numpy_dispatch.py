@@ -30,7 +30,7 @@ from .numpy_calls import (
 )
 from .numpy_shortcuts import method_for
 from .numpy_tasks import Args, Keywords, NumPyCall, Ordered, real_part, replaced
-from .reducing import reduced
+from .replays import reduced
 from .sharing import outermost
 
 __all__ = ["NumPyDispatch", "has_complex"]

@@ -13,6 +13,7 @@ from treadle.graph import get, op_of_ufunc
 
 from . import compiled
 from .checks import is_supported
+from .fusion.layouts import allocate, order_of, steps_of
 from .fusion.methods import Method, method_of
 from .numpy_results import shape_rule
 from .numpy_tasks import Function, Ordered
@@ -23,7 +24,7 @@ _ATOMS = frozenset(
     [bool, int, float, complex, str, type(None), type, *(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")]
 )
 _MAKERS = frozenset(
-    getattr(np, name) for name in "arange empty eye full identity linspace ones zeros".split()
+    getattr(np, name) for name in ["arange", "empty", "eye", "full", "identity", "linspace", "ones", "zeros"]
 )
 _LIKE = frozenset([np.empty_like, np.full_like, np.ones_like, np.zeros_like])
 _METHODS: dict[object, str] = {np.dot: "matmul", np.where: "where", np.clip: "clip"}
@@ -64,6 +65,22 @@ def _on_layout(
     return kind._of_memory(made, x._block) if is_window and is_supported(made) else NotImplemented
 
 
+def _rolled(kind: type[Ordered], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """As `np.roll` along one axis, by two assignments."""
+    x, shift, axis = (*args, kwargs.get("axis"), None, None)[:3]
+    if len(args) + len(kwargs) != 3 or len(args) < 2 or type(x) is not kind or type(axis) is not int:
+        return NotImplemented
+    if not (type(shift) is int and -x.ndim <= axis < x.ndim and x.size):
+        return NotImplemented
+    data, before = x._data, (slice(None),) * (axis % x.ndim)
+    order = order_of([steps_of(data.shape, data.strides, False)])
+    result: Any = kind._of_memory(allocate(data.shape, data.dtype, order), None)
+    shift %= (size := data.shape[axis])
+    result[(*before, slice(shift, None))] = x[(*before, slice(size - shift))]
+    result[(*before, slice(shift))] = x[(*before, slice(size - shift, None))]
+    return result
+
+
 def _at_once(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if len(args) > 2 or (kwargs and not (_HARMLESS.issuperset(kwargs) and _are_plain(kwargs.values()))):
         return NotImplemented
@@ -81,6 +98,8 @@ def method_for(function: Function) -> Method | None:
 
 def shortcut_for(kind: type[Ordered], function: Function, is_view: bool, has_op: bool) -> Shortcut | None:
     """Return the shortcut for any other function, given whether it makes views or has an op."""
+    if function is np.roll:
+        return functools.partial(_rolled, kind)
     if function in _MAKERS:
         return functools.partial(_making, kind, function)
     if is_view or function in _LIKE:

@@ -1,5 +1,6 @@
 """Running any function of NumPy's as an engine task, on the arrays' own memory and in its turn."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -9,13 +10,14 @@ import numpy as np
 
 from treadle import engine as engines
 from treadle.engine import Var
-from treadle.engine.lowlevel import BUSY, MemoryVar, Vars, at_once, call
+from treadle.engine.lowlevel import BUSY, MemoryVar, Vars, are_idle, at_once, call
 from treadle.graph import Shape, Tensor
 
 from .access import Access, push
 from .checks import is_supported, snapshot
 from .eager import quietly
 from .numpy_results import hollow, shape_rule, tiny
+from .recycling import recycler
 from .sharing import outermost, variable_of
 
 Args = Sequence[Any]
@@ -23,6 +25,7 @@ Keywords = Mapping[str, Any]
 Function = Callable[..., Any]
 
 BRIEF_ELEMENTS = 2**17  # elements: a millisecond or two
+_INLINE = 2**21  # and those for which the caller runs NumPy itself, since a worker would copy the result
 _AT_ONCE = 2**15  # and those for which it is not worth a task
 _ATOMS = frozenset([bool, int, float, complex, str, type(None), type])
 _IMMUTABLE = (np.generic, np.dtype, range)
@@ -128,23 +131,32 @@ class NumPyCall:
         return self._adopted(result, (), False)
 
     def _at_once(self) -> Any:
-        """Return what `_push` would, if that is an array in C order from small operands which are ready."""
+        """Return what `_push` would, but without a copy, if the operands are ready and not too large."""
         if self.others or shape_rule(self._function) is None or self._may_drop_imaginary_parts():
             return BUSY
-        if not all(0 < x._data.size <= _AT_ONCE and not x._is_scalar for x in self.arrays):
+        sizes = [0 if x._is_scalar else x._data.size for x in self.arrays]
+        if not 0 < min(sizes) <= max(sizes) <= _INLINE:
             return BUSY
+        work = functools.partial(self._function, *self._args, **self._kwargs)
         try:
-            call = functools.partial(self._function, *self._args, **self._kwargs)
-            result = at_once(quietly, (call,), (x._variable for x in self.arrays), None)
+            if max(sizes) <= _AT_ONCE:
+                result = at_once(quietly, (work,), (x._variable for x in self.arrays), None)
+            elif are_idle([x._block for x in self.arrays]):
+                attempt = functools.partial(_or_none, work)
+                result = call(engines.get(), attempt, *self._variables(()), _name_of(self._function))
+            else:
+                return BUSY
         except Exception:  # for the call that waits to raise
             return BUSY
         if type(result) is not np.ndarray or not (
             result.ndim and result.flags.owndata and is_supported(result)
         ):
             return BUSY
-        alike = [x._data for x in self.arrays if x.shape == result.shape]
-        if any(result is x for x in alike) or not all(x.flags.c_contiguous for x in (result, *alike[:1])):
+        if any(result is x._data for x in self.arrays):
             return BUSY
+        if (wanted := self._new_like(result.shape, result.dtype)).strides != result.strides:
+            np.copyto(wanted, result)
+            result = wanted
         return self._kind._of_memory(result, None)
 
     def _variables(self, goals: Args) -> tuple[Vars, Vars]:
@@ -228,13 +240,14 @@ class NumPyCall:
         return tuple(results) if type(sample) is tuple else results[0]
 
     def _unfilled(self, shape: Shape, sample: np.ndarray) -> Ordered:
-        """Return an array for a result, laid out as an operand of its shape if there is one."""
-        like = next((x._data for x in self.arrays if x.shape == shape), np.empty(()))
-        result: Any = self._kind(
-            np.empty_like(like, sample.dtype, self._kwargs.get("order", "K"), shape=shape)
-        )
+        result: Any = self._kind(self._new_like(shape, sample.dtype))
         result._is_scalar = isinstance(sample, np.generic)
         return result
+
+    def _new_like(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        """Return an array for a result, laid out as an operand of its shape if there is one."""
+        like = next((x._data for x in self.arrays if x.shape == shape), np.empty(()))
+        return np.empty_like(like, dtype, self._kwargs.get("order", "K"), shape=shape)
 
     def _owner(self, data: np.ndarray) -> Ordered | None:
         return next((x for x in self.arrays if x._data is data or np.may_share_memory(x._data, data)), None)
@@ -270,6 +283,13 @@ class NumPyCall:
         var = variable_of(data, MemoryVar(data.nbytes))
         var.shared |= root.flags.writeable
         return self._kind(data.view(), var)
+
+
+def _or_none(work: Callable[[], object]) -> object:
+    """Call NumPy quietly, with the pool's memory for all that it makes. An error gives None."""
+    with contextlib.suppress(Exception):
+        return recycler().quiet.copy().run(work)
+    return None
 
 
 def _may_hold(argument: object, data: np.ndarray) -> bool:

@@ -19,6 +19,7 @@ from .fusion.methods import Method, method_of
 from .fusion.reductions import lower_reduction
 from .numpy_calls import has_complex
 from .products import multiplied
+from .replays import replayed
 from .sharing import overlaps_elsewhere
 from .storage import Storage
 
@@ -45,12 +46,32 @@ def apply_op(
     is_term = isinstance(first, Storage) and len(operands) == 1 and is_worth_fusing(first)
     if is_term and name is None and (result := _fused(op, operands[0], attrs)) is not None:
         return result
+    if (
+        _is_replayable(kind, op, operands, attrs)
+        and (result := replayed(op, operands, attrs)) is not NotImplemented
+    ):
+        return result
     given, arrays = _gather(kind, op, operands)
     lowered = lower_op(op, attrs, arrays)
     results = _views(kind, op, first, attrs) if lowered.is_view and isinstance(first, Storage) else None
     if results is None:
         results = _results(kind, op, operands, given, arrays, lowered, name)
     return tuple(results) if op.outputs else results[0]
+
+
+def _is_replayable(kind: type[Storage], op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> bool:
+    """Return whether an op makes one new result of NDArrays alone, and has plain attributes."""
+    if (
+        not op.pure
+        or op.view
+        or op.mutates
+        or op.outputs
+        or op.name in _KEEPS_KIND
+        or op.name in _GIVES_ARRAY
+    ):
+        return False
+    parts = [part for x in attrs.values() for part in (x if type(x) is tuple else (x,))]
+    return {kind} == set(map(type, operands)) and _ATOMS.issuperset(map(type, parts))
 
 
 def _fused(op: Op, x: Storage, attrs: Mapping[str, Any]) -> Storage | None:

@@ -31,6 +31,7 @@ class _Recycler:
 
     Attributes:
         context: One in which NumPy's new arrays have the pool's memory.
+        quiet: The same, without floating-point warnings.
     """
 
     def __init__(self) -> None:
@@ -52,6 +53,8 @@ class _Recycler:
         )
         self.context = contextvars.Context()
         self.context.run(ctypes.PYFUNCTYPE(OBJECT, OBJECT)(c_api.in_numpy(c_api.SET_HANDLER)), handler)
+        self.quiet = self.context.copy()
+        self.quiet.run(np.seterr, all="ignore")
         self._until, self._watcher = 0.0, threading.Thread()
 
     def make_room(self, nbytes: int) -> None:

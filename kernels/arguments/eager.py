@@ -5,7 +5,7 @@ An `Object` is the address of one, which whoever made the block keeps alive.
 
 from typing import NamedTuple
 
-from .declaration import Arguments, Rest
+from .declaration import Arguments, Items, Rest
 from .replay import LINE
 
 Object = int
@@ -83,14 +83,14 @@ class Pool(Arguments, kernels=["eager.memory.obtain", "eager.memory.give_back"])
 
 
 class Replay(Arguments):
-    """A program of one array and one result in C order, in a frame that is ready to run it on one thread."""
+    """A program with one result in C order, in a frame that is ready to run it on one thread."""
 
     alone: int  # the address of that kernel
     control: int
     steps: int
     dtype: Object
-    rank: int
-    sizes: Rest[int]
+    sizes: Items[int]
+    operands: Items[int]  # the number of the one for each of its slots but the last
 
 
 class Masked(Arguments, kernels=["eager.masks.move"]):
@@ -146,6 +146,7 @@ class Runtime(Arguments, kernels=["eager.methods.entries"]):
     term_type: Object
     ndarray_type: Object
     exception: Object  # not by its symbol, to which numba gives another meaning
+    fortran: Object  # a tuple with the layout of a term in that order, for each rank
     numbers: Object  # a dict from the types of numbers to their kinds
     dtypes: int  # a bit for NumPy's number of each dtype that an NDArray may have
     # The slots of an NDArray
@@ -209,4 +210,4 @@ IN_PLACE = tuple(f"i{name}" for name in BINARY if name != "matmul")
 UNARY = "neg", "abs", "invert"
 COMPARISONS = "lt", "le", "eq", "ne", "gt", "ge"  # in the order of Python's codes
 OPERATORS = *BINARY, "pow", *IN_PLACE, *UNARY, *COMPARISONS, "getitem", "setitem", "delitem"
-FUNCTIONS = "apply", "call", "reduce", "store"
+FUNCTIONS = "apply", "call", "replay", "store"

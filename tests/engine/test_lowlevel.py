@@ -1,6 +1,7 @@
 """What the array and executor layers use: blocking calls, held variables and invitations."""
 
 import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -149,3 +150,13 @@ def test_the_manual_describes_every_name():
     manual = (Path(__file__).parents[2] / "docs" / "engine.md").read_text(encoding="utf-8")
     table = manual.partition("## The low-level interface")[2].partition("\n## ")[0]
     assert [name for name in lowlevel.__all__ if name not in table] == ["Vars"]  # only an annotation
+
+
+def test_a_brief_op_waits_for_brief_ones_so_that_the_queue_ends():
+    with ThreadedEngine(2) as engine:
+        var, go, started = Var(), threading.Event(), threading.Event()
+        engine.push(partial(go.wait, PATIENCE), writes=[var])
+        lowlevel.submit(engine, lambda: (started.set(), time.sleep(0.05)), (), (var,), "op", brief=True)
+        go.set()
+        assert started.wait(PATIENCE)
+        assert lowlevel.submit(engine, int, (), (var,), "op", brief=True).done()

@@ -23,19 +23,24 @@ BINARY = [
 IN_PLACE = [operator.iadd, operator.itruediv, operator.ixor]
 NUMBERS = [2, -1, 300, 2**70, 0.5, 1e300, 1j, True, np.float32(3), np.int8(-2), None, "a"]
 STATEMENTS = [
-    "a[3]", "A[3, 4]", "A[s, 2:]", "A[None, ..., ::-2]", "A[s:k]", "A[99]", "A[1.0]", "A[i]", "A[i, i]", "A[i + 99]",
-    "A[A > 0]", "A[m]", "A[m[0]]", "a[m]", "A[:, m[0]]", "A.T[m.T]", "A[()]", "A[1, 2, 3]", "s[()]", "A[True]",
-    "A[1, 2] = 3", "A[1, 2] = s", "A[1, 2] = 1j", "A[1, 2] = a", "A[1] = a", "A[1] = A[2]", "A[:] = a[:3]",
-    "A[1:] = A[:-1]", "A[1:] = A[:-1] * 2", "A[:] = A * A[0]", "A[:] = A[:, :1] + A[:1]", "A[:] = A.T + 1",
-    "A[:] = A + 1j", "A[m] = 1", "A[m] = A[m] * 2", "A[m] = a", "A[A > 0] = s", "A[i] = 0.5", "A[i, i] = a[i]",
-    "A[i + 99] = 0", "I[0] = 2**40", "I[:] = A * 3", "I[:] = 1.5", "I[m] = 2**40", "I += A", "A[2] += a", "A += A[0]",
-    "A += A.T", "A[:, 0] -= A[:, 1] * 2", "s += 1", "del A[0]", "-m", "~m", "~A", "abs(Z)", "pow(A, 2, 3)", "2 ** a",
-    "np.sqrt(a)", "np.exp(s)", "np.exp(a, a)", "np.add(A, 1, out=A)", "np.add(A, 1, out=I)", "np.add(A, 1, a)",
-    "np.maximum(a, 0, out=a)", "np.multiply(Z, Z, Z)", "np.where(m, A, 0)", "np.where(m)", "np.clip(I, 0, 2**40)",
-    "np.dot(a, a)", "np.dot(A, a, a)", "np.dot(a, 2)", "np.hstack([a, a])", "np.roll(A, 1, 0)", "np.stack((a, A))",
-    "np.triu(A, k=1)", "np.round(s)", "np.sort(A.T)", "np.flip(a)", "np.zeros_like(A.T)", "A.copy()", "A.T.copy()",
-    "s.copy()", "A.sum()", "A.sum(0)", "np.max(A * 2, axis=(0, 1), keepdims=True)", "A.mean(axis=5)", "a[:0].max()",
-    "A.sum(axis=True)", "m.any(1)", "np.float64(2) * a", "Z.sum()",
+    "a[3]", "A[3, 4]", "A[s, 2:]", "A[None, ..., ::-2]", "A[s:k]", "A[99]", "A[1.0]", "A[i]", "A[i, i]",
+    "A[i + 99]", "A[A > 0]", "A[m]", "A[m[0]]", "a[m]", "A[:, m[0]]", "A.T[m.T]", "A[()]", "A[1, 2, 3]",
+    "s[()]", "A[True]", "A[1, 2] = 3", "A[1, 2] = s", "A[1, 2] = 1j", "A[1, 2] = a", "A[1] = a",
+    "A[1] = A[2]", "A[:] = a[:3]", "A[1:] = A[:-1]", "A[1:] = A[:-1] * 2", "A[:] = A * A[0]",
+    "A[:] = A[:, :1] + A[:1]", "A[:] = A.T + 1", "A[:] = A + 1j", "A[m] = 1", "A[m] = A[m] * 2", "A[m] = a",
+    "A[A > 0] = s", "A[i] = 0.5", "A[i, i] = a[i]", "A[i + 99] = 0", "I[0] = 2**40", "I[:] = A * 3",
+    "I[:] = 1.5", "I[m] = 2**40", "I += A", "A[2] += a", "A += A[0]", "A += A.T", "A[:, 0] -= A[:, 1] * 2",
+    "s += 1", "del A[0]", "-m", "~m", "~A", "abs(Z)", "pow(A, 2, 3)", "2 ** a", "np.sqrt(a)", "np.exp(s)",
+    "np.exp(a, a)", "np.add(A, 1, out=A)", "np.add(A, 1, out=I)", "np.add(A, 1, a)",
+    "np.maximum(a, 0, out=a)", "np.multiply(Z, Z, Z)", "np.where(m, A, 0)", "np.where(m)",
+    "np.clip(I, 0, 2**40)", "np.dot(a, a)", "np.dot(A, a, a)", "np.dot(a, 2)", "np.hstack([a, a])",
+    "np.roll(A, 1, 0)", "np.stack((a, A))", "np.triu(A, k=1)", "np.round(s)", "np.sort(A.T)", "np.flip(a)",
+    "np.zeros_like(A.T)", "A.copy()", "A.T.copy()", "s.copy()", "A.sum()", "A.sum(0)",
+    "np.max(A * 2, axis=(0, 1), keepdims=True)", "A.mean(axis=5)", "a[:0].max()", "A.sum(axis=True)",
+    "m.any(1)", "np.float64(2) * a", "Z.sum()", "A.T + 1", "A.T * A.T - a", "A.T + A", "np.exp(A.T)[1:]",
+    "A.T[:] = A.T * 2 + Z.T.real", "A.T[:1] + a[:, None]", "Z ** -1", "Z ** 0.5", "[0] * s",
+    "np.roll(A.T, -3, axis=1)", "np.roll(a, 2)", "np.take(A, i, 1)", "np.take(a, i + 99)", "I @ I",
+    "np.cumsum(A, 1)",
 ]  # fmt: skip
 
 
@@ -48,7 +53,7 @@ def only_on_request(monkeypatch):
 
 
 def in_both_ways(make):
-    """Return what `make` gives in Python, and with machine code once that has had every chance to take over."""
+    """Return what `make` gives in Python, and with machine code once that has had its chance to take over."""
     first = make()
     installing.install(td.NDArray, may_compile=True)
     return first, [make() for _ in range(3)][-1]

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle.graph import Shape
+from treadle.kernels.arguments.eager import MOST_AXES
 
 from ..eager import KEPT
 from ..recycling import new_array
 
 Order = tuple[int, ...]  # a result's axes, from the outermost in memory to the innermost
+FORTRAN = tuple(tuple(range(rank))[::-1] for rank in range(MOST_AXES + 1))  # machine code knows these objects
 
 
 class Selection:
@@ -76,4 +78,5 @@ def _order_of(operands: tuple[Shape, ...]) -> Order | None:
     result = np.nditer([*stand_ins, None]).operands[-1]  # type: ignore[list-item]
     if _is_in_order(steps_of(result.shape, result.strides, False)):
         return None
-    return tuple(sorted(range(result.ndim), key=lambda axis: -result.strides[axis]))
+    order = tuple(sorted(range(result.ndim), key=lambda axis: -result.strides[axis]))
+    return FORTRAN[len(order)] if order == FORTRAN[len(order)] else order

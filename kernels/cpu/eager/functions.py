@@ -1,4 +1,4 @@
-"""Calling NumPy's functions, and replaying reductions, on small NDArrays that are idle."""
+"""Calling NumPy's functions, and replaying programs, on small NDArrays that are idle."""
 
 from ...arguments.eager import Replay, Runtime
 from ...dsl.trace import helper, invoke, pointer_to, subroutine
@@ -21,6 +21,7 @@ from .operands import (
 
 _SMALL = 2**14  # elements for which any function is brief
 _MOST_ARGUMENTS = 8  # in a sequence
+_MOST_OPERANDS = 4
 _replay_at = pointer_to(Replay)
 
 
@@ -44,7 +45,7 @@ def _for_numpy(args: Runtime, thing: int) -> int:
         return terms.store(args, thing)
     if content and py.type_of(content) == args.ndarray_type:
         is_small = py.rank(content) > 0 and py.size_of(content) <= _SMALL
-        content = content if is_small and is_in_order(content) else 0
+        content = content if is_small and is_in_order(content, False) else 0
     return py.owned(content) if content else DECLINED
 
 
@@ -77,57 +78,73 @@ def call(args: Runtime, function: int, given: int, keywords: int) -> int:
         result = DECLINED
         if is_ours and enter(args, nothing, 0, True):
             result = py.call_with_keywords(function, arguments, keywords)
-            result = adopt(args, leave(args, nothing, 0, True, result))
+            result = adopt(args, leave(args, nothing, 0, True, result), False)
     py.decref(arguments)
     return result if arguments else 0
 
 
 @helper
-def _layout_of(array: int) -> int:
-    """Return the tuple of a NumPy array's dtype, sizes and strides."""
-    rank, key = py.rank(array), py.new_tuple(1 + 2 * py.rank(array))
-    if not key:
-        return 0
-    py.items(key)[0] = py.owned(py.dtype_of(array))
-    for axis in range(rank):
-        py.items(key)[1 + axis] = py.new_int(py.sizes(array)[axis])
-        py.items(key)[1 + rank + axis] = py.new_int(py.strides(array)[axis])
+def _layouts_of(arrays: list[int], count: int) -> int:
+    """Return the tuple of some NumPy arrays' dtypes, ranks, sizes and strides."""
+    place = 0
+    for i in range(count):
+        place += 2 + 2 * py.rank(arrays[i])
+    key, place = py.new_tuple(place), 0
+    for i in range(count if key else 0):
+        parts, rank = py.items(key), py.rank(arrays[i])
+        parts[place], parts[place + 1] = py.owned(py.dtype_of(arrays[i])), py.new_int(rank)
+        for axis in range(rank):
+            parts[place + 2 + axis] = py.new_int(py.sizes(arrays[i])[axis])
+            parts[place + 2 + rank + axis] = py.new_int(py.strides(arrays[i])[axis])
+        place += 2 + 2 * rank
     if py.has_error():
         py.decref(key)
         return 0
     return key
 
 
+@helper
+def _run(args: Runtime, program: Replay, arrays: list[int]) -> int:
+    sizes, rank, count = shape_room(), len(program.sizes), len(program.operands)
+    for axis in range(rank):
+        sizes[axis] = program.sizes[axis]
+    result = new_memory(args, rank, sizes, program.dtype, False)
+    if result <= DECLINED:
+        return result
+    slots = py.new_tuple(count + 1)
+    if not slots:
+        py.decref(result)
+        return 0
+    for i in range(count):
+        py.items(slots)[i] = py.owned(arrays[program.operands[i]])
+    py.items(slots)[count] = result
+    has_failed = invoke(program.alone, program.control, program.steps, slots)
+    made = DECLINED if has_failed else new_array(args, args.memory, py.owned(result), 0)
+    py.decref(slots)
+    if made > READY and not rank:
+        py.assign(made, args.is_scalar, py.owned(py.true()))
+    return made
+
+
 @subroutine
-def reduce(args: Runtime, table: int, array: int) -> int:
-    """Return the reduction of an NDArray from a table of `executor.array.reducing`, or None for a miss."""
-    memory, sizes = content_of(args, array), shape_room()
-    if memory and py.type_of(memory) == args.term_type:
-        sizes[0] = 0
-        return terms.store(args, array) if broadcast(args, sizes, memory) < args.fused_reduction else DECLINED
-    if not memory or py.type_of(memory) != args.ndarray_type or not py.flags(memory) & py.ALIGNED:
+def replay(args: Runtime, table: int, operands: int) -> int:
+    """Return an op's result for a tuple of NDArrays by a table of `array.replays`, or None for a miss."""
+    arrays, sizes, count = few_room(), shape_room(), py.length(operands)
+    if count > _MOST_OPERANDS:
         return DECLINED
-    key = _layout_of(memory)
+    for i in range(count):
+        operand, sizes[0] = py.items(operands)[i], 0
+        memory = arrays[i] = content_of(args, operand)
+        if memory and py.type_of(memory) == args.term_type:
+            is_small = broadcast(args, sizes, memory) < args.fused_reduction
+            return terms.store(args, operand) if is_small else DECLINED
+        if not memory or py.type_of(memory) != args.ndarray_type or not py.flags(memory) & py.ALIGNED:
+            return DECLINED
+    key = _layouts_of(arrays, count)
     if not key:
         return 0
     found = py.look_up(table, key)
     py.decref(key)
     if not found or py.type_of(found) != py.tuple_type():
         return DECLINED if found == py.none() else py.owned(py.none())
-    replay = _replay_at(py.data(py.items(found)[0]))
-    for axis in range(replay.rank):
-        sizes[axis] = replay.sizes[axis]
-    result = new_memory(args, replay.rank, sizes, replay.dtype)
-    if result <= DECLINED:
-        return result
-    slots = py.new_tuple(2)
-    if not slots:
-        py.decref(result)
-        return 0
-    py.items(slots)[0], py.items(slots)[1] = py.owned(memory), result
-    has_failed = invoke(replay.alone, replay.control, replay.steps, slots)
-    made = DECLINED if has_failed else new_array(args, args.memory, py.owned(result), 0)
-    py.decref(slots)
-    if made > READY and not replay.rank:
-        py.assign(made, args.is_scalar, py.owned(py.true()))
-    return made
+    return _run(args, _replay_at(py.data(py.items(found)[0])), arrays)

@@ -130,7 +130,7 @@ def _whole_mask(args: Runtime, memory: int, index: int) -> int:
 def _packed(args: Runtime, memory: int, mask: int) -> int:
     size = few_room()
     size[0] = masks.count(py.data(mask), py.size_of(mask))
-    packed = new_memory(args, 1, size, py.dtype_of(memory))
+    packed = new_memory(args, 1, size, py.dtype_of(memory), False)
     if packed <= DECLINED:
         return packed
     if masks.move_all(args.board, args.move, memory, mask, packed, 0):
@@ -162,7 +162,7 @@ def get(args: Runtime, array: int, index: int) -> int:
     if found[_ARRAYS]:
         found[0] = memory
         if is_idle(args, variable) and enter(args, found, 1, True):
-            result = adopt(args, leave(args, found, 1, True, py.get_item(memory, key)))
+            result = adopt(args, leave(args, found, 1, True, py.get_item(memory, key)), False)
     elif found[_INTEGERS] == found[_ITEMS] == py.rank(memory):
         if is_idle(args, variable):
             number = py.get_item(memory, key)

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from ...arguments import eager as at
 from ...arguments.eager import DONE, MISFIT, MOST_AXES, MOST_LEAVES, WANTS_HELP, WANTS_KERNEL, Loop
 from ...arguments.elementwise import CROSSWISE, SHORT, TILE, Strided, Walk
-from ...dsl.record import address_of
 from ...dsl.threads import atomic_read, now
-from ...dsl.trace import helper, invoke, items_setter, pointer_to, traced, words
+from ...dsl.trace import helper, invoke, items_setter, pointer_to, words
 from ...jit.target import Target
 from . import objects as py
 from .board import scratch_room, share
@@ -20,7 +19,7 @@ _UNEVEN = 500_000  # of a loop in which threads may fall far behind each other
 _PIECE = 1_500  # of the smallest tile
 
 _OPERANDS = MOST_LEAVES + 2
-_walk_at, _loop_at, _origin = pointer_to(Walk), pointer_to(Loop), traced(address_of)
+_walk_at, _loop_at = pointer_to(Walk), pointer_to(Loop)
 _set_operands, _set_steps, _set_sizes = map(items_setter, ["operands", "outer_steps", "outer_sizes"])
 _WALK_BYTES, _STRIDED_BYTES = Walk.nbytes(), Strided.nbytes()
 _walk_room = room((_WALK_BYTES + _OPERANDS * _STRIDED_BYTES) // 8)
@@ -196,7 +195,7 @@ def evaluate(unit: Target) -> Callable[..., int]:
         else:
             for number in range(tiles):
                 invoke(args.walk, block, number, scratch)
-        _loop_at(_origin(args)).work = args.work + size
+        _loop_at(py.address_of_block(args)).work = args.work + size
         return DONE
 
     return kernel

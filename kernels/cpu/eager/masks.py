@@ -6,7 +6,6 @@ from llvmlite import ir
 
 from ...arguments.eager import Masked
 from ...dsl.memory import Memory
-from ...dsl.record import address_of
 from ...dsl.simd import Vec, call
 from ...dsl.trace import helper, invoke, subroutine, traced, words
 from ...jit.target import Target
@@ -15,7 +14,7 @@ from .board import share
 
 _TILES = 16
 _SHARED = 2**17  # bytes of an array that are worth sharing out
-_starts_room, _block_address = py.room(_TILES + 1), traced(address_of)
+_starts_room = py.room(_TILES + 1)
 
 
 @traced
@@ -102,7 +101,7 @@ def move_all(board: int, kernel: int, whole: int, mask: int, packed: int, unpack
         starts=py.address(starts), unpacks=unpacks,
     )  # fmt: skip
     if tiles > 1:
-        share(board, kernel, _block_address(job), tiles, 0, False)
+        share(board, kernel, py.address_of_block(job), tiles, 0, False)
     elif tiles:
         invoke(kernel, job, 0, 0)
     return True

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from ...arguments.eager import KEPT_BLOCKS, Pool
-from ...dsl.record import address_of
 from ...dsl.threads import atomic_add
-from ...dsl.trace import helper, invoke, pointer_to, traced
+from ...dsl.trace import helper, invoke, pointer_to
 from ...jit.target import Target
+from . import objects as py
 
-_pool_at, _address = pointer_to(Pool), traced(address_of)
+_pool_at = pointer_to(Pool)
 _USERS = 8 * Pool.position("users")
 
 
@@ -33,14 +33,14 @@ def obtain(unit: Target) -> Callable[..., int]:
     """Return `malloc`. If no block has the size, the pool lets go of as many bytes first."""
 
     def kernel(args: Pool, size: int, unused: int) -> int:
-        pool, address, freed = _pool_at(_address(args)), 0, 0
-        if not atomic_add(_address(args) + _USERS, 1):
+        pool, address, freed = _pool_at(py.address_of_block(args)), 0, 0
+        if not atomic_add(py.address_of_block(args) + _USERS, 1):
             for number in range(pool.count - 1, -1, -1):
                 if not address and pool.blocks[number].size == size:
                     address = _take(pool, number)
             while not address and pool.count and freed < size:
                 freed += _free_oldest(pool)
-        atomic_add(_address(args) + _USERS, -1)
+        atomic_add(py.address_of_block(args) + _USERS, -1)
         return address if address else invoke(args.malloc, args.context, size, 0)
 
     return kernel
@@ -50,15 +50,15 @@ def give_back(unit: Target) -> Callable[..., int]:
     """Return `free`. Called with no block, it lets go of what the pool has beyond its limit."""
 
     def kernel(args: Pool, address: int, size: int) -> int:
-        pool, is_kept = _pool_at(_address(args)), False
-        if not atomic_add(_address(args) + _USERS, 1):
+        pool, is_kept = _pool_at(py.address_of_block(args)), False
+        if not atomic_add(py.address_of_block(args) + _USERS, 1):
             is_kept = address != 0 and args.least <= size <= args.most
             while pool.count + is_kept > KEPT_BLOCKS or pool.held + size * is_kept > args.most:
                 _free_oldest(pool)
             if is_kept:
                 pool.blocks[pool.count].address, pool.blocks[pool.count].size = address, size
                 pool.count, pool.held = pool.count + 1, pool.held + size
-        atomic_add(_address(args) + _USERS, -1)
+        atomic_add(py.address_of_block(args) + _USERS, -1)
         if address and not is_kept:
             invoke(args.free, args.context, address, size)
         return 0

@@ -25,7 +25,9 @@ from .operands import (
     enter,
     field,
     give_variable,
+    has_plain_layout,
     is_complex,
+    is_fortran,
     is_in_order,
     is_open,
     leave,
@@ -40,7 +42,7 @@ from .operands import (
 _POWER, _FIRST_IN_PLACE, _FIRST_UNARY, _COMPARE, _GET, _SET, _DELETE = map(
     OPERATORS.index, ["pow", at.IN_PLACE[0], at.UNARY[0], at.COMPARISONS[0], "getitem", "setitem", "delitem"]
 )
-_APPLY, _CALL, _REDUCE, _STORE = range(len(OPERATORS), len(OPERATORS + FUNCTIONS))
+_APPLY, _CALL, _REPLAY, _STORE = range(len(OPERATORS), len(OPERATORS + FUNCTIONS))
 _KEEPS_GIL = 500  # elements up to which a ufunc does, by NumPy's NPY_BEGIN_THREADS_THRESHOLDED
 _runtime_at = pointer_to(Runtime)
 _argument_room = py.room(8)  # any op's operands, its goal and that one's variable
@@ -63,7 +65,7 @@ def _is_small_product(args: Runtime, a: int, b: int) -> bool:
 
 @helper
 def _from_numpy(
-    args: Runtime, function: int, contents: list[int], count: int, variable: int, locks: bool
+    args: Runtime, function: int, contents: list[int], count: int, variable: int, locks: bool, layout: int
 ) -> int:
     """Return the result of a function of NumPy's. With a variable, write it after the operands."""
     contents[count + 1] = variable
@@ -76,7 +78,7 @@ def _from_numpy(
         py.decref(result)
         result = READY
     result = leave(args, contents, count + 2, locks, result)
-    return result if variable else adopt(args, result)
+    return result if variable else adopt(args, result, layout != py.none())
 
 
 @helper
@@ -92,10 +94,34 @@ def _computed(args: Runtime, term: int, rank: int) -> int:
 
 
 @helper
+def _layout(args: Runtime, method: Method, contents: list[int], count: int, shape: list[int]) -> int:
+    """Return the layout of a result, if it is C's or Fortran's for sure, and otherwise 0."""
+    suits_c, suits_fortran, has_all_axes, own = True, True, False, shape_room()
+    for i in range(count):
+        content, own[0] = contents[i], 0
+        if py.type_of(content) == args.term_type:
+            suits_c &= not is_fortran(args, content)
+            suits_fortran &= is_fortran(args, content)
+            has_all_axes |= broadcast(args, own, content) == size_of(shape) and own[0] == shape[0]
+        elif py.type_of(content) == args.ndarray_type:
+            suits_c &= is_in_order(content, False)
+            suits_fortran &= is_in_order(content, True)
+            is_whole = py.rank(content) == shape[0] and py.size_of(content) == size_of(shape)
+            for axis in range(py.rank(content)):
+                is_whole &= py.strides(content)[axis] != 0
+            has_all_axes |= is_whole
+    if suits_c or py.address_of_block(method) == args.copy:
+        return py.none()
+    for place in range(1, shape[0] + 1):
+        has_all_axes &= shape[place] > 1
+    return py.items(args.fortran)[shape[0]] if suits_fortran and has_all_axes else 0
+
+
+@helper
 def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal: int, unnamed: int) -> int:
     """Return an op's result. If `goal` numbers an operand, or the next, write there and return READY."""
     contents, shape = _argument_room(), shape_room()
-    shape[0], arrays, deferred, has_complex, is_ordered = 0, 0, 0, False, True
+    shape[0], arrays, deferred, has_complex = 0, 0, 0, False
     for i in range(max(count, goal + 1)):
         content = contents[i] = content_of(args, operands[i])
         if not content:
@@ -106,11 +132,13 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
         if (is_array or is_term) and not method.is_product:
             if broadcast(args, shape, content) < 0:
                 return DECLINED
-            is_ordered &= is_in_order(content) if is_array else py.items(content)[TERM.layout] == py.none()
+            if is_term and not has_plain_layout(args, content):
+                return DECLINED
         arrays, deferred = arrays + is_array, deferred + is_term
         has_complex |= is_complex(args, content)
     size, variable = size_of(shape), 0
-    if size < 0 or not is_ordered or not (shape[0] or method.on_complex):  # only a ufunc's has no axes
+    layout = py.none() if goal >= 0 or shape[0] < 2 else _layout(args, method, contents, count, shape)
+    if size < 0 or not layout or not (shape[0] or method.on_complex):  # only a ufunc's has no axes
         return DECLINED
     if goal >= 0:
         is_array = py.type_of(contents[goal]) == args.ndarray_type
@@ -128,7 +156,7 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
         return DECLINED
     if function and not deferred and size < args.deferred:
         locks = size > _KEEPS_GIL or method.is_product != 0 or not method.on_complex
-        return _from_numpy(args, function, contents, count, variable, locks)
+        return _from_numpy(args, function, contents, count, variable, locks, layout)
 
     if not size:
         return DECLINED
@@ -136,7 +164,7 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
         outcome = terms.prepare(args, operands, contents, count, size, unnamed)
         if outcome != READY:
             return outcome
-    term = terms.combined(args, method, operands, contents, count, shape)
+    term = terms.combined(args, method, operands, contents, count, shape, layout)
     if term <= DECLINED:
         return term
     if size >= args.deferred and not variable and not terms.is_shared(args, term):
@@ -174,8 +202,8 @@ def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
     operands, unnamed, goal = given, 1, 0 if _FIRST_IN_PLACE <= entry < _FIRST_UNARY else -1
     if entry == _CALL:
         return functions.call(args, words(given[1])[0], words(given[1])[1], words(given[1])[2])
-    if entry == _REDUCE:
-        return functions.reduce(args, words(given[1])[0], words(given[1])[1])
+    if entry == _REPLAY:
+        return functions.replay(args, words(given[1])[0], words(given[1])[1])
     if entry == _APPLY:
         listed, unnamed = words(given[1])[1], py.as_word(words(given[1])[2])
         method, operands, count = py.as_word(words(given[1])[0]), py.items(listed), py.length(listed)
@@ -204,7 +232,8 @@ def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
         return py.owned(py.not_implemented())  # a value, so Python is to bind the name to a new one
     if entry == _POWER:
         exponent = py.float_value(given[1]) if py.type_of(given[1]) == py.float_type() else 0.0
-        if given[2] != py.none() or (exponent - 2) * (exponent - 0.5) == 0:
+        is_reciprocal = py.type_of(given[1]) == py.int_type() and py.as_word(given[1]) == -1
+        if given[2] != py.none() or is_reciprocal or (exponent - 2) * (exponent - 0.5) == 0:
             return DECLINED
         if py.type_of(given[1]) == py.int_type() and py.as_word(given[1]) == 2:
             method, count = args.square, 1

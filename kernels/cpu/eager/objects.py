@@ -10,12 +10,13 @@ from typing import Any
 from llvmlite import ir
 
 from ...dsl.memory import Memory
+from ...dsl.record import address_of
 from ...dsl.simd import Vec, builders, call
 from ...dsl.trace import helper, subroutine, traced, words
 
 HEADER = object.__basicsize__  # ends with the type
 _TUPLE_ITEMS = tuple.__basicsize__
-C_ORDER, OWNS_DATA, ALIGNED, WRITABLE = 0x1, 0x4, 0x100, 0x400  # an array's flags
+C_ORDER, FORTRAN_ORDER, OWNS_DATA, ALIGNED, WRITABLE = 0x1, 0x2, 0x4, 0x100, 0x400  # an array's flags
 FLOAT64, COMPLEX = 12, ord("c")  # a dtype's number, and a kind
 
 WORD = ir.IntType(64)
@@ -45,7 +46,7 @@ sizes, strides = _words_behind(HEADER + 16), _words_behind(HEADER + 24)
 list_items = _words_behind(HEADER + 8)
 items = traced(lambda thing: Memory(thing + _TUPLE_ITEMS, "int64"))  # of a tuple
 slot = traced(lambda thing, offset: Memory(thing + offset, "int64")[0])
-address = traced(lambda memory: memory.address)
+address, address_of_block = traced(lambda memory: memory.address), traced(address_of)
 
 
 def room(count: int) -> Callable[[], list[int]]:

@@ -89,16 +89,29 @@ def is_complex(args: Runtime, content: int) -> bool:
 
 
 @helper
-def is_in_order(array: int) -> bool:
-    """Return whether an array's strides fall from the first axis to the last, as in C order."""
+def is_in_order(array: int, is_fortran: bool) -> bool:
+    """Return whether an array's strides fall from the first axis to the last as in C, or else rise."""
     inner = 0
-    for axis in range(py.rank(array) - 1, -1, -1):
+    for i in range(py.rank(array)):
+        axis = i if is_fortran else py.rank(array) - 1 - i
         step = abs(py.strides(array)[axis])
         if step and py.sizes(array)[axis] > 1:
             if step < inner:
                 return False
             inner = step
     return True
+
+
+@helper
+def is_fortran(args: Runtime, term: int) -> bool:
+    """Return whether a term's result is in Fortran's order."""
+    return py.items(term)[TERM.layout] == py.items(args.fortran)[py.length(py.items(term)[TERM.shape])]
+
+
+@helper
+def has_plain_layout(args: Runtime, term: int) -> bool:
+    """Return whether a term's result is in C's order or in Fortran's."""
+    return py.items(term)[TERM.layout] == py.none() or is_fortran(args, term)
 
 
 @subroutine
@@ -128,15 +141,15 @@ def size_of(shape: list[int]) -> int:
 
 
 @subroutine
-def new_memory(args: Runtime, rank: int, sizes: list[int], dtype: int) -> int:
-    """Return a NumPy array in C order, whose elements are not set."""
+def new_memory(args: Runtime, rank: int, sizes: list[int], dtype: int, in_fortran: bool) -> int:
+    """Return a NumPy array whose elements are not set."""
     nbytes = py.item_size(dtype)
     for axis in range(rank):
         nbytes *= sizes[axis]
     is_recycled = nbytes >= at.RECYCLED
     if is_recycled and py.enter_context(args.recycling):
         return failure(args)
-    memory = py.call_at(args.empty, rank, py.address(sizes), py.owned(dtype), 0)
+    memory = py.call_at(args.empty, rank, py.address(sizes), py.owned(dtype), 1 if in_fortran else 0)
     if is_recycled:
         py.exit_context(args.recycling)
     return memory if memory else failure(args)
@@ -158,14 +171,19 @@ def new_array(args: Runtime, offset: int, content: int, variable: int) -> int:
 
 
 @subroutine
-def adopt(args: Runtime, result: int) -> int:
-    """Return an NDArray that takes over what NumPy returned, if a scalar or a new array in C order."""
+def adopt(args: Runtime, result: int, in_fortran: bool) -> int:
+    """Return an NDArray that takes over what NumPy returned, if a scalar or a new array in this order."""
     if result <= DECLINED:
         return result
     if py.type_of(result) == args.ndarray_type:
         is_new = py.references(result) == 1 and py.flags(result) & py.OWNS_DATA
         number = py.type_number(py.dtype_of(result))
-        if is_new and py.flags(result) & py.C_ORDER and number < 63 and args.dtypes >> number & 1:
+        if (
+            is_new
+            and py.flags(result) & (py.FORTRAN_ORDER if in_fortran else py.C_ORDER)
+            and number < 63
+            and args.dtypes >> number & 1
+        ):
             return new_array(args, args.memory, result, 0)
     elif number_kind(args, result) >= at.NUMPY_REAL:
         return new_array(args, args.number, result, 0)

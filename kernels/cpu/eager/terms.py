@@ -18,6 +18,8 @@ from .operands import (
     broadcast,
     field,
     give_variable,
+    has_plain_layout,
+    is_fortran,
     is_idle,
     loop_of,
     new_array,
@@ -55,9 +57,9 @@ def computed(args: Runtime, term: int) -> int:
     for axis in range(py.length(shape)):
         sizes[axis] = py.as_word(py.items(shape)[axis])
         count *= sizes[axis]
-    if py.items(term)[TERM.layout] != py.none() or count > 1000 * args.brief_loop // loop.picoseconds:
+    if not has_plain_layout(args, term) or count > 1000 * args.brief_loop // loop.picoseconds:
         return DECLINED
-    memory = new_memory(args, py.length(shape), sizes, loop.dtype)
+    memory = new_memory(args, py.length(shape), sizes, loop.dtype, is_fortran(args, term))
     if memory <= DECLINED:
         return memory
     outcome = evaluate(args, term, memory)
@@ -147,7 +149,13 @@ def _form_of(args: Runtime, method: Method, contents: list[int], count: int) -> 
 
 @subroutine
 def combined(
-    args: Runtime, method: Method, operands: list[int], contents: list[int], count: int, shape: list[int]
+    args: Runtime,
+    method: Method,
+    operands: list[int],
+    contents: list[int],
+    count: int,
+    shape: list[int],
+    layout: int,
 ) -> int:
     """Return the term of an op. Operands that are terms become part of it."""
     form = _form_of(args, method, contents, count)
@@ -160,7 +168,7 @@ def combined(
     parts = py.items(term)
     parts[TERM.form], parts[TERM.layout], parts[TERM.shape] = (
         py.owned(form),
-        py.owned(py.none()),
+        py.owned(layout),
         py.new_tuple(shape[0]),
     )
     parts[TERM.leaves], parts[TERM.variables] = py.new_tuple(loop.leaf_count), py.new_tuple(loop.leaf_count)

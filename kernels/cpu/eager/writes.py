@@ -12,6 +12,7 @@ from .operands import (
     broadcast,
     count_write,
     few_room,
+    has_plain_layout,
     method_at,
     new_array,
     shape_room,
@@ -83,14 +84,14 @@ def write(args: Runtime, term: int, variable: int, goal: int, spared: int) -> in
 
 
 @subroutine
-def _copying(args: Runtime, memory: int, variable: int) -> int:
+def _copying(args: Runtime, memory: int, variable: int, layout: int) -> int:
     """Return the term that copies a NumPy array."""
     operands, contents, shape = few_room(), few_room(), shape_room()
     operands[0], contents[0], shape[0] = new_array(args, args.memory, py.owned(memory), variable), memory, 0
     if not operands[0]:
         return 0
     broadcast(args, shape, memory)
-    term = combined(args, method_at(args.copy), operands, contents, 1, shape)
+    term = combined(args, method_at(args.copy), operands, contents, 1, shape, layout)
     py.decref(operands[0])
     return term
 
@@ -106,7 +107,7 @@ def _detach(args: Runtime, value: int, variable: int, goal: int) -> int:
             number = i
     if 4 * py.size_of(py.items(leaves)[number]) > py.size_of(goal):
         return store(args, value)
-    copying = _copying(args, py.items(leaves)[number], variable)
+    copying = _copying(args, py.items(leaves)[number], variable, py.none())
     copy = computed(args, copying) if copying > READY else copying
     py.decref(copying if copying > READY else 0)
     if copy <= READY:
@@ -134,7 +135,7 @@ def assign(args: Runtime, value: int, content: int, variable: int, goal: int) ->
     """
     is_term, shape = py.type_of(content) == args.term_type, shape_room()
     overlap, shape[0] = _overlap(content, variable, goal) if is_term else _APART, 0
-    if is_term and py.items(content)[TERM.layout] != py.none():
+    if is_term and not has_plain_layout(args, content):
         return DECLINED
     if overlap == _ELSEWHERE:
         return _detach(args, value, variable, goal)
@@ -144,9 +145,10 @@ def assign(args: Runtime, value: int, content: int, variable: int, goal: int) ->
             return store(args, value)
     copy = 0
     if overlap or not is_term:
-        copy = _copying(
-            args, goal if is_term else content, variable if is_term else py.slot(value, args.variable)
-        )
+        if is_term:
+            copy = _copying(args, goal, variable, py.items(content)[TERM.layout])
+        else:
+            copy = _copying(args, content, py.slot(value, args.variable), py.none())
         if copy <= DECLINED:
             return copy
     outcome = write(args, content if is_term else copy, variable, goal, value)

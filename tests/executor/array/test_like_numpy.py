@@ -13,6 +13,7 @@ import scipy.special
 from support import assert_same, held_back
 
 import treadle as td
+import treadle.numpy
 
 # Each changes `a`, `v`, `i` or `u`, or sets `r`.
 PROGRAMS = """
@@ -180,3 +181,24 @@ def test_numpys_own_names_give_no_view(function):
     result = function(a)
     a += 1
     assert np.asarray(result).max() == 1
+
+
+def test_an_integer_scalar_repeats_a_sequence():
+    three = td.array([1, 2]).sum()
+    assert ([0] * three, three * (1,), "-" * three) == ([0, 0, 0], (1, 1, 1), "---")
+    assert ([1, 2] * td.array(3)).tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("exponent", [2, 2.0, 0.5, -1])
+@pytest.mark.parametrize("size", [3, 3000])
+def test_the_powers_that_numpy_has_other_ops_for_have_their_bits(exponent, size):
+    values = np.resize([-4 + 0j, 0.1 - 3j, 5j], size)
+    assert (td.array(values) ** exponent).numpy().tobytes() == (values**exponent).tobytes()
+
+
+@pytest.mark.parametrize(("shift", "axis"), [(0, 0), (2, 0), (-1, 1), (13, -1)])
+def test_roll(shift, axis):
+    for values in np.arange(12.0).reshape(3, 4), np.arange(6000).reshape(20, 300).T:
+        result, expected = treadle.numpy.roll(td.array(values), shift, axis), np.roll(values, shift, axis)
+        np.testing.assert_array_equal(result.numpy(), expected, strict=True)
+        assert result.strides == expected.strides
