@@ -32,6 +32,11 @@ def signature(function):
     return str(inspect.Signature(bare)) + " async" * inspect.iscoroutinefunction(function)
 
 
+def is_own_method(member, owner):
+    is_machine_code = isinstance(member, types.WrapperDescriptorType) and member.__objclass__ is owner
+    return is_machine_code or (inspect.isfunction(member) and is_ours(member))
+
+
 def members(path, kind):
     found, protocols = {}, set()
     for base in filter(is_ours, reversed(kind.__mro__)):
@@ -40,9 +45,7 @@ def members(path, kind):
         for name, member in vars(base).items():
             if not name.startswith("_"):
                 found[name] = signature(getattr(kind, name)) if callable(getattr(kind, name)) else ""
-            elif (name.endswith("__") and inspect.isfunction(member) and is_ours(member)) or isinstance(
-                member, types.WrapperDescriptorType
-            ):
+            elif name.endswith("__") and is_own_method(member, base):
                 protocols.add(name.strip("_"))
     yield from (f"{path}.{name}{found[name]}" for name in sorted(found) if not name.startswith("_"))
     if (protocols := protocols - {"init", "repr", "reduce"}) and not dataclasses.is_dataclass(kind):

@@ -28,7 +28,7 @@ from ..program.program import Program, Sizing
 from ..program.tape import Block, Tape
 from ..random import next_key
 from ..recent import Recent
-from .recycling import new_array
+from .memory.recycling import new_array
 
 # Nanoseconds of work that the caller does itself. A worker would wait about as long for the caller's GIL, and
 # results that are made far ahead of their use are out of the cache by then.

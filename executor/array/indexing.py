@@ -15,13 +15,13 @@ from treadle.graph import Op, get
 from treadle.ops import functions
 
 from . import compiled
-from .access import push
 from .checks import checked, snapshot
 from .eager import REFUSED, check_fit, quietly
 from .elementwise.assignment import write_at_once
 from .elementwise.masks import is_filled, is_large_mask, picked, put_back
 from .indices import frozen_index, is_basic, is_element, is_shuffling
-from .sharing import same_elements
+from .memory.access import push
+from .memory.sharing import same_elements
 from .storage import Storage
 
 _COPY, _WHERE = get(functions.copy.__name__), get(functions.where.__name__)

@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.engine.lowlevel import MemoryVar
 
-from .access import Access
+from .memory.access import Access
 
 _INTEGERS = (int, np.integer)
 

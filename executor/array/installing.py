@@ -28,8 +28,7 @@ from treadle.host.fork import ProcessLock
 from treadle.kernels import Kernel
 from treadle.kernels.arguments import eager as at
 
-from . import c_api, compiled, products
-from .c_api import OBJECT, WORD, for_good, lasting_words, word_at
+from . import compiled, products
 from .checks import ARRAY_DTYPES
 from .eager import quiet
 from .elementwise import masks, recording
@@ -39,8 +38,10 @@ from .fusion.forms import Form
 from .fusion.layouts import FORTRAN
 from .fusion.methods import method_of
 from .fusion.terms import Term
+from .memory import c_api
+from .memory.c_api import OBJECT, WORD, for_good, lasting_words, word_at
+from .memory.recycling import recycler
 from .numpy_tasks import BRIEF_ELEMENTS
-from .recycling import recycler
 from .storage import Storage
 
 _BRIEF_LOOP = 1_000_000  # nanoseconds

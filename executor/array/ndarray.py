@@ -19,9 +19,9 @@ from .checks import checked, snapshot
 from .eager import check_fit
 from .indexing import Indexing
 from .installing import install
+from .memory.sharing import outermost, variable_of
 from .numpy_tasks import BRIEF_ELEMENTS
 from .operations import apply_op, write_op
-from .sharing import outermost, variable_of
 
 pickling = threading.local()  # `snapshots.Together` leaves here the values of arrays that it is pickling
 

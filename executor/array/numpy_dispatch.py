@@ -19,6 +19,7 @@ from .checks import is_real, is_supported
 from .eager import check_fit
 from .fusion.methods import method_of
 from .fusion.reductions import REDUCTIONS
+from .memory.sharing import outermost
 from .numpy_calls import (
     REFUSALS,
     UNNAMED,
@@ -31,7 +32,6 @@ from .numpy_calls import (
 from .numpy_shortcuts import method_for
 from .numpy_tasks import Args, Keywords, NumPyCall, Ordered, real_part, replaced
 from .replays import reduced
-from .sharing import outermost
 
 __all__ = ["NumPyDispatch", "has_complex"]
 

@@ -13,12 +13,12 @@ from treadle.engine import Var
 from treadle.engine.lowlevel import BUSY, MemoryVar, Vars, are_idle, at_once, call
 from treadle.graph import Shape, Tensor
 
-from .access import Access, push
 from .checks import is_supported, snapshot
 from .eager import quietly
+from .memory.access import Access, push
+from .memory.recycling import recycler
+from .memory.sharing import outermost, variable_of
 from .numpy_results import hollow, shape_rule, tiny
-from .recycling import recycler
-from .sharing import outermost, variable_of
 
 Args = Sequence[Any]
 Keywords = Mapping[str, Any]

@@ -10,17 +10,17 @@ from treadle.engine.lowlevel import BUSY, at_once
 from treadle.graph import Op, freeze, get
 
 from . import compiled
-from .access import Access, StaleError, push
 from .checks import checked, snapshot
 from .eager import SizedOp, adapt_numbers, lower_op
 from .elementwise.assignment import written
 from .elementwise.recording import Recorded, applied, is_worth_fusing
 from .fusion.methods import Method, method_of
 from .fusion.reductions import lower_reduction
+from .memory.access import Access, StaleError, push
+from .memory.sharing import overlaps_elsewhere
 from .numpy_calls import has_complex
 from .products import multiplied
 from .replays import replayed
-from .sharing import overlaps_elsewhere
 from .storage import Storage
 
 _NUMBERS = (int, float)

@@ -11,9 +11,9 @@ from treadle.engine.lowlevel import BUSY, at_once
 from treadle.kernels.arguments.eager import MATRICES
 
 from . import compiled
-from .access import push
 from .eager import quietly
 from .fusion.methods import Method
+from .memory.access import push
 from .storage import Storage
 
 SERIAL = 2**13  # multiplications with a vector that OpenBLAS gives to one thread, so that its bits never vary

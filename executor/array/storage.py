@@ -9,9 +9,9 @@ import numpy as np
 from treadle.engine import Var
 from treadle.engine.lowlevel import LOCK, MemoryVar, behind_gate, written_var
 
-from .access import Access, variable_for
 from .fusion.deferral import store
 from .fusion.terms import Term
+from .memory.access import Access, variable_for
 from .numpy_dispatch import NumPyDispatch
 
 _new = object.__new__

@@ -54,4 +54,5 @@ def compile_kernel(module: str, factory: str, unit: Target, options: tuple[objec
 def _hide_all_but(code: llvm.ModuleRef, name: str) -> None:
     for symbol in (*code.functions, *code.global_variables):
         if symbol.name != name and not symbol.is_declaration:
-            symbol.linkage = "internal"
+            # A private symbol's name is not in the file. Those that numba makes up vary between processes.
+            symbol.linkage = "private" if symbol.name.startswith("_ZN") else "internal"

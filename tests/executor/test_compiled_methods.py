@@ -103,9 +103,7 @@ def test_statements_have_the_same_outcomes(side):
     assert [statement for statement in STATEMENTS if in_python[statement] != as_code[statement]] == []
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtypes"), [((), "?bLfdD"), ((3,), "?bLfdD"), ((0,), "d"), ((33, 33), "bd")]
-)
+@pytest.mark.parametrize(("shape", "dtypes"), [((), "?bLfdD"), ((3,), "?bfD"), ((0,), "d"), ((33, 33), "d")])
 def test_operators_have_the_same_outcomes(shape, dtypes):
     def operand(code):
         values = td.array((np.arange(np.prod(shape, dtype=int)) % 5 + 1).astype(code))

@@ -10,14 +10,14 @@ from treadle import engine as engines
 from treadle.engine.lowlevel import BUSY, HELD_BACK, MemoryVar, at_once
 from treadle.graph import TensorType, get
 
-from ..access import StaleError, push
 from ..eager import REFUSED, check_fit, quietly
 from ..fusion.deferral import readers, release
 from ..fusion.forms import form_of
 from ..fusion.layouts import Selection
 from ..fusion.methods import Method, method_of
 from ..fusion.terms import Term, evaluate, evaluate_on_copies, term_of_memory
-from ..sharing import overlaps, same_elements
+from ..memory.access import StaleError, push
+from ..memory.sharing import overlaps, same_elements
 from ..storage import Storage
 from . import recording
 from .recording import Recorded, Survey, for_numpy, record, survey

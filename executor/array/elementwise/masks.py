@@ -7,11 +7,11 @@ import numpy as np
 
 from treadle.graph import get
 
-from ..access import StaleError
 from ..fusion.forms import form_of
 from ..fusion.layouts import Selection
 from ..fusion.methods import method_of
 from ..fusion.terms import term_of_memory
+from ..memory.access import StaleError
 from ..storage import Storage
 from . import recording
 from .assignment import assign

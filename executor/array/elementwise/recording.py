@@ -16,13 +16,13 @@ from treadle.graph import Shape, as_scalar
 from treadle.kernels.arguments import eager as at
 
 from .. import compiled
-from ..access import Access, StaleError, push
 from ..eager import REFUSED, quietly
 from ..fusion.deferral import put_off
 from ..fusion.forms import form_of
 from ..fusion.layouts import Order, Selection, allocate, broadcast, order_of, steps_of
 from ..fusion.methods import Method, Typing
 from ..fusion.terms import Term
+from ..memory.access import Access, StaleError, push
 from ..storage import Storage
 
 DEFERRED = 2**10  # elements from which recording an op costs less than running it

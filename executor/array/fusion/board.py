@@ -13,7 +13,7 @@ from treadle.kernels.arguments import eager as at
 from treadle.lowering import aligned_empty
 
 from ...program.tape import native
-from ..c_api import for_good
+from ..memory.c_api import for_good
 
 _ARRIVAL, _PAUSE = 300_000, 3_000_000  # nanoseconds before loops ask again; the second if no worker came
 

@@ -28,7 +28,7 @@ from treadle.engine.lowlevel import (
 from treadle.kernels.arguments.eager import MOST_RECENT, SURVIVORS
 
 from .. import compiled
-from ..access import push, variable_for
+from ..memory.access import push, variable_for
 from .terms import Term
 
 

@@ -10,7 +10,7 @@ from treadle.graph import Shape
 from treadle.kernels.arguments.eager import MOST_AXES
 
 from ..eager import KEPT
-from ..recycling import new_array
+from ..memory.recycling import new_array
 
 Order = tuple[int, ...]  # a result's axes, from the outermost in memory to the innermost
 FORTRAN = tuple(tuple(range(rank))[::-1] for rank in range(MOST_AXES + 1))  # machine code knows these objects

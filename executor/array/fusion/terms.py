@@ -12,8 +12,8 @@ from treadle.kernels import Kernel
 from treadle.kernels.arguments import eager as at
 
 from ...program.tape import native
-from ..access import Access
 from ..eager import BRIEF
+from ..memory.access import Access
 from .board import BOARD, invite_for_brief_loop, invite_for_long_loop
 from .forms import Form, form_of
 from .layouts import Order, Selection, allocate, order_of, steps_of

@@ -7,7 +7,7 @@ import pytest
 from support import assert_same
 
 import treadle as td
-from treadle.executor.array import sharing as _sharing
+from treadle.executor.array.memory import sharing as _sharing
 from treadle.sym import Variable
 
 

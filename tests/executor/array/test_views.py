@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from treadle.executor.array.access import _Extent
+from treadle.executor.array.memory.access import _Extent
 
 PATIENCE = 30
 PAIRS = {

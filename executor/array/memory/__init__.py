@@ -1,0 +1,1 @@
+"""The memory of NDArrays: where it comes from, and which variable orders each part of it."""
