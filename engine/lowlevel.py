@@ -44,7 +44,8 @@ from ._waiting import checkpoint, suspend, wait, wait_async
 __all__ = [
     "BUSY", "GATE", "HELD_BACK", "LAST_MADE", "LOCK", "RECALLS", "SMALLEST",
     "MemoryVar", "Recorder", "Recovery", "Vars", "are_idle",
-    "at_once", "behind_gate", "blocking", "call", "call_async", "holds", "in_task", "interrupt_check",
+    "at_once", "behind_gate", "blocking", "call", "call_async", "hold_off",
+    "holds", "in_task", "interrupt_check",
     "invite", "is_unused", "last_write", "next_number", "outcome", "part_of", "place_work", "submit",
     "versions", "wait_for_ops", "wait_for_room", "whole_of", "writing_engines", "written_var",
 ]  # fmt: skip
@@ -143,6 +144,19 @@ def call(
     if task._failure is not None:
         raise task._failure.see()
     return task._result
+
+
+def hold_off(engine: Engine, variables: Vars, share: float) -> None:
+    """Wait until a task on these variables would keep the pending bytes within a share of their bound.
+
+    It does not wait if a user's task is pending, since that may be waiting for the caller.
+    """
+    if LOCK._is_owned() or not is_free(LOCAL.me):
+        return
+    with LOCK:
+        has_only_ops = all(type(task) is Work for task in engine._pending)
+    if has_only_ops:
+        engine._backlog.admit(variables, int(share * engine.max_pending_bytes))
 
 
 def place_work(engine: Engine, fn: Callable[[], object], reads: Vars, writes: Vars, name: str) -> None:

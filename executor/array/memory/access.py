@@ -7,11 +7,13 @@ from numpy.lib.array_utils import byte_bounds
 
 from treadle import engine as engines
 from treadle.engine import Engine, Var
-from treadle.engine.lowlevel import MemoryVar, Recovery, are_idle, is_unused, part_of, submit
+from treadle.engine.lowlevel import MemoryVar, Recovery, are_idle, hold_off, is_unused, part_of, submit
 
 from .sharing import is_all_of, overlaps
 
 Access = tuple[MemoryVar, np.ndarray]  # the variable of a whole block of memory, and some of that memory
+# A long op uses every core, so pushing far ahead of it would only take memory.
+_AHEAD = 1 / 8  # of `max_pending_bytes`
 
 
 class StaleError(Exception):
@@ -93,6 +95,8 @@ def push(
         read, own = {variable(*x): None for x in reads}, tuple({variable(*x): None for x in changed})
         replaced = own if goal is not None and goal[1].size and own[0] not in read else ()
         writes = (*[var for var, _ in results], *own)
+        if not is_brief:
+            hold_off(engine or engines.get(), (*read, *writes), _AHEAD)
         submit(
             engine or engines.get(), work, tuple([var for var in read if var not in own]), writes, name,
             replaced, Recovery(own) if own else None, is_brief, is_held_back, check, passes,
