@@ -24,9 +24,8 @@ MAX_PENDING_BYTES = 64 * 2**20
 SMALLEST = 4096  # bytes: `max_pending` is bound enough for less
 _PATIENCE = 0.5  # seconds between looks at work that a pusher is waiting for
 
-LAST_MADE = array.array(
-    "q", [-1]
-)  # when the latest variable that counts was made, on the clock that numbers tasks
+# When the latest variable that counts was made, on the clock that numbers tasks
+LAST_MADE = array.array("q", [-1])
 
 
 class MemoryVar(Var):

@@ -261,13 +261,9 @@ class _Checker:
         found: dict[Value, _Facts] = {}
 
         def facts(value: Value) -> _Facts:
-            return (
-                found[value]
-                if value.node
-                else named[value.name]
-                if value.is_variable
-                else _of_constant(value)
-            )
+            if value.node:
+                return found[value]
+            return named[value.name] if value.is_variable else _of_constant(value)
 
         for node in graph.nodes:
             operands = [*map(facts, node.inputs)]

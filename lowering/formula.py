@@ -18,7 +18,7 @@ Instruction = tuple[str, tuple[tuple[int, str], ...], str]
 
 _POWERS = {1: "a", 2: "a * a", 3: "a * a * a", 4: "(a * a) * (a * a)", -1: "1 / a", 0.5: "sqrt(a)"}
 _COSTLY = ("exp", "log", "tanh", "erf", "normal_cdf", "sin", "cos", "sigmoid", "sqrt", "/")
-_name = functools.cache(attrgetter("name"))  # NumPy works out a dtype's name in Python, each time
+dtype_name = functools.cache(attrgetter("name"))  # NumPy works out a dtype's name in Python, each time
 
 
 def expression(
@@ -104,8 +104,8 @@ class Formula:
         form = expression(op, [self.dtypes[number] for number in operands], attrs)
         if form is None:
             return None
-        cast = tuple((number, _name(wanted)) for number, wanted in zip(operands, form[1], strict=True))
-        self.instructions.append((self._plain_power(op, operands) or form[0], cast, _name(dtype)))
+        cast = tuple((number, dtype_name(wanted)) for number, wanted in zip(operands, form[1], strict=True))
+        self.instructions.append((self._plain_power(op, operands) or form[0], cast, dtype_name(dtype)))
         self.dtypes.append(dtype)
         return len(self.dtypes) - 1
 
@@ -122,11 +122,11 @@ class Formula:
     @property
     def kernel_inputs(self) -> tuple[tuple[str, bool], ...]:
         """Each input's dtype, and whether it is a scalar."""
-        return tuple((_name(view.dtype), view.shape == ()) for view in self.inputs)
+        return tuple((dtype_name(view.dtype), view.shape == ()) for view in self.inputs)
 
     def kernel(self, outputs: Iterable[tuple[int, np.dtype]]) -> Kernel:
         """Return the `rows` kernel that stores the numbered values in the given dtypes."""
-        stored = tuple((number, _name(dtype)) for number, dtype in outputs)
+        stored = tuple((number, dtype_name(dtype)) for number, dtype in outputs)
         return Kernel("elementwise", "rows", self.kernel_inputs, tuple(self.instructions), stored)
 
     def in_place_kernel(self, result: int) -> Kernel | None:
@@ -142,7 +142,7 @@ class Formula:
         # The operand becomes value 0. Every input is then restated as an instruction, so numbers move by one.
         dtype = self.dtypes[result].name
         restated = []
-        for value, kind in zip(numbers, map(_name, self.dtypes), strict=False):
+        for value, kind in zip(numbers, map(dtype_name, self.dtypes), strict=False):
             text = "a" if value is None else f"constant({value.item()!r}, {kind!r}, a.lanes)"
             restated.append((text, ((0, dtype),), kind))
         moved = [(text, tuple((n + 1, d) for n, d in cast), out) for text, cast, out in self.instructions]

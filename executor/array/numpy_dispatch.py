@@ -20,20 +20,10 @@ from .eager import check_fit
 from .fusion.methods import method_of
 from .fusion.reductions import REDUCTIONS
 from .memory.sharing import outermost
-from .numpy_calls import (
-    REFUSALS,
-    UNNAMED,
-    apply_to_complex,
-    call_function,
-    call_ufunc,
-    has_complex,
-    on_copies,
-)
+from .numpy_calls import REFUSALS, UNNAMED, apply_to_complex, call_function, call_ufunc, on_copies
 from .numpy_shortcuts import method_for
 from .numpy_tasks import Args, Keywords, NumPyCall, Ordered, real_part, replaced
 from .replays import reduced
-
-__all__ = ["NumPyDispatch", "has_complex"]
 
 _COPY = method_of(get(functions.copy.__name__))
 _NUMPYS_KEYWORDS = frozenset(["casting", "initial", "mean", "mode", "order", "where"])  # no op takes them

@@ -13,7 +13,7 @@ from treadle.graph import get, op_of_ufunc
 
 from . import compiled
 from .checks import is_supported
-from .fusion.layouts import allocate, order_of, steps_of
+from .fusion.layouts import allocate_like
 from .fusion.methods import Method, method_of
 from .numpy_results import shape_rule
 from .numpy_tasks import Function, Ordered
@@ -73,8 +73,7 @@ def _rolled(kind: type[Ordered], args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if not (type(shift) is int and -x.ndim <= axis < x.ndim and x.size):
         return NotImplemented
     data, before = x._data, (slice(None),) * (axis % x.ndim)
-    order = order_of([steps_of(data.shape, data.strides, False)])
-    result: Any = kind._of_memory(allocate(data.shape, data.dtype, order), None)
+    result: Any = kind._of_memory(allocate_like(data), None)
     shift %= (size := data.shape[axis])
     result[(*before, slice(shift, None))] = x[(*before, slice(size - shift))]
     result[(*before, slice(shift))] = x[(*before, slice(size - shift, None))]

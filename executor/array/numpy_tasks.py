@@ -51,10 +51,6 @@ class Ordered(Tensor):
     def _of_memory(cls, memory: np.ndarray | None, variable: MemoryVar | None) -> Self:
         raise NotImplementedError
 
-    @classmethod
-    def _of_number(cls, number: np.generic) -> Self:
-        raise NotImplementedError
-
     def _note_name(self) -> None:
         """Take note that the array has a name. If it is a long term, that is better stored than fused."""
         raise NotImplementedError
@@ -230,9 +226,7 @@ class NumPyCall:
         quiet_work = functools.partial(quietly, work)
         if not goals:
             push(quiet_work, name, reads, own, is_brief)
-        elif (
-            len(goals) > 1 or "where" in kwargs
-        ):  # a goal that a mask spares in part keeps some of its contents
+        elif len(goals) > 1 or "where" in kwargs:  # what a mask spares keeps its contents
             push(quiet_work, name, reads, [], is_brief, updates=own)
         else:
             del reads[next(i for i, x in enumerate(self.arrays) if x is goals[0])]

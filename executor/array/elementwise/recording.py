@@ -73,9 +73,8 @@ def survey(method: Method, operands: Sequence[Any]) -> Survey | None:
     if len(shape) > 1:
         return Survey(typing, shape, None if method.is_copy else order_of(steps), contents)
     # An op on what one mask picks, and on numbers, can wait with the picking.
-    first, *others = [x.layout if type(x) is Term else None for x in contents if getattr(x, "shape", ())] or [
-        None
-    ]
+    layouts = [x.layout if type(x) is Term else None for x in contents if getattr(x, "shape", ())]
+    first, *others = layouts or [None]
     is_selection = isinstance(first, Selection) and all(first == each for each in others)
     return Survey(typing, shape, first if is_selection and math.prod(shape) >= DEFERRED else None, contents)
 

@@ -3,7 +3,6 @@
 A form is found again by one look-up for each op, so a loop in Python meets the same forms in every round.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from treadle.kernels import Kernel, Target, target
 from treadle.kernels.arguments.eager import MOST_LEAVES, MOST_STEPS, Loop
-from treadle.lowering.formula import Instruction, element_cost, is_costly
+from treadle.lowering.formula import Instruction, dtype_name, element_cost, is_costly
 from treadle.lowering.strips import STRIP_COST, Inputs, complex_cost, is_complex, strips_table
 
 from ..eager import KEPT
@@ -82,7 +81,7 @@ class Form:
     @property
     def inputs(self) -> Inputs:
         """The leaves, as the `rows` kernel takes them."""
-        return tuple([(_name(dtype), is_scalar) for dtype, is_scalar in self.leaves])
+        return tuple([(dtype_name(dtype), is_scalar) for dtype, is_scalar in self.leaves])
 
     def instructions(self) -> tuple[Instruction, ...]:
         """Return the ops in order. Values are numbered: the leaves, then each op's result."""
@@ -97,8 +96,8 @@ class Form:
                 numbers.append(key._emit(found, leaves, count))
             else:
                 numbers.append(numbers[0] if key is None else next(leaves))
-        operands = tuple(zip(numbers, map(_name, self._typing.operands), strict=True))
-        found.append((self._text, operands, _name(self.dtype)))
+        operands = tuple(zip(numbers, map(dtype_name, self._typing.operands), strict=True))
+        found.append((self._text, operands, dtype_name(self.dtype)))
         return count + len(found) - 1
 
     def prepare(self) -> None:
@@ -109,7 +108,11 @@ class Form:
             return
         inputs, instructions = self.inputs, self.instructions()
         kernel = Kernel(
-            "elementwise", "rows", inputs, instructions, ((len(inputs) + self.steps - 1, _name(self.dtype)),)
+            "elementwise",
+            "rows",
+            inputs,
+            instructions,
+            ((len(inputs) + self.steps - 1, dtype_name(self.dtype)),),
         )
         if self.method.is_copy and isinstance(self._keys[0], np.dtype):
             kernel = Kernel("elementwise", "move", f"uint{8 * self.dtype.itemsize}")
@@ -143,18 +146,11 @@ class Form:
         return np.array([*loop], np.int64)
 
 
-_name = functools.cache(lambda dtype: dtype.name)  # NumPy works it out in Python, each time
-
-
 def _kind_of(key: Any) -> object:
     """Return an operand's dtype, or its type if it is one of Python's numbers."""
-    return (
-        key.dtype
-        if isinstance(key, Form)
-        else key
-        if key is int or key is float or key is complex
-        else np.dtype(key)
-    )
+    if isinstance(key, Form):
+        return key.dtype
+    return key if key is int or key is float or key is complex else np.dtype(key)
 
 
 def form_of(method: Method, keys: tuple[Any, ...]) -> Form | None:

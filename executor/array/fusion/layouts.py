@@ -42,6 +42,11 @@ def allocate(shape: Shape, dtype: np.dtype, order: Order | None) -> np.ndarray:
     return new_array(shape, dtype, None if order is None else _strides(shape, dtype.itemsize, order))
 
 
+def allocate_like(array: np.ndarray) -> np.ndarray:
+    """Return a new array of this one's shape and dtype, with its axes in the same order."""
+    return allocate(array.shape, array.dtype, order_of([steps_of(array.shape, array.strides, False)]))
+
+
 def _strides(shape: Shape, item: int, order: Order) -> Shape:
     strides = [0] * len(shape)
     for axis in reversed(order):

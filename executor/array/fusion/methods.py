@@ -29,12 +29,8 @@ _EXACT: dict[np.ufunc, Function | None] = {
     **dict.fromkeys([np.logical_and, np.logical_or, np.logical_xor, np.logical_not]),
     **dict.fromkeys([np.isnan, np.isinf, np.isfinite]),
 }  # fmt: skip
-_OPERANDS = {
-    "clip": 3,
-    "dot": 2,
-    "matmul": 2,
-    "where": 3,
-}  # of ops that are no ufuncs. Others are tried with one.
+# The operands of ops that are no ufuncs. Others are tried with one.
+_OPERANDS = {"clip": 3, "dot": 2, "matmul": 2, "where": 3}
 
 
 class Typing(NamedTuple):

@@ -16,7 +16,7 @@ from ..eager import BRIEF
 from ..memory.access import Access
 from .board import BOARD, invite_for_brief_loop, invite_for_long_loop
 from .forms import Form, form_of
-from .layouts import Order, Selection, allocate, order_of, steps_of
+from .layouts import Order, Selection, allocate, allocate_like
 from .methods import method_of
 
 _WAKING = 200_000  # nanoseconds of one loop that pay for waking a worker
@@ -124,9 +124,5 @@ def evaluate_on_copies(form: Form, leaves: tuple[Any, ...], goal: np.ndarray, nu
     """As `evaluate`, where the numbered leaves may overlap the goal. They or the result are copied."""
     if sum(leaves[i].size for i in numbers) < goal.size or any(_is_odd(leaves[i]) for i in numbers):
         return evaluate(form, tuple([x.copy("K") if i in numbers else x for i, x in enumerate(leaves)]), goal)
-    evaluate(
-        form,
-        leaves,
-        result := allocate(goal.shape, goal.dtype, order_of([steps_of(goal.shape, goal.strides, False)])),
-    )
+    evaluate(form, leaves, result := allocate_like(goal))
     evaluate(*term_of_memory(result, None)[:2], goal)
