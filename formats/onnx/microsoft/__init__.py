@@ -1,0 +1,1 @@
+"""The operators of the domain `com.microsoft`, which ONNX Runtime's tools write."""

@@ -1,0 +1,1 @@
+"""Kernels for attention and for the rotary embedding of its operands."""

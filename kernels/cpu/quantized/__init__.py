@@ -1,0 +1,1 @@
+"""Kernels for products of small integers, and for weights that are packed in few bits."""

@@ -1,0 +1,1 @@
+"""Ops on small integers, and on weights that are packed in few bits."""
