@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs
 
 from ..loaded import ModelFileError
-from .table import TRANSLATIONS
+from .table import SCHEMAS, TRANSLATIONS
 
 OLDEST_OPSET = 7
 MAX_DEPTH = 24  # functions and subgraphs inside each other
@@ -42,6 +42,8 @@ def label(node: NodeProto) -> str:
 @functools.lru_cache(maxsize=1024)
 def find_schema(op_type: str, domain: str, version: int) -> defs.OpSchema | None:
     """Return an operator's schema in some opset, or None."""
+    if (domain, op_type) in SCHEMAS:
+        return SCHEMAS[domain, op_type] if version >= 1 else None
     try:
         return defs.get_schema(op_type, version, domain)
     except (defs.SchemaError, TypeError):  # the latter for text that is not UTF-8, or a huge version

@@ -1,7 +1,8 @@
 """The table of ONNX operators, and what their translations share.
 
 A translation is a function of the node's inputs, in order, and of its attributes, as keywords with the
-schema's defaults filled in. It may also ask for `version`, the opset, and `outputs`, how many the node has.
+schema's defaults filled in. It may also ask for `version`, the opset, for `outputs`, how many the node has,
+and for `weights`, to read the file's arrays and store them in another form (see `weights.py`).
 Every input that it gets has a known dtype. Its shape, even its rank, may be unknown until bind.
 It refuses by raising ModelFileError.
 
@@ -18,6 +19,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
+from onnx.defs import OpSchema
 
 from treadle.graph import Expression, apply, as_dtype
 from treadle.graph.checks import expect_among
@@ -48,6 +50,8 @@ class Translation(NamedTuple):
 
 
 TRANSLATIONS: dict[str, Translation] = {}
+SCHEMAS: dict[tuple[str, str], OpSchema] = {}  # by domain and name, of operators that `onnx` does not know
+CONTEXT = frozenset({"dtypes", "joins", "outputs", "version", "weights"})  # keywords that are no attributes
 
 
 def translates(

@@ -22,7 +22,7 @@ from onnx.shape_inference import InferenceError
 
 from treadle.graph import Expression, Graph, Node, TensorType, Value, freeze, placeholder, value_of
 
-from ..expressions import cast, constant, typed, widened
+from ..expressions import cast, typed, widened
 from ..feasibility import check_feasible
 from ..file_names import FileNames, give_names
 from ..loaded import Loaded, ModelFileError
@@ -32,6 +32,7 @@ from . import (  # noqa: F401 (they fill the table)
     features,
     layers,
     math,
+    microsoft,
     quantized,
     recurrent,
     sequences,
@@ -40,7 +41,7 @@ from . import (  # noqa: F401 (they fill the table)
 )
 from .chains import Chain, Join
 from .control import Subgraph, stand_in
-from .narrow import EXACT, FORMATS, Narrow, Typed, converted, held, held_array, holder_of, tagged
+from .narrow import EXACT, FORMATS, Narrow, Typed, converted, held, holder_of
 from .schema import Signature
 from .structure import (
     MAX_DEPTH,
@@ -68,8 +69,8 @@ from .values import (
     rebuilt,
     tensors_of,
 )
+from .weights import Weights, as_text, unused
 
-_SMALL = 64  # elements of a tensor that is taken for a shape or the like, not for a weight
 _MAX_SETTING = 2**16  # elements of an input that is turned into Python numbers
 
 Slot = Held | None  # what a name stands for; None for an input that a function was not given
@@ -92,22 +93,13 @@ def _signature(op_type: str, domain: str, version: int) -> Signature:
     return Signature(find_schema(op_type, domain, version))
 
 
-def _text(name: str | bytes) -> str:
-    """Protobuf hands over bytes where a name is not UTF-8."""
-    if not isinstance(name, str):
-        raise ModelFileError(f"expected names in UTF-8, got {name!r}")
-    return name
-
-
 class _Translator:
     """The state of one model's translation."""
 
     def __init__(self, model: ModelProto, path: Path | None) -> None:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.reader = TensorReader(path)
-        self.params: dict[str, np.ndarray] = {}
-        self.fixed: dict[Value, np.ndarray] = {}  # parameters that no input may replace
-        self.variable_names = {info.name for info in model.graph.input}
+        self.weights = Weights({info.name for info in model.graph.input})
         self.node_names: set[str] = set()
         self.named: set[Node] = set()
 
@@ -123,39 +115,25 @@ class _Translator:
             return tuple(item.decode(errors="replace") for item in value)
         return value.decode(errors="replace") if kind == AttributeProto.STRING else freeze(value)
 
-    def parameter(self, name: str, array: np.ndarray) -> Typed:
-        """Return a variable that has `array` as its parameter."""
-        self.params[_text(name)] = held_array(array)
-        self.variable_names.add(name)
-        return tagged(placeholder(name, array.shape, holder_of(array.dtype)), array.dtype)
-
-    def stored(self, name: str, array: np.ndarray, is_weight: bool) -> Typed:
-        """Return a tensor that the file fixes: a parameter, or a constant, which can fold and fuse."""
-        if array.size <= _SMALL and not is_weight:
-            return tagged(constant(held_array(array)), array.dtype)
-        symbol = self.parameter(name := _unused(name, self.variable_names), array)
-        self.fixed[value_of(held(symbol))] = self.params[name]
-        return symbol
-
     def initializers(self, graph: GraphProto, scope: _Scope, replaceable: Sequence[str] = ()) -> None:
         """Put a graph's initializers into its scope."""
         if graph.sparse_initializer:
             raise ModelFileError(f"expected dense initializers, got {len(graph.sparse_initializer)} sparse")
         inputs = set(replaceable)
         for tensor in graph.initializer:
-            name = _text(tensor.name)
+            name = as_text(tensor.name)
             with translating(f"initializer {name!r}"):
                 with reading():
                     array = self.reader.read(tensor)
                 if name in inputs:
-                    scope.values[name] = self.parameter(name, array)
+                    scope.values[name] = self.weights.replaceable(name, array)
                 else:
                     is_weight = holder_of(array.dtype).kind == "f" and array.ndim > 0
-                    scope.values[name] = self.stored(scope.prefix + name, array, is_weight)
+                    scope.values[name] = self.weights.stored(scope.prefix + name, array, is_weight)
 
     def setting(self, x: Slot) -> Setting:
         """Return an input as plain numbers if the file fixes it."""
-        data = self.fixed.get(value_of(x), value_of(x).data) if isinstance(x, Expression) else None
+        data = self.weights.array(x) if isinstance(x, Expression) else None
         return x if data is None or data.size > _MAX_SETTING else freeze(data)
 
     # Nodes
@@ -213,7 +191,7 @@ class _Translator:
         signature.check_attributes(given)
         dtypes = signature.output_dtypes(inputs, len(node.output))
         if node.op_type == "Constant":
-            return [self.stored(scope.prefix + _text(node.output[0]), self.literal(given), False)]
+            return [self.weights.stored(scope.prefix + as_text(node.output[0]), self.literal(given), False)]
         translation = TRANSLATIONS.get(full_name(node))
         # One operator is rounded once, so no step inside it may overflow float16.
         widens = translation.widens if translation else all(dtype is not None for dtype in dtypes)
@@ -243,7 +221,7 @@ class _Translator:
         """Call a node's translation. Unless it takes whole values, it sees narrow ones as they are held."""
         dtypes = [None if x is None else x.dtype for x in inputs]
         context = {"version": scope.opsets[domain_of(node)], "outputs": len(node.output), "dtypes": dtypes}
-        context["joins"] = [*map(joins.get, node.output)]
+        context |= {"joins": [*map(joins.get, node.output)], "weights": self.weights}
         keywords = self.keywords(translation.keywords, defaults, given)
         keywords |= {key: value for key, value in context.items() if key in translation.keywords}
         for name, attribute in given.items():
@@ -318,7 +296,7 @@ class _Translator:
         while stack:
             node = stack.pop().node
             if node is not None and node not in self.named:
-                node.name = _unused(f"{name}/{node.op}" if name in self.node_names else name, self.node_names)
+                node.name = unused(f"{name}/{node.op}" if name in self.node_names else name, self.node_names)
                 node.origin = None
                 self.named.add(node)
                 stack += node.inputs
@@ -330,14 +308,6 @@ def _conformed(result: Expression, dtype: np.dtype, is_widened: bool, is_exact: 
         return cast(result if is_widened and dtype == np.float16 else typed(result, dtype), dtype)
     result = typed(result, holder_of(dtype))
     return Narrow(cast(result, holder_of(dtype)), dtype) if is_exact else converted(result, dtype)
-
-
-def _unused(name: str, taken: set[str]) -> str:
-    """Return `name`, numbered if need be, and note it as taken."""
-    while name in taken:
-        name = f"{name}_{len(taken)}"
-    taken.add(name)
-    return name
 
 
 def _lookup(name: str, scope: _Scope) -> Slot:
@@ -382,7 +352,7 @@ def _body(
 def _input(info: ValueInfoProto, kind: Kind) -> tuple[Held, list[Expression]]:
     """Return a model's input, and the variables that hold it."""
     form, shape = general(kind.empty()), declared_type(info).shape if kind.is_tensor else None
-    pairs = zip(kind.names(_text(info.name)), tensors_of(form), strict=True)
+    pairs = zip(kind.names(as_text(info.name)), tensors_of(form), strict=True)
     variables = [placeholder(name, shape, x.dtype) for name, x in pairs]
     tensors = variables.copy()
     tensors[kind.is_optional] = held(converted(variables[kind.is_optional], kind.dtype))
@@ -408,7 +378,7 @@ def translate_model(model: ModelProto, path: Path | None, only_tensors: bool) ->
 
     scope = _Scope({}, opsets, {})
     initialized = {tensor.name for tensor in graph.initializer}
-    translator.variable_names -= initialized
+    translator.weights.names -= initialized
     data, interface = dict[str, Value](), Interface({}, [])
     for info in graph.input:
         if info.name not in initialized:
@@ -418,15 +388,15 @@ def translate_model(model: ModelProto, path: Path | None, only_tensors: bool) ->
             if only_tensors:
                 _check_tensor(f"input {info.name!r}", kind)
             added = {x.name for x in variables} - {info.name}
-            if clash := added & (translator.variable_names | initialized):
+            if clash := added & (translator.weights.names | initialized):
                 raise ModelFileError(f"input {info.name!r} needs the name {min(clash)!r}, which is taken")
-            translator.variable_names |= added
+            translator.weights.names |= added
             data |= {x.name: value_of(x) for x in variables}
     # Up to IR version 3 every initializer had to be listed as an input, so that meant nothing.
     translator.initializers(graph, scope, [info.name for info in graph.input if model.ir_version > 3])
     names, outputs = list[str](), list[Value]()
     for info, x in zip(graph.output, translator.graph(graph, scope), strict=True):
-        interface.outputs.append((_text(info.name), kind := kind_of(x)))
+        interface.outputs.append((as_text(info.name), kind := kind_of(x)))
         if only_tensors:
             _check_tensor(f"output {info.name!r}", kind)
         names += kind.names(info.name)
@@ -434,7 +404,7 @@ def translate_model(model: ModelProto, path: Path | None, only_tensors: bool) ->
             outputs += map(value_of, tensors_of(general(x)))
 
     used = [value for value in Graph(outputs).inputs if value.name not in data]
-    params = {value.name: translator.params[value.name] for value in used}
+    params = {value.name: translator.weights.params[value.name] for value in used}
     result = Expression(outputs, [*data.values(), *used], names=names)
     check_feasible(result, params)
     tensors = {name: x for name, x in scope.values.items() if isinstance(x, Expression | Narrow)}

@@ -143,7 +143,7 @@ def test_all_unsupported_operators_are_listed_with_their_nodes(path):
     assert "StringSplit (node 'inner')" in message
     assert "com.example.Fused\\nThing (node 'custom')" in message
     assert "optimiser" not in message
-    fused = node("FastGelu", ["x"], ["y"], domain="com.microsoft")
+    fused = node("BeamSearch", ["x"], ["y"], domain="com.microsoft")
     assert "try the model as it was exported" in refusal(path, model_of([fused], {"x": X}))
 
 
