@@ -51,6 +51,8 @@ def argwhere(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """As `numpy.argwhere`: a row of int64 indices for each element that is not zero."""
 def astype(x: NDArray | Plain, dtype: DTypeLike, *, name: str | None=None) -> NDArray:
     """Convert to `dtype`."""
+def attention(q: NDArray | Plain, k: NDArray | Plain, v: NDArray | Plain, mask: NDArray | Plain | None=None, causal: bool=False, scale: float | None=None, *, name: str | None=None) -> NDArray:
+    """Return `softmax(q @ k.mT * scale + mask) @ v` for operands of shape (..., heads, length, size)."""
 def avg_pool1d(x: NDArray | Plain, kernel: PerAxis, stride: PerAxis | None=None, padding: Padding=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: PerAxis=1, *, name: str | None=None) -> NDArray:
     """Take the mean of each window of data (batch, channels, ...). By default, padding counts too."""
 def avg_pool2d(x: NDArray | Plain, kernel: PerAxis, stride: PerAxis | None=None, padding: Padding=0, ceil_mode: bool=False, count_include_pad: bool=True, dilation: PerAxis=1, *, name: str | None=None) -> NDArray:

@@ -9,6 +9,7 @@ from .linalg.einsum import *
 from .linalg.products import *
 from .linalg.triangular import *
 from .nn.activations import *
+from .nn.attention import *
 from .nn.batch_norm import *
 from .nn.convolution import *
 from .nn.dropout import *

@@ -102,6 +102,11 @@ CASES = {
     ],
     "dropout": [(lambda x: s.dropout(x, 0.4), (20,))],
     "layer_norm": [(s.layer_norm, (2, 3, 4), (4,), (4,)), (s.layer_norm, (2, 3, 4), (3, 4))],
+    "attention": [
+        (s.attention, (3, 4), (5, 4), (5, 2)),
+        (lambda *v: s.attention(*v, causal=True), (2, 4, 3, 5), (1, 2, 4, 5), (2, 2, 4, 3), (4, 1, 4)),
+        (lambda *v: s.attention(*v, np.tri(4, 3, -1, bool), scale=0.7), (2, 4, 5), (1, 3, 5), (1, 3, 2)),
+    ],
     "cross_entropy": [(lambda x: s.cross_entropy(x, abs(INDICES)), (2, 2, 3))],
     "softmax": [(lambda x: s.softmax(x, 0), (3, 4))],
     "log_softmax": [(s.log_softmax, (3, 4))],
