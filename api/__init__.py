@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
     from treadle import aio, cuda, dask, nd, onnx_backend, ops, optim, random, subgraph, sym
     from treadle import numpy as numpy
     from treadle._model import Model, load
+    from treadle._stream import Stream
     from treadle._symbol import Symbol
     from treadle.executor import Executor
     from treadle.executor.array.ndarray import NDArray, array, asarray, from_dlpack
@@ -30,6 +31,7 @@ __all__ = [
     "Model",
     "ModelFileError",
     "NDArray",
+    "Stream",
     "Symbol",
     "aio",
     "array",
@@ -52,6 +54,7 @@ __all__ = [
 _MODULE_OF = {
     "Model": "_model",
     "ModelFileError": "formats",
+    "Stream": "_stream",
     "Symbol": "_symbol",
     "load": "_model",
     "Executor": "executor",

@@ -24,6 +24,7 @@ from treadle.host.fork import ProcessLock
 from treadle.subgraph.backends import Backend
 
 from ._selection import as_names, is_selection, output_types, selected
+from ._stream import Stream
 from ._symbol import Symbol
 
 if TYPE_CHECKING:
@@ -106,6 +107,17 @@ class Model:
         """As `run`, under trio or asyncio. The first call holds up the loop while it binds."""
         executor, given = self._ready(inputs, named)
         return await executor.run_async(given)
+
+    def stream(
+        self, carry: Mapping[str, str] | None = None, initial: Mapping[str, ArrayLike] | None = None
+    ) -> Stream:
+        """Return a stream, in which some outputs of each run become inputs of the next.
+
+        Args:
+            carry: The input that each carried output becomes. By default `present` names go to `past` ones.
+            initial: First values of carried inputs. By default they are zeros, with 0 for a size that grows.
+        """
+        return Stream(self, carry, initial)
 
     def statistics(self) -> Statistics:
         """Return how often `run` has run and has lowered the graph, with the reason for each lowering."""

@@ -1,0 +1,1 @@
+"""Runs that carry state: some outputs of each become inputs of the next."""
