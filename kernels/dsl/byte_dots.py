@@ -15,10 +15,6 @@ _X86_NAMES = {  # of each instruction's intrinsic, by the bytes in a vector
 }
 
 
-def _has(unit: Target, feature: str) -> bool:
-    return f"+{feature}" in unit.features.split(",") or (feature == "ssse3" and unit.name == "avx2")
-
-
 def _x86(name: str, dtype: str, *operands: Vec) -> Vec:
     lead = operands[0].view(dtype)
     intrinsic = f"llvm.x86.{_X86_NAMES[name][lead.lanes * lead.dtype.itemsize]}"
@@ -34,26 +30,27 @@ class ByteDots:
     """A register of sums while a kernel is traced. Operands are registers of any integer dtype.
 
     `largest_pair` bounds `|u[0] * s[0] + u[1] * s[1]|` for the bytes of any 16-bit lane. Without VNNI, x86
-    adds such pairs in 16 bits and saturates, so the quick way needs a bound, and is quicker for a lower one.
+    adds such pairs in 16 bits and saturates, so the quick way needs a bound, and is quicker for a lower one:
+    as many adds as surely fit share one 16-bit sum. It is enough that each pair and each such sum does fit.
     """
 
     def __init__(self, unit: Target, start: Vec, largest_pair: int = _ANY_PAIR) -> None:
-        self._unit, self._total = unit, start
+        self._instruction, self._total = unit.byte_dots, start
         self._is_x86 = unit.name != "neon"
-        self._room = _INT16_MAX // largest_pair if self._is_x86 and _has(unit, "ssse3") else 0
+        self._room = _INT16_MAX // largest_pair if self._instruction == "pmaddubsw" else 0
         self._pairs: list[Vec] = []  # running sums in 16 bits, of which the last is not in the total yet
 
     def add(self, unsigned: Vec, signed: Vec) -> None:
         """Add the products of two registers of bytes."""
-        unit, u, s = self._unit, unsigned.view("uint8"), signed.view("int8")
-        if self._is_x86 and (_has(unit, "avx512vnni") or (_has(unit, "avxvnni") and unit.width <= 32)):
-            self._total = _x86("vpdpbusd", "int32", self._total, u, s)
+        u, s = unsigned.view("uint8"), signed.view("int8")
+        if self._instruction == "vpdpbusd":  # older LLVMs want int32 operands, and newer ones convert them
+            self._total = _x86("vpdpbusd", "int32", self._total, u.view("int32"), s.view("int32"))
         elif self._room:
             pairs = _x86("pmaddubsw", "int16", u, s)
             self._pairs.append(self._pairs[-1] + pairs if self._pairs else pairs)
             if len(self._pairs) == self._room:
                 self.total()
-        elif _has(unit, "dotprod"):  # it takes signed bytes only, and u is (u ^ 128) + 128
+        elif self._instruction == "sdot":  # it takes signed bytes only, and u is (u ^ 128) + 128
             offset = _sdot(constant(0, "int32", 4), constant(-128, "int8", 16), s)
             self._total = _sdot(self._total - offset, u ^ 128, s)
         else:

@@ -28,6 +28,16 @@ class Target(NamedTuple):
         """Return how many elements of a NumPy dtype fill a register."""
         return self.width // dtype.itemsize
 
+    @property
+    def byte_dots(self) -> str:
+        """The instruction that multiplies bytes: "vpdpbusd", "pmaddubsw", "sdot", or "" for none."""
+        features = self.features.split(",")
+        if self.name == "neon":
+            return "sdot" if "+dotprod" in features else ""
+        if "+avx512vnni" in features or ("+avxvnni" in features and self.width <= 32):
+            return "vpdpbusd"
+        return "pmaddubsw" if self.name != "sse" or "+ssse3" in features else ""
+
 
 def target() -> Target:
     """Return the host's widest vector unit, or the narrower one that TREADLE_VECTORS names."""
