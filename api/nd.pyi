@@ -265,8 +265,12 @@ def right_shift(x1: NDArray | Plain, x2: NDArray | Plain, /, out: NDArray | np.n
     """As NumPy's ufunc of this name, elementwise, with its broadcasting and type promotion."""
 def rint(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: str | None=None) -> NDArray:
     """As NumPy's ufunc of this name, elementwise."""
+def rms_norm(x: NDArray | Plain, gamma: NDArray | Plain | None=None, axis: Axes=-1, eps: float=1e-05, *, name: str | None=None) -> NDArray:
+    """Return `x / sqrt(mean(x ** 2, axis) + eps) * gamma`, where `gamma` has the sizes of just those axes."""
 def rnn(x: NDArray | Plain, weights: Sequence[NDArray | Plain], h0: NDArray | Plain | None=None, lengths: NDArray | Plain | None=None, *, hidden_size: int | None=None, nonlinearity: Literal['tanh', 'relu']='tanh', bidirectional: bool=False, reverse: bool=False, batch_first: bool=False, dropout: float=0.0, name: str | None=None) -> Sequence[NDArray]:
     """Run plain recurrent layers over `x` (time, batch, features), as PyTorch does. Return `y` and `h_n`."""
+def rotary(x: NDArray | Plain, cos: NDArray | Plain, sin: NDArray | Plain, interleaved: bool=False, *, name: str | None=None) -> NDArray:
+    """Turn each pair `(a, b)` of features on the last axis into `(a * cos - b * sin, b * cos + a * sin)`."""
 def shape(x: NDArray | Plain, *, name: str | None=None) -> NDArray:
     """Return the sizes of `x` as int64. In a graph they are constants from bind on."""
 def sigmoid(x: NDArray | Plain, *, name: str | None=None) -> NDArray:

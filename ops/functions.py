@@ -16,6 +16,7 @@ from .nn.dropout import *
 from .nn.losses import *
 from .nn.pooling import *
 from .nn.recurrent import *
+from .nn.rotary import *
 from .nn.row_norms import *
 from .nn.suppression import *
 from .nn.transposed_convolution import *

@@ -99,6 +99,11 @@ class LayerNorm(Normalise, kernels=["normalise.layer_norm"]):
     eps: float
 
 
+class RmsNorm(Normalise, kernels=["normalise.rms_norm"]):
+    gamma: OptionalAddress
+    eps: float
+
+
 class Cumprod(Arguments, kernels=["scan.cumprod"]):
     """Dense `x` and `y` of shape (outer, size, inner). A tile takes part of the first and last axes."""
 

@@ -1,4 +1,4 @@
-"""softmax, log_softmax and layer_norm over rows of adjacent elements.
+"""softmax, log_softmax, layer_norm and rms_norm over rows of adjacent elements.
 
 A few rows at a time go through all the passes while they are cached. A result may take its operand's place.
 """
@@ -10,12 +10,12 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..arguments.reductions import FOLD_SCRATCH, LayerNorm, Normalise
+from ..arguments.reductions import FOLD_SCRATCH, LayerNorm, Normalise, RmsNorm
 from ..dsl.blocks import Rows, Spot, Vecs, loop
 from ..dsl.math import log, sqrt
 from ..dsl.memory import Memory
 from ..dsl.record import Record
-from ..dsl.reducers import Moments, exp_below_zero, highest
+from ..dsl.reducers import Length, Moments, exp_below_zero, highest
 from ..dsl.simd import Vec, branch, constant, fma, smaller, where
 from ..dsl.trace import traced_kernel
 from ..jit.target import Target
@@ -112,3 +112,33 @@ def layer_norm(unit: Target, dtype_name: str) -> Callable[..., int]:
         x.each(write, centre, scale.astype(dtype), shift.astype(dtype))
 
     return traced_kernel(LayerNorm, _over_groups(unit, dtype, normalise))
+
+
+def rms_norm(unit: Target, dtype_name: str) -> Callable[..., int]:
+    """Return the kernel of rms_norm."""
+    dtype = np.dtype(dtype_name)
+    length = Length(dtype)
+
+    def normalise(args: Record, x: Rows, spare: Rows, y: Rows) -> None:
+        gamma, eps = Memory(args.gamma, dtype), args.eps
+
+        def write(value: Vec, spot: Spot, scale: Vec) -> None:
+            def weighted() -> Vec:
+                return scaled * gamma.load(spot.start, value.lanes, spot.count)
+
+            scaled = value * scale
+            _prefetch(y, y.count, spot, value.lanes)
+            _put(y, spot, branch(args.gamma != 0, weighted, lambda: scaled))
+
+        unused = constant(0, "int64")
+        state, count = length.summarise(x, unused, unused), x.size.astype("float64")
+        if length.double:  # the mean square may be out of range though its root is not
+            squares = where(state[0] < math.inf, state[0] + state[1], state[0])
+            alone = sqrt(squares / count) * state[2]
+            root = sqrt(fma(alone, alone, eps))
+            root = where((root == math.inf) | (eps == 0).splat(x.lanes), alone, root)
+        else:
+            root = sqrt(state[0] / count + eps)
+        x.each(write, (1 / root).astype(dtype))
+
+    return traced_kernel(RmsNorm, _over_groups(unit, dtype, normalise))

@@ -1,4 +1,4 @@
-"""Ops that rescale each row by a reduction of it: softmax, log_softmax and layer_norm."""
+"""Ops that rescale each row by a reduction of it: softmax, log_softmax, layer_norm and rms_norm."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,9 +9,9 @@ import numpy as np
 
 from treadle.graph import Axes, Op, Plain, Shape, T, add_op, apply, define, get
 from treadle.graph.checks import expect_shape, floating, some_axes, working
-from treadle.graph.sizes import larger, smaller
+from treadle.graph.sizes import array_of_sizes, larger, smaller
 from treadle.kernels import Kernel
-from treadle.kernels.arguments.reductions import FOLD_SCRATCH, LayerNorm, Normalise
+from treadle.kernels.arguments.reductions import FOLD_SCRATCH, LayerNorm, Normalise, RmsNorm
 from treadle.lowering import Formula, Lowering, View
 from treadle.lowering.layout import ceil_div, merge_axes
 from treadle.lowering.reductions.tiling import Elements
@@ -22,7 +22,7 @@ from ..reductions.aggregates import var_mean
 from ..reductions.lowerings import as_floats, run
 from ..reductions.rules import deviations, real_dtype, wide_mean
 
-__all__ = ["layer_norm", "log_softmax", "softmax"]
+__all__ = ["layer_norm", "log_softmax", "rms_norm", "softmax"]
 
 _LONGEST = 2**16  # elements in a row that one thread takes through all the passes
 _GROUP = 2**11  # elements that go through the passes together
@@ -179,11 +179,15 @@ def log_softmax(x: T | Plain, axis: Axes = -1, *, name: str | None = None) -> T:
     return apply("log_softmax", x, axis=axis, name=name)
 
 
+def _check_eps(eps: float) -> None:
+    if not float(eps) >= 0:
+        raise ValueError(f"expected eps not to be negative, got {eps}")
+
+
 def _layer_norm_shape(x: Shape, gamma: Shape, beta: Shape | None = None, *, eps: float) -> Shape:
     if not 1 <= len(gamma) <= len(x):
         raise ValueError(f"expected gamma to have the last one or more sizes of {x}, got shape {gamma}")
-    if not float(eps) >= 0:
-        raise ValueError(f"expected eps not to be negative, got {eps}")
+    _check_eps(eps)
     expect_shape("gamma", gamma, x[-len(gamma) :])
     if beta is not None:
         expect_shape("beta", beta, x[-len(gamma) :])
@@ -269,3 +273,87 @@ def _broadcast_layer_norm(x: T, gamma: T, beta: T, *, eps: float) -> T:
 
 
 add_op(Op("broadcast_layer_norm", expand=_broadcast_layer_norm, dtype=floating))
+
+
+def _sizes_along(x: Shape, axis: Axes) -> Shape:
+    return tuple(x[i] for i in sorted(some_axes(axis, len(x))))
+
+
+def _lined_up(x: Shape, axis: Axes) -> Shape:
+    """Return the shape in which gamma broadcasts along the axes that it spans."""
+    axes = some_axes(axis, len(x))
+    return tuple(size if i in axes else 1 for i, size in enumerate(x))
+
+
+def _rms_norm_shape(x: Shape, gamma: Shape | None = None, *, axis: Axes, eps: float) -> Shape:
+    sizes = _sizes_along(x, axis)
+    _check_eps(eps)
+    if gamma is not None:
+        expect_shape("gamma", gamma, sizes)
+    return x
+
+
+def _rms_norm_parameters(x: Shape, *gamma: Shape | None, axis: Axes, eps: float) -> dict[int, Shape]:
+    return {1: _sizes_along(x, axis)} if gamma else {}
+
+
+def _rms_norm_reference(
+    x: np.ndarray, gamma: np.ndarray | None = None, *, axis: Axes, eps: float
+) -> np.ndarray:
+    wide = x.astype(np.float64)
+    peak = np.max(abs(wide), axis, keepdims=True, initial=0)
+    unit = np.where((peak > 0) & (peak < np.inf), peak, 1)  # keeps the squares in range
+    y = wide / np.hypot(np.sqrt(wide_mean((wide / unit) ** 2, axis)) * unit, math.sqrt(eps))
+    return y if gamma is None else y * gamma.reshape(_lined_up(x.shape, axis))
+
+
+def _general_rms_norm(lowering: Lowering, x: View, gamma: View, axes: Sequence[int], eps: float) -> View:
+    wide = np.dtype("float64")
+    (length,) = run(lowering, "length", as_floats(Elements(x), lowering.types[0].dtype), axes, [(0, wide)])
+    count = lowering.constant(array_of_sizes([math.prod(x.shape[i] for i in axes)], ()))
+    scale = 1 / apply("hypot", length / sqrt(count), math.sqrt(eps))
+    return _chain(lowering, x, wide, [("multiply", scale), ("multiply", gamma)])
+
+
+def _lower_rms_norm(
+    lowering: Lowering, x: View, gamma: View | None = None, *, axis: Axes, eps: float
+) -> View:
+    dtype, axes = lowering.types[0].dtype, tuple(sorted(some_axes(axis, x.ndim)))
+    how = None
+    if x.dtype == dtype == working(dtype):
+        order = [*(axis for axis in x.order if axis not in axes), *axes]
+        factor = None if gamma is None else lowering.prepared(converted(gamma, dtype))
+        arguments = partial(RmsNorm, gamma=factor, eps=float(eps))
+        how = _RowKernel(Kernel("normalise", "rms_norm", dtype.name), order, len(axes), 0.04, arguments)
+    shape = _lined_up(x.shape, axis)
+    weight = lowering.constant(1, dtype).spread(shape) if gamma is None else gamma.reshaped(shape)
+    return _by_rows_or(lowering, how, _general_rms_norm, [x, weight], axes, float(eps))
+
+
+def _rms_norm_gradient(g: T, y: T, x: T, gamma: T | None = None, *, axis: Axes, eps: float) -> tuple[T, ...]:
+    wide = x.astype(working(y.dtype))  # in which the squares of float16 cannot overflow
+    scale = 1 / sqrt((wide * wide).mean(axis=axis, keepdims=True) + float(eps))
+    unit, scaled = wide * scale, g if gamma is None else g * gamma.reshape(_lined_up(x.shape, axis))
+    for_x = (scaled - unit * (scaled * unit).mean(axis=axis, keepdims=True)) * scale
+    others = tuple(i for i in range(x.ndim) if i not in some_axes(axis, x.ndim))
+    return (for_x,) if gamma is None else (for_x, (g * unit).sum(others))
+
+
+@define(
+    shape=_rms_norm_shape,
+    dtype=floating,
+    reference=_rms_norm_reference,
+    lower=_lower_rms_norm,
+    gradient=_rms_norm_gradient,
+    parameters=_rms_norm_parameters,
+)
+def rms_norm(
+    x: T | Plain,
+    gamma: T | Plain | None = None,
+    axis: Axes = -1,
+    eps: float = 1e-5,
+    *,
+    name: str | None = None,
+) -> T:
+    """Return `x / sqrt(mean(x ** 2, axis) + eps) * gamma`, where `gamma` has the sizes of just those axes."""
+    return apply("rms_norm", x, gamma, axis=axis, eps=eps, name=name)

@@ -15,7 +15,7 @@ from ..cpu.reductions import REDUCTIONS, FuseReductions, needs_whole_operand
 from ..interface import Property, Selector
 
 _REDUCTIONS = REDUCTIONS - {"cumsum", "topk"}
-_OPS = _REDUCTIONS | {"softmax", "log_softmax", "layer_norm", "multinomial"}
+_OPS = _REDUCTIONS | {"softmax", "log_softmax", "layer_norm", "rms_norm", "multinomial"}
 
 
 class _SupportedNode(Selector):

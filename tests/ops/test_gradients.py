@@ -101,6 +101,17 @@ CASES = {
         (lambda x, g, b: s.batch_norm(x, g, b, np.zeros(2), np.ones(2)), (3, 2, 2, 2), (2,), (2,))
     ],
     "dropout": [(lambda x: s.dropout(x, 0.4), (20,))],
+    "rms_norm": [
+        (s.rms_norm, (2, 3, 4), (4,)),
+        (s.rms_norm, (4,)),
+        (lambda x, gamma: s.rms_norm(x, gamma, (2, 0), 0.1), (2, 3, 4), (2, 4)),
+    ],
+    "rotary": [
+        (s.rotary, (2, 3, 5), (3, 2), (2, 1, 2)),
+        (s.rotary, (2, 3, 4), (3, 4), (4,)),
+        (lambda *operands: s.rotary(*operands, interleaved=True), (2, 3, 4), (3, 2), (3, 2)),
+        (lambda *operands: s.rotary(*operands, interleaved=True), (2, 3, 4), (3, 4), (3, 4)),
+    ],
     "layer_norm": [(s.layer_norm, (2, 3, 4), (4,), (4,)), (s.layer_norm, (2, 3, 4), (3, 4))],
     "attention": [
         (s.attention, (3, 4), (5, 4), (5, 2)),
