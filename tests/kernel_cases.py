@@ -45,6 +45,7 @@ KERNELS = [
     ("normalise", "rms_norm", "float32"),
     ("normalise", "softmax", "float32", False),
     ("philox", "fill", "normal", "float32"),
+    ("quantized.byte_product", "multiply", 4, 2),
     ("recurrent", "recur"),
     ("reduce", "drive"),
     ("reduce", "reduce", "sum", "float32", 1),

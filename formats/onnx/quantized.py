@@ -1,4 +1,4 @@
-"""ONNX's quantised operators. Integer products are made in float64, which holds them exactly."""
+"""ONNX's quantised operators."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +7,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from treadle.graph import Expression, apply
-from treadle.graph.op import Attrs
+from treadle.graph import Expression, Shape, apply
 from treadle.ops import functions as f
 
-from ..expressions import Slot, cast, typed
+from ..expressions import Slot, cast, constant, typed
 from ..loaded import ModelFileError
-from .layers import conv, window_of
+from .layers import check_kernel, window_of
 from .narrow import E8M0, FORMATS, Typed, converted, element_of, held, holder_of, tagged
 from .table import translates
 
@@ -82,27 +81,26 @@ def dequantize(
     return converted(typed(y, np.float32), _precision(output_dtype, dtypes[1]))
 
 
+def _or_zero(zero: Slot, x: Expression) -> Expression:
+    return constant(0, x.dtype) if zero is None else zero
+
+
 def _per_row(values: Expression) -> Expression:
-    return cast(values if values.shape == () else apply("vector_as_column", values), np.float64)
-
-
-def _product(a: Expression, b: Expression, a_zero: Slot, b_zero: Slot) -> Expression:
-    left, right = cast(a, np.float64), cast(b, np.float64)
-    left = left if a_zero is None else left - _per_row(a_zero)
-    return left @ (right if b_zero is None else right - cast(b_zero, np.float64))
-
-
-def _wrapped(total: Expression) -> Expression:
-    """Return an exact sum as an int32 accumulator would hold it."""
-    return cast(cast(total, np.int64), np.int32)
+    return values if values.shape == () else typed(apply("vector_as_column", values), values.dtype)
 
 
 @translates("MatMulInteger")
 def matmul_integer(a: Expression, b: Expression, a_zero: Slot = None, b_zero: Slot = None) -> Expression:
-    return _wrapped(_product(a, b, a_zero, b_zero))
+    return typed(apply("integer_matmul", a, b, _per_row(_or_zero(a_zero, a)), _or_zero(b_zero, b)), np.int32)
 
 
-@translates("QLinearMatMul")
+def requantized(sums: Expression, scale: Expression, zero: Slot, dtype: np.dtype) -> Typed:
+    """Scale and round a product's sums. As in ONNX Runtime, integer sums are scaled in float32."""
+    working = sums.dtype if sums.dtype.kind == "f" else np.float32
+    return _saturated(typed(cast(sums, working) * scale, working), zero, dtype)
+
+
+@translates("QLinearMatMul", widens=True)
 def qlinear_matmul(
     a: Expression,
     a_scale: Expression,
@@ -115,25 +113,34 @@ def qlinear_matmul(
     *,
     dtypes: Sequence[np.dtype],
 ) -> Typed:
-    scale = _per_row(a_scale) * cast(b_scale, np.float64) / cast(y_scale, np.float64)
-    return _saturated(typed(_product(a, b, a_zero, b_zero) * scale, np.float64), y_zero, dtypes[-1])
+    if "f" in (a.dtype.kind, b.dtype.kind):  # float8, whose products float64 holds exactly
+        left, right = cast(a, np.float64) - _per_row(a_zero), cast(b, np.float64) - b_zero
+        sums = typed(left @ right, np.float64)
+    else:
+        sums = matmul_integer(a, b, a_zero, b_zero)
+    return requantized(sums, _per_row(a_scale) * b_scale / y_scale, y_zero, dtypes[-1])
 
 
-def _convolution(
-    x: Expression, weight: Expression, x_zero: Slot, w_zero: Slot, bias: Slot, attrs: Attrs
-) -> Expression:
-    bias = None if bias is None else cast(bias, np.float64)
-    return conv(_centred(x, x_zero, np.float64, 1), _centred(weight, w_zero, np.float64, 0), bias, **attrs)
-
-
-@translates("ConvInteger", attributes_of=[conv, window_of])
+@translates("ConvInteger", attributes_of=[window_of])
 def conv_integer(
-    x: Expression, weight: Expression, x_zero: Slot = None, w_zero: Slot = None, **attrs: Any
+    x: Expression,
+    weight: Expression,
+    x_zero: Slot = None,
+    w_zero: Slot = None,
+    *,
+    group: int,
+    kernel_shape: Shape = (),
+    **attrs: Any,
 ) -> Expression:
-    return _wrapped(_convolution(x, weight, x_zero, w_zero, None, attrs))
+    check_kernel(weight, kernel_shape)
+    x_zero = _aligned(_or_zero(x_zero, x), x, x.dtype, 1)
+    w_zero = _aligned(_or_zero(w_zero, weight), weight, weight.dtype, 0)
+    return typed(
+        apply("integer_conv", x, weight, x_zero, w_zero, groups=group, **window_of(**attrs)), np.int32
+    )
 
 
-@translates("QLinearConv", attributes_of=[conv, window_of])
+@translates("QLinearConv", attributes_of=[conv_integer, window_of])
 def qlinear_conv(
     x: Expression,
     x_scale: Expression,
@@ -146,6 +153,8 @@ def qlinear_conv(
     bias: Slot = None,
     **attrs: Any,
 ) -> Typed:
-    y = _convolution(x, weight, x_zero, w_zero, bias, attrs)
-    scale = _aligned(w_scale, y, np.float64, 1) * x_scale / y_scale
-    return _saturated(y * scale, y_zero, y_zero.dtype)
+    sums = conv_integer(x, weight, x_zero, w_zero, **attrs)
+    scale = x_scale * _aligned(w_scale, sums, np.float32, 1) / y_scale
+    if bias is not None:
+        sums = typed(sums + _aligned(bias, sums, np.int32, 1), np.int32)
+    return requantized(sums, scale, y_zero, y_zero.dtype)

@@ -9,11 +9,11 @@ from collections.abc import Callable
 import numpy as np
 
 from ..arguments.elementwise import Operand, Rows
-from ..arguments.products import Block, Bounds, Chunk, GroupAxis, Multiply, Pack, Start, Strips, Window
-from ..dsl.trace import helper, invoke, words
+from ..arguments.products import Block, Bounds, Chunk, GroupAxis, Multiply, Pack, Start, Strips
+from ..dsl.trace import helper, invoke
 from ..jit.target import Target
 from .epilogue import activate
-from .window import list_lines
+from .window import point_rows
 
 
 @helper
@@ -26,32 +26,6 @@ def _group_offsets(axes: list[GroupAxis], group: int) -> tuple[int, int, int, in
         x, weights, bias = x + place * axis.x, weights + place * axis.weights, bias + place * axis.bias
         residual, y = residual + place * axis.residual, y + place * axis.y
     return x, weights, bias, residual, y
-
-
-@helper
-def _point(scratch: int, pitch: int, x: int, zeros: int, first: int, count: int, window: Window) -> None:
-    """Fill `table[tap * pitch + row]` with the address of each tap of `count` pixels from `first` on."""
-    line_taps, column_taps, across = window.line_taps, window.column_taps, window.across
-    lines, table = words(scratch), words(scratch + window.list_bytes)
-    line, column = divmod(first, across)
-    row = 0
-    while row < count:  # a stretch of one line at a time
-        length, at = min(count - row, across - column), row
-        list_lines(lines, window, line)
-        for i in range(line_taps):
-            offset = lines[i]
-            limit = np.uint64(window.size if offset >= 0 else 0)
-            for j in range(column_taps):
-                position = column * window.stride + j * window.dilation - window.padding
-                for k in range(at, at + length):
-                    pixel = x + offset + position * window.pixel_step
-                    table[k] = pixel if np.uint64(position) < limit else zeros
-                    position += window.stride
-                at += pitch
-        row, line, column = row + length, line + 1, 0
-    for at in range(0, line_taps * column_taps * pitch, pitch):
-        for k in range(at + count, at + pitch):
-            table[k] = table[at + count - 1]
 
 
 def pack(unit: Target) -> Callable[..., int]:
@@ -84,7 +58,7 @@ def multiply(unit: Target) -> Callable[..., int]:
         top = tile // grid.down_step % grid.downs * grid.rows
         count = min(grid.rows, args.rows - top)
         pitch = (count + args.height - 1) // args.height * args.height
-        _point(scratch, pitch, args.x + offsets[0], args.zeros, top, count, window)
+        point_rows(scratch, pitch, args.x + offsets[0], args.zeros, top, count, window)
         ahead = args.x + offsets[0] + (top + count) * window.pixel_step  # the next task's rows
 
         first_panel = tile // grid.across_step % grid.acrosses * grid.panels

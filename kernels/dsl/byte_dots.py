@@ -3,7 +3,8 @@
 Every way here gives the same sums, which wrap as int32 does. Which is taken depends on the processor.
 """
 
-from ..jit.target import Target
+from typing import Protocol
+
 from .simd import Vec, call, constant, llvm_type
 
 _INT16_MAX = 2**15 - 1
@@ -13,6 +14,16 @@ _X86_NAMES = {  # of each instruction's intrinsic, by the bytes in a vector
     "pmaddwd": {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"},
     "vpdpbusd": {width: f"avx512.vpdpbusd.{8 * width}" for width in (16, 32, 64)},
 }
+
+
+class Unit(Protocol):
+    """What is needed here of a `Target`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def byte_dots(self) -> str: ...
 
 
 def _x86(name: str, dtype: str, *operands: Vec) -> Vec:
@@ -34,7 +45,7 @@ class ByteDots:
     as many adds as surely fit share one 16-bit sum. It is enough that each pair and each such sum does fit.
     """
 
-    def __init__(self, unit: Target, start: Vec, largest_pair: int = _ANY_PAIR) -> None:
+    def __init__(self, unit: Unit, start: Vec, largest_pair: int = _ANY_PAIR) -> None:
         self._instruction, self._total = unit.byte_dots, start
         self._is_x86 = unit.name != "neon"
         self._room = _INT16_MAX // largest_pair if self._instruction == "pmaddubsw" else 0

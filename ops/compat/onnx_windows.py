@@ -29,7 +29,7 @@ def _halves(total: int, odd_at_end: bool) -> tuple[int, int]:
     return (total // 2, total - total // 2) if odd_at_end else (total - total // 2, total // 2)
 
 
-def _geometry(
+def geometry_of(
     x: Shape, kernel: Ints, stride: Ints, padding: Padding | str, dilation: Ints, ceil_mode: bool = False
 ) -> Geometry:
     """`padding` may be "same_upper" or "same_lower": just enough for ceil(size / stride) windows."""
@@ -45,14 +45,14 @@ def _geometry(
 @composite(dtype=floating)
 def conv_any(x: T, weight: T, bias: T | None = None, *, groups: int, **attrs: Any) -> T:
     """Convolve over as many axes as the data has."""
-    attrs["padding"] = _geometry(x.shape, weight.shape[2:], **attrs).padding
+    attrs["padding"] = geometry_of(x.shape, weight.shape[2:], **attrs).padding
     return apply(f"conv{x.ndim - 2}d", x, weight, bias, groups=groups, **attrs)
 
 
 @composite()
 def pool_any(x: T, kind: str, count_include_pad: bool = False, **attrs: Any) -> T:
     """Pool, by "max" or "avg", over as many axes as the data has."""
-    attrs["padding"] = _geometry(x.shape, **attrs).padding
+    attrs["padding"] = geometry_of(x.shape, **attrs).padding
     if kind == "max":
         return apply(f"max_pool{x.ndim - 2}d", x, **attrs)
     return apply(f"{kind}_pool{x.ndim - 2}d", x, count_include_pad=count_include_pad, **attrs)
@@ -61,7 +61,7 @@ def pool_any(x: T, kind: str, count_include_pad: bool = False, **attrs: Any) -> 
 @composite()
 def sum_pool(x: T, **attrs: Any) -> T:
     """Sum each window."""
-    geometry = _geometry(x.shape, **attrs)
+    geometry = geometry_of(x.shape, **attrs)
     sizes = x.shape[2:]
     axes = zip(sizes, geometry.output(sizes), geometry.stride, geometry.spans, geometry.padding, strict=True)
     # Padded in full, every window has all its taps, so the sum is a fixed multiple of the mean.
@@ -133,7 +133,7 @@ def deformed_conv(
     x: T, weight: T, offsets: T, bias: T, mask: T | None = None, *, groups: int, fields: int, **window: Any
 ) -> T:
     """Convolve with taps moved by `offsets` and scaled by `mask`, one set for each of `fields` groups."""
-    geometry = _geometry(x.shape, weight.shape[2:], **window)
+    geometry = geometry_of(x.shape, weight.shape[2:], **window)
     (batch, channels), sizes, rank = x.shape[:2], x.shape[2:], x.ndim - 2
     counts, taps = geometry.output(sizes), math.prod(geometry.kernel)
     if channels % integer(fields, "the number of offset groups", 1):
@@ -155,13 +155,13 @@ def deformed_conv(
 
 
 def _indices_shape(x: Shape, column_major: bool, **attrs: Any) -> Shape:
-    return (*x[:2], *_geometry(tuple(map(int, x)), **attrs).output(x[2:]))
+    return (*x[:2], *geometry_of(tuple(map(int, x)), **attrs).output(x[2:]))
 
 
 @in_numpy(_indices_shape, lambda x, **_: np.int64)
 def max_pool_indices(x: np.ndarray, column_major: bool, **attrs: Any) -> np.ndarray:
     """Return where in the flattened data each window's first largest value lies."""
-    geometry, sizes = _geometry(x.shape, **attrs), x.shape[2:]
+    geometry, sizes = geometry_of(x.shape, **attrs), x.shape[2:]
     inside = np.arange(math.prod(sizes)).reshape(sizes, order="F" if column_major else "C")
     places = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(sizes)) * inside.size + inside
     values, places = geometry.padded(x, 0), geometry.padded(places, -1)

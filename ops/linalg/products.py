@@ -55,7 +55,7 @@ def _better_transposed(a: View, b: View) -> bool:
 
 def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
     """Emit `a @ b` and the epilogue, for matrices of 4- or 8-byte numbers that are not empty."""
-    shape, bias, residual = _matmul_shape(a.shape, b.shape), epilogue.bias, epilogue.residual
+    shape, bias, residual = matmul_shape(a.shape, b.shape), epilogue.bias, epilogue.residual
     lowering.spare_kernels += kernels_for(b) + vector_kernels_for(b)
     if b.ndim == 2 and b.strides[0] == 1 and math.prod(a.shape[:-1]) == 1:
         return multiply_vector(lowering, b.T, a, epilogue).reshaped(shape)
@@ -89,7 +89,7 @@ def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
     return y
 
 
-def _matmul_shape(a: Shape, b: Shape) -> Shape:
+def matmul_shape(a: Shape, b: Shape) -> Shape:
     if not a or not b:
         raise ValueError(f"expected operands with at least one dimension, got shapes {a} and {b}")
     depth = b[-2] if len(b) > 1 else b[0]
@@ -127,7 +127,7 @@ def _matmul_gradient(g: T, y: T, a: T, b: T) -> tuple[T, T]:
 
 
 @define(
-    shape=_matmul_shape,
+    shape=matmul_shape,
     dtype=promoted,
     reference=np.matmul,
     lower=_lower_matmul,

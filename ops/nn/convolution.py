@@ -45,7 +45,7 @@ def check_groups(rank: int, x: Shape, weight: Shape, groups: object) -> int:
     return count
 
 
-def _shape(
+def conv_shape(
     rank: int, x: Shape, weight: Shape, bias: Shape | None = None, *, groups: int, **attrs: Unpack[Sliding]
 ) -> Shape:
     count = check_groups(rank, x, weight, groups)
@@ -69,7 +69,7 @@ def with_bias(y: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
 
 
-def _reference(
+def conv_reference(
     x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None, **attrs: Unpack[Grouped]
 ) -> np.ndarray:
     geometry, groups = Geometry.sliding(weight.shape[2:], attrs), attrs["groups"]
@@ -96,7 +96,7 @@ def convolve(
     y: View | None = None,
     winograd: bool = False,
 ) -> View:
-    """Emit a convolution and its epilogue, on float32 or float64 views that are not empty.
+    """Emit a convolution and its epilogue, on float32, float64 or int32 views that are not empty.
 
     `y`, if given, takes the result. Its pixels are rows of channels. A negative padding after an axis leaves
     out its last positions.
@@ -221,8 +221,8 @@ def _convolution(signature: F, rank: int) -> F:
         return apply(function.__name__, x, weight, bias, name=name, **attrs)
 
     named = shown_as(signature, f"conv{rank}d", function)
-    rules = {"shape": functools.partial(_shape, rank), "dtype": floating, "parameters": _parameters}
-    return define(reference=_reference, lower=_lower, gradient=_gradient, **rules)(named)
+    rules = {"shape": functools.partial(conv_shape, rank), "dtype": floating, "parameters": _parameters}
+    return define(reference=conv_reference, lower=_lower, gradient=_gradient, **rules)(named)
 
 
 conv1d, conv2d, conv3d = _convolution(_conv, 1), _convolution(_conv, 2), _convolution(_conv, 3)

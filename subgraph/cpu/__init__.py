@@ -1,6 +1,8 @@
 """The default backend. Each property sees what the ones before it left."""
 
+from .dequantised import RecogniseQuantisedProducts
 from .elementwise import FuseElementwise
+from .integer_products import FuseIntegerProducts
 from .layers import RecogniseGelu, RecogniseLayerNorm, RecogniseSoftmax
 from .products import FuseProducts
 from .reductions import FuseReductions
@@ -10,6 +12,8 @@ CPU = (
     RecogniseSoftmax(),
     RecogniseLayerNorm(),
     RecogniseGelu(),
+    RecogniseQuantisedProducts(),
+    FuseIntegerProducts(),
     FuseProducts(),
     FuseReductions(),
     FuseElementwise(),
