@@ -4,6 +4,9 @@ _WINOGRAD = ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, -1, 0, 1)), ((1, 1,
 _SIGMOID = (("float32", False),), (("sigmoid(a)", ((0, "float32"),), "float32"),), ((1, "float16"),)
 
 KERNELS = [
+    ("attention.backward", "differentiate", "float64"),
+    ("attention.forward", "attend", "float32"),
+    ("attention.forward", "merge", "float32"),
     ("depthwise", "depthwise", "float32", 4, 4, 3, 1),
     ("matrix_vector", "dots", "float32"),
     ("matrix_vector", "scaled_rows", "float64"),

@@ -5,6 +5,7 @@ import pytest
 from support import assert_close_to_scale, normal, run
 
 from treadle import sym
+from treadle.graph import apply
 
 
 def by_loops(q, k, v, mask=None, causal=False, scale=None):
@@ -38,6 +39,15 @@ def stored_sample_attention():
     ]
     shapes = {"q": (2, 4, 3, 6), "k": (2, 2, 5, 6), "v": (2, 2, 5, 7), "bias": (2, 1, 3, 5)}
     return sym.Group(cases), {name: normal(*shape) for name, shape in shapes.items()}
+
+
+def stored_sample_attention_options():
+    symbol, inputs = stored_sample_attention()
+    operands, y = [*map(sym.Variable, inputs)], symbol[1]
+    attrs = {"causal": True, "scale": 0.25}
+    cases = [apply("attention", *operands, **attrs, undefined=rule) for rule in ("nan", "zero")]
+    gradients = apply("attention_gradient", y, cases[1], *operands, **attrs, undefined="zero")
+    return sym.Group([*cases, *gradients]), inputs
 
 
 @pytest.mark.parametrize("causal", [False, True])
