@@ -99,7 +99,7 @@ def _attention_reference(
     if mask is not None:
         bias = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
         bias = bias.astype(working(np.result_type(q, k, v)))
-        scores = np.where(bias == -np.inf, -np.inf, scores + bias)
+        scores = np.where(bias <= np.finfo(bias.dtype).min, bias, scores + bias)
     if attrs["causal"]:
         queries, keys = scores.shape[-2:]
         scores = np.where(np.tri(queries, keys, keys - queries, bool), scores, -np.inf)
@@ -146,7 +146,10 @@ def _lower_attention(lowering: Lowering, *views: View, **attrs: Unpack[_Options]
         return _zeros(lowering)
     x, (dtype, shape) = _operands(lowering, views, attrs), lowering.types[0]
     full = (1,) * (3 - len(shape)) + shape
-    y = lowering.empty(full, x.q.dtype, by_position(len(full)))  # so that joining the heads needs no copy
+    # Joining the heads then needs no copy. Of three axes, the first may as well be a batch.
+    y = lowering.empty(
+        full, x.q.dtype, by_position(len(full)) if len(full) > 3 or x.q.order == (1, 0, 2) else None
+    )
     if lowering.natural_order(full, [y]) is None:
         y = lowering.empty(full, y.dtype)
     attend(lowering, x, y, _UNDEFINED[attrs.get("undefined")])

@@ -26,7 +26,7 @@ def differentiate(unit: Target, dtype_name: str) -> Callable[..., int]:
     """Return the kernel that gives the gradients of q, k and v."""
     dtype = np.dtype(dtype_name)
     full, line, item = 2 * unit.lanes(dtype), 2 * unit.width, dtype.itemsize
-    steps, store, start_strip = StripScores(unit, dtype), storer(unit, dtype), starter(unit, dtype)
+    steps, store, start_strip = StripScores(dtype, unit), storer(dtype, unit), starter(dtype, unit)
     load, score, weigh, multiply = steps.load, steps.score, steps.weigh, steps.multiply
 
     @traced

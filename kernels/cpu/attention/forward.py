@@ -31,10 +31,10 @@ from .softmax import lowest, normaliser
 from .strips import StripScores, find_strip, list_rows, start_of, starter
 
 
-def _by_lanes(unit: Target, dtype: np.dtype) -> Callable[..., None]:
+def _by_lanes(dtype: np.dtype, unit: Target) -> Callable[..., None]:
     """Return `attend(args, k, v, start, stop, scratch)`, for a strip whose tables are filled."""
     rows, line, item = 2 * unit.lanes(dtype), 2 * unit.width, dtype.itemsize
-    steps, store = StripScores(unit, dtype), storer(unit, dtype)
+    steps, store = StripScores(dtype, unit), storer(dtype, unit)
     load, score, weigh, multiply = steps.load, steps.score, steps.weigh, steps.multiply
 
     @traced
@@ -71,9 +71,9 @@ def attend(unit: Target, dtype_name: str) -> Callable[..., int]:
     full, numbers = 2 * unit.lanes(dtype), pointer_to(dtype)
     few = min(full // 2, 8) - 1
     start_strip, attend_by_lanes, attend_by_rows = (
-        starter(unit, dtype),
-        _by_lanes(unit, dtype),
-        by_rows(unit, dtype),
+        starter(dtype, unit),
+        _by_lanes(dtype, unit),
+        by_rows(dtype, unit),
     )
 
     def kernel(args: Attend, tile: int, scratch: int) -> int:
@@ -124,12 +124,14 @@ def merge(unit: Target, dtype_name: str) -> Callable[..., int]:
             def add(number: Vec, total: Vec) -> Vecs:
                 return [fma(part(number).load(at, lanes, width - at), weights[number], total)]
 
-            y.store(at, scaled(*loop(args.parts, 1, add, [constant(0, dtype, lanes)]), factor), width - at)
+            (sums,) = loop(args.parts, 1, add, [constant(0, dtype, lanes)])
+            y.store(at, scaled(sums, factor), width - at)
 
         (peak,) = loop(
             args.parts, 1, lambda n, peak: [at_least(peak, part(n)[width])], [constant(lowest(dtype), dtype)]
         )
-        factor = normaliser(*loop(args.parts, 1, weigh, [constant(0, dtype)]), args.undefined).splat(lanes)
+        (total,) = loop(args.parts, 1, weigh, [constant(0, dtype)])
+        factor = normaliser(total, args.undefined).splat(lanes)
         loop(width, lanes, columns)
 
     def work(args: Record, tile: Vec, scratch: Vec) -> None:

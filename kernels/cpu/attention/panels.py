@@ -37,7 +37,7 @@ def scaled(x: Vec, factor: Vec) -> Vec:
     return where(factor == 0, 0, x * factor)
 
 
-def loader(unit: Target, dtype: np.dtype) -> Callable[..., None]:
+def loader(dtype: np.dtype, unit: Target) -> Callable[..., None]:
     """Return `load(table, first, count, factor, panel)`, which makes lines of the rows' elements.
 
     It takes `count` from number `first` on, and may write up to a vector's length of lines more.
@@ -63,7 +63,7 @@ def loader(unit: Target, dtype: np.dtype) -> Callable[..., None]:
     return load
 
 
-def storer(unit: Target, dtype: np.dtype) -> Callable[..., None]:
+def storer(dtype: np.dtype, unit: Target) -> Callable[..., None]:
     """Return `store(panel, factors, count, table)`, which gives the rows `count` lines times the factors."""
     lanes, width = unit.lanes(dtype), unit.width
 
@@ -88,7 +88,7 @@ def storer(unit: Target, dtype: np.dtype) -> Callable[..., None]:
     return store
 
 
-def multiplier(unit: Target, dtype: np.dtype) -> Callable[..., None]:
+def multiplier(dtype: np.dtype, unit: Target) -> Callable[..., None]:
     """Return `multiply(a, b, c, count, depth, factors)`, which does `c = c * factors + a @ b`.
 
     `a` is (address, step between its `count` rows, step between its `depth` columns). The rows of `b` and `c`

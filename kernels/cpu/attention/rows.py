@@ -46,7 +46,7 @@ def _totals(vectors: Vecs) -> Vec:
     return vectors[0]
 
 
-def _scorer(unit: Target, dtype: np.dtype) -> Callable[..., Vec]:
+def _scorer(dtype: np.dtype, unit: Target) -> Callable[..., Vec]:
     """Return the function that stores one row's scores for a block, and gives the highest."""
     lanes = unit.lanes(dtype)
     together = max(lanes, _SUMS)  # keys
@@ -71,7 +71,8 @@ def _scorer(unit: Target, dtype: np.dtype) -> Callable[..., Vec]:
                 def add_mask(found: Vec, at: Vec = at) -> Vecs:
                     return [biased(found, Memory(mask, dtype).load(at, lanes, count - at))]
 
-                found = where(first_lanes(count - at, lanes), *when(mask != 0, add_mask, [found]), -math.inf)
+                (found,) = when(mask != 0, add_mask, [found])
+                found = where(first_lanes(count - at, lanes), found, -math.inf)
                 Memory(scratch + SCORES, dtype).store(at, found)
                 peak = at_least(peak, found)
             return [peak]
@@ -90,13 +91,17 @@ def _prefetch(ahead: Vecs, first: Vec, count: int, step: Vec, length: Vec) -> No
     low, high = first * share // BLOCK, (first + count) * share // BLOCK
 
     def one_key(number: Vec) -> None:
+        def two_lines(at: Vec) -> None:
+            key.prefetch(at, 2)
+            key.prefetch(at + _CACHE_LINE, 2)
+
         key = Memory(start + (low + number) * step, "uint8")
-        loop(length, 2 * _CACHE_LINE, lambda at: [key.prefetch(at + i, 2) for i in (0, _CACHE_LINE)][:0])
+        loop(length, 2 * _CACHE_LINE, two_lines)
 
     loop(high - low, 1, one_key)
 
 
-def _adder(unit: Target, dtype: np.dtype) -> Callable[..., None]:
+def _adder(dtype: np.dtype, unit: Target) -> Callable[..., None]:
     """Return the function that adds a block's values, by their weights, to one row's sums."""
     lanes = unit.lanes(dtype)
 
@@ -114,7 +119,7 @@ def _adder(unit: Target, dtype: np.dtype) -> Callable[..., None]:
         def columns(start: Vec, vectors: int, left: Vec | None = None) -> None:
             def add(key: Vec, *totals: Vec) -> Vecs:
                 value = Memory(v + key * step, dtype).skip(start)
-                later = Memory(ahead[0] + (key * ahead[1] >> 6) * step, dtype).skip(start)
+                later = Memory(ahead[0] + (key * ahead[1] // BLOCK) * step, dtype).skip(start)
                 for at in range(0, vectors * lanes, _CACHE_LINE // dtype.itemsize):
                     later.prefetch(at, 2)
                 return [
@@ -136,10 +141,10 @@ def _adder(unit: Target, dtype: np.dtype) -> Callable[..., None]:
     return add_values
 
 
-def by_rows(unit: Target, dtype: np.dtype) -> Callable[..., None]:
+def by_rows(dtype: np.dtype, unit: Target) -> Callable[..., None]:
     """Return `attend(args, k, v, rows, start, stop, scratch)`, for a strip whose tables are filled."""
     lanes, item = unit.lanes(dtype), dtype.itemsize
-    score, add_values = _scorer(unit, dtype), _adder(unit, dtype)
+    score, add_values = _scorer(dtype, unit), _adder(dtype, unit)
 
     @traced
     def clear(sums: Vec, count: Vec) -> None:

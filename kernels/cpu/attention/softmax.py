@@ -19,8 +19,8 @@ def lowest(dtype: np.dtype) -> float:
 
 
 def biased(score: Vec, bias: Vec) -> Vec:
-    """Add a mask's entries to scores. One of -inf also hides a score that is not finite."""
-    return where(bias == -math.inf, bias, score + bias)
+    """Add a mask's entries to scores. One that is -inf or the lowest finite number replaces its score."""
+    return where(bias <= lowest(bias.dtype), bias, score + bias)
 
 
 def hiding_bias(peak: Vec) -> Vec:

@@ -65,7 +65,7 @@ def find_strip(scores: Scores, group: int, top: int, length: int, scratch: int) 
         position, head = (position, head + 1) if head + 1 < scores.heads else (position + 1, 0)
 
 
-def starter(unit: Target, dtype: np.dtype) -> Callable[..., None]:
+def starter(dtype: np.dtype, unit: Target) -> Callable[..., None]:
     """Return `start(scratch)`, which gives a strip's rows their first peaks and totals."""
     rows = 2 * unit.lanes(dtype)
 
@@ -89,14 +89,14 @@ class StripScores:
             leaves in FACTORS what earlier sums must be multiplied by.
     """
 
-    def __init__(self, unit: Target, dtype: np.dtype) -> None:
-        self.load, self.multiply = loader(unit, dtype), multiplier(unit, dtype)
-        self.score = _scorer(unit, dtype, self.load, self.multiply)
-        self.weigh = _weigher(unit, dtype)
+    def __init__(self, dtype: np.dtype, unit: Target) -> None:
+        self.load, self.multiply = loader(dtype, unit), multiplier(dtype, unit)
+        self.score = _scorer(dtype, unit, self.load, self.multiply)
+        self.weigh = _weigher(dtype, unit)
 
 
 def _scorer(
-    unit: Target, dtype: np.dtype, load: Callable[..., None], multiply: Callable[..., None]
+    dtype: np.dtype, unit: Target, load: Callable[..., None], multiply: Callable[..., None]
 ) -> Callable[..., int]:
     rows, line, item = 2 * unit.lanes(dtype), 2 * unit.width, dtype.itemsize
 
@@ -151,7 +151,7 @@ def _scorer(
     return score
 
 
-def _weigher(unit: Target, dtype: np.dtype) -> Callable[..., None]:
+def _weigher(dtype: np.dtype, unit: Target) -> Callable[..., None]:
     rows = 2 * unit.lanes(dtype)
 
     @traced
