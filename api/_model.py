@@ -19,6 +19,8 @@ from treadle.executor.array.snapshots import Together, read_together, snapshot_o
 from treadle.executor.executor import bind_model
 from treadle.executor.plan import Shared
 from treadle.executor.recent import Recent
+from treadle.executor.stream.carrying import Carrying
+from treadle.executor.stream.pairs import pair
 from treadle.graph import Graph, TensorType, about, declared_types, infer, quote, state_names
 from treadle.host.fork import ProcessLock
 from treadle.subgraph.backends import Backend
@@ -59,6 +61,7 @@ class Model:
         self._executors: dict[Selection, Executor] = {}
         self._shared = Shared()  # packed weights, arenas and counts, for all that `run` binds
         self._parts: Recent[Model] = Recent(_SELECTIONS)
+        self._carryings: Recent[Carrying] = Recent(_SELECTIONS)
         self._lock = ProcessLock()
 
     @property
@@ -117,7 +120,13 @@ class Model:
             carry: The input that each carried output becomes. By default `present` names go to `past` ones.
             initial: First values of carried inputs. By default they are zeros, with 0 for a size that grows.
         """
-        return Stream(self, carry, initial)
+        sources = pair(carry, self.output_names, self._inputs)
+        if (carrying := self._carryings.get(key := tuple(sources.items()))) is None:
+            types = self.input_types, self.output_types
+            self._carryings.put(
+                key, carrying := Carrying(self._symbol, self._params, self._shared, sources, *types)
+            )
+        return Stream(carrying, carrying.initial(initial))
 
     def statistics(self) -> Statistics:
         """Return how often `run` has run and has lowered the graph, with the reason for each lowering."""

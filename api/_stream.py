@@ -1,77 +1,130 @@
 """Streams: a model's runs with state carried from each to the next."""
 
-import copy
+import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treadle.executor.arguments import Named, by_name, check_names
-from treadle.executor.array.checks import checked, converted
-from treadle.executor.stream.carrying import Zeros, check_types, pair
-from treadle.graph import about
+from treadle import engine as engines
+from treadle.engine import Var, lowlevel
+from treadle.executor.arguments import Named
+from treadle.executor.stream.carrying import Carrying
+from treadle.executor.stream.steps import CutStep, State, Step
+from treadle.host.fork import ProcessLock
 
 
 class Stream:
     """A model with a state, which each step reads and renews. Make one with `Model.stream`."""
 
-    def __init__(
-        self, model: Any, carry: Mapping[str, str] | None, initial: Mapping[str, ArrayLike] | None
-    ) -> None:
-        self._model, self._types, outputs = model, model.input_types, model.output_names
-        self._sources = pair(carry, outputs, model.input_names)
-        self._inputs = [name for name in self._types if name not in self._sources]
-        self._returned = [index for index in range(len(outputs)) if index not in self._sources.values()]
-        given, results = by_name(initial, list(self._sources), {}, "carried input"), model.output_types
-        check_names(given, self._sources, "carried input")
-        self._initial: dict[str, Any] = {}
-        for name, index in self._sources.items():
-            taken, result = self._types[name], results[outputs[index]]
-            check_types(name, taken, outputs[index], result)
-            if name in given:
-                with about(f"input {name!r}"):
-                    self._initial[name] = np.array(converted(checked(given[name]), taken.dtype), order="C")
-            else:
-                self._initial[name] = Zeros(model.symbol, name, taken, result)
-        self._state: dict[str, np.ndarray] | None = None
+    def __init__(self, carrying: Carrying, initial: Mapping[str, np.ndarray]) -> None:
+        self._carrying, self._initial = carrying, initial
+        # The state, which is None before the first step, and a step from it that began and was not kept.
+        # They change together, so that Ctrl-C cannot come between.
+        self._now: tuple[State | None, Step | CutStep | None] = None, None
+        self._lock, self._is_awaited = ProcessLock(), False
+        self._awaited: tuple[Var, ...] = ()  # written by an awaited step, which may outlast its caller
+
+    @property
+    def input_names(self) -> list[str]:
+        """The names of the inputs that each step supplies."""
+        return list(self._carrying.input_names)
+
+    @property
+    def output_names(self) -> list[str]:
+        """The names of the outputs that each step returns, in order."""
+        return list(self._carrying.output_names)
 
     @property
     def state(self) -> dict[str, np.ndarray]:
         """Copies of the carried inputs, by name."""
-        return {name: array.copy() for name, array in self._current({}).items()}
+        with self._lock():
+            state = self._settled() or self._carrying.start(self._initial, {})
+            return {name: view.copy() for name, view in state.views().items()}
 
     def run(self, inputs: Named[ArrayLike] | ArrayLike = None, /, **named: ArrayLike) -> list[np.ndarray]:
         """Take a step, and return the outputs that are not carried. If it fails, the state is as it was."""
-        return self._keep(self._model.run(self._fed(inputs, named)))
+        (fed, held), engine = self._carrying.conform(inputs, named, borrow=True), engines.get()
+        with self._lock():
+            step = self._begin(fed)
+            reads, writes = step.route.reads + held if held else step.route.reads, step.route.writes
+            outputs, state = lowlevel.call(engine, functools.partial(step.run, engine), reads, writes, "run")
+            self._now = state, None
+        return outputs
 
     async def run_async(
         self, inputs: Named[ArrayLike] | ArrayLike = None, /, **named: ArrayLike
     ) -> list[np.ndarray]:
         """As `run`, under trio or asyncio. A step that is cancelled leaves the state as it was."""
-        return self._keep(await self._model.run_async(self._fed(inputs, named)))
+        fed, held = self._carrying.conform(inputs, named, borrow=False)
+        with self._lock():
+            self._check_not_awaited()
+            self._is_awaited = True
+        try:
+            engine = await lowlevel.wait_for_room(None)
+            if self._awaited:
+                await lowlevel.call_async(engine, _nothing, (), self._awaited, "wait", self._awaited)
+            self._awaited = ()
+            step = self._begin(fed, is_awaited=True)
+            self._awaited = own = (Var(),)
+            work, reads, writes = functools.partial(step.run, engine), *step.route[2:]
+            outputs, state = await lowlevel.call_async(engine, work, reads + held, writes + own, "run")
+            self._now, self._awaited = (state, None), ()
+            return outputs
+        finally:
+            self._is_awaited = False
 
     def reset(self) -> None:
         """Go back to the initial state."""
-        self._state = None
+        with self._lock():
+            self._check_not_awaited()
+            self._now, self._awaited = (None, None), ()
 
     def copy(self) -> "Stream":
         """Return a stream that goes on from the present state, independently of this one."""
-        return copy.copy(self)
+        other = Stream(self._carrying, self._initial)
+        with self._lock():
+            other._now = self._settled() and State(self.state), None
+        return other
 
-    def _current(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        if self._state is not None:
-            return self._state
-        shapes = {name: np.shape(x) for name, x in given.items() if name in self._types}
-        return {n: x.array(self._types, shapes) if type(x) is Zeros else x for n, x in self._initial.items()}
+    def _check_not_awaited(self) -> None:
+        if self._is_awaited:
+            raise RuntimeError("this stream is in the middle of a step; await that first, or use a copy()")
 
-    def _fed(self, inputs: Any, named: Mapping[str, ArrayLike]) -> dict[str, Any]:
-        if len(self._inputs) == 1 and hasattr(inputs, "__array__"):
-            inputs = [inputs]
-        given = by_name(inputs, self._inputs, named, "input")
-        check_names(given, self._inputs, "input")
-        return given | self._current(given)
+    def _settled(self, is_awaited: bool = False) -> State | None:
+        """Return the state, once a step that was not kept has ended and has been undone."""
+        if not is_awaited:
+            self._check_not_awaited()
+        state, unfinished = self._now
+        if unfinished is not None:
+            if self._awaited:
+                lowlevel.call(engines.get(), _nothing, (), self._awaited, "wait", self._awaited)
+            unfinished.undo()
+            self._now, self._awaited = (state, None), ()
+        return state
 
-    def _keep(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
-        self._state = {name: outputs[index] for name, index in self._sources.items()}
-        return [outputs[index] for index in self._returned]
+    def _begin(self, fed: dict[str, np.ndarray], is_awaited: bool = False) -> Step | CutStep:
+        before = self._settled(is_awaited)
+        step = self._carrying.step(before or self._carrying.start(self._initial, fed), fed)
+        self._now = before, step
+        return step
+
+    def __copy__(self) -> "Stream":
+        return self.copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stream":
+        return self.copy()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a stream cannot be pickled; pickle its model and its state, and pass that as initial"
+        )
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(names) or "nothing" for names in (self.input_names, self.output_names))
+        return f"<Stream {inputs} -> {outputs}; {len(self._carrying.sources)} carried>"
+
+
+def _nothing() -> None:
+    pass

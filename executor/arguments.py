@@ -155,6 +155,16 @@ def bind_arrays(graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, NDArr
     return arrays
 
 
+def conformed(value: ArrayLike, dtype: np.dtype) -> NDArray | np.ndarray:
+    """Return a run's input in the dtype that it must have."""
+    if not isinstance(value, NDArray):
+        return converted(checked(value), dtype)
+    casting: Any = "same_kind" if dtype.kind == "f" else "safe"
+    if value.dtype != dtype and not np.can_cast(value.dtype, dtype, casting):
+        raise TypeError(f"expected {dtype}, got {value.dtype}")
+    return value if value.dtype == dtype else value.astype(dtype)
+
+
 def as_parameter(name: str, value: ArrayLike, declared: TensorType) -> NDArray:
     """Return a model's array for a value: the given NDArray, or a copy with floats rounded as declared."""
     with about(f"parameter {name!r}"):

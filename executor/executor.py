@@ -16,7 +16,7 @@ from treadle.subgraph.backends import Backend, resolve_backend
 
 from . import arguments
 from .arguments import BoundArrays, Named, by_name, check_names
-from .array.checks import checked, converted, snapshot
+from .array.checks import snapshot
 from .array.device_array import DeviceArray, device_empty
 from .array.device_array import asarray as device_asarray
 from .array.ndarray import NDArray, assign_together, zeros
@@ -378,14 +378,8 @@ class Executor(Generic[G]):
 
     def _conform(self, name: str, value: ArrayLike) -> NDArray | np.ndarray:
         check_names([name], self._arrays)
-        dtype = self._dtypes[name]
         with about(f"argument {name!r}"):
-            if not isinstance(value, NDArray):
-                return converted(checked(value), dtype)
-            casting: Any = "same_kind" if dtype.kind == "f" else "safe"
-            if value.dtype != dtype and not np.can_cast(value.dtype, dtype, casting):
-                raise TypeError(f"expected {dtype}, got {value.dtype}")
-            return value if value.dtype == dtype else value.astype(dtype)
+            return arguments.conformed(value, self._dtypes[name])
 
 
 def segment_graphs(executor: Executor[Any]) -> list[Graph] | None:

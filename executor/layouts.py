@@ -48,6 +48,7 @@ class Signature(Generic[Key]):
 
     Attributes:
         layouts: Each input's layout as the lowering sees it, with symbolic sizes where they are open.
+        positions: Where the regime's inputs have the shape, and then the strides, of each that is open.
         settings: The contents of the inputs that are attributes. They are inputs of the regime too, and are
             symbolic for those in `opened`.
     """
@@ -60,9 +61,10 @@ class Signature(Generic[Key]):
         self.regime = Regime(self.inputs({}) or [])
         self.layouts = dict(layouts)
         named: dict[str, Any] = {}
+        self.positions: dict[Key, int] = {}
         position = 0
         for key, names in self._opened.items():
-            layout, shape = layouts[key], []
+            layout, shape, self.positions[key] = layouts[key], [], position
             for axis, (name, value) in enumerate(zip(names, layout.shape, strict=True)):
                 same = value if name is None else named.get(name)
                 if same is not None and peek(same) != value:  # a name in a file binds nothing

@@ -56,6 +56,7 @@ class Binding:
     data: Collection[str] = ()  # the inputs that are known to change with each run, as a model's do
     shared: Shared = field(default_factory=Shared)
     settings: frozenset[str] = frozenset()  # the inputs whose contents a plan is made for
+    carried: Mapping[str, int] = field(default_factory=dict)  # for a stream: the output that each state is
 
     def __post_init__(self) -> None:
         for name, array in self.arrays.items():
@@ -139,6 +140,9 @@ class Plan(_Guarded):
     """
 
     is_training = False
+    run_name = "run"  # what the reason for a lowering calls a run of it
+    lowering_type = Lowering
+    reported: Sequence[int] = ()  # further sizes for the program's tape to work out
 
     @classmethod
     def make(cls, binding: Binding, request: Request, reason: str) -> "Self | Cut":
@@ -178,14 +182,14 @@ class Plan(_Guarded):
         self._fallbacks: list[Plan] = []
         # Fusion would hide intermediates from a monitor.
         self._backend = [owner for owner in binding.backend if not (request.monitor and is_built_in(owner))]
-        lowering = Lowering(binding.shared.constants)
+        lowering = self.lowering_type(binding.shared.constants)
         with span("plan", "lower"):
             outputs = self._emit(lowering, typed)
             steps = lowering.steps
             signature.regime.close()
         _load_kernels(steps, lowering.spare_kernels)
         with span("plan", "tables"):
-            self.program = Program(steps, outputs, signature.regime)
+            self.program = Program(steps, outputs, signature.regime, self.reported)
             self.sizing = self.program.sized_within()
             self._fill_slots(self.program.slots[: len(self.program.slots) - len(outputs)])
 
@@ -211,6 +215,7 @@ class Plan(_Guarded):
         """Find what each run reads in each slot: a bound array, a derived array or the random key."""
         binding = self._binding
         self.slot_of = {b.origin: slot for slot, b in enumerate(slots) if b.source is Source.INPUT}
+        self._names = [b.origin if b.source is Source.INPUT else None for b in slots]
         self._key_slots = [slot for slot, b in enumerate(slots) if b.source is Source.RANDOM_KEY]
         bound = {name: array._data for name, array in binding.arrays.items()}
         self._template: list[Any] = [bound.get(b.origin) if b.source is Source.INPUT else None for b in slots]
@@ -236,11 +241,18 @@ class Plan(_Guarded):
     def _own(self, lowering: Lowering, results: Sequence[View]) -> list[View]:
         return lowering.own(results)
 
+    def template(self, inputs: Mapping[Any, np.ndarray]) -> list[Any]:
+        """Return a template for `arrays`, for many runs that have these inputs in common."""
+        return [inputs.get(name, array) for name, array in zip(self._names, self._template, strict=True)]
+
     def arrays(
-        self, fed: Mapping[str, np.ndarray], next_key: Callable[[], np.ndarray] = next_key
+        self,
+        fed: Mapping[str, np.ndarray],
+        next_key: Callable[[], np.ndarray] = next_key,
+        template: list[Any] | None = None,
     ) -> list[Any]:
         """Return what a run reads. Call this at the push, which is when random numbers are settled."""
-        arrays = self._template.copy()
+        arrays = (template or self._template).copy()
         for name, array in fed.items():
             if name in self.slot_of:
                 arrays[self.slot_of[name]] = array
@@ -298,6 +310,8 @@ class Plan(_Guarded):
 
 class DevicePlan(Plan):
     """A plan whose outputs stay on the GPU."""
+
+    run_name = "run with outputs on the GPU"
 
     def _own(self, lowering: Lowering, results: Sequence[View]) -> list[View]:
         return device_outputs(lowering, results)

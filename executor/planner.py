@@ -18,7 +18,7 @@ from .segments.parts import Parts
 from .train.plan import TrainingPlan
 
 
-class Planner(Regimes):
+class GraphPlanner(Regimes):
     """The plans of a whole graph.
 
     A size is left open if it has a name, if it is an undeclared one of a model's input, or once its input has
@@ -28,49 +28,15 @@ class Planner(Regimes):
     def __init__(self, binding: Binding) -> None:
         super().__init__(binding)
         self._changed: frozenset[str] = frozenset()
-        self.bound_training = self._plan({}, TrainingPlan, "bind, for training") if binding.requests else None
-        self.bound = self._plan({}, Plan, "bind")
 
     @cached_property
     def parts(self) -> Parts:
         """The plans of the segments, for the runs in which the graph is cut."""
         return Parts(self.binding, self.monitor)
 
-    @cached_property
-    def bound_graph(self) -> Graph:
-        """The graph after partitioning, typed as far as the bound shapes allow."""
-        if isinstance(self.bound, Cut):
-            types = {name: Layout.of(array._data).type for name, array in self.binding.arrays.items()}
-            return optimize(infer(self.binding.graph, types), self.binding.backend)
-        return with_plain_sizes(self.bound.graph) if self.bound.request.opened else self.bound.graph
-
-    @property
-    def memory(self) -> MemoryPlan:
-        """The memory plan for the bound shapes, or for a graph that is cut, the largest of a segment."""
-        bound = self.bound_training or self.bound
-        plans = [bound, *self.parts.plans()] if isinstance(bound, Cut) else [bound]
-        return max((plan.sizing for plan in plans), key=lambda sizing: sizing.arena_bytes).memory
-
-    def watch(self, monitor: Monitor | None) -> None:
-        """Plan with this monitor from now on."""
-        self.monitor, self._entries, self.routes = monitor, [], Recent(self.routes.size)
-        vars(self).pop("parts", None)
-
     def _turn_to_plan(self) -> contextlib.AbstractContextManager[object]:
         # A user's property may wait for a task while it plans, so a task must not wait for the planner.
         return contextlib.nullcontext() if in_task() else self._lock()
-
-    def _find(self, purpose: Purpose, given: Given) -> Route | None:
-        if route := super()._find(purpose, given):
-            return route
-        # The plan for the bound arrays also serves a run that is given others, where their sizes fit.
-        bound = {Plan: self.bound, TrainingPlan: self.bound_training}.get(purpose[0])
-        if bound is None or self.monitor or not bound.parameters.isdisjoint(given):
-            return None
-        if any(entry.plan is bound and entry.purpose == purpose for entry in self._entries):
-            return None
-        self._enter(bound, purpose, given)
-        return super()._find(purpose, given)
 
     def _opened(self, layouts: Mapping[str, Layout]) -> dict[str, Names]:
         binding, declared = self.binding, declared_types(self.binding.graph)
@@ -114,3 +80,44 @@ class Planner(Regimes):
             elif array.shape != (shape := binding.arrays[name].shape):
                 parts.append(f"argument {name!r} was bound with shape {shape}, got {array.shape}")
         return "; ".join(parts)
+
+
+class Planner(GraphPlanner):
+    """The plans of a whole graph, of which those for the bound arrays are made at once."""
+
+    def __init__(self, binding: Binding) -> None:
+        super().__init__(binding)
+        self.bound_training = self._plan({}, TrainingPlan, "bind, for training") if binding.requests else None
+        self.bound = self._plan({}, Plan, "bind")
+
+    @cached_property
+    def bound_graph(self) -> Graph:
+        """The graph after partitioning, typed as far as the bound shapes allow."""
+        if isinstance(self.bound, Cut):
+            types = {name: Layout.of(array._data).type for name, array in self.binding.arrays.items()}
+            return optimize(infer(self.binding.graph, types), self.binding.backend)
+        return with_plain_sizes(self.bound.graph) if self.bound.request.opened else self.bound.graph
+
+    @property
+    def memory(self) -> MemoryPlan:
+        """The memory plan for the bound shapes, or for a graph that is cut, the largest of a segment."""
+        bound = self.bound_training or self.bound
+        plans = [bound, *self.parts.plans()] if isinstance(bound, Cut) else [bound]
+        return max((plan.sizing for plan in plans), key=lambda sizing: sizing.arena_bytes).memory
+
+    def watch(self, monitor: Monitor | None) -> None:
+        """Plan with this monitor from now on."""
+        self.monitor, self._entries, self.routes = monitor, [], Recent(self.routes.size)
+        vars(self).pop("parts", None)
+
+    def _find(self, purpose: Purpose, given: Given) -> Route | None:
+        if route := super()._find(purpose, given):
+            return route
+        # The plan for the bound arrays also serves a run that is given others, where their sizes fit.
+        bound = {Plan: self.bound, TrainingPlan: self.bound_training}.get(purpose[0])
+        if bound is None or self.monitor or not bound.parameters.isdisjoint(given):
+            return None
+        if any(entry.plan is bound and entry.purpose == purpose for entry in self._entries):
+            return None
+        self._enter(bound, purpose, given)
+        return super()._find(purpose, given)

@@ -20,7 +20,6 @@ from .layouts import Layout, Names
 from .plan import Binding, Cut, Monitor, Plan, Request
 from .program.program import Sizing
 from .recent import Recent
-from .train.plan import TrainingPlan
 
 Input = np.ndarray | NDArray | DeviceArray
 Given = Mapping[str, Layout | np.ndarray]
@@ -130,7 +129,7 @@ class Regimes:
             return reason + ("".join(f"; sizes could not be left open: {e}" for e in self._obstacles[-1:]))
         if self.monitor:
             return "a monitor was set"
-        kind = {Plan: "run", TrainingPlan: "training run"}.get(purpose[0], "run with outputs on the GPU")
+        kind = purpose[0].run_name
         return f"the first {kind} that is given {', '.join(list(given)[:4]) or 'nothing'}"
 
     def _opened(self, layouts: Mapping[str, Layout]) -> dict[str, Names]:

@@ -170,6 +170,10 @@ class Lowering:
         """Return new memory for one result of the op being lowered."""
         return self.empty(self.types[index].shape, self.types[index].dtype, order)
 
+    def changeable(self, view: View) -> View:
+        """Return the result of the op being lowered, holding what `view` does, for steps to change."""
+        return self.copy(view, self.output())
+
     def concatenation_slot(self, op: str) -> View | None:
         """If the node being lowered is an `op` whose image gets concatenated, return the place for it."""
         if self._node is None or self._node.op != op:

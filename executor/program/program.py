@@ -26,10 +26,14 @@ class Program:
     Attributes:
         slots: The buffers whose arrays each run supplies: inputs and the like, then the outputs.
         pause: The number of steps before the pause.
+        outputs: For each output, the cells of its shape, and its dtype.
         host: The arena in main memory. `device` is the GPU's.
+        reported: The cells in which the tape leaves the sizes that were passed under this name.
     """
 
-    def __init__(self, steps: Sequence[Step], outputs: Sequence[View], regime: Regime) -> None:
+    def __init__(
+        self, steps: Sequence[Step], outputs: Sequence[View], regime: Regime, reported: Sequence[int] = ()
+    ) -> None:
         results = [view.buffer for view in outputs]
         numbers: dict[Buffer, int] = {}
 
@@ -63,24 +67,19 @@ class Program:
         # What a `Sizing` needs, side by side for one read
         stages = range(self.tables.stages, self.tables.stages + len(at.STAGE) * len(plan.stages))
         totals = [self.tables.totals + field for field in at.TOTALS[:3]]
-        report = [*map(Cell, [*totals, self.host.extent]), *[size for view in outputs for size in view.shape]]
-        edges = itertools.pairwise(itertools.accumulate([view.ndim for view in outputs], initial=4))
-        self._outputs = [(slice(*span), view.dtype) for span, view in zip(edges, outputs, strict=True)]
-        self._stages = [
-            slice(n, n + len(at.STAGE)) for n in range(len(report), len(report) + len(stages), len(at.STAGE))
-        ]
-        self._report = slice(
-            start := tape.table([*report, *map(Cell, stages)]), start + len(report) + len(stages)
-        )
+        report = [*map(Cell, [*totals, self.host.extent, *stages])]
+        self._report = slice(start := tape.table(report), start + len(report))
+        self._stages = [slice(n, n + len(at.STAGE)) for n in range(4, len(report), len(at.STAGE))]
+        self.outputs = [(slice(n := tape.table(view.shape), n + view.ndim), view.dtype) for view in outputs]
+        self.reported = slice(start := tape.table(reported), start + len(reported))
         tape.finish()
 
-    def sized(self, inputs: list[int]) -> "Sizing | Guard | None":
+    def sized(self, inputs: Sequence[int]) -> "Sizing | Guard | None":
         """Return the tables for these inputs of the regime. If they are outside it, as `Tape.run`."""
         if not isinstance(block := self._tape.run(inputs), Block):
             return block
         report = block.cells[self._report].tolist()
-        outputs = [(tuple(report[span]), dtype) for span, dtype in self._outputs]
-        return Sizing(self, block, outputs, [StageRow(*report[span]) for span in self._stages], *report[:4])
+        return Sizing(self, block, [StageRow(*report[span]) for span in self._stages], *report[:4])
 
     def sized_within(self, inputs: list[int] | None = None) -> "Sizing":
         """Return the tables for inputs that pass the guards; by default, for those that were lowered."""
@@ -95,16 +94,15 @@ class Sizing:
     Attributes:
         block: The cells of the program's tape, at `address`.
         values: What the regime's symbolic sizes come to.
-        outputs: The shape and dtype of each output.
         threads: The most that any stage can keep busy. Each has `scratch` bytes.
         stages: Steps that run together: kernels in one replay, or Python functions side by side.
     """
 
     def __init__(
-        self, program: Program, block: Block, outputs: list[tuple[Shape, np.dtype]], stages: list[StageRow],
+        self, program: Program, block: Block, stages: list[StageRow],
         threads: int, scratch: int, counter_bytes: int, arena_bytes: int,
     ) -> None:  # fmt: skip
-        self.program, self.outputs, self.stages = program, outputs, stages
+        self.program, self.stages = program, stages
         self.block, self.address, self.values, self.kept = block
         self.threads, self.scratch, self.counter_bytes, self.arena_bytes = (
             threads,
@@ -113,6 +111,17 @@ class Sizing:
             arena_bytes,
         )
         self._layouts: dict[View, Any] = {}
+
+    @cached_property
+    def outputs(self) -> list[tuple[Shape, np.dtype]]:
+        """The shape and dtype of each output."""
+        cells = self.block
+        return [(tuple(cells[span]), dtype) for span, dtype in self.program.outputs]
+
+    def output(self, index: int) -> tuple[Shape, np.dtype]:
+        """Return the shape and dtype of one output."""
+        span, dtype = self.program.outputs[index]
+        return tuple(self.block[span]), dtype
 
     @cached_property
     def memory(self) -> MemoryPlan:

@@ -13,6 +13,7 @@ from treadle.graph.sizes import Guard, Real, Regime, Size, Values, pin
 from treadle.graph.sizes.arithmetic import select
 from treadle.kernels import Kernel
 from treadle.kernels.arguments import sizing as at
+from treadle.kernels.growth import room_for
 from treadle.lowering.products.tiling import cached_best_cut
 
 _GUARDS = {"==": at.IS_ZERO, "!=": at.IS_NOT_ZERO, ">=": at.IS_NOT_NEGATIVE}
@@ -167,6 +168,8 @@ class Tape:
                 cell = self.emit(_ON_INTEGERS[function], *map(self.cell, args))
             elif function is int:
                 cell = self.emit(at.TRUNCATE, self._float(args[0]))
+            elif function is room_for:
+                cell = self.emit(at.ROOM_FOR, self.cell(args[0]))
             elif function is cached_best_cut:
                 cell = self.emit(at.BEST_CUT, self.table(args))
             else:
@@ -195,12 +198,12 @@ class Tape:
         self._code, self._template = Code(self.fields), array("q", self.cells[self.address :])
         del self.fields, self._known, self.cells
 
-    def run(self, inputs: list[int]) -> Block | Guard | None:
+    def run(self, inputs: Sequence[int]) -> Block | Guard | None:
         """Return the cells for some inputs of the regime.
 
         If they are outside it, return the guard that says so, or None for any other cause.
         """
-        if self.regime.only is not None and self.regime.only != inputs:
+        if self.regime.only is not None and self.regime.only != list(inputs):
             return None
         cells = array("q", inputs) + self._template  # far less code runs for this than for NumPy's arrays
         cells[self.address] = address = cells.buffer_info()[0]

@@ -1,97 +1,130 @@
-"""Which outputs are carried to which inputs, and what those start from."""
+"""What the streams of one model have in common, if they carry the same outputs to the same inputs."""
 
-import re
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from treadle.graph import Graph, Shape, TensorType, merge_shapes
-from treadle.graph.names import names_of
+from treadle.engine.lowlevel import Vars, in_task
+from treadle.graph import Graph, TensorType, about
+from treadle.host.fork import ProcessLock
+from treadle.subgraph.backends import resolve_backend
 
-from ..arguments import check_names
-
-_PRESENT = re.compile(r"present(_key_values?(?![a-z]))?")
-_PASTS = ("past", "past_key_values", "past_key_value")
-
-
-def pair(carry: Mapping[str, str] | None, outputs: Sequence[str], inputs: Sequence[str]) -> dict[str, int]:
-    """Return for each carried input the position of the output that it comes from."""
-    if carry is None:
-        carry = _usual_pairs(outputs, inputs)
-    elif not isinstance(carry, Mapping):
-        raise TypeError(f"expected carry to map outputs' names to inputs' names, got {type(carry).__name__}")
-    check_names(carry.values(), inputs, "input")
-    sources: dict[str, int] = {}
-    for output, name in carry.items():
-        if output not in outputs and f"{output}_output" in outputs:
-            output += "_output"
-        check_names([output], outputs, "output")
-        if name in sources:
-            raise ValueError(f"input {name!r} is carried from both {outputs[sources[name]]!r} and {output!r}")
-        sources[name] = outputs.index(output)
-    return {name: sources[name] for name in inputs if name in sources}
+from ..arguments import bind_arrays, by_name, check_names, check_new_shapes, conformed, with_free_batches
+from ..array.checks import snapshot
+from ..array.device_array import DeviceArray
+from ..array.device_array import asarray as device_asarray
+from ..array.ndarray import NDArray
+from ..plan import Binding, Shared
+from ..planner import GraphPlanner
+from .pairs import Zeros, check_types, open_sizes
+from .steps import Arrays, CutStep, State, Step
 
 
-def _usual_pairs(outputs: Sequence[str], inputs: Sequence[str]) -> dict[str, str]:
-    pairs = {}
-    for output in filter(_PRESENT.search, outputs):
-        stems = output, output.removesuffix("_output")
-        guesses = [_PRESENT.sub(past, stem, count=1) for stem in stems for past in _PASTS]
-        if found := [name for name in guesses if name in inputs]:
-            pairs[output] = found[0]
-    if not pairs:
-        raise ValueError(
-            "found no output named like 'present_0' with an input like 'past_0'; pass carry={output: input}"
+class Carrying:
+    """A graph, its parameters and its pairs, with the plans that its streams share.
+
+    Attributes:
+        sources: For each carried input, the position of the output that it comes from.
+    """
+
+    def __init__(
+        self, graph: Graph, params: Mapping[str, NDArray], shared: Shared, sources: Mapping[str, int],
+        input_types: Mapping[str, TensorType], output_types: Mapping[str, TensorType],
+    ) -> None:  # fmt: skip
+        self._graph, self._params, self._shared, self._types = graph, params, shared, input_types
+        self.sources, outputs = sources, graph.list_outputs()
+        self._results = {name: output_types[outputs[index]] for name, index in sources.items()}
+        for name, index in sources.items():
+            check_types(name, input_types[name], outputs[index], self._results[name])
+        self.input_names = [name for name in input_types if name not in sources]
+        self.output_names = [name for index, name in enumerate(outputs) if index not in sources.values()]
+        self._dtypes = {name: np.dtype(input_types[name].dtype) for name in self.input_names}
+        self._zeros: dict[str, Zeros] = {}
+        self._planner: GraphPlanner | None = None
+        self._lock = ProcessLock()
+
+    def initial(self, values: Mapping[str, ArrayLike] | None) -> Arrays:
+        """Return copies of the first values that a user has given, and see that the others can be zeros."""
+        given = by_name(values, list(self.sources), {}, "carried input")
+        check_names(given, self.sources, "carried input")
+        for name in self.sources:
+            if name not in given and name not in self._zeros:
+                self._zeros[name] = Zeros(self._graph, name, self._types[name], self._results[name])
+        arrays = {}
+        for name, value in given.items():
+            with about(f"input {name!r}"):
+                arrays[name] = np.array(conformed(value, np.dtype(self._types[name].dtype)), order="C")
+        check_new_shapes(self._graph, {name: array.shape for name, array in arrays.items()})
+        return arrays
+
+    def start(self, initial: Mapping[str, np.ndarray], fed: Arrays) -> State:
+        """Return a new first state, for a step that is given these inputs."""
+        known = {**fed, **initial}
+        shapes = {name: known[name].shape for name in (*self.input_names, *self.sources) if name in known}
+        sizes = open_sizes(self._types, shapes)
+        return State(
+            {n: initial[n].copy() if n in initial else self._zeros[n].array(sizes) for n in self.sources}
         )
-    return pairs
 
+    def conform(self, inputs: Any, named: Mapping[str, Any], borrow: bool) -> tuple[Arrays, Vars]:
+        """Check a step's inputs. Return their memory, and the variables of the NDArrays among them.
 
-def check_types(name: str, taken: TensorType, output: str, given: TensorType) -> None:
-    """Refuse a pair whose output could never be that input. The first size is free, as in any run."""
-    problem = f"output {output!r}, {given}, cannot be carried to input {name!r}, {taken}"
-    if given.dtype is not None and taken.dtype != given.dtype:
-        raise TypeError(problem)
-    try:
-        merge_shapes((None, *taken.shape[1:]) if taken.shape else taken.shape, given.shape)
-    except ValueError:
-        raise ValueError(problem) from None
-
-
-class Zeros:
-    """The start of a carried input that was given none. Its batch size may come with the first step."""
-
-    def __init__(self, graph: Graph, name: str, taken: TensorType, given: TensorType) -> None:
-        if taken.shape is None:
-            raise ValueError(f"the model states no shape for input {name!r}; give its first value in initial")
-        self._dtype, self._shape = taken.dtype, list(taken.shape)
-        self._names = names_of(taken.shape) or [None] * len(taken.shape)
-        later = names_of(given.shape) or [None] * len(taken.shape)
-        joined = {
-            node.attrs["axis"] % len(taken.shape)
-            for node in graph.nodes
-            if node.op == "concatenate" and taken.shape and any(x.name == name for x in node.inputs)
-        }
-        unknown = [axis for axis, size in enumerate(taken.shape) if size is None]
-        renamed = [axis for axis in unknown if self._names[axis] and later[axis] != self._names[axis]]
-        for axis in joined.intersection(unknown) or [axis for axis in renamed if later[axis]][-1:]:
-            self._shape[axis] = 0
-        if self._shape.count(None) > 1 and not all(self._names[axis] for axis in unknown):
-            raise ValueError(
-                f"cannot tell the sizes of input {name!r}, {taken}; give its first value in initial"
-            )
-
-    def array(self, types: Mapping[str, TensorType], shapes: Mapping[str, Shape]) -> np.ndarray:
-        """Return zeros to go with other inputs, of these declared types and present shapes.
-
-        An open size follows the one of its name, and failing that the first open size of the first axes.
+        With `borrow` the step ends before the caller goes on, so NumPy arrays need no copy.
         """
-        sizes: dict[str | None, int] = {}
-        for name, shape in shapes.items():
-            stated = types[name].shape
-            sizes = {key: size for key, size in zip(names_of(stated), shape, strict=False) if key} | sizes
-            if shape and (not stated or stated[0] is None):
-                sizes.setdefault(None, shape[0])
-        pairs = zip(self._shape, self._names, strict=True)
-        return np.zeros(
-            [sizes.get(key, sizes.get(None, 1)) if n is None else n for n, key in pairs], self._dtype
-        )
+        given, dtypes = named if inputs is None else inputs, self._dtypes
+        if borrow and type(given) is dict and len(given) == len(dtypes) and (inputs is None or not named):
+            for name, x in given.items():
+                if type(x) is not np.ndarray or x.dtype is not dtypes.get(name) or not x.flags.aligned:
+                    break
+            else:
+                return given, ()
+        if len(dtypes) == 1 and hasattr(inputs, "__array__"):
+            inputs = [inputs]
+        given = by_name(inputs, self.input_names, named, "input")
+        if carried := [name for name in given if name in self.sources]:
+            raise ValueError(
+                f"input {carried[0]!r} is carried by the stream; give its first value in initial"
+            )
+        check_names(given, self.input_names, "input")
+        if missing := [name for name in dtypes if name not in given]:
+            raise ValueError(f"missing input {', '.join(map(repr, missing))}")
+        fed, held = {}, []
+        for name, value in given.items():
+            with about(f"input {name!r}"):
+                if not isinstance(value, NDArray) and _is_on_device(value):
+                    value = device_asarray(value).numpy()
+                value = conformed(value, dtypes[name])
+            if isinstance(value, NDArray):
+                value = value if value._data.flags.aligned else value.copy()
+                held.append(value._var)
+                fed[name] = value._data
+            else:
+                fed[name] = value.copy() if not value.flags.aligned else value if borrow else snapshot(value)
+        return fed, tuple(held)
+
+    def step(self, state: State, fed: Arrays) -> Step | CutStep:
+        """Return the step from a state, ready to run."""
+        next(self._shared.tally.runs)
+        return state.step(self._planner, fed) if self._planner else self._first_step(state, fed)
+
+    def _first_step(self, state: State, fed: Arrays) -> Step | CutStep:
+        with contextlib.nullcontext() if in_task() else self._lock():
+            if self._planner is None:
+                # Only the examples' types matter, and zeros that nobody reads take no memory.
+                examples = {n: NDArray(np.zeros(x.shape, x.dtype)) for n, x in (fed | state.views()).items()}
+                graph = with_free_batches(self._graph, {name: x.shape for name, x in examples.items()})
+                arrays = bind_arrays(graph, {**self._params, **examples})
+                more: Any = {"data": frozenset(examples), "shared": self._shared, "carried": self.sources}
+                planner = GraphPlanner(Binding(graph, arrays, resolve_backend(None), {}, **more))
+                step = state.step(planner, fed)  # inputs that are refused must not become the examples
+                self._planner = planner
+                return step
+        return state.step(self._planner, fed)
+
+
+def _is_on_device(value: object) -> bool:
+    # Not hasattr on our own arrays: reading their interface would wait for them.
+    return type(value) is DeviceArray or hasattr(value, "__cuda_array_interface__")

@@ -26,6 +26,7 @@ class TrainingPlan(Plan):
     """
 
     is_training = True
+    run_name = "training run"
 
     def _lower(self, lowering: Lowering, typed: Graph, inputs: Sequence[View]) -> list[View]:
         count, requests = len(typed.outputs), self._binding.requests

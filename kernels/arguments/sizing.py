@@ -30,6 +30,7 @@ TO_FLOAT, TRUNCATE, FLOAT_ADD, FLOAT_SUBTRACT, FLOAT_MULTIPLY, FLOAT_DIVIDE, FLO
 )
 BEST_CUT = 18  # `cuts.best_cut` of the eight cells from a on
 CALL_KERNEL = 19  # the kernel at a, with the arguments at b
+ROOM_FOR = 20  # `growth.room_for` of a
 
 LONGEST_TIME = 2**50  # nanoseconds, at which costs are capped so that their sums fit
 

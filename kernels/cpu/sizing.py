@@ -9,12 +9,14 @@ from ..arguments.sizing import INSTRUCTION, STAGE, TOTALS, Group, Load
 from ..cuts import best_cut
 from ..dsl.memory import Memory
 from ..dsl.trace import helper, invoke, pointer_to, traced, words
+from ..growth import room_for
 from ..jit.target import Target
 
 _LARGEST = 2.0**63 - 2.0**12  # a result that is estimated below this has not overflowed
 _CALL, _PATCH, _UNIT, _STAGE = (8 * len(row) for row in (CALL, PATCH, UNIT, STAGE))
 
-_floats, _halves, _best_cut = pointer_to("float64"), pointer_to("int32"), helper(best_cut)
+_floats, _halves = pointer_to("float64"), pointer_to("int32")
+_best_cut, _room_for = helper(best_cut), helper(room_for)
 _as_fields = traced(lambda first: Memory(first.address, "int32"))
 _finish_times = traced(lambda args, block: Memory(block + 8 * (args.work + 2 * args.step_count), "int64"))
 
@@ -65,6 +67,8 @@ def evaluate(unit: Target) -> Callable[..., int]:
                 cells[result] = a if (reals[i] < reals[j]) == (operation == at.FLOAT_MIN) else b
             elif operation == at.CALL_KERNEL:
                 invoke(a, b, 0, block)
+            elif operation == at.ROOM_FOR:
+                cells[result] = _room_for(a)
             else:
                 cells[result] = _best_cut(
                     a, cells[i + 1], cells[i + 2], cells[i + 3], cells[i + 4],

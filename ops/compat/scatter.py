@@ -109,7 +109,7 @@ def _lower_along(
     if reduction == "mean":
         add = functools.partial(apply, "scatter_along_axis", axis=axis, reduction="add")
         return _mean(lowering, x, updates, lambda start, terms: add(start, indices, terms))
-    axis, result = axis % x.ndim, lowering.copy(x, lowering.output())
+    axis, result = axis % x.ndim, lowering.changeable(x)
     corner = result.restride(
         (*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]), result.strides
     )
@@ -161,7 +161,7 @@ def _lower_tuples(lowering: Lowering, x: View, indices: View, updates: View, red
     if reduction == "mean":
         add = functools.partial(apply, "scatter_tuples", reduction="add")
         return _mean(lowering, x, updates, lambda start, terms: add(start, indices, terms))
-    result = lowering.copy(x, lowering.output())
+    result = lowering.changeable(x)
     if updates.size:
         matrix, rows = _as_rows(lowering, result, indices, 0)
         scatter_into(
