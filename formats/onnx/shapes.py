@@ -68,7 +68,8 @@ def tile(x: Expression, repeats: Setting) -> Expression:
 
 @translates("Concat")
 def concat(*parts: Expression, axis: int) -> Expression:
-    return f.concatenate(parts, axis)
+    is_alone = len(parts) == 1 and parts[0].shape is not None and -parts[0].ndim <= axis < parts[0].ndim
+    return parts[0] if is_alone else f.concatenate(parts, axis)  # PyTorch's tracer joins a cache to nothing
 
 
 @translates("Split")

@@ -1,9 +1,10 @@
-"""The ways in which softmax, layer norm and GELU are written out in plain ops, as patterns.
+"""The ways in which softmax, layer norm, RMS norm and GELU are written out in plain ops, as patterns.
 
 The ONNX reader looks for some of them before any shape is known, and the backends for all of them afterwards.
 The two recognise reductions differently, so each passes its own `reduction` to the functions here.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -54,12 +55,13 @@ def _one_over_count(match: Match) -> float | None:
     return 1 / math.prod(filter(None, sizes)) if all(sizes) else None
 
 
+def _average(reduction: Callable[..., Pattern], operand: Pattern) -> Pattern:
+    return either(reduction("mean", operand), product(reduction("sum", operand), times=_one_over_count))
+
+
 def layer_norm_spellings(reduction: Callable[..., Pattern]) -> Spellings:
     """Return those of layer norm. Each of the names "gamma", "beta" and "eps" is set if it is there."""
-
-    def average(operand: Pattern) -> Pattern:
-        return either(reduction("mean", operand), product(reduction("sum", operand), times=_one_over_count))
-
+    average = functools.partial(_average, reduction)
     mean = either(average(_x), reduction("var_mean", _x, output=1))
     centred = op("subtract", _x, mean)
     std = reduction("std", either(_x, centred), correction=0)
@@ -80,6 +82,15 @@ def layer_norm_spellings(reduction: Callable[..., Pattern]) -> Spellings:
     root = either(op("sqrt", padded), op("power", padded), op("std", _x))
     usual = op("add", product(centred, *scales[0]), _beta)
     return Spellings(usual, either(op("add", scaled, _beta), scaled, *apart), root)
+
+
+def rms_norm_spellings(reduction: Callable[..., Pattern]) -> Spellings:
+    """Return those of RMS norm. Each of the names "gamma" and "eps" is set if it is there."""
+    mean_square = _average(reduction, product((_x, 2)))
+    padded = either(op("add", mean_square, any_number("eps")), mean_square)
+    usual = product(_x, (padded, -0.5), _gamma)
+    root = either(op("sqrt", padded), op("power", padded))
+    return Spellings(usual, either(usual, product(_x, (padded, -0.5))), root)
 
 
 def _gelu_of(curve: Pattern) -> Spellings:

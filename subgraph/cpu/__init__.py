@@ -3,14 +3,17 @@
 from .dequantised import RecogniseQuantisedProducts
 from .elementwise import FuseElementwise
 from .integer_products import FuseIntegerProducts
-from .layers import RecogniseGelu, RecogniseLayerNorm, RecogniseSoftmax
+from .layers import RecogniseGelu, RecogniseLayerNorm, RecogniseRmsNorm, RecogniseSoftmax
 from .products import FuseProducts
 from .reductions import FuseReductions
+from .rotary import RecogniseRotary
 
 CPU = (
     # Layers are recognised before anything is fused, or a product would take the `exp` that starts a softmax.
     RecogniseSoftmax(),
     RecogniseLayerNorm(),
+    RecogniseRmsNorm(),
+    RecogniseRotary(),
     RecogniseGelu(),
     RecogniseQuantisedProducts(),
     FuseIntegerProducts(),

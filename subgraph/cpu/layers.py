@@ -1,4 +1,4 @@
-"""Softmax, layer norm and GELU, recognised when they are written out."""
+"""Softmax, layer norm, RMS norm and GELU, recognised when they are written out."""
 
 import functools
 import math
@@ -10,7 +10,14 @@ from treadle.graph import Expression, Graph, Node, Value, apply, constant
 from treadle.graph.patterns import Match, reduction
 from treadle.graph.substitution import Substitution, find, substitute
 from treadle.ops import functions
-from treadle.ops.nn.spellings import ERF_GELU, TANH_GELU, Spellings, layer_norm_spellings, softmax_spellings
+from treadle.ops.nn.spellings import (
+    ERF_GELU,
+    TANH_GELU,
+    Spellings,
+    layer_norm_spellings,
+    rms_norm_spellings,
+    softmax_spellings,
+)
 
 from ..interface import Property, Rewrite, Selector
 
@@ -26,7 +33,7 @@ def _keeps_type(match: Match, result: Value) -> bool:
     )
 
 
-def _is_layer_norm(match: Match, result: Value) -> bool:
+def _is_norm(match: Match, result: Value) -> bool:
     """Whether the axes are the last ones, and gamma and beta span them and no others."""
     if not _keeps_type(match, result):
         return False
@@ -49,6 +56,14 @@ def _layer_norm(
     if "gamma" not in weights:
         weights["gamma"] = functions.broadcast_to(Expression([constant(np.ones((), x.dtype))]), sizes)
     return functions.layer_norm(x, **weights, eps=eps, name=name)
+
+
+def _rms_norm(
+    x: Expression, axes: tuple[int, ...], name: str, eps: float = 0.0, gamma: Expression | None = None
+) -> Expression:
+    sizes = x.shape[axes[0] :]
+    gamma = gamma if gamma is None or gamma.shape == sizes else gamma.reshape(sizes)
+    return functions.rms_norm(x, gamma, axes, eps, name=name)
 
 
 def _in_any_form(
@@ -107,7 +122,14 @@ class RecogniseLayerNorm(_Recognise):
     """Runs a written-out normalisation of the last axes, with any gamma and beta, as `layer_norm`."""
 
     name = "layer_norm"
-    substitutions = (_in_any_form(layer_norm_spellings(reduction), _layer_norm, _is_layer_norm),)
+    substitutions = (_in_any_form(layer_norm_spellings(reduction), _layer_norm, _is_norm),)
+
+
+class RecogniseRmsNorm(_Recognise):
+    """Runs a written-out division by the root mean square of the last axes, with any gamma, as `rms_norm`."""
+
+    name = "rms_norm"
+    substitutions = (_in_any_form(rms_norm_spellings(reduction), _rms_norm, _is_norm),)
 
 
 class RecogniseGelu(Rewrite):

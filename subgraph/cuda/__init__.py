@@ -9,7 +9,7 @@ from treadle.ops.region import Lowered, OnDevice
 
 from ..cpu import CPU
 from ..cpu.elementwise import FuseElementwise, is_elementwise
-from ..cpu.layers import RecogniseLayerNorm, RecogniseSoftmax
+from ..cpu.layers import RecogniseLayerNorm, RecogniseRmsNorm, RecogniseSoftmax
 from ..cpu.products import FuseProducts
 from ..cpu.reductions import REDUCTIONS, FuseReductions, needs_whole_operand
 from ..interface import Property, Selector
@@ -62,6 +62,7 @@ class OnGpu(Property):
 CUDA = (
     OnGpu(RecogniseSoftmax()),
     OnGpu(RecogniseLayerNorm()),
+    OnGpu(RecogniseRmsNorm()),
     # Products stay on the CPU, where a bias or an activation costs them nothing.
     *(owner for owner in CPU if isinstance(owner, FuseProducts)),
     OnGpu(FuseReductions(ops=_REDUCTIONS)),

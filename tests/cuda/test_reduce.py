@@ -119,6 +119,12 @@ def test_layer_norm():
     assert_close(on_gpu(td.sym.layer_norm, x, gamma, beta)[0], expected, 1e-6, terms=abs(gamma) + abs(beta))
 
 
+def test_rms_norm():
+    x, gamma = normal(4, 40), normal(40)
+    expected = x / np.sqrt((x.astype("f8") ** 2).mean(1, keepdims=True) + 1e-5) * gamma
+    assert_close(on_gpu(td.sym.rms_norm, x, gamma)[0], expected, 1e-6)
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((1, 9000), 1), ((700, 33), 0), ((9, 300), 1)])
 def test_blocks_of_the_hardwares_size(shape, axis, monkeypatch):
     monkeypatch.setattr(gpu(), "threads", 256)
