@@ -81,6 +81,19 @@ def dequantize(
     return converted(typed(y, np.float32), _precision(output_dtype, dtypes[1]))
 
 
+@translates("DynamicQuantizeLinear")
+def dynamic_quantize(x: Expression) -> list[Expression]:
+    """Spread 0 and the range of `x` over uint8. Return the bytes, their scale and their zero point."""
+    low, high = (
+        apply("reduce_axes", x, op=op, axes=None, keepdims=False, none_is_all=True) for op in ("min", "max")
+    )
+    low, high = f.minimum(low, 0), f.maximum(high, 0)
+    scale = typed(f.where(high == low, 1, (high - low) / 255), np.float32)
+    zero = f.rint(f.clip(0 - low / scale, 0, 255))
+    y = _saturated(typed(x / scale, np.float32), zero, np.dtype(np.uint8))
+    return [held(y), scale, cast(zero, np.uint8)]
+
+
 def _or_zero(zero: Slot, x: Expression) -> Expression:
     return constant(0, x.dtype) if zero is None else zero
 

@@ -16,7 +16,7 @@ FLOATS = "float16 bfloat16 float double"
 _OPTION, _KIND = OpSchema.FormalParameterOption, OpSchema.AttrType
 _OPTIONS = {"?": _OPTION.Optional, "*": _OPTION.Variadic}
 _KINDS = {int: _KIND.INT, float: _KIND.FLOAT, str: _KIND.STRING}
-_KINDS |= {tuple[int, ...]: _KIND.INTS, tuple[float, ...]: _KIND.FLOATS}
+_KINDS |= {tuple[int, ...]: _KIND.INTS, tuple[float, ...]: _KIND.FLOATS, tuple[str, ...]: _KIND.STRINGS}
 
 
 def _formals(text: str) -> list[OpSchema.FormalParameter]:
