@@ -87,7 +87,7 @@ def _attention_dtype(q: np.dtype, k: np.dtype, v: np.dtype, *mask: np.dtype, **_
 
 def _factor(scale: float | None, depth: int) -> float:
     """Return what the products of queries and keys are multiplied by."""
-    return 1 / math.sqrt(depth or 1) if scale is None else float(scale)
+    return 1 / math.sqrt(depth or 1) if scale is None else scale * 1.0
 
 
 def _attention_reference(

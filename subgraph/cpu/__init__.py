@@ -1,5 +1,6 @@
 """The default backend. Each property sees what the ones before it left."""
 
+from .attention import RecogniseAttention
 from .dequantised import RecogniseQuantisedProducts
 from .elementwise import FuseElementwise
 from .integer_products import FuseIntegerProducts
@@ -10,6 +11,7 @@ from .rotary import RecogniseRotary
 
 CPU = (
     # Layers are recognised before anything is fused, or a product would take the `exp` that starts a softmax.
+    RecogniseAttention(),
     RecogniseSoftmax(),
     RecogniseLayerNorm(),
     RecogniseRmsNorm(),
