@@ -58,6 +58,7 @@ class Model:
         }
         self._types = self._stated(symbol, {}, {})
         self._inputs = [name for name in declared_types(symbol) if name not in given]
+        self._input_set = frozenset(self._inputs)
         self._executors: dict[Selection, Executor] = {}
         self._shared = Shared()  # packed weights, arenas and counts, for all that `run` binds
         self._parts: Recent[Model] = Recent(_SELECTIONS)
@@ -201,6 +202,8 @@ class Model:
         elif len(self._inputs) == 1 and hasattr(inputs, "__array__"):
             inputs = [inputs]
         given = by_name(inputs, self._inputs, named, "input")
+        if part is self and given.keys() == self._input_set:
+            return given
         check_names([name for name in given if name not in self._params], self._inputs, "input")
         if missing := [name for name in part._inputs if name not in given]:
             raise ValueError(f"missing input {', '.join(map(repr, missing))}")

@@ -26,6 +26,8 @@ def place(task: BaseTask, retry: bool = True) -> None:
     try:
         blockers = task._blockers or {}
         for var in task._writes:
+            if var._stand_in is not None:
+                var._stand_in.close()
             if var._parts is not None:
                 task._blockers = blockers
                 var = follow_overlaps(task, var, True, blockers)

@@ -44,7 +44,7 @@ class Part(Var):
 
     __slots__ = ("extent", "neighbours", "whole")
     name, shared, _deleted, _ended_by = map(_of_whole, ["name", "shared", "_deleted", "_ended_by"])
-    _idle, _notices, _version = map(_of_whole, ["_idle", "_notices", "_version"])
+    _idle, _notices, _stand_in, _version = map(_of_whole, ["_idle", "_notices", "_stand_in", "_version"])
 
     def __init__(self, whole: Var, extent: Extent) -> None:
         self.whole, self.extent, self._parts = whole, extent, whole._parts
@@ -206,4 +206,6 @@ def writers_of(var: Var) -> list[BaseTask]:
 
 def readers_of(var: Var) -> list[BaseTask]:
     """Under LOCK, return the pending reads that came after those."""
+    if var._stand_in is not None:
+        var._stand_in.close()
     return [task for other in overlapping(var) for task in other._readers]

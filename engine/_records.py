@@ -63,6 +63,7 @@ class Var:
         "_notices",
         "_parts",
         "_readers",
+        "_stand_in",
         "_version",
         "_writer",
         "name",
@@ -79,6 +80,7 @@ class Var:
         self._deleted = False
         self._idle = False  # if so, it has no task and no error; a push clears it, and `are_idle` sets it
         self._parts: Any = None  # once it has parts or is one: see `_parts`
+        self._stand_in: StandIn | None = None  # which holds some of its readers
 
     @property
     def version(self) -> int:
@@ -95,6 +97,33 @@ class Var:
 
 
 Vars = tuple[Var, ...]
+
+
+class StandIn(Var):
+    """One variable for many that are only being read, such as a model's weights, so that a task costs less.
+
+    It is open only while no member has a writer or an error, and none is `_idle`. Whoever is about to write a
+    member, or to look at its readers, closes it first. Everything is then as if it had never been there.
+    """
+
+    __slots__ = ("is_open", "members")
+
+    def __init__(self, members: Vars) -> None:
+        Var.__init__(self)
+        self.members, self.is_open = members, False
+
+    def close(self) -> None:
+        """Under LOCK, hand its readers over to the members. This is safe to repeat."""
+        self.is_open = False
+        for task in self._readers:
+            if task._state != ENDED:
+                task._reads = self.members
+                for var in self.members:
+                    var._readers[task] = None
+        self._readers = {}
+        for var in self.members:
+            if var._stand_in is self:
+                var._stand_in = None
 
 
 class HeldBack:
@@ -210,6 +239,10 @@ class BaseTask:
     def name(self) -> str:
         """The name given at push, or else the function's while the task still holds that."""
         return self._name or name_of(self._fn)
+
+    def _declared_reads(self) -> Vars:
+        reads = self._reads
+        return reads[0].members if reads and type(reads[0]) is StandIn else reads
 
     def _outcome(self) -> Any:
         if self._failure is not None:

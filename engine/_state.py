@@ -41,7 +41,7 @@ def holdings() -> Callable[[Var], str | None]:
     found: dict[Var, str] = {}
     task = current_task()
     while task is not None:
-        found = dict.fromkeys(task._reads, "read") | dict.fromkeys(task._writes, "write") | found
+        found = dict.fromkeys(task._declared_reads(), "read") | dict.fromkeys(task._writes, "write") | found
         task = task._caller
     return lambda var: found.get(var) if var._parts is None else holds(var)
 
@@ -50,7 +50,7 @@ def holds(var: Var) -> str | None:
     """Return "write" or "read" if the running task declared `var` so, or one that overlaps it."""
     task = current_task()
     while task is not None:
-        for mode, declared in ("write", task._writes), ("read", task._reads):
+        for mode, declared in ("write", task._writes), ("read", task._declared_reads()):
             if var in declared or (var._parts is not None and any(overlap(var, each) for each in declared)):
                 return mode
         task = task._caller

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 from ._backlog import LAST_MADE, SMALLEST, MemoryVar
@@ -28,6 +29,7 @@ from ._records import (
     RUNNING,
     BaseTask,
     Recovery,
+    StandIn,
     ThreadState,
     Var,
     Vars,
@@ -43,11 +45,12 @@ from ._waiting import checkpoint, suspend, wait, wait_async
 
 __all__ = [
     "BUSY", "GATE", "HELD_BACK", "LAST_MADE", "LOCK", "RECALLS", "SMALLEST",
-    "MemoryVar", "Recorder", "Recovery", "Vars", "are_idle",
+    "MemoryVar", "Reads", "Recorder", "Recovery", "Vars", "are_idle",
     "at_once", "behind_gate", "blocking", "call", "call_async", "hold_off",
     "holds", "in_task", "interrupt_check",
-    "invite", "is_unused", "last_write", "next_number", "outcome", "part_of", "place_work", "submit",
-    "versions", "wait_for_ops", "wait_for_room", "whole_of", "writing_engines", "written_var",
+    "invite", "is_unused", "last_write", "next_number", "outcome", "part_of", "place_work",
+    "reads_stamp", "share", "submit", "versions", "wait_for_ops", "wait_for_room", "whole_of",
+    "writing_engines", "written_var",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -55,6 +58,34 @@ T = TypeVar("T")
 BUSY = object()
 
 _UNWANTED: weakref.WeakSet[BaseTask] = weakref.WeakSet()  # calls whose callers have gone
+
+
+class Reads(tuple[Var, ...]):
+    """Variables that `call` is given to read again and again. While none is written, they cost as one."""
+
+    _stand_in: StandIn | None = None
+    _obstacle: Var | None = None
+
+    def _condensed(self) -> Vars:
+        """Under LOCK, return the reads to place a task with: a stand-in for these if there can be one."""
+        if self._stand_in is None or not self._stand_in.is_open:
+            # Whichever was in the way last time is the likeliest to be so again.
+            self._obstacle = next(filter(_is_unsettled, chain([self._obstacle or self[0]], self)), None)
+            if self._obstacle is not None:
+                return self
+            self._stand_in = self[0]._stand_in
+            if not (self._stand_in and self._stand_in.is_open and set(self._stand_in.members) == set(self)):
+                self._stand_in = new = StandIn(tuple(self))
+                for var in self:
+                    if var._stand_in is not None:
+                        var._stand_in.close()
+                    var._idle, var._stand_in = False, new
+                new.is_open = True
+        return (self._stand_in,)
+
+
+def _is_unsettled(var: Var) -> bool:
+    return whole_of(var) is not var or not _is_readable(var) or (isinstance(var, MemoryVar) and var.shared)
 
 
 # Pushing work
@@ -209,6 +240,8 @@ def are_idle(variables: Iterable[Var]) -> bool:
 
 def is_unused(var: Var) -> bool:
     """Under LOCK, return whether a whole variable has no pending task and no error."""
+    if var._stand_in is not None:
+        var._stand_in.close()
     return not (var._readers or (var._parts and var._parts.listed)) and _is_readable(var)
 
 
@@ -315,6 +348,24 @@ def versions(variables: list[Any]) -> list[int | None]:
     return [None if var.shared or whole_of(var) in written else var._version for var in variables]
 
 
+def reads_stamp() -> object:
+    """In a task, return an object that two tasks get only if nothing that they read changed between them.
+
+    It is None unless the task was given `Reads`, and may be even then.
+    """
+    task = LOCAL.me.task
+    reads = task._reads if task is not None and task._caller is None else ()
+    return reads[0] if reads and type(reads[0]) is StandIn and reads[0].is_open else None
+
+
+def share(var: MemoryVar) -> None:
+    """Note that code which holds no variable can write this one's memory from now on."""
+    with LOCK:
+        var.shared = True
+        if var._stand_in is not None:
+            var._stand_in.close()
+
+
 # Inside a task
 
 
@@ -366,6 +417,8 @@ def _run_in_turn(
                 task._engine = engine = engine._successor()
             if engine._guests:
                 engine._note_guest(task)
+            if type(task._reads) is Reads and task._reads and not task._writes:
+                task._reads = task._reads._condensed()
             place(task)
             if caller is not None:
                 add_wait(caller, task)

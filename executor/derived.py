@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.engine import Engine
-from treadle.engine.lowlevel import versions
+from treadle.engine.lowlevel import reads_stamp, versions
 from treadle.host.fork import ProcessLock
 from treadle.lowering import Buffer, ShortcutFailed
 
@@ -67,29 +67,33 @@ class Derived:
 
 class _Filled(NamedTuple):
     stamps: list[Hashable] | None
-    made: list[tuple[int, object]]
+    made: list[object]  # in the order of their slots
     failed: frozenset[Hashable]
 
 
 class DerivedSlots:
-    """The derived arrays of one plan, by slot."""
+    """The derived arrays of one plan, by slot. Their slots are adjacent."""
 
     def __init__(self, derived: Mapping[int, Derived], parameters: Mapping[str, Parameter]) -> None:
         self._derived, self._parameters = derived, parameters
         self._vars = [parameter.array._var for parameter in parameters.values()]
         self._filled = _Filled(None, [], frozenset())
+        self._checked: tuple[object, _Filled] = None, self._filled  # with the engine's stamp at the time
+        self._slots = slice(min(derived), max(derived) + 1)
 
     def fill(self, engine: Engine, arrays: list[object]) -> frozenset[Hashable]:
         """Put the arrays into their slots, making again those that are out of date.
 
         Return the keys of the shortcuts that failed. If there are any, the plan must not run.
         """
-        stamps, made, failed = self._filled
-        if (now := versions(self._vars)) != stamps:
-            _, made, failed = self._refresh(engine, now)
-        for slot, array in made:
-            arrays[slot] = array
-        return failed
+        checked_at, filled = self._checked
+        if (stamp := reads_stamp()) is None or stamp is not checked_at:
+            filled = self._filled
+            if (now := versions(self._vars)) != filled.stamps:
+                filled = self._refresh(engine, now)
+            self._checked = stamp, filled
+        arrays[self._slots] = filled.made
+        return filled.failed
 
     def _refresh(self, engine: Engine, now: list[int | None]) -> _Filled:
         stamps = {name: each.stamp(v) for (name, each), v in zip(self._parameters.items(), now, strict=True)}
@@ -97,10 +101,10 @@ class DerivedSlots:
         if filled[0] != [*stamps.values()]:
             makers = {slot: functools.partial(each.current, stamps) for slot, each in self._derived.items()}
             here = [slot for slot, each in self._derived.items() if not each.on_device]
-            made = list(zip(here, side_by_side(engine, [makers.pop(slot) for slot in here]), strict=True))
+            made = dict(zip(here, side_by_side(engine, [makers.pop(slot) for slot in here]), strict=True))
             if makers:
                 with device_turn():
-                    made += [(slot, make()) for slot, make in makers.items()]
-            failed = frozenset(item.key for _, item in made if isinstance(item, ShortcutFailed))
-            self._filled = filled = _Filled([*stamps.values()], made, failed)
+                    made |= {slot: make() for slot, make in makers.items()}
+            failed = frozenset(item.key for item in made.values() if isinstance(item, ShortcutFailed))
+            self._filled = filled = _Filled([*stamps.values()], [made[n] for n in sorted(made)], failed)
         return filled

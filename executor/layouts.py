@@ -1,6 +1,7 @@
 """The layouts of the arrays that a lowering is for, and which of their sizes it leaves open."""
 
 import functools
+from array import array
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -24,9 +25,9 @@ class Layout(NamedTuple):
     strides: Shape
 
     @staticmethod
-    def of(array: np.ndarray) -> "Layout":
+    def of(x: np.ndarray) -> "Layout":
         # Kernels cannot address an unaligned array where it lies, so a run takes a dense copy.
-        return _layout(array.dtype, array.shape, array.strides if array.flags.aligned else None)
+        return _layout(x.dtype, x.shape, x.strides if x.flags.aligned else None)
 
     @property
     def shape(self) -> Any:
@@ -41,6 +42,12 @@ def _layout(dtype: np.dtype, shape: Shape, steps: Shape | None) -> Layout:
     dtype = as_dtype(dtype)  # every array passes here on its way to a kernel, and none may be complex
     strides = dense_strides(shape) if steps is None else [step // dtype.itemsize for step in steps]
     return Layout(TensorType(dtype, shape), canonical_strides(shape, strides))
+
+
+@functools.lru_cache(maxsize=256)
+def layout_words(shape: Shape, steps: Shape, item: int) -> "array[int]":
+    """Return an array's share of a regime's inputs, given its strides in bytes. Do not change it."""
+    return array("q", [*shape, *[step // item for step in steps]])
 
 
 class Signature(Generic[Key]):
@@ -58,7 +65,10 @@ class Signature(Generic[Key]):
     ) -> None:
         self._given, self._settings = layouts, settings
         self._opened = {key: names for key, names in opened.items() if key not in settings}
-        self.regime = Regime(self.inputs({}) or [])
+        self._varying = {*self._opened, *settings}
+        # No NumPy array has the rank -1, nor may stand in for one on the GPU.
+        self._ranks = [(k, len(layouts[k].shape) if type(layouts[k]) is Layout else -1) for k in self._opened]
+        self.regime = Regime(list(self.inputs({}) or []))
         self.layouts = dict(layouts)
         named: dict[str, Any] = {}
         self.positions: dict[Key, int] = {}
@@ -75,9 +85,9 @@ class Signature(Generic[Key]):
             self.layouts[key] = type(layout)(TensorType(layout.type.dtype, tuple(shape)), strides)
             position += 2 * len(shape)
         self.settings = {}
-        for key, array in settings.items():
-            self.settings[key] = symbolic_setting(self.regime, position, str(key), array, key in opened)
-            position += len(setting_words(array))
+        for key, contents in settings.items():
+            self.settings[key] = symbolic_setting(self.regime, position, str(key), contents, key in opened)
+            position += len(setting_words(contents))
 
     def _strides(self, name: str, layout: Layout, shape: Shape, position: int) -> Shape:
         """Return strides in terms of the sizes wherever an array has no gaps, and as inputs elsewhere."""
@@ -92,32 +102,27 @@ class Signature(Generic[Key]):
         # The others follow from these in any layout, so they need no guard.
         return canonical_strides(shape, strides)
 
-    def inputs(self, arrays: Mapping[Key, "Layout | np.ndarray"]) -> list[int] | None:
+    def inputs(self, arrays: Mapping[Key, "Layout | np.ndarray"]) -> "array[int] | None":
         """Return the regime's inputs, given some aligned arrays or layouts, or None if one cannot fit."""
-        inputs: list[int] = []
-        for key in self._opened:
-            array, own = arrays.get(key), self._given[key]
-            if type(array) is np.ndarray and type(own) is Layout:  # the usual case, at the least cost
-                shape, item = array.shape, array.itemsize
-                strides: Sequence[int] = [step // item for step in array.strides]
-            elif array is None or type(array) is type(own):
-                shape, strides = (array or own).shape, (array or own).strides
-            else:
+        inputs = array("q")
+        for key, rank in self._ranks:
+            x = arrays.get(key)
+            if type(x) is np.ndarray and x.ndim == rank:  # the usual case, at the least cost
+                inputs += layout_words(x.shape, x.strides, x.itemsize)
+                continue
+            own = self._given[key]
+            if (x is not None and type(x) is not type(own)) or len((x := x or own).shape) != len(own.strides):
                 return None
-            if len(shape) != len(own.strides):
-                return None
-            inputs += shape
-            inputs += strides
+            inputs.extend([*x.shape, *x.strides])
         for key, own_contents in self._settings.items():
-            array = arrays.get(key, own_contents)
-            if not isinstance(array, np.ndarray) or array.shape != own_contents.shape:
+            x = arrays.get(key, own_contents)
+            if not isinstance(x, np.ndarray) or x.shape != own_contents.shape:
                 return None
-            inputs += setting_words(array)
-        for key, array in arrays.items():
-            if key not in self._opened and key not in self._settings:
-                layout = Layout.of(array) if isinstance(array, np.ndarray) else array
-                if type(layout) is not type(self._given[key]) or layout != self._given[key]:
-                    return None
+            inputs.extend(setting_words(x))
+        for key in arrays.keys() - self._varying:
+            layout = Layout.of(x) if isinstance(x := arrays[key], np.ndarray) else x
+            if type(layout) is not type(self._given[key]) or layout != self._given[key]:
+                return None
         return inputs
 
     def explain(self, layouts: Mapping[Key, "Layout | np.ndarray"], guard: Guard | None) -> str:

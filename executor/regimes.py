@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.engine.lowlevel import Recorder, Vars
+from treadle.engine.lowlevel import Reads, Recorder, Vars
 from treadle.graph import TensorType
 from treadle.graph.sizes import Guard
 from treadle.host.fork import ProcessLock
@@ -102,7 +102,7 @@ class Regimes:
     def _enter(self, plan: Plan | Cut, purpose: Purpose, fed: Mapping[str, object]) -> _Entry:
         bound = {name: array._var for name, array in self.binding.arrays.items() if name not in fed}
         writes = {var for name, var in bound.items() if name in plan.mutated}
-        self._keep(entry := _Entry(plan, purpose, tuple(set(bound.values()) - writes), tuple(writes)))
+        self._keep(entry := _Entry(plan, purpose, Reads(set(bound.values()) - writes), tuple(writes)))
         return entry
 
     def _keep(self, entry: _Entry) -> None:

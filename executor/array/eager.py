@@ -101,7 +101,7 @@ class SizedOp:
     def __init__(
         self,
         lowered: LoweredOp,
-        inputs: list[int],
+        inputs: Sequence[int],
         results: list[tuple[Shape, np.dtype, Shape]],
         cost: int,
     ) -> None:

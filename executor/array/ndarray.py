@@ -141,7 +141,8 @@ class NDArray(Indexing):
         if holds(self._var):
             return self.numpy()
         lowlevel.wait_for_ops(engines.get(), self._var)
-        self._block.shared |= self._data.flags.writeable
+        if self._data.flags.writeable:
+            lowlevel.share(self._block)
         return self._exported().view()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
@@ -257,8 +258,8 @@ def asarray(data: ArrayLike, dtype: DTypeLike | None = None) -> NDArray:
         return data if dtype is None or data.dtype == dtype else data.astype(dtype)
     shared = checked(data, dtype)
     var = variable_of(shared, MemoryVar(shared.nbytes))
-    if shared is data or not shared.flags.owndata:
-        var.shared |= outermost(shared).flags.writeable
+    if (shared is data or not shared.flags.owndata) and outermost(shared).flags.writeable:
+        lowlevel.share(var)
     return NDArray(shared.view(), var)  # a view: the owner may reassign its array's shape
 
 

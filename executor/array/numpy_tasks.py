@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle import engine as engines
 from treadle.engine import Var
-from treadle.engine.lowlevel import BUSY, MemoryVar, Vars, are_idle, at_once, call
+from treadle.engine.lowlevel import BUSY, MemoryVar, Vars, are_idle, at_once, call, share
 from treadle.graph import Shape, Tensor
 
 from .checks import is_supported, snapshot
@@ -268,14 +268,16 @@ class NumPyCall:
         if (owner := self._owner(data)) is not None:
             if not is_plain or root is not outermost(owner._data):
                 variable_of(owner._data, owner._block)
-                owner._block.shared |= not is_plain
+            if not is_plain:
+                share(owner._block)
             return self._kind(data, owner._block) if is_plain else data
         if not is_plain:
             return data
         if root.flags.owndata and not any(_may_hold(x, data) for x in self.others):
             return self._kind(data, self._new.setdefault(id(root), MemoryVar(root.nbytes)))
         var = variable_of(data, MemoryVar(data.nbytes))
-        var.shared |= root.flags.writeable
+        if root.flags.writeable:
+            share(var)
         return self._kind(data.view(), var)
 
 

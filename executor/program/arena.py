@@ -87,15 +87,26 @@ class Arena:
         return tape.emit(at.MULTIPLY_ADD, lines, tape.cell(ALIGNMENT), tape.zero)
 
     def _lower_bound(self, tape: Tape) -> int:
-        pairs = list(zip(self.lifetimes, self._sizes, strict=True))
-        changes = [(life.start, 1, size) for life, size in pairs] + [
-            (life.end + 1, -1, size) for life, size in pairs
-        ]
-        live = peak = tape.zero
-        for _, sign, size in sorted(changes):
-            live = tape.emit(at.MULTIPLY_ADD, size, tape.cell(sign), live)
-            peak = tape.emit(at.MAX, peak, live) if sign > 0 else peak
-        return peak
+        """Return the cell with the most bytes that are live at once. Fixed sizes are summed here and now."""
+        changes = [(life.start, 1, piece) for piece, life in enumerate(self.lifetimes)]
+        changes += [(life.end + 1, -1, piece) for piece, life in enumerate(self.lifetimes)]
+        varying = peak = tape.zero
+        fixed, most = 0, None  # the most of those at a rise since the varying ones last changed
+
+        def with_peak() -> int:
+            if most is None:
+                return peak
+            live = tape.emit(at.MULTIPLY_ADD, varying, tape.one, tape.cell(most)) if most else varying
+            return tape.emit(at.MAX, peak, live)
+
+        for _, sign, piece in sorted(changes):
+            if type(nbytes := self._pieces[piece][0].high) is Size:
+                peak, most = with_peak(), None
+                varying = tape.emit(at.MULTIPLY_ADD, self._sizes[piece], tape.cell(sign), varying)
+            else:
+                fixed += sign * _in_whole_lines(nbytes)
+            most = max(most or 0, fixed) if sign > 0 else most
+        return with_peak()
 
     def _arrange_otherwise(self, block: Block) -> None:
         cells = block.cells
@@ -113,15 +124,17 @@ class Arena:
         for lower, upper in _neighbours(self.lifetimes, offsets):
             below[upper].append(self.ends + lower)
         fields: list[int] = []
-        top = self._zero
+        top, covered = self._zero, {cell for cells in below for cell in cells}
         for piece in sorted(range(len(sizes)), key=offsets.__getitem__):
-            offset, end, highest = self.offsets + piece, self.ends + piece, self._zero
-            for cell in below[piece] or [self._zero]:
+            offset, end = self.offsets + piece, self.ends + piece
+            highest, *others = below[piece] or [self._zero]
+            for cell in others or [highest]:
                 fields += at.MAX, offset, highest, cell, 0
                 highest = offset
             fields += at.MULTIPLY_ADD, end, self._sizes[piece], self._one, offset
-            fields += at.MAX, self.extent, top, end, 0
-            top = self.extent
+            if end not in covered:
+                fields += at.MAX, self.extent, top, end, 0
+                top = self.extent
         # Where even a fresh placement is loose, making another for each shape would gain nothing.
         reached = extent(offsets, sizes) / lower_bound(self.lifetimes, sizes)
         return _Order(fields, _DRIFT if reached <= _DRIFT else 1.05 * reached)

@@ -24,7 +24,7 @@ class Program:
     """Steps that fill the buffers of `outputs`, at all the sizes that a closed regime allows.
 
     Attributes:
-        slots: The buffers whose arrays each run supplies: inputs and the like, then the outputs.
+        slots: The buffers whose arrays each run supplies: inputs and the like, derived ones, and the outputs.
         pause: The number of steps before the pause.
         outputs: For each output, the cells of its shape, and its dtype.
         host: The arena in main memory. `device` is the GPU's.
@@ -51,7 +51,8 @@ class Program:
         plan = schedule(accesses, frozenset(number(managed)))
         self.steps = [steps[index] for index in plan.order]
         self.pause = sum(not step.block for step in steps)
-        self.slots = [b for b in buffers if b.source not in (Source.TEMPORARY, Source.CONSTANT)] + results
+        supplied = [b for b in buffers if b.source not in (Source.TEMPORARY, Source.CONSTANT)]
+        self.slots = sorted(supplied, key=lambda buffer: buffer.source is Source.DERIVED) + results
         self.slot_of = {buffer: slot for slot, buffer in enumerate(self.slots)}
         self.uses_device = any(step.on_device for step in steps)
         self.has_kernels = any(step.kernel for step in steps)
@@ -81,7 +82,7 @@ class Program:
         report = block.cells[self._report].tolist()
         return Sizing(self, block, [StageRow(*report[span]) for span in self._stages], *report[:4])
 
-    def sized_within(self, inputs: list[int] | None = None) -> "Sizing":
+    def sized_within(self, inputs: Sequence[int] | None = None) -> "Sizing":
         """Return the tables for inputs that pass the guards; by default, for those that were lowered."""
         if not isinstance(sizing := self.sized(inputs or self.regime.inputs), Sizing):
             raise OverflowError("the sizes of this graph cannot be computed in 64 bits")

@@ -205,7 +205,8 @@ class Tape:
         """
         if self.regime.only is not None and self.regime.only != list(inputs):
             return None
-        cells = array("q", inputs) + self._template  # far less code runs for this than for NumPy's arrays
+        inputs = array("q", inputs)
+        cells = inputs + self._template  # far less code runs for this than for NumPy's arrays
         cells[self.address] = address = cells.buffer_info()[0]
         block = Block(cells, address, Values(self.regime, inputs), {})
         stopped = self._code.run(address)

@@ -12,6 +12,7 @@ from treadle.graph import Shape
 from treadle.lowering.buffers import aligned_array
 from treadle.lowering.carrying import CHANGED
 
+from ..layouts import layout_words
 from ..plan import Cut
 from ..planner import GraphPlanner
 from ..program.program import Sizing
@@ -149,8 +150,7 @@ class _Renewed(State):
                 name, shape, strides = now
                 if name != before[0] or name not in positions or len(shape) != len(before[1]):
                     return None
-                start, item = positions[name], fed[name].itemsize
-                words = array("q", [*shape, *[stride // item for stride in strides]])
+                start, words = positions[name], layout_words(shape, strides, fed[name].itemsize)
                 inputs[start : start + len(words)] = words
         found: Any = sizing if inputs == sizing.values.inputs else plan.program.sized(inputs)
         return found if type(found) is Sizing and plan.footprint(found) == self._footprint else None

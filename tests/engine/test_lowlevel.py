@@ -160,3 +160,58 @@ def test_a_brief_op_waits_for_brief_ones_so_that_the_queue_ends():
         go.set()
         assert started.wait(PATIENCE)
         assert lowlevel.submit(engine, int, (), (var,), "op", brief=True).done()
+
+
+def stamp_of(engine, reads):
+    return lowlevel.call(engine, lowlevel.reads_stamp, reads, (), "read")
+
+
+def test_the_stamp_of_reads_lasts_until_one_may_have_changed(engine):
+    variables = [lowlevel.MemoryVar(8) for _ in range(3)]
+    reads, stamps = lowlevel.Reads(variables), []
+    for change in (
+        lambda: engine.push(nothing, writes=variables[1:2]).result(),
+        lambda: lowlevel.at_once(nothing, (), (), variables[2]),
+        lambda: lowlevel.are_idle(variables[:1]),  # after which compiled code may write it
+        lambda: stamp_of(engine, lowlevel.Reads(variables[:2])),
+    ):
+        stamps.append(stamp_of(engine, reads))
+        engine.push(nothing, reads=variables).result()
+        assert stamp_of(engine, lowlevel.Reads(variables[::-1])) is stamp_of(engine, reads) is stamps[-1]
+        assert not any(var.idle for var in variables)
+        change()
+    assert len({*stamps, stamp_of(engine, reads), None}) == 6
+    lowlevel.share(variables[1])
+    assert stamp_of(engine, reads) is None
+
+
+def test_a_write_waits_for_a_call_that_reads_through_a_stand_in():
+    variables, log, entered, pushed = [Var(), Var()], [], threading.Event(), threading.Event()
+
+    def read():
+        log.append((lowlevel.reads_stamp() is not None, holds(variables[1])))
+        entered.set()
+        assert pushed.wait(PATIENCE)
+        log.append((lowlevel.reads_stamp() is not None, holds(variables[1])))
+
+    def write():
+        assert entered.wait(PATIENCE)
+        task = engine.push(lambda: log.append("write"), writes=variables[1:])
+        assert task._blockers
+        pushed.set()
+
+    with ThreadedEngine(2) as engine:
+        reads = lowlevel.Reads(variables)
+        in_threads(2, lambda index: write() if index else lowlevel.call(engine, read, reads, (), "read"))
+        engine.wait_for_all()
+    assert log == [(True, "read"), (False, "read"), "write"]
+    assert lowlevel.are_idle(variables)
+
+
+def test_reads_that_had_a_stand_in_still_meet_an_error(engine):
+    reads = lowlevel.Reads([Var(), Var()])
+    stamp_of(engine, reads)
+    engine.push(boom, writes=reads[1:])
+    for _ in range(2):
+        with pytest.raises(ValueError, match="boom"):
+            stamp_of(engine, reads)
