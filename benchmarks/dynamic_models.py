@@ -26,6 +26,7 @@ Stream = Callable[[Run], None]  # calls `run` once for each request, the same on
 
 MINILM, RESNET = "Xenova/all-MiniLM-L6-v2", "microsoft/resnet-50"
 DINOV2, GPT2 = "facebook/dinov2-small", "distilbert/distilgpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRANSFORMERS, OPSET = "5.27.1", 17
 FOLDER = platformdirs.user_cache_path("treadle-benchmarks") / f"transformers-{TRANSFORMERS}-opset-{OPSET}"
 
@@ -38,11 +39,11 @@ MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 IMAGE_AXES = {0: "batch", 2: "height", 3: "width"}
 
 
-def _trace(network, call, inputs: dict, axes: dict, outputs: dict, target: Path) -> None:
-    """Export `call(*inputs.values())`. `axes` and `outputs` name the dynamic axes of each value."""
+def _module(network, call):
+    """Return a module that has the weights of `network`, and whose `forward` is `call`."""
     import torch
 
-    class Traced(torch.nn.Module):
+    class Exported(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.network = network
@@ -50,8 +51,15 @@ def _trace(network, call, inputs: dict, axes: dict, outputs: dict, target: Path)
         def forward(self, *values):
             return call(*values)
 
+    return Exported().eval()
+
+
+def _trace(network, call, inputs: dict, axes: dict, outputs: dict, target: Path) -> None:
+    """Export `call(*inputs.values())`. `axes` and `outputs` name the dynamic axes of each value."""
+    import torch
+
     torch.onnx.export(
-        Traced().eval(),
+        _module(network, call),
         tuple(inputs.values()),
         target,
         input_names=list(inputs),
@@ -81,11 +89,12 @@ def _export_dinov2(target: Path) -> None:
     _trace(network, lambda x: network(x).last_hidden_state, inputs, axes, outputs, target)
 
 
-def _export_distilgpt2(target: Path) -> None:
+def _decoder(repository: str, layers: int, heads: int) -> tuple:
+    """Return the arguments of `_trace` for a language model whose cache the caller feeds back."""
     import torch
     from transformers import AutoModelForCausalLM, DynamicCache
 
-    network = AutoModelForCausalLM.from_pretrained(GPT2)
+    network = AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
 
     def step(ids, mask, positions, *past):
         cache = DynamicCache()
@@ -94,20 +103,46 @@ def _export_distilgpt2(target: Path) -> None:
         logits = network(ids, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
         return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
 
+    names = [f"{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
     inputs = {
         "input_ids": torch.ones(2, 3, dtype=torch.int64),
         "attention_mask": torch.ones(2, 8, dtype=torch.int64),
         "position_ids": torch.arange(5, 8).repeat(2, 1),
-        **{name: torch.zeros(2, HEADS, 5, HEAD_SIZE) for name in PAST},
+        **{f"past_key_values.{name}": torch.zeros(2, heads, 5, HEAD_SIZE) for name in names},
     }
     new = {0: "batch", 1: "length"}
     axes = {"input_ids": new, "attention_mask": {0: "batch", 1: "total"}, "position_ids": new}
-    axes |= {name: {0: "batch", 2: "past"} for name in PAST}
-    outputs = {"logits": new} | {f"present.{name}": {0: "batch", 2: "total"} for name in CACHE}
-    _trace(network, step, inputs, axes, outputs, target)
+    axes |= {f"past_key_values.{name}": {0: "batch", 2: "past"} for name in names}
+    outputs = {"logits": new} | {f"present.{name}": {0: "batch", 2: "total"} for name in names}
+    return network, step, inputs, axes, outputs
 
 
-EXPORTS = {"resnet": _export_resnet, "dinov2": _export_dinov2, "distilgpt2": _export_distilgpt2}
+def _export_distilgpt2(target: Path) -> None:
+    _trace(*_decoder(GPT2, 6, HEADS), target)
+
+
+def _export_smollm2(target: Path) -> None:
+    """Export with the defaults of `torch.onnx.export`, which put the weights in a second file."""
+    import torch
+
+    network, step, inputs, axes, outputs = _decoder(SMOLLM2, 30, 3)
+    sizes = [dict.fromkeys(axes[name], torch.export.Dim.DYNAMIC) for name in inputs]
+    torch.onnx.export(
+        _module(network, step),
+        tuple(inputs.values()),
+        target,
+        input_names=list(inputs),
+        output_names=list(outputs),
+        dynamic_shapes={"values": tuple(sizes)},
+    )
+
+
+EXPORTS = {
+    "resnet": _export_resnet,
+    "dinov2": _export_dinov2,
+    "distilgpt2": _export_distilgpt2,
+    "smollm2": _export_smollm2,
+}
 
 
 def _export_missing() -> None:
@@ -115,8 +150,9 @@ def _export_missing() -> None:
     for name, export in EXPORTS.items():
         if not (target := FOLDER / f"{name}.onnx").exists():
             with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
-                export(partial := Path(scratch, target.name))
-                partial.replace(target)
+                export(Path(scratch, target.name))
+                for file in sorted(Path(scratch).iterdir(), reverse=True):  # The weights go first.
+                    file.replace(FOLDER / file.name)
 
 
 def path(name: str) -> Path:
