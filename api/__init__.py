@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
     from treadle import aio, cuda, dask, nd, onnx_backend, ops, optim, random, subgraph, sym
     from treadle import numpy as numpy
     from treadle._model import Model, load
+    from treadle._quantize import quantize
     from treadle._stream import Stream
     from treadle._symbol import Symbol
     from treadle.executor import Executor
@@ -46,6 +47,7 @@ __all__ = [
     "ops",
     "optim",
     "profile",
+    "quantize",
     "random",
     "subgraph",
     "sym",
@@ -57,6 +59,7 @@ _MODULE_OF = {
     "Stream": "_stream",
     "Symbol": "_symbol",
     "load": "_model",
+    "quantize": "_quantize",
     "Executor": "executor",
     **dict.fromkeys(["NDArray", "array", "asarray", "from_dlpack"], "executor.array.ndarray"),
 }

@@ -17,6 +17,7 @@ from treadle.kernels import CORES, Kernel, target
 from treadle.kernels.arguments.gather import Gather, Scatter
 from treadle.lowering import Formula, Lowering, View
 from treadle.lowering.layout import ceil_div
+from treadle.lowering.products.packed import packed_form, take_rows
 
 from .shapes import broadcast_to, filled, index_along, ravel, slice_range
 
@@ -159,6 +160,9 @@ def _take_shape(x: Shape, indices: Shape, axis: int) -> Shape:
 
 def _lower_take(lowering: Lowering, x: View, indices: View, axis: int) -> View:
     along = axis % x.ndim
+    if along == 0 and (packed := packed_form(lowering, x)):
+        explain = functools.partial(check_range, -packed.size, packed.size, "index")
+        return take_rows(lowering, packed, as_int64(lowering, indices), explain)
     # Along one axis, a dense operand keeps its layout: channels-last images stay so.
     order = x.order if indices.ndim == 1 and x.is_dense(x.order) else None
     x, result = lowering.dense(x, order), lowering.output(order=order)

@@ -17,6 +17,7 @@ from treadle.graph import (
     variable,
 )
 from treadle.graph.ir import G, declared_types, with_outputs
+from treadle.graph.rewriting import inline
 from treadle.graph.substitution import substitute
 from treadle.ops.region import REGION, Lowered
 
@@ -59,6 +60,23 @@ def partition(graph: G, owner: Property) -> G:
                 continue
         rewriter.visit(nodes)
     return with_outputs(graph, rewriter.current(graph.outputs)) if changed else graph
+
+
+def splice(graph: G, owner: Property) -> G:
+    """Return `graph` with the nodes of each region's replacement in its place, and so with no new region.
+
+    A replacement is a graph, or None. Unlike that of a region, it may have variables of its own.
+    """
+    rewriter = Rewriter()
+    for nodes, is_region in _settle(graph, owner, candidates(graph, owner)):
+        if is_region:
+            subgraph, ports, results = _extract(graph, nodes)
+            if (replacement := ask(owner, owner.replace, subgraph)) is not None:
+                body = Graph(replacement.outputs, subgraph.inputs)
+                rewriter.replace(results, inline(body, rewriter.current(ports)))
+                continue
+        rewriter.visit(nodes)
+    return type(graph)(rewriter.current(graph.outputs))
 
 
 def _settle(graph: Graph, owner: Property, found: list[Candidate]) -> list[tuple[list[Node], bool]]:

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from renew import GENERATED
-from support import assert_same
+from safetensors.numpy import save_file
+from support import assert_same, normal
 
 import treadle as td
 
@@ -50,6 +51,46 @@ def test_heat(monkeypatch):
 def test_custom_backend(monkeypatch):
     names = example("custom_backend.py", monkeypatch)
     np.testing.assert_allclose(names["executor"].run()[0], [100, 99.9995, 100 * np.log(2)], rtol=1e-6)
+
+
+def llama_in_numpy(weights, ids, layers, heads):
+    """Return the logits after each token, with 4 heads of queries and rotation by complex numbers."""
+
+    def norm(x, name):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * weights[f"model.{name}.weight"]
+
+    def turned(x):
+        z = (x[..., :8] + 1j * x[..., 8:]) * np.exp(
+            1j * np.outer(range(len(ids)), 100 ** -np.arange(0, 1, 1 / 8))
+        )
+        return np.concatenate([z.real, z.imag], -1)
+
+    x = weights["model.embed_tokens.weight"][ids].astype(float)
+    for n in range(layers):
+        w = {key.split(".")[-2][:-5]: each.T for key, each in weights.items() if f"layers.{n}." in key}
+        h = norm(x, f"layers.{n}.input_layernorm")
+        q, k, v = ((h @ w[part]).reshape(len(ids), -1, 16).swapaxes(0, 1) for part in "qkv")
+        k, v = k.repeat(4 // heads, 0), v.repeat(4 // heads, 0)
+        scores = np.tril(np.exp(turned(q) @ turned(k).swapaxes(1, 2) / 4))
+        x = x + np.hstack(scores / scores.sum(-1, keepdims=True) @ v) @ w["o"]
+        h = norm(x, f"layers.{n}.post_attention_layernorm")
+        x = x + (h @ w["gate"] / (1 + np.exp(-h @ w["gate"])) * (h @ w["up"])) @ w["down"]
+    return norm(x, "norm") @ weights["model.embed_tokens.weight"].T
+
+
+def test_generate_is_llama_and_streams_its_greedy_tokens(tmp_path):
+    names = runpy.run_path(str(ROOT / "examples" / "generate.py"))
+    config = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    outputs = names["decoder"](config | {"rope_theta": 100, "rms_norm_eps": 1e-5})
+    weights = {}
+    for seed, name in enumerate(name for name in td.sym.Group(outputs).list_arguments() if "model" in name):
+        shape = [64] if "norm" in name else [32 if "k_proj" in name or "v_proj" in name else 64, 64]
+        weights[name] = normal(*shape, seed=seed) / (1 if "norm" in name else 8)
+    save_file(weights, file := tmp_path / "model.safetensors")
+    outputs = {"token": names["sampler"](outputs.pop("logits"), 0, 1), **outputs}
+    tokens = [*names["reply"](names["build"](outputs, file, "float32").stream(), [5, 9, 2], -1, 12)]
+    assert tokens == llama_in_numpy(weights, [5, 9, 2, *tokens[:-1]], 2, 2)[2:].argmax(-1).tolist()
+    assert len(set(tokens)) > 3
 
 
 def test_train_digits_reaches_97_percent_with_the_same_weights_on_both_engines(monkeypatch, capsys, tmp_path):

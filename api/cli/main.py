@@ -134,6 +134,18 @@ def _convert_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="the .safetensors file to write")
 
 
+def _quantize_options(parser: argparse.ArgumentParser) -> None:
+    _convert_options(parser)
+    add = parser.add_argument
+    add("--to", required=True, choices=["int8", "int4", "bfloat16", "float16"], help="the weights' format")
+    text = "integers that share a scale: a power of two (default: %(default)s)"
+    add("--block", type=_count, default=32, help=text)
+    text = "leave a parameter or node as it is, by its name or whole words of it; repeat for each"
+    add("--keep", action="append", default=[], metavar="NAME", help=text)
+    text = "what meets integer weights (default: %(default)s)"
+    add("--activations", choices=["int8", "float32"], default="int8", help=text)
+
+
 def _cache_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "action", nargs="?", choices=["show", "clear"], default="show", help="(default: show)"
@@ -145,6 +157,7 @@ COMMANDS = {
     "inspect": Command("show a model's typed graph, regions and memory plan", _inspect_options),
     "bench": Command("time a model, on random inputs unless given some", _bench_options),
     "convert": Command("write a model in Treadle's own format", _convert_options),
+    "quantize": Command("write a model with its weights packed in fewer bits", _quantize_options),
     "cache": Command("show or clear the cache of compiled kernels", _cache_options),
     "stress": Command(
         "check the engine against a serial run of a random workload", _stress_options, "stress_command"

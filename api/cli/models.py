@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from treadle import engine, formats
+from treadle import _quantize, engine, formats
 from treadle._errors import blaming
 from treadle._model import Inputs, Model, load
 from treadle.dask import _imported
@@ -283,6 +283,28 @@ def convert(options: Namespace) -> Result:
     model.save(options.out)
     size = Path(options.out).stat().st_size
     return Result(f"wrote {options.out} ({size:,} bytes)", {"file": options.out, "bytes": size})
+
+
+def quantize(options: Namespace) -> Result:
+    """Write a model with packed weights, and show each one's size and error."""
+    model, read = _load(options)
+    check_not_read([Path(options.out)], read)
+    formats.check_folder(Path(options.out))
+    layers: list[_quantize.QuantizedLayer] = []
+    choices = {"block": options.block, "keep": options.keep, "activations": options.activations}
+    _quantize.quantize(model, options.to, report=layers.append, **choices).save(options.out)
+    rows = [
+        (quote(x.name), x.shape, x.format, f"{x.original_bytes:,}", f"{x.packed_bytes:,}", f"{x.error:.2%}")
+        for x in layers
+    ]
+    shown = (
+        _table([("parameter", "shape", "format", "bytes", "packed", "error"), *rows])
+        if rows
+        else "no weights to pack"
+    )
+    size = Path(options.out).stat().st_size
+    data = {"file": options.out, "bytes": size, "layers": [*map(asdict, layers)]}
+    return Result(f"{shown}\nwrote {options.out} ({size:,} bytes)", data)
 
 
 def cache(options: Namespace) -> Result:

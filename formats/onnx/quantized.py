@@ -15,6 +15,7 @@ from ..loaded import ModelFileError
 from .layers import check_kernel, window_of
 from .narrow import E8M0, FORMATS, Typed, converted, element_of, held, holder_of, tagged
 from .table import translates
+from .weights import Weights
 
 
 def _aligned(values: Expression, x: Expression, dtype: DTypeLike, axis: int, block: int = 0) -> Expression:
@@ -76,9 +77,13 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
     dtypes: Sequence[np.dtype],
+    weights: Weights,
 ) -> Typed:
     y = _centred(x, zero, np.float32, axis, block_size) * _aligned(scale, x, np.float32, axis, block_size)
-    return converted(typed(y, np.float32), _precision(output_dtype, dtypes[1]))
+    result = converted(typed(y, np.float32), _precision(output_dtype, dtypes[1]))
+    bits = FORMATS[dtypes[0]].bits if dtypes[0] in FORMATS else 8
+    weights.note_dequantized(result, (x, scale, zero), bits, axis, block_size)
+    return result
 
 
 @translates("DynamicQuantizeLinear")

@@ -195,6 +195,9 @@ class _Translator:
         translation = TRANSLATIONS.get(full_name(node))
         # One operator is rounded once, so no step inside it may overflow float16.
         widens = translation.widens if translation else all(dtype is not None for dtype in dtypes)
+        axis, is_transposed = (given[key].i if key in given else 0 for key in ("axis", "transB"))
+        if on_packed := self.weights.with_packed(full_name(node), inputs, axis, bool(is_transposed)):
+            inputs, widens = on_packed, True
         if translation:
             results = self.translated(translation, signature.defaults, node, inputs, given, scope, joins)
         else:
@@ -204,7 +207,7 @@ class _Translator:
             results = self.call(body, node, inputs, signature.defaults | given, scope)
         for index, (result, dtype) in enumerate(zip(results, dtypes, strict=False)):
             if isinstance(result, Expression) and dtype is not None:
-                results[index] = _conformed(result, dtype, widens, node.op_type in EXACT)
+                results[index] = _conformed(result, dtype, widens, node.op_type in EXACT and not on_packed)
         self.name_nodes(results, scope.prefix + label(node))
         return results
 
@@ -255,6 +258,7 @@ class _Translator:
             elif isinstance(outer, Expression | Narrow) and value_of(held(outer)).data is None:
                 values[name] = inside = stand_in(outer)
                 outside[value_of(*tensors_of(inside))] = value_of(held(outer))
+        self.weights.outside |= outside
         inner = scope._replace(values=values, prefix=f"{scope.prefix}{label(node)}/", depth=scope.depth + 1)
 
         def translate(inputs: Sequence[Held]) -> list[Held]:

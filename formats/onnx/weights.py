@@ -1,14 +1,48 @@
-"""The arrays that an ONNX file holds, as parameters and constants."""
+"""The arrays that an ONNX file holds, as parameters and constants, and packed where they have few bits."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from treadle.graph import Expression, Value, placeholder, value_of
+from treadle.kernels.weight_formats import FORMATS
+from treadle.ops.quantized.packing import PackedArrays, is_worth_packing, pack, pack_integers
+from treadle.ops.quantized.uses import packed_matrix, traced_back
+from treadle.ops.quantized.weights import is_block
 
-from ..expressions import constant
+from ..expressions import cast, constant, typed
 from ..loaded import ModelFileError
-from .narrow import Typed, held, held_array, holder_of, tagged
+from .narrow import BFLOAT16, Narrow, Typed, held, held_array, holder_of, tagged
 
 _SMALL = 64  # elements of a tensor that is taken for a shape or the like, not for a weight
+
+
+Packer = Callable[[bool], PackedArrays | None]  # packs a matrix, or its transpose, if that loses nothing
+
+
+def _pack_bfloat16(array: np.ndarray, transposed: bool) -> PackedArrays | None:
+    rows = array.T if transposed else array
+    return pack(FORMATS["bfloat16"], rows, 0) if is_worth_packing(*rows.shape) else None
+
+
+def _pack_quantized(
+    codes: np.ndarray, factors: Sequence[np.ndarray], bits: int, axis: int, block: int, transposed: bool
+) -> PackedArrays | None:
+    """Pack the operands of DequantizeLinear, if each scale serves one row or a block of one."""
+    rows, is_along_rows = codes.T if transposed else codes, axis % 2 != transposed
+    if all(each.shape in ((), (1,)) for each in factors):
+        block = 0
+    elif block and is_along_rows and is_block(block):
+        factors = [each.T if transposed else each for each in factors]
+        if any(each.shape != (len(rows), -(-rows.shape[1] // block)) for each in factors):
+            return None
+    elif not block and not is_along_rows and all(each.shape == (len(rows),) for each in factors):
+        factors = [each[:, None] for each in factors]
+    else:
+        return None
+    return pack_integers(rows, bits, block, *factors) if is_worth_packing(*rows.shape) else None
 
 
 def as_text(name: str | bytes) -> str:
@@ -38,6 +72,10 @@ class Weights:
         self.params: dict[str, np.ndarray] = {}
         self._fixed: dict[Value, np.ndarray] = {}  # parameters that no input may replace
         self._derived: dict[tuple[Value, str], Expression] = {}
+        self.outside: dict[Value, Value] = {}  # what each stand-in of a subgraph stands for
+        self._packers: dict[Value, Packer] = {}
+        self._dequantized: set[Value] = set()
+        self._codes: dict[Value, Any] = {}  # of those among them that have packers
 
     def replaceable(self, name: str, array: np.ndarray) -> Typed:
         """Return a variable that has `array` as its parameter, unless the caller gives another."""
@@ -50,7 +88,9 @@ class Weights:
         if array.size <= _SMALL and not is_weight:
             return tagged(constant(held_array(array)), array.dtype)
         symbol = self.replaceable(name := unused(name, self.names), array)
-        self._fixed[value_of(held(symbol))] = self.params[name]
+        self._fixed[value := value_of(held(symbol))] = self.params[name]
+        if array.dtype == BFLOAT16 and array.ndim == 2:
+            self._packers[value] = functools.cache(functools.partial(_pack_bfloat16, self.params[name]))
         return symbol
 
     def array(self, x: Expression | None) -> np.ndarray | None:
@@ -74,3 +114,55 @@ class Weights:
         name = source.name if value_of(source) in self._fixed else "constant"
         self._derived[key] = made = held(self.stored(f"{name}{suffix}", array, is_weight=True))
         return made
+
+    def outermost(self, x: Expression) -> Expression:
+        """Return what `x` is outside all subgraphs, if it only stands in for that."""
+        value = value_of(x)
+        while value in self.outside:
+            value = self.outside[value]
+        return Expression([value])
+
+    def packed(self, source: Expression, packed: PackedArrays) -> Expression:
+        """Return a packed matrix, whose parameters are named after `source`."""
+        return packed_matrix(packed, functools.partial(self.derived, self.outermost(source)))
+
+    def note_dequantized(
+        self, y: Typed, operands: Sequence[Expression | None], bits: int, axis: int, block: int
+    ) -> None:
+        """Note that `y` is DequantizeLinear of codes, scales and zero points, so that it may stay packed."""
+        self._dequantized.add(value := value_of(held(y)))
+        arrays = [None if x is None else self.array(self.outermost(x)) for x in operands]
+        codes, scales, zeros = arrays
+        if codes is None or scales is None or (zeros is None and operands[2] is not None):
+            return
+        is_whole = codes.dtype in (np.int8, np.uint8) and scales.dtype in (np.float16, np.float32)
+        if is_whole and codes.ndim == 2 and -2 <= axis < 2:
+            factors = scales, np.zeros(scales.shape, codes.dtype) if zeros is None else zeros
+            self._packers[value] = functools.cache(
+                functools.partial(_pack_quantized, codes, factors, bits, axis, block)
+            )
+            self._codes[value] = operands[0]
+
+    def with_packed(
+        self, op_type: str, inputs: list[Any], axis: int, is_transposed: bool
+    ) -> list[Any] | None:
+        """Return in float32 the inputs of a MatMul, a Gemm or a Gather, if its weights can stay packed.
+
+        A product of two dequantised operands is left for the integer kernels.
+        """
+        at = {"MatMul": 1, "Gemm": 1, "Gather": 0 if axis == 0 else None}.get(op_type)
+        if at is None or not all(isinstance(x, Expression | Narrow) for x in inputs):
+            return None
+        operands, by_columns = [held(x) for x in inputs], at == 1 and not is_transposed
+        inner = traced_back(value_of(operands[at]), by_columns)
+        source, transposed, _ = traced_back(
+            value_of(self.outermost(Expression([inner.source]))), inner.transposed
+        )
+        if source not in self._packers or (at and value_of(operands[0]) in self._dequantized):
+            return None
+        if (packed := self._packers[source](transposed)) is None:
+            return None
+        matrix = self.packed(self._codes.get(source, Expression([source])), packed)
+        operands = [cast(x, np.float32) for x in operands] if at else operands
+        operands[at] = typed(matrix.T, np.float32) if by_columns else matrix
+        return operands

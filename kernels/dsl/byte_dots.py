@@ -5,7 +5,7 @@ Every way here gives the same sums, which wrap as int32 does. Which is taken dep
 
 from typing import Protocol
 
-from .simd import Vec, call, constant, llvm_type
+from .simd import Vec, call, constant, in_turn, llvm_type
 
 _INT16_MAX = 2**15 - 1
 _ANY_PAIR = 2 * 255 * 128
@@ -75,6 +75,13 @@ class ByteDots:
         else:
             products = a.astype("int32") * b.astype("int32")
             self._total += products[::2] + products[1::2]
+
+    def settle(self) -> None:
+        """Have the adds so far happen before those that follow, in this register or another."""
+        if self._pairs:
+            self._pairs[-1] = in_turn(self._pairs[-1])
+        else:
+            self._total = in_turn(self._total)
 
     def total(self) -> Vec:
         """Return the sums so far."""

@@ -10,6 +10,7 @@ tuples of vectors stay in registers. A vector may be several registers wide.
 """
 
 import functools
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -243,6 +244,18 @@ def fma(*operands: Vec | float) -> Vec:
     """Return `a * b + c`. Floats are rounded once where the processor can, and integers wrap."""
     a, b, c = unify(*operands)
     return intrinsic("fmuladd", a, b, c) if a.dtype.kind == "f" else a * b + c
+
+
+def in_turn(register: Vec) -> Vec:
+    """Return a value that fills one register, computed before all that is passed here later.
+
+    LLVM otherwise finishes one integer sum of a tile before it starts the next, and runs out of registers.
+    """
+    kind = {"x86_64": "v", "aarch64": "w", "arm64": "w"}.get(platform.machine())
+    if kind is None:
+        return register
+    signature = ir.FunctionType(register.value.type, [register.value.type])
+    return register.like(builders[-1].asm(signature, "", f"={kind},0", [register.value], side_effect=True))
 
 
 def first_lanes(count: Vec, lanes: int) -> Vec:

@@ -10,6 +10,7 @@ from treadle.graph import Graph, Node, Value, follows_from_shape, op_of
 from treadle.lowering import Formula, Lowering, View, scaled_weight
 from treadle.lowering.products.geometry import Geometry
 from treadle.lowering.products.matmul import Epilogue
+from treadle.lowering.products.packed import packed_form
 from treadle.ops import functions
 from treadle.ops.linalg.products import product
 from treadle.ops.nn.convolution import convolve, is_depthwise
@@ -100,7 +101,8 @@ class _Fused:
 
     def _scale(self, factor: View) -> bool:
         """Fold a factor into the weights, if that pays and holds."""
-        if self.epilogue.residual is not None:
+        is_packed = packed_form(self.lowering, self.weight, transposed=self.head.op == "matmul") is not None
+        if is_packed or self.epilogue.residual is not None:
             return False
         weight = scaled_weight(
             self.lowering.shortcuts, self.weight, factor, -1 if self.head.op == "matmul" else 0

@@ -164,6 +164,8 @@ NOT_DERIVATIVES = (
     "mx_scale_gradient",
     "mx_straight_through",
     "round_mantissa",
+    "round_to_int8",
+    "unpack_weights",
 )
 CASES["mx_maximum"] = [(lambda a, b: apply("mx_maximum", a, b), (3, 4), (4,))]
 CASES["mx_minimum"] = [(lambda a, b: apply("mx_minimum", a, b), (3, 4), (4,))]

@@ -129,6 +129,21 @@ def test_convert_writes_a_model_that_runs(treadle):
     assert_close(td.load("own.safetensors").run(data=DATA)[0], EXPECTED)
 
 
+def test_quantize_reports_each_layer_and_writes_a_model_that_runs(treadle):
+    weights, x = {"first": normal(40, 64), "second": normal(16, 40)}, normal(2, 64)
+    hidden = td.sym.linear(td.sym.Variable("x"), td.sym.Variable("first"))
+    td.Model(td.sym.linear(hidden, td.sym.Variable("second")), weights).save("layers.safetensors")
+    text = treadle("quantize", "layers.safetensors", "small.safetensors", "--to", "int4")
+    assert text.splitlines()[1].split()[:6] == ["first", "(40,", "64)", "int4", "10,240", "1,728"]
+    report = treadle(
+        "quantize", "layers.safetensors", "small.safetensors", "--to", "int8", "--keep", "first", "--json"
+    )
+    assert [(layer["name"], layer["error"] < 0.01) for layer in report["layers"]] == [("second", True)]
+    assert_close(
+        td.load("small.safetensors").run(x)[0], x @ weights["first"].T @ weights["second"].T, 0.03, np.inf
+    )
+
+
 def test_a_first_run_shows_compilation_and_the_cache_can_be_listed_and_cleared(
     treadle, tmp_path, monkeypatch
 ):

@@ -2,7 +2,6 @@
 
 import itertools
 import runpy
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from treadle.ops.random import categorical as _sampling
 FLOATS = ["float16", "float32", "float64"]
 MODES = {"without": (1, False), "tree": (3, True), "table": (200, True)}
 ALMOST_ONE = 1 - 2.0**-53
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "sample_tokens.py"))
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "generate.py"))
 
 
 @pytest.fixture(autouse=True)
@@ -268,17 +267,7 @@ def test_an_executor_works_again_after_bad_weights():
     assert executor.run(w=np.array([0, 1], np.float32))[0].tolist() == [1]
 
 
-def test_the_example_samples_the_top_k_at_its_temperature():
-    logits = np.array([1, 3, 0, 2, 2.5], np.float32)
-    tokens = EXAMPLE["generate"](np.tile(logits, (5, 1)), np.zeros(2000, np.int64), 11, 0.5, 3)
-    assert_follows(tokens[:, 1:], np.exp(logits / 0.5) * (logits >= 2))
-
-
-def test_the_example_prints_only_pairs_of_words_from_its_text(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["sample_tokens", "--seed", "1"])
-    EXAMPLE["main"]()
-    lines, text = capsys.readouterr().out.splitlines(), EXAMPLE["TEXT"].split()
-    assert len(set(lines)) == 4
-    assert {pair for line in lines for pair in itertools.pairwise(line.split())} <= {
-        *itertools.pairwise(text * 2)
-    }
+def test_the_example_samples_the_top_p_at_its_temperature():
+    logits = np.pad(np.float32([1, 3, 0, 2, 2.5]), (0, 60), constant_values=-9)
+    model = td.Model(EXAMPLE["sampler"](td.sym.Variable("logits"), 0.5, 0.95))
+    assert_follows(model.run(np.tile(logits, (20_000, 1)))[0], np.exp(logits / 0.5) * (logits >= 2))
