@@ -16,7 +16,7 @@ from treadle.graph import Expression, Node, Rewriter, TensorType, Value, placeho
 from treadle.graph.checks import expect_among, integer
 from treadle.graph.ir import declared_types, is_pinned, variable
 from treadle.kernels.weight_formats import FORMATS, GROUP, WeightFormat
-from treadle.ops.quantized.packing import PackedArrays, is_worth_packing, pack, unpacked_slabs, whole_row
+from treadle.lowering.products.packing import PackedArrays, is_worth_packing, pack, unpacked_slabs, whole_row
 from treadle.ops.quantized.uses import CONVOLUTIONS, as_source, on_packed, packed_matrix, use_of
 from treadle.ops.quantized.weights import SMALLEST_BLOCK, is_block
 from treadle.subgraph import Property, Selector

@@ -170,16 +170,20 @@ def path(name: str) -> Path:
     return target
 
 
+def paragraphs() -> list[str]:
+    """Return the prose of Python's language reference, as pydoc has it."""
+    parts = (part for text in topics.values() for part in text.split("\n\n"))
+    return [" ".join(part.split()) for part in parts if not re.search(r"::=|>>>|[-=*]{4}|\|", part)]
+
+
 def sentences(count: int, seed: int = 0) -> list[str]:
-    """Return sentences drawn from the prose of Python's language reference, as pydoc has it."""
-    paragraphs = (part for text in topics.values() for part in text.split("\n\n"))
-    prose = (" ".join(part.split()) for part in paragraphs if not re.search(r"::=|>>>|[-=*]{4}|\|", part))
-    pieces = {piece for part in prose for piece in re.split(r"(?<=[.?!]) (?=[A-Z])", part)}
+    """Return sentences drawn from those paragraphs."""
+    pieces = {piece for part in paragraphs() for piece in re.split(r"(?<=[.?!]) (?=[A-Z])", part)}
     found = sorted(piece for piece in pieces if re.fullmatch(r"[A-Z]\S*( \S+){2,}[.?!]", piece))
     return [found[index] for index in np.random.default_rng(seed).permutation(len(found))[:count]]
 
 
-def _tokens(repository: str, texts: list[str]) -> list[list[int]]:
+def tokens(repository: str, texts: list[str]) -> list[list[int]]:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
@@ -216,12 +220,12 @@ def replay(feeds: list[Feed]) -> Stream:
 
 def single_sentences(count: int) -> Stream:
     """Return MiniLM's stream of one sentence a request."""
-    return replay([_padded([row]) for row in _tokens(MINILM, sentences(count))])
+    return replay([_padded([row]) for row in tokens(MINILM, sentences(count))])
 
 
 def sentence_batches(count: int) -> Stream:
     """Return MiniLM's stream of `count` sentences in batches of 2 to 16, each padded to its longest."""
-    rows, rng, feeds = _tokens(MINILM, sentences(count)), np.random.default_rng(1), []
+    rows, rng, feeds = tokens(MINILM, sentences(count)), np.random.default_rng(1), []
     while rows:
         size = rng.integers(2, 17)
         feeds.append(_padded(rows[:size]))
@@ -245,7 +249,7 @@ def several_resolutions(count: int) -> Stream:
 
 def generation(count: int, steps: int = 32) -> Stream:
     """Return distilgpt2's stream: `count` prompts, each followed by greedy tokens as the cache grows."""
-    prompts = _tokens(GPT2, [text.rstrip(".?!") for text in sentences(count, seed=4)])
+    prompts = tokens(GPT2, [text.rstrip(".?!") for text in sentences(count, seed=4)])
     empty = [np.zeros((1, HEADS, 0, HEAD_SIZE), np.float32)] * len(PAST)
 
     def stream(run: Run) -> None:

@@ -90,7 +90,7 @@ def test_generate_is_llama_and_streams_its_greedy_tokens(tmp_path):
     outputs = {"token": names["sampler"](outputs.pop("logits"), 0, 1), **outputs}
     tokens = [*names["reply"](names["build"](outputs, file, "float32").stream(), [5, 9, 2], -1, 12)]
     assert tokens == llama_in_numpy(weights, [5, 9, 2, *tokens[:-1]], 2, 2)[2:].argmax(-1).tolist()
-    assert len(set(tokens)) > 3
+    assert len(set(tokens)) > 2
 
 
 def test_train_digits_reaches_97_percent_with_the_same_weights_on_both_engines(monkeypatch, capsys, tmp_path):

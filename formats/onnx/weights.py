@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.graph import Expression, Value, placeholder, value_of
 from treadle.kernels.weight_formats import FORMATS
-from treadle.ops.quantized.packing import PackedArrays, is_worth_packing, pack, pack_integers
+from treadle.lowering.products.packing import PackedArrays, is_worth_packing, pack, pack_integers
 from treadle.ops.quantized.uses import packed_matrix, traced_back
 from treadle.ops.quantized.weights import is_block
 

@@ -9,16 +9,19 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from treadle.graph.sizes import larger
 from treadle.kernels import CORES, Kernel, target
 from treadle.kernels.arguments.packed import Layout, PackedProduct, PackedRows, RoundRows
-from treadle.kernels.weight_formats import GROUP, GROUP_BYTES, PANEL, WeightFormat
+from treadle.kernels.weight_formats import FORMATS, GROUP, GROUP_BYTES, PANEL, WeightFormat
 
 from ..buffers import Buffer
 from ..layout import ceil_div
 from ..lowering import Lowering
 from ..view import View
 from .matmul import Epilogue, padded_columns
+from .packing import codes_shape, is_worth_packing, pack_codes, whole_row
 from .tiling import CACHED_BYTES
 
 _TILE = 2**14  # elements that one tile widens or rounds
@@ -63,6 +66,23 @@ def packed_form(lowering: Lowering, matrix: View, transposed: bool = False) -> P
         return None
     rows = matrix.restride(matrix.shape[::-1], matrix.strides[::-1]) if transposed else matrix
     return noted[1] if rows.same_layout(noted[0]) else None
+
+
+def _pack_halves(matrix: np.ndarray) -> np.ndarray:
+    return pack_codes(FORMATS["float16"], matrix.view(np.uint16).T).arrays[0]
+
+
+def widened_weights(lowering: Lowering, b: View, dtype: np.dtype) -> View:
+    """Return a right operand in `dtype`. Of a float16 parameter, products read a packed copy instead."""
+    wide, format = b.astype(dtype, copy=False), FORMATS["float16"]
+    if (b.dtype, dtype, b.ndim) == (np.float16, np.float32, 2) and b.derivation and not b.derivation.sizes:
+        depth, size = b.shape
+        if is_worth_packing(size, depth):
+            codes = lowering.derived(
+                b.derivation.then(_pack_halves), codes_shape(format, size, depth), format.lane
+            )
+            note_packed(lowering, wide.T, Packed(format, size, depth, whole_row(depth), codes, ()))
+    return wide
 
 
 def take_rows(

@@ -8,7 +8,6 @@ import numpy as np
 
 from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define
 from treadle.graph.checks import broadcast, expect_rank, expect_shape, promoted, working
-from treadle.kernels.weight_formats import FORMATS
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import reshaped_strides
 from treadle.lowering.products.matmul import Epilogue, is_stable, kernels_for, multiply, plain_rows
@@ -19,10 +18,8 @@ from treadle.lowering.products.matrix_vector import (
     multiply_vector,
     vector_kernels_for,
 )
-from treadle.lowering.products.packed import Packed, multiply_by_packed, note_packed, packed_form
+from treadle.lowering.products.packed import multiply_by_packed, packed_form, widened_weights
 from treadle.lowering.products.tiling import CACHED_BYTES
-
-from ..quantized.packing import codes_shape, is_worth_packing, pack_codes, whole_row
 
 __all__ = ["dot", "linear", "matmul"]
 
@@ -104,30 +101,13 @@ def matmul_shape(a: Shape, b: Shape) -> Shape:
     return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _pack_halves(matrix: np.ndarray) -> np.ndarray:
-    return pack_codes(FORMATS["float16"], matrix.view(np.uint16).T).arrays[0]
-
-
-def _widened_weights(lowering: Lowering, b: View, dtype: np.dtype) -> View:
-    """Return a right operand in `dtype`. Of a float16 parameter, products read a packed copy instead."""
-    wide, format = converted(b, dtype), FORMATS["float16"]
-    if (b.dtype, dtype, b.ndim) == (np.float16, np.float32, 2) and b.derivation and not b.derivation.sizes:
-        depth, size = b.shape
-        if is_worth_packing(size, depth):
-            codes = lowering.derived(
-                b.derivation.then(_pack_halves), codes_shape(format, size, depth), format.lane
-            )
-            note_packed(lowering, wide.T, Packed(format, size, depth, whole_row(depth), codes, ()))
-    return wide
-
-
 def _lower_matmul(lowering: Lowering, a: View, b: View, bias: View | None = None) -> View:
     type = lowering.types[0]
     if not a.size:  # each sum has no terms
         return lowering.copy(lowering.constant(0, type.dtype) if bias is None else bias, lowering.output())
     # An integer result has the low bits of a wider one, whatever the signs. Bools are counted.
     wide = working(type.dtype) if type.dtype.kind == "f" else np.dtype(f"i{max(type.dtype.itemsize, 4)}")
-    a, b, bias = converted(a, wide), _widened_weights(lowering, b, wide), converted(bias, wide)
+    a, b, bias = converted(a, wide), widened_weights(lowering, b, wide), converted(bias, wide)
     result = product(
         lowering, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, Epilogue(bias)
     )

@@ -6,8 +6,8 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from treadle.graph import Expression, Node, Shape, TensorType, Value, apply, value_of
+from treadle.lowering.products.packing import PackedArrays
 
-from .packing import PackedArrays
 from .weights import round_to_int8, unpack_weights
 
 PRODUCTS = "linear", "matmul", "dot"

@@ -9,8 +9,7 @@ from treadle.lowering import Lowering, View
 from treadle.lowering.derivations import with_derivations
 from treadle.lowering.layout import ceil_div
 from treadle.lowering.products.packed import Packed, note_packed, note_rounded, take_rows
-
-from .packing import PackedArrays, codes_shape, unpacked_slabs
+from treadle.lowering.products.packing import PackedArrays, codes_shape, unpacked_slabs
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 8, 2**40
 

@@ -7,8 +7,8 @@ import numpy as np
 from treadle.graph import Expression
 from treadle.graph.checks import expect_shape, integer, one_axis
 from treadle.lowering.layout import ceil_div
+from treadle.lowering.products.packing import pack_integers
 from treadle.ops import functions as f
-from treadle.ops.quantized.packing import pack_integers
 from treadle.ops.quantized.uses import packed_product
 from treadle.ops.quantized.weights import is_block
 

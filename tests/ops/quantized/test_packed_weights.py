@@ -9,7 +9,7 @@ from support import assert_close, assert_same, normal, run
 import treadle as td
 from treadle import sym
 from treadle.kernels.weight_formats import FORMATS
-from treadle.ops.quantized.packing import pack, pack_codes, pack_integers
+from treadle.lowering.products.packing import pack, pack_codes, pack_integers
 from treadle.ops.quantized.weights import round_to_int8, unpack_weights
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.kernels.weight_formats import FORMATS, GROUP, PANEL, WeightFormat
-from treadle.lowering.buffers import aligned_array
-from treadle.lowering.layout import ceil_div
+
+from ..buffers import aligned_array
+from ..layout import ceil_div
 
 _SLAB = 2**17  # weights that are worked on at a time, so that temporaries stay in the cache
 _HALF_SCALES = 2.0**-17, 65504.0  # each row's largest scale lies between these if scales are float16
