@@ -77,12 +77,13 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
     dtypes: Sequence[np.dtype],
-    weights: Weights,
+    weights: Weights | None = None,
 ) -> Typed:
     y = _centred(x, zero, np.float32, axis, block_size) * _aligned(scale, x, np.float32, axis, block_size)
     result = converted(typed(y, np.float32), _precision(output_dtype, dtypes[1]))
     bits = FORMATS[dtypes[0]].bits if dtypes[0] in FORMATS else 8
-    weights.note_dequantized(result, (x, scale, zero), bits, axis, block_size)
+    if weights is not None:
+        weights.note_dequantized(result, (x, scale, zero), bits, axis, block_size)
     return result
 
 

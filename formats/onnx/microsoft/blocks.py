@@ -141,5 +141,5 @@ def gather_block_quantized(
     else:
         operands = weights.derived(data, ".codes", codes), scales, weights.derived(data, ".zeros", zeros)
         wide = [np.dtype(np.float32)] * 2
-        table = dequantize(*operands, axis=along, block_size=block_size, dtypes=wide, weights=weights)  # type: ignore[assignment]
+        table = dequantize(*operands, axis=along, block_size=block_size, dtypes=wide)  # type: ignore[assignment]
     return cast(typed(f.take(table, indices, axis), np.float32), scales.dtype)
