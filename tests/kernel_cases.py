@@ -59,6 +59,7 @@ KERNELS = [
     ("scan", "cumprod", "float16"),
     ("scan", "cumsum", "float32"),
     ("scan", "topk", "float32"),
+    ("selection", "bounded"),
     ("selection", "nonzero"),
     ("selection", "progression", "int64"),
     ("selection", "suppress"),

@@ -191,6 +191,29 @@ def layer_normalization(
     return [y, typed(mean, dtype_of(stash_type)), typed(inverse, dtype_of(stash_type))]
 
 
+@translates("RMSNormalization")
+def rms_normalization(
+    x: Expression, scale: Expression, *, axis: int, epsilon: float, stash_type: int
+) -> Expression:
+    """The squares add up in float64, whatever the `stash_type`."""
+    return apply("trailing_rms_norm", x, scale, start=axis, eps=epsilon)
+
+
+@translates("RotaryEmbedding")
+def rotary_embedding(
+    x: Expression,
+    cos: Expression,
+    sin: Expression,
+    positions: Slot = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Expression:
+    options = {"heads": num_heads, "features": rotary_embedding_dim, "interleaved": bool(interleaved)}
+    return apply("rotary_at", x, cos, sin, positions, name=None, **options)
+
+
 @translates("Dropout")
 def dropout(
     x: Expression, ratio: Setting = 0.5, training_mode: Slot = None, *, seed: int | None = None, version: int

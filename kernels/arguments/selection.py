@@ -41,3 +41,13 @@ class Progression(Arguments, kernels=["selection.progression"]):
     step: int
     real_start: float
     real_step: float
+
+
+class Bounded(Arguments, kernels=["selection.bounded"]):
+    """A copy of `count` int64, each of which must be from `low` to `high`."""
+
+    x: Address
+    y: Address
+    count: int
+    low: int
+    high: int

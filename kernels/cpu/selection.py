@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..arguments.selection import Nonzero, Progression, Suppress
+from ..arguments.selection import Bounded, Nonzero, Progression, Suppress
 from ..dsl.trace import helper, pointer_to, words
 from ..jit.target import Target
 
@@ -23,6 +23,20 @@ def progression(unit: Target, dtype: str) -> Callable[..., int]:
                 y[i] = args.real_start + i * args.real_step
             else:
                 y[i] = args.start + i * args.step
+        return 0
+
+    return kernel
+
+
+def bounded(unit: Target) -> Callable[..., int]:
+    """Return the kernel that copies integers. It returns 1 if one is out of bounds."""
+
+    def kernel(args: Bounded, tile: int, scratch: int) -> int:
+        for i in range(args.count):
+            number = words(args.x)[i]
+            if number < args.low or number > args.high:
+                return 1
+            words(args.y)[i] = number
         return 0
 
     return kernel

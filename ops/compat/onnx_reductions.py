@@ -89,6 +89,17 @@ def trailing_norm(x: T, gamma: T, beta: T | None = None, *, start: int, eps: flo
     return call("layer_norm", flatten(x, start), gamma, beta, eps=eps).reshape(x.shape)
 
 
+@composite(dtype=floating)
+def trailing_rms_norm(x: T, gamma: T, *, start: int, eps: float) -> T:
+    """RMS norm over all the axes from `start` on, with a scale that broadcasts."""
+    axes = tuple(range(one_axis(start, x.ndim), x.ndim))
+    if gamma.shape == x.shape[axes[0] :]:
+        return call("rms_norm", x, gamma, axes, eps=eps)
+    wide = x.astype(working(floating(x.dtype, gamma.dtype)), copy=False)
+    y = call("rms_norm", wide, None, axes, eps=eps) * broadcast_to(gamma, x.shape)
+    return y.astype(floating(x.dtype, gamma.dtype), copy=False)
+
+
 @composite(dtype=lambda x, **_: [real_dtype(x)] * 2, outputs=lambda **_: 2)
 def trailing_moments(x: T, start: int, eps: float) -> list[T]:
     """Return the mean and the reciprocal standard deviation that `trailing_norm` uses."""

@@ -3,4 +3,4 @@
 Each module declares its operators with `declaring.operator`, and is imported here to fill the table.
 """
 
-from . import activations, blocks, integer_products, qlinear  # noqa: F401
+from . import activations, attention, blocks, fused, integer_products, norms, qlinear  # noqa: F401

@@ -1,0 +1,93 @@
+"""ONNX Runtime's layer norms, with the sums and look-ups that it fuses in front of them."""
+
+import numpy as np
+
+from treadle.graph import Expression, apply
+from treadle.ops import functions as f
+
+from ...expressions import Slot, cast, typed
+from ...loaded import ModelFileError
+from ..table import dtype_of
+from .declaring import FLOATS, operator
+
+
+def _inverse_root(x: Expression, epsilon: float, dtype: np.dtype) -> Expression:
+    wide = cast(x, dtype)
+    return 1 / f.sqrt((wide * wide).mean(axis=-1, keepdims=True) + epsilon)
+
+
+@operator(
+    "SimplifiedLayerNormalization", "X scale:V", "Y:V inv_std_var?:U", domain="", U="float double", V=FLOATS
+)
+def simplified_layer_normalization(
+    x: Expression, scale: Expression, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Slot]:
+    y = apply("trailing_rms_norm", x, scale, start=axis, eps=epsilon)
+    is_last = axis in (-1, x.shape and x.ndim - 1)
+    return [y, _inverse_root(x, epsilon, dtype_of(stash_type)) if is_last else None]
+
+
+def _summed(x: Expression, skip: Expression, bias: Slot) -> Expression:
+    """The bias comes first, so that a product which makes `x` can add both as it stores."""
+    return (x if bias is None else x + bias) + skip
+
+
+_SKIP_OUTPUTS = "output mean?:U inv_std_var?:U input_skip_bias_sum?"
+
+
+@operator("SkipLayerNormalization", "input skip gamma beta? bias?", _SKIP_OUTPUTS, widens=True, U="float")
+def skip_layer_normalization(
+    x: Expression,
+    skip: Expression,
+    gamma: Expression,
+    beta: Slot = None,
+    bias: Slot = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Expression]:
+    total = _summed(x, skip, bias)
+    y = apply("trailing_norm", total, gamma, beta, start=-1, eps=epsilon)
+    return [y, *apply("trailing_moments", total, start=-1, eps=epsilon), total]
+
+
+@operator("SkipSimplifiedLayerNormalization", "input skip gamma bias?", _SKIP_OUTPUTS, widens=True, U="float")
+def skip_simplified_layer_normalization(
+    x: Expression, skip: Expression, gamma: Expression, bias: Slot = None, *, epsilon: float = 1e-12
+) -> list[Expression]:
+    total = _summed(x, skip, bias)
+    inverse = typed(_inverse_root(total, epsilon, np.dtype(np.float32)), np.float32)
+    y = apply("trailing_rms_norm", total, gamma, start=-1, eps=epsilon)
+    return [y, f.zeros_like(inverse), inverse, total]
+
+
+@operator(
+    "EmbedLayerNormalization",
+    "input_ids:I segment_ids?:I word_embedding position_embedding segment_embedding? gamma beta mask?:I "
+    "position_ids?:I",
+    "output mask_index?:I embedding_sum?",
+    I="int32",
+)
+def embed_layer_normalization(
+    ids: Expression,
+    segment_ids: Slot,
+    words: Expression,
+    positions: Expression,
+    segments: Slot,
+    gamma: Expression,
+    beta: Expression,
+    mask: Slot = None,
+    position_ids: Slot = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Expression]:
+    if (segment_ids is None) != (segments is None):
+        raise ModelFileError("expected both segment_ids and segment_embedding or neither")
+    if position_ids is None:
+        position_ids = apply("range_like", ids, start=0, stop=apply("shape", ids)[1], step=1)
+    total = f.take(words, ids, 0) + f.take(positions, position_ids, 0)
+    if segments is not None and segment_ids is not None:
+        total = total + f.take(segments, segment_ids, 0)
+    counted = f.zeros_like(ids) if mask is None else mask == 1
+    y = apply("trailing_norm", total, gamma, beta, start=-1, eps=epsilon)
+    return [y, counted.sum(axis=1, dtype=np.int32), total]
