@@ -163,6 +163,10 @@ def _lower_take(lowering: Lowering, x: View, indices: View, axis: int) -> View:
     if along == 0 and (packed := packed_form(lowering, x)):
         explain = functools.partial(check_range, -packed.size, packed.size, "index")
         return take_rows(lowering, packed, as_int64(lowering, indices), explain)
+    if indices.ndim != 1 and x.derivation and not x.is_dense() and x.is_dense(x.order):
+        # A transposed weight, as where the output layer's is the table of embeddings, is read where it lies.
+        taken = take(x, indices.reshaped((indices.size,)), along)
+        return lowering.dense(taken).reshaped(lowering.types[0].shape)
     # Along one axis, a dense operand keeps its layout: channels-last images stay so.
     order = x.order if indices.ndim == 1 and x.is_dense(x.order) else None
     x, result = lowering.dense(x, order), lowering.output(order=order)

@@ -108,3 +108,11 @@ def test_an_index_out_of_range_is_an_error(index):
 def test_refusals(function, error, message):
     with pytest.raises(error, match=message):
         run(function, normal(3, 4))
+
+
+def test_take_reads_a_transposed_weight_without_copying_it():
+    weight, indices = normal(24, 500), np.array([[3, 499], [0, -2]])
+    taken = td.sym.take(td.sym.Variable("weight").T, td.sym.Variable("indices", dtype="int64"), 0)
+    model = td.Model(taken, {"weight": weight})
+    assert_same(model.run(indices=indices)[0], weight.T[indices])
+    assert model.statistics().arena_bytes < weight.nbytes / 4
