@@ -5,15 +5,18 @@ is a block of int32 with one column for each lane of the register tile. Its rows
 column's weights, and then the steps.
 
 Weights may be too large for the processor's dot product. What does not fit is left for extra steps, which
-follow all the panels. Each is a row of weights and then two int32: its tap, and its step in that tap's run.
+follow all the panels. Each has the weights of one vector of the tile, and then two int32: its tap, and its
+step in that tap's run.
 """
 
 from .declaration import Address, Arguments, Items, KernelOf
 from .elementwise import Rows
 from .products import Grid, Window
 
-# The header's words. So many steps at the start of each run may be added two at a time in 16 bits.
-PAIRED_STEPS, FIRST_EXTRA, EXTRA_COUNT = range(3)
+# The header's words
+PAIRED_STEPS = 0  # so many at the start of each run may be added two at a time in 16 bits
+FIRST_EXTRAS = 1  # from here on, the number of each vector's first extra step, and of the next panel's
+
 HEAD_ROWS = 2
 PLACE_WORDS = 2  # that end an extra step
 

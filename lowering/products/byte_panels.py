@@ -8,23 +8,17 @@ steps. The result is exact for any weights, and costs little more than a saturat
 
 import numpy as np
 
-from treadle.kernels.arguments.byte_products import (
-    EXTRA_COUNT,
-    FIRST_EXTRA,
-    HEAD_ROWS,
-    PAIRED_STEPS,
-    PLACE_WORDS,
-)
+from treadle.kernels.arguments.byte_products import FIRST_EXTRAS, HEAD_ROWS, PAIRED_STEPS, PLACE_WORDS
 
-from ..buffers import aligned_array
+from ..buffers import aligned_array, copy_rows
 from ..layout import ceil_div
 
 _BUDGET = (2**15 - 1) // 255  # for the weights of one sign in a 16-bit sum
-_PAIRING_GAIN = 0.2  # the share of a step's time that adding two at once saves
+_PAIRING_GAIN = 0.14  # what a step saves by being paired, as a share of an extra step's time
 
 
 def _sharing(steps: np.ndarray, shared: int) -> list[np.ndarray]:
-    """Return views of `steps[n, step, byte, column]` whose corresponding weights are in one sum.
+    """Return views of `steps[n, step, byte, lane]` whose corresponding weights are in one sum.
 
     `shared` is their number: 1 where nothing saturates, 2 for one step of `pmaddubsw` and 4 for two.
     """
@@ -52,25 +46,25 @@ def _fitting(steps: np.ndarray, shared: int) -> np.ndarray:
 
 
 def _cut_down(steps: np.ndarray, saturates: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return `steps[panel, tap, step, byte, column]` as far as they fit, and each panel's paired steps."""
-    result, (panels, taps, run, *step) = steps.copy(), steps.shape
+    """Return `steps[panel, vector, tap, step, byte, lane]` as far as they fit, and each panel's paired steps."""
+    result, (panels, vectors, taps, run, *step) = steps.copy(), steps.shape
     singles, shared = result.reshape(-1, 1, *step), 2 if saturates else 1
     is_large = _too_large(singles, shared)
     singles[is_large] = _fitting(singles[is_large], shared)
     if not saturates or run < 2:
         return result, np.zeros(panels, int)
     paired = run - run % 2
-    twos, goal = (x[:, :, :paired].reshape(panels, taps, -1, 2, *step) for x in (steps, result))
+    twos, goal = (x[:, :, :, :paired].reshape(panels, vectors * taps, -1, 2, *step) for x in (steps, result))
     is_large_two = _too_large(twos.reshape(-1, 2, *step), 4).reshape(twos.shape[:3])
     more_extras = is_large_two.sum((1, 2)) - is_large.reshape(panels, -1).sum(1)
-    pays = more_extras < _PAIRING_GAIN * taps * paired
+    pays = more_extras < _PAIRING_GAIN * vectors * taps * paired
     chosen = is_large_two & pays[:, None, None]
     goal[chosen] = _fitting(twos[chosen], 4)
     return result, pays * paired
 
 
 def _extras(rest: np.ndarray, shared: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return steps that fit and add up to `rest[n, byte, column]`, in order, and the n of each."""
+    """Return steps that fit and add up to `rest[n, byte, lane]`, in order, and the n of each."""
     places, rest = np.arange(len(rest)), rest[:, None]
     steps, numbers = [rest[:0]], [places[:0]]
     while (is_left := rest.any((1, 2, 3))).any():
@@ -83,7 +77,7 @@ def _extras(rest: np.ndarray, shared: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _as_words(steps: np.ndarray) -> np.ndarray:
-    """Return `steps[..., byte, column]` with the four bytes of each column as one int32."""
+    """Return `steps[..., byte, lane]` with the four bytes of each lane as one int32."""
     low_bytes = steps.astype(np.uint8)
     words = low_bytes[..., 0, :].astype(np.int32)
     for byte in (1, 2, 3):
@@ -91,25 +85,26 @@ def _as_words(steps: np.ndarray) -> np.ndarray:
     return words
 
 
-def as_byte_panels(weights: np.ndarray, width: int, saturates: bool) -> np.ndarray:
+def as_byte_panels(weights: np.ndarray, vectors: int, lanes: int, saturates: bool) -> np.ndarray:
     """Return the int32 words of the panels and extra steps, for int16 `weights[group, tap, k, column]`."""
-    groups, taps, depth, columns = weights.shape
-    run, across = ceil_div(depth, 4), ceil_div(columns, width)
+    (groups, taps, depth, columns), width = weights.shape, vectors * lanes
+    run, count = ceil_div(depth, 4), groups * ceil_div(columns, width)
     padded = np.pad(weights, [(0, 0), (0, 0), (0, -depth % 4), (0, -columns % width)])
-    steps = padded.reshape(groups, taps, run, 4, across, width).transpose(0, 4, 1, 2, 3, 5)
-    steps = np.ascontiguousarray(steps).reshape(-1, taps, run, 4, width)
+    steps = aligned_array((groups, padded.shape[-1] // lanes, taps, run, 4, lanes), padded.dtype)
+    copy_rows(steps, padded.reshape(groups, taps, run, 4, -1, lanes).transpose(0, 4, 1, 2, 3, 5))
+    steps = steps.reshape(count, vectors, taps, run, 4, lanes)
     main, paired = _cut_down(steps, saturates)
-    extras, numbers = _extras((steps - main).reshape(-1, 4, width), 2 if saturates else 1)
-    owners, *places = np.unravel_index(numbers, steps.shape[:3])
+    extras, numbers = _extras((steps - main).reshape(-1, 4, lanes), 2 if saturates else 1)
+    owners, *places = np.unravel_index(numbers, (count * vectors, taps, run))
 
-    size = len(steps) * (HEAD_ROWS + taps * run) * width
-    words = aligned_array((size + len(extras) * (width + PLACE_WORDS),), np.dtype(np.int32))
-    panels, counts = words[:size].reshape(len(steps), -1, width), np.bincount(owners, minlength=len(steps))
-    header = panels[:, 0]
-    header[...] = 0
-    header[:, PAIRED_STEPS], header[:, EXTRA_COUNT] = paired, counts
-    header[:, FIRST_EXTRA] = counts.cumsum() - counts
-    panels[:, 1] = padded.sum((1, 2), np.int32).reshape(-1, width)
-    panels[:, HEAD_ROWS:] = _as_words(main).reshape(len(steps), -1, width)
+    size = count * (HEAD_ROWS + taps * run) * width
+    words = aligned_array((size + len(extras) * (lanes + PLACE_WORDS),), np.dtype(np.int32))
+    panels = words[:size].reshape(count, -1, width)
+    panels[:, 0], panels[:, 0, PAIRED_STEPS] = 0, paired
+    firsts = np.searchsorted(owners, vectors * np.arange(count)[:, None] + np.arange(vectors + 1))
+    panels[:, 0, FIRST_EXTRAS : FIRST_EXTRAS + vectors + 1] = firsts
+    panels[:, 1] = padded.sum((1, 2), np.int32).reshape(count, width)
+    body = panels[:, HEAD_ROWS:].reshape(count, taps, run, vectors, lanes)
+    copy_rows(body, np.moveaxis(_as_words(main), 1, 3))
     words[size:] = np.column_stack([_as_words(extras), *places]).ravel()
     return words

@@ -60,7 +60,7 @@ class ByteProduct(NamedTuple):
         panels, panel_bytes = ceil_div(columns, width), 4 * width * (HEAD_ROWS + taps * steps)
         weight_bytes = groups * panels * panel_bytes
         derivation = cast(Derivation, self.weights.derivation)
-        packing = derivation.then(as_byte_panels, width, unit.byte_dots == "pmaddubsw")
+        packing = derivation.then(as_byte_panels, vectors, width // vectors, unit.byte_dots == "pmaddubsw")
         # The view shows only the panels. The extra steps after them are as many as the weights need.
         weights = lowering.derived(packing, (weight_bytes // 4,), np.dtype(np.int32))
 

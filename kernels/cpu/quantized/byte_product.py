@@ -6,14 +6,7 @@ room for whole tiles, so the tile has no edges, and an elementwise loop makes th
 
 from collections.abc import Callable, Sequence
 
-from ...arguments.byte_products import (
-    EXTRA_COUNT,
-    FIRST_EXTRA,
-    HEAD_ROWS,
-    PAIRED_STEPS,
-    PLACE_WORDS,
-    MultiplyBytes,
-)
+from ...arguments.byte_products import FIRST_EXTRAS, HEAD_ROWS, PAIRED_STEPS, PLACE_WORDS, MultiplyBytes
 from ...arguments.elementwise import Rows
 from ...dsl.byte_dots import ByteDots
 from ...dsl.memory import Memory
@@ -31,7 +24,7 @@ _int32, _rows_at = pointer_to("int32"), pointer_to(Rows)
 def _tile(unit: Target, height: int, vectors: int) -> Callable[..., None]:
     """Return the loop that multiplies `height` rows by one panel."""
     lanes, step_bytes = unit.width // 4, vectors * unit.width
-    starts, extra_bytes = range(0, vectors * lanes, lanes), step_bytes + 4 * PLACE_WORDS
+    starts, extra_bytes = range(0, vectors * lanes, lanes), unit.width + 4 * PLACE_WORDS
     pairs = unit.byte_dots == "pmaddubsw"
 
     @traced
@@ -48,7 +41,8 @@ def _tile(unit: Target, height: int, vectors: int) -> Callable[..., None]:
 
         def add(sums: Sums, left: Sequence[Memory], k: Vec, right: Vec) -> Sums:
             weights = Memory(right, "int32")
-            steps = [[weights.load(i * vectors * lanes + s, lanes) for s in starts] for i in range(count)]
+            columns = starts[: len(sums[0])]
+            steps = [[weights.load(i * vectors * lanes + s, lanes) for s in columns] for i in range(count)]
             result = []
             for row, totals in zip(left, sums, strict=True):
                 dots = [ByteDots(unit, total, _INT16_MAX // count) for total in totals]
@@ -68,9 +62,13 @@ def _tile(unit: Target, height: int, vectors: int) -> Callable[..., None]:
         Memory(address, "uint8").prefetch(0, locality=2)
 
     @traced
+    def load_vector(address: Vec, step: Vec) -> Sums:
+        return [[Memory(address + row * step, "int32").load(0, lanes)] for row in range(height)]
+
+    @traced
     def store(sums: Sums, address: Vec, step: Vec) -> None:
         for row, totals in enumerate(sums):
-            for start, total in zip(starts, totals, strict=True):
+            for start, total in zip(starts, totals, strict=False):
                 Memory(address + row * step, "int32").store(start, total)
 
     @helper
@@ -89,12 +87,16 @@ def _tile(unit: Target, height: int, vectors: int) -> Callable[..., None]:
                 fetch(ahead)
                 sums = add_one(sums, pointers, k, weights)
                 k, weights, ahead = k + 1, weights + step_bytes, ahead + ahead_step
-        weights = args.weights + args.extras_start + header[FIRST_EXTRA] * extra_bytes
-        for _ in range(header[EXTRA_COUNT]):
-            place = _int32(weights + step_bytes)
-            sums = add_one(sums, sources(table + 8 * place[0] * pitch), place[1], weights)
-            weights += extra_bytes
         store(sums, out, args.band * step_bytes)
+
+        for vector in range(vectors if header[FIRST_EXTRAS] < header[FIRST_EXTRAS + vectors] else 0):
+            extra = args.weights + args.extras_start + header[FIRST_EXTRAS + vector] * extra_bytes
+            column = load_vector(out + 4 * lanes * vector, args.band * step_bytes)
+            for _ in range(header[FIRST_EXTRAS + vector], header[FIRST_EXTRAS + vector + 1]):
+                place = _int32(extra + 4 * lanes)
+                column = add_one(column, sources(table + 8 * place[0] * pitch), place[1], extra)
+                extra += extra_bytes
+            store(column, out + 4 * lanes * vector, args.band * step_bytes)
 
     return tile
 

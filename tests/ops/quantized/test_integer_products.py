@@ -6,7 +6,7 @@ from support import assert_same
 
 import treadle as td
 from treadle.graph import apply
-from treadle.kernels.arguments.byte_products import EXTRA_COUNT, HEAD_ROWS, PAIRED_STEPS
+from treadle.kernels.arguments.byte_products import FIRST_EXTRAS, HEAD_ROWS, PAIRED_STEPS
 from treadle.kernels.jit.exclusive import exclusively
 from treadle.kernels.jit.target import _available
 from treadle.lowering.products.byte_panels import as_byte_panels
@@ -124,11 +124,10 @@ def test_convolutions_pad_with_the_zero_point(x, w, attrs):
 
 
 def test_usual_weights_take_the_quickest_way_with_few_extra_steps():
-    words = as_byte_panels(trained(1, 1, 400, 16).astype(np.int16), 16, True)
-    assert words[PAIRED_STEPS] == 100 and 0 < words[EXTRA_COUNT] < 10
-    assert len(as_byte_panels(any_bytes("i1", 1, 1, 400, 16).astype(np.int16), 16, False)) == 16 * (
-        HEAD_ROWS + 100
-    )
+    words = as_byte_panels(trained(1, 1, 400, 16).astype(np.int16), 2, 8, saturates=True)
+    assert words[PAIRED_STEPS] == 100 and 0 < words[FIRST_EXTRAS + 2] < 10
+    words = as_byte_panels(any_bytes("i1", 1, 1, 400, 16).astype(np.int16), 2, 8, saturates=False)
+    assert len(words) == 16 * (HEAD_ROWS + 100)
 
 
 def test_new_sizes_need_no_lowering_and_new_weights_are_packed_again():
