@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from treadle.graph import Expression, Shape, apply
 from treadle.ops import functions as f
+from treadle.ops.quantized.rounding import SMALL_INTEGERS, round_saturating
 
 from ..expressions import Slot, cast, constant, typed
 from ..loaded import ModelFileError
@@ -25,6 +26,10 @@ def _aligned(values: Expression, x: Expression, dtype: DTypeLike, axis: int, blo
 
 
 def _saturated(x: Expression, zero: Slot, dtype: np.dtype, saturate: bool = True) -> Typed:
+    """Round `x` to a quantised type. The zero point is held as that type is."""
+    if x.dtype == np.float32 and dtype.name in SMALL_INTEGERS:
+        return typed(round_saturating(x, constant(0, dtype) if zero is None else zero, dtype.name), dtype)
+    zero = None if zero is None else cast(zero, x.dtype)
     if holder_of(dtype).kind == "f":
         return converted(x if zero is None else typed(x + zero, x.dtype), dtype, saturate)
     rounded, limits = f.rint(x) if zero is None else f.rint(x) + zero, ml_dtypes.iinfo(dtype)
@@ -58,7 +63,7 @@ def quantize(
     ratio = x / _aligned(scale, x, x.dtype, axis, block_size)
     ratio = held(converted(typed(ratio, x.dtype), working)) if working in FORMATS else ratio
     wide = np.promote_types(x.dtype, np.float32)
-    zero = None if zero is None else _aligned(zero, x, wide, axis, block_size)
+    zero = None if zero is None else _aligned(zero, x, zero.dtype, axis, block_size)
     return _saturated(cast(ratio, wide), zero, dtype, bool(saturate))
 
 
@@ -95,9 +100,8 @@ def dynamic_quantize(x: Expression) -> list[Expression]:
     )
     low, high = f.minimum(low, 0), f.maximum(high, 0)
     scale = typed(f.where(high == low, 1, (high - low) / 255), np.float32)
-    zero = f.rint(f.clip(0 - low / scale, 0, 255))
-    y = _saturated(typed(x / scale, np.float32), zero, np.dtype(np.uint8))
-    return [held(y), scale, cast(zero, np.uint8)]
+    zero = held(_saturated(typed(-low / scale, np.float32), None, np.dtype(np.uint8)))
+    return [held(_saturated(typed(x / scale, np.float32), zero, zero.dtype)), scale, zero]
 
 
 def _or_zero(zero: Slot, x: Expression) -> Expression:

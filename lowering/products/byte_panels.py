@@ -46,7 +46,7 @@ def _fitting(steps: np.ndarray, shared: int) -> np.ndarray:
 
 
 def _cut_down(steps: np.ndarray, saturates: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return `steps[panel, vector, tap, step, byte, lane]` as far as they fit, and each panel's paired steps."""
+    """Return `steps[panel, vector, tap, step, byte, lane]` cut down, and each panel's paired steps."""
     result, (panels, vectors, taps, run, *step) = steps.copy(), steps.shape
     singles, shared = result.reshape(-1, 1, *step), 2 if saturates else 1
     is_large = _too_large(singles, shared)
