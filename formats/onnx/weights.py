@@ -60,6 +60,14 @@ def unused(name: str, taken: set[str]) -> str:
     return name
 
 
+def _unreshaped(x: Expression) -> Value:
+    """Return what `x` is a reshape of. The model builder ties its embeddings to the output layer so."""
+    value = value_of(x)
+    while value.node is not None and value.node.op == "reshape" and value.type.known:
+        value = value.node.inputs[0]
+    return value
+
+
 class Weights:
     """The parameters of a model that is being translated.
 
@@ -94,24 +102,30 @@ class Weights:
         return symbol
 
     def array(self, x: Expression | None) -> np.ndarray | None:
-        """Return the elements of `x`, of any size, if the file fixes them. They must not be written to.
+        """Return the elements of `x`, of any size, if the file fixes them, or those of which it is a reshape.
 
-        The answer is None for what is computed (so for a float16 input of a translation that `widens`), for
-        an initializer that is also an input of the model, and for a parameter from outside a subgraph.
+        They must not be written to. The answer is None for what is computed (so for a float16 input of a
+        translation that `widens`), for an initializer that is also an input of the model, and for a parameter
+        from outside a subgraph.
         """
-        return None if x is None else self._fixed.get(value_of(x), value_of(x).data)
+        if x is None:
+            return None
+        if (source := _unreshaped(x)) in self._fixed:
+            return self._fixed[source].reshape(x.shape)  # type: ignore[arg-type]
+        return value_of(x).data
 
     def derived(self, source: Expression, suffix: str, array: np.ndarray) -> Expression:
         """Return a new parameter that holds `array`, and is named as `source` with `suffix` after it.
 
         Nodes that derive the same array from a weight that they share get one parameter.
         """
-        known = self._derived.get(key := (value_of(source), suffix))
+        original = _unreshaped(source)
+        known = self._derived.get(key := (original, suffix))
         if known is not None:
             other = self._fixed[value_of(known)]
             if other.dtype == array.dtype and np.array_equal(other, array):
                 return known
-        name = source.name if value_of(source) in self._fixed else "constant"
+        name = original.name if original in self._fixed else "constant"
         self._derived[key] = made = held(self.stored(f"{name}{suffix}", array, is_weight=True))
         return made
 

@@ -154,3 +154,19 @@ def test_bfloat16_weights_stay_packed_once_for_both_branches_that_read_them():
         (result,) = model.run(x=x.astype("f4"), flag=flag)
         assert_close_to_scale(result, expected, 2**-8)
         assert_same(result.astype(ml_dtypes.bfloat16).astype("f4"), result)
+
+
+def test_embeddings_that_reshape_the_output_layers_weight_share_it():
+    stored = {"b": random_bytes(48, 2, 16), "scales": normal(48, 2), "shape": np.int64([48, 32])}
+    options = {"domain": "com.microsoft", "block_size": 32}
+    nodes = [
+        node("Reshape", ["b", "shape"], ["table"]),
+        node("GatherBlockQuantized", ["table", "ids", "scales"], ["x"], **options),
+        node("MatMulNBits", ["x", "b", "scales"], ["y"], K=64, N=48, **options),
+    ]
+    inputs = {"ids": np.int64([[47, 0, 5]])}
+    proto = model_of(nodes, inputs, stored=stored)
+    proto.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    model = td.load(proto)
+    assert sorted(model.params) == ["b.codes", "b.scales"]
+    assert_close_to_scale(model.run(inputs)[0], by_runtime(proto, inputs))
