@@ -12,6 +12,8 @@ from ...loaded import ModelFileError
 from ..layers import rotary_embedding
 from ..table import Setting
 from .declaring import operator
+from .integer_products import matmul_to_float
+from .qlinear import BYTES
 
 
 def _with_optional(
@@ -63,6 +65,36 @@ def attention(
     optional = {"mask": mask, "past": past, "attention_bias": attention_bias}
     y, _, _, present = _with_optional("multi_head_attention", list(parts), optional, **_options(**attrs))
     return [y, present if len(set(qkv_hidden_sizes)) < 2 else None]
+
+
+@operator(
+    "QAttention",
+    "input:X weight:W bias input_scale weight_scale mask_index?:M input_zero_point?:X weight_zero_point?:W "
+    "past?",
+    "output present?",
+    only={"do_rotary": 0, "past_present_share_buffer": 0},
+    attributes_of=[_options],
+    T="float",
+    X=BYTES,
+    W=BYTES,
+    M="int32",
+)
+def quantized_attention(
+    x: Expression,
+    weight: Expression,
+    bias: Expression,
+    x_scale: Expression,
+    weight_scale: Expression,
+    mask: Slot = None,
+    x_zero: Slot = None,
+    weight_zero: Slot = None,
+    past: Slot = None,
+    **attrs: Any,
+) -> list[Slot]:
+    parts = f.split(matmul_to_float(x, weight, x_scale, weight_scale, x_zero, weight_zero, bias), 3, -1)
+    optional = {"mask": mask, "past": past}
+    y, _, _, present = _with_optional("multi_head_attention", list(parts), optional, **_options(**attrs))
+    return [y, present]
 
 
 @operator(

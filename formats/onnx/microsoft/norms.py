@@ -1,14 +1,18 @@
 """ONNX Runtime's layer norms, with the sums and look-ups that it fuses in front of them."""
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
 from treadle.graph import Expression, apply
 from treadle.ops import functions as f
 
-from ...expressions import Slot, cast, typed
+from ...expressions import Slot, Unary, cast, typed
 from ...loaded import ModelFileError
 from ..table import dtype_of
 from .declaring import FLOATS, operator
+from .qlinear import BYTES, as_floats
 
 
 def _inverse_root(x: Expression, epsilon: float, dtype: np.dtype) -> Expression:
@@ -60,6 +64,38 @@ def skip_simplified_layer_normalization(
     return [y, f.zeros_like(inverse), inverse, total]
 
 
+def _embedded(
+    ids: Expression,
+    segment_ids: Slot,
+    position_ids: Slot,
+    mask: Slot,
+    tables: Sequence[Unary | None],
+    norm: Sequence[Expression],
+    epsilon: float,
+) -> list[Expression]:
+    """Add and normalise the rows that the tables of words, positions and segments give for their ids."""
+    if (segment_ids is None) != (tables[2] is None):
+        raise ModelFileError("expected both segment_ids and segment_embedding or neither")
+    if position_ids is None:
+        position_ids = apply("range_like", ids, start=0, stop=apply("shape", ids)[1], step=1)
+    pairs = zip(tables, (ids, position_ids, segment_ids), strict=True)
+    total = functools.reduce(f.add, [table(x) for table, x in pairs if table and x is not None])
+    counted = f.zeros_like(ids) if mask is None else mask == 1
+    y = apply("trailing_norm", total, *norm, start=-1, eps=epsilon)
+    return [y, counted.sum(axis=1, dtype=np.int32), total]
+
+
+def _table(rows: Slot, scale: Slot = None, zero: Slot = None) -> Unary | None:
+    """Return the function that looks up rows, and dequantises only those."""
+    if rows is None:
+        return None
+    if rows.dtype.kind == "f":
+        return lambda ids: f.take(rows, ids, 0)
+    if scale is None:
+        raise ModelFileError("expected a scale for each quantised embedding")
+    return lambda ids: as_floats(typed(f.take(rows, ids, 0), rows.dtype), scale, zero)
+
+
 @operator(
     "EmbedLayerNormalization",
     "input_ids:I segment_ids?:I word_embedding position_embedding segment_embedding? gamma beta mask?:I "
@@ -81,13 +117,23 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Expression]:
-    if (segment_ids is None) != (segments is None):
-        raise ModelFileError("expected both segment_ids and segment_embedding or neither")
-    if position_ids is None:
-        position_ids = apply("range_like", ids, start=0, stop=apply("shape", ids)[1], step=1)
-    total = f.take(words, ids, 0) + f.take(positions, position_ids, 0)
-    if segments is not None and segment_ids is not None:
-        total = total + f.take(segments, segment_ids, 0)
-    counted = f.zeros_like(ids) if mask is None else mask == 1
-    y = apply("trailing_norm", total, gamma, beta, start=-1, eps=epsilon)
-    return [y, counted.sum(axis=1, dtype=np.int32), total]
+    tables = [*map(_table, (words, positions, segments))]
+    return _embedded(ids, segment_ids, position_ids, mask, tables, (gamma, beta), epsilon)
+
+
+@operator(
+    "QEmbedLayerNormalization",
+    "input_ids:I segment_ids?:I word_embedding:Q position_embedding:Q segment_embedding?:Q gamma:Q beta:Q "
+    "mask?:I word_scale position_scale segment_scale? gamma_scale beta_scale word_zero_point:Q "
+    "position_zero_point:Q segment_zero_point?:Q gamma_zero_point:Q beta_zero_point:Q",
+    "output mask_index?:I",
+    T="float",
+    Q=BYTES,
+    I="int32",
+)
+def quantized_embed_layer_normalization(
+    ids: Expression, segment_ids: Slot, *others: Expression, epsilon: float = 1e-12
+) -> list[Expression]:
+    stored, mask = [*zip(others[:5], others[6:11], others[11:], strict=True)], others[5]
+    tables, norm = [_table(*each) for each in stored[:3]], [as_floats(*each) for each in stored[3:]]
+    return _embedded(ids, segment_ids, None, mask, tables, norm, epsilon)[:2]

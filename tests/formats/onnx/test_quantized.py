@@ -61,7 +61,7 @@ def check(op, x, *stored, tolerance=1e-5, **attrs):
         else:
             errors = abs(got.astype(int) - wanted)
             assert errors.max() <= 1 and errors.mean() < 0.02
-            assert wanted.size == 1 or len(np.unique(wanted)) > 3, "the case's scales hide its results"
+            assert wanted.size < 3 or len(np.unique(wanted)) > 3, "the case's scales hide its results"
 
 
 @pytest.mark.parametrize("dtype", [U8, I8])
@@ -134,6 +134,27 @@ def test_dynamic_lstm(each, direction):
     operands = w, r, normal(each[0], 32), None, None, None, None, *quantisation, *quantisation
     attrs = {"direction": direction, "hidden_size": 4, "outputs": 3}
     check("DynamicQuantizeLSTM", normal(3, 2, 5), *operands, tolerance=0.03, **attrs)
+
+
+@pytest.mark.parametrize("each", [(), (48,)])
+def test_attention(each):
+    x, zero = drawn(U8, 2, 5, 16), np.zeros(each, I8)
+    operands = weights(16, 48), normal(48), F(0.005), scales(*each)
+    for mask in (None, np.int32([3, 5]), np.int32([[1, 1, 0, 1, 0], [1] * 5])):
+        check("QAttention", x, *operands, mask, U8(120), zero, num_heads=2)
+    past = normal(2, 2, 2, 3, 8)
+    check("QAttention", x, *operands, None, U8(120), zero, past, num_heads=2, unidirectional=1, outputs=2)
+
+
+@pytest.mark.parametrize("has_segments", [True, False])
+def test_embeddings_with_their_layer_norm(has_segments):
+    ids, mask = drawn(np.int32, 2, 4, high=9), np.int32([[1, 1, 0, 0], [1, 1, 1, 1]])
+    shapes = (9, 20), (6, 20), (2, 20), (20,), (20,)
+    stored = [[drawn(U8, *shape) for shape in shapes], list(scales(5)), list(U8([100, 110, 120, 130, 140]))]
+    for items in stored:
+        items[2] = items[2] if has_segments else None
+    operands = ids % 2 if has_segments else None, *stored[0], mask, *stored[1], *stored[2]
+    check("QEmbedLayerNormalization", ids, *operands, epsilon=1e-5, outputs=2)
 
 
 def test_inputs_that_do_not_go_together_are_refused():
