@@ -1,7 +1,7 @@
 """Arrays made from parameters ahead of a run, such as packed weights, and when they are made again."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from treadle.lowering import Buffer, ShortcutFailed
 from .array.eager import quietly
 from .array.ndarray import NDArray
 from .program.threads import device_turn, side_by_side
+from .spilling import spill
 
 
 class Parameter:
@@ -45,7 +46,7 @@ class Derived:
 
     def __init__(self, buffer: Buffer, parameters: Mapping[str, Parameter]) -> None:
         derivation = buffer.origin
-        self.on_device = buffer.on_device
+        self.on_device, self.names = buffer.on_device, derivation.parameters
         self._make = (
             functools.partial(quietly, derivation.compute) if buffer.on_device else derivation.materialise
         )
@@ -72,9 +73,15 @@ class _Filled(NamedTuple):
 
 
 class DerivedSlots:
-    """The derived arrays of one plan, by slot. Their slots are adjacent."""
+    """The derived arrays of one plan, by slot. Their slots are adjacent.
 
-    def __init__(self, derived: Mapping[int, Derived], parameters: Mapping[str, Parameter]) -> None:
+    The `idle` parameters are of little use to the plan once those are made, and are then spilled.
+    """
+
+    def __init__(
+        self, derived: Mapping[int, Derived], parameters: Mapping[str, Parameter], idle: Collection[str] = ()
+    ) -> None:
+        self._last_use = {name: slot for slot, each in derived.items() for name in each.names if name in idle}
         self._derived, self._parameters = derived, parameters
         self._vars = [parameter.array._var for parameter in parameters.values()]
         self._filled = _Filled(None, [], frozenset())
@@ -95,11 +102,19 @@ class DerivedSlots:
         arrays[self._slots] = filled.made
         return filled.failed
 
+    def _make(self, slot: int, stamps: Mapping[str, Hashable]) -> object:
+        made = self._derived[slot].current(stamps)
+        for name in self._derived[slot].names:
+            # Only a version says that nothing else can write the memory.
+            if self._last_use.get(name) == slot and type(stamps[name]) is int:
+                spill(self._parameters[name].array._data)
+        return made
+
     def _refresh(self, engine: Engine, now: list[int | None]) -> _Filled:
         stamps = {name: each.stamp(v) for (name, each), v in zip(self._parameters.items(), now, strict=True)}
         filled = self._filled
         if filled[0] != [*stamps.values()]:
-            makers = {slot: functools.partial(each.current, stamps) for slot, each in self._derived.items()}
+            makers = {slot: functools.partial(self._make, slot, stamps) for slot in self._derived}
             here = [slot for slot, each in self._derived.items() if not each.on_device]
             made = dict(zip(here, side_by_side(engine, [makers.pop(slot) for slot in here]), strict=True))
             if makers:

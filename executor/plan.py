@@ -37,9 +37,13 @@ Monitor = Callable[[str, np.ndarray], object]
 
 
 class Shared:
-    """What executors may have in common, if each name is bound to one array in them all: a model's do."""
+    """What executors may have in common, if each name is bound to one array in them all: a model's do.
 
-    def __init__(self) -> None:
+    With `spills`, parameters leave resident memory once they have been packed.
+    """
+
+    def __init__(self, spills: bool = False) -> None:
+        self.spills = spills
         self.parameters: dict[str, Parameter] = {}
         self.derived: weakref.WeakValueDictionary[Hashable, Derived] = weakref.WeakValueDictionary()
         self.constants, self.frames, self.tally = Constants(), Frames(), Tally()
@@ -228,11 +232,18 @@ class Plan(_Guarded):
             for slot, b in derived.items()
         }
         watched = {name: binding.shared.parameters[name] for name in self.parameters}
-        self._derived = DerivedSlots(made, watched) if made else None
+        self._derived = DerivedSlots(made, watched, self._idle_parameters()) if made else None
         aligned = all(array.flags.aligned for array in self._template if array is not None)
         self._run = (
             binding.shared.frames.run if aligned else functools.partial(run_on_any, binding.shared.frames.run)
         )
+
+    def _idle_parameters(self) -> frozenset[str]:
+        """Return the parameters to spill: those that steps read only in a derived form, or a few rows of."""
+        if not self._binding.shared.spills:
+            return frozenset()
+        read = [buffer for step in self.program.steps if step.op != "take" for buffer in step.reads]
+        return self.parameters.difference(buffer.origin for buffer in read if buffer.source is Source.INPUT)
 
     def _lower(self, lowering: Lowering, typed: Graph, inputs: Sequence[View]) -> list[View]:
         self.graph = optimize(typed, self._backend)

@@ -29,7 +29,7 @@ def vector_kernels_for(matrices: View) -> list[Kernel]:
     kernels = [Kernel("matrix_vector", "dots", matrices.dtype.name)]
     if not is_stable(matrices):
         kernels.append(Kernel("matrix_vector", "scaled_rows", matrices.dtype.name))
-    elif matrices.ndim == 2 and matrices.strides[0] != 1:
+    elif matrices.ndim == 2:
         kernels.append(panels_kernel(matrices, choose_tile(matrices.dtype, matrices.shape[1], True).width)[0])
     return kernels
 

@@ -60,7 +60,9 @@ def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
         return multiply_by_packed(lowering, a, packed, epilogue)
     shape, bias, residual = matmul_shape(a.shape, b.shape), epilogue.bias, epilogue.residual
     lowering.spare_kernels += kernels_for(b) + vector_kernels_for(b)
-    if b.ndim == 2 and b.strides[0] == 1 and math.prod(a.shape[:-1]) == 1:
+    # A sequence of one follows longer ones, so it reads their packed weights, and the model holds one copy.
+    is_packed = a.ndim > 2 and is_stable(b)
+    if b.ndim == 2 and b.strides[0] == 1 and not is_packed and math.prod(a.shape[:-1]) == 1:
         return multiply_vector(lowering, b.T, a, epilogue).reshaped(shape)
     if a.ndim == 2 and a.strides[1] == 1 and bias is None and math.prod(b.shape[:-2]) * b.shape[-1] == 1:
         return multiply_vector(lowering, a, b, epilogue).reshaped(shape)
