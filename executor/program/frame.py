@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from treadle.engine import Engine
-from treadle.engine.lowlevel import Recorder, interrupt_check, invite
+from treadle.engine.lowlevel import RECALLS, Recorder, interrupt_check, invite
 from treadle.graph.sizes import running
 from treadle.kernels import CORES, Kernel
 from treadle.kernels import control as at
@@ -65,7 +65,8 @@ class Frame:
         control[at.BUSY_THREADS], control[at.CORES] = _busy_threads.ctypes.data, CORES
         control[at.CLOCK], control[at.BUDGET] = time.CLOCK_MONOTONIC, _BUDGET
         self._address, self._process = control.ctypes.data, os.getpid()
-        self._threads = [0] * CORES  # the ident of the last thread with each number, for a profile
+        self._threads = np.zeros(CORES, np.uint64)  # the last thread with each number, for a profile
+        control[at.THREAD_IDS], control[at.RECALLS] = self._threads.ctypes.data, RECALLS.buffer_info()[0]
 
     @property
     def arena_bytes(self) -> int:
@@ -94,12 +95,17 @@ class Frame:
         if sizing is not self._sizing:
             self._load(sizing)
         recorder, self._check = Recorder.active, interrupt_check() if sizing.program.has_loops else None
-        if self._is_one_replay and recorder is None and part is None:
+        is_plain = recorder is None and part is None
+        if self._is_one_replay and is_plain:
             if status := self._alone(self._address, len(self._steps), id(arrays)):  # type: ignore[misc]
                 self._finish_alone(status, len(self._steps), arrays)
             return
         if self._alone:
             self._alone(self._address, 0, id(arrays))
+        if is_plain and sizing.program.is_native and len(sizing.stages) == 1 and engine.workers > 1:
+            self._control[at.TRACE] = 0
+            self._replay_shared(engine, sizing.stages[0], arrays)
+            return
         trace = np.zeros((len(self._steps), sizing.threads, 2), np.int64) if recorder else None
         self._control[at.TRACE] = 0 if trace is None else trace.ctypes.data
         (step, end, _), control = (part or slice(None)).indices(len(self._steps)), self._control
@@ -144,29 +150,25 @@ class Frame:
 
     def _replay_shared(self, engine: Engine, stage: StageRow, arrays: Arrays) -> None:
         shared, control = native("replay", "shared"), self._control
-        if self._process != os.getpid():  # a worker that was inside at a fork will never leave
-            self._process, control[at.INSIDE] = os.getpid(), 0
+        if self._process != os.getpid():  # a worker that was there at a fork will never leave
+            self._process, control[at.INSIDE], control[at.LINGERING] = os.getpid(), 0, 0
         counters = self._sizing.program.tables.frame_bytes
         self._tables.array[counters : counters + self._sizing.counter_bytes].fill(0)
         control[at.FIRST_UNIT], control[at.END_UNIT] = stage.first_unit, stage.end_unit
-        control[at.STOP] = 0
-        epoch, workers = int(control[at.EPOCH]), min(stage.threads, engine.workers) - 1
-        numbers = iter(range(1, workers + 1))
-
-        def join() -> None:
-            number = next(numbers)
-            self._threads[number] = threading.get_ident()
-            shared(self._address, number, epoch)
-
+        control[at.HELPERS] = helpers = min(stage.threads, engine.workers) - 1
         try:
-            invite(engine, join, workers)
-            while shared(self._address, 0, epoch) == at.AGAIN:
+            if (present := shared(self._address, at.OPEN, threading.get_ident())) < helpers:
+                invite(engine, self._help, helpers - present, recalls=not present)
+            while shared(self._address, at.WORK, 0) == at.AGAIN:
                 pass
         finally:
             # No worker may still be writing when the arrays are let go.
-            status = shared(self._address, -1, epoch)
+            status = shared(self._address, at.CLOSE, 0)
         if status:
             self._explain(self._steps[status - 1], arrays)
+
+    def _help(self) -> None:
+        native("replay", "shared")(self._address, at.HELP, threading.get_ident())
 
     def _call(self, step: Step, arrays: Arrays) -> None:
         recorder, start = Recorder.active, time.perf_counter_ns()
@@ -215,7 +217,7 @@ class Frame:
         self._threads[0] = threading.get_ident()
         for index in range(stage.first_step, stage.end_step):
             step = self._steps[index]
-            for thread, (start, end) in zip(self._threads, trace[index].tolist(), strict=False):
+            for thread, (start, end) in zip(self._threads.tolist(), trace[index].tolist(), strict=False):
                 if start:
                     recorder.record(step.name, start + shift, end + shift, thread, op=step.op)
         trace[stage.first_step : stage.end_step] = 0  # a loop may come here again

@@ -71,6 +71,12 @@ NEXT_CALL, NEXT_TILE = 13, 14  # where a replay on one thread goes on
 FIRST_UNIT, END_UNIT = 15, 16  # what a shared replay runs
 TABLES, ARENA = 17, 18  # the addresses of the frame's memory for its tables, and of its arena
 FIRST_CALL = 19  # a replay on one thread ends at a jump to before this
+HELPERS, THREAD_IDS = 20, 21  # how many workers a shared replay may have; the address of each thread's ident
+RECALLS = 22  # the address of a word that changes when the engine wants its workers back
 STOP = 24  # nonzero ends a shared replay; above zero it is 1 + the call that failed
-EPOCH, INSIDE = 32, 33  # how many shared replays have closed, and how many threads are in the kernel
+EPOCH = 32  # how often a shared replay has opened or closed, so it is odd while one is open
+INSIDE, ARRIVED = 33, 34  # how many workers are in the replay, and how many have come to it
+LINGERING = 35  # how many are waiting for the next
 SIZE = 40
+
+OPEN, WORK, CLOSE, HELP = range(4)  # what the `shared` kernel is called to do

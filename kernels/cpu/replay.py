@@ -8,11 +8,15 @@ from collections.abc import Callable
 from ..arguments import replay as at
 from ..arguments.replay import AGAIN, CALL, LINE, PATCH, UNIT, Jump
 from ..arguments.user_loop import CallLoop
+from ..dsl.memory import Memory
+from ..dsl.simd import Vec
 from ..dsl.threads import SPINS, atomic_add, atomic_read, atomic_write, back_off, now
 from ..dsl.trace import helper, invoke, pointer_to, traced, words
 from ..jit.target import Target
 
 _WINDOW = 32  # units past the first unfinished one that a thread looks at
+_GLANCES = 8  # idle rounds for each look at all of those
+_LINGER = 1_000_000  # the most nanoseconds that a worker waits for another replay
 
 _CALL_BYTES, _PATCH_BYTES, _UNIT_BYTES = (8 * len(row) for row in (CALL, PATCH, UNIT))
 
@@ -101,23 +105,53 @@ def _must_leave(control: list[int], base: int, thread: int, spent: int) -> bool:
     return atomic_read(control[at.BUSY_THREADS]) > control[at.CORES] if thread else spent > control[at.BUDGET]
 
 
+@traced
+def _fetch(address: Vec) -> None:
+    Memory(address, "uint8").prefetch(0)
+
+
+@traced
+def _fetch_to_write(address: Vec) -> None:
+    Memory(address, "uint8").prefetch(0, to_write=True)
+
+
+@helper
+def _fetch_next(control: list[int], index: int, thread: int) -> None:
+    """Ask for what the unit after this one starts with. Weights that stream past push it out of the cache."""
+    if index + 1 < control[at.END_UNIT]:
+        row = control[at.UNITS] + _UNIT_BYTES * (index + 1)
+        unit = words(row)
+        entry = control[at.CALLS] + _CALL_BYTES * unit[UNIT.first_call]
+        for line in range(3):
+            _fetch(row + _UNIT_BYTES + LINE * line)
+            _fetch(entry + LINE * (1 + line))
+            _fetch(words(entry)[CALL.args] + LINE * line)
+        _fetch(control[at.NEEDS] + 8 * unit[UNIT.end_need])
+        if 1 < unit[UNIT.ranges] > thread:
+            _fetch_to_write(unit[UNIT.counters] + LINE * (1 + thread))
+
+
 @helper
 def _run_unit(control: list[int], base: int, unit: list[int], thread: int, spent: int) -> int:
     """Run unclaimed tiles of a ready unit: this thread's own range first, then the others'.
 
-    A thread has the same range of every unit, so it mostly reads what it wrote itself.
+    A thread has the same range of every unit, so it mostly reads what it wrote itself. A counter that
+    another core has touched takes long to get, so whoever finishes last touches only the count of done tiles.
     """
     first, last = unit[UNIT.first_call], unit[UNIT.end_call]
     tiles, counters, ranges = unit[UNIT.tiles], unit[UNIT.counters], unit[UNIT.ranges]
-    calls, finished = control[at.CALLS], 0
+    calls = control[at.CALLS]
     for turn in range(ranges):
         part = (thread + turn) % ranges
         start, end = tiles * part // ranges, tiles * (part + 1) // ranges
-        while True:
+        claims, finished, tile = counters + LINE * (1 + part), 0, start - 1
+        if turn and start + atomic_read(claims) >= end:
+            continue
+        while tile + 1 < end:
             if _must_leave(control, base, thread, spent):
                 atomic_add(counters, finished)
                 return spent
-            tile = start + atomic_add(counters + LINE * (1 + part), 1)
+            tile = start + atomic_add(claims, 1)
             if tile >= end:
                 break
             for index in range(first, last):
@@ -128,8 +162,9 @@ def _run_unit(control: list[int], base: int, unit: list[int], thread: int, spent
                         return spent
                     spent += entry[CALL.tile_cost]
             finished += 1
+        if finished and atomic_add(counters, finished) + finished == tiles:
+            return spent
     atomic_write(counters + 8, 1)
-    atomic_add(counters, finished)
     return spent
 
 
@@ -146,35 +181,95 @@ def _work(control: list[int], base: int, thread: int) -> int:
     cursor, end, spent, idle = control[at.FIRST_UNIT], control[at.END_UNIT], 0, 0
     while cursor < end:
         if _is_done(units, cursor):
-            cursor += 1
+            cursor, idle = cursor + 1, 0
             continue
         if _must_leave(control, base, thread, spent):
             return AGAIN
+        # What a thread waits for is nearly always the first unfinished unit, so it seldom looks further.
+        window = _WINDOW if idle % _GLANCES == 0 or idle > SPINS else 0
         idle += 1
-        for candidate in range(cursor, min(cursor + _WINDOW, end)):
+        for candidate in range(cursor, min(cursor + window, end)):
             unit = words(units + _UNIT_BYTES * candidate)
-            ready = not atomic_read(unit[UNIT.counters] + 8)
-            for need in range(unit[UNIT.first_need], unit[UNIT.end_need]):
-                ready = ready and _is_done(units, needs[need])
-            if ready:
+            ready, need = True, unit[UNIT.end_need]
+            while ready and need > unit[UNIT.first_need]:
+                need -= 1
+                ready = needs[need] < cursor or _is_done(units, needs[need])
+            if ready and not atomic_read(unit[UNIT.counters] + 8) and not _is_done(units, candidate):
+                _fetch_next(control, candidate, thread)
                 spent, idle = _run_unit(control, base, unit, thread, spent), 0
                 break
-        back_off(idle)
+        if idle:
+            back_off(idle)
         spent += 10_000 * (idle > SPINS)
     return 0
 
 
-def shared(unit: Target) -> Callable[..., int]:
-    """Return the kernel by which a thread joins a replay under its number. The number -1 closes the replay.
+@helper
+def _linger(control: list[int], base: int, epoch: int, recalls: int, patience: int) -> bool:
+    """Wait a while for the replay after that of this epoch. Return whether it has opened.
+
+    The caller opens before it counts those who linger, and they stop being counted before their last look.
+    So none that it has counted on leaves without seeing the replay.
+    """
+    atomic_add(base + 8 * at.LINGERING, 1)
+    deadline, idle, is_free = now(control[at.CLOCK]) + patience, 0, True
+    while is_free and atomic_read(base + 8 * at.EPOCH) <= epoch + 1 and now(control[at.CLOCK]) < deadline:
+        idle += 1
+        back_off(idle)
+        is_free = atomic_read(control[at.BUSY_THREADS]) <= control[at.CORES]
+        is_free &= atomic_read(control[at.RECALLS]) == recalls
+    atomic_add(base + 8 * at.LINGERING, -1)
+    return is_free and atomic_read(base + 8 * at.EPOCH) > epoch + 1
+
+
+@helper
+def _help(control: list[int], base: int, ident: int) -> None:
+    """Join the open replay, and those that follow it closely, as a decoder's tokens do.
 
     A worker may arrive at any time, even after the replay that invited it. It counts itself inside before
-    it compares epochs, and closing moves the epoch before it waits for those inside, so one sees the other.
+    it reads the epoch, and closing moves the epoch before it waits for those inside, so one sees the other.
+    """
+    recalls, goes_on = atomic_read(control[at.RECALLS]), True
+    while goes_on:
+        start = now(control[at.CLOCK])
+        atomic_add(base + 8 * at.INSIDE, 1)
+        epoch = atomic_read(base + 8 * at.EPOCH)
+        thread = atomic_add(base + 8 * at.ARRIVED, 1) + 1 if epoch % 2 else 0
+        goes_on = 0 < thread <= control[at.HELPERS]
+        if goes_on:
+            words(control[at.THREAD_IDS])[thread] = ident
+            atomic_add(control[at.BUSY_THREADS], 1)
+            _work(control, base, thread)
+            goes_on = atomic_add(control[at.BUSY_THREADS], -1) <= control[at.CORES]
+        atomic_add(base + 8 * at.INSIDE, -1)
+        patience = min((now(control[at.CLOCK]) - start) // 2, _LINGER)
+        goes_on = goes_on and _linger(control, base, epoch, recalls, patience)
+
+
+def shared(unit: Target) -> Callable[..., int]:
+    """Return the kernel of a replay that threads share. The caller opens, works and closes, and workers help.
+
+    Opening returns how many workers need no invitation, working AGAIN or 0, and closing 1 + a failed call.
     """
     address_of = traced(lambda control: control.address)
 
-    def kernel(control: list[int], thread: int, epoch: int) -> int:
-        base = address_of(control)
-        if thread < 0:
+    def kernel(control: list[int], action: int, ident: int) -> int:
+        base, status = address_of(control), 0
+        if action == at.OPEN:
+            control[at.STOP] = control[at.ARRIVED] = 0
+            words(control[at.THREAD_IDS])[0] = ident
+            atomic_add(base + 8 * at.EPOCH, 1)
+            # In this order, a worker that is going from one count to the other is at worst missed.
+            status = atomic_read(base + 8 * at.ARRIVED)
+            status += atomic_read(base + 8 * at.LINGERING)
+        elif action == at.WORK:
+            atomic_add(control[at.BUSY_THREADS], 1)
+            status = _work(control, base, 0)
+            atomic_add(control[at.BUSY_THREADS], -1)
+            status = 0 if atomic_read(base + 8 * at.STOP) else status
+        elif action == at.HELP:
+            _help(control, base, ident)
+        elif atomic_read(base + 8 * at.EPOCH) % 2:
             atomic_add(base + 8 * at.EPOCH, 1)
             status = atomic_read(base + 8 * at.STOP)
             atomic_write(base + 8 * at.STOP, status if status else AGAIN)
@@ -182,15 +277,6 @@ def shared(unit: Target) -> Callable[..., int]:
             while atomic_read(base + 8 * at.INSIDE):
                 idle += 1
                 back_off(idle)
-            return status
-        status = 0
-        atomic_add(base + 8 * at.INSIDE, 1)
-        if atomic_read(base + 8 * at.EPOCH) == epoch:
-            atomic_add(control[at.BUSY_THREADS], 1)
-            status = _work(control, base, thread)
-            atomic_add(control[at.BUSY_THREADS], -1)
-            status = 0 if atomic_read(base + 8 * at.STOP) else status
-        atomic_add(base + 8 * at.INSIDE, -1)
         return status
 
     return kernel

@@ -130,7 +130,7 @@ class Memory:
 
         branch(stride == 1, lambda: self.store(start, value, count), scattered)
 
-    def prefetch(self, index: Vec | int, locality: int = 3) -> None:
+    def prefetch(self, index: Vec | int, locality: int = 3, to_write: bool = False) -> None:
         """Ask for a cache line early, into the first level (3) or the second (2). Any address is safe."""
         line = builders[-1].bitcast(self.at(index), ir.IntType(8).as_pointer())
-        call("llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(locality), _I32(1))
+        call("llvm.prefetch.p0", ir.VoidType(), line, _I32(int(to_write)), _I32(locality), _I32(1))
