@@ -111,7 +111,8 @@ class Signature(Generic[Key]):
                 inputs += layout_words(x.shape, x.strides, x.itemsize)
                 continue
             own = self._given[key]
-            if (x is not None and type(x) is not type(own)) or len((x := x or own).shape) != len(own.strides):
+            x = own if x is None else x
+            if type(x) is not type(own) or len(x.shape) != len(own.strides):
                 return None
             inputs.extend([*x.shape, *x.strides])
         for key, own_contents in self._settings.items():
