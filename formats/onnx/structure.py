@@ -44,6 +44,8 @@ def find_schema(op_type: str, domain: str, version: int) -> defs.OpSchema | None
     """Return an operator's schema in some opset, or None."""
     if (domain, op_type) in SCHEMAS:
         return SCHEMAS[domain, op_type] if version >= 1 else None
+    if (domain, op_type) == ("", "LayerNormalization"):  # ONNX Runtime's optimiser writes it in any opset
+        version = max(version, 17)
     try:
         return defs.get_schema(op_type, version, domain)
     except (defs.SchemaError, TypeError):  # the latter for text that is not UTF-8, or a huge version

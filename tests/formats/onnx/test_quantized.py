@@ -229,3 +229,10 @@ def test_statically_quantised_files_run_on_integer_products(
 def test_a_dynamically_quantised_file_runs_on_integer_products(tmp_path):
     quantize_dynamic(network(), tmp_path / "model.onnx", weight_type=QuantType.QUInt8)
     check_file(tmp_path / "model.onnx", 5)
+
+
+def test_the_optimiser_s_layer_norm_is_read_in_an_opset_that_lacks_it():
+    x = normal(3, 8)
+    model = model_of([node("LayerNormalization", ["x", "g"], ["y"])], {"x": x}, stored={"g": x[0]}, opset=11)
+    (y,) = run_in_numpy(translate(model), {"x": x})
+    np.testing.assert_allclose(y, in_onnxruntime(model, {"x": x})[0], atol=1e-5)
