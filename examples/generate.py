@@ -69,7 +69,7 @@ def sampler(logits: td.Symbol, temperature: float, top_p: float) -> td.Symbol:
 
 def build(outputs: dict[str, td.Symbol], file: str, weights: str) -> td.Model:
     """Return the model of these outputs, with the parameters of a file in one of the formats."""
-    params = {name: td.asarray(array.astype(np.float32)) for name, array in load_file(file).items()}
+    params = {name: td.array(array, np.float32) for name, array in load_file(file).items()}
     model = td.Model(sym.Group(outputs), params)
     return model if weights == "float32" else td.quantize(model, weights)
 
