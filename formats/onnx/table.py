@@ -4,7 +4,7 @@ A translation is a function of the node's inputs, in order, and of its attribute
 schema's defaults filled in. It may also ask for `version`, the opset, for `outputs`, how many the node has,
 and for `weights`, to read the file's arrays and store them in another form (see `weights.py`).
 Every input that it gets has a known dtype. Its shape, even its rank, may be unknown until bind.
-It refuses by raising ModelFileError.
+It refuses by raising ModelFileError, and returns NotImplemented to leave a node to ONNX's own definition.
 
 An input of a narrow type (see `narrow.py`) arrives in the dtype that holds it; `dtypes`, if asked for, has
 each input's own type. A result is rounded to the type that the schema gives it. Where attributes decide the

@@ -198,9 +198,11 @@ class _Translator:
         axis, is_transposed = (given[key].i if key in given else 0 for key in ("axis", "transB"))
         if on_packed := self.weights.with_packed(full_name(node), inputs, axis, bool(is_transposed)):
             inputs, widens = on_packed, True
+        results: Slots = [NotImplemented]
         if translation:
             results = self.translated(translation, signature.defaults, node, inputs, given, scope, joins)
-        else:
+        if results and results[0] is NotImplemented:
+            widens = widens or all(dtype is not None for dtype in dtypes)
             inputs = [x if x is None or not widens else widened(held(as_tensor(x))) for x in inputs]
             body = _body(signature.schema, version, node, inputs, given)
             survey(body.node, scope.opsets | opsets_of(body), {}, scope.depth)
