@@ -66,6 +66,7 @@ class Attend(Arguments, kernels=["attention.forward.attend"]):
     part_keys: int
     part_step: int  # bytes between the parts' results. Unless it is 0, a row ends with its peak and total.
     panel_bytes: int
+    may_copy: int  # whether a group's keys and values fit after the two panels, and are worth copying there
 
 
 class Merge(Arguments, kernels=["attention.forward.merge"]):

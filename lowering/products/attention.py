@@ -7,8 +7,8 @@ import math
 from typing import NamedTuple
 
 from treadle.graph import Shape
-from treadle.graph.sizes import larger, smaller
-from treadle.kernels import Kernel, target
+from treadle.graph.sizes import if_less, is_surely, larger, smaller
+from treadle.kernels import CORES, Kernel, target
 from treadle.kernels.arguments.attention import (
     BLOCK,
     PANELS,
@@ -28,6 +28,8 @@ _TILE_WORK = 2**18  # multiply-adds that make a tile worth claiming
 _PART_KEYS = 2 * BLOCK  # the fewest for which one query's keys are cut into parts
 _TILES = 24  # how many tiles that aims at. It must not follow the cores, since the cut changes the rounding.
 _MERGED_ROWS = 64
+_COPIED = 2**16, 2**21  # the bytes of a group's keys and values between which a gapless copy is quicker
+_COPY_STRIPS = 12  # how many strips should share such a copy
 _KEY_OVERHEAD = 24  # what a score's softmax costs, in multiply-adds
 _ROW_OVERHEAD = 12  # and what moving a row in and out costs, in keys
 _NARROWEST = 2  # a row that has no strip to share its loads with costs as much as this many more
@@ -114,11 +116,24 @@ def by_position(rank: int) -> Shape:
     return (*range(rank - 3), rank - 2, rank - 3, rank - 1)
 
 
+def _copy_bytes(x: Operands) -> int:
+    """Return the room for a gapless copy of a group's keys and values, or 0 if that would not help.
+
+    Rows that lie far apart, as in a projection's result, crowd into few of the cache's sets.
+    """
+    if x.q.shape[-2] == 1 or all(is_surely(shared.strides[-2], shared.shape[-1]) for shared in (x.k, x.v)):
+        return 0
+    size = x.k.shape[-2] * (x.k.shape[-1] + x.v.shape[-1]) * x.k.dtype.itemsize
+    return if_less(size, _COPIED[0], 0, if_less(_COPIED[1], size, 0, size))
+
+
 def _attend(
     lowering: Lowering, x: Operands, y: View, undefined: Undefined, parts: int, part_step: int
 ) -> None:
     strips = x.groups * ceil_div(x.rows, x.strip_rows)
     tile_strips = larger(1, _TILE_WORK // ((smaller(x.rows, x.strip_rows) + _NARROWEST) * x.row_work))
+    room = _copy_bytes(x)
+    tile_strips = larger(tile_strips, if_less(0, room, smaller(_COPY_STRIPS, strips // (8 * CORES)), 1))
     arguments = Attend(
         scores=x.scores(),
         v=x.by_row(x.v, True),
@@ -130,10 +145,11 @@ def _attend(
         parts=parts,
         part_keys=ceil_div(x.k.shape[-2], 16 * parts) * 16,  # whole vectors of scores
         part_step=part_step,
+        may_copy=room,
         panel_bytes=x.panel_bytes,
     )
     kernel, tiles = Kernel("attention.forward", "attend", y.dtype.name), ceil_div(strips, tile_strips) * parts
-    lowering.step(kernel, arguments, [y], tiles=tiles, cost=x.cost, scratch=PANELS + 2 * x.panel_bytes)
+    lowering.step(kernel, arguments, [y], tiles=tiles, cost=x.cost, scratch=PANELS + 2 * x.panel_bytes + room)
 
 
 def attend(lowering: Lowering, x: Operands, y: View, undefined: Undefined) -> None:

@@ -102,9 +102,11 @@ def differentiate(unit: Target, dtype_name: str) -> Callable[..., int]:
             start_strip(scratch)
             stop = words(scratch + at.ENDS)[rows - 1]
             for first in range(0, stop, at.BLOCK):
-                weigh(score(scores, queries, k, first, min(at.BLOCK, stop - first), scratch), scratch)
+                weigh(
+                    score(scores, queries, (k, k_step), first, min(at.BLOCK, stop - first), scratch), scratch
+                )
             for first in range(0, stop, at.BLOCK):
-                count = score(scores, queries, k, first, min(at.BLOCK, stop - first), scratch)
+                count = score(scores, queries, (k, k_step), first, min(at.BLOCK, stop - first), scratch)
                 multiply((v + first * v_step, v_step, item), (g, line), (gradients, line), count, width, 0)
                 through_softmax(args, count, scratch)
                 multiply(

@@ -25,10 +25,12 @@ from ...dsl.reducers import exp_below_zero
 from ...dsl.simd import Vec, constant, fma, smaller
 from ...dsl.trace import helper, pointer_to, traced, traced_kernel, words
 from ...jit.target import Target
-from .panels import scaled, storer
+from .panels import Placed, row_copier, scaled, storer
 from .rows import by_rows
 from .softmax import lowest, normaliser
 from .strips import StripScores, find_strip, list_rows, start_of, starter
+
+_SHARERS = 3  # the fewest strips that repay a copy of their keys and values
 
 
 def _by_lanes(dtype: np.dtype, unit: Target) -> Callable[..., None]:
@@ -43,20 +45,15 @@ def _by_lanes(dtype: np.dtype, unit: Target) -> Callable[..., None]:
         Memory(scratch + FACTORS, dtype).store(0, normaliser(totals, undefined))
 
     @helper
-    def attend(args: Attend, k: int, v: int, start: int, stop: int, scratch: int) -> None:
-        scores, step, queries, sums = (
-            args.scores,
-            args.v.step,
-            scratch + PANELS,
-            scratch + PANELS + args.panel_bytes,
-        )
+    def attend(args: Attend, k: Placed, v: Placed, start: int, stop: int, scratch: int) -> None:
+        scores, queries, sums = args.scores, scratch + PANELS, scratch + PANELS + args.panel_bytes
         load(scratch + Q_ROWS, 0, scores.depth, scores.scale, queries)
         factors = 0  # until there are sums
         for first in range(start, stop, BLOCK):
             count = score(scores, queries, k, first, min(BLOCK, stop - first), scratch)
             if count:
                 weigh(count, scratch)
-                values = v + first * step, item, step
+                values = v[0] + first * v[1], item, v[1]
                 multiply(values, (scratch + SCORES, line), (sums, line), args.width, count, factors)
                 factors = scratch + FACTORS
         normalise(args.undefined, scratch)
@@ -69,19 +66,18 @@ def attend(unit: Target, dtype_name: str) -> Callable[..., int]:
     """Return the kernel of attention. A strip's method follows from its number of rows alone."""
     dtype = np.dtype(dtype_name)
     full, numbers = 2 * unit.lanes(dtype), pointer_to(dtype)
-    few = min(full // 2, 8) - 1
-    start_strip, attend_by_lanes, attend_by_rows = (
-        starter(dtype, unit),
-        _by_lanes(dtype, unit),
-        by_rows(dtype, unit),
-    )
+    few = min(full // 2, 8) - 1  # the most rows that go one by one
+    start_strip, copy_rows, item = starter(dtype, unit), row_copier(dtype, unit), dtype.itemsize
+    attend_by_lanes, attend_by_rows = _by_lanes(dtype, unit), by_rows(dtype, unit)
 
     def kernel(args: Attend, tile: int, scratch: int) -> int:
         scores, sizes = args.scores, args.scores.group_sizes
         task, part = divmod(tile, args.parts)
         group_rows, start = scores.heads * scores.queries, part * args.part_keys
         group_strips = (group_rows + full - 1) // full
-        for number in range(task * args.tile_strips, min((task + 1) * args.tile_strips, args.strips)):
+        begin, end = task * args.tile_strips, min((task + 1) * args.tile_strips, args.strips)
+        k = v = 0, 0
+        for number in range(begin, end):
             group, place = divmod(number, group_strips)
             top = (group_strips - 1 - place) * full  # later queries may see more keys, so they start first
             rows = min(full, group_rows - top)
@@ -89,8 +85,14 @@ def attend(unit: Target, dtype_name: str) -> Callable[..., int]:
             find_strip(scores, group, top, listed, scratch)
             y = start_of(args.y, sizes, group) + part * args.part_step
             list_rows(args.y, scores, y, top, listed, scratch + Y_ROWS)
-            k, v = start_of(scores.k, sizes, group), start_of(args.v, sizes, group)
             stop = min(start + args.part_keys, words(scratch + ENDS)[rows - 1])
+            if number == begin or place == 0:
+                k = start_of(scores.k, sizes, group), scores.k.step
+                v = start_of(args.v, sizes, group), args.v.step
+                if args.may_copy and min(end - number, group_strips - place) >= _SHARERS:
+                    room = scratch + PANELS + 2 * args.panel_bytes
+                    k = copy_rows(k, stop, scores.depth, room)
+                    v = copy_rows(v, stop, args.width, room + scores.keys * scores.depth * item)
             start_strip(scratch)
             if rows <= few:
                 attend_by_rows(args, k, v, rows, start, stop, scratch)

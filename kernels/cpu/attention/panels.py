@@ -14,6 +14,10 @@ from ...dsl.simd import Vec, constant, fma, shuffle, where
 from ...dsl.trace import subroutine, traced
 from ...jit.target import Target
 
+Placed = tuple[int, int]  # a matrix's address, and the bytes between its rows
+
+_AHEAD = 8  # rows between a copy and its prefetch
+
 
 def exchanged(a: Vec, b: Vec, run: int) -> tuple[Vec, Vec]:
     """Swap the odd runs of `run` lanes in `a` with the even ones in `b`."""
@@ -86,6 +90,28 @@ def storer(dtype: np.dtype, unit: Target) -> Callable[..., None]:
             store_half(panel + half * width, factors + half * width, count, table + half * 8 * lanes)
 
     return store
+
+
+def row_copier(dtype: np.dtype, unit: Target) -> Callable[..., Placed]:
+    """Return `copy(matrix, count, length, goal)`, which lays rows end to end and says where they are."""
+    lanes, item = unit.lanes(dtype), dtype.itemsize
+
+    @traced
+    def copy_row(source: Vec, length: Vec, goal: Vec, ahead: Vec) -> None:
+        def move(at: Vec) -> None:
+            Memory(ahead, dtype).prefetch(at)
+            Memory(goal, dtype).store(at, Memory(source, dtype).load(at, lanes, length - at), length - at)
+
+        loop(length, lanes, move)
+
+    @subroutine
+    def copy(matrix: Placed, count: int, length: int, goal: int) -> Placed:
+        for row in range(count):
+            source = matrix[0] + row * matrix[1]
+            copy_row(source, length, goal + row * length * item, source + _AHEAD * matrix[1])
+        return goal, length * item
+
+    return copy
 
 
 def multiplier(dtype: np.dtype, unit: Target) -> Callable[..., None]:

@@ -30,11 +30,12 @@ from ...dsl.reducers import exp_below_zero
 from ...dsl.simd import Vec, constant, first_lanes, fma, smaller, where
 from ...dsl.trace import helper, traced, words
 from ...jit.target import Target
-from .panels import exchanged, scaled
+from .panels import Placed, exchanged, scaled
 from .softmax import biased, hiding_bias, normaliser
 
 _SUMS = 8  # that keep two multiply-add units busy
 _CACHE_LINE = 64
+_BLOCK_BITS = BLOCK.bit_length() - 1
 
 
 def _totals(vectors: Vecs) -> Vec:
@@ -52,16 +53,16 @@ def _scorer(dtype: np.dtype, unit: Target) -> Callable[..., Vec]:
     together = max(lanes, _SUMS)  # keys
 
     @traced
-    def score(args: Record, q: Vec, k: Vec, mask: Vec, count: Vec, ahead: Vecs, scratch: Vec) -> Vec:
-        depth, step, scale = args.depth, args.k.step, args.scale.astype(dtype)
+    def score(args: Record, q: Vec, k: Vecs, mask: Vec, count: Vec, ahead: Vecs, scratch: Vec) -> Vec:
+        depth, step, scale = args.depth, k[1], args.scale.astype(dtype)
 
         def some_keys(first: Vec, peak: Vec) -> Vecs:
             def add(at: Vec, *sums: Vec, left: Vec | None = None) -> Vecs:
                 query = Memory(q, dtype).load(at, lanes, left)
                 return [fma(key.load(at, lanes, left), query, s) for key, s in zip(keys, sums, strict=True)]
 
-            _prefetch(ahead, first, together, step, depth * dtype.itemsize)
-            keys = [Memory(k + smaller(first + i, count - 1) * step, dtype) for i in range(together)]
+            _prefetch(k, ahead, first, together, depth * dtype.itemsize)
+            keys = [Memory(k[0] + smaller(first + i, count - 1) * step, dtype) for i in range(together)]
             whole = depth & -lanes
             sums = loop(whole, lanes, add, [constant(0, dtype, lanes)] * together)
             sums = when(whole < depth, lambda *sums: add(whole, *sums, left=depth & lanes - 1), sums)
@@ -82,10 +83,10 @@ def _scorer(dtype: np.dtype, unit: Target) -> Callable[..., Vec]:
     return score
 
 
-def _prefetch(ahead: Vecs, first: Vec, count: int, step: Vec, length: Vec) -> None:
+def _prefetch(k: Vecs, ahead: Vecs, first: Vec, count: int, length: Vec) -> None:
     """Prefetch what belongs to `count` keys from `first` on, of a row's share of the next block.
 
-    `ahead` is the address of that share, and its number of keys. A key has `length` bytes.
+    `ahead` is where that share starts, counted in keys from `k`, and how many it has. A key has `length` bytes.
     """
     start, share = ahead
     low, high = first * share // BLOCK, (first + count) * share // BLOCK
@@ -95,7 +96,7 @@ def _prefetch(ahead: Vecs, first: Vec, count: int, step: Vec, length: Vec) -> No
             key.prefetch(at, 2)
             key.prefetch(at + _CACHE_LINE, 2)
 
-        key = Memory(start + (low + number) * step, "uint8")
+        key = Memory(k[0] + (start + low + number) * k[1], "uint8")
         loop(length, 2 * _CACHE_LINE, two_lines)
 
     loop(high - low, 1, one_key)
@@ -107,19 +108,14 @@ def _adder(dtype: np.dtype, unit: Target) -> Callable[..., None]:
 
     @traced
     def add_values(
-        args: Record, v: Vec, count: Vec, sums: Vec, factor: Vec, ahead: Vecs, scratch: Vec
+        v: Vecs, width: Vec, count: Vec, sums: Vec, factor: Vec, ahead: Vecs, scratch: Vec
     ) -> None:
-        weights, goal, width, step = (
-            Memory(scratch + SCORES, dtype),
-            Memory(sums, dtype),
-            args.width,
-            args.v.step,
-        )
+        weights, goal = Memory(scratch + SCORES, dtype), Memory(sums, dtype)
 
         def columns(start: Vec, vectors: int, left: Vec | None = None) -> None:
             def add(key: Vec, *totals: Vec) -> Vecs:
-                value = Memory(v + key * step, dtype).skip(start)
-                later = Memory(ahead[0] + (key * ahead[1] // BLOCK) * step, dtype).skip(start)
+                value = Memory(v[0] + key * v[1], dtype).skip(start)
+                later = Memory(v[0] + (ahead[0] + (key * ahead[1] >> _BLOCK_BITS)) * v[1], dtype).skip(start)
                 for at in range(0, vectors * lanes, _CACHE_LINE // dtype.itemsize):
                     later.prefetch(at, 2)
                 return [
@@ -181,31 +177,24 @@ def by_rows(dtype: np.dtype, unit: Target) -> Callable[..., None]:
     def finish(args: Record, sums: Vec, row: Vec, scratch: Vec) -> None:
         y, width = Memory(Memory(scratch + Y_ROWS, "int64")[row], dtype), args.width
         factor = normaliser(Memory(scratch + TOTALS, dtype)[row], args.undefined).splat(lanes)
-        loop(
-            width,
-            lanes,
-            lambda at: y.store(at, scaled(Memory(sums, dtype).load(at, lanes), factor), width - at),
-        )
+        found = Memory(sums, dtype)
+        loop(width, lanes, lambda at: y.store(at, scaled(found.load(at, lanes), factor), width - at))
 
     @helper
-    def attend(args: Attend, k: int, v: int, rows: int, start: int, stop: int, scratch: int) -> None:
+    def attend(args: Attend, k: Placed, v: Placed, rows: int, start: int, stop: int, scratch: int) -> None:
         scores, pitch, share = args.scores, (args.width + lanes - 1) & -lanes, (BLOCK + rows - 1) // rows
-        k_step, v_step = scores.k.step, args.v.step
         clear(scratch + PANELS, rows * pitch)
         for first in range(start, stop, BLOCK):
+            keys, values = (k[0] + first * k[1], k[1]), (v[0] + first * v[1], v[1])
             for row in range(rows):
                 count = min(BLOCK, min(stop, words(scratch + ENDS)[row]) - first)
                 mask = words(scratch + MASK_ROWS)[row] + first * item if scores.mask.address else 0
                 if count > 0 and not (mask and is_hidden(mask, count, row, scratch)):
                     q, sums = words(scratch + Q_ROWS)[row], scratch + PANELS + row * pitch * item
-                    later = first + BLOCK + row * share
-                    highest = score(
-                        scores, q, k + first * k_step, mask, count, (k + later * k_step, share), scratch
-                    )
+                    ahead = BLOCK + row * share, share
+                    highest = score(scores, q, keys, mask, count, ahead, scratch)
                     factor = weigh(highest, count, row, scratch)
-                    add_values(
-                        args, v + first * v_step, count, sums, factor, (v + later * v_step, share), scratch
-                    )
+                    add_values(values, args.width, count, sums, factor, ahead, scratch)
         for row in range(rows):
             finish(args, scratch + PANELS + row * pitch * item, row, scratch)
 

@@ -27,7 +27,7 @@ from ...dsl.reducers import exp_below_zero
 from ...dsl.simd import Vec, constant, smaller, where
 from ...dsl.trace import helper, subroutine, traced, words
 from ...jit.target import Target
-from .panels import loader, multiplier
+from .panels import Placed, loader, multiplier
 from .softmax import biased, hiding_bias, lowest
 
 
@@ -130,8 +130,8 @@ def _scorer(
         )
 
     @subroutine
-    def score(scores: Scores, queries: int, k: int, first: int, count: int, scratch: int) -> int:
-        mask, step = scores.mask, scores.k.step
+    def score(scores: Scores, queries: int, k: Placed, first: int, count: int, scratch: int) -> int:
+        mask, step = scores.mask, k[1]
         has_mask, is_cut = mask.address != 0, words(scratch + ENDS)[0] < first + count
         if has_mask and (mask.step or mask.head_step):
             load(scratch + MASK_ROWS, first, count, 1.0, scratch + BIASES)
@@ -142,7 +142,12 @@ def _scorer(
         while has_mask and count and is_hidden(count - 1, scratch):
             count -= 1
         multiply(
-            (k + first * step, step, item), (queries, line), (scratch + SCORES, line), count, scores.depth, 0
+            (k[0] + first * step, step, item),
+            (queries, line),
+            (scratch + SCORES, line),
+            count,
+            scores.depth,
+            0,
         )
         if has_mask or is_cut:
             add_biases(count, scratch)
