@@ -1,7 +1,10 @@
-"""ONNX's convolutions, pools and normalisations."""
+"""ONNX's convolutions, pools, normalisations and attention."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from treadle.graph import Expression, Shape, apply
 from treadle.ops import functions as f
@@ -10,7 +13,7 @@ from treadle.ops.composite import Padding
 
 from ..expressions import Slot, cast, scalar_of, typed, widened
 from ..loaded import ModelFileError
-from .table import Setting, choice, dtype_of, same_as, translates
+from .table import DTYPES, Setting, choice, dtype_of, same_as, translates
 
 _AUTO_PAD = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same_upper", "SAME_LOWER": "same_lower"}
 
@@ -224,3 +227,45 @@ def dropout(
     if scalar_of(training_mode) and not isinstance(ratio, Expression):
         dropout_ratio(ratio)
     return list(apply("masked_dropout", x, p=ratio, training=training_mode, seed=seed))
+
+
+@translates("Attention")
+def attention(
+    q: Expression,
+    k: Expression,
+    v: Expression,
+    mask: Expression | None = None,
+    past_key: Expression | None = None,
+    past_value: Expression | None = None,
+    lengths: Expression | None = None,
+    *,
+    is_causal: int,
+    softcap: float,
+    qk_matmul_output_mode: int,
+    outputs: int,
+    version: int,
+    scale: float | None = None,
+    q_num_heads: int | None = None,
+    kv_num_heads: int | None = None,
+    softmax_precision: int | None = None,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> Sequence[Expression]:
+    window = left_window_size, right_window_size
+    pasts = [x for x in (past_key, past_value) if x is not None]
+    is_wider = softmax_precision is not None and DTYPES.get(softmax_precision) == np.float64 != q.dtype
+    is_unusual = len(pasts) == 1 or (pasts and lengths is not None) or min(window) < -1
+    if softcap or outputs > 3 or is_wider or is_unusual:
+        return NotImplemented
+    results = apply(
+        "onnx_attention",
+        *[x for x in (q, k, v, *pasts, lengths, mask) if x is not None],
+        has_past=bool(pasts),
+        has_lengths=lengths is not None,
+        heads=(q_num_heads, kv_num_heads),
+        causal=bool(is_causal),
+        scale=scale,
+        window=window,
+        pads_mask=version >= 24,
+    )
+    return list(results)

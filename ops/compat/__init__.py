@@ -6,6 +6,7 @@ from . import (  # noqa: F401 (importing them defines the ops)
     mxnet_recurrent,
     mxnet_regions,
     mxnet_training,
+    onnx_attention,
     onnx_dropout,
     onnx_features,
     onnx_positions,

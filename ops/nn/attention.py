@@ -56,7 +56,7 @@ def _scores_shape(q: Shape, k: Shape, v: Shape) -> Shape:
     return (*broadcast(q[:-3], k[:-3], v[:-3]), *q[-3:-1], k[-2])
 
 
-def _attention_shape(
+def attention_shape(
     q: Shape,
     k: Shape,
     v: Shape,
@@ -66,6 +66,7 @@ def _attention_shape(
     scale: float | None,
     undefined: str | None = None,
 ) -> Shape:
+    """The shape rule, which raises ValueError for operands that do not fit."""
     scores = _scores_shape(q, k, v)
     if causal not in (False, True):
         raise TypeError(f"expected True or False for causal, got {causal!r}")
@@ -157,7 +158,7 @@ def _lower_attention(lowering: Lowering, *views: View, **attrs: Unpack[_Options]
 
 
 def _gradient_shapes(g: Shape, y: Shape, *operands: Shape, **attrs: Unpack[_Options]) -> list[Shape]:
-    expect_shape("a result", y, _attention_shape(*operands, **attrs))
+    expect_shape("a result", y, attention_shape(*operands, **attrs))
     expect_shape("a gradient", g, y)
     return [(*y[:-3], *x[-3:]) for x in operands[:3]]
 
@@ -208,7 +209,7 @@ def _attention_gradient(
 
 
 @define(
-    shape=_attention_shape,
+    shape=attention_shape,
     dtype=_attention_dtype,
     reference=_attention_reference,
     lower=_lower_attention,

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import Expression, Node, Shape, Value, apply, constant, get, is_number, result_types
+from treadle.graph import Expression, Node, Shape, Value, apply, constant, is_number
 from treadle.graph.patterns import Match, Pattern, anything, either, flagged, number, op
 from treadle.graph.sizes import SizedArray, elements_of
 from treadle.graph.substitution import Substitution
 from treadle.ops import functions
+from treadle.ops.nn.attention import attention_shape
 
 from ..interface import Rewrite
 
@@ -250,9 +251,8 @@ def _is_attention(match: Match, result: Value) -> bool:
     if "batch" in names and not all(len(shape) == 3 and shape[0] == result.shape[0] for shape in shapes):
         return False
     with contextlib.suppress(ValueError):
-        types = [result.type._replace(shape=shape) for shape in shapes]
-        (found,) = result_types(get("attention"), types, {"causal": False, "scale": None})
-        return _same(found.shape, result.shape) and all(shape[-1] <= _LARGEST_HEAD for shape in shapes)
+        found = attention_shape(*shapes, causal=False, scale=None)
+        return _same(found, result.shape) and all(shape[-1] <= _LARGEST_HEAD for shape in shapes)
     return False
 
 
