@@ -86,7 +86,7 @@ def _scorer(dtype: np.dtype, unit: Target) -> Callable[..., Vec]:
 def _prefetch(k: Vecs, ahead: Vecs, first: Vec, count: int, length: Vec) -> None:
     """Prefetch what belongs to `count` keys from `first` on, of a row's share of the next block.
 
-    `ahead` is where that share starts, counted in keys from `k`, and how many it has. A key has `length` bytes.
+    `ahead` is where that share starts, in keys from `k`, and how many it has. A key has `length` bytes.
     """
     start, share = ahead
     low, high = first * share // BLOCK, (first + count) * share // BLOCK

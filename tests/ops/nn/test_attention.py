@@ -163,6 +163,18 @@ def test_gradients_by_blocks_are_those_of_the_plain_ops(sizes, monkeypatch):
         assert_close_to_scale(gradient, expected, 1e-12)
 
 
+@pytest.mark.parametrize(("keys", "depth"), [(0, 5), (4, 0)])
+def test_gradients_of_empty_operands(keys, depth):
+    arrays = dict(zip("qkv", operands(2, 1, 3, keys, depth, 6, "f8"), strict=True))
+    executor = sym.attention(*map(sym.Variable, arrays)).bind(arrays, grad_req="write")
+    executor.forward(is_train=True)
+    executor.backward()
+    assert_same(executor.grad_dict["q"], np.zeros((2, 2, 3, depth)))
+    assert_close_to_scale(
+        executor.grad_dict["v"], np.full((2, 1, keys, 6), 6 / 4)
+    )  # six rows weigh four keys
+
+
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
