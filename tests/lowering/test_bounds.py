@@ -2,13 +2,27 @@
 
 import signal
 
+import numpy as np
 import pytest
 from guard_pages import fence_working_memory, fenced_copy
 from support import assert_close_to_scale, normal, run, start_python
 
 import treadle as td
+from treadle.graph import apply
+
+
+def in_bytes(op, x, w, **attrs):
+    x, w = (td.sym.clip(v * 40, -128, 127).astype("int8") for v in (x, w))
+    return apply(op, x, w, np.int8(3), np.int8(-5), **attrs)
+
 
 CASES = [
+    (lambda a, b: in_bytes("integer_matmul", a, b), (7, 33), (33, 17)),
+    (
+        lambda x, w: in_bytes("integer_conv", x, w, stride=2, padding=2, dilation=1, groups=1),
+        (2, 3, 5, 7),
+        (5, 3, 3, 3),
+    ),
     (lambda a, b: a @ b, (7, 33), (33, 17)),
     (lambda a, b, c: td.sym.tanh(a @ b + c), (1, 33), (33, 83), (83,)),
     (lambda x, w: td.sym.linear(x, w), (1, 37), (5, 37)),
