@@ -78,10 +78,14 @@ def _fold(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
     # since `ShapeArithmetic` has already folded those of plain sizes.
     if node.op == "broadcast_to" and node.outputs[0].dtype.kind == "f" and node.outputs[0].shape:
         return None
+    # Tables of positions change with each token, and kernels make them in far less time than NumPy would.
+    from_sizes = node.op == "progression" or any(map(follows_from_shape, inputs))
+    if from_sizes and node.op in ("sin", "cos") and len(node.outputs[0].shape) > 1:
+        return None
     limit = larger(_MAX_FOLDED, sum(value.data.size for value in inputs))
     if node._definition.reference and sum(math.prod(value.shape) for value in node.outputs) <= limit:
         with contextlib.suppress(ValueError, IndexError):  # bad values are reported when the graph runs
             results = fold(node._definition, [value.data for value in inputs], node.attrs, types)
             made = [*map(constant, results)]
-            return [*map(from_shape, made)] if any(map(follows_from_shape, inputs)) else made
+            return [*map(from_shape, made)] if from_sizes else made
     return None
