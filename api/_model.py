@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from treadle import formats
 from treadle.engine import Engine
 from treadle.engine.lowlevel import in_task
-from treadle.executor import Executor, NDArray, Statistics, arguments, spilling
+from treadle.executor import Executor, NDArray, Statistics, arguments
 from treadle.executor.arguments import Named, Sizes, as_parameter, by_name, check_names, stated_types
 from treadle.executor.array.ndarray import zeros
 from treadle.executor.array.snapshots import Together, read_together, snapshot_of
@@ -61,7 +61,7 @@ class Model:
         self._input_set = frozenset(self._inputs)
         self._executors: dict[Selection, Executor] = {}
         # Packed weights, arenas and counts, for all that `run` and `stream` bind
-        self._shared = Shared(spills=sum(x.nbytes for x in self._params.values()) >= spilling.LEAST_TOTAL)
+        self._shared = Shared(sum(value.nbytes for value in self._params.values()))
         self._parts: Recent[Model] = Recent(_SELECTIONS)
         self._carryings: Recent[Carrying] = Recent(_SELECTIONS)
         self._lock = ProcessLock()

@@ -21,6 +21,7 @@ from treadle.subgraph import Property
 from treadle.subgraph.backends import is_built_in
 from treadle.subgraph.partitioner import optimize
 
+from . import spilling
 from .array.device_array import DeviceLayout
 from .array.ndarray import NDArray
 from .cutting import needs_cutting
@@ -39,11 +40,11 @@ Monitor = Callable[[str, np.ndarray], object]
 class Shared:
     """What executors may have in common, if each name is bound to one array in them all: a model's do.
 
-    With `spills`, parameters leave resident memory once they have been packed.
+    A model gives the bytes of its parameters. If they are many, its plans see that it is resident only once.
     """
 
-    def __init__(self, spills: bool = False) -> None:
-        self.spills = spills
+    def __init__(self, model_bytes: int = 0) -> None:
+        self.model_bytes = model_bytes
         self.parameters: dict[str, Parameter] = {}
         self.derived: weakref.WeakValueDictionary[Hashable, Derived] = weakref.WeakValueDictionary()
         self.constants, self.frames, self.tally = Constants(), Frames(), Tally()
@@ -158,6 +159,8 @@ class Plan(_Guarded):
         plan.obstacle = obstacle
         if isinstance(plan, Plan):
             binding.shared.tally.lowered(reason, time.perf_counter() - start)
+        if binding.shared.model_bytes >= spilling.LEAST_RELEASING:
+            spilling.release_heap()
         return plan
 
     @classmethod
@@ -240,7 +243,7 @@ class Plan(_Guarded):
 
     def _idle_parameters(self) -> frozenset[str]:
         """Return the parameters to spill: those that steps read only in a derived form, or a few rows of."""
-        if not self._binding.shared.spills:
+        if self._binding.shared.model_bytes < spilling.LEAST_TOTAL:
             return frozenset()
         read = [buffer for step in self.program.steps if step.op != "take" for buffer in step.reads]
         return self.parameters.difference(buffer.origin for buffer in read if buffer.source is Source.INPUT)

@@ -20,6 +20,7 @@ import numpy as np
 from .array.memory.sharing import outermost
 
 LEAST_TOTAL = 2**27  # bytes of parameters, below which holding them twice costs less than writing them out
+LEAST_RELEASING = 2**24  # and below which a model leaves the heap as it is
 _LEAST = 2**18  # bytes of one array
 _SPARE = 2**30  # bytes that are left free on the disk
 _IN_MEMORY = 0x01021994, 0x858458F6  # the types of tmpfs and ramfs, where a file would gain nothing
@@ -81,6 +82,12 @@ def spill(array: np.ndarray) -> None:
             mapped = _libc().mmap(0, length, _ACCESS, mmap.MAP_PRIVATE, file.fileno(), 0)
             if mapped != -1 and _libc().mremap(mapped, length, length, _MOVE_TO, start) == -1:
                 _libc().munmap(mapped, length)
+
+
+def release_heap() -> None:
+    """Return the allocator's free pages to the system. Reading or quantising a model leaves many."""
+    if sys.platform == "linux" and hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(ctypes.c_size_t(0))
 
 
 def _restore(key: int, start: int, length: int) -> None:

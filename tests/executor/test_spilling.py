@@ -19,7 +19,7 @@ WEIGHT, IDS = normal(512, 256), np.array([[3, 1, 4]])
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(spilling, "LEAST_TOTAL", 0)
+    monkeypatch.setattr(spilling, "LEAST_TOTAL", 1)
     monkeypatch.setenv("TREADLE_SPILL_DIR", str(tmp_path))
     return tmp_path
 
