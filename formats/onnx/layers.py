@@ -199,7 +199,8 @@ def rms_normalization(
     x: Expression, scale: Expression, *, axis: int, epsilon: float, stash_type: int
 ) -> Expression:
     """The squares add up in float64, whatever the `stash_type`."""
-    return apply("trailing_rms_norm", x, scale, start=axis, eps=epsilon)
+    y = apply("trailing_rms_norm", x, scale, start=axis, eps=epsilon)
+    return typed(y, np.promote_types(x.dtype, scale.dtype))
 
 
 @translates("RotaryEmbedding")

@@ -15,6 +15,7 @@ from ..loaded import ModelFileError
 from .idioms import as_gelu, as_layer_norm, as_log_softmax, as_phase, precise_log_softmax
 from .narrow import FORMATS, Typed, converted, element_of, tagged
 from .table import Setting, choice, dtype_of, same_as, translates
+from .weights import Weights
 
 # Operators that are one of our ops, under the same name in lower case or under another.
 _SAME_NAME = """
@@ -68,9 +69,17 @@ def mul(a: Expression, b: Expression) -> Expression:
     return as_gelu(a * b)
 
 
+def _as_fill(x: Expression, weights: Weights) -> Expression:
+    """Make a lone 0 or lowest number a constant. ONNX Runtime stores those of masks as it does weights."""
+    array = weights.array(x)
+    if array is None or array.size != 1 or array.dtype.kind != "f":
+        return x
+    return constant(array) if array.item() == 0 or array.item() <= np.finfo(array.dtype).min else x
+
+
 @translates("Where")
-def where(condition: Expression, a: Expression, b: Expression) -> Expression:
-    return as_phase(f.where(condition, a, b))
+def where(condition: Expression, a: Expression, b: Expression, *, weights: Weights) -> Expression:
+    return as_phase(f.where(condition, _as_fill(a, weights), _as_fill(b, weights)))
 
 
 @translates("Div")

@@ -10,6 +10,7 @@ from treadle.ops import functions as f
 
 from ...expressions import Slot, Unary, cast, typed
 from ...loaded import ModelFileError
+from ..layers import rms_normalization
 from ..table import dtype_of
 from .declaring import FLOATS, operator
 from .qlinear import BYTES, as_floats
@@ -26,7 +27,7 @@ def _inverse_root(x: Expression, epsilon: float, dtype: np.dtype) -> Expression:
 def simplified_layer_normalization(
     x: Expression, scale: Expression, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Slot]:
-    y = apply("trailing_rms_norm", x, scale, start=axis, eps=epsilon)
+    y = rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
     is_last = axis in (-1, x.shape and x.ndim - 1)
     return [y, _inverse_root(x, epsilon, dtype_of(stash_type)) if is_last else None]
 
@@ -51,7 +52,8 @@ def skip_layer_normalization(
 ) -> list[Expression]:
     total = _summed(x, skip, bias)
     y = apply("trailing_norm", total, gamma, beta, start=-1, eps=epsilon)
-    return [y, *apply("trailing_moments", total, start=-1, eps=epsilon), total]
+    moments = [typed(each, x.dtype) for each in apply("trailing_moments", total, start=-1, eps=epsilon)]
+    return [y, *moments, total]
 
 
 @operator("SkipSimplifiedLayerNormalization", "input skip gamma bias?", _SKIP_OUTPUTS, widens=True, U="float")

@@ -276,3 +276,46 @@ def test_lengths_that_do_not_fit_the_cache(step, message):
 def test_refusals(model, message):
     with pytest.raises(ModelFileError, match=message):
         td.load(model[0])
+
+
+def test_float16():
+    def narrow(x):
+        return x.astype(np.float16) if x is not None and x.dtype == np.float32 else x
+
+    _, feed = grouped(*STEPS["token"], COS, SIN)
+    options = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": "y keys values"}
+    for op, inputs, attrs in [
+        ("GroupQueryAttention", feed.values(), options),
+        ("MultiHeadAttention", [X, SKIP, X, None, PADDING], {"num_heads": 3}),
+        ("RotaryEmbedding", [normal(2, 5, 48), np.int64([7]), COS, SIN], {}),
+        ("SkipLayerNormalization", [X, SKIP, *VECTORS], {"outputs": "y _ _ sum"}),
+        ("SimplifiedLayerNormalization", [300 * X, VECTORS[0]], {}),
+    ]:
+        model, feed = single(op, *map(narrow, inputs), **attrs)
+        assert_same(td.load(model).run(feed), by_onnx_runtime(model, feed), 2e-3, 4e-3)
+
+
+def test_an_optimised_encoder_layer_has_one_lowering_for_all_lengths():
+    stored = {"table": normal(40, 24), "weight": normal(24, 72) / 4, "bias": normal(72), "gamma": VECTORS[0]}
+    embedded = ["ids", "", "table", "table", "", "gamma", "gamma", "mask"]
+    nodes = [
+        node("EmbedLayerNormalization", embedded, ["x", "lengths"], domain="com.microsoft"),
+        node("Attention", ["x", "weight", "bias", "lengths"], ["mixed"], domain="com.microsoft", num_heads=3),
+        node("SkipLayerNormalization", ["mixed", "x", "gamma"], ["y"], domain="com.microsoft"),
+    ]
+    proto = model_of(nodes, {"ids": PADDING, "mask": PADDING}, stored=stored, symbolic=True)
+    proto.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    model = td.load(proto)
+    for length in (9, 10, 17, 33):
+        ids = np.arange(2 * length, dtype=np.int32).reshape(2, length) % 40
+        feed = {"ids": ids, "mask": np.int32(np.arange(length) < [[length], [4]])}
+        assert_same(model.run(feed), by_onnx_runtime(proto, feed))
+    assert model.statistics().lowerings == 1
+
+
+def test_the_fills_of_a_mask_are_no_parameters():
+    stored = {"zero": np.float32([0]), "lowest": np.float32([-np.inf]), "learned": np.float32([0.5])}
+    nodes = [node("Where", ["x", "zero", "lowest"], ["mask"]), node("Where", ["x", "learned", "mask"], ["y"])]
+    model = td.load(model_of(nodes, {"x": np.bool_([1, 0])}, stored=stored))
+    assert list(model.params) == ["learned"]
+    assert model.run(x=np.bool_([1, 0]))[0].tolist() == [0.5, -np.inf]
