@@ -12,6 +12,7 @@ from ..elementwise import logical_and, where
 from ..indexing import pad
 from ..nn.attention import attention
 from ..shapes import concatenate
+from .onnx_positions import as_heads, joined_heads
 
 
 def _with_heads(x: T, heads: int | None, what: str) -> T:
@@ -19,9 +20,7 @@ def _with_heads(x: T, heads: int | None, what: str) -> T:
         expect_rank(what, x.shape, 4)
         return x
     count = integer(heads, f"the number of heads of {what}, which has three axes", 1)
-    if x.shape[2] % count:
-        raise ValueError(f"expected {what} to have {count} equal heads, got shape {x.shape}")
-    return x.reshape(*x.shape[:2], count, x.shape[2] // count).swapaxes(1, 2)
+    return as_heads(x, count, what)
 
 
 def _dtypes(
@@ -86,4 +85,4 @@ def onnx_attention(
         mask = seen if mask is None else seen & mask if mask.dtype == bool else where(seen, mask, -np.inf)
 
     y = attention(q, k, v, mask, bool(ends_at_last_key), scale).astype(q.dtype, copy=False)
-    return y.swapaxes(1, 2).reshape(y.shape[0], queries, y.shape[1] * y.shape[3]) if is_joined else y, k, v
+    return joined_heads(y) if is_joined else y, k, v

@@ -55,5 +55,5 @@ def test_a_growing_cache_agrees_with_onnx_runtime(softcap):
 def test_heads_that_do_not_divide_the_features_are_refused():
     proto = decoder()
     next(attribute for attribute in proto.graph.node[0].attribute if attribute.name == "q_num_heads").i = 6
-    with pytest.raises(ValueError, match="expected Q to have 6 equal heads"):
+    with pytest.raises(ValueError, match="features of Q to divide into 6 heads"):
         td.load(proto).run(feed(3, 2))
