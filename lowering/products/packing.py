@@ -118,6 +118,7 @@ def _scales(format: WeightFormat, blocks: np.ndarray) -> np.ndarray:
     """Return each block's scale, which may be negative, so that its largest weight gets the lowest code.
 
     With few codes it pays to try several, each refitted by least squares, and keep that of least error.
+    Errors in large weights count for more, since they cost a language model more.
     """
     low, high = blocks.min(0), blocks.max(0)
     plain = np.where(high > -low, high, low) / -(format.zero or 0)
@@ -125,9 +126,11 @@ def _scales(format: WeightFormat, blocks: np.ndarray) -> np.ndarray:
         return plain
     units = blocks / np.where(plain == 0, np.inf, plain)  # of moderate size, whatever the weights are
     best, most = np.ones_like(plain), np.zeros_like(plain)
+    importance = abs(units) + 1
     for stretch in _STRETCHES:
         codes = _nearest(format, units, np.array(1 / stretch, np.float32))
-        overlap, energy = np.einsum("kij,kij->ij", codes, units), np.einsum("kij,kij->ij", codes, codes)
+        counted = codes * importance
+        overlap, energy = np.einsum("kij,kij->ij", counted, units), np.einsum("kij,kij->ij", counted, codes)
         fitted = overlap / np.maximum(energy, 1)
         best, most = np.where(fitted * overlap > most, fitted, best), np.maximum(most, fitted * overlap)
     return plain * best
