@@ -113,9 +113,13 @@ class _Cutter:
                 self.wanted[home][value] = None
 
     def _home(self, value: Value, place: int) -> int:
-        """Return where a node's result is computed for use at `place`. Static ones are never handed on."""
+        """Return where a node's result is computed for use at `place`.
+
+        Static ones are never handed on, and nor are packed weights, which would have to be widened for it.
+        """
         assert value.node is not None
-        return place if value in self._static else self._place[value.node]
+        is_remade = value in self._static or value.node.op == "unpack_weights"
+        return place if is_remade else self._place[value.node]
 
     def segment(self, place: int) -> Segment:
         """Return the segment at a place, given that all the later ones have been made."""

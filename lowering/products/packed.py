@@ -105,11 +105,13 @@ def take_rows(
 
 
 def note_rounded(lowering: Lowering, x: View, rounded: View) -> None:
-    """Note that `rounded` holds float32 `x` rounded to 8 bits, and offer the step that gives its groups."""
+    """Note that `rounded` holds `x` rounded to 8 bits, and offer the step that gives its groups."""
     depth, rows = x.shape[-1], math.prod(x.shape[:-1])
     groups = lowering.empty((rows, ceil_div(depth, GROUP) * GROUP_BYTES), "uint8")
     tile_rows = ceil_div(_TILE // 2, depth)
-    args = RoundRows(x=lowering.dense(x), y=groups, depth=depth, rows=rows, tile_rows=tile_rows)
+    args = RoundRows(
+        x=lowering.dense(x, dtype="float32"), y=groups, depth=depth, rows=rows, tile_rows=tile_rows
+    )
     kernel = Kernel("quantized.packed_rows", "round_rows")
     lowering.step(kernel, args, [groups], tiles=ceil_div(rows, tile_rows), cost=0.3 * x.size)
     lowering.backend_state(_Activations)[rounded.buffer] = rounded, groups

@@ -54,7 +54,7 @@ def traced_back(source: Value, transposed: bool) -> Use:
     return Use(source, transposed, tuple(chain))
 
 
-def _as(x: Expression, dtype: np.dtype | type) -> Expression:
+def _as(x: Expression, dtype: np.dtype) -> Expression:
     """Return `x` in a dtype that is stated, as readers of files need it to be."""
     result = x if x.dtype is not None and x.dtype == dtype else x.astype(dtype)
     return _stated(result, dtype)
@@ -81,9 +81,10 @@ def as_source(matrix: Expression, transposed: bool, type: TensorType) -> Value:
 
 
 def packed_product(x: Expression, matrix: Expression, bias: Expression | None, rounds: bool) -> Expression:
-    """Return `x @ matrix.T + bias` in float32. If it `rounds`, then `x` is first rounded to 8 bits."""
-    x, bias = _as(x, np.float32), None if bias is None else _as(bias, np.float32)
-    return _stated(apply("linear", round_to_int8(x) if rounds else x, matrix, bias), np.float32)
+    """Return `x @ matrix.T + bias`. If it `rounds`, then `x` is first rounded to 8 bits."""
+    x = _stated(round_to_int8(x), np.float32) if rounds else x
+    result, dtypes = apply("linear", x, matrix, bias), [each.dtype for each in (x, bias) if each is not None]
+    return result if any(each is None for each in dtypes) else _stated(result, np.result_type("f4", *dtypes))
 
 
 def on_packed(
@@ -96,7 +97,8 @@ def on_packed(
     else:
         result = packed_product(first, matrix, bias[0] if bias else None, rounds)
     known = [value.dtype for value in inputs[: 1 if node.op == "take" else 3] if value.dtype is not None]
-    value = value_of(_as(result, np.result_type(dtype, *known)))
+    wanted = np.result_type(dtype, *known)
+    value = value_of(result if result.dtype is None and wanted == np.float32 else _as(result, wanted))
     assert value.node is not None
     value.node.name, value.node.origin = node.name, node.origin
     return value

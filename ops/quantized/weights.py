@@ -82,15 +82,9 @@ def _rounded_shape(x: Shape) -> Shape:
     return x
 
 
-def _rounded_dtype(x: np.dtype) -> np.dtype:
-    if x != np.float32:
-        raise TypeError(f"expected float32, got {x}")
-    return x
-
-
 def _round_reference(x: np.ndarray) -> np.ndarray:
     depth = x.shape[-1]
-    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -depth % GROUP)])
+    padded = np.pad(x.astype(np.float32, copy=False), [(0, 0)] * (x.ndim - 1) + [(0, -depth % GROUP)])
     groups = padded.reshape(-1, GROUP)
     with np.errstate(all="ignore"):
         pairs = groups[:, ::2] + groups[:, 1::2]
@@ -112,13 +106,13 @@ def _lower_round(lowering: Lowering, x: View) -> View:
 
 @define(
     shape=_rounded_shape,
-    dtype=_rounded_dtype,
+    dtype=lambda x: np.float32,
     reference=_round_reference,
     lower=_lower_round,
     gradient=lambda g, y, x: g,
 )
 def round_to_int8(x: T, *, name: str | None = None) -> T:
-    """Round each 32 elements along the last axis to whole multiples of their scale.
+    """Round each 32 elements along the last axis to whole multiples of their scale, as float32.
 
     The scale is the largest magnitude, among them and the sums of their 16 pairs, over 127. Bounding the sums
     lets AVX2 add two products in 16 bits without saturating. As with `astype`, the gradient passes unchanged.

@@ -53,7 +53,8 @@ def test_a_quantized_model_is_smaller_close_and_the_same_when_saved(format, byte
 
 def test_no_weight_is_ever_widened():
     x = sym.Variable("x")
-    model = td.Model(sym.linear(x, sym.Variable("w")) * 0.5 + 1, w=normal(512, 512))
+    hidden = sym.linear(x, w := sym.Variable("w")) * 0.5 + 1
+    model = td.Model(w[sym.flatnonzero(hidden > 30)], w=normal(512, 512))  # which is cut between the uses
     small = td.quantize(model, "int8")
     small.run(normal(1, 512))  # which loads the kernels
     tracemalloc.start()
