@@ -30,8 +30,12 @@ def full_name(node: NodeProto) -> str:
 
 
 def opsets_of(item: ModelProto | FunctionProto) -> Opsets:
-    """Return the version that a model or a function imports of each domain."""
-    return {domain_of(opset): opset.version for opset in item.opset_import}
+    """Return the version that a model or a function imports of each domain.
+
+    ONNX Runtime's optimiser may leave out its own domain, which has only one version.
+    """
+    stated = {domain_of(opset): opset.version for opset in item.opset_import}
+    return {"com.microsoft": 1} | stated if stated else {}
 
 
 def label(node: NodeProto) -> str:

@@ -21,8 +21,7 @@ def random_bytes(*shape):
 
 def microsoft(op_type, inputs, stored, names, **attrs):
     model = model_of([node(op_type, names, ["y"], domain="com.microsoft", **attrs)], inputs, stored=stored)
-    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    return model
+    return model  # with no import of the domain, as ONNX Runtime's optimiser may write it
 
 
 def by_runtime(model, inputs):
