@@ -14,7 +14,7 @@ from treadle.kernels.growth import room_for
 from .layout import dense_strides
 from .loops import copy_kernel, plan_loop
 from .lowering import Lowering
-from .view import View
+from .view import View, one_for_each_slice
 
 CHANGED = ("changed",)  # the name of the input with a flag for each state, set before it is updated
 
@@ -43,6 +43,18 @@ class Carried(NamedTuple):
     log: Sequence[View] = ()
 
 
+def _untransposed(value: Value) -> Value:
+    """Return what a value is, if it comes of transposes that cancel. Otherwise return the value."""
+    source, in_order = value, list(range(len(value.shape)))
+    axes = in_order
+    while source.node is not None and source.node.op == "transpose":
+        turned = source.node.attrs["axes"] or in_order[::-1]
+        source, axes = source.node.inputs[0], [turned[axis] % len(axes) for axis in axes]
+        if axes == in_order:
+            return _untransposed(source)
+    return value
+
+
 class CarryingLowering(Lowering):
     """A lowering that appends to its states, and scatters into them, in place.
 
@@ -69,6 +81,7 @@ class CarryingLowering(Lowering):
 
     def _state(self, past: Value, view: View, present: Value) -> View:
         """Choose the way of a state, and return its view as in a plain run."""
+        present = _untransposed(present)
         name, node = past.name, present.node
         self._states[name] = Carried(Way.KEPT if present is past else Way.SWAPPED, view.shape)
         if node is None or not node.inputs or node.inputs[0] is not past or 0 in present.shape:
@@ -122,7 +135,7 @@ class CarryingLowering(Lowering):
         if node.subgraph is not None and node.attrs["by"] not in ("elementwise", "product"):
             return False
         head = node if node.subgraph is None else node.subgraph.nodes[0]
-        if head.op == "attention" or node in self._rooms:
+        if head.op == "attention" or (node in self._rooms and node.outputs[0] in self._whole.outputs):
             return True
         if head.op == "matmul":  # a single matrix on the right has kernels that its strides choose between
             return len(head.inputs[1].shape) > 2
@@ -156,7 +169,15 @@ class CarryingLowering(Lowering):
             else:
                 axis = node.attrs["axis"] % state.ndim
                 corner = (*indices.shape[:axis], state.shape[axis], *indices.shape[axis + 1 :])
-                before = apply("take_along_axis", state.restride(corner, state.strides), indices, axis=axis)
+                if (places := one_for_each_slice(indices, state.shape, axis)) is not None:
+                    before = apply("take", state, places, axis=axis)
+                    indices = places.reshaped(
+                        tuple(n if i == axis else 1 for i, n in enumerate(indices.shape))
+                    )
+                else:
+                    before = apply(
+                        "take_along_axis", state.restride(corner, state.strides), indices, axis=axis
+                    )
             log = self.own([self.copy(indices, self.empty(indices.shape, indices.dtype)), before])
             self._states[name] = Carried(Way.UPDATED, state.shape, node, log)
             true, flag = self.constant([True]), self._changed.narrow(0, self._names.index(name), 1)

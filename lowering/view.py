@@ -137,3 +137,11 @@ class View(Tensor):
 
     def __repr__(self) -> str:
         return f"<view {self.type} strides {self.strides}>"
+
+
+def one_for_each_slice(indices: View, shape: Shape, axis: int) -> View | None:
+    """Return indices into `shape` along an axis as a vector, if all other axes are whole and repeat them."""
+    for other, (count, size, stride) in enumerate(zip(indices.shape, shape, indices.strides, strict=True)):
+        if other != axis and not (is_surely(count, size) and (is_surely(count, 1) or is_surely(stride, 0))):
+            return None
+    return indices.restride(indices.shape[axis : axis + 1], indices.strides[axis : axis + 1])

@@ -94,6 +94,8 @@ class StreamPlan(Plan):
         for (number, name, node), indices, before in zip(self._updated, logs[::2], logs[1::2], strict=True):
             if arrays[self.slot_of[CHANGED]][number]:
                 state, attrs = arrays[self.slot_of[name]], {**node.attrs, "reduction": "none"}
+                if node.op == "scatter_along_axis":
+                    indices = np.broadcast_to(indices, before.shape)
                 type = [TensorType(state.dtype, state.shape)]
                 np.copyto(state, run_reference(op_of(node), [state, indices, before], attrs, type)[0])
         if self._updated:

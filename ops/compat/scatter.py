@@ -13,6 +13,7 @@ from treadle.kernels.arguments.gather import Positions
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div
 from treadle.lowering.products.geometry import Geometry, per_axis
+from treadle.lowering.view import one_for_each_slice
 
 from ..composite import Ints, Padding, composite, counting, full, integers
 from ..indexing import as_int64, check_range, scatter_into, take, take_along_axis
@@ -114,7 +115,8 @@ def _lower_along(
         (*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]), result.strides
     )
     dense = lowering.dense(corner)
-    scatter_into(lowering, dense, indices, updates, axis, _OPS[reduction])
+    places = one_for_each_slice(indices, x.shape, axis)
+    scatter_into(lowering, dense, indices if places is None else places, updates, axis, _OPS[reduction])
     if dense is not corner:
         lowering.copy(dense, corner)
     return result

@@ -8,6 +8,7 @@ from .layers import RecogniseGelu, RecogniseLayerNorm, RecogniseRmsNorm, Recogni
 from .products import FuseProducts
 from .reductions import FuseReductions
 from .rotary import RecogniseRotary
+from .scatters import RecogniseScatters
 
 CPU = (
     # Layers are recognised before anything is fused, or a product would take the `exp` that starts a softmax.
@@ -17,6 +18,7 @@ CPU = (
     RecogniseRmsNorm(),
     RecogniseRotary(),
     RecogniseGelu(),
+    RecogniseScatters(),
     RecogniseQuantisedProducts(),
     FuseIntegerProducts(),
     FuseProducts(),

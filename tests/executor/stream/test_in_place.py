@@ -9,6 +9,7 @@ from support import assert_close, assert_same, normal
 
 import treadle as td
 from treadle.graph import apply
+from treadle.lowering.carrying import Way
 
 sym = td.sym
 
@@ -135,6 +136,25 @@ def test_a_scatter_is_done_in_place_and_undone_if_the_step_fails(op, reduction):
         stream.run(writing([1], row=4000))
     assert_same(stream.run(writing([2], row=1))[0], before[1:2])
     assert bytes_allocated(lambda: stream.run(writing([7]))) < before.nbytes / 8
+    assert stream._carrying._planner.plans[0].states["past"].way is Way.UPDATED
+
+
+@pytest.mark.parametrize("axes", [(2, 0, 1, 3), (2, 3, 1, 0)])
+def test_a_scatter_between_transposes_as_pytorch_exports_it_is_done_in_place(axes):
+    past, x = variable("past", "batch", 3, 2000, 8), variable("x", "batch", 3, "count", 8)
+    at, row = variable("at", "count", 1, dtype="int64"), variable("row", 1, dtype="int64")
+    turned = apply("scatter_tuples", past.transpose(axes), at, x.transpose(axes), reduction="none")
+    model = model_of(sym.take(turned.transpose(np.argsort(axes)), row, 2), turned.transpose(np.argsort(axes)))
+    expected = normal(2, 3, 2000, 8)
+    feeds = [writing(at, 2) | {"x": normal(2, 3, len(at), 8)} for at in ([2, -5, 7], [3])]
+    stream = follow(model, expected, feeds)
+    for feed in feeds:
+        expected[:, :, feed["at"][:, 0]] = feed["x"]
+    with pytest.raises(IndexError, match="2000"):
+        stream.run(writing([1, 9, 8], 2000) | {"x": normal(2, 3, 3, 8)})
+    assert_same(stream.state["past"], expected)
+    assert bytes_allocated(lambda: stream.run(feeds[1])) < expected.nbytes / 8
+    assert stream._carrying._planner.plans[0].states["past"].way is Way.UPDATED
 
 
 def test_a_cache_that_is_also_read_before_its_update_keeps_its_old_values():
@@ -199,3 +219,30 @@ def test_a_write_to_a_parameter_shows_in_the_next_step():
             shared[...] = weights["w9"] = normal(8, 8, seed=100 + step) / 3
         state = np.linalg.multi_dot([state + 1, *weights.values()])
         assert_close(stream.run(np.ones((1, 8), "f4"))[0], state + 1, 1e-4, terms=np.inf)
+
+
+def test_a_table_of_positions_is_made_by_steps_and_not_by_numpy():
+    past, x = variable("past", "length", 4), variable("x", 1, 4)
+    speeds = np.float32([1, 0.1, 0.01, 0.001])
+    angles = sym.arange(past.shape[0], past.shape[0] + 1).astype("float32")[:, None] * speeds
+    model = model_of(sym.cos(angles) + x, sym.concatenate([past, x]))
+    stream = follow(model, normal(2, 4), [{"x": normal(1, 4)}] * 3)
+    assert_close(stream.run(np.zeros((1, 4), "f4"))[0], np.cos(5 * speeds)[None])
+    assert not stream._now[0]._sizing.kept
+
+
+def test_threads_share_steps_that_follow_each_other_closely_and_fail_in_between():
+    past, row = variable("past", 48, 256), variable("row", 1, dtype="int64")
+    present = sym.linear(sym.linear(past, w := sym.Variable("w"))[::-1], w)
+    model = model_of(sym.take(present, row, 0), present, w=np.linalg.qr(normal(256, 256))[0])
+
+    def results(engine):
+        with engine:
+            stream = model.stream({model.output_names[1]: "past"}, {"past": normal(48, 256)})
+            for step in range(300):
+                if step % 7 == 0:
+                    with pytest.raises(IndexError):
+                        stream.run(row=[48])
+                yield stream.run(row=[step % 48])[0]
+
+    assert_same([*results(td.engine.ThreadedEngine(3))], np.array([*results(td.engine.NaiveEngine())]))
