@@ -106,11 +106,12 @@ class StandIn(Var):
     member, or to look at its readers, closes it first. Everything is then as if it had never been there.
     """
 
-    __slots__ = ("is_open", "members")
+    __slots__ = ("is_open", "members", "wholes")
 
-    def __init__(self, members: Vars) -> None:
+    def __init__(self, members: Vars, wholes: Vars) -> None:
         Var.__init__(self)
         self.members, self.is_open = members, False
+        self.wholes = wholes  # the members, with each part's whole in its place. Readers are queued on these
 
     def close(self) -> None:
         """Under LOCK, hand its readers over to the members. This is safe to repeat."""
@@ -118,10 +119,10 @@ class StandIn(Var):
         for task in self._readers:
             if task._state != ENDED:
                 task._reads = self.members
-                for var in self.members:
+                for var in self.wholes:
                     var._readers[task] = None
         self._readers = {}
-        for var in self.members:
+        for var in self.wholes:
             if var._stand_in is self:
                 var._stand_in = None
 

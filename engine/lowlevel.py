@@ -75,8 +75,8 @@ class Reads(tuple[Var, ...]):
                 return self
             self._stand_in = self[0]._stand_in
             if not (self._stand_in and self._stand_in.is_open and set(self._stand_in.members) == set(self)):
-                self._stand_in = new = StandIn(tuple(self))
-                for var in self:
+                self._stand_in = new = StandIn(tuple(self), tuple({*map(whole_of, self)}))
+                for var in new.wholes:
                     if var._stand_in is not None:
                         var._stand_in.close()
                     var._idle, var._stand_in = False, new
@@ -85,7 +85,7 @@ class Reads(tuple[Var, ...]):
 
 
 def _is_unsettled(var: Var) -> bool:
-    return whole_of(var) is not var or not _is_readable(var) or (isinstance(var, MemoryVar) and var.shared)
+    return not _is_readable(whole_of(var))
 
 
 # Pushing work
@@ -349,7 +349,7 @@ def versions(variables: list[Any]) -> list[int | None]:
 
 
 def reads_stamp() -> object:
-    """In a task, return an object that two tasks get only if nothing that they read changed between them.
+    """In a task, return an object that two tasks get only if `versions` says the same of their reads.
 
     It is None unless the task was given `Reads`, and may be even then.
     """

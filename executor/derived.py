@@ -98,7 +98,7 @@ class DerivedSlots:
             filled = self._filled
             if (now := versions(self._vars)) != filled.stamps:
                 filled = self._refresh(engine, now)
-            self._checked = stamp, filled
+            self._checked = None if None in now else stamp, filled
         arrays[self._slots] = filled.made
         return filled.failed
 

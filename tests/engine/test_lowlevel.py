@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from engine_helpers import PATIENCE, boom, eventually, in_threads, nothing
 
+import treadle as td
 from treadle.engine import DeadlockError, NaiveEngine, ThreadedEngine, Var, lowlevel
 from treadle.engine.lowlevel import holds
 
@@ -174,19 +175,22 @@ def test_the_stamp_of_reads_lasts_until_one_may_have_changed(engine):
         lambda: lowlevel.at_once(nothing, (), (), variables[2]),
         lambda: lowlevel.are_idle(variables[:1]),  # after which compiled code may write it
         lambda: stamp_of(engine, lowlevel.Reads(variables[:2])),
+        lambda: lowlevel.share(variables[1]),
     ):
         stamps.append(stamp_of(engine, reads))
         engine.push(nothing, reads=variables).result()
         assert stamp_of(engine, lowlevel.Reads(variables[::-1])) is stamp_of(engine, reads) is stamps[-1]
         assert not any(var.idle for var in variables)
         change()
-    assert len({*stamps, stamp_of(engine, reads), None}) == 6
-    lowlevel.share(variables[1])
-    assert stamp_of(engine, reads) is None
+    assert len({*stamps, stamp_of(engine, reads), None}) == 7
 
 
-def test_a_write_waits_for_a_call_that_reads_through_a_stand_in():
-    variables, log, entered, pushed = [Var(), Var()], [], threading.Event(), threading.Event()
+@pytest.mark.parametrize("are_parts", [False, True])
+def test_a_write_waits_for_a_call_that_reads_through_a_stand_in(are_parts):
+    block, log, entered, pushed = td.nd.zeros(10), [], threading.Event(), threading.Event()
+    block.numpy()
+    variables = [block[:3]._var, block[5:]._var] if are_parts else [Var(), Var()]
+    written = block[7:]._var if are_parts else variables[1]
 
     def read():
         log.append((lowlevel.reads_stamp() is not None, holds(variables[1])))
@@ -196,7 +200,7 @@ def test_a_write_waits_for_a_call_that_reads_through_a_stand_in():
 
     def write():
         assert entered.wait(PATIENCE)
-        task = engine.push(lambda: log.append("write"), writes=variables[1:])
+        task = engine.push(lambda: log.append("write"), writes=[written])
         assert task._blockers
         pushed.set()
 
@@ -205,7 +209,7 @@ def test_a_write_waits_for_a_call_that_reads_through_a_stand_in():
         in_threads(2, lambda index: write() if index else lowlevel.call(engine, read, reads, (), "read"))
         engine.wait_for_all()
     assert log == [(True, "read"), (False, "read"), "write"]
-    assert lowlevel.are_idle(variables)
+    assert lowlevel.are_idle(map(lowlevel.whole_of, variables))
 
 
 def test_reads_that_had_a_stand_in_still_meet_an_error(engine):
