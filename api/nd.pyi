@@ -97,8 +97,8 @@ def cosh(x: NDArray | Plain, /, out: NDArray | np.ndarray | None=None, *, name: 
     """As NumPy's ufunc of this name, elementwise."""
 def count_nonzero(x: NDArray | Plain, axis: int | Sequence[int] | None=None, *, keepdims: bool=False, name: str | None=None) -> NDArray:
     """Return how many elements are not zero, as int64."""
-def cross_entropy(logits: NDArray | Plain, labels: NDArray | Plain, *, name: str | None=None) -> NDArray:
-    """Return the mean negative log-probability that `softmax(logits)` gives to the integer `labels`."""
+def cross_entropy(logits: NDArray | Plain, labels: NDArray | Plain, ignore_index: int | None=None, reduction: str='mean', *, name: str | None=None) -> NDArray:
+    """Return the negative log-probability that `softmax(logits)` gives to the integer `labels`."""
 def cumprod(x: NDArray | Plain, axis: int | None=None, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:
     """As `numpy.cumprod`."""
 def cumsum(x: NDArray | Plain, axis: int | None=None, dtype: DTypeLike | None=None, *, out: NDArray | np.ndarray | None=None, name: str | None=None) -> NDArray:

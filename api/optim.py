@@ -1,5 +1,5 @@
 """Optimisers that update an executor's arguments in place."""
 
-from treadle.executor.optimizers import SGD, Adam
+from treadle.executor.optimizers import SGD, Adam, AdamW
 
-__all__ = ["SGD", "Adam"]
+__all__ = ["SGD", "Adam", "AdamW"]

@@ -1,143 +1,208 @@
 """Optimisers: each step is one engine task that updates all the parameters in place."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
+from numpy.typing import ArrayLike
 
 from treadle import engine as engines
-from treadle.engine.lowlevel import Recovery, submit
-from treadle.graph import Expression, Graph, TensorType, placeholder, value_of
-from treadle.graph.sizes import Regime
-from treadle.lowering import Formula, Lowering
+from treadle.engine.lowlevel import Recovery, call, submit
+from treadle.graph import Expression, about
 from treadle.ops import functions
 
+from .arguments import check_names
 from .executor import Executor
-from .layouts import Layout
 from .program.frame import Frames, run_on_any
-from .program.program import Program, Sizing
+from .program.program import Sizing
+from .train.update import Parameter, lower_update, state_dtype, tied
+
+Groups = Iterable[Mapping[str, Any]]
+_Settings = Mapping[str, Any]  # by the names of the optimiser's attributes
 
 
 class _Optimizer:
     """Updates the arguments that have gradients, except those given to the forward that they come from."""
 
-    _states = 0  # arrays kept for each parameter
+    _states: tuple[str, ...] = ()  # the arrays kept for each parameter
+    _options: tuple[str, ...] = ()  # the attributes that a group may override
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, clip_norm: float | None, groups: Groups) -> None:
         if not isinstance(executor, Executor):
             raise TypeError(f"expected an executor, from bind or simple_bind, got {type(executor).__name__}")
         if not executor.grad_dict:
             raise ValueError("no argument has a gradient: bind with grad_req='write'")
         self._executor = executor
+        self.clip_norm, self.groups = clip_norm, [_copied(group) for group in groups]
         self._var = engines.Var()  # stands for all the states
         self._steps = 0  # those that have run: one that a bad batch skips does not count
         self._kept: dict[str, list[np.ndarray]] = {}
-        self._programs: dict[tuple[str, ...], Sizing] = {}
+        self._programs: dict[object, tuple[Sizing, list[list[str]]]] = {}
         self._frames = Frames()
-
-    def _settings(self) -> Mapping[str, float]:
-        """Return the numbers for a step that is pushed now."""
-        raise NotImplementedError
+        self._settings()
+        self._group_numbers()
 
     @staticmethod
-    def _at_step(settings: Mapping[str, float], step: int) -> Mapping[str, float]:
+    def _numbers(settings: _Settings, step: int) -> Mapping[str, float]:
         """Return what `_update` takes, from the settings and the step's number, counted from 1."""
         return settings
 
     @staticmethod
-    def _update(values: Sequence[Expression], settings: Mapping[str, Expression]) -> Sequence[Expression]:
+    def _update(values: Sequence[Expression], numbers: Mapping[str, Expression]) -> Sequence[Expression]:
         """Given the weight, its gradient and its states, return the new weight and states, elementwise."""
         raise NotImplementedError
 
+    def _settings(self) -> tuple[float | None, list[_Settings]]:
+        """Return `clip_norm` as it is now, and the settings: the optimiser's own, then each group's."""
+        own = {name: _checked(name, getattr(self, name)) for name in self._options}
+        settings: list[_Settings] = [own]
+        for number, group in enumerate(self.groups):
+            with about(f"group {number}"):
+                check_names(group, ("params", *self._options), "setting")
+                settings.append(own | {name: _checked(name, group[name]) for name in own if name in group})
+        return _checked("clip_norm", self.clip_norm), settings
+
+    def _group_numbers(self) -> dict[str, int]:
+        """Return the place in the settings of each parameter that a group names."""
+        numbers: dict[str, int] = {}
+        for number, group in enumerate(self.groups, 1):
+            for name in group["params"]:
+                if name not in self._executor._trainer.gradients:
+                    raise ValueError(f"group {number - 1} has {name!r}, which is no argument with a gradient")
+                if numbers.setdefault(name, number) != number:
+                    raise ValueError(f"argument {name!r} is in groups {numbers[name] - 1} and {number - 1}")
+        return numbers
+
     def step(self) -> None:
         """Push the update and return at once."""
-        executor = self._executor
-        weights, gradients = executor._arrays, executor.grad_dict
-        names = tuple(name for name in gradients if name not in executor._trainer.fed)
-        settings = self._settings()
-        if names not in self._programs:
-            self._programs[names] = self._lower(names, list(self._at_step(settings, 1)))
-        sizing = self._programs[names]
-        given: dict[Hashable, np.ndarray] = {}
-        for name in names:
-            arrays = [weights[name]._data, gradients[name]._data, *self._kept.get(name, ())]
-            given.update(zip(_keys(name), arrays, strict=False))
+        executor, (clip_norm, settings), group_of = self._executor, self._settings(), self._group_numbers()
+        weights, gradients = executor._arrays, executor._trainer.gradients
+        groups = {name: group_of.get(name, 0) for name in gradients if name not in executor._trainer.fed}
+        if (key := (clip_norm is None, *groups.items())) not in self._programs:
+            shared = tied({name: weights[name]._data for name in groups})
+            parameters = [self._parameter(names, groups) for names in shared]
+            wanted = list(self._numbers(settings[0], 1))
+            self._programs[key] = lower_update(parameters, self._update, wanted, not key[0]), shared
+        sizing, shared = self._programs[key]
+        arrays = [array for names in shared for array in self._parameter(names, groups).arrays]
         engine = executor._engine or engines.get()
 
         def update() -> None:
-            numbers = self._at_step(settings, self._steps + 1)
-            given.update({key: np.array(number, np.float64) for key, number in numbers.items()})
+            numbers = [n for each in settings for n in self._numbers(each, self._steps + 1).values()]
+            given = [np.array([clip_norm or 0.0, *numbers]), *arrays]
             run_on_any(
-                self._frames.run, engine, sizing, tuple(given[slot.origin] for slot in sizing.program.slots)
+                self._frames.run, engine, sizing, tuple([given[slot.origin] for slot in sizing.program.slots])
             )
             self._steps += 1
 
-        writes = (self._var, *{weights[name]._var for name in names})
-        reads = tuple(gradients[name]._var for name in names)
+        writes = (self._var, *{weights[name]._var for name in groups})
+        reads = tuple([gradients[name]._var for name in groups])
         # The states' variable only orders steps: a user could not mend it, so no failure may stay on it.
         submit(
             engine, update, reads, writes, type(self).__name__, writes[:1], Recovery(writes, contains=True)
         )
 
+    def _parameter(self, names: Sequence[str], groups: Mapping[str, int]) -> Parameter:
+        """Return the array that is bound to these names. Its states go by the first."""
+        name, gradients = names[0], self._executor._trainer.gradients
+        data = self._executor._arrays[name]._data
+        if not data.flags.writeable:
+            raise ValueError(f"argument {name!r} has a gradient, but its array is read-only")
+        for other in names[1:]:
+            if groups[other] != groups[name]:
+                raise ValueError(f"arguments {name!r} and {other!r} are one array, but not in one group")
+        if name not in self._kept:
+            self._kept[name] = [np.zeros(data.shape, state_dtype(data)) for _ in self._states]
+        return Parameter(data, [gradients[each]._data for each in names], self._kept[name], groups[name])
+
+    # Saving
+
+    def _holders(self) -> dict[str, dict[str, Any]]:
+        """Return the dicts that hold settings, by the prefix of their keys in a state."""
+        return {"": vars(self)} | {f"groups.{number}.": group for number, group in enumerate(self.groups)}
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Wait for the steps pushed so far, and return copies of their count, the settings and the states."""
+        self._settings()
+        state = {
+            prefix + name: np.array(holder[name], np.float64)
+            for prefix, holder in self._holders().items()
+            for name in (*self._options, "clip_norm")
+            if holder.get(name) is not None
+        }
+
+        def read() -> None:
+            state["step"] = np.array(self._steps, np.int64)
+            for name, arrays in self._kept.items():
+                state.update({f"{k}.{name}": a.copy() for k, a in zip(self._states, arrays, strict=True)})
+
+        call(self._executor._engine or engines.get(), read, (self._var,), (), "state_dict")
+        return state
+
+    def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
+        """Go on from a `state_dict` of an optimiser of this kind. If any part is refused, nothing changes."""
+        rest = {key: np.asarray(state[key]) for key in state}
+        weights = {name: self._executor._arrays[name]._data for name in self._executor.grad_dict}
+        names = [name for name in weights if any(f"{kind}.{name}" in rest for kind in self._states)]
+        kept = {name: [_taken(rest, f"{k}.{name}", weights[name]) for k in self._states] for name in names}
+        if missing := [key for key in ("step", *self._options) if key not in rest]:
+            raise ValueError(f"expected the state of {type(self).__name__}, but it lacks {missing[0]!r}")
+        if (steps := rest.pop("step")).shape or steps.dtype.kind not in "iu" or steps < 0:
+            raise ValueError(f"expected a count for 'step', got {steps!r}")
+        settings = {
+            prefix: {
+                n: _checked(n, rest.pop(prefix + n).tolist()) for n in self._options if prefix + n in rest
+            }
+            for prefix in self._holders()
+        }
+        settings[""]["clip_norm"] = _checked("clip_norm", rest.pop("clip_norm", np.array(None)).tolist())
+        if rest:
+            raise ValueError(f"the state has {next(iter(rest))!r}, but this optimiser has no place for it")
+
+        def replace() -> None:
+            self._kept, self._steps = kept, int(steps)
+
+        call(self._executor._engine or engines.get(), replace, (), (self._var,), "load_state_dict")
+        for prefix, holder in self._holders().items():
+            for name in self._options:
+                holder.pop(name, None)
+            holder.update(settings[prefix])
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "an optimiser cannot be copied or pickled; make a new one for the copy of its executor"
+            "an optimiser cannot be copied or pickled; make a new one for the copy of its executor, and give "
+            "that this one's state_dict()"
         )
 
-    def _lower(self, names: Sequence[str], settings: Sequence[str]) -> Sizing:
-        lowering = Lowering()
-        weights, gradients = self._executor._arrays, self._executor.grad_dict
-        for name, *others in _tied({name: weights[name]._data for name in names}):
-            data, gradient = weights[name]._data, gradients[name]._data
-            if not data.flags.writeable:
-                raise ValueError(f"argument {name!r} has a gradient, but its array is read-only")
-            wide = np.promote_types(data.dtype, np.float32)
-            kept = self._kept.setdefault(name, [np.zeros(data.shape, wide) for _ in range(self._states)])
-            views = [
-                lowering.input(key, *Layout.of(a))
-                for key, a in zip(_keys(name), [data, gradient, *kept], strict=False)
-            ]
-            views += [lowering.input(_keys(other)[1], *Layout.of(gradients[other]._data)) for other in others]
-            views += [lowering.input(key, TensorType(np.dtype(np.float64), ()), ()) for key in settings]
-            symbols = [placeholder(str(i), view.shape, view.dtype) for i, view in enumerate(views)]
-            operands = [symbol.astype(wide) for symbol in symbols]
-            named = dict(zip(settings, operands[-len(settings) :], strict=True))
-            weight, total, *states = operands[: 2 + self._states]
-            total = sum(operands[2 + self._states : -len(settings)], total)
-            results = [value_of(result) for result in self._update([weight, total, *states], named)]
-            known = {value_of(symbol): view for symbol, view in zip(symbols, views, strict=True)}
-            formula, numbers = Formula.of_nodes(lowering, Graph(results).nodes, known)  # type: ignore[misc]
-            goals = [views[0], *views[2 : 2 + self._states]]
-            formula.run(
-                lowering, [(numbers[value], goal) for value, goal in zip(results, goals, strict=True)]
-            )
-        return Program(lowering.steps, [], Regime([])).sized_within()
+
+def _copied(group: Mapping[str, Any]) -> dict[str, Any]:
+    names = group.get("params") if isinstance(group, Mapping) else None
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"expected each group to be a dict with a list of names for 'params', got {group!r}")
+    return {**group, "params": list(names)}
 
 
-def _tied(weights: Mapping[str, np.ndarray]) -> list[list[str]]:
-    """Group the names that are bound to one array: it gets one update, from the sum of their gradients."""
-    groups: dict[tuple[Any, ...], list[str]] = {}
-    for name, data in weights.items():
-        groups.setdefault((byte_bounds(data), data.shape, data.strides, data.dtype), []).append(name)
-    reaching: list[tuple[int, str]] = []  # the arrays that end after the current one starts
-    for (start, end), name in sorted((key[0], names[0]) for key, names in groups.items()):
-        reaching = [(stop, other) for stop, other in reaching if stop > start]
-        for _, other in reaching:
-            if np.shares_memory(weights[name], weights[other]):
-                raise ValueError(
-                    f"arguments {other!r} and {name!r} are different views of the same memory, so their "
-                    "updates would collide: bind one variable, and take the view in the graph"
-                )
-        reaching.append((end, name))
-    return list(groups.values())
+def _taken(state: dict[str, np.ndarray], key: str, weight: np.ndarray) -> np.ndarray:
+    """Remove one of a weight's states from a saved state, and return a copy of it."""
+    if key not in state:
+        raise ValueError(f"the state lacks {key!r}")
+    if (array := state.pop(key)).shape != weight.shape or array.dtype.kind != "f":
+        raise ValueError(
+            f"expected floats of shape {weight.shape} for {key!r}, got {array.dtype} {array.shape}"
+        )
+    return array.astype(state_dtype(weight), order="C")
 
 
-def _keys(name: str) -> list[tuple[str, int]]:
-    return [(name, position) for position in range(4)]
+def _checked(name: str, value: Any) -> Any:
+    """Return a setting as Python floats."""
+    if name == "betas":
+        if np.shape(value) != (2,):
+            raise TypeError(f"expected a pair of numbers for betas, got {value!r}")
+        return tuple([_number("each of betas", beta, 1) for beta in value])
+    return None if name == "clip_norm" and value is None else _number(name, value)
 
 
-def _checked(what: str, number: float, below: float = np.inf) -> float:
+def _number(what: str, number: float, below: float = np.inf) -> float:
     if not hasattr(number, "__float__"):
         raise TypeError(f"expected a number for {what}, got {number!r}")
     if not 0 <= float(number) < below:
@@ -145,40 +210,45 @@ def _checked(what: str, number: float, below: float = np.inf) -> float:
     return float(number)
 
 
-class SGD(_Optimizer):
-    """Gradient descent: `v = momentum * v + gradient + weight_decay * w`, then `w -= lr * v`.
-
-    `lr`, `momentum` and `weight_decay` are attributes that may be changed between steps.
-    """
-
-    _states = 1
-
-    def __init__(
-        self, executor: Executor, lr: float = 0.1, momentum: float = 0.0, weight_decay: float = 0.0
-    ) -> None:
-        super().__init__(executor)
-        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
-        self._settings()
-
-    def _settings(self) -> Mapping[str, float]:
-        return {name: _checked(name, getattr(self, name)) for name in ("lr", "momentum", "weight_decay")}
-
-    @staticmethod
-    def _update(values: Sequence[Expression], settings: Mapping[str, Expression]) -> Sequence[Expression]:
-        weight, gradient, velocity = values
-        velocity = _flushed(settings["momentum"] * velocity + (gradient + settings["weight_decay"] * weight))
-        return weight - settings["lr"] * velocity, velocity
-
-
 def _flushed(state: Expression) -> Expression:
     """Make a state that has decayed to almost nothing zero, before it turns subnormal and slow."""
     return functions.where(abs(state) < 1e4 * float(np.finfo(state.dtype).tiny), 0, state)
 
 
-class Adam(_Optimizer):
-    """Adam, with `weight_decay * w` added to the gradient. Its settings are attributes, as SGD's are."""
+class SGD(_Optimizer):
+    """Gradient descent: `v = momentum * v + gradient + weight_decay * w`, then `w -= lr * v`.
 
-    _states = 2
+    With `clip_norm`, the gradients are first scaled down so that their joint norm is at most that. Each of
+    `groups` is a dict with the names of some arguments under "params", and settings for those alone.
+    All these are attributes that may be changed between steps.
+    """
+
+    _states, _options = ("velocity",), ("lr", "momentum", "weight_decay")
+
+    def __init__(
+        self,
+        executor: Executor,
+        lr: float = 0.1,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        *,
+        clip_norm: float | None = None,
+        groups: Groups = (),
+    ) -> None:
+        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
+        super().__init__(executor, clip_norm, groups)
+
+    @staticmethod
+    def _update(values: Sequence[Expression], numbers: Mapping[str, Expression]) -> Sequence[Expression]:
+        weight, gradient, velocity = values
+        velocity = _flushed(numbers["momentum"] * velocity + (gradient + numbers["weight_decay"] * weight))
+        return weight - numbers["lr"] * velocity, velocity
+
+
+class Adam(_Optimizer):
+    """Adam, with `weight_decay * w` added to the gradient. Clipping, groups and attributes are as SGD's."""
+
+    _states, _options = ("mean", "square"), ("lr", "betas", "eps", "weight_decay")
 
     def __init__(
         self,
@@ -187,26 +257,16 @@ class Adam(_Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        *,
+        clip_norm: float | None = None,
+        groups: Groups = (),
     ) -> None:
-        super().__init__(executor)
         self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
-        self._settings()
-
-    def _settings(self) -> Mapping[str, float]:
-        if np.shape(self.betas) != (2,):
-            raise TypeError(f"expected a pair of numbers for betas, got {self.betas!r}")
-        first, second = (_checked("each of betas", beta, 1) for beta in self.betas)
-        return {
-            "lr": _checked("lr", self.lr),
-            "first": first,
-            "second": second,
-            "eps": _checked("eps", self.eps),
-            "weight_decay": _checked("weight_decay", self.weight_decay),
-        }
+        super().__init__(executor, clip_norm, groups)
 
     @staticmethod
-    def _at_step(settings: Mapping[str, float], step: int) -> Mapping[str, float]:
-        first, second = settings["first"], settings["second"]
+    def _numbers(settings: _Settings, step: int) -> Mapping[str, float]:
+        first, second = settings["betas"]
         return {
             "rate": settings["lr"] / (1 - first**step),
             "unbias": 1 / (1 - second**step),
@@ -214,13 +274,39 @@ class Adam(_Optimizer):
             "second": 1 - second,
             "eps": settings["eps"],
             "weight_decay": settings["weight_decay"],
+            "shrink": 1 - settings["lr"] * settings["weight_decay"],
         }
 
     @staticmethod
-    def _update(values: Sequence[Expression], settings: Mapping[str, Expression]) -> Sequence[Expression]:
-        weight, gradient, mean, square = values
-        gradient = gradient + settings["weight_decay"] * weight
-        mean = _flushed(mean + settings["first"] * (gradient - mean))
-        square = _flushed(square + settings["second"] * (gradient * gradient - square))
-        spread = functions.sqrt(square * settings["unbias"]) + settings["eps"]
-        return weight - settings["rate"] * mean / spread, mean, square
+    def _update(values: Sequence[Expression], numbers: Mapping[str, Expression]) -> Sequence[Expression]:
+        weight, gradient, *moments = values
+        return _adam([weight, gradient + numbers["weight_decay"] * weight, *moments], numbers)
+
+
+class AdamW(Adam):
+    """Adam in which the decay bypasses the moments: each step first does `w *= 1 - lr * weight_decay`."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        *,
+        clip_norm: float | None = None,
+        groups: Groups = (),
+    ) -> None:
+        super().__init__(executor, lr, betas, eps, weight_decay, clip_norm=clip_norm, groups=groups)
+
+    @staticmethod
+    def _update(values: Sequence[Expression], numbers: Mapping[str, Expression]) -> Sequence[Expression]:
+        return _adam([values[0] * numbers["shrink"], *values[1:]], numbers)
+
+
+def _adam(values: Sequence[Expression], numbers: Mapping[str, Expression]) -> Sequence[Expression]:
+    weight, gradient, mean, square = values
+    mean = _flushed(mean + numbers["first"] * (gradient - mean))
+    square = _flushed(square + numbers["second"] * (gradient * gradient - square))
+    spread = functions.sqrt(square * numbers["unbias"]) + numbers["eps"]
+    return weight - numbers["rate"] * mean / spread, mean, square

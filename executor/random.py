@@ -1,20 +1,22 @@
 """The generator's state: a seed, and a count of the runs that drew from it."""
 
 import contextlib
-import itertools
 import operator
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+_END = 2**63 - 1  # of the count
 
 
 class _Stream:
     def __init__(self, seed: int | None) -> None:
         self.seeded = seed is not None
         self.key = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
-        self.runs = itertools.count()
+        self.runs = iter(range(_END))  # which any thread may advance, and which tells how far it is
 
 
 _current: list[_Stream] = []
@@ -35,10 +37,30 @@ def next_key() -> np.ndarray:
     """Return the two words that set one run's numbers apart from all others'."""
     if (key := _given.get()) is not None:
         return key
+    stream = _stream()
+    return np.array([stream.key, next(stream.runs)], np.uint64)
+
+
+def _stream() -> _Stream:
     if not _current:
         seed()
-    stream = _current[0]
-    return np.array([stream.key, next(stream.runs)], np.uint64)
+    return _current[0]
+
+
+def get_state() -> np.ndarray:
+    """Return the generator's state, as two uint64 for `set_state`."""
+    stream = _stream()
+    return np.array([stream.key, _END - operator.length_hint(stream.runs)], np.uint64)
+
+
+def set_state(state: ArrayLike) -> None:
+    """Have the generator go on as it did after the `get_state` that gave this."""
+    words = np.asarray(state)
+    if words.shape != (2,) or words.dtype != np.uint64 or words[1] >= _END // 2:
+        raise ValueError(f"expected the two uint64 that get_state returned, got {words!r}")
+    stream = _Stream(0)
+    stream.key, stream.runs = int(words[0]), iter(range(int(words[1]), _END))
+    _current[:] = [stream]
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@
 from .cached import cached_property
 from .evaluation import evaluate, run_reference
 from .expression import Expression, group, is_group, placeholder, value_of
-from .gradients import LossGradient, differentiate, for_training, no_gradient
+from .gradients import LossGradient, Part, differentiate, for_training, no_gradient
 from .inference import freeze, infer, make_node
 from .ir import (
     FromInput,

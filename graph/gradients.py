@@ -8,13 +8,18 @@ import numpy as np
 from .expression import Expression
 from .inference import infer
 from .ir import G, Graph, Node, Value, constant, variable
+from .registry import apply
 from .rewriting import rewrite
 from .rules import blame
+from .simplification import simplify
 from .sizes import from_sizes
 
 
 def for_training(graph: G) -> G:
-    """Return `graph` with ops in their training form. Their updates of states become further outputs."""
+    """Return `graph` with ops in their training form. Their updates of states become further outputs.
+
+    Equal views are merged, so that the slices of `x.T` are parts of one gradient however often it is written.
+    """
     kind, updates = type(graph), list[Value]()
 
     def training_form(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
@@ -24,7 +29,12 @@ def for_training(graph: G) -> G:
         updates.extend(effect.outputs[0] for effect in effects)
         return result.outputs[:1]
 
-    return kind([*rewrite(graph, training_form).outputs, *updates], graph.inputs, graph._states)
+    whole = kind([*rewrite(graph, training_form).outputs, *updates], graph.inputs, graph._states)
+    return simplify(whole, _is_plain_view)
+
+
+def _is_plain_view(node: Node) -> bool:
+    return node._definition.view and not isinstance(node._definition.gradient, LossGradient)
 
 
 class LossGradient(NamedTuple):
@@ -34,6 +44,16 @@ class LossGradient(NamedTuple):
 
     def __call__(self, *values: Expression, **attrs: object) -> Any:
         return self.rule(*values, **attrs)
+
+
+class Part(NamedTuple):
+    """A gradient that is zero but for some elements. A rule may give one in the place of a whole tensor.
+
+    All the parts of one value become one `sum_of_parts`, which describes `place` and the operands.
+    """
+
+    place: tuple[Any, ...]
+    operands: Sequence[Any]
 
 
 class Backward(NamedTuple):
@@ -51,18 +71,26 @@ def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str])
     heads = [variable(f"head {number}", value.type) for number, value in enumerate(outputs)]
     stand_ins: dict[Value, Value] = {}
     gradients: dict[Value, Expression] = {}
+    parts: dict[Value, list[Part]] = {}
 
     def saved(value: Value) -> Expression:
         if value.data is None and value not in stand_ins:
             stand_ins[value] = variable(f"{len(stand_ins)} {value.name}", value.type)
         return kind([stand_ins.get(value, value)])
 
-    def accumulate(value: Value, gradient: Expression | None) -> None:
-        if gradient is not None and value in active:
+    def accumulate(value: Value, gradient: Expression | Part | None) -> None:
+        if gradient is None or value not in active:
+            return
+        if isinstance(gradient, Part):
+            parts.setdefault(value, []).append(gradient)
+        else:
             fitted = _fit(gradient, value)
             gradients[value] = gradients[value] + fitted if value in gradients else fitted
 
     def total(value: Value) -> Expression:
+        if own := parts.pop(value, None):
+            operands, places = [x for part in own for x in part.operands], [part.place for part in own]
+            accumulate(value, apply("sum_of_parts", *operands, shape=value.shape, places=places))
         zeros = kind([constant(from_sizes(np.broadcast_to, value.shape, value.dtype.type(0), value.shape))])
         return gradients.pop(value, zeros)
 
@@ -70,7 +98,7 @@ def differentiate(graph: Graph, outputs: Sequence[Value], wanted: Sequence[str])
         accumulate(value, kind([head]))
     for node in reversed(graph.nodes):
         is_loss = isinstance(node._definition.gradient, LossGradient)
-        if any(value in (active if is_loss else gradients) for value in node.outputs):
+        if any(v in active if is_loss else v in gradients or v in parts for v in node.outputs):
             try:
                 given = _apply_rule(
                     node, [*map(total, node.outputs)], [*map(saved, node.outputs + node.inputs)]
@@ -106,15 +134,15 @@ def _active(graph: Graph, wanted: Collection[str]) -> set[Value]:
 
 def _apply_rule(
     node: Node, gradients: Sequence[Expression], values: Sequence[Expression]
-) -> Iterator[tuple[Value, Expression | None]]:
+) -> Iterator[tuple[Value, Expression | Part | None]]:
     """Pair each input with its gradient. `values` stand for the node's results, then its inputs."""
     op, count = node._definition, len(node.outputs)
     if op.gradient is None:
         raise ValueError("this op has no gradient; set grad_req to 'null' for the arguments before it")
     own = (gradients, values[:count]) if op.outputs else (gradients[0], values[0])
     answer = op.gradient(*own, *values[count:], **node.attrs)
-    answers = answer if isinstance(answer, list | tuple) else [answer]
-    if len(answers) < len(node.inputs) or not all(a is None or isinstance(a, Graph) for a in answers):
+    answers = answer if isinstance(answer, list | tuple) and type(answer) is not Part else [answer]
+    if len(answers) < len(node.inputs) or not all(isinstance(a, Graph | Part | None) for a in answers):
         raise ValueError(
             f"expected the gradient rule to give a symbol or None for each operand, got {answer!r}"
         )

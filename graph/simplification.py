@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from .evaluation import fold
 from .ir import G, Node, Value, constant, copy_node, follows_from_shape, from_shape, is_number
@@ -14,12 +14,14 @@ _MAX_FOLDED = 2**16  # folding makes no constant larger than this, unless its op
 _MAX_COMPARED = 64  # constants up to this size are compared by their contents
 
 
-def simplify(graph: G) -> G:
-    """Return `graph` with constant nodes computed and equal nodes merged."""
+def simplify(graph: G, only: Callable[[Node], bool] | None = None) -> G:
+    """Return `graph` with constant nodes computed and equal nodes merged, or `only` some of them."""
     seen: dict[Hashable, Sequence[Value]] = {}
     siblings: dict[Hashable, _Siblings] = collections.defaultdict(_Siblings)
 
     def merge(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        if only and not only(node):
+            return None
         reads_state = graph.mutated and any(v.is_variable and v.name in graph.mutated for v in inputs)
         if not node.pure or reads_state or node.subgraph is not None or node._definition.control:
             return None

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define, get
+from treadle.graph import UNKNOWN, Part, Plain, Shape, T, Tensor, apply, define, get
 from treadle.graph.checks import broadcast, expect_rank, expect_shape, integer, one_axis
 from treadle.graph.sizes import current, from_sizes, is_surely, larger, smaller
 from treadle.graph.types import as_size
@@ -108,7 +108,7 @@ def getitem_gradient(g: T, shape: Shape, index: Index) -> T:
     shape=lambda x, index: _select(x, (0,) * len(x), index)[0],
     reference=lambda x, index: np.asarray(x)[decode_index(index)],
     lower=lambda lowering, x, index: x.restride(*_select(x.shape, x.strides, index)),
-    gradient=lambda g, y, x, index: getitem_gradient(g, x.shape, index),
+    gradient=lambda g, y, x, index: Part(("slice", index), [g]),
     view=True,
 )
 def getitem(x: T | Plain, index: Any, *, name: str | None = None) -> T:
@@ -246,7 +246,7 @@ def take_gradient(g: T, indices: T | Plain, shape: Shape, axis: int) -> T:
     dtype=_indexed_dtype,
     reference=np.take,
     lower=_lower_take,
-    gradient=lambda g, y, x, indices, axis: (take_gradient(g, indices, x.shape, axis), None),
+    gradient=lambda g, y, x, indices, axis: (Part(("take", axis % x.ndim, 1), [g, indices]), None),
     expects={1: "int64"},
 )
 def take(x: T | Plain, indices: T | Plain, axis: int | None = None, *, name: str | None = None) -> T:
@@ -288,16 +288,16 @@ def scattered(g: T, indices: T, size: int, axis: int) -> T:
     return apply("scatter_along_axis", filled(g, shape), indices, g, axis=axis, reduction="add")
 
 
-def _along_gradient(g: T, y: T, x: T, indices: T, axis: int) -> tuple[T, None]:
+def _along_gradient(g: T, y: T, x: T, indices: T, axis: int) -> tuple[Part, None]:
     axis, size = axis % x.ndim, x.shape[axis]
     lines = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     if all(i == axis or lines[i] == g.shape[i] for i in range(x.ndim)):
-        return scattered(g, indices, size, axis), None
+        return Part(("along", axis), [g, indices]), None
     # `x` was broadcast. Adding at flat positions spares a gradient for each of its repeats.
     inner = math.prod(x.shape[axis + 1 :])
     starts = np.add.outer(np.arange(math.prod(x.shape[:axis])) * size * inner, np.arange(inner))
     places = indices.astype(np.int64) % size * inner + starts.reshape(lines)
-    return take_gradient(g, places, (math.prod(x.shape),), 0).reshape(x.shape), None
+    return Part(("take", 0, x.ndim), [g, places]), None
 
 
 @define(

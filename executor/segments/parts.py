@@ -44,7 +44,7 @@ class Parts:
             self.binding,
             graph=graph,
             arrays={name: self.binding.arrays[name] for name in names if name in self.stable},
-            requests={name: "write" for name in names if name in wanted and name not in settings},
+            requests={name: "add" for name in names if name in wanted and name not in settings},
             settings=settings,
         )
         self._regimes.append(regimes := _OpenRegimes(binding, self._monitor))

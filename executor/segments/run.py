@@ -93,10 +93,12 @@ class TrainingRun(Run):
         inputs = {name: fed[name] if name in fed else bound[name] for name in plan.gradient_shapes}
 
         def backward(again: bool) -> None:
-            gradients = {name: np.empty(array.shape, array.dtype) for name, array in inputs.items()}
-            plan.backward(self.engine, frame, sizing, arrays, [*map(self._taken, outputs)], gradients, again)
+            # The program adds to the totals, so reading a slice in each round costs only that slice. An array
+            # that is given twice has zeros the second time.
+            totals = {name: self._taken(array) for name, array in inputs.items()}
+            plan.backward(self.engine, frame, sizing, arrays, [*map(self._taken, outputs)], totals, again)
             for name, array in inputs.items():
-                self._add(array, gradients[name])
+                self._add(array, totals[name])
 
         if inputs:
             self._record([*itertools.compress(outputs, plan.has_gradient)], backward)

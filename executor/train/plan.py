@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from treadle.engine import Engine
-from treadle.graph import Graph, differentiate, flatten, for_training, get, state_names
-from treadle.lowering import Formula, Lowering, Shortcuts, Source, View
+from treadle.graph import Graph, differentiate, flatten, for_training, state_names
+from treadle.lowering import Lowering, Shortcuts, Source, View
 from treadle.lowering.layout import dense_strides
+from treadle.ops.parts import add_to
 from treadle.subgraph.backends import is_built_in
 from treadle.subgraph.partitioner import optimize
 
@@ -60,10 +61,9 @@ class TrainingPlan(Plan):
         gradients = dict(zip(requests, found, strict=True))
         self.gradient_shapes = {name: view.shape for name, view in gradients.items()}
         self._written = [name for name, request in requests.items() if request == "write"]
-        for name in requests.keys() - set(self._written):
+        for name in [name for name, request in requests.items() if request == "add"]:
             total = _dense_input(lowering, ("gradient", name), gradients[name])
-            formula = Formula([total, gradients[name]])
-            formula.run(lowering, [(formula.add(get("add"), (0, 1), {}, total.dtype), total)])  # type: ignore[list-item]
+            add_to(lowering, total, gradients[name])
         self._count = count
         return lowering.own([*outputs, *(gradients[name] for name in self._written)])
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from treadle.graph import Op, Shape, T, add_op, apply, constant_like
+from treadle.graph import Op, Part, Shape, T, add_op, apply
 from treadle.graph.checks import expect_rank, expect_shape, integer, one_axis
 from treadle.kernels import Kernel
 from treadle.kernels.arguments.gather import Positions
@@ -18,7 +18,7 @@ from treadle.lowering.view import one_for_each_slice
 from ..composite import Ints, Padding, composite, counting, full, integers
 from ..indexing import as_int64, check_range, scatter_into, take, take_along_axis
 from ..linalg.products import converted
-from ..shapes import broadcast_to, concatenate, filled
+from ..shapes import broadcast_to
 
 _TILE = 2**14  # tuples
 _COMBINE = {"add": np.add, "mean": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -189,10 +189,15 @@ def _gather_reference(x: np.ndarray, indices: np.ndarray, batch_axes: int) -> np
     return x[None][_places(x.shape, indices, batch_axes)]
 
 
-def _gather_gradient(g: T, y: T, x: T, indices: T, batch_axes: int) -> tuple[T, None]:
-    places = np.moveaxis(np.indices(indices.shape[:-1], np.int64)[:batch_axes], 0, -1)
-    whole = concatenate([constant_like(g, places), indices.astype(np.int64)], -1)
-    return apply("scatter_tuples", filled(g, x.shape), whole, g, reduction="add"), None
+def _gather_gradient(g: T, y: T, x: T, indices: T, batch_axes: int) -> tuple[Part, None]:
+    """The forward pass has checked the tuples, so each is one position in the axes that it names."""
+    shape, count = indices.shape[:-1], int(indices.shape[-1])
+    rows = counting(g, math.prod(shape[:batch_axes])).reshape(
+        (*shape[:batch_axes], *[1] * len(shape[batch_axes:]))
+    )
+    for n, size in enumerate(x.shape[batch_axes : batch_axes + count]):
+        rows = rows * size + indices[..., n].astype(np.int64) % size
+    return Part(("take", 0, batch_axes + count), [g, broadcast_to(rows, shape)]), None
 
 
 # A copy of x in which the updates replace, or are combined with, the elements that the indices name.
