@@ -1,168 +1,237 @@
-"""A whole training step (forward, backward, SGD with momentum) beside PyTorch eager."""
+"""A whole training step (forward, backward, update) beside PyTorch eager, with other shapes at each step.
 
+    python benchmarks/training.py [mlp] [convolutional] [transformer] [resnet18]
+
+The first three run by default. PyTorch takes the best of its fused and foreach optimisers, and for images,
+of its two layouts.
+"""
+
+import itertools
 import statistics
 import sys
-from pathlib import Path
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from harness import THREADS, duration, race, table
-from resnet18 import torch_resnet18
 from torch.nn import functional
 
 import treadle as td
 from treadle.sym import Variable
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import classify_image
-import train_digits
-
 RATE = 1e-4
-WIDTHS = (512, 256, 10)
+STATES = ("mean", "var")
+
+# The networks are written once, in the functions that the two libraries share and those named here.
+TORCH = SimpleNamespace(
+    **{name: getattr(functional, name) for name in ("linear", "conv2d", "max_pool2d", "gelu")},
+    relu=torch.relu_,
+    batch_norm=lambda x, gamma, beta, mean, var: functional.batch_norm(x, mean, var, gamma, beta, True),
+    layer_norm=lambda x, gamma, beta: functional.layer_norm(x, gamma.shape, gamma, beta),
+    take=lambda table, indices, axis: functional.embedding(indices, table),
+    attention=lambda q, k, v, causal: functional.scaled_dot_product_attention(q, k, v, is_causal=causal),
+    split=lambda x, count, axis: x.chunk(count, axis),
+    cross_entropy=lambda logits, labels: functional.cross_entropy(logits.flatten(0, -2), labels.flatten()),
+)
 
 
-def mlp():
-    x = Variable("image")
-    for layer, width in enumerate(WIDTHS):
-        x = td.sym.linear(
-            td.sym.relu(x) if layer else x, Variable(f"w{layer}", (width, None)), Variable(f"b{layer}")
-        )
+def dense(ops, p, name, x, inner, outer):
+    return ops.linear(x, p(f"weight {name}", outer, inner), p(f"bias {name}", outer))
+
+
+def mlp(ops, p, x):
+    for layer, sizes in enumerate(itertools.pairwise((784, 512, 256, 10))):
+        x = dense(ops, p, layer, ops.relu(x) if layer else x, *sizes)
     return x
 
 
-def torch_mlp(x, p):
-    for layer in range(len(WIDTHS)):
-        x = functional.linear(x.relu_() if layer else x, p[f"w{layer}"], p[f"b{layer}"])
-    return x
+def convolutional(ops, p, x):
+    """Three stages, each a convolution, a residual block of two more, and pooling."""
+
+    def layer(name, x, inner, outer):
+        x = ops.conv2d(x, p(f"weight {name}", outer, inner, 3, 3), padding=1)
+        return ops.batch_norm(x, *[p(f"{part} {name}", outer) for part in ("gamma", "beta", *STATES)])
+
+    for stage, (inner, outer) in enumerate(itertools.pairwise((3, 32, 64, 128))):
+        x = ops.relu(layer(f"{stage}a", ops.max_pool2d(x, 2) if stage else x, inner, outer))
+        x = ops.relu(layer(f"{stage}c", ops.relu(layer(f"{stage}b", x, outer, outer)), outer, outer) + x)
+    return dense(ops, p, "out", x.mean(axis=(2, 3)), 128, 10)
 
 
-def torch_digits(x, p, dropout=True):
-    for layer in range(2):
-        x = functional.conv2d(x, p[f"weight{layer}"], padding=1)
-        x = functional.batch_norm(
-            x, *[p[f"{part}{layer}"] for part in ("mean", "var", "gamma", "beta")], True
-        ).relu_()
-    x = functional.dropout(functional.max_pool2d(x, 2).flatten(1), 0.25, dropout)
-    return functional.linear(x, p["weight2"], p["bias"])
+def transformer(ops, p, tokens, width=128, heads=4, words=2000):
+    """A decoder of four layers."""
+
+    def norm(name, x):
+        return ops.layer_norm(x, p(f"gamma {name}", width), p(f"beta {name}", width))
+
+    batch, length = tokens.shape
+    x = ops.take(p("words", words, width), tokens, 0) + p("places", 128, width)[:length]
+    for n in range(4):
+        parts = ops.split(dense(ops, p, f"qkv {n}", norm(f"{n}a", x), width, 3 * width), 3, -1)
+        q, k, v = (part.reshape(batch, length, heads, width // heads).swapaxes(1, 2) for part in parts)
+        mixed = ops.attention(q, k, v, causal=True).swapaxes(1, 2).reshape(batch, length, width)
+        x = x + dense(ops, p, f"mix {n}", mixed, width, width)
+        hidden = ops.gelu(dense(ops, p, f"up {n}", norm(f"{n}b", x), width, 4 * width))
+        x = x + dense(ops, p, f"down {n}", hidden, 4 * width, width)
+    return dense(ops, p, "out", norm("out", x), width, words)
 
 
-def peak_of_torch(step, gradient_sizes):
-    """Return the most bytes that PyTorch's tensors take during a step, leaving out parameters' gradients.
+def resnet18(ops, p, x):
+    def layer(name, x, inner, outer, side, stride=1):
+        x = ops.conv2d(x, p(f"weight {name}", outer, inner, side, side), stride=stride, padding=side // 2)
+        return ops.batch_norm(x, *[p(f"{part} {name}", outer) for part in ("gamma", "beta", *STATES)])
 
-    Each of those is taken to be the last block of its size that is allocated.
-    """
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    for size in gradient_sizes:
-        del sizes[len(sizes) - 1 - sizes[::-1].index(size)]
-    return np.cumsum(sizes).max()
+    x = ops.max_pool2d(ops.relu(layer("stem", x, 3, 64, 7, 2)), 3, 2, 1)
+    for n, (inner, outer) in enumerate(itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))):
+        y = ops.relu(layer(f"{n}a", x, inner, outer, 3, outer // inner))
+        skip = x if inner == outer else layer(f"{n}s", x, inner, outer, 1, 2)
+        x = ops.relu(layer(f"{n}b", y, outer, outer, 3) + skip)
+    return dense(ops, p, "out", x.mean(axis=(2, 3)), 512, 1000)
 
 
-def row(name, logits, theirs, shape, classes, params=None, checked=None):
-    """`checked` is the pair of networks whose gradients are compared, if dropout has to be left out."""
-    rng, data = np.random.default_rng(0), logits.list_arguments()[0]
-    batch = {data: rng.standard_normal(shape, np.float32), "labels": rng.integers(0, classes, shape[0])}
-    if params is None:
-        blank = logits.simple_bind({data: shape})
-        shapes = {n: a.shape for n, a in {**blank.arg_dict, **blank.aux_dict}.items() if n != data}
-        params = {
-            n: rng.uniform(-0.1, 0.1, s).astype("f4") + n.startswith(("gamma", "var"))
-            for n, s in shapes.items()
-        }
-    learned = logits.list_arguments()[1:]
+class Case(NamedTuple):
+    title: str
+    network: Callable
+    declared: tuple  # the input's shape, with names for the sizes that change
+    shapes: list[tuple[int, ...]]
+    classes: int
+    is_text: bool = False  # it reads tokens, and trains by AdamW with clipping, not by SGD with momentum
 
-    def bind(network):
-        loss = td.sym.cross_entropy(network, Variable("labels"))
-        return loss.bind({**batch, **params}, grad_req=dict.fromkeys(learned, "write"))
 
-    def tensors(dtype=torch.float32, layout=torch.contiguous_format):
-        made = {n: torch.tensor(a, dtype=dtype) for n, a in {**params, data: batch[data]}.items()}
-        made = {n: t.contiguous(memory_format=layout) if t.ndim == 4 else t for n, t in made.items()}
-        return {n: t.requires_grad_(n in learned) for n, t in made.items()}
+CASES = {
+    "mlp": Case(
+        "MLP 784-512-256-10, batch 96 to 160", mlp, ("batch", 784), [(n, 784) for n in range(96, 161, 3)], 10
+    ),
+    "convolutional": Case(
+        "residual network of 9 convolutions, batch 12 to 20, 28 to 36 pixels",
+        convolutional,
+        ("batch", 3, "height", "width"),
+        [(16, 3, 32, 32), (20, 3, 28, 28), (12, 3, 36, 36), (17, 3, 30, 34), (15, 3, 33, 29)],
+        10,
+    ),
+    "transformer": Case(
+        "decoder of 4 layers and width 128, batch 6 to 10, 48 to 96 tokens",
+        transformer,
+        ("batch", "length"),
+        [(8, 64), (10, 48), (6, 96), (7, 77), (9, 59), (8, 85)],
+        2000,
+        is_text=True,
+    ),
+    "resnet18": Case(
+        "ResNet-18, batch 7 or 8, 208 or 224 pixels",
+        resnet18,
+        ("batch", 3, "height", "width"),
+        [(8, 3, 224, 224), (7, 3, 208, 208)],
+        1000,
+    ),
+}
 
-    labels, exact = torch.from_numpy(batch["labels"]), tensors(torch.float64)
-    ours_checked, theirs_checked = checked or (logits, theirs)
-    functional.cross_entropy(theirs_checked(exact[data], exact), labels).backward()
-    executor = bind(ours_checked)
-    executor.forward(is_train=True)
-    executor.backward()
-    for key in learned:
-        # A ReLU's input that rounds across zero changes a gradient by much more than rounding does.
-        wanted = exact[key].grad.numpy()
-        assert np.linalg.norm(executor.grad_dict[key].numpy() - wanted) < 2e-2 * np.linalg.norm(wanted), key
 
-    executor = bind(logits)
-    optimizer = td.optim.SGD(executor, lr=RATE, momentum=0.9)
+def batches_of(case, rng):
+    for shape in case.shapes:
+        x = rng.integers(0, case.classes, shape) if case.is_text else rng.standard_normal(shape, np.float32)
+        yield {"x": x, "labels": rng.integers(0, case.classes, shape if case.is_text else shape[0])}
 
-    def our_step():
-        executor.forward(batch, is_train=True)
-        executor.backward()
-        optimizer.step()
+
+def ours(case, batches, rng):
+    """Return the first weights, an executor, and the function that takes a step on each batch."""
+    params = {}
+
+    def parameter(name, *shape):
+        spread = np.prod(shape[1:]) ** -0.5 if shape[1:] else 0.1
+        params[name] = rng.uniform(-spread, spread, shape).astype("f4") + name.startswith(("gamma", "var"))
+        return Variable(name, shape)
+
+    logits = case.network(td.sym, parameter, Variable("x", case.declared, batches[0]["x"].dtype))
+    loss = td.sym.cross_entropy(logits, Variable("labels"))
+    learned = {name: "write" for name in params if not name.startswith(STATES)}
+    executor = loss.bind({**batches[0], **{n: td.nd.array(a) for n, a in params.items()}}, grad_req=learned)
+    if case.is_text:
+        optimizer = td.optim.AdamW(executor, lr=RATE, clip_norm=1.0)
+    else:
+        optimizer = td.optim.SGD(executor, lr=RATE, momentum=0.9)
+
+    def steps():
+        for batch in batches:
+            executor.forward(batch, is_train=True)
+            executor.backward()
+            optimizer.step()
         td.engine.get().wait_for_all()
 
-    def their_step(p):
-        sgd = torch.optim.SGD([p[key] for key in learned], lr=RATE, momentum=0.9)
+    return params, executor, steps
 
-        def step():
-            functional.cross_entropy(theirs(p[data], p), labels).backward()
-            sgd.step()
-            sgd.zero_grad()
 
-        return step
+def theirs(case, batches, params, dtype=torch.float32, layout=torch.contiguous_format, way="fused"):
+    """Return PyTorch's learned tensors, its loss of a batch by number, and its steps."""
 
-    plain = tensors()
-    steps = {
-        "ours": our_step,
-        "plain": their_step(plain),
-        "last": their_step(tensors(layout=torch.channels_last)),
+    def tensor(array):
+        made = torch.tensor(array, dtype=dtype if array.dtype.kind == "f" else None)
+        return made.contiguous(memory_format=layout) if made.ndim == 4 else made
+
+    tensors = {name: tensor(array) for name, array in params.items()}
+    learned = {name: x.requires_grad_() for name, x in tensors.items() if not name.startswith(STATES)}
+    data = [(tensor(batch["x"]), tensor(batch["labels"])) for batch in batches]
+    if case.is_text:
+        optimizer = torch.optim.AdamW(learned.values(), lr=RATE, **{way: True})
+    else:
+        optimizer = torch.optim.SGD(learned.values(), lr=RATE, momentum=0.9, **{way: True})
+
+    def loss(number):
+        x, labels = data[number]
+        return TORCH.cross_entropy(case.network(TORCH, lambda name, *shape: tensors[name], x), labels)
+
+    def steps():
+        for number in range(len(data)):
+            loss(number).backward()
+            if case.is_text:
+                torch.nn.utils.clip_grad_norm_(learned.values(), 1.0, foreach=True)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return learned, loss, steps
+
+
+def check(case, batches, params, executor, our_steps):
+    """Compare with PyTorch in float64: the gradients of one batch, then the loss after a step on each."""
+    learned, loss, steps = theirs(case, batches, params, torch.float64, way="foreach")
+    executor.forward(batches[-1], is_train=True)
+    executor.backward()
+    for name, wanted in zip(learned, torch.autograd.grad(loss(-1), list(learned.values())), strict=True):
+        # A ReLU's input that rounds across zero changes a gradient by much more than rounding does.
+        error = np.linalg.norm(executor.grad_dict[name].numpy() - wanted.numpy())
+        assert error < 2e-2 * wanted.norm(), name
+    our_steps()
+    steps()
+    np.testing.assert_allclose(executor.forward(batches[0], is_train=True)[0].item(), loss(0).item(), 1e-3)
+
+
+def row(case, ratios):
+    rng = np.random.default_rng(0)
+    batches = list(batches_of(case, rng))
+    params, executor, steps = ours(case, batches, rng)
+    check(case, batches, params, executor, steps)
+    layouts = [torch.contiguous_format, torch.channels_last][: 1 + (len(case.declared) == 4)]
+    peers = {
+        f"{way}{', channels last' * (layout == torch.channels_last)}": theirs(
+            case, batches, params, layout=layout, way=way
+        )[2]
+        for way, layout in itertools.product(("fused", "foreach"), layouts)
     }
-    times = race(steps, rounds=3, seconds=1)
-    ratios.append(min(times["plain"], times["last"]) / times["ours"])
-    peaks = executor.memory.arena_bytes, peak_of_torch(steps["plain"], [plain[key].nbytes for key in learned])
-    return (
-        name,
-        *map(duration, times.values()),
-        f"{ratios[-1]:.2f}",
-        *(f"{peak / 2**20:.2f}" for peak in peaks),
-    )
+    lowerings = executor.statistics().lowerings
+    times = race({"ours": steps, **peers}, rounds=3, seconds=0.6)
+    assert executor.statistics().lowerings == lowerings
+    best = min(peers, key=times.__getitem__)
+    ratios.append(times[best] / times["ours"])
+    each = [duration(times[name] / len(batches)) for name in ("ours", best)]
+    return case.title, *each, best, f"{ratios[-1]:.2f}", lowerings
 
-
-def rows():
-    yield row("MLP 784-512-256-10, batch 128", mlp(), torch_mlp, (128, 784), 10)
-    without_dropout = train_digits.network(dropout=0), lambda x, p: torch_digits(x, p, dropout=False)
-    yield row(
-        "digits network, batch 64",
-        train_digits.network(),
-        torch_digits,
-        (64, 1, 8, 8),
-        10,
-        checked=without_dropout,
-    )
-    network, weights = classify_image.resnet18(), classify_image.load_weights()
-    yield row(
-        "ResNet-18, batch 16",
-        network,
-        lambda x, p: torch_resnet18(x, p, training=True),
-        (16, 3, 224, 224),
-        1000,
-        weights,
-    )
-
-
-ratios: list[float] = []
 
 if __name__ == "__main__":
     torch.set_num_threads(THREADS)
-    header = [
-        "step",
-        "Treadle",
-        "PyTorch",
-        "channels last",
-        "speed-up over the faster",
-        "Treadle MiB",
-        "PyTorch MiB",
-    ]
-    table(header, rows())
+    ratios: list[float] = []
+    names = sys.argv[1:] or ["mlp", "convolutional", "transformer"]
+    header = ["step", "Treadle", "PyTorch", "its best set-up", "speed-up", "lowerings"]
+    table(header, (row(CASES[name], ratios) for name in names))
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
