@@ -160,8 +160,9 @@ def Variable(
 def Group(symbols: Iterable[Symbol] | Mapping[str, Symbol]) -> Symbol:
     """Join the outputs of several symbols into one. A mapping gives each output its name."""
     names = [*symbols.keys()] if isinstance(symbols, Mapping) else []
-    members: Iterable[Any] = symbols.values() if isinstance(symbols, Mapping) else symbols
-    joined = group(Symbol, (x.astype(x.dtype) if isinstance(x, OpenSize) else x for x in members), names)
+    members = symbols.values() if isinstance(symbols, Mapping) else symbols
+    plain: list[Any] = [x.astype(x.dtype) if isinstance(x, OpenSize) else x for x in members]
+    joined = group(Symbol, plain, names)
     if names and (len(names) != len(joined.outputs) or not all(isinstance(name, str) for name in names)):
         raise TypeError(f"expected a string for each of {len(joined.outputs)} outputs, got the keys {names}")
     return joined
