@@ -1,6 +1,7 @@
 """A stream's state, and the steps from one state to the next."""
 
 import math
+import mmap
 from array import array
 from collections.abc import Mapping
 from typing import Any, cast
@@ -21,6 +22,8 @@ from ..segments.whole import CutRun
 from .plan import StreamPlan, check_dtype
 
 Arrays = dict[str, np.ndarray]
+
+_MAPPED = 2**16  # bytes from which a room has pages of its own
 
 
 class State:
@@ -62,10 +65,20 @@ class State:
         self._shapes, rooms = shapes, self.rooms
         for name in rooms:
             if rooms[name].shape != wanted[name]:
-                room = aligned_array(wanted[name], rooms[name].dtype)
+                room = _new_room(wanted[name], rooms[name].dtype)
                 np.copyto(_corner(room, shapes[name]), _corner(rooms[name], shapes[name]))
                 rooms[name] = room
         return rooms
+
+
+def _new_room(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """With pages of its own, spare room takes no memory until it is used, nor an outgrown room after."""
+    if (nbytes := math.prod(shape) * dtype.itemsize) < _MAPPED:
+        return aligned_array(shape, dtype)
+    try:
+        return np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype).reshape(shape)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes for a stream's state") from error
 
 
 def _corner(room: np.ndarray, shape: Shape) -> np.ndarray:

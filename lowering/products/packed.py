@@ -25,8 +25,7 @@ from .packing import codes_shape, is_worth_packing, pack_codes, whole_row
 from .tiling import CACHED_BYTES
 
 _TILE = 2**14  # elements that one tile widens or rounds
-_TILE_TIME = 40_000  # nanoseconds of a product's tile, if that leaves enough tiles
-_TILES = 3 * CORES  # enough for threads of unequal speed to end together
+_TILE_TIME = 50_000  # least nanoseconds of a product's tile, if each core has one; each starts by waiting
 
 
 class Packed(NamedTuple):
@@ -152,7 +151,7 @@ def multiply_by_packed(lowering: Lowering, x: View, packed: Packed, epilogue: Ep
     downs = ceil_div(rows, larger(height, CACHED_BYTES // 2 // x_step))
     row_time, fetch_time = (0.15 if is_rounded else 0.35) * depth, depth * format.bits / 8
     panel_time = round(fetch_time) + rows // downs * round(row_time + 1)
-    acrosses = larger(ceil_div(_TILES, downs), panels * panel_time // _TILE_TIME // CORES * CORES)
+    acrosses = ceil_div(CORES * larger(1, downs * panels * panel_time // (CORES * _TILE_TIME)), downs)
     tile_panels = ceil_div(ceil_div(panels, acrosses), streams) * streams
 
     epilogue = epilogue.arranged(lowering.prepared, lowering.dense)

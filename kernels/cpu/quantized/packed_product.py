@@ -67,6 +67,13 @@ class _Columns:
         zero = loaded[1].astype("int32") if len(loaded) > 1 else self.kind.format.zero
         return loaded[0].astype(_FLOAT) if loaded else None, zero
 
+    def prefetch(self, step: Vec) -> None:
+        """Ask for what the whole panel will read in this step."""
+        for line in range(0, self.kind.step_bytes, 64):
+            Memory(self.codes.address, "uint8").prefetch(step * self.kind.step_bytes + line)
+        for memory in self._factors:
+            memory.prefetch((step * self.kind.stride >> self._shift) * PANEL)
+
     def widened(self, line: Vec) -> list[Callable[[], Vec]]:
         """Return what gives the weights at each place of a line. Made one by one, they need few registers."""
         format, lanes = self.kind.format, self.line(line)
@@ -162,8 +169,7 @@ def _tile(kind: _Kind, height: int, width: int, is_widened: bool) -> Callable[..
                     Memory(ahead, "uint8").prefetch(step * (width * step_bytes // _PASSES) + line, locality=2)
                 return
             for each in columns[:: PANEL // lanes]:
-                for line in range(0, step_bytes, 64):
-                    Memory(each.codes.address, "uint8").prefetch(step * step_bytes + _AHEAD + line)
+                each.prefetch(step + _AHEAD // step_bytes)
 
         def add_group(group: Vec) -> None:
             prefetch(group)
