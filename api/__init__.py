@@ -18,6 +18,7 @@ if _typing.TYPE_CHECKING:
     from treadle._quantize import quantize
     from treadle._stream import Stream
     from treadle._symbol import Symbol
+    from treadle._torch.fallbacks import torch_fallbacks
     from treadle.executor import Executor
     from treadle.executor.array.ndarray import NDArray, array, asarray, from_dlpack
     from treadle.formats import ModelFileError
@@ -51,6 +52,7 @@ __all__ = [
     "random",
     "subgraph",
     "sym",
+    "torch_fallbacks",
 ]
 
 _MODULE_OF = {
@@ -60,6 +62,7 @@ _MODULE_OF = {
     "Symbol": "_symbol",
     "load": "_model",
     "quantize": "_quantize",
+    "torch_fallbacks": "_torch.fallbacks",
     "Executor": "executor",
     **dict.fromkeys(["NDArray", "array", "asarray", "from_dlpack"], "executor.array.ndarray"),
 }

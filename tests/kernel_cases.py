@@ -58,6 +58,7 @@ KERNELS = [
     ("replay", "alone"),
     ("replay", "jump"),
     ("replay", "shared"),
+    ("replay", "guest"),
     ("replay", "user_loop"),
     ("scan", "cumprod", "float16"),
     ("scan", "cumsum", "float32"),

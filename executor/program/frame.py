@@ -158,7 +158,7 @@ class Frame:
         control[at.HELPERS] = helpers = min(stage.threads, engine.workers) - 1
         try:
             if (present := shared(self._address, at.OPEN, threading.get_ident())) < helpers:
-                invite(engine, self._help, helpers - present, recalls=not present)
+                self._invite(engine, helpers - present, recalls=not present)
             while shared(self._address, at.WORK, 0) == at.AGAIN:
                 pass
         finally:
@@ -166,6 +166,9 @@ class Frame:
             status = shared(self._address, at.CLOSE, 0)
         if status:
             self._explain(self._steps[status - 1], arrays)
+
+    def _invite(self, engine: Engine, count: int, recalls: bool) -> None:
+        invite(engine, self._help, count, recalls)
 
     def _help(self) -> None:
         native("replay", "shared")(self._address, at.HELP, threading.get_ident())
@@ -226,9 +229,9 @@ class Frame:
 class Frames:
     """The frames that runs take turns with: as many as were ever in use at once, for all programs."""
 
-    def __init__(self, keep_bytes: float = np.inf) -> None:
+    def __init__(self, keep_bytes: float = np.inf, kind: type[Frame] = Frame) -> None:
         self._idle: list[Frame] = []
-        self._keep_bytes = keep_bytes
+        self._keep_bytes, self._kind = keep_bytes, kind
 
     @property
     def arena_bytes(self) -> int:
@@ -240,7 +243,7 @@ class Frames:
         try:
             frame = self._idle.pop()
         except IndexError:
-            frame = Frame()
+            frame = self._kind()
         frame.run(engine, sizing, arrays)
         # A frame that failed or was interrupted is not used again.
         if sizing.arena_bytes <= self._keep_bytes:

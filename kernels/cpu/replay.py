@@ -10,7 +10,7 @@ from ..arguments.replay import AGAIN, CALL, LINE, PATCH, UNIT, Jump
 from ..arguments.user_loop import CallLoop
 from ..dsl.memory import Memory
 from ..dsl.simd import Vec
-from ..dsl.threads import SPINS, atomic_add, atomic_read, atomic_write, back_off, now
+from ..dsl.threads import SPINS, atomic_add, atomic_read, atomic_write, back_off, now, this_thread
 from ..dsl.trace import helper, invoke, pointer_to, traced, words
 from ..jit.target import Target
 
@@ -223,7 +223,7 @@ def _linger(control: list[int], base: int, epoch: int, recalls: int, patience: i
 
 
 @helper
-def _help(control: list[int], base: int, ident: int) -> None:
+def _help(control: list[int], base: int, ident: int, most_patience: int) -> None:
     """Join the open replay, and those that follow it closely, as a decoder's tokens do.
 
     A worker may arrive at any time, even after the replay that invited it. It counts itself inside before
@@ -242,7 +242,7 @@ def _help(control: list[int], base: int, ident: int) -> None:
             _work(control, base, thread)
             goes_on = atomic_add(control[at.BUSY_THREADS], -1) <= control[at.CORES]
         atomic_add(base + 8 * at.INSIDE, -1)
-        patience = min((now(control[at.CLOCK]) - start) // 2, _LINGER)
+        patience = min((now(control[at.CLOCK]) - start) // 2, most_patience)
         goes_on = goes_on and _linger(control, base, epoch, recalls, patience)
 
 
@@ -268,7 +268,7 @@ def shared(unit: Target) -> Callable[..., int]:
             atomic_add(control[at.BUSY_THREADS], -1)
             status = 0 if atomic_read(base + 8 * at.STOP) else status
         elif action == at.HELP:
-            _help(control, base, ident)
+            _help(control, base, ident, _LINGER)
         elif atomic_read(base + 8 * at.EPOCH) % 2:
             atomic_add(base + 8 * at.EPOCH, 1)
             status = atomic_read(base + 8 * at.STOP)
@@ -278,5 +278,19 @@ def shared(unit: Target) -> Callable[..., int]:
                 idle += 1
                 back_off(idle)
         return status
+
+    return kernel
+
+
+def guest(unit: Target) -> Callable[..., int]:
+    """Return the kernel with which another library's thread helps in the open replay, and in no later one.
+
+    It reads only its first argument, so OpenMP can call it as the body of a parallel region.
+    """
+    address_of = traced(lambda control: control.address)
+
+    def kernel(control: list[int], unused: int, also_unused: int) -> int:
+        _help(control, address_of(control), this_thread(), 0)
+        return 0
 
     return kernel

@@ -55,6 +55,12 @@ def now(clock: Vec) -> Vec:
     return time[0] * constant(10**9, "int64") + time[1]
 
 
+@traced
+def this_thread() -> Vec:
+    """Return what `threading.get_ident` gives on this thread."""
+    return Vec(call("pthread_self", ir.IntType(64)), "int64")
+
+
 @helper
 def back_off(idle: int) -> None:
     """Wait a little, and longer after many idle rounds."""

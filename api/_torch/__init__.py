@@ -1,0 +1,1 @@
+"""PyTorch: the backend of `torch.compile`, and `from_torch`. torch is imported only when one is used."""
