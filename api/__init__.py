@@ -18,6 +18,7 @@ if _typing.TYPE_CHECKING:
     from treadle._quantize import quantize
     from treadle._stream import Stream
     from treadle._symbol import Symbol
+    from treadle._torch.exporting import from_torch
     from treadle._torch.fallbacks import torch_fallbacks
     from treadle.executor import Executor
     from treadle.executor.array.ndarray import NDArray, array, asarray, from_dlpack
@@ -42,6 +43,7 @@ __all__ = [
     "dask",
     "engine",
     "from_dlpack",
+    "from_torch",
     "load",
     "nd",
     "onnx_backend",
@@ -60,6 +62,7 @@ _MODULE_OF = {
     "ModelFileError": "formats",
     "Stream": "_stream",
     "Symbol": "_symbol",
+    "from_torch": "_torch.exporting",
     "load": "_model",
     "quantize": "_quantize",
     "torch_fallbacks": "_torch.fallbacks",

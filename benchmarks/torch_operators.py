@@ -24,6 +24,7 @@ import torch_cases
 from treadle.formats.torch import Unsupported, decompositions
 
 UNSET = "*empty*"  # whose results are whatever the memory held
+WITHOUT_TIES = torch.float32, torch.float64  # torch does not say which of equal elements topk takes
 
 
 def torch_agrees(function, tensors, dynamic):
@@ -50,7 +51,7 @@ def outcome(function, tensors, options):
         return "refused", str(error)
     except Exception as error:
         if not torch_agrees(function, tensors, options.dynamic):
-            return "left out", ""
+            return "left out", repr(error)[:200] if options.verbose else ""
         return "failed", f"{function.__doc__}: {' '.join(repr(error).split())[:300]}"
     return "passed", ""
 
@@ -63,6 +64,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
     parser.add_argument("--kernels", action="store_true", help="run kernels, and not the ops' references")
+    parser.add_argument("--verbose", action="store_true", help="say why samples are left out")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
@@ -74,7 +76,7 @@ def main():
         found = [
             outcome(*sample, options)
             for dtype in dtypes
-            if dtype in info.supported_dtypes("cpu")
+            if dtype in info.supported_dtypes("cpu") and (name != "topk" or dtype in WITHOUT_TIES)
             for sample in torch_cases.samples_of(info, dtype, options.samples, options.seed)
         ]
         counts = collections.Counter(kind for kind, _ in found)

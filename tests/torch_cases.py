@@ -10,7 +10,7 @@ from torch._functorch.aot_autograd import aot_function, make_boxed_func
 from torch.utils import _pytree as pytree
 
 import treadle as td
-from treadle.formats.torch import Unsupported, decompositions, refusal, translate, type_of
+from treadle.formats.torch import Unsupported, decompositions, refusals, translate, type_of
 from treadle.graph import Expression, NotKnown, TensorType, evaluate, infer, value_of
 
 TOLERANCES = {torch.float16: 1e-2, torch.float32: 2e-4, torch.float64: 1e-7}
@@ -49,11 +49,10 @@ def compiled(function, dynamic=False, kernels=True, seen=None):
     """Return a function whose graphs the table translates. `seen` gathers their ops."""
 
     def compiler(module, examples):
-        calls = [node for node in module.graph.nodes if node.op == "call_function"]
-        if refused := {refusal(node) for node in calls} - {None}:
-            raise Unsupported(", ".join(sorted(refused)))
+        if refused := refusals(module.graph):
+            raise Unsupported(", ".join(refused))
         if seen is not None:
-            seen.update(str(node.target) for node in calls)
+            seen.update(str(node.target) for node in module.graph.nodes)
 
         def run(*arguments):
             inputs, arrays = variables_for(module.graph, arguments)

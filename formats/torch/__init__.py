@@ -2,7 +2,7 @@
 
 from .decomposition import decompositions
 from .table import Unsupported
-from .translator import Fallback, is_supported, refusal, translate
+from .translator import Fallback, is_supported, refusal, refusals, translate
 from .values import DTYPES, type_of
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "decompositions",
     "is_supported",
     "refusal",
+    "refusals",
     "translate",
     "type_of",
 ]

@@ -1,6 +1,6 @@
-"""ATen's scaled dot-product attention, and the recurrent layers that export leaves whole."""
+"""ATen's scaled dot-product attention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -92,24 +92,3 @@ def _attention_and_totals(
         scores = f.where(mask, scores, -np.inf) if mask.dtype.kind == "b" else scores + cast(mask, dtype)
     totals = f.logsumexp(scores, -1)
     return [y, f.where(totals == -np.inf, 0, totals)]
-
-
-def _recurrent(name: str, layer: Callable[..., Sequence[Expression]], **options: str) -> None:
-    def translation(
-        x: Expression, start: Expression | Sequence[Expression], weights: Sequence[Expression],
-        has_biases: bool, layers: int, dropout: float, train: bool, both_ways: bool, batch_first: bool,
-    ) -> list[Expression]:  # fmt: skip
-        if dropout and train and layers > 1:
-            raise Unsupported("dropout between the layers")
-        count = len(weights) // (layers * (1 + both_ways))
-        nested = [list(weights[i : i + count]) for i in range(0, len(weights), count)]
-        states = [start] if isinstance(start, Expression) else start
-        return list(layer(x, nested, *states, bidirectional=both_ways, batch_first=batch_first, **options))
-
-    translates(f"{name}.input")(translation)
-
-
-_recurrent("lstm", f.lstm)
-_recurrent("gru", f.gru)
-_recurrent("rnn_tanh", f.rnn, nonlinearity="tanh")
-_recurrent("rnn_relu", f.rnn, nonlinearity="relu")

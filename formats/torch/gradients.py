@@ -153,6 +153,23 @@ def _among_zeros(g: Expression, sizes: Ints, dim: int, *part: Int) -> Expression
 translates("slice_backward select_backward")(_among_zeros)
 
 
+@translates("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def _replication_pad(g: Expression, x: Expression, amounts: Ints) -> Expression:
+    def added(g: Expression, shape: tuple[int, ...], amounts: tuple[int, ...]) -> list[Expression]:
+        for axis, before in zip(range(g.ndim - 1, -1, -1), amounts[::2], strict=False):
+            places = from_sizes(_nearest_inside, (g.shape[axis],), g.shape[axis], before, shape[axis])
+            g = take_gradient(g, constant_like(g, places), (*g.shape[:axis], *shape[axis:]), axis)
+        return [g]
+
+    return _at_bind(
+        "replication_pad_backward", added, [g.dtype], g, shape=f.shape(x), amounts=setting(amounts)
+    )[0]
+
+
+def _nearest_inside(count: int, before: int, size: int) -> np.ndarray:
+    return np.clip(np.arange(count) - before, 0, size - 1)
+
+
 @translates("embedding_dense_backward")
 def _embedding(g: Expression, indices: Expression, rows: Int, padding: Int, by_frequency: bool) -> Expression:
     def added(g: Expression, indices: Expression, rows: int) -> list[Expression]:

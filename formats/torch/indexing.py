@@ -25,6 +25,7 @@ from .values import (
     reshaped,
     size_of,
     sizes_of,
+    spread,
     spread_like,
     stated,
     wide,
@@ -230,3 +231,31 @@ def _masked_scatter(x: Expression, mask: Expression, source: Expression) -> Expr
     mask = spread_like(mask, both)
     places = reshaped(f.cumsum(mask.ravel(), 0, np.int64), sizes_of(both))
     return f.where(mask, f.take(f.concatenate([constant([0], x.dtype), source.ravel()]), places, 0), x)
+
+
+@translates("index_reduce")
+def _index_reduce(
+    x: Expression, dim: int, indices: Expression, source: Expression, how: str, *, include_self: bool
+) -> Expression:
+    source = with_an_axis(source)
+    places = spread_like(on_axis(with_an_axis(indices), dim, source.ndim), source)
+    return _scatter_reduce(x, dim, places, source, how, include_self=include_self)
+
+
+@translates("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bags(
+    table: Expression, indices: Expression, starts: Expression, by_frequency: bool, mode: int, sparse: bool,
+    weights: Slot, has_end: bool, padding: int, *, call: Call,
+) -> list[Slot]:  # fmt: skip
+    """The mode is 0 for a sum, 1 for a mean and 2 for the largest. Left-out rows go to a spare, last bag."""
+    if any(user.users and user.args[1] for user in call.node.users):
+        raise Unsupported("the results for its backward pass")
+    count, places = size_of(starts, 0) - has_end, counting(size_of(indices, 0))
+    marks = _scattered(spread(constant(0), [size_of(indices, 0) + 1]), 0, starts, 1, "add")
+    bags = f.take(f.cumsum(marks, 0), places, 0) - 1
+    bags = f.where(f.equal(indices, padding), count, bags) if padding >= 0 else bags
+    rows = cast(_embedding(table, indices), wide(table.dtype))
+    rows = rows if weights is None else rows * weights[:, None]
+    blank = spread(constant(0, rows.dtype), [count + 1, size_of(table, 1)])
+    totals = _index_reduce(blank, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=mode == 0)
+    return [along(stated(totals, blank.shape), 0, (None, count, None)), None, None, None]

@@ -47,6 +47,14 @@ def _multiply_and_add(
     return scaled(a @ b, alpha) if shift is None else scaled(a @ b, alpha) + shift
 
 
+@translates("addbmm")
+def _add_products(
+    bias: Expression, a: Expression, b: Expression, *, beta: Scalar, alpha: Scalar
+) -> Expression:
+    total = scaled(f.sum(a @ b, 0, dtype=a.dtype), alpha)
+    return total if equals(beta, 0) else total + scaled(bias, beta)
+
+
 def product_in_shape(call: Call, sizes: Sequence[Int]) -> Slot:
     """Translate a view that cuts a product's rows into several axes, as a product of data with those axes.
 

@@ -9,7 +9,7 @@ from treadle.graph import Expression
 from treadle.ops import functions as f
 
 from .table import Call, Unsupported, translates
-from .values import Int, Scalar, cast, fixed, size_of, stated, wide, with_an_axis
+from .values import Int, Scalar, along, cast, counting, fixed, size_of, stated, wide, with_an_axis
 
 Dims = int | Sequence[int] | None
 
@@ -140,3 +140,30 @@ def _sort(x: Expression, dim: int, descending: bool) -> list[Expression]:
 @translates("sort.stable")
 def _stable_sort(x: Expression, *, dim: int, descending: bool) -> list[Expression]:
     return _sort(x, dim, descending)
+
+
+@translates("kthvalue")
+def _kth_smallest(x: Expression, k: Int, dim: int, keep: bool) -> list[Expression]:
+    x = with_an_axis(x)
+    found = [stated(each, [None] * x.ndim) for each in _best(x, k, dim, False, True)]
+    return [along(each, dim, (-1, None, None) if keep else -1) for each in found]
+
+
+def _distances(a: Expression, b: Expression, order: float, call: Call) -> Expression:
+    return _vector_norm(cast(a, wide(call.dtype)) - b, order, -1, False, call=call)
+
+
+@translates("_cdist_forward")
+def _cross_distances(a: Expression, b: Expression, order: float, method: object, *, call: Call) -> Expression:
+    return _distances(a[..., :, None, :], b[..., None, :, :], order, call)
+
+
+@translates("_pdist_forward")
+def _pair_distances(x: Expression, order: float, *, call: Call) -> Expression:
+    """The pairs `i < j` are in C order. Pair `n` is in the last row that starts at or before it."""
+    count = size_of(x, 0)
+    rows, pairs = counting(count), counting(count * (count - 1) // 2)
+    starts = rows * (2 * count - 1 - rows) // 2
+    first = f.sum(starts <= pairs[:, None], 1) - 1
+    second = pairs - f.take(starts, first, 0) + first + 1
+    return _distances(f.take(x, first, 0), f.take(x, second, 0), order, call)

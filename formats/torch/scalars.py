@@ -74,6 +74,6 @@ def _item(x: Expression, *, call: Call) -> Expression:
     return cast(reshaped(x, ()), call.dtype)
 
 
-@translates("_assert_scalar _assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size")
+@translates("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size")
 def _assumption(*arguments: object) -> None:
     """These record what torch assumed while it traced, and have no result."""

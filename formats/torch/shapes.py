@@ -296,6 +296,7 @@ translates("rand", draws=True)(lambda sizes, *, call: _uniform(sizes, call.dtype
 translates("randn", draws=True)(lambda sizes, *, call: _normal(sizes, call.dtype))
 translates("rand_like", draws=True)(lambda x, *, call: _uniform(sizes_of(x), call.dtype))
 translates("randn_like", draws=True)(lambda x, *, call: _normal(sizes_of(x), call.dtype))
+translates("randperm", draws=True)(lambda count: f.argsort(_uniform([count], np.dtype(np.float64))))
 
 
 @translates("native_dropout", draws=True)

@@ -9,13 +9,26 @@ import numpy as np
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from treadle.graph import Expression, TensorType, variable
+from treadle.graph import Expression, TensorType, value_of, variable
+from treadle.graph.bodies import Trace
 from treadle.graph.rules import is_blamed
+from treadle.ops.control.branch import make_cond
 
 from ..expressions import constant
-from . import attention, elementwise, gradients, indexing, layers, products, reductions, scalars, shapes  # noqa: F401
+from . import (  # noqa: F401 (importing them fills the table)
+    attention,
+    elementwise,
+    gradients,
+    indexing,
+    layers,
+    products,
+    recurrent,
+    reductions,
+    scalars,
+    shapes,
+)
 from .table import TRANSLATIONS, Call, Unsupported
-from .values import array_of, cast, example, stated, type_of
+from .values import array_of, cast, reshaped, stated, type_of
 
 # Takes a node that the table refuses, and its args and kwargs with each node's translation in its place.
 # Returns what stands for the node's result: an expression, a number, None, or a list of those.
@@ -80,10 +93,26 @@ def _arguments(node: Node, value: Callable[[Node], Any]) -> tuple[list[Any], dic
     return args, kwargs
 
 
+def _branch(node: Node, value: Callable[[Node], Any], draws: bool) -> Sequence[Expression]:
+    """Translate `torch.cond`, whose branches are graphs of its operands."""
+    graphs = [_attribute(branch).graph for branch in node.args[1:3]]
+    if reasons := sorted({reason for graph in graphs for reason in refusals(graph, draws)}):
+        raise Unsupported(", ".join(reasons))
+    predicate, operands = map_arg((node.args[0], node.args[3]), value)
+    predicate, traces = reshaped(cast(predicate, bool), ()), []
+    for graph in graphs:
+        traces.append(trace := Trace())
+        results = translate(graph, operands, draws=draws)
+        trace.outputs = [value_of(x if isinstance(x, Expression) else constant(x)) for x in results]
+    return list(make_cond(predicate, traces[0], traces[1]))
+
+
 def _translated(node: Node, value: Callable[[Node], Any], draws: bool) -> Any:
     """Return the translation of a call, or raise Unsupported."""
     if node.target is operator.getitem:
         return value(node.args[0])[node.args[1]]
+    if node.target is torch.ops.higher_order.cond:
+        return _conformed(_branch(node, value, draws), _traced(node))
     if (translation := TRANSLATIONS.get(node.target)) is None:
         raise Unsupported("")
     if translation.draws and not draws:
@@ -122,6 +151,14 @@ def refusal(node: Node, draws: bool = False) -> str | None:
     return None
 
 
+def refusals(graph: Graph, draws: bool = False) -> list[str]:
+    """Return each distinct refusal of a graph's calls."""
+    calls = [
+        node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem
+    ]
+    return sorted({reason for node in calls if (reason := refusal(node, draws))})
+
+
 def is_supported(node: Node, draws: bool = False) -> bool:
     """Return whether `translate` takes a node, with the dtypes and arguments that it has."""
     if node.op == "get_attr":
@@ -143,9 +180,6 @@ def translate(
         draws: As for `refusal`.
     """
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-    for node, given in values.items():
-        if isinstance(given, Expression) and given.shape is None:
-            stated(given, type_of(example(node)).shape or ())
     for node in graph.nodes:
         if node.op == "get_attr":
             held = _attribute(node)

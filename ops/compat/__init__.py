@@ -1,6 +1,7 @@
 """The ops that only model readers make. Saved files hold their names and attributes, so those must stay."""
 
 from . import (  # noqa: F401 (importing them defines the ops)
+    assumptions,
     mxnet_boxes,
     mxnet_composites,
     mxnet_recurrent,

@@ -178,6 +178,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "split": _split,
     "topk": lambda x, k, axis, **_: [_replaced(x, axis, *_terms((k,), "k"))] * 2,
     "multinomial": lambda x, num_samples, **_: (*x[:-1], *_terms((num_samples,), "num_samples")),
+    "assuming": lambda x, **_: x,
     "shape": lambda x: (len(x),),
     "dot": _dot,
     "einsum": _einsum,
