@@ -195,6 +195,8 @@ def measure(name: str, contestants: Sequence[str], options: dict, first_only: bo
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.set_num_threads(THREADS)
+    # Otherwise `dynamic=True` makes inputs of the modules' floats too, which slows both compilers.
+    torch._dynamo.config.specialize_float = True
     module, requests, serve = CASES[name]()
     torch.set_grad_enabled(module.training)
     # A rounding can flip a ReLU or a maximum, which moves a gradient by far more than a rounding.

@@ -17,10 +17,15 @@ from treadle.formats.torch import decompositions
 from . import fallbacks
 from .assembly import Assembly
 from .dropout import native_dropout
+from .encoder_layer import encoder_layer
 from .partition import supported_nodes
 from .stage import SizesFromValues, Stage
 
 aten = torch.ops.aten
+_DECOMPOSITIONS = {
+    aten.native_dropout.default: native_dropout,
+    aten._transformer_encoder_layer_fwd.default: encoder_layer,
+}
 stages: weakref.WeakSet[Stage] = weakref.WeakSet()  # all that are in use, for their statistics
 
 
@@ -42,7 +47,7 @@ def compile_graph(
         fw_compiler=functools.partial(_forward, frozen),  # the others change with every step
         bw_compiler=_backward,
         partition_fn=_split_passes,
-        decompositions=decompositions() | {aten.native_dropout.default: native_dropout},
+        decompositions=decompositions() | _DECOMPOSITIONS,
     )(module, example_inputs)
 
 

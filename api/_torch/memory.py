@@ -1,6 +1,7 @@
 """Tensors as NumPy arrays on the same memory."""
 
 import ctypes
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -28,15 +29,20 @@ def borrowed(tensor: torch.Tensor) -> np.ndarray:
     """Return an array that is valid for as long as the tensor keeps its memory."""
     address, dtype = tensor.data_ptr(), DTYPES[tensor.dtype]
     item = dtype.itemsize
-    if not address or address % item:
+    if not address or address % item or tensor.is_neg():
         return _copied(tensor)
     return np.ndarray(
         tensor.shape, dtype, _ALL_MEMORY, address - 1, [step * item for step in tensor.stride()]
     )
 
 
+def starting_at(addresses: Iterable[int]) -> list[np.ndarray]:
+    """Return an array of any shape at each address. That is all that a run needs once it has its plan."""
+    return [_ALL_MEMORY[address - 1 :] for address in addresses]
+
+
 def _copied(tensor: torch.Tensor) -> np.ndarray:
-    """Return a copy of a tensor that is not aligned, or has no memory."""
+    """Return a copy of a tensor that is not aligned, is negated lazily, or has no memory."""
     if tensor.data_ptr():
         return np.array(tensor.numpy(force=True), order="C")
     if tensor.numel() and not tensor._is_zerotensor():

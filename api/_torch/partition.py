@@ -38,6 +38,12 @@ def is_random(node: Node) -> bool:
     return is_seeded and not (node.target is _ATTENTION and is_supported(node))
 
 
+def _keeps_its_order(node: Node) -> bool:
+    """Return whether a call may have an effect. Any op from outside ATen may draw random numbers."""
+    is_foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    return node.op == "call_function" and (is_foreign or is_random(node) or node.is_impure())
+
+
 def can_run(node: Node) -> bool:
     """Return whether Treadle can run a node. torch draws all random numbers, so that they are eager's."""
     if node.op == "get_attr":
@@ -106,7 +112,7 @@ class Partition:
             at = max([number[x] for x in operands], default=0)
             if node not in self.free:
                 at += at % 2 != (node in self.ours)
-            if node not in self.ours and node.op == "call_function" and (is_random(node) or node.is_impure()):
+            if node not in self.ours and _keeps_its_order(node):
                 last_effect = at = max(at, last_effect)
             number[node] = at
         return number

@@ -1,6 +1,7 @@
 """A stretch of an FX graph that Treadle runs, as a function of tensors."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter, mod
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,14 @@ from treadle.formats.torch.values import size_of
 from treadle.graph import Expression, TensorType, value_of, variable
 from treadle.lowering.layout import canonical_strides
 
-from .memory import borrowed
+from .memory import borrowed, starting_at
 from .weights import Bindings
 
 _KEPT = 64  # input shapes for which a call needs no look at the plans
 _LIBRARY = torch._C.__file__
-_NORM_BY_STATISTICS = torch.ops.aten._native_batch_norm_legit_no_training.default
+_CPU = torch.device("cpu")
+_address, _strides, _is_neg = torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.is_neg
+_type = attrgetter("shape", "dtype", "is_cpu")
 
 
 class SizesFromValues(Exception):
@@ -81,36 +84,53 @@ class Stage:
             raise SizesFromValues
         sizes = {names[port]: _size_names(traced[port]) for port in fed}
         self.function = Function(whole, {names[p]: x for p, x in layouts.items()}, sizes, settings, orders)
-        compared = [position for position, port in enumerate(layouts) if _is_running_statistic(port)]
-        self._bindings = Bindings(self.function, [names[port] for port in layouts], compared)
-        self._names = [names[port] for port in (*fed, *numbers)]
+        self._bindings = Bindings(self.function, [names[port] for port in layouts])
+        self._fed_names, self._number_names = ([names[port] for port in each] for each in (fed, numbers))
         self._first_fed, self._first_number = len(layouts), len(layouts) + len(fed)
-        self._dtypes = [node.meta["val"].dtype for node in graph.output_node().args[0]]  # type: ignore[union-attr]
+        self._fed_dtypes = [traced[port].dtype for port in fed]
+        self._item_bytes = [dtype.itemsize for dtype in self._fed_dtypes]
+        results: Any = graph.output_node().args[0]
+        self._dtypes = [node.meta["val"].dtype for node in results]
         self._calls: Recent[Call] = Recent(_KEPT)
 
     def run(self, *arguments: Any) -> list[torch.Tensor]:
-        arrays = [*map(borrowed, arguments[self._first_fed : self._first_number])]
-        numbers = arguments[self._first_number :]
-        key = (*[x.shape for x in arrays], *[x.strides for x in arrays], repr(numbers))  # -0.0 is not 0.0
-        fed = dict(zip(self._names, [*arrays, *map(np.array, numbers)], strict=True))
-        if (call := self._calls.get(key)) is None:
-            self._calls.put(key, call := self.function.call_for(key, fed))
+        tensors, numbers = arguments[self._first_fed : self._first_number], arguments[self._first_number :]
+        addresses = [*map(_address, tensors)]
+        key = (*map(_type, tensors), *map(_strides, tensors), *map(repr, numbers))  # -0.0 is not 0.0
+        is_in_place = all(addresses) and not any(
+            (*map(mod, addresses, self._item_bytes), *map(_is_neg, tensors))
+        )
+        fed = dict(zip(self._number_names, map(np.array, numbers), strict=True)) if numbers else {}
+        if is_in_place and (call := self._calls.get(key)):
+            fed.update(zip(self._fed_names, starting_at(addresses), strict=True))
+        else:
+            self._check(tensors)
+            fed.update(zip(self._fed_names, map(borrowed, tensors), strict=True))
+            call = self.function.call_for((key, *[x.strides for x in fed.values()]), fed)
+            if is_in_place:
+                self._calls.put(key, call)
         outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
             for (shape, strides), dtype in zip(call.outputs, self._dtypes, strict=True)
         ]
         bound = self._bindings.of(arguments[: self._first_fed])
-        bound.run(threads_of(_LIBRARY, torch.get_num_threads()), call, fed, [*map(borrowed, outputs)])
+        bound.run(
+            threads_of(_LIBRARY, torch.get_num_threads()), call, fed, starting_at(map(_address, outputs))
+        )
         return outputs
+
+    def _check(self, tensors: Sequence[torch.Tensor]) -> None:
+        """TorchDynamo guards inputs, but not what a hook makes of a saved tensor or a custom op returns."""
+        for name, tensor, dtype in zip(self._fed_names, tensors, self._fed_dtypes, strict=True):
+            if tensor.dtype != dtype or not tensor.is_cpu:
+                raise TypeError(
+                    f"expected {name} to be {dtype} on the CPU, as it was traced, "
+                    f"got {tensor.dtype} on {tensor.device}"
+                )
 
 
 def _size_names(traced: torch.Tensor) -> Names:
     return [None if (formula := _expression(size)) is None else str(formula) for size in traced.shape]
-
-
-def _is_running_statistic(port: Node) -> bool:
-    """Eager batch norm updates its statistics in training, and leaves their version counters as they were."""
-    return any(user.target is _NORM_BY_STATISTICS and port in user.args[3:5] for user in port.users)
 
 
 def _inputs(names: Mapping[Node, str]) -> dict[Node, Any]:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 
 import torch
@@ -28,7 +28,8 @@ class _Tracked:
         self.weight = Weight(borrowed(tensor))
         self._seen: int | None = None
         self._watch = weakref.ref(tensor, functools.partial(_forget, _tracked, id(tensor)))
-        if tensor.is_inference():  # which has no version counter
+        # The first kind has no version counter, and eager batch norm does not count writes to its statistics.
+        if tensor.is_inference() or (tensor.ndim < 2 and not isinstance(tensor, torch.nn.Parameter)):
             self.weight.compare_contents()
 
     def catch_up(self, tensor: torch.Tensor) -> None:
@@ -83,14 +84,10 @@ class _Entry:
 
 
 class Bindings:
-    """A function on each set of weights that it meets. torch gives all modules of one class the same graph.
+    """A function on each set of weights that it meets. torch gives all modules of a class the same graph."""
 
-    Args:
-        compared: The positions of weights that torch may write without counting that.
-    """
-
-    def __init__(self, function: Function, names: Sequence[str], compared: Collection[int]) -> None:
-        self._function, self._names, self._compared = function, names, compared
+    def __init__(self, function: Function, names: Sequence[str]) -> None:
+        self._function, self._names = function, names
         self._entries: dict[tuple[int, ...], _Entry] = {}
 
     def of(self, tensors: Sequence[torch.Tensor]) -> Bound:
@@ -107,8 +104,6 @@ class Bindings:
             tracked = [*map(_track, tensors)]
             if tracked != entry.tracked:
                 weights = [each.weight for each in tracked]
-                for position in self._compared:
-                    weights[position].compare_contents()
                 entry.bound = Bound(self._function, dict(zip(self._names, weights, strict=True)))
             entry.tracked, entry.state = tracked, state
         return entry.bound

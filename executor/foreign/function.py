@@ -138,7 +138,7 @@ class Bound:
     def run(
         self, engine: Engine, call: Call, fed: Mapping[str, np.ndarray], outputs: list[np.ndarray]
     ) -> None:
-        """Fill `outputs`, which are laid out as `call` says."""
+        """Fill `outputs`. Of all arrays only the addresses count, and the layouts are those of `call`."""
         if (plan := self._plans.get(call.plan)) is None:
             plan = self._plans[call.plan] = call.plan.rebound(self._binding)
         plan.execute(engine, call.sizing, plan.arrays(fed), outputs)

@@ -204,6 +204,23 @@ def test_statistics_that_eager_updates_are_seen():
     close(function(x), module(x))
 
 
+@torch.no_grad()
+def test_the_encoder_layer_of_torch_is_not_left_to_it():
+    first = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    second = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=True, activation="gelu").eval()
+
+    def function(x, padding):
+        return (
+            first(x, src_key_padding_mask=padding),
+            second(x, torch.ones(5, 5, dtype=bool).triu(1)),
+            first(x),
+        )
+
+    inputs = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [2], [0]])
+    torch.testing.assert_close(compiled(function)(*inputs), function(*inputs), equal_nan=True)
+    assert td.torch_fallbacks() == {}
+
+
 def test_training_with_buffers_and_changing_shapes():
     ours = convolutions()
     theirs, function = copy.deepcopy(ours), compiled(ours, dynamic=True)
@@ -268,6 +285,14 @@ def test_sizes_that_follow_from_values():
     ours = compiled(function)
     for x in torch.randn(9), torch.randn(9), -torch.ones(9):
         close(ours(x), function(x))
+
+
+def test_a_saved_tensor_of_another_dtype_is_refused():
+    x = torch.randn(5, 8, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, lambda saved: saved):
+        y = compiled(torch.square)(x)
+    with pytest.raises(TypeError, match=r"to be torch\.float32 on the CPU.*got torch\.float16"):
+        y.sum().backward()
 
 
 def test_a_bad_index_raises():
