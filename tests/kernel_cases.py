@@ -29,6 +29,8 @@ KERNELS = [
     ("elementwise", "walk"),
     ("attention.rotary", "rotate", "float32", False),
     ("attention.rotary", "rotate", "float64", True),
+    ("quantized.dynamic_range", "extremes"),
+    ("quantized.dynamic_range", "spread"),
     ("quantized.packed_product", "product", "int4", ("float16",), True, (2, 1, 1)),
     ("quantized.packed_rows", "round_rows"),
     ("quantized.packed_rows", "take", "int4", "float16"),

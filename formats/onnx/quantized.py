@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from treadle.graph import Expression, Shape, apply
 from treadle.ops import functions as f
-from treadle.ops.quantized.rounding import SMALL_INTEGERS, round_saturating
+from treadle.ops.quantized.rounding import SMALL_INTEGERS, round_saturating, uint8_range
 
 from ..expressions import Slot, cast, constant, typed
 from ..loaded import ModelFileError
@@ -95,12 +95,7 @@ def dequantize(
 @translates("DynamicQuantizeLinear")
 def dynamic_quantize(x: Expression) -> list[Expression]:
     """Spread 0 and the range of `x` over uint8. Return the bytes, their scale and their zero point."""
-    low, high = (
-        apply("reduce_axes", x, op=op, axes=None, keepdims=False, none_is_all=True) for op in ("min", "max")
-    )
-    low, high = f.minimum(low, 0), f.maximum(high, 0)
-    scale = typed(f.where(high == low, 1, (high - low) / 255), np.float32)
-    zero = held(_saturated(typed(-low / scale, np.float32), None, np.dtype(np.uint8)))
+    scale, zero = map(typed, uint8_range(x), (np.float32, np.uint8))
     return [held(_saturated(typed(x / scale, np.float32), zero, zero.dtype)), scale, zero]
 
 

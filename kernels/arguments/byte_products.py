@@ -53,3 +53,21 @@ class MultiplyBytes(Arguments, kernels=["quantized.byte_product.multiply"]):
     epilogue: KernelOf[Rows]
     operands: Items[Matrix]  # the epilogue's, but for the sums
     sums_place: int  # the position of the sums among them
+
+
+class Extremes(Arguments, kernels=["quantized.dynamic_range.extremes"]):
+    """The least and the greatest of 0 and each tile of `count` float32, as `y[tile, 2]`."""
+
+    x: Address
+    y: Address
+    count: int
+    tile_count: int
+
+
+class Spread(Arguments, kernels=["quantized.dynamic_range.spread"]):
+    """The float32 scale and uint8 zero point that spread the range of `count` float32 and 0 over a byte."""
+
+    x: Address
+    count: int
+    scale: Address
+    zero: Address

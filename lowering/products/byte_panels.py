@@ -27,12 +27,24 @@ def _sharing(steps: np.ndarray, shared: int) -> list[np.ndarray]:
     return [steps[:, step :: shared // 2, byte::2] for step in range(shared // 2) for byte in (0, 1)]
 
 
-def _too_large(steps: np.ndarray, shared: int) -> np.ndarray:
-    """Return for each of `steps[n]` whether it has weights that do not fit."""
-    parts = _sharing(steps, shared)
-    total, size = sum(parts[1:], parts[0]), sum(map(abs, parts[1:]), abs(parts[0]))
-    twice_largest_part = (size + abs(total)).max((1, 2, 3))
-    return (twice_largest_part > 2 * _BUDGET) | (steps.max((1, 2, 3)) > 127)
+def _too_large(steps: np.ndarray, saturates: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return which of `steps[group, tap, step, byte, vector, lane]` do not fit, alone and two at a time.
+
+    Both are `[group, vector, tap, step]`. Until then the lanes stay in long rows, on which NumPy is fast.
+    """
+
+    def by_vector(flags: np.ndarray) -> np.ndarray:
+        return np.moveaxis(flags.any(3).view(f"u{min(flags.shape[-1], 8)}").any(-1), 3, 1)
+
+    def exceeds(total: np.ndarray, size: np.ndarray) -> np.ndarray:
+        return by_vector(size + abs(total) > 2 * _BUDGET)  # which is twice the larger sign's part
+
+    if not saturates:
+        return by_vector((steps > 127) | (steps < -128)), np.zeros(0, bool)
+    total, size = (x[:, :, :, ::2] + x[:, :, :, 1::2] for x in (steps, abs(steps)))
+    paired, is_high = steps.shape[2] // 2 * 2, by_vector(steps > 127)
+    two = exceeds(*[x[:, :, :paired:2] + x[:, :, 1:paired:2] for x in (total, size)])
+    return exceeds(total, size) | is_high, two | is_high[..., :paired:2] | is_high[..., 1:paired:2]
 
 
 def _fitting(steps: np.ndarray, shared: int) -> np.ndarray:
@@ -45,22 +57,27 @@ def _fitting(steps: np.ndarray, shared: int) -> np.ndarray:
     return result
 
 
-def _cut_down(steps: np.ndarray, saturates: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return `steps[panel, vector, tap, step, byte, lane]` cut down, and each panel's paired steps."""
-    result, (panels, vectors, taps, run, *step) = steps.copy(), steps.shape
-    singles, shared = result.reshape(-1, 1, *step), 2 if saturates else 1
-    is_large = _too_large(singles, shared)
-    singles[is_large] = _fitting(singles[is_large], shared)
-    if not saturates or run < 2:
-        return result, np.zeros(panels, int)
-    paired = run - run % 2
-    twos, goal = (x[:, :, :, :paired].reshape(panels, vectors * taps, -1, 2, *step) for x in (steps, result))
-    is_large_two = _too_large(twos.reshape(-1, 2, *step), 4).reshape(twos.shape[:3])
-    more_extras = is_large_two.sum((1, 2)) - is_large.reshape(panels, -1).sum(1)
-    pays = more_extras < _PAIRING_GAIN * vectors * taps * paired
-    chosen = is_large_two & pays[:, None, None]
-    goal[chosen] = _fitting(twos[chosen], 4)
-    return result, pays * paired
+def _cut_down(steps: np.ndarray, vectors: int, saturates: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut `steps[group, tap, step, byte, vector, lane]` down in place.
+
+    Return each panel's paired steps, the flat `[group, vector, tap, step]` of those cut, and what they lost.
+    """
+    (is_cut, is_large_two), by_vector = _too_large(steps, saturates), np.moveaxis(steps, 4, 1)
+    groups, count, taps, run = is_cut.shape
+    panels, paired = groups * count // vectors, run - run % 2 if saturates else 0
+    pays, in_two = np.zeros(panels, bool), np.zeros(is_cut.shape, bool)
+    if paired:
+        more_extras = is_large_two.reshape(panels, -1).sum(1) - is_cut.reshape(panels, -1).sum(1)
+        pays = more_extras < _PAIRING_GAIN * vectors * taps * paired
+        in_two[..., :paired] = (is_large_two & pays.repeat(vectors).reshape(groups, count, 1, 1)).repeat(2, 3)
+    places = np.nonzero(is_cut := is_cut | in_two)
+    whole, chosen = by_vector[places], in_two[places]
+    fitting = _fitting(whole[:, None], 2 if saturates else 1)[:, 0]
+    fitting[chosen] = _fitting(whole[chosen].reshape(-1, 2, *whole.shape[1:]), 4).reshape(
+        -1, *whole.shape[1:]
+    )
+    by_vector[places] = fitting
+    return pays * paired, np.flatnonzero(is_cut), whole - fitting
 
 
 def _extras(rest: np.ndarray, shared: int) -> tuple[np.ndarray, np.ndarray]:
@@ -90,12 +107,10 @@ def as_byte_panels(weights: np.ndarray, vectors: int, lanes: int, saturates: boo
     (groups, taps, depth, columns), width = weights.shape, vectors * lanes
     run, count = ceil_div(depth, 4), groups * ceil_div(columns, width)
     padded = np.pad(weights, [(0, 0), (0, 0), (0, -depth % 4), (0, -columns % width)])
-    steps = aligned_array((groups, padded.shape[-1] // lanes, taps, run, 4, lanes), padded.dtype)
-    copy_rows(steps, padded.reshape(groups, taps, run, 4, -1, lanes).transpose(0, 4, 1, 2, 3, 5))
-    steps = steps.reshape(count, vectors, taps, run, 4, lanes)
-    main, paired = _cut_down(steps, saturates)
-    extras, numbers = _extras((steps - main).reshape(-1, 4, lanes), 2 if saturates else 1)
-    owners, *places = np.unravel_index(numbers, (count * vectors, taps, run))
+    padded, sums = np.ascontiguousarray(padded), padded.sum((1, 2), np.int32)
+    paired, cut, rest = _cut_down(padded.reshape(groups, taps, run, 4, -1, lanes), vectors, saturates)
+    extras, numbers = _extras(rest, 2 if saturates else 1)
+    owners, *places = np.unravel_index(cut[numbers], (count * vectors, taps, run))
 
     size = count * (HEAD_ROWS + taps * run) * width
     words = aligned_array((size + len(extras) * (lanes + PLACE_WORDS),), np.dtype(np.int32))
@@ -103,8 +118,8 @@ def as_byte_panels(weights: np.ndarray, vectors: int, lanes: int, saturates: boo
     panels[:, 0], panels[:, 0, PAIRED_STEPS] = 0, paired
     firsts = np.searchsorted(owners, vectors * np.arange(count)[:, None] + np.arange(vectors + 1))
     panels[:, 0, FIRST_EXTRAS : FIRST_EXTRAS + vectors + 1] = firsts
-    panels[:, 1] = padded.sum((1, 2), np.int32).reshape(count, width)
-    body = panels[:, HEAD_ROWS:].reshape(count, taps, run, vectors, lanes)
-    copy_rows(body, np.moveaxis(_as_words(main), 1, 3))
+    panels[:, 1] = sums.reshape(count, width)
+    main = _as_words(padded.reshape(groups, taps * run, 4, -1)).reshape(groups, taps * run, -1, width)
+    copy_rows(panels.reshape(groups, count // groups, -1, width)[:, :, HEAD_ROWS:], main.swapaxes(1, 2))
     words[size:] = np.column_stack([_as_words(extras), *places]).ravel()
     return words

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from support import assert_same, run
+from guard_pages import fenced_copy
+from support import assert_same, normal, run
 
 from treadle import sym
 from treadle.graph.registry import registry
-from treadle.ops.quantized.rounding import SMALL_INTEGERS, round_saturating
+from treadle.ops.quantized.rounding import SMALL_INTEGERS, round_saturating, uint8_range
 
 VALUES = np.float32([*np.arange(-300, 300) / 2, 0.49999997, 32766.5, 65534.5, 3e9, -3e9, 1e38])
 
@@ -31,3 +32,25 @@ def test_other_dtypes_are_refused():
     for operands, error in [((x, zero, "uint8"), TypeError), ((x, zero, "exit()"), ValueError)]:
         with pytest.raises(error, match="expected"):
             round_saturating(*operands)
+
+
+def stored_sample_uint8_range():
+    return sym.Group(uint8_range(sym.Variable("x"))), {"x": np.float32([[-1, 0.5], [3, 2]])}
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (7,), (3, 50), (301, 333)])
+@pytest.mark.parametrize("shift", [0, 9, -9])
+def test_the_range_always_holds_zero(shape, shift):
+    x = fenced_copy(np.asarray(normal(*shape) + shift)).T
+    low, high = np.float32(min([0, *x.flat])), np.float32(max([0, *x.flat]))
+    scale, zero = run(uint8_range, x)
+    assert (scale, zero) == ((high - low) / 255 or 1, round(-low / scale))
+
+
+@pytest.mark.parametrize("odd", [np.nan, -np.nan, np.inf, -np.inf, -0.0, -1e-45, -1e-43])
+def test_the_range_of_odd_values_is_the_reference_s(odd):
+    x = np.float32([0, odd, 0])
+    with np.errstate(all="ignore"):
+        expected = registry["uint8_range"].reference(x)
+    for result, wanted in zip(run(uint8_range, x), expected, strict=True):
+        assert_same(result, wanted)
