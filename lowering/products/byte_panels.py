@@ -34,7 +34,8 @@ def _too_large(steps: np.ndarray, saturates: bool) -> tuple[np.ndarray, np.ndarr
     """
 
     def by_vector(flags: np.ndarray) -> np.ndarray:
-        return np.moveaxis(flags.any(3).view(f"u{min(flags.shape[-1], 8)}").any(-1), 3, 1)
+        words = np.asarray(flags.any(3)).view(f"u{min(flags.shape[-1], 8)}")
+        return np.moveaxis(np.asarray(words.any(-1)), 3, 1)
 
     def exceeds(total: np.ndarray, size: np.ndarray) -> np.ndarray:
         return by_vector(size + abs(total) > 2 * _BUDGET)  # which is twice the larger sign's part
@@ -95,11 +96,9 @@ def _extras(rest: np.ndarray, shared: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _as_words(steps: np.ndarray) -> np.ndarray:
     """Return `steps[..., byte, lane]` with the four bytes of each lane as one int32."""
-    low_bytes = steps.astype(np.uint8)
-    words = low_bytes[..., 0, :].astype(np.int32)
-    for byte in (1, 2, 3):
-        words |= low_bytes[..., byte, :].astype(np.int32) << 8 * byte
-    return words
+    bits = steps.view(np.uint16)
+    low, high = (bits[..., byte, :] & 255 | bits[..., byte + 1, :] << 8 for byte in (0, 2))
+    return (np.left_shift(high, 16, dtype=np.uint32) | low).view(np.int32)
 
 
 def as_byte_panels(weights: np.ndarray, vectors: int, lanes: int, saturates: bool) -> np.ndarray:
