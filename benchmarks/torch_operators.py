@@ -21,20 +21,19 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import torch_cases
 
-from treadle.formats.torch import Unsupported, decompositions
+from treadle.formats.torch import Unsupported
 
 UNSET = "*empty*"  # whose results are whatever the memory held
 WITHOUT_TIES = torch.float32, torch.float64  # torch does not say which of equal elements topk takes
 
 
 def torch_agrees(function, tensors, dynamic):
-    """Return whether torch gives eager's results for the graphs that it would hand to us."""
+    """Return whether torch gives eager's results when it traces a function and runs the graphs itself."""
     try:
         expected = torch_cases.results_and_gradients(function, tensors)
         traced = aot_function(
             function,
             lambda module, _: make_boxed_func(module),
-            decompositions=decompositions(),
             dynamic=dynamic,
         )
         torch_cases.assert_close(torch_cases.results_and_gradients(traced, tensors), expected)

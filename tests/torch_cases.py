@@ -132,7 +132,8 @@ def as_function(info, sample):
         left = iter(tensors)
         filled = [next(left) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         first, args, kwargs = pytree.tree_unflatten(filled, structure)
-        return info.op(first, *args, **kwargs)
+        # Of a result that is a view of an input, AOTAutograd would take only the strides.
+        return pytree.tree_map_only(torch.Tensor, torch.clone, info.op(first, *args, **kwargs))
 
     function.__doc__ = sample.summary()
     return function, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]

@@ -3,6 +3,7 @@
 Those rules need all sizes, so they run at bind, inside ops that are not registered and so cannot be saved.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from treadle.ops.shapes import filled
 from ..expressions import constant
 from .attention import masking
 from .elementwise import promoting
-from .layers import Ints, as_given, convolution_as, in_batch, label_weights, or_filled, window
+from .layers import Ints, as_given, convolution_as, in_batch, label_weights, or_filled, per_axis, window
 from .table import Call, Unsupported, translates
 from .values import (
     Int,
@@ -205,8 +206,10 @@ def _average_pool(rank: int) -> None:
         g: Expression, x: Expression, kernel: Ints, stride: Ints, padding: Ints, ceil_mode: bool,
         counts_padding: bool, divisor: int | None,
     ) -> Expression:  # fmt: skip
-        if divisor is not None:
-            raise Unsupported("divisor_override")
+        if divisor is not None and ceil_mode:
+            raise Unsupported("divisor_override with ceil_mode")
+        if divisor is not None:  # a mean that counts the padding divides by the whole window
+            g, counts_padding = g * (math.prod(per_axis(kernel, rank)) / divisor), True
         attrs = window(rank, kernel, stride, padding, [1], ceil_mode) | {"count_include_pad": counts_padding}
         blank = spread(constant(0, x.dtype), sizes_of(x))
         return as_given(pool_gradient(in_batch(g, rank), in_batch(blank, rank), "mean", **attrs), x)

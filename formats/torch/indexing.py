@@ -224,6 +224,14 @@ def _select_scatter(x: Expression, source: Expression, dim: int, index: Int) -> 
     return f.where(chosen, f.expand_dims(cast(source, x.dtype), dim), x)
 
 
+@translates("diagonal_scatter")
+def _diagonal_scatter(x: Expression, source: Expression, offset: int, first: int, second: int) -> Expression:
+    places = counting(size_of(source, -1))
+    indices = [*[None] * (x.ndim - 2), places + max(-offset, 0), places + max(offset, 0)]
+    result = _index_put(f.moveaxis(x, (first, second), (-2, -1)), indices, source, False)
+    return f.moveaxis(result, (-2, -1), (first, second))
+
+
 @translates("masked_scatter")
 def _masked_scatter(x: Expression, mask: Expression, source: Expression) -> Expression:
     """Each true element takes the next of the source. The others read a spare one in front of those."""

@@ -180,6 +180,9 @@ def translate(
         draws: As for `refusal`.
     """
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node, given in values.items():
+        if isinstance(given, Expression) and given.shape is None:  # as that of `shape(x)[i]` is until bind
+            stated(given, type_of(_traced(node)).shape or ())
     for node in graph.nodes:
         if node.op == "get_attr":
             held = _attribute(node)
