@@ -79,4 +79,6 @@ KERNELS = [
     ("pooling", "spread", "float32", "mean"),
     ("winograd", "convolve", *_WINOGRAD),
     ("winograd", "convolve_lines", *_WINOGRAD),
+    ("winograd", "filter_gradient", _WINOGRAD[0], (*zip(*_WINOGRAD[1], strict=True),), _WINOGRAD[0][:3]),
+    ("winograd", "transform_filters", tuple(row[:3] for row in _WINOGRAD[0])),
 ]

@@ -229,6 +229,46 @@ class Winograd(Fused, kernels=["winograd.convolve"]):
     is_checked: int  # fail if a product is not finite
 
 
+class WinogradFilters(Arguments, kernels=["winograd.transform_filters"]):
+    """Transforming 3x3 filters into `y[panel, position, inner, width]`. A tile takes part of one panel."""
+
+    x: Address
+    y: Address
+    outer: int
+    inner: int
+    outer_step: int  # elements, as are the next three
+    inner_step: int
+    down_step: int
+    across_step: int
+    width: int
+    tile_inner: int
+
+
+class WinogradGradient(Arguments, kernels=["winograd.filter_gradient"]):
+    """The gradient `y[part, inner, 9, outer]` of 3x3 filters, from each of `parts` shares of the patches.
+
+    A tile takes one share, and a block of the input's channels by a block of the output's.
+    """
+
+    x: Address
+    g: Address
+    y: Address
+    zeros: Address
+    input: Image
+    output: Image
+    pad_top: int
+    pad_left: int
+    patches: int
+    parts: int
+    chunk: int  # the most patches that are in scratch together
+    inner_block: int
+    outer_block: int  # whole panels
+    position_step: int  # in scratch. A multiple of the bytes of `inner_block`
+    strips: KernelOf[Strips]
+    height: int  # of the register tile
+    width: int
+
+
 class WinogradLines(Fused, kernels=["winograd.convolve_lines"]):
     """A convolution along one axis, whose rows are the `patches` patches of one line. It needs a bias.
 

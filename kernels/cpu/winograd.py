@@ -2,16 +2,29 @@
 
 A task transforms a block of input patches into scratch, multiplies each position of the patch by its own
 matrix of weights, and transforms the products back into squares of output. Nothing else touches memory.
+
+The filters' gradient is the transpose of that: it transforms patches of the input and squares of the output's
+gradient, sums their products at each position over the patches, and transforms the sums back into filters.
 """
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..arguments.products import Block, Bounds, Chunk, Start, Strips, Winograd, WinogradLines
+from ..arguments.products import (
+    Block,
+    Bounds,
+    Chunk,
+    Start,
+    Strips,
+    Winograd,
+    WinogradFilters,
+    WinogradGradient,
+    WinogradLines,
+)
 from ..dsl.memory import Memory
 from ..dsl.record import Record
-from ..dsl.simd import Vec, fma
+from ..dsl.simd import Vec, constant, fma
 from ..dsl.trace import helper, invoke, traced, words
 from ..jit.target import Target
 from .epilogue import activate, clipper
@@ -53,20 +66,27 @@ def _point(
             table[i * size + j] = image + ((top + i) * width + left + j) * step if inside else outside
 
 
-def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[..., int]:
-    """Return the float32 kernel. Both numbers of channels are multiples of the lanes."""
-    lanes, patch, square = unit.width // 4, len(to_patch), len(to_output)
-    positions = patch * patch
+def _pixel(table: Vec, number: int) -> Memory:
+    return Memory(Memory(table, "int64")[number], np.float32)
 
-    def pixel(table: Vec, number: int) -> Memory:
-        return Memory(Memory(table, "int64")[number], np.float32)
+
+def _transformer(matrix: Matrix, lanes: int) -> Callable[..., None]:
+    """Return what transforms a vector of channels of the square in a table, to positions `step` apart."""
 
     @traced
-    def transform_input(table: Vec, channel: Vec, goal: Vec, step: Vec) -> None:
+    def transform(table: Vec, channel: Vec, goal: Vec, step: Vec) -> None:
         def store(position: int, value: Vec) -> None:
             Memory(goal + position * step, np.float32).store(channel, value)
 
-        _sandwich(to_patch, lambda number: pixel(table, number).load(channel, lanes), store)
+        _sandwich(matrix, lambda number: _pixel(table, number).load(channel, lanes), store)
+
+    return transform
+
+
+def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[..., int]:
+    """Return the float32 kernel. Both numbers of channels are multiples of the lanes."""
+    lanes, patch, square = unit.width // 4, len(to_patch), len(to_output)
+    positions, transform_input = patch * patch, _transformer(to_patch, lanes)
 
     @traced
     def transform_output(source: Vec, goals: Vec, addends: Vec, channel: Vec, bias: Vec, args: Record) -> Vec:
@@ -78,8 +98,8 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[...,
         def store(number: int, value: Vec) -> None:
             if number in (0, square - 1, square * (square - 1), square * square - 1):
                 corners.append(value)
-            total = value + shift + pixel(addends, number).load(channel, lanes)
-            pixel(goals, number).store(channel, clip(total))
+            total = value + shift + _pixel(addends, number).load(channel, lanes)
+            _pixel(goals, number).store(channel, clip(total))
 
         _sandwich(
             to_output, lambda position: Memory(source + position * step, np.float32).load(0, lanes), store
@@ -146,6 +166,116 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[...,
                     activate(args.activation, line, y.pixel_step, min(square, y.width - left), columns)
         # The transforms spread an infinity or a NaN over a whole square, and turn infinities into NaN.
         return args.is_checked if not_finite else 0
+
+    return kernel
+
+
+def transform_filters(unit: Target, to_filter: Matrix) -> Callable[..., int]:
+    """Return the float32 kernel for filters that change with each run. `outer` is a multiple of the lanes."""
+    lanes, positions = unit.width // 4, len(to_filter) ** 2
+
+    @traced
+    def transform(args: Record, source: Vec, goal: Vec) -> None:
+        def load(tap: int) -> Vec:
+            start = Memory(source, np.float32).skip(tap // 3 * args.down_step + tap % 3 * args.across_step)
+            return start.gather(constant(0, "int64"), args.outer_step, lanes, constant(lanes, "int64"))
+
+        def store(position: int, value: Vec) -> None:
+            Memory(goal, np.float32).store(position * args.inner * args.width, value)
+
+        _sandwich(to_filter, load, store)
+
+    def kernel(args: WinogradFilters, tile: int, scratch: int) -> int:
+        inner, width = args.inner, args.width
+        panel, part = divmod(tile, (inner + args.tile_inner - 1) // args.tile_inner)
+        for channel in range(part * args.tile_inner, min((part + 1) * args.tile_inner, inner)):
+            for column in range(0, width, lanes):
+                first = min(panel * width + column, args.outer - lanes)  # no result of the excess is used
+                source = args.x + 4 * (first * args.outer_step + channel * args.inner_step)
+                transform(args, source, args.y + 4 * ((panel * positions * inner + channel) * width + column))
+        return 0
+
+    return kernel
+
+
+def filter_gradient(
+    unit: Target, to_patch: Matrix, from_output: Matrix, from_filter: Matrix
+) -> Callable[..., int]:
+    """Return the float32 kernel. Both numbers of channels are multiples of the lanes.
+
+    Each position has in scratch a row of the input's channels for each patch, then such a row of the output's,
+    then its sums as `[panel, channel, width]`.
+    """
+    lanes, patch, square = unit.width // 4, len(to_patch), len(from_output[0])
+    transform_input, transform_output = _transformer(to_patch, lanes), _transformer(from_output, lanes)
+
+    @traced
+    def to_taps(sums: Vec, step: Vec, goal: Vec, outer: Vec) -> None:
+        def store(tap: int, value: Vec) -> None:
+            Memory(goal, np.float32).store(tap * outer, value)
+
+        _sandwich(from_filter, lambda at: Memory(sums + at * step, np.float32).load(0, lanes), store)
+
+    def kernel(args: WinogradGradient, tile: int, scratch: int) -> int:
+        x, g, width, step, zeros = args.input, args.output, args.width, args.position_step, args.zeros
+        rest, low_column = divmod(tile, (g.channels + args.outer_block - 1) // args.outer_block)
+        part, low_row = divmod(rest, (x.channels + args.inner_block - 1) // args.inner_block)
+        low_row, low_column = low_row * args.inner_block, low_column * args.outer_block
+        rows, columns = (
+            min(args.inner_block, x.channels - low_row),
+            min(args.outer_block, g.channels - low_column),
+        )
+        pixels, table, inputs = scratch, scratch + 512, scratch + 2048
+        outputs = inputs + 4 * args.chunk * args.inner_block
+        sums = outputs + 4 * args.chunk * args.outer_block
+        pitch, panels = (rows + args.height - 1) // args.height * args.height, (columns + width - 1) // width
+        for row in range(pitch):
+            words(table)[row] = inputs + 4 * min(row, rows - 1)
+
+        down, across = (g.height + square - 1) // square, (g.width + square - 1) // square
+        first = args.patches * part // args.parts
+        total = args.patches * (part + 1) // args.parts - first
+        chunks = max(1, (total + args.chunk - 1) // args.chunk)
+        for number in range(chunks):
+            count = total * (number + 1) // chunks - total * number // chunks
+            for n in range(count):
+                image, place = divmod(first + n, down * across)
+                top, left = place // across * square, place % across * square
+                start = args.x + image * x.height * x.width * x.pixel_step + 4 * low_row
+                shape = (x.height, x.width, x.pixel_step)
+                _point(words(pixels), patch, start, top - args.pad_top, left - args.pad_left, shape, zeros)
+                for channel in range(0, rows, lanes):
+                    transform_input(pixels, channel, inputs + 4 * n * args.inner_block, step)
+                start = args.g + image * g.height * g.width * g.pixel_step + 4 * low_column
+                _point(words(pixels), square, start, top, left, (g.height, g.width, g.pixel_step), zeros)
+                for channel in range(0, columns, lanes):
+                    transform_output(pixels, channel, outputs + 4 * n * args.outer_block, step)
+            first += count
+            # The products at one position prefetch all of the next.
+            ahead_step = min(64, step // max(1, panels * count * pitch // args.height) + 1)
+            for position in range(patch * patch):
+                k = position * step // (4 * args.inner_block)
+                for panel in range(panels):
+                    weights = outputs + position * step + 4 * panel * width
+                    goal = sums + position * step + 4 * panel * args.inner_block * width
+                    call = Strips(
+                        chunk=Chunk(
+                            table=table, pitch=pitch, taps=1, first=k, last=k + count,
+                            run_step=args.inner_block, weights=weights, weight_step=4 * args.outer_block,
+                        ),
+                        start=Start(bias=zeros, addend=goal if number else 0, addend_step=4 * width),
+                        out=Block(address=goal, step=4 * width, rows=rows, columns=width),
+                        bounds=Bounds(low=-np.inf, high=np.inf),
+                        ahead=inputs + (position + 1) * step + panel * step // panels,
+                        ahead_step=ahead_step,
+                    )  # fmt: skip
+                    invoke(args.strips, call, 0, 0)
+        for row in range(rows):
+            goal = args.y + 4 * ((part * x.channels + low_row + row) * 9 * g.channels + low_column)
+            for column in range(0, columns, lanes):
+                at = (column // width * args.inner_block + row) * width + column % width
+                to_taps(sums + 4 * at, step, goal + 4 * column, g.channels)
+        return 0
 
     return kernel
 

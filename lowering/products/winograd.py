@@ -8,14 +8,20 @@ import numpy as np
 from treadle.graph import Op, get
 from treadle.graph.sizes import computed, if_less, pin
 from treadle.kernels import Kernel, target
-from treadle.kernels.arguments.products import Image, Winograd, WinogradLines
+from treadle.kernels.arguments.products import (
+    Image,
+    Winograd,
+    WinogradFilters,
+    WinogradGradient,
+    WinogradLines,
+)
 
 from ..layout import ceil_div
 from ..lowering import Lowering
 from ..shortcuts import fail
 from ..view import View
 from .geometry import Geometry, pixel_step
-from .matmul import Epilogue, choose_tile, padded_columns
+from .matmul import Epilogue, Tile, choose_tile, is_stable, padded_columns
 from .tiling import CACHED_BYTES, Costs, cut, weight_time
 
 _Matrix = tuple[tuple[float, ...], ...]  # plain data, as a kernel's options must be
@@ -34,6 +40,10 @@ _GROUP_COLUMNS = 64
 _KEY = "winograd"  # one for all layers, since an infinity that one meets goes on to the next
 _FLOPS_PER_BYTE = 6  # what a core computes while a byte of weights arrives from memory
 _TRANSFORM = 12  # one position's transform costs as much as this many more channels on the other side
+_BLOCK = 64  # channels on each side whose gradient one task finds
+_CHUNK = 48  # patches that such a task transforms at a time
+_GRADIENT_TASKS = 8  # the fewest. It must not follow the cores, since the cut changes the rounding
+_FEWEST_PIXELS = 64  # that repay transforming a gradient back into filters
 
 
 @functools.cache
@@ -54,7 +64,15 @@ def _matrices(square: int, taps: int = 3) -> tuple[_Matrix, np.ndarray, _Matrix]
     leading = np.array([row[np.abs(row) > 1e-9][-1] for row in interpolation])[:, None]
     to_patch, to_output = (interpolation / leading).round(12), evaluation(square).T
     to_filter = evaluation(taps) * leading
-    return tuple(map(tuple, to_patch.tolist())), to_filter, tuple(map(tuple, to_output.tolist()))
+    return _plain(to_patch), to_filter, _plain(to_output)
+
+
+def _plain(matrix: np.ndarray) -> _Matrix:
+    return tuple(map(tuple, matrix.tolist()))
+
+
+def _filter_kernel(square: int) -> Kernel:
+    return Kernel("winograd", "transform_filters", _plain(_matrices(square)[1]))
 
 
 def _kernel(square: int) -> Kernel:
@@ -87,6 +105,7 @@ def best_square(lowering: Lowering, weight: View, y: View, geometry: Geometry) -
     ):
         return None
     lowering.spare_kernels += [Kernel("matmul", "multiply"), *map(_kernel, _SQUARES)]
+    lowering.spare_kernels += [] if is_stable(weight) else map(_filter_kernel, _SQUARES)
     passes = 1 if weight.derivation else 4  # over the weights, which are otherwise transformed in every run
     sizes = y.shape[0], *y.shape[2:]
     square = computed(_fastest_square, inner, outer, passes, *sizes, low=0, high=max(_SQUARES))
@@ -113,17 +132,33 @@ def _fastest_square(inner: int, outer: int, passes: int, batch: int, height: int
     return min(times, key=times.__getitem__)
 
 
+def _transformed(lowering: Lowering, weight: View, tile: Tile, square: int) -> View:
+    """Return the filters as `[panel, position, inner * width]`."""
+    outer, inner = weight.shape[:2]
+    if is_stable(weight):
+        filters = padded_columns(weight.transpose(2, 3, 1, 0), tile.width).reshape(9, inner, -1, tile.width)
+        filters = filters.transpose(2, 0, 1, 3).reshape(-1, 9, inner * tile.width)
+        transform = np.kron(*[_matrices(square)[1]] * 2).astype(np.float32)
+        return lowering.prepared(lowering.apply(_filter_product(), [transform, filters], {}))
+    result = lowering.empty(
+        (ceil_div(outer, tile.width), (square + 2) ** 2, inner * tile.width), weight.dtype
+    )
+    steps = dict(zip(("outer_step", "inner_step", "down_step", "across_step"), weight.strides, strict=True))
+    args = WinogradFilters(
+        x=weight, y=result, outer=outer, inner=inner, width=tile.width, tile_inner=_BLOCK, **steps
+    )
+    tiles = result.shape[0] * ceil_div(inner, _BLOCK)
+    lowering.step(_filter_kernel(square), args, [result], tiles=tiles, cost=0.3 * result.size)
+    return result
+
+
 def convolve(
     lowering: Lowering, x: View, weight: View, y: View, geometry: Geometry, epilogue: Epilogue, square: int
 ) -> None:
     """Emit the convolution. The pixels of `x`, `y` and the residual are rows of channels."""
     (outer, inner), positions = weight.shape[:2], (square + 2) ** 2
-    to_filter = _matrices(square)[1]
     tile = choose_tile(y.dtype, outer, stable=True)
-    filters = padded_columns(weight.transpose(2, 3, 1, 0), tile.width).reshape(9, inner, -1, tile.width)
-    filters = filters.transpose(2, 0, 1, 3).reshape(-1, 9, inner * tile.width)
-    transform = np.kron(to_filter, to_filter).astype(np.float32)
-    weights = lowering.prepared(lowering.apply(_filter_product(), [transform, filters], {}))
+    weights = _transformed(lowering, weight, tile, square)
 
     patches, panel_bytes = _patches(y, square), 4 * positions * inner * tile.width
     vectors = tile.height * positions / target().lanes(y.dtype)  # in a strip, for each channel
@@ -170,6 +205,57 @@ def convolve(
         scratch=1088 + 8 * grid.rows + positions * (x_step + y_step) + 4 * tile.width,
         in_place=[(y, residual)] if residual is not None and residual.buffer is not x.buffer else [],
     )
+
+
+def suits_gradient(lowering: Lowering, x: View, g: View, geometry: Geometry) -> bool:
+    """Return whether `filter_gradient` should be faster than the direct product, for one group."""
+    is_plain = geometry.kernel == (3, 3) and set(geometry.stride + geometry.dilation) == {1}
+    if not is_plain or g.dtype != np.float32:
+        return False
+    if any(view.shape[1] % target().lanes(g.dtype) or view.shape[1] < _TRANSFORM for view in (x, g)):
+        return False
+    lowering.spare_kernels += [Kernel("matmul", "multiply"), _gradient_kernel()]
+    return all(size > 2 for size in g.shape[2:]) and g.size // g.shape[1] >= _FEWEST_PIXELS
+
+
+def _gradient_kernel() -> Kernel:
+    to_patch, to_filter, to_output = _matrices(max(_SQUARES))
+    return Kernel(
+        "winograd", "filter_gradient", to_patch, _plain(np.transpose(to_output)), _plain(to_filter.T)
+    )
+
+
+def filter_gradient(lowering: Lowering, x: View, g: View, geometry: Geometry) -> View:
+    """Emit the gradient of 3x3 filters. The pixels of `x` and `g` are rows of channels."""
+    (inner, outer), square, lanes = pin((x.shape[1], g.shape[1])), max(_SQUARES), target().lanes(g.dtype)
+    tile, positions, patches = (
+        choose_tile(g.dtype, outer, stable=False),
+        (square + 2) ** 2,
+        _patches(g, square),
+    )
+    downs, acrosses = ceil_div(inner, _BLOCK), ceil_div(outer, _BLOCK)
+    rows = ceil_div(inner, downs * lanes) * lanes
+    columns = ceil_div(outer, acrosses * tile.width) * tile.width
+    parts = ceil_div(_GRADIENT_TASKS, downs * acrosses)
+    # An odd number of rows keeps the positions from all falling into one set of the cache.
+    step = 4 * rows * (ceil_div(_CHUNK * (rows + columns), rows) + columns | 1)
+    shares = lowering.empty((parts, inner * 9, outer), g.dtype)
+    args = WinogradGradient(
+        x=x, g=g, y=shares, zeros=lowering.zeros(max(rows, columns), g.dtype), input=_image(x),
+        output=_image(g), pad_top=geometry.padding[0][0], pad_left=geometry.padding[1][0], patches=patches,
+        parts=parts, chunk=_CHUNK, inner_block=rows, outer_block=columns, position_step=step,
+        strips=tile.kernel, height=tile.height, width=tile.width,
+    )  # fmt: skip
+    lowering.step(
+        _gradient_kernel(),
+        args,
+        [shares],
+        tiles=parts * ceil_div(inner, rows) * ceil_div(outer, columns),
+        cost=patches * positions * (inner + _TRANSFORM) * outer / (6 * lanes),
+        scratch=2048 + positions * step,
+    )
+    total = shares[0] if parts == 1 else shares.sum(0)
+    return lowering.dense(total.T).reshaped((outer, inner, 3, 3))
 
 
 def _piece_taps(taps: int) -> int:

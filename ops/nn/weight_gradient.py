@@ -1,4 +1,4 @@
-"""The op that gives the gradient of a convolution's weight, as one matrix product."""
+"""The op that gives the gradient of a convolution's weight: one matrix product, or Winograd's method."""
 
 import math
 from typing import Unpack
@@ -8,7 +8,8 @@ from treadle.graph.checks import expect_rank, floating, integer, working
 from treadle.kernels.arguments.products import Slide
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import channels_last
-from treadle.lowering.products.geometry import Geometry, Sliding, one_by_one, window_of
+from treadle.lowering.products import winograd
+from treadle.lowering.products.geometry import Geometry, Sliding, in_pixels, one_by_one, window_of
 from treadle.lowering.products.matmul import Epilogue, multiply
 
 from ..indexing import pad_into
@@ -31,6 +32,8 @@ def _lower(
     if not g.size:
         return lowering.copy(lowering.constant(0, dtype), lowering.output())
     geometry, wide = Geometry.of(kernel, **attrs), working(dtype)
+    if groups == 1 and x.size and x.dtype == g.dtype and winograd.suits_gradient(lowering, x, g, geometry):
+        return winograd.filter_gradient(lowering, in_pixels(lowering, x), in_pixels(lowering, g), geometry)
     if any(map(sum, geometry.padding)):
         sizes = (size + sum(pair) for size, pair in zip(x.shape[2:], geometry.padding, strict=True))
         shape = (*x.shape[:2], *sizes)

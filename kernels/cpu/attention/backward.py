@@ -1,6 +1,7 @@
 """The gradients of attention by blocks of keys.
 
 A strip goes through the keys twice: first for its peaks and totals, then for the weights and the gradients.
+If they are one block, its weights are still there from the first time.
 One thread takes all the strips of a group, so the gradients of its keys and values are summed in one order.
 """
 
@@ -14,7 +15,7 @@ from ...dsl.blocks import Vecs, loop
 from ...dsl.memory import Memory
 from ...dsl.record import Record
 from ...dsl.reducers import exp_below_zero
-from ...dsl.simd import Vec, constant, fma, where
+from ...dsl.simd import Vec, branch, constant, fma, where
 from ...dsl.trace import helper, traced, words
 from ...jit.target import Target
 from .panels import scaled, storer
@@ -54,7 +55,7 @@ def differentiate(unit: Target, dtype_name: str) -> Callable[..., int]:
         Memory(scratch + at.MEANS, dtype).store(0, *loop(width * full, full, add, [constant(0, dtype, full)]))
 
     @traced
-    def through_softmax(args: Record, count: Vec, scratch: Vec) -> None:
+    def through_softmax(args: Record, count: Vec, is_weighed: Vec, scratch: Vec) -> None:
         """Turn the scores into weights, and the weights' gradients into those of the plain products."""
         scores, gradients = Memory(scratch + at.SCORES, dtype), Memory(scratch + at.BIASES, dtype)
         peak, total, mean = (
@@ -63,7 +64,9 @@ def differentiate(unit: Target, dtype_name: str) -> Callable[..., int]:
         factor, scale = normaliser(total, args.undefined), args.scores.scale.astype(dtype)
 
         def one_key(i: Vec) -> None:
-            scores.store(i, weight := scaled(exp_below_zero(scores.load(i, full) - peak), factor))
+            held = scores.load(i, full)
+            share = branch(is_weighed, lambda: held, lambda: exp_below_zero(held - peak))
+            scores.store(i, weight := scaled(share, factor))
             gradients.store(i, where(weight == 0, 0, weight * scale * (gradients.load(i, full) - mean)))
 
         loop(count * full, full, one_key)
@@ -100,15 +103,15 @@ def differentiate(unit: Target, dtype_name: str) -> Callable[..., int]:
             copy_rows(scratch + at.G_ROWS, rows, width, g_rows)
             fill(sums, depth * full, 0.0)
             start_strip(scratch)
-            stop = words(scratch + at.ENDS)[rows - 1]
-            for first in range(0, stop, at.BLOCK):
-                weigh(
-                    score(scores, queries, (k, k_step), first, min(at.BLOCK, stop - first), scratch), scratch
-                )
+            stop, count = words(scratch + at.ENDS)[rows - 1], 0
             for first in range(0, stop, at.BLOCK):
                 count = score(scores, queries, (k, k_step), first, min(at.BLOCK, stop - first), scratch)
+                weigh(count, scratch)
+            for first in range(0, stop, at.BLOCK):
+                if stop > at.BLOCK:
+                    count = score(scores, queries, (k, k_step), first, min(at.BLOCK, stop - first), scratch)
                 multiply((v + first * v_step, v_step, item), (g, line), (gradients, line), count, width, 0)
-                through_softmax(args, count, scratch)
+                through_softmax(args, count, stop <= at.BLOCK, scratch)
                 multiply(
                     (k + first * k_step, item, k_step), (gradients, line), (sums, line), depth, count, ones
                 )
