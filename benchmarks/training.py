@@ -3,7 +3,7 @@
     python benchmarks/training.py [mlp] [convolutional] [transformer] [resnet18]
 
 The first three run by default. PyTorch takes the best of its fused and foreach optimisers, and for images,
-of its two layouts.
+of its two layouts. Each library has the batches in its own arrays beforehand.
 """
 
 import itertools
@@ -153,8 +153,10 @@ def ours(case, batches, rng):
     else:
         optimizer = td.optim.SGD(executor, lr=RATE, momentum=0.9)
 
+    data = [{name: td.nd.array(x) for name, x in batch.items()} for batch in batches]
+
     def steps():
-        for batch in batches:
+        for batch in data:
             executor.forward(batch, is_train=True)
             executor.backward()
             optimizer.step()

@@ -73,7 +73,8 @@ class ThreadedEngine(Engine):
             heappush(self._ranked, (-task._priority, task._number, task))
         else:
             self._plain.append(task)
-        if self._helping:
+        # A worker that ends a task takes its follower itself, so its helpers may wait for the next replay.
+        if self._helping and len(self._plain) + len(self._ranked) > self._seeking:
             RECALLS[0] += 1
         if self._awake < self.workers:
             self._wake_workers()

@@ -242,6 +242,7 @@ class WinogradFilters(Arguments, kernels=["winograd.transform_filters"]):
     across_step: int
     width: int
     tile_inner: int
+    position_step: int  # in scratch
 
 
 class WinogradGradient(Arguments, kernels=["winograd.filter_gradient"]):

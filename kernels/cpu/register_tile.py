@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..arguments.products import Strips
+from ..dsl.blocks import when
 from ..dsl.memory import Memory
 from ..dsl.record import Record
 from ..dsl.simd import Vec, branch, first_lanes, fma, smaller
@@ -62,8 +63,10 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Cal
 
     @traced
     def store(sums: Sums, address: Vec, step: Vec, rows: Vec, columns: Vec, bounds: Record) -> None:
-        clip = clipper(bounds, dtype, lanes)
-        results = [list(map(clip, row)) for row in sums]
+        is_bounded = (bounds.low > -np.inf) | (bounds.high < np.inf)
+        flat = [total for row in sums for total in row]
+        flat = when(is_bounded, lambda *totals: [*map(clipper(bounds, dtype, lanes), totals)], flat)
+        results = [flat[first : first + vectors] for first in range(0, len(flat), vectors)]
 
         def write(vector: int, mask: Vec | None) -> None:
             for r, row in enumerate(results):

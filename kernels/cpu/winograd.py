@@ -22,9 +22,10 @@ from ..arguments.products import (
     WinogradGradient,
     WinogradLines,
 )
+from ..dsl.blocks import loop
 from ..dsl.memory import Memory
 from ..dsl.record import Record
-from ..dsl.simd import Vec, constant, fma
+from ..dsl.simd import Vec, constant, fma, where
 from ..dsl.trace import helper, invoke, traced, words
 from ..jit.target import Target
 from .epilogue import activate, clipper
@@ -54,16 +55,19 @@ def _sandwich(matrix: Matrix, load: Callable[[int], Vec], store: Callable[[int, 
             store(i * len(matrix) + j, _combine(factors, column))
 
 
-@helper
-def _point(
-    table: list[int], size: int, image: int, top: int, left: int, shape: Sequence[int], outside: int
-) -> None:
-    """Fill `table` with the address of each pixel of a square, or with `outside`."""
-    height, width, step = shape
-    for i in range(size):
-        for j in range(size):
-            inside = (top + i >= 0) & (top + i < height) & (left + j >= 0) & (left + j < width)
-            table[i * size + j] = image + ((top + i) * width + left + j) * step if inside else outside
+def _pointer(size: int) -> Callable[..., None]:
+    """Return what fills a table with the address of each pixel of a square, or with `outside`."""
+
+    @traced
+    def point(table: Vec, image: Vec, top: Vec, left: Vec, shape: Sequence[Vec], outside: Vec) -> None:
+        (height, width, step), goal = shape, Memory(table, "int64")
+        columns = constant(range(size), "int64") + left
+        is_across, offsets = (columns >= 0) & (columns < width), columns * step
+        for i in range(size):
+            line = where(is_across, offsets + (image + (top + i) * width * step), outside)
+            goal.store(i * size, where((top + i >= 0) & (top + i < height), line, outside))
+
+    return point
 
 
 def _pixel(table: Vec, number: int) -> Memory:
@@ -87,6 +91,7 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[...,
     """Return the float32 kernel. Both numbers of channels are multiples of the lanes."""
     lanes, patch, square = unit.width // 4, len(to_patch), len(to_output)
     positions, transform_input = patch * patch, _transformer(to_patch, lanes)
+    point_patch, point_square = _pointer(patch), _pointer(square)
 
     @traced
     def transform_output(source: Vec, goals: Vec, addends: Vec, channel: Vec, bias: Vec, args: Record) -> Vec:
@@ -124,7 +129,7 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[...,
             image, place = divmod(first + row, down * across)
             top, left = place // across * square - args.pad_top, place % across * square - args.pad_left
             start = args.x + image * x.height * x.width * x.pixel_step
-            _point(words(pixels), patch, start, top, left, (x.height, x.width, x.pixel_step), zeros)
+            point_patch(pixels, start, top, left, (x.height, x.width, x.pixel_step), zeros)
             for channel in range(0, inner, lanes):
                 transform_input(pixels, channel, words(rows)[row], args.inputs_step)
 
@@ -153,11 +158,11 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[...,
                 top, left = place // across * square, place % across * square
                 before = image * y.height * y.width
                 start, shape = args.y + before * y.pixel_step + offset, (y.height, y.width, y.pixel_step)
-                _point(words(pixels), square, start, top, left, shape, spill)
+                point_square(pixels, start, top, left, shape, spill)
                 if residual or row == 0:
                     start = residual + before * args.residual_step + offset
                     shape = (y.height if residual else 0, y.width, args.residual_step)
-                    _point(words(addends), square, start, top, left, shape, zeros)
+                    point_square(addends, start, top, left, shape, zeros)
                 for channel in range(0, columns, lanes):
                     source = products + 4 * (row * width + channel)
                     not_finite |= transform_output(source, pixels, addends, channel, args.bias + offset, args)
@@ -175,24 +180,32 @@ def transform_filters(unit: Target, to_filter: Matrix) -> Callable[..., int]:
     lanes, positions = unit.width // 4, len(to_filter) ** 2
 
     @traced
-    def transform(args: Record, source: Vec, goal: Vec) -> None:
+    def transform(args: Record, source: Vec, goal: Vec, step: Vec) -> None:
         def load(tap: int) -> Vec:
             start = Memory(source, np.float32).skip(tap // 3 * args.down_step + tap % 3 * args.across_step)
             return start.gather(constant(0, "int64"), args.outer_step, lanes, constant(lanes, "int64"))
 
-        def store(position: int, value: Vec) -> None:
-            Memory(goal, np.float32).store(position * args.inner * args.width, value)
+        _sandwich(to_filter, load, lambda at, value: Memory(goal + at * step, np.float32).store(0, value))
 
-        _sandwich(to_filter, load, store)
+    @traced
+    def move(source: Vec, goal: Vec, count: Vec) -> None:
+        x, y = Memory(source, np.float32), Memory(goal, np.float32)
+        loop(count, lanes, lambda i: y.store(i, x.load(i, lanes)))
 
     def kernel(args: WinogradFilters, tile: int, scratch: int) -> int:
-        inner, width = args.inner, args.width
-        panel, part = divmod(tile, (inner + args.tile_inner - 1) // args.tile_inner)
-        for channel in range(part * args.tile_inner, min((part + 1) * args.tile_inner, inner)):
-            for column in range(0, width, lanes):
-                first = min(panel * width + column, args.outer - lanes)  # no result of the excess is used
-                source = args.x + 4 * (first * args.outer_step + channel * args.inner_step)
-                transform(args, source, args.y + 4 * ((panel * positions * inner + channel) * width + column))
+        inner, width, step = args.inner, args.width, args.position_step
+        panel, low = divmod(tile, (inner + args.tile_inner - 1) // args.tile_inner)
+        low *= args.tile_inner
+        count = min(args.tile_inner, inner - low)
+        for column in range(0, width, lanes):
+            first = min(panel * width + column, args.outer - lanes)  # no result of the excess is used
+            for row in range(count):
+                source = args.x + 4 * (first * args.outer_step + (low + row) * args.inner_step)
+                transform(args, source, scratch + 4 * (row * width + column), step)
+        # By way of scratch, since writing so many streams at once to memory that is not cached is slow.
+        for position in range(positions):
+            goal = args.y + 4 * ((panel * positions + position) * inner + low) * width
+            move(scratch + position * step, goal, count * width)
         return 0
 
     return kernel
@@ -208,6 +221,7 @@ def filter_gradient(
     """
     lanes, patch, square = unit.width // 4, len(to_patch), len(from_output[0])
     transform_input, transform_output = _transformer(to_patch, lanes), _transformer(from_output, lanes)
+    point_patch, point_square = _pointer(patch), _pointer(square)
 
     @traced
     def to_taps(sums: Vec, step: Vec, goal: Vec, outer: Vec) -> None:
@@ -243,11 +257,11 @@ def filter_gradient(
                 top, left = place // across * square, place % across * square
                 start = args.x + image * x.height * x.width * x.pixel_step + 4 * low_row
                 shape = (x.height, x.width, x.pixel_step)
-                _point(words(pixels), patch, start, top - args.pad_top, left - args.pad_left, shape, zeros)
+                point_patch(pixels, start, top - args.pad_top, left - args.pad_left, shape, zeros)
                 for channel in range(0, rows, lanes):
                     transform_input(pixels, channel, inputs + 4 * n * args.inner_block, step)
                 start = args.g + image * g.height * g.width * g.pixel_step + 4 * low_column
-                _point(words(pixels), square, start, top, left, (g.height, g.width, g.pixel_step), zeros)
+                point_square(pixels, start, top, left, (g.height, g.width, g.pixel_step), zeros)
                 for channel in range(0, columns, lanes):
                     transform_output(pixels, channel, outputs + 4 * n * args.outer_block, step)
             first += count

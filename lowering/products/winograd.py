@@ -144,11 +144,15 @@ def _transformed(lowering: Lowering, weight: View, tile: Tile, square: int) -> V
         (ceil_div(outer, tile.width), (square + 2) ** 2, inner * tile.width), weight.dtype
     )
     steps = dict(zip(("outer_step", "inner_step", "down_step", "across_step"), weight.strides, strict=True))
+    tiles, step = result.shape[0] * ceil_div(inner, _BLOCK), 4 * _BLOCK * tile.width + 64
     args = WinogradFilters(
-        x=weight, y=result, outer=outer, inner=inner, width=tile.width, tile_inner=_BLOCK, **steps
+        x=weight, y=result, outer=outer, inner=inner, width=tile.width, tile_inner=_BLOCK, position_step=step,
+        **steps,
+    )  # fmt: skip
+    scratch = result.shape[1] * step
+    lowering.step(
+        _filter_kernel(square), args, [result], tiles=tiles, cost=0.3 * result.size, scratch=scratch
     )
-    tiles = result.shape[0] * ceil_div(inner, _BLOCK)
-    lowering.step(_filter_kernel(square), args, [result], tiles=tiles, cost=0.3 * result.size)
     return result
 
 

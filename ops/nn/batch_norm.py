@@ -9,7 +9,7 @@ from treadle.graph import Expression, Op, Plain, Shape, T, Tensor, add_op, apply
 from treadle.graph.checks import expect_shape, floating, working
 from treadle.lowering import Lowering, View
 
-from ..elementwise import lower_elementwise, sqrt
+from ..elementwise import isnan, lower_elementwise, sqrt, where
 from ..reductions.aggregates import var_mean
 from ..shapes import number_like
 from ..state import assign
@@ -65,7 +65,8 @@ def _training_gradient(
     mean, scale, for_gamma, for_beta = _sums(g, x, mean, var, eps)
     gain, count = gamma.reshape(scale.shape) * scale, x.size // x.shape[1]
     spread = for_gamma * scale
-    # Written so that it shares no value of the data's size with the sums, and each can be one loop.
+    # Every value of the data's size follows from the sums and is none of theirs, so all of them are one loop.
+    mean = where(isnan(spread), spread, mean)
     for_x = (
         g - for_beta / number_like(for_beta, count) + (mean - x) * (spread / number_like(spread, count))
     ) * gain

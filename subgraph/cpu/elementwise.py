@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from treadle.graph import Graph, Node, Value, op_of
-from treadle.lowering import Formula, Lowering, View, expression
+from treadle.graph import Graph, Node, Shape, Value, op_of
+from treadle.lowering import Formula, Lowering, Source, View, expression
 from treadle.ops.region import Lowered
 
 from ..interface import Property, Selector
@@ -47,6 +47,14 @@ class _SameShape(Selector):
         return nodes if len(nodes) > 1 else []
 
 
+def _turned(lowering: Lowering, view: View, shape: Shape, order: Sequence[int] | None) -> View:
+    """Return an intermediate matrix in `order`. A transposing copy is far quicker than a loop that gathers."""
+    is_crosswise = view.buffer.source is Source.TEMPORARY and view.order != tuple(order or (0, 1))
+    if not is_crosswise or lowering.overrides or view.ndim != 2 or view.shape != shape:
+        return view
+    return lowering.dense(view, order) if view.is_dense(view.order) else view
+
+
 def emit_loop(
     lowering: Lowering, nodes: Sequence[Node], outputs: Sequence[Value], views: dict[Value, View]
 ) -> bool:
@@ -59,6 +67,8 @@ def emit_loop(
         return False
     formula, numbers = built
     order = lowering.natural_order(shape, formula.inputs)
+    if len(shape) == 2:
+        formula.inputs = [_turned(lowering, view, shape, order) for view in formula.inputs]
     views.update({value: lowering.empty(shape, value.dtype, order) for value in outputs})
     if math.prod(shape):
         formula.run(lowering, [(numbers[value], views[value]) for value in outputs])
