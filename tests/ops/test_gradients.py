@@ -1,6 +1,7 @@
 """Every gradient against central differences in float64. The op registry says which cases must exist."""
 
 import inspect
+import math
 from typing import get_args
 
 import numpy as np
@@ -268,3 +269,14 @@ def test_ties_have_one_gradient_between_them():
         executor.forward(is_train=True)
         executor.backward()
         assert executor.grad_dict["x"].ravel().tolist() == expected
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float16", 4e-3)])
+def test_the_slope_of_gelu_holds_near_zero_and_in_the_tails(dtype, tolerance):
+    sizes = np.array([0, 1e-44, 1e-38, 1e-7, 2e-7, 1e-3, 0.3, 2, 5, 9, 1e4])
+    x = np.concatenate([sizes, -sizes]).astype(dtype)
+    executor = s.gelu(s.Variable("x")).bind(x=x, grad_req="write")
+    executor.forward(is_train=True)
+    executor.backward()
+    slopes = [math.erfc(-v / 2**0.5) / 2 + v * math.exp(-v * v / 2) / math.tau**0.5 for v in x.tolist()]
+    np.testing.assert_allclose(executor.grad_dict["x"].numpy(), slopes, 0, tolerance)
