@@ -43,16 +43,49 @@ def _combine(factors: Sequence[float], values: Sequence[Vec]) -> Vec:
     return total
 
 
+def _are_mirrored(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Whether two lines of a matrix differ just in every other sign, as those of the points p and -p do."""
+    return first != second and any(
+        all(b == a * sign * (-1) ** n for n, (a, b) in enumerate(zip(first, second, strict=True)))
+        for sign in (1, -1)
+    )
+
+
+def _times(matrix: Matrix, values: Sequence[Vec]) -> list[Vec]:
+    """Emit `matrix @ values`. Two mirrored rows or columns share a sum and a difference."""
+    columns, terms = [*zip(*matrix, strict=True)], list(values)
+    for n in range(len(columns) - 1):
+        if _are_mirrored(*columns[n : n + 2]):
+            pairs = list(zip(*columns[n : n + 2], strict=True))
+            columns[n : n + 2] = [
+                tuple(a * (a == b) for a, b in pairs),
+                tuple(a * (a != b) for a, b in pairs),
+            ]
+            terms[n : n + 2] = terms[n] + terms[n + 1], terms[n] - terms[n + 1]
+    rows, results = [*zip(*columns, strict=True)], list[Vec]()
+    while rows:
+        row = rows.pop(0)
+        if rows and _are_mirrored(row, rows[0]):
+            pairs = list(zip(row, rows.pop(0), strict=True))
+            same, other = (
+                _combine([a * ((a == b) == kept) for a, b in pairs], terms) for kept in (True, False)
+            )
+            results += same + other, same - other
+        else:
+            results.append(_combine(row, terms))
+    return results
+
+
 def _sandwich(matrix: Matrix, load: Callable[[int], Vec], store: Callable[[int, Vec], None]) -> None:
     """Emit `matrix @ square @ matrix.T`, with the square's entries and the result's numbered row by row."""
     size = len(matrix[0])
     halves = []
     for i in range(size):
         line = [load(i * size + j) for j in range(size)]
-        halves.append([_combine(factors, line) for factors in matrix])
+        halves.append(_times(matrix, line))
     for j, column in enumerate(zip(*halves, strict=True)):
-        for i, factors in enumerate(matrix):
-            store(i * len(matrix) + j, _combine(factors, column))
+        for i, value in enumerate(_times(matrix, column)):
+            store(i * len(matrix) + j, value)
 
 
 def _pointer(size: int) -> Callable[..., None]:
