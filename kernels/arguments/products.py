@@ -299,6 +299,7 @@ class Pool(Arguments, kernels=["pooling.slide", "pooling.spread"]):
     x: OptionalAddress  # a mean's gradient does not read it
     y: Address
     gradient: OptionalAddress
+    image_size: int  # elements in one image of `gradient`
     # If a mean counts padding, where that ends on each axis, innermost first. Otherwise it counts the pixels.
     padded_ends: Items[int]
     window: Window

@@ -101,7 +101,7 @@ def slide(unit: Target, dtype_name: str, mode: str) -> Callable[..., int]:
 
 
 def spread(unit: Target, dtype_name: str, mode: str) -> Callable[..., int]:
-    """Return the kernel that adds a pooling's gradient to that of its input, one image to a tile."""
+    """Return the kernel that spreads a pooling's gradient over its input, one image to a tile."""
     dtype, averages = np.dtype(dtype_name), mode == "mean"
     lanes = 2 * unit.lanes(dtype)
 
@@ -110,6 +110,10 @@ def spread(unit: Target, dtype_name: str, mode: str) -> Callable[..., int]:
         return Memory(address, dtype).load(channel, lanes, left)
 
     larger = traced(maximum)
+
+    @traced
+    def clear(address: Vec, start: Vec, left: Vec) -> None:
+        Memory(address, dtype).store(start, constant(0, dtype, lanes), left)
 
     @traced
     def share(gradient: Vec, divisor: Vec) -> Vec:
@@ -128,6 +132,8 @@ def spread(unit: Target, dtype_name: str, mode: str) -> Callable[..., int]:
     def kernel(args: Pool, tile: int, scratch: int) -> int:
         x, result, window, channels = args.x, args.gradient, args.window, args.channels
         lines, taps = words(scratch), words(scratch + window.list_bytes)
+        for done in range(0, args.image_size, lanes):
+            clear(result, tile * args.image_size + done, args.image_size - done)
         for pixel in range(tile * args.tile_pixels, (tile + 1) * args.tile_pixels):
             line, column = divmod(pixel, window.across)
             if not column:

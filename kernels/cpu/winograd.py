@@ -249,7 +249,7 @@ def filter_gradient(
 ) -> Callable[..., int]:
     """Return the float32 kernel. Both numbers of channels are multiples of the lanes.
 
-    Each position has in scratch a row of the input's channels for each patch, then such a row of the output's,
+    Each position has in scratch a row of the input's channels for each patch, then the same of the output's,
     then its sums as `[panel, channel, width]`.
     """
     lanes, patch, square = unit.width // 4, len(to_patch), len(from_output[0])

@@ -119,7 +119,8 @@ def _gelu_gradient(g: T, y: T, x: T, approximate: str) -> T:
     if approximate == "none":
         # The distribution function is `y / x`, which costs far less than computing it again.
         slope = y / x + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
-        return where(abs(x) < float(np.finfo(y.dtype).eps), 0.5 * g, g * slope)
+        is_tiny: T = abs(x) < float(np.finfo(y.dtype).eps)
+        return where(is_tiny, g * 0.5, g * slope)
     scale = math.sqrt(8 / math.pi)
     gate = sigmoid(scale * x * (1 + 0.044715 * x * x))
     return g * gate * (1 + x * (1 - gate) * scale * (1 + 3 * 0.044715 * x * x))

@@ -93,7 +93,7 @@ def _lower(mode: str, lowering: Lowering, x: View, **attrs: Unpack[_Attrs]) -> V
     source = in_pixels(lowering, x) if dtype == x.dtype else lowering.dense(x, order, dtype)
     channels, shared = y.shape[1], _shared_fields(mode, source, y, attrs)
     pixels, tile_pixels = y.size // channels, larger(1, 2**16 // (taps * larger(channels, 16)))
-    args = Pool(x=source, gradient=None, tile_pixels=tile_pixels, **shared)
+    args = Pool(x=source, gradient=None, image_size=0, tile_pixels=tile_pixels, **shared)
     kernel, cost = Kernel("pooling", "slide", dtype.name, mode), pixels * taps * (1 + 0.03 * channels)
     scratch = args.window.list_bytes + 8 * (taps + 1)
     lowering.step(kernel, args, [y], tiles=ceil_div(pixels, tile_pixels), cost=cost, scratch=scratch)
@@ -109,14 +109,16 @@ def _gradient_shape(g: Shape, x: Shape, mode: str, **attrs: Unpack[_Attrs]) -> S
 def _lower_gradient(lowering: Lowering, g: View, x: View, mode: str, **attrs: Unpack[_Attrs]) -> View:
     taps = math.prod(_geometry(x.ndim - 2, **attrs).kernel)
     order, dtype = channels_last(x.ndim), working(x.dtype)
-    result = lowering.copy(lowering.constant(0, dtype), lowering.empty(x.shape, dtype, order))
+    result = lowering.empty(x.shape, dtype, order)
     source = None if mode == "mean" else lowering.dense(x, order, dtype)
     shared = _shared_fields(mode, result, lowering.dense(g, order, dtype), attrs)
     # Windows overlap, so one thread has a whole image.
-    args = Pool(x=source, gradient=result, tile_pixels=math.prod(g.shape[2:]), **shared)
+    sizes = {"image_size": math.prod(x.shape[1:]), "tile_pixels": math.prod(g.shape[2:])}
+    args = Pool(x=source, gradient=result, **sizes, **shared)
     kernel = Kernel("pooling", "spread", dtype.name, mode)
     scratch = args.window.list_bytes + 8 * (taps + 1)
-    lowering.step(kernel, args, [result], tiles=x.shape[0], cost=g.size * taps * 0.1, scratch=scratch)
+    cost = g.size * taps * 0.5 + x.size * 0.1
+    lowering.step(kernel, args, [result], tiles=x.shape[0], cost=cost, scratch=scratch)
     return converted(result, lowering.types[0].dtype)
 
 

@@ -48,7 +48,7 @@ class _SameShape(Selector):
 
 
 def _turned(lowering: Lowering, view: View, shape: Shape, order: Sequence[int] | None) -> View:
-    """Return an intermediate matrix in `order`. A transposing copy is far quicker than a loop that gathers."""
+    """Return an intermediate matrix in `order`. A transposing copy is quicker than a loop that gathers."""
     is_crosswise = view.buffer.source is Source.TEMPORARY and view.order != tuple(order or (0, 1))
     if not is_crosswise or lowering.overrides or view.ndim != 2 or view.shape != shape:
         return view
