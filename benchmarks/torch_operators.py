@@ -24,7 +24,7 @@ import torch_cases
 from treadle.formats.torch import Unsupported
 
 UNSET = "*empty*"  # whose results are whatever the memory held
-WITHOUT_TIES = torch.float32, torch.float64  # torch does not say which of equal elements topk takes
+WITHOUT_TIES = torch.float32, torch.float64  # torch does not say which of equal elements it picks
 
 
 def torch_agrees(function, tensors, dynamic):
@@ -75,7 +75,8 @@ def main():
         found = [
             outcome(*sample, options)
             for dtype in dtypes
-            if dtype in info.supported_dtypes("cpu") and (name != "topk" or dtype in WITHOUT_TIES)
+            if dtype in info.supported_dtypes("cpu")
+            and (name not in ("topk", "kthvalue") or dtype in WITHOUT_TIES)
             for sample in torch_cases.samples_of(info, dtype, options.samples, options.seed)
         ]
         counts = collections.Counter(kind for kind, _ in found)

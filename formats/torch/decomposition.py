@@ -14,7 +14,7 @@ _aten = torch.ops.aten
 # What core ATen keeps or leaves out, and torch can write in ops that we have
 _FURTHER = """
     _batch_norm_no_update _batch_norm_with_update_functional _euclidean_dist dist
-    adaptive_max_pool2d adaptive_max_pool3d as_strided_copy batch_norm_backward bucketize
+    adaptive_max_pool2d adaptive_max_pool3d as_strided_copy batch_norm_backward
     ldexp narrow_copy permute_copy tril_indices triu_indices unbind_copy upsample_bicubic2d
 """
 

@@ -37,10 +37,14 @@ def promoting(names: str, function: Callable[..., Expression]) -> None:
     translates(names)(translation)
 
 
+def compared_as(call: Call) -> np.dtype:
+    """Return the dtype in which an op compares its first two operands."""
+    return DTYPES[torch.result_type(*[_EXAMPLES.get(type(x), x) for x in map(example, call.node.args[:2])])]
+
+
 def _comparing(name: str, function: Callable[..., Expression]) -> None:
     def translation(a: Scalar, b: Scalar, *, call: Call) -> Expression:
-        examples = [_EXAMPLES.get(type(x), x) for x in map(example, call.node.args)]
-        dtype = DTYPES[torch.result_type(*examples)]
+        dtype = compared_as(call)
         return function(cast(a, dtype), cast(b, dtype))
 
     translates(f"{name}.Tensor {name}.Scalar")(translation)

@@ -8,6 +8,7 @@ import numpy as np
 from treadle.graph import Expression
 from treadle.ops import functions as f
 
+from .elementwise import compared_as
 from .table import Call, Unsupported, translates
 from .values import Int, Scalar, along, cast, counting, fixed, size_of, stated, wide, with_an_axis
 
@@ -167,3 +168,10 @@ def _pair_distances(x: Expression, order: float, *, call: Call) -> Expression:
     first = f.sum(starts <= pairs[:, None], 1) - 1
     second = pairs - f.take(starts, first, 0) + first + 1
     return _distances(f.take(x, first, 0), f.take(x, second, 0), order, call)
+
+
+@translates("bucketize.Tensor")
+def _bucketize(x: Expression, edges: Expression, *, right: bool, call: Call) -> Expression:
+    """Count the edges below each element. All are below a NaN."""
+    x, edges = cast(x, compared_as(call))[..., None], cast(edges, compared_as(call))
+    return f.sum(~(edges > x if right else edges >= x), -1)

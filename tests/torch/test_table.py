@@ -66,8 +66,9 @@ def test_promotion_is_torchs():
         return [y for a, b in pairs for y in (a * b, a / b, a > b)]
 
     check(mixed, *vectors, *scalars, kernels=False)
-    check(lambda i, h: (i.sum(), i.sqrt(), i > 2**24 - 0.5, h == 0.1, h * 1e-8 * 1e4),
-          torch.tensor([2**24 - 1, 4], dtype=torch.int32), torch.tensor([0.1, 6e4]).half(), kernels=False)  # fmt: skip
+    integers, halves = torch.tensor([2**24 - 1, 4], dtype=torch.int32), torch.tensor([0.1, 6e4]).half()
+    check(lambda i: (i.sum(), i.sqrt(), i > 2**24 - 0.5), integers, kernels=False)
+    check(lambda h: (h == 0.1, h * 1e-8 * 1e4), halves, kernels=False)
 
 
 def test_indices_that_are_apart_masks_and_grids():
