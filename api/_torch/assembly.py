@@ -91,7 +91,7 @@ class Assembly:
     def _for_torch(self, node: Node) -> Any:
         """Return a node's result in the new graph, with its axes in the order that was traced."""
         traced: Any = value(node)
-        if node not in self._saved or not is_plain(traced) or traced.ndim < 2:
+        if node not in self._saved or not is_plain(traced) or traced.ndim < 3:
             return self._for_stage(node)
         if node not in self._arranged:
             self._arranged[node] = self._graph.call_function(in_order, (self._made[node], order_of(traced)))
@@ -124,7 +124,11 @@ class Assembly:
         graph.output([copies[node] for node in results])
         graph.owning_module = self._source  # which holds the constants
         weights = {copies[node]: self._weights[node] for node in sources if node in self._weights}
-        orders = [order_of(node.meta["val"]) if node in self._strided else None for node in results]
+        # A matrix always crosses as traced: a product may leave it by columns, which loops then read slowly.
+        orders = [
+            order_of(x) if (x := node.meta["val"]).ndim < 3 or node in self._strided else None
+            for node in results
+        ]
         self.stages.append(stage := Stage(graph, weights, orders))
         source_of = {copies[node]: node for node in sources}
         arguments = [self._for_stage(source_of[port]) for port in stage.arguments]

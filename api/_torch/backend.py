@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import get_static_address_type
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from treadle.formats.torch import decompositions
@@ -72,6 +73,8 @@ def _forward(held: Mapping[int, str], module: GraphModule, _: object) -> Callabl
         and role.idx in held
         and role not in updated
     }
+    if (context := TracingContext.try_get()) and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []  # no saved tensor is overwritten, so any graph may be retained
     saved = [n for n, role in enumerate(roles) if isinstance(role, descriptors.SavedForBackwardsAOTOutput)]
     return _compiled(module, weights, first_saved=min(saved, default=None))
 

@@ -85,6 +85,7 @@ class Stage:
         sizes = {names[port]: _size_names(traced[port]) for port in fed}
         self.function = Function(whole, {names[p]: x for p, x in layouts.items()}, sizes, settings, orders)
         self._bindings = Bindings(self.function, [names[port] for port in layouts])
+        self._without_weights = None if layouts else self._bindings.of(())
         self._fed_names, self._number_names = ([names[port] for port in each] for each in (fed, numbers))
         self._first_fed, self._first_number = len(layouts), len(layouts) + len(fed)
         self._fed_dtypes = [traced[port].dtype for port in fed]
@@ -113,7 +114,7 @@ class Stage:
             torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
             for (shape, strides), dtype in zip(call.outputs, self._dtypes, strict=True)
         ]
-        bound = self._bindings.of(arguments[: self._first_fed])
+        bound = self._without_weights or self._bindings.of(arguments[: self._first_fed])
         bound.run(
             threads_of(_LIBRARY, torch.get_num_threads()), call, fed, starting_at(map(_address, outputs))
         )

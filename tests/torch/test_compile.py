@@ -244,6 +244,7 @@ def test_two_forwards_before_a_backward_with_tied_weights():
         first, second = map(run, inputs)
         with torch.no_grad():
             assert not run(inputs[0]).requires_grad
+        run(inputs[0]).sum().backward()
         loss = (first * second).sum()
         loss.backward(retain_graph=True)
         loss.backward()
