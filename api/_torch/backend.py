@@ -74,7 +74,7 @@ def _forward(held: Mapping[int, str], module: GraphModule, _: object) -> Callabl
         and role not in updated
     }
     if (context := TracingContext.try_get()) and context.fw_metadata:
-        context.fw_metadata.bw_donated_idxs = []  # no saved tensor is overwritten, so any graph may be retained
+        context.fw_metadata.bw_donated_idxs = []  # we overwrite no saved tensor, so graphs may be retained
     saved = [n for n, role in enumerate(roles) if isinstance(role, descriptors.SavedForBackwardsAOTOutput)]
     return _compiled(module, weights, first_saved=min(saved, default=None))
 
