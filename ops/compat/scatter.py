@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from treadle.graph import Op, Part, Shape, T, add_op, apply
+from treadle.graph import Op, Part, Shape, T, add_op, apply, constant_like
 from treadle.graph.checks import expect_rank, expect_shape, integer, one_axis
+from treadle.graph.sizes import array_of_sizes
 from treadle.kernels import Kernel
 from treadle.kernels.arguments.gather import Positions
 from treadle.lowering import Lowering, View
@@ -196,7 +197,8 @@ def _gather_gradient(g: T, y: T, x: T, indices: T, batch_axes: int) -> tuple[Par
         (*shape[:batch_axes], *[1] * len(shape[batch_axes:]))
     )
     for n, size in enumerate(x.shape[batch_axes : batch_axes + count]):
-        rows = rows * size + indices[..., n].astype(np.int64) % size
+        length = constant_like(g, array_of_sizes([size], ()))
+        rows = rows * length + indices[..., n].astype(np.int64) % length
     return Part(("take", 0, batch_axes + count), [g, broadcast_to(rows, shape)]), None
 
 
