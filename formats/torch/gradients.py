@@ -90,7 +90,7 @@ def _summed_to(gradient: Expression, x: Expression) -> Expression:
 
 
 def _by_rule(op: str, count: int, g: Expression, *operands: Expression, **attrs: Any) -> list[Expression]:
-    """Return the gradients of an op's first `count` operands. The rule must not read the op's result."""
+    """Return the gradients of an op's first `count` operands. Its result is computed only if read."""
 
     def gradients(g: Expression, *operands: Expression) -> list[Expression]:
         answer = get(op).gradient(g, apply(op, *operands, **attrs), *operands, **attrs)  # type: ignore[misc]
