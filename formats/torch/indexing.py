@@ -55,6 +55,11 @@ def _index_select(x: Expression, dim: int, indices: Expression) -> Expression:
     return f.take(with_an_axis(x), from_the_start(with_an_axis(indices)), dim)
 
 
+@translates("take")
+def _take(x: Expression, indices: Expression) -> Expression:
+    return f.take(x.ravel(), indices, 0)
+
+
 @translates("gather")
 def _gather(x: Expression, dim: int, indices: Expression) -> Expression:
     if 0 in indices.shape:
