@@ -7,7 +7,16 @@ import numpy as np
 from treadle.graph import Plain, Shape, T, apply
 from treadle.graph.checks import broadcast, expect_shape, one_axis
 
-from ..elementwise import common_dtypes, elementwise, erf_reference, exp, float_dtypes, in_float64, where
+from ..elementwise import (
+    absolute,
+    common_dtypes,
+    elementwise,
+    erf_reference,
+    exp,
+    float_dtypes,
+    in_float64,
+    where,
+)
 
 __all__ = ["gelu", "leaky_relu", "prelu", "relu", "sigmoid", "softplus"]
 
@@ -119,8 +128,7 @@ def _gelu_gradient(g: T, y: T, x: T, approximate: str) -> T:
     if approximate == "none":
         # The distribution function is `y / x`, which costs far less than computing it again.
         slope = y / x + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
-        is_tiny: T = abs(x) < float(np.finfo(y.dtype).eps)
-        return where(is_tiny, g * 0.5, g * slope)
+        return where(absolute(x) < float(np.finfo(y.dtype).eps), g * 0.5, g * slope)
     scale = math.sqrt(8 / math.pi)
     gate = sigmoid(scale * x * (1 + 0.044715 * x * x))
     return g * gate * (1 + x * (1 - gate) * scale * (1 + 3 * 0.044715 * x * x))

@@ -113,8 +113,8 @@ def _lower_gradient(lowering: Lowering, g: View, x: View, mode: str, **attrs: Un
     source = None if mode == "mean" else lowering.dense(x, order, dtype)
     shared = _shared_fields(mode, result, lowering.dense(g, order, dtype), attrs)
     # Windows overlap, so one thread has a whole image.
-    sizes = {"image_size": math.prod(x.shape[1:]), "tile_pixels": math.prod(g.shape[2:])}
-    args = Pool(x=source, gradient=result, **sizes, **shared)
+    size, pixels = math.prod(x.shape[1:]), math.prod(g.shape[2:])
+    args = Pool(x=source, gradient=result, image_size=size, tile_pixels=pixels, **shared)
     kernel = Kernel("pooling", "spread", dtype.name, mode)
     scratch = args.window.list_bytes + 8 * (taps + 1)
     cost = g.size * taps * 0.5 + x.size * 0.1
