@@ -280,7 +280,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--prompt", type=int, default=128, help="tokens in a prompt")
     parser.add_argument("--tokens", type=int, default=64, help="tokens to generate")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     for part in options.parts:
         if part == "perplexity":

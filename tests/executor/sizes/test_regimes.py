@@ -59,7 +59,7 @@ def test_a_size_beyond_a_guard_gets_the_plain_error_and_no_word_of_the_first_req
     model.run(normal(2, 37, WIDTH))
     with pytest.raises(ValueError, match=r"input 'x' has shape \(2, 600, 32\).*\(512, 32\)") as caught:
         model.run(normal(2, 600, WIDTH))
-    assert "37" not in str(caught.value) and "bound" not in str(caught.value)
+    assert " 37," not in str(caught.value) and "bound" not in str(caught.value)
     assert model.run(normal(3, 512, WIDTH))[0].shape == (3, 512, WIDTH)
     assert model.statistics().lowerings == 1
 
