@@ -17,6 +17,8 @@ from .regimes import Given, Input, Purpose, Regimes, Route
 from .segments.parts import Parts
 from .train.plan import TrainingPlan
 
+_LISTED = 6  # inputs whose shapes an error gives, since a decoder has dozens
+
 
 class GraphPlanner(Regimes):
     """The plans of a whole graph.
@@ -79,7 +81,8 @@ class GraphPlanner(Regimes):
                 parts.append(f"input {name!r} has shape {array.shape}")
             elif array.shape != (shape := binding.arrays[name].shape):
                 parts.append(f"argument {name!r} was bound with shape {shape}, got {array.shape}")
-        return "; ".join(parts)
+        more = [f"and {len(parts) - _LISTED} more inputs"] if len(parts) > _LISTED + 1 else parts[_LISTED:]
+        return "; ".join(parts[:_LISTED] + more)
 
 
 class Planner(GraphPlanner):
