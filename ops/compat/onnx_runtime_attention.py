@@ -26,6 +26,14 @@ def _named(operands: Sequence[T], given: tuple[str, ...], known: str) -> dict[st
     return dict(zip(given, operands, strict=True))
 
 
+def _check_floats(q: T, operands: dict[str, T]) -> None:
+    for name, x in {"query": q, **operands}.items():
+        if name not in ("mask", "positions") and (x.dtype != q.dtype or x.dtype.kind != "f"):
+            raise TypeError(
+                f"expected floats of one dtype, got {q.dtype} for the query and {x.dtype} for {name}"
+            )
+
+
 def _pair(optional: dict[str, T], first: str, second: str) -> list[T]:
     """Return two operands that belong together, or none."""
     if (first in optional) != (second in optional):
@@ -62,6 +70,7 @@ def multi_head_attention(
     `k` and `v` may come cut into heads, and then get no `bias`. The `mask` adds `hidden` to what it hides.
     """
     optional = _named(more, given, "bias mask attention_bias past past_key past_value")
+    _check_floats(q, {"key": k, "value": v, **optional})
     if (bias := optional.get("bias")) is not None:
         expect_rank("the query", q.shape, 3)
         size = q.shape[2]
@@ -122,6 +131,7 @@ def group_query_attention(
     length. A query sees the last `window` keys up to its own, if that is positive.
     """
     optional = _named(more, given, "key value past_key past_value cos sin positions attention_bias sinks")
+    _check_floats(q, optional)
     if integer(heads, "num_heads", 1) % integer(shared_heads, "kv_num_heads", 1):
         raise ValueError(
             f"expected num_heads to be a multiple of kv_num_heads, got {heads} and {shared_heads}"
