@@ -25,8 +25,8 @@ class Signature:
     def __init__(self, schema: defs.OpSchema) -> None:
         self.schema = schema
         self._inputs, self._outputs = list(schema.inputs), list(schema.outputs)
-        self._attributes = dict(schema.attributes)
-        self.defaults = {n: a.default_value for n, a in self._attributes.items() if a.default_value.type}
+        self.attributes = dict(schema.attributes)
+        self.defaults = {n: a.default_value for n, a in self.attributes.items() if a.default_value.type}
         self._allowed = {
             formal.type_str: {_NAMED.get(name) for name in formal.types}
             for formal in (*self._inputs, *self._outputs)
@@ -35,17 +35,17 @@ class Signature:
     def check_attributes(self, attributes: Mapping[str, AttributeProto]) -> None:
         """Refuse attributes that are unknown, of the wrong kind, out of range or missing."""
         for name, attribute in attributes.items():
-            if name not in self._attributes:
-                known = ", ".join(sorted(self._attributes)) or "none"
+            if name not in self.attributes:
+                known = ", ".join(sorted(self.attributes)) or "none"
                 raise ModelFileError(f"unknown attribute {name!r}; this version of the operator has {known}")
-            expected, kind = self._attributes[name].type, AttributeProto.AttributeType.Name(attribute.type)
+            expected, kind = self.attributes[name].type, AttributeProto.AttributeType.Name(attribute.type)
             if attribute.type != int(expected):
                 raise ModelFileError(f"expected {expected.name} for the attribute {name!r}, got {kind}")
             if name in _LEAST:
                 least = attribute.i if kind == "INT" else min(attribute.ints, default=_LEAST[name])
                 if least < _LEAST[name]:
                     raise ModelFileError(f"expected {name} to be at least {_LEAST[name]}, got {least}")
-        for name, formal in self._attributes.items():
+        for name, formal in self.attributes.items():
             if formal.required and name not in attributes:
                 raise ModelFileError(f"the attribute {name!r} is missing")
 

@@ -200,7 +200,7 @@ class _Translator:
             inputs, widens = on_packed, True
         results: Slots = [NotImplemented]
         if translation:
-            results = self.translated(translation, signature.defaults, node, inputs, given, scope, joins)
+            results = self.translated(translation, signature, node, inputs, given, scope, joins)
         if results and results[0] is NotImplemented:
             widens = widens or all(dtype is not None for dtype in dtypes)
             inputs = [x if x is None or not widens else widened(held(as_tensor(x))) for x in inputs]
@@ -216,7 +216,7 @@ class _Translator:
     def translated(
         self,
         translation: Translation,
-        defaults: Attributes,
+        signature: Signature,
         node: NodeProto,
         inputs: Slots,
         given: Attributes,
@@ -227,8 +227,9 @@ class _Translator:
         dtypes = [None if x is None else x.dtype for x in inputs]
         context = {"version": scope.opsets[domain_of(node)], "outputs": len(node.output), "dtypes": dtypes}
         context |= {"joins": [*map(joins.get, node.output)], "weights": self.weights}
-        keywords = self.keywords(translation.keywords, defaults, given)
-        keywords |= {key: value for key, value in context.items() if key in translation.keywords}
+        keywords = self.keywords(translation.keywords, signature.defaults, given)
+        asked = translation.keywords.intersection(context).difference(signature.attributes)
+        keywords |= {key: context[key] for key in asked}
         for name, attribute in given.items():
             if attribute.type == attribute.GRAPH:
                 keywords[name] = self.subgraph(attribute.g, node, scope)

@@ -1,4 +1,4 @@
-"""Clipping, groups and checkpoints. tests/torch/test_optimizers_like_torch.py compares the updates."""
+"""Clipping, groups and checkpoints. tests/pytorch/test_optimizers_like_torch.py compares the updates."""
 
 import numpy as np
 import pytest
