@@ -160,6 +160,8 @@ class Plan(_Guarded):
         if isinstance(plan, Plan):
             binding.shared.tally.lowered(reason, time.perf_counter() - start)
         if binding.shared.model_bytes >= spilling.LEAST_RELEASING:
+            for step in plan.program.steps:
+                step.args = ()  # they are in the tables by now, and a step's buffers keep its constants alive
             spilling.release_heap()
         return plan
 
