@@ -13,12 +13,19 @@ from treadle.executor.arguments import check_names
 from treadle.executor.array.snapshots import snapshot_of
 from treadle.formats import FileNames, file_names, give_names
 from treadle.graph import Expression, Node, Rewriter, TensorType, Value, placeholder, state_names
-from treadle.graph.checks import expect_among, integer
+from treadle.graph.checks import expect_among
 from treadle.graph.ir import declared_types, is_pinned, variable
 from treadle.kernels.weight_formats import FORMATS, GROUP, WeightFormat
-from treadle.lowering.products.packing import PackedArrays, is_worth_packing, pack, unpacked_slabs, whole_row
-from treadle.ops.quantized.uses import CONVOLUTIONS, as_source, on_packed, packed_matrix, use_of
-from treadle.ops.quantized.weights import SMALLEST_BLOCK, is_block
+from treadle.lowering.products.packing import (
+    PackedArrays,
+    block_within,
+    is_worth_packing,
+    pack,
+    unpacked_slabs,
+)
+from treadle.ops.nn.convolution import CONVOLUTIONS
+from treadle.ops.quantized.uses import as_source, on_packed, packed_matrix, use_of
+from treadle.ops.quantized.weights import checked_block
 from treadle.subgraph import Property, Selector
 from treadle.subgraph.partitioner import splice
 
@@ -130,11 +137,10 @@ def _packed(
     name: str, rows: np.ndarray, format: WeightFormat, block: int | None
 ) -> tuple[PackedArrays, float]:
     """Pack a matrix, and return it with its relative error."""
-    largest = max(-float(rows.min()), float(rows.max()))
-    if format.zero is not None and not math.isfinite(largest):
+    if format.zero is not None and not np.isfinite([rows.min(), rows.max()]).all():
         raise ValueError(f"parameter {name!r} has NaN or infinity, which {format.name} cannot hold; keep it")
     with np.errstate(all="ignore"):
-        packed = pack(format, rows, min(block or 2**62, whole_row(rows.shape[1])))
+        packed = pack(format, rows, block_within(rows.shape[1], block))
         change = norm = 0.0
         for some, weights in unpacked_slabs(packed):
             original = rows[some].astype(np.float64)
@@ -196,8 +202,7 @@ def quantize(
         raise TypeError(f"expected a Model, got {type(model).__name__}; td.load reads a model's file")
     expect_among("the format", format, FORMATS)
     expect_among("activations", activations, ("int8", "float32"))
-    if block is not None and not is_block(block := integer(block, "the block")):
-        raise ValueError(f"expected a block that is a power of two from {SMALLEST_BLOCK} on, got {block}")
+    block = None if block is None else checked_block(block)
     weights = _without(_candidates(model), [keep] if isinstance(keep, str) else keep, model)
     params = {name: value.copy() for name, value in model.params.items() if name not in weights}
     taken, added = {value.name for value in model.symbol.inputs}, list[Value]()

@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle.graph import Expression, Value, placeholder, value_of
 from treadle.kernels.weight_formats import FORMATS
+from treadle.lowering.layout import ceil_div
 from treadle.lowering.products.packing import PackedArrays, is_worth_packing, pack, pack_integers
 from treadle.ops.quantized.uses import packed_matrix, traced_back
 from treadle.ops.quantized.weights import is_block
@@ -36,7 +37,7 @@ def _pack_quantized(
         block = 0
     elif block and is_along_rows and is_block(block):
         factors = [each.T if transposed else each for each in factors]
-        if any(each.shape != (len(rows), -(-rows.shape[1] // block)) for each in factors):
+        if any(each.shape != (len(rows), ceil_div(rows.shape[1], block)) for each in factors):
             return None
     elif not block and not is_along_rows and all(each.shape == (len(rows),) for each in factors):
         factors = [each[:, None] for each in factors]

@@ -42,6 +42,11 @@ def whole_row(depth: int) -> int:
     return max(GROUP, 1 << (depth - 1).bit_length())
 
 
+def block_within(depth: int, block: int | None) -> int:
+    """Return `block`, or that of a whole row if it is larger, 0 or None."""
+    return min(block, whole_row(depth)) if block else whole_row(depth)
+
+
 def slabs(rows: int, depth: int) -> Iterator[tuple[slice, slice]]:
     """Cut a matrix into runs of whole panels. Yield the rows of each, and its panels."""
     step = ceil_div(_SLAB, PANEL * depth)
@@ -91,7 +96,7 @@ def pack_integers(
     """
     format, (rows, depth) = FORMATS["int8" if bits > 4 else "int4"], codes.shape
     block, shift = (
-        min(block or whole_row(depth), whole_row(depth)),
+        block_within(depth, block),
         2 ** (bits - 1) * (codes.dtype.kind == "i"),
     )
     scales, zeros = (np.broadcast_to(each, (rows, ceil_div(depth, block))) for each in (scales, zeros))

@@ -33,6 +33,8 @@ from .weight_gradient import conv_weight_gradient
 
 __all__ = ["conv1d", "conv2d", "conv3d"]
 
+CONVOLUTIONS = "conv1d", "conv2d", "conv3d"
+
 _FEW_CHANNELS = 16  # with fewer, the taps along a line are read as one run
 
 

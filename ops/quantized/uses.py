@@ -8,10 +8,10 @@ import numpy as np
 from treadle.graph import Expression, Node, Shape, TensorType, Value, apply, value_of
 from treadle.lowering.products.packing import PackedArrays
 
+from ..nn.convolution import CONVOLUTIONS
 from .weights import round_to_int8, unpack_weights
 
 PRODUCTS = "linear", "matmul", "dot"
-CONVOLUTIONS = "conv1d", "conv2d", "conv3d"
 
 _SUFFIXES = ".codes", ".scales", ".zeros"
 

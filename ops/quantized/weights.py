@@ -19,13 +19,19 @@ def is_block(size: int) -> bool:
     return SMALLEST_BLOCK <= size <= LARGEST_BLOCK and size & (size - 1) == 0
 
 
+def checked_block(block: object) -> int:
+    """Return a number of weights that can share a scale, and refuse any other."""
+    if not is_block(size := integer(block, "the block")):
+        raise ValueError(f"expected a block that is a power of two from {SMALLEST_BLOCK} on, got {size}")
+    return size
+
+
 def _unpacked_shape(codes: Shape, *factors: Shape, format: str, shape: Shape, block: int) -> Shape:
     expect_among("the format", format, FORMATS)
     if not isinstance(shape, tuple) or len(shape) != 2:
         raise ValueError(f"expected the shape of a matrix, got {shape!r}")
     rows, depth = (integer(size, "a size of the matrix", 1) for size in shape)
-    if not is_block(integer(block, "the block")):
-        raise ValueError(f"expected a block that is a power of two from {SMALLEST_BLOCK} on, got {block}")
+    checked_block(block)
     if len(factors) not in ((0,) if FORMATS[format].zero is None else (1, 2)):
         raise ValueError(
             f"expected scales, and perhaps zeros, for integers only; {format} got {len(factors)}"

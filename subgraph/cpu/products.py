@@ -13,13 +13,12 @@ from treadle.lowering.products.matmul import Epilogue
 from treadle.lowering.products.packed import packed_form
 from treadle.ops import functions
 from treadle.ops.linalg.products import product
-from treadle.ops.nn.convolution import convolve, is_depthwise
+from treadle.ops.nn.convolution import CONVOLUTIONS, convolve, is_depthwise
 from treadle.ops.region import Lowered
 
 from ..interface import Property, Selector
 from .elementwise import emit_loop
 
-_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _FOLLOWERS = 16  # the most nodes that a region takes after its product
 # A constant scale goes into the weights only if it lies between these. A larger one could make the terms of a
 # sum overflow, giving NaN where the scaled sum is infinite, and a smaller one could round weights to zero.
@@ -34,7 +33,7 @@ class _ProductAndFollowers(Selector):
 
     def select(self, node: Node) -> bool:
         self._head = node
-        return node.op in (*_CONVOLUTIONS, "linear", "matmul")
+        return node.op in (*CONVOLUTIONS, "linear", "matmul")
 
     def select_output(self, node: Node, consumer: Node) -> bool:
         follows = op_of(consumer).scalar is not None
@@ -51,7 +50,7 @@ class _ProductAndFollowers(Selector):
                 and len(self.graph.escaping(nodes[:count])) == 1
             ):
                 return nodes[:count]
-        return [self._head] if self._head.op in _CONVOLUTIONS else []
+        return [self._head] if self._head.op in CONVOLUTIONS else []
 
 
 def _is_epilogue(nodes: Sequence[Node]) -> bool:
@@ -81,7 +80,7 @@ class _Fused:
         self.x, self.weight, *bias = (lowering.view_of(value, views) for value in head.inputs)
         self.bias = bias[0] if bias else None
         self.value = head.outputs[0]
-        self.convolves = head.op in _CONVOLUTIONS
+        self.convolves = head.op in CONVOLUTIONS
         self.axis = 1 if self.convolves else len(self.value.shape) - 1
         self.depthwise = self.convolves and is_depthwise(self.weight.shape, head.attrs["groups"])
         self.epilogue = Epilogue()
