@@ -12,6 +12,7 @@ from treadle.graph.sizes import peek
 from treadle.host.fork import ProcessLock
 from treadle.host.paging import Spilled
 from treadle.lowering import Buffer, ShortcutFailed
+from treadle.lowering.buffers import Allocate, Slab, aligned_array
 
 from .array.eager import quietly
 from .array.memory.sharing import outermost
@@ -61,18 +62,24 @@ class Derived:
         self._made: tuple[list[Hashable] | None, object] = (None, None)
         self._lock = ProcessLock()
 
-    def _derive(self, engine: Engine) -> object:
+    def _derive(self, engine: Engine, new: Allocate) -> object:
         if self.on_device:
             return quietly(self._derivation.compute, self._arrays.__getitem__)
-        return self._derivation.materialise(self._arrays.__getitem__, functools.partial(side_by_side, engine))
+        share = functools.partial(side_by_side, engine)
+        return self._derivation.materialise(self._arrays.__getitem__, share, new)
 
-    def current(self, engine: Engine, stamps: Mapping[str, Hashable]) -> object:
+    @property
+    def is_new(self) -> bool:
+        """Whether it has never been made."""
+        return self._made[0] is None
+
+    def current(self, engine: Engine, stamps: Mapping[str, Hashable], new: Allocate = aligned_array) -> object:
         """Return the array, or a ShortcutFailed. The caller's task reads the parameters, so none changes."""
         wanted = [stamps[name] for name in self._arrays]
         with self._lock():
             if self._made[0] != wanted:
                 try:
-                    self._made = (wanted, self._derive(engine))
+                    self._made = (wanted, self._derive(engine, new))
                 except ShortcutFailed as failure:
                     self._made = (wanted, ShortcutFailed(failure.key))  # without the traceback and its arrays
             return self._made[1]
@@ -108,8 +115,8 @@ class DerivedSlots:
         arrays[self._slots] = filled.made
         return filled.failed
 
-    def _derive(self, engine: Engine, slot: int, stamps: Mapping[str, Hashable]) -> object:
-        made = self._derived[slot].current(engine, stamps)
+    def _derive(self, engine: Engine, slot: int, stamps: Mapping[str, Hashable], new: Allocate) -> object:
+        made = self._derived[slot].current(engine, stamps, new)
         for name in self._derived[slot].names:
             self._parameters[name].release()
         return made
@@ -118,8 +125,11 @@ class DerivedSlots:
         stamps = {name: each.stamp(v) for (name, each), v in zip(self._parameters.items(), now, strict=True)}
         filled = self._filled
         if filled[0] != [*stamps.values()]:
-            makers = {slot: functools.partial(self._derive, engine, slot, stamps) for slot in self._derived}
             here = [slot for slot, each in self._derived.items() if not each.on_device]
+            # Arrays that are made again get memory of their own, or slabs with one in use would pile up.
+            first = {slot: self._derived[slot].nbytes for slot in here if self._derived[slot].is_new}
+            memory = dict.fromkeys(self._derived, aligned_array) | dict.fromkeys(first, Slab(first.values()).array)
+            makers = {n: functools.partial(self._derive, engine, n, stamps, new) for n, new in memory.items()}
             # All threads share each large one. Those come first, while the rest leave room for an original.
             made = {slot: makers.pop(slot)() for slot in here if self._derived[slot].nbytes >= _LARGE}
             here = [slot for slot in here if slot in makers]

@@ -3,7 +3,8 @@
 import enum
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +27,24 @@ def aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return aligned_empty(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
+class Slab:
+    """One block that many arrays are cut from, so that small ones get large pages too.
+
+    Those are quicker to clear, and to find while weights stream past. It lasts as long as any of its arrays.
+    """
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self._rest = aligned_empty(sum(size + -size % ALIGNMENT for size in sizes))
+        self._lock = threading.Lock()
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """As `aligned_array`, for one of the sizes."""
+        size = math.prod(shape) * dtype.itemsize
+        with self._lock:
+            piece, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
+        return piece.view(dtype).reshape(shape)
+
+
 def copy_rows(goal: np.ndarray, source: np.ndarray) -> None:
     """Copy into an array whose last axis has no gaps. NumPy is quicker with a short row as one item."""
     if source.ndim > 1 and source.strides[-1] == source.itemsize and 0 < source.shape[-1] <= 128:
@@ -41,6 +60,7 @@ def copy_rows(goal: np.ndarray, source: np.ndarray) -> None:
 
 
 Jobs = Sequence[Callable[[], object]]
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 
 def _in_turn(jobs: Jobs) -> None:
@@ -58,9 +78,9 @@ class Unwritten(NamedTuple):
     dtype: np.dtype
     write: Callable[[np.ndarray, int], None]
 
-    def written(self, share: Callable[[Jobs], object] = _in_turn) -> np.ndarray:
+    def written(self, share: Callable[[Jobs], object] = _in_turn, new: Allocate = aligned_array) -> np.ndarray:
         """Return the array. `share` calls functions, in any order and on any threads."""
-        array, count = aligned_array(self.shape, self.dtype), self.shape[-3]
+        array, count = new(self.shape, self.dtype), self.shape[-3]
         step = max(1, _PART * count // max(array.nbytes, 1))
 
         def write(first: int) -> None:
@@ -107,23 +127,29 @@ class Derivation:
         return Derivation(key, call, (self,), self.parameters, self.size + 1, self.sizes, False)
 
     def compute(
-        self, parameter: Callable[[Any], np.ndarray], share: Callable[[Jobs], object] = _in_turn
+        self,
+        parameter: Callable[[Any], np.ndarray],
+        share: Callable[[Jobs], object] = _in_turn,
+        new: Allocate = aligned_array,
     ) -> object:
         """Compute the array, given a way to read parameters by name."""
         if self.function is None:
             return parameter(self.key)
         result = self.function(*[operand.compute(parameter) for operand in self.operands])
-        return result.written(share) if isinstance(result, Unwritten) else result
+        return result.written(share, new) if isinstance(result, Unwritten) else result
 
     def materialise(
-        self, parameter: Callable[[Any], np.ndarray], share: Callable[[Jobs], object] = _in_turn
+        self,
+        parameter: Callable[[Any], np.ndarray],
+        share: Callable[[Jobs], object] = _in_turn,
+        new: Allocate = aligned_array,
     ) -> np.ndarray:
-        """Compute the array into aligned, C-ordered memory."""
+        """Compute the array into aligned, C-ordered memory. `new` is asked for that at most once."""
         with np.errstate(all="ignore"):
-            array = np.asarray(self.compute(parameter, share))
+            array = np.asarray(self.compute(parameter, share, new))
         if array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
             return array
-        result = aligned_array(array.shape, array.dtype)
+        result = new(array.shape, array.dtype)
         copy_rows(result, array)
         return result
 
