@@ -39,7 +39,7 @@ from .loops import copy_kernel, plan_loop
 from .peers import Peers
 from .shortcuts import Shortcuts
 from .sized_constants import by_steps
-from .steps import Label, LazySteps, Place, Step, kernels_of, overwrites
+from .steps import EitherKernel, Label, LazySteps, Place, Step, kernels_of, overwrites
 from .view import KnownType, View
 
 Overrides = Mapping[str, Callable[..., None]]
@@ -302,7 +302,7 @@ class Lowering:
 
     def step(
         self,
-        kernel: Kernel,
+        kernel: Kernel | EitherKernel,
         args: Arguments,
         writes: Sequence[View],
         *,

@@ -26,6 +26,11 @@ class EitherKernel(NamedTuple):
     def arguments(self) -> Declaration | None:
         return self.first.arguments if self.first.arguments is self.second.arguments else None
 
+    def check(self, args: object) -> None:
+        """As `Kernel.check`, for both."""
+        self.first.check(args)
+        self.second.check(args)
+
 
 # One word: a number (a float as float64), or an address
 Argument = int | float | View | Kernel | EitherKernel
@@ -61,7 +66,7 @@ class Step:
     node: Node | None
     block: int  # no step moves out of its own. The next starts at a label, a jump or the program's pause
     place: Place = Place.KERNEL
-    kernel: Kernel | None = None
+    kernel: Kernel | EitherKernel | None = None
     args: Iterable[Argument] = ()
     tiles: int = 1
     cost: float = 0.0  # rough nanoseconds on one core, for all the tiles

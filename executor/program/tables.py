@@ -57,6 +57,10 @@ class _Words:
                 fills += len(fixed), self._choice(arg) if kind is EitherKernel else tape.cell(arg)
                 fixed.append(0)
 
+    def kernel(self, kernel: Kernel | EitherKernel) -> Any:
+        """Return a kernel's address, or the cell that will hold it."""
+        return kernel.address if isinstance(kernel, Kernel) else Cell(self._choice(kernel))
+
     def _choice(self, either: EitherKernel) -> int:
         operands = either.difference, either.first.address, either.second.address
         return self._tape.emit(at.SELECT, *map(self._tape.cell, operands))
@@ -119,7 +123,7 @@ class Tables:
         blocks = [step.block for step in steps]
         for step in steps:
             target = bisect.bisect_left(blocks, step.target.block) if step.target else -1
-            kernel, tiles = (step.kernel.address, step.tiles) if step.kernel else (0, 0)
+            kernel, tiles = (words.kernel(step.kernel), step.tiles) if step.kernel else (0, 0)
             calls += control.Call(kernel, 8 * len(words.fixed), tiles, 0, target)
             words.add(step.args)
             for view in step.views:

@@ -224,6 +224,7 @@ class Winograd(Fused, kernels=["winograd.convolve"]):
     grid: Grid
     strips: KernelOf[Strips]
     width: int  # of the register tile
+    panel_step: int  # in the weights, which may have more positions than a patch
     inputs_step: int  # in scratch, between the positions of the transformed patches
     products_step: int
     is_checked: int  # fail if a product is not finite

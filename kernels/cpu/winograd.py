@@ -107,23 +107,27 @@ def _pixel(table: Vec, number: int) -> Memory:
     return Memory(Memory(table, "int64")[number], np.float32)
 
 
-def _transformer(matrix: Matrix, lanes: int) -> Callable[..., None]:
-    """Return what transforms a vector of channels of the square in a table, to positions `step` apart."""
+def _transformer(matrix: Matrix, lanes: int, places: Sequence[int] = ()) -> Callable[..., None]:
+    """Return what transforms a vector of channels of the square in a table, to places `step` apart."""
+    places = places or range(len(matrix) ** 2)
 
     @traced
     def transform(table: Vec, channel: Vec, goal: Vec, step: Vec) -> None:
         def store(position: int, value: Vec) -> None:
-            Memory(goal + position * step, np.float32).store(channel, value)
+            Memory(goal + places[position] * step, np.float32).store(channel, value)
 
         _sandwich(matrix, lambda number: _pixel(table, number).load(channel, lanes), store)
 
     return transform
 
 
-def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[..., int]:
-    """Return the float32 kernel. Both numbers of channels are multiples of the lanes."""
+def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence[int]) -> Callable[..., int]:
+    """Return the float32 kernel. Both numbers of channels are multiples of the lanes.
+
+    `places` says where each position of a patch lies among the weights, and so in scratch.
+    """
     lanes, patch, square = unit.width // 4, len(to_patch), len(to_output)
-    positions, transform_input = patch * patch, _transformer(to_patch, lanes)
+    positions, transform_input = patch * patch, _transformer(to_patch, lanes, places)
     point_patch, point_square = _pointer(patch), _pointer(square)
 
     @traced
@@ -139,9 +143,7 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[...,
             total = value + shift + _pixel(addends, number).load(channel, lanes)
             _pixel(goals, number).store(channel, clip(total))
 
-        _sandwich(
-            to_output, lambda position: Memory(source + position * step, np.float32).load(0, lanes), store
-        )
+        _sandwich(to_output, lambda at: Memory(source + places[at] * step, np.float32).load(0, lanes), store)
         probe = (corners[0] + corners[1]) + (corners[2] + corners[3])
         return (probe - probe != 0).bits()
 
@@ -177,7 +179,7 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[...,
                     first=k,
                     last=k + inner,
                     run_step=1,
-                    weights=args.weights + 4 * (panel * positions + position) * inner * width,
+                    weights=args.weights + panel * args.panel_step + 4 * position * inner * width,
                     weight_step=4 * width,
                 )
                 begin = Start(bias=zeros, addend=0, addend_step=0)
@@ -208,7 +210,7 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callable[...,
     return kernel
 
 
-def transform_filters(unit: Target, to_filter: Matrix) -> Callable[..., int]:
+def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) -> Callable[..., int]:
     """Return the float32 kernel for filters that change with each run. `outer` is a multiple of the lanes."""
     lanes, positions = unit.width // 4, len(to_filter) ** 2
 
@@ -218,7 +220,7 @@ def transform_filters(unit: Target, to_filter: Matrix) -> Callable[..., int]:
             start = Memory(source, np.float32).skip(tap // 3 * args.down_step + tap % 3 * args.across_step)
             return start.gather(constant(0, "int64"), args.outer_step, lanes, constant(lanes, "int64"))
 
-        _sandwich(to_filter, load, lambda at, value: Memory(goal + at * step, np.float32).store(0, value))
+        _sandwich(to_filter, load, lambda at, x: Memory(goal + places[at] * step, np.float32).store(0, x))
 
     @traced
     def move(source: Vec, goal: Vec, count: Vec) -> None:

@@ -7,7 +7,7 @@ sum is added up, so it may depend on the machine without changing any result.
 import functools
 from typing import NamedTuple
 
-from treadle.graph.sizes import computed, if_less, larger
+from treadle.graph.sizes import computed, if_less, larger, remembered
 from treadle.graph.sizes.values import savable
 from treadle.kernels import CORES
 from treadle.kernels.arguments.products import Grid
@@ -50,12 +50,13 @@ def weight_time(panel_bytes: int, total_bytes: int) -> float:
 cached_best_cut = savable(functools.lru_cache(maxsize=1024)(best_cut))
 
 
+@remembered
 def cut(groups: int, strips: int, panels: int, most_strips: int, costs: Costs) -> Cut:
     """Return the cut that should end soonest on this machine's cores."""
-    args = groups, strips, panels, most_strips, CORES, *[cost * 1.0 for cost in costs]
+    block, strip, panel = (cost if isinstance(cost, float) else cost * 1.0 for cost in costs)
+    args = groups, strips, panels, most_strips, CORES, block, strip, panel
     packed = computed(cached_best_cut, *args, low=PACKING + 1, high=2**31)
     down, across = packed // PACKING, larger(packed % PACKING, 1)
     downs, acrosses = ceil_div(strips, down), ceil_div(panels, across)
-    total = strips * panels * costs.block + acrosses * strips * costs.strip
-    total += downs * panels * costs.panel + downs * acrosses * CLAIM
+    total = strips * (panels * block + acrosses * strip) + downs * (panels * panel + acrosses * CLAIM)
     return Cut(down, across, downs, acrosses, groups * total)

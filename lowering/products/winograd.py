@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
 
 import numpy as np
 
 from treadle.graph import Op, get
-from treadle.graph.sizes import computed, if_less, pin
+from treadle.graph.sizes import computed, if_less, larger, pin, smaller
 from treadle.graph.sizes.values import savable
 from treadle.kernels import Kernel, target
 from treadle.kernels.arguments.products import (
@@ -21,6 +22,7 @@ from ..buffers import Unwritten
 from ..layout import ceil_div
 from ..lowering import Lowering
 from ..shortcuts import fail
+from ..steps import EitherKernel
 from ..view import View
 from .geometry import Geometry, pixel_step
 from .matmul import Epilogue, Tile, choose_tile, copy_panels, is_stable, padded_columns
@@ -28,14 +30,18 @@ from .tiling import CACHED_BYTES, Costs, cut, weight_time
 
 _Matrix = tuple[tuple[float, ...], ...]  # plain data, as a kernel's options must be
 
-# Interpolation points by the length of a patch. Those for 6 round less than the usual 0, 1, -1, 2, -2.
+# Interpolation points by the length of a patch, apart from infinity, which comes last. Those for 6 round
+# less than the usual 0, 1, -1, 2, -2.
 _POINTS = {
-    4: (0, 1, -1),
+    4: (0, 0.625, -0.625),
     6: (0, 0.625, -0.625, 1.5, -1.5),
     7: (0, 1, -1, 0.5, -0.5, 2),
     8: (0, 1, -1, 0.5, -0.5, 2, -2),
 }
-_SQUARES = 2, 4  # the sides of the output that one patch of an image gives
+_SMALL, _LARGE = _SQUARES = 2, 4  # the sides of the output that one patch of an image gives
+# Of a large patch's points, those that a small one has too, and the rest. Transformed filters begin with the
+# positions that both have, so those for large squares serve small ones as well.
+_SHARED, _OTHERS = [0, 1, 2, 5], [3, 4]
 _OUTPUTS = 4  # that one patch of a line gives. A long filter is cut into pieces of as many taps
 _SHORTEST = 32  # pixels of a line that repay reading the larger weights
 _GROUP_COLUMNS = 64
@@ -46,12 +52,6 @@ _BLOCK = 64  # channels on each side whose gradient one task finds
 _CHUNK = 48  # patches that such a task transforms at a time
 _GRADIENT_TASKS = 8  # the fewest. It must not follow the cores, since the cut changes the rounding
 _FEWEST_PIXELS = 64  # that repay transforming a gradient back into filters
-
-
-@functools.cache
-def _filter_product() -> Op:
-    """Return the op that transforms filters. It avoids BLAS, whose rounding depends on its thread count."""
-    return dataclasses.replace(get("matmul"), reference=functools.partial(np.einsum, "pk,bkn->bpn"))
 
 
 @functools.cache
@@ -66,6 +66,9 @@ def _matrices(square: int, taps: int = 3) -> tuple[_Matrix, np.ndarray, _Matrix]
     leading = np.array([row[np.abs(row) > 1e-9][-1] for row in interpolation])[:, None]
     to_patch, to_output = (interpolation / leading).round(12), evaluation(square).T
     to_filter = evaluation(taps) * leading
+    if square == _SMALL:
+        shared = _matrices(_LARGE)[1][_SHARED]
+        to_filter, to_output = shared, (to_output * to_filter.sum(1) / shared.sum(1)).round(12)
     return _plain(to_patch), to_filter, _plain(to_output)
 
 
@@ -73,13 +76,23 @@ def _plain(matrix: np.ndarray) -> _Matrix:
     return tuple(map(tuple, matrix.tolist()))
 
 
+def _places(square: int) -> tuple[int, ...]:
+    """Return where each position of a patch, counted row by row, lies among the transformed filters."""
+    groups = (_SHARED, _OTHERS) if square == _LARGE else (range(square + 2),)
+    blocks = itertools.product(groups, groups)
+    order = [i * (square + 2) + j for rows, columns in blocks for i in rows for j in columns]
+    return tuple(np.argsort(order).tolist())
+
+
+@functools.cache
 def _filter_kernel(square: int) -> Kernel:
-    return Kernel("winograd", "transform_filters", _plain(_matrices(square)[1]))
+    return Kernel("winograd", "transform_filters", _plain(_matrices(square)[1]), _places(square))
 
 
+@functools.cache
 def _kernel(square: int) -> Kernel:
     to_patch, _, to_output = _matrices(square)
-    return Kernel("winograd", "convolve", to_patch, to_output)
+    return Kernel("winograd", "convolve", to_patch, to_output, _places(square))
 
 
 def _patches(y: View, square: int) -> int:
@@ -98,7 +111,10 @@ def _is_possible(lowering: Lowering, weight: View, geometry: Geometry) -> bool:
 
 
 def best_square(lowering: Lowering, weight: View, y: View, geometry: Geometry) -> int | None:
-    """Return the side of the output square that should be fastest, or None for the direct product."""
+    """Return the side of the output square that should be fastest, or None for the direct product.
+
+    Where the filters are transformed ahead of the run, the side may stay symbolic.
+    """
     outer, inner = weight.shape[:2]
     if (
         geometry.kernel != (3, 3)
@@ -110,9 +126,11 @@ def best_square(lowering: Lowering, weight: View, y: View, geometry: Geometry) -
     lowering.spare_kernels += [] if is_stable(weight) else map(_filter_kernel, _SQUARES)
     passes = 1 if weight.derivation else 4  # over the weights, which are otherwise transformed in every run
     sizes = y.shape[0], *y.shape[2:]
-    square = computed(_fastest_square, inner, outer, passes, *sizes, low=0, high=max(_SQUARES))
-    # The choice changes the rounding, so it is a guard. It is the only one: the times leave none.
-    return next((side for side in _SQUARES if square == side), None)
+    square = computed(_fastest_square, inner, outer, passes, *sizes, low=0, high=_LARGE)
+    # The choice changes the rounding, so it is a guard or it is made on the tape. The times leave no guard.
+    if square < _SMALL:
+        return None
+    return square if is_stable(weight) else pin(square)
 
 
 @savable
@@ -138,14 +156,17 @@ def _fastest_square(inner: int, outer: int, passes: int, batch: int, height: int
 @savable
 def _filter_panels(weight: np.ndarray, square: int, width: int) -> Unwritten:
     """Return `_transformed` of an array. It avoids BLAS, whose rounding depends on its thread count."""
-    (outer, inner), matrix = weight.shape[:2], _matrices(square)[1].astype(weight.dtype)
+    (outer, inner), matrix = weight.shape[:2], _matrices(_LARGE)[1].astype(weight.dtype)
+    parts = [matrix[_SHARED], matrix[_OTHERS]][: 1 + (square == _LARGE)]
 
     def write(panels: np.ndarray, first: int) -> None:
         taps = np.empty((3, 3, 1, inner, width), weight.dtype)
-        for number, panel in enumerate(panels, first):
+        for number, rest in enumerate(panels, first):
             copy_panels(weight.transpose(2, 3, 1, 0), taps, number)
-            down = np.einsum("pi,ijn->pjn", matrix, taps.reshape(3, 3, -1))
-            np.einsum("qj,pjn->pqn", matrix, down, out=panel.reshape(square + 2, square + 2, -1))
+            downs = [np.einsum("pi,ijn->pjn", part, taps.reshape(3, 3, -1)) for part in parts]
+            for down, part in itertools.product(downs, parts):
+                block, rest = rest[: len(down) * len(part)], rest[len(down) * len(part) :]
+                np.einsum("qj,pjn->pqn", part, down, out=block.reshape(len(down), len(part), -1))
 
     return Unwritten((ceil_div(outer, width), (square + 2) ** 2, inner * width), weight.dtype, write)
 
@@ -176,21 +197,24 @@ def convolve(
     lowering: Lowering, x: View, weight: View, y: View, geometry: Geometry, epilogue: Epilogue, square: int
 ) -> None:
     """Emit the convolution. The pixels of `x`, `y` and the residual are rows of channels."""
-    (outer, inner), positions = weight.shape[:2], (square + 2) ** 2
+    (outer, inner), positions = weight.shape[:2], (square + 2) * (square + 2)
     tile = choose_tile(y.dtype, outer, stable=True)
-    weights = _transformed(lowering, weight, tile, square)
+    is_fixed = type(square) is int
+    weights = _transformed(lowering, weight, tile, square if is_fixed else _LARGE)
+    kernel = _kernel(square) if is_fixed else EitherKernel(square - _LARGE, *map(_kernel, _SQUARES))
 
     patches, panel_bytes = _patches(y, square), 4 * positions * inner * tile.width
+    weight_bytes = weights.shape[0] * panel_bytes
     vectors = tile.height * positions / target().lanes(y.dtype)  # in a strip, for each channel
     costs = Costs(
         block=vectors * tile.width * (inner + _TRANSFORM) / 6,
         strip=vectors * inner * _TRANSFORM / 6,
-        panel=weight_time(panel_bytes, 4 * weights.size),
+        panel=weight_time(panel_bytes, weight_bytes),
     )
-    most = max(5, min(8, CACHED_BYTES // (4 * positions * (inner + tile.width) * tile.height)))
+    most = larger(5, smaller(8, CACHED_BYTES // (4 * positions * (inner + tile.width) * tile.height)))
     tasks = cut(1, ceil_div(patches, tile.height), weights.shape[0], most, costs)
     orders = (1, tasks.acrosses), (tasks.downs, 1)  # tasks in a row share the larger operand
-    grid = tasks.grid(tile.height, *[if_less(x.size, weights.size, *steps) for steps in orders])
+    grid = tasks.grid(tile.height, *[if_less(4 * x.size, weight_bytes, *steps) for steps in orders])
     # One cache line more between positions keeps them from all falling into one set of the cache.
     x_step, y_step = (4 * grid.rows * channels + 64 for channels in (inner, tile.width))
 
@@ -210,13 +234,14 @@ def convolve(
         grid=grid,
         strips=tile.kernel,
         width=tile.width,
+        panel_step=4 * weights.strides[0],
         inputs_step=x_step,
         products_step=y_step,
         is_checked=lowering.shortcuts.during_run,
         **epilogue.fields(default_bias=zeros),
     )
     lowering.step(
-        _kernel(square),
+        kernel,
         args,
         [y],
         tiles=tasks.downs * tasks.acrosses,
@@ -239,7 +264,7 @@ def suits_gradient(lowering: Lowering, x: View, g: View, geometry: Geometry) -> 
 
 
 def _gradient_kernel() -> Kernel:
-    to_patch, to_filter, to_output = _matrices(max(_SQUARES))
+    to_patch, to_filter, to_output = _matrices(_LARGE)
     return Kernel(
         "winograd", "filter_gradient", to_patch, _plain(np.transpose(to_output)), _plain(to_filter.T)
     )
@@ -247,7 +272,7 @@ def _gradient_kernel() -> Kernel:
 
 def filter_gradient(lowering: Lowering, x: View, g: View, geometry: Geometry) -> View:
     """Emit the gradient of 3x3 filters. The pixels of `x` and `g` are rows of channels."""
-    (inner, outer), square, lanes = pin((x.shape[1], g.shape[1])), max(_SQUARES), target().lanes(g.dtype)
+    (inner, outer), square, lanes = pin((x.shape[1], g.shape[1])), _LARGE, target().lanes(g.dtype)
     tile, positions, patches = (
         choose_tile(g.dtype, outer, stable=False),
         (square + 2) ** 2,
@@ -276,6 +301,12 @@ def filter_gradient(lowering: Lowering, x: View, g: View, geometry: Geometry) ->
     )
     total = shares[0] if parts == 1 else shares.sum(0)
     return lowering.dense(total.T).reshaped((outer, inner, 3, 3))
+
+
+@functools.cache
+def _filter_product() -> Op:
+    """Return the op that transforms lines' filters, ahead of a run or in it. Like `_filter_panels`, it avoids BLAS."""
+    return dataclasses.replace(get("matmul"), reference=functools.partial(np.einsum, "pk,bkn->bpn"))
 
 
 def _piece_taps(taps: int) -> int:
