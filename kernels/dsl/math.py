@@ -69,17 +69,17 @@ def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
     return result
 
 
-def _in_two_chains(x: Vec, coefficients: Sequence[float]) -> Vec:
-    """As `polynomial`, with the odd and the even powers side by side, since each step waits."""
-    square = x * x
-    even, odd = (polynomial(square, coefficients[first::2]) for first in (2, 1))
-    return fma(x, fma(x, even, odd), coefficients[0])
-
-
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """Return the coefficients of the Chebyshev interpolant, which is close to the best polynomial."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
     return series.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
+
+
+def _fit_tail(terms: int) -> list[float]:
+    """Return the polynomial p for which `0.5 / (1 + t * p(t)) ** 8` is nearest to the normal tail beyond t."""
+    t = np.linspace(0.01, 6, 600)
+    root = np.vectorize(math.erfc)(t / 2**0.5) ** (-1 / 8)
+    return np.polynomial.polynomial.polyfit(t, (root - 1) / t, terms - 1, w=t * root**-9).tolist()
 
 
 _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
@@ -90,9 +90,7 @@ _LOG = _fit(lambda f: (math.log1p(f) - f + f * f / 2) / f**3, 0.5**0.5 - 1, 2**0
 _TANH = _fit(lambda s: (math.tanh(s**0.5) / s**0.5 - 1) / s, 0, 0.625**2, 4)
 _ERF = _fit(lambda s: math.erf(s**0.5) / s**0.5 - 1, 0, 1, 6)
 _LOG_ERFC = _fit(lambda t: math.log(math.erfc(t + 1)), 0, 3, 8)
-_EXP2 = [1.0, *_fit(lambda r: math.expm1(r * math.log(2)) / r, -0.5001, 0.5, 5)]
-_TAIL_END = 5.6  # beyond it, the normal distribution's tail is under a quarter of float32's spacing below 1
-_LOG2_TAIL = [-1.0, *_fit(lambda t: math.log2(math.erfc(t / 2**0.5)) / t, 0, _TAIL_END, 9)]
+_TAIL = _fit_tail(8)
 _SIN = _fit(lambda s: (math.sin(s**0.5) / s**0.5 - 1) / s, 0, (math.pi / 2) ** 2, 4)
 
 
@@ -168,10 +166,10 @@ def normal_cdf(x: Vec) -> Vec:
     if x.dtype != np.float32:
         return 0.5 * (1 + erf(x * 0.5**0.5))
     size = abs(x)
-    exponent = _in_two_chains(at_most(size, _TAIL_END), _LOG2_TAIL)
-    shifted = exponent + _ROUNDER
-    power = _in_two_chains(exponent - (shifted - _ROUNDER), _EXP2)
-    tail = where(size < _TAIL_END, (power.view("int32") + (shifted.view("int32") << 23)).view("float32"), 0.0)
+    excess = size * polynomial(size, _TAIL)
+    for _ in range(3):  # squares `1 + excess`, which would round more if it were held so
+        excess = fma(excess, excess, excess + excess)
+    tail = 0.5 / (1 + excess)
     return where(x < 0, tail, 1 - tail)
 
 
