@@ -1,5 +1,6 @@
 """Symbolic tensors: graphs that ops apply to."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,10 +23,15 @@ E = TypeVar("E", bound="Expression")
 _counters: dict[str, Iterator[int]] = {}
 
 
+@functools.lru_cache(maxsize=512)
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "treadle"
+
+
 def _origin() -> Origin:
     """Return the innermost line of the call stack that is not Treadle's."""
     frame: Any = sys._getframe(2)
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "treadle":
+    while frame and _is_ours(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno)
 

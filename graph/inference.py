@@ -38,10 +38,11 @@ from .rules import (
     result_types,
     scalar_dtypes,
 )
-from .sizes import SizedArray, elements_of
+from .sizes import Size, SizedArray, elements_of
 from .types import UNKNOWN, NotKnown, PartialShape, TensorType, as_shape, merge_shapes
 
 _FLOAT32 = np.dtype(np.float32)
+_FROZEN = frozenset([int, float, bool, str, type(None), Size])
 MAX_SETTING = 2**16  # elements of a value that serves as an attribute
 
 
@@ -63,6 +64,8 @@ def _with_names(op: Op, inputs: Sequence[Value], attrs: Attrs, types: list[Tenso
 
 def freeze(attr: object) -> Any:
     """Return an attribute in plain, hashable form: tuples for sequences, Python numbers for NumPy's."""
+    if type(attr) in _FROZEN:
+        return attr
     if type(attr) is SizedArray:
         attr = elements_of(attr)
     if isinstance(attr, np.ndarray | np.generic):
@@ -80,7 +83,7 @@ def make_node(op: Op, inputs: Sequence[Value], attrs: Attrs, name: str, origin: 
             for body in (attr for attr in attrs.values() if isinstance(attr, Graph)):
                 check_body(body, len(inputs))
             types = op.control(_Inference(Graph(()), {}, False).body, *inputs, **attrs).types
-        elif op.expand or any(type(attr) is FromInput for attr in attrs.values()):
+        elif op.expand or FromInput in map(type, attrs.values()):
             types = _with_names(op, inputs, attrs, _deferred_types(op, inputs, attrs))
         else:
             inputs = _adapt_numbers(op, inputs)
@@ -106,7 +109,7 @@ def _deferred_types(op: Op, inputs: Sequence[Value], attrs: Attrs) -> list[Tenso
 
 
 def _adapt_numbers(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
-    if not any(is_number(value) for value in inputs) or any(value.dtype is None for value in inputs):
+    if not any(map(is_number, inputs)) or any(value.dtype is None for value in inputs):
         return inputs
     dtypes = scalar_dtypes(op, [value.data if is_number(value) else value.dtype for value in inputs])
     pairs = zip(inputs, dtypes, strict=True)
@@ -115,6 +118,10 @@ def _adapt_numbers(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
 
 def _expected_dtypes(op: Op, inputs: Sequence[Value], attrs: Attrs) -> list[np.dtype | None]:
     return result_dtypes(op, [value.data if is_number(value) else value.dtype for value in inputs], attrs)
+
+
+def _is_open(value: Value) -> bool:
+    return value.node is None and not value.type.known
 
 
 def _stand_in(value: Value, default: DTypeLike) -> Value:
@@ -176,6 +183,7 @@ class _Inference(Generic[G]):
         self.complete = complete
         self.variables = {v.name: variable(v.name, types[v.name], pin or v._pinned) for v in graph.inputs}
         self.own = set(self.variables.values())
+        self.has_open_types = not all(value.type.known for value in self.own)
         self.consumed: set[Value] = set()
         self.needs_another_sweep = False  # an input's type grew after a node was typed from it
         self.evaluated: dict[Value, np.ndarray] = {}
@@ -195,8 +203,8 @@ class _Inference(Generic[G]):
 
     def _retype(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         try:
-            is_open = any(value.node is None and not value.type.known for value in inputs)
-            if is_open and not node._definition.control:  # whose bodies tell theirs as they are typed
+            # The bodies of a branch or a loop tell theirs as they are typed.
+            if self.has_open_types and not node._definition.control and any(map(_is_open, inputs)):
                 self._learn(node, inputs)
             if self.arithmetic:
                 return self.arithmetic.results(node, inputs, self._remake)

@@ -132,7 +132,10 @@ class Node:
         self.name = name
         self.origin = origin
         self._serial = next(_serials)
-        self.outputs = tuple([Value(type, self, index) for index, type in enumerate(types)])
+        if len(types) == 1:  # as nearly always, and every pass makes every node again
+            self.outputs: tuple[Value, ...] = (Value(types[0], self),)
+        else:
+            self.outputs = tuple([Value(type, self, index) for index, type in enumerate(types)])
 
     @property
     def op(self) -> str:
@@ -239,13 +242,16 @@ class Graph:
     @cached_property
     def mutated(self) -> frozenset[str]:
         """The names of the variables that some node updates in place."""
-        return frozenset(value.name for node in self._walk[0] for value in node.mutated)
+        able = [node for node in self._walk[0] if node._definition.mutates or "subgraph" in node.attrs]
+        return frozenset(value.name for node in able for value in node.mutated)
 
     @cached_property
     def _states(self) -> frozenset[str]:
         """The names of the auxiliary states."""
         names = set(self._stated | self.mutated)
         for node in self._walk[0]:
+            if not (node._definition.aux or node._definition.control or "subgraph" in node.attrs):
+                continue
             positions = list(node._definition.aux)
             for inner in bodies_of(node).values() if node.subgraph is None else [node.subgraph]:
                 positions += [i for i, port in enumerate(inner.inputs) if port.name in inner._states]

@@ -34,13 +34,16 @@ class Rewriter:
         """Rebuild `nodes`, which come each after those that it reads."""
         replaced = self._replaced
         for node in nodes:
-            inputs = [replaced.get(value, value) for value in node.inputs]
+            inputs = [*map(replaced.get, node.inputs, node.inputs)]
             for rule in self._rules:
                 if (results := rule(node, inputs)) is not None:
                     break
             else:
                 results = copy_node(node, inputs).outputs
-            replaced.update(zip(node.outputs, results, strict=True))
+            if len(results) == 1 == len(node.outputs):
+                replaced[node.outputs[0]] = results[0]
+            else:
+                replaced.update(zip(node.outputs, results, strict=True))
 
     def rebuild(self, graph: G) -> G:
         """Visit all of `graph`, and return it with its new outputs."""

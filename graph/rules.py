@@ -9,14 +9,14 @@ import numpy as np
 from .ir import Origin
 from .op import Attrs, Op
 from .registry import registry
-from .types import UNKNOWN, NotKnown, PartialShape, TensorType, as_dtype, as_shape
+from .types import UNKNOWN, NotKnown, PartialShape, TensorType, as_dtype, as_shape, has_unknown
 
 _BLAMED = (TypeError, OverflowError, NotImplementedError, IndexError, ValueError)
 
 
 def for_rule(shape: PartialShape | None) -> Any:
     """Return `shape` with its unknown sizes in the form that shape rules can compute with."""
-    return tuple(UNKNOWN if n is None else n for n in shape) if shape and None in shape else shape
+    return tuple(UNKNOWN if n is None else n for n in shape) if shape and has_unknown(shape) else shape
 
 
 def count_outputs(op: Op, attrs: Attrs) -> int:
@@ -29,8 +29,10 @@ def result_types(op: Op, types: Sequence[TensorType], attrs: Attrs) -> list[Tens
     dtypes = shapes = [None] * count_outputs(op, attrs)
     given = [for_rule(type.shape) for type in types]
     if None not in given:
-        with contextlib.suppress(NotKnown):
-            shapes = [as_shape(shape) for shape in op.results(op.shape(*given, **attrs))]
+        try:  # noqa: SIM105 (which would take a tenth of this function's time)
+            shapes = [*map(as_shape, op.results(op.shape(*given, **attrs)))]
+        except NotKnown:
+            pass
     kinds = [type.dtype for type in types if type.dtype is not None]
     if len(kinds) == len(types):
         dtypes = [as_dtype(dtype) for dtype in op.results(op.dtype(*kinds, **attrs))]  # type: ignore[misc]

@@ -1,6 +1,6 @@
 """Replacing what a pattern matches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from .expression import Expression
@@ -11,6 +11,16 @@ from .rewriting import Rewriter
 _REACH = 8  # the most nodes from an anchor to the end of its pattern
 
 
+class Anchor(NamedTuple):
+    """A part of every spelling that is rare elsewhere, and the ops that it can end with."""
+
+    pattern: Pattern
+    ops: Collection[str]
+
+    def is_at(self, node: Node) -> bool:
+        return node.op in self.ops and any(self.pattern(node.outputs[0], EMPTY))
+
+
 class Substitution(NamedTuple):
     """A pattern and its replacement.
 
@@ -18,14 +28,13 @@ class Substitution(NamedTuple):
         build: Makes the replacement. It gets the pattern's names as keywords, with symbols for values, and
             `name` for the node that it makes.
         accepts: Whether the replacement is right for a match that ends at the given value.
-        anchor: A part of every spelling that is rare elsewhere and quick to rule out. In a whole graph,
-            the pattern is only tried shortly after a node that matches this.
+        anchor: In a whole graph, the pattern is only tried shortly after a node that matches this.
     """
 
     pattern: Pattern
     build: Callable[..., Expression]
     accepts: Callable[[Match, Value], bool]
-    anchor: Pattern | None = None
+    anchor: Anchor | None = None
 
     def replacement(self, match: Match, name: str | None, rewriter: Rewriter) -> Expression:
         """Build the replacement for a match, on what its operands have become in `rewriter`."""
@@ -55,9 +64,17 @@ class Found(NamedTuple):
     last: Node
 
 
+def possible_anchors(graph: Graph, substitutions: Sequence[Substitution]) -> list[Node]:
+    """Return the nodes that have the op of an anchor. In most graphs there are none."""
+    if not all(s.anchor for s in substitutions):
+        return graph.nodes
+    ops = {name for s in substitutions if s.anchor for name in s.anchor.ops}
+    return [node for node in graph.nodes if node._definition.name in ops]
+
+
 def find(graph: Graph, anchor: Node, substitutions: Sequence[Substitution]) -> Found | None:
     """Return the longest accepted match through `anchor` that leaves its nodes unused once it is replaced."""
-    possible = [s for s in substitutions if s.anchor is None or any(s.anchor(anchor.outputs[0], EMPTY))]
+    possible = [s for s in substitutions if s.anchor is None or s.anchor.is_at(anchor)]
     if not possible:
         return None
     # Whatever reads a node inside a match is inside too, so any path from the anchor meets the last node.
@@ -82,7 +99,7 @@ def substitute(graph: G, substitutions: Sequence[Substitution]) -> G:
     """Return `graph` with each match replaced, or `graph` itself if it has none."""
     ends: dict[Node, Found] = {}
     inside: set[Node] = set()
-    for node in graph.nodes:
+    for node in possible_anchors(graph, substitutions):
         found = None if node in inside else find(graph, node, substitutions)
         # The replacement reads its operands where the last node stood, by when a state may have changed.
         if found and not any(v.is_variable and v.name in graph.mutated for v in found.match.operands):

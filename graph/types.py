@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable
+from types import NoneType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -55,6 +56,11 @@ class _Unknown:
 UNKNOWN: Any = _Unknown()
 
 
+def has_unknown(shape: PartialShape) -> bool:
+    """Return `None in shape`, without asking symbolic sizes to compare themselves."""
+    return NoneType in map(type, shape)
+
+
 class TensorType(NamedTuple):
     """A dtype and a shape. None stands for an unknown dtype, rank or size."""
 
@@ -64,7 +70,7 @@ class TensorType(NamedTuple):
     @property
     def known(self) -> bool:
         """Whether the dtype and every size are known."""
-        return self.dtype is not None and self.shape is not None and None not in self.shape
+        return self.dtype is not None and self.shape is not None and not has_unknown(self.shape)
 
     def __str__(self) -> str:
         shape = self.shape.terms if isinstance(self.shape, NamedShape) else self.shape

@@ -67,6 +67,10 @@ class Property:
         """
         return subgraph
 
+    def _seeds(self, graph: Graph) -> Sequence[Node]:
+        """Return the nodes that selectors are asked about. A built-in property leaves out most."""
+        return graph.nodes
+
 
 class Rewrite(Property):
     """Replaces nodes by others and makes no region, so later properties see the new ones. Not public."""

@@ -53,6 +53,8 @@ def filtered(owner: Property, candidate: Candidate, strict: bool = True) -> list
 
 def candidates(graph: Graph, owner: Property) -> list[Candidate]:
     """Grow and filter a region from each seed in turn. No node is in two, but they may form cycles."""
+    if not (seeds := owner._seeds(graph)):
+        return []
     # Regions do not nest, a body is partitioned on its own, and a deferred node has yet to take its form.
     taken = {n for n in graph.nodes if n.subgraph is not None or bodies_of(n) or is_deferred(n)}
     drops: collections.Counter[Node] = collections.Counter()
@@ -75,7 +77,7 @@ def candidates(graph: Graph, owner: Property) -> list[Candidate]:
         return in_program_order(members)
 
     found = []
-    for seed in graph.nodes:
+    for seed in seeds:
         if seed in taken:
             continue
         selector = ask(owner, owner.selector)

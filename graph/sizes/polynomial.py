@@ -25,7 +25,7 @@ def multiply(first: Terms, second: Terms) -> Terms:
     total: Terms = {}
     for left, a in first.items():
         for right, b in second.items():
-            monomial = tuple(sorted(left + right))
+            monomial = tuple(sorted(left + right)) if left and right else left or right
             if result := total.pop(monomial, 0) + a * b:
                 total[monomial] = result
     return total
@@ -66,8 +66,8 @@ def split(terms: Terms, divisor: int) -> tuple[Terms, Terms]:
 def reduced(terms: Terms, is_positive: Callable[[int], bool]) -> Terms:
     """Return a polynomial of the same sign, without the positive factors that all its terms share."""
     for unknown in next(iter(terms)):
-        if is_positive(unknown) and (quotient := divide(terms, {(unknown,): 1})):
-            terms = quotient
+        if is_positive(unknown) and all(unknown in monomial for monomial in terms):
+            terms = divide(terms, {(unknown,): 1}) or terms
     common = math.gcd(*terms.values())
     return {monomial: coefficient // common for monomial, coefficient in terms.items()}
 
@@ -79,8 +79,11 @@ def bounds(terms: Terms, of_unknown: Callable[[int], tuple[int, int]]) -> tuple[
         low = high = coefficient
         for unknown in monomial:
             least, most = of_unknown(unknown)
-            corners = low * least, low * most, high * least, high * most
-            low, high = min(corners), max(corners)
+            if least >= 0:  # as for nearly all sizes
+                low, high = low * (most if low < 0 else least), high * (least if high < 0 else most)
+            else:
+                corners = low * least, low * most, high * least, high * most
+                low, high = min(corners), max(corners)
         lowest, highest = lowest + low, highest + high
     return lowest, highest
 

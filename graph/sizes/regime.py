@@ -112,7 +112,11 @@ class Regime:
             return terms.get((), 0)
         key = frozenset(terms.items())
         if (size := self._sizes.get(key)) is None:
-            value = sum([math.prod([self.atoms[n].value for n in m], start=c) for m, c in terms.items()])
+            value, atoms = 0, self.atoms
+            for monomial, term in terms.items():
+                for number in monomial:
+                    term *= atoms[number].value
+                value += term
             size = self._sizes[key] = Size(self, value, terms)
         return size
 
@@ -142,6 +146,8 @@ class Regime:
 
     def bounds(self, size: Any) -> tuple[int, int]:
         """Return an interval that holds an integer wherever the guards so far do."""
+        if type(size) is int:
+            return size, size
         return polynomial.bounds(_terms(self.resolved(size)), self._bounds.__getitem__)
 
     # Arithmetic
@@ -187,12 +193,14 @@ class Regime:
             if divisor == 0:
                 raise ZeroDivisionError("integer division or modulo by zero")
             return -dividend // -divisor if is_quotient else -(-dividend % -divisor)
-        if (quotient := polynomial.divide(_terms(dividend), _terms(divisor))) is not None:
-            return self.size_of(quotient) if is_quotient else 0
         whole: Terms = {}
         rest = _terms(dividend)
         if type(divisor) is int:
             whole, rest = polynomial.split(rest, divisor)
+        elif (quotient := polynomial.divide(rest, _terms(divisor))) is not None:
+            whole, rest = quotient, {}
+        if not rest:
+            return self.size_of(whole) if is_quotient else 0
         (low, high), (least, most) = self.bounds(self.size_of(rest)), self.bounds(divisor)
         least = max(least, 1)
         if low >= 0 and high < least:

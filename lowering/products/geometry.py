@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.graph import Shape
 from treadle.graph.checks import integer
-from treadle.graph.sizes import if_less
+from treadle.graph.sizes import if_less, remembered
 from treadle.kernels.arguments.products import Slide, Window
 
 from ..layout import ceil_div, channels_last, reshaped_strides
@@ -81,6 +81,7 @@ class Geometry(NamedTuple):
         """The distance that a window covers on each axis."""
         return tuple((size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilation, strict=True))
 
+    @remembered
     def output(self, sizes: Shape) -> Shape:
         """Return the number of window positions on each axis."""
         result = []
@@ -151,12 +152,17 @@ def window_of(axes: Sequence[Slide]) -> Window:
 
 def pixel_step(image: View) -> int:
     """Return the bytes between pixels, or 0 unless each is a row of channels and all are evenly spaced."""
-    order, channels = channels_last(image.ndim), image.shape[1]
-    shape, strides = (tuple(items[axis] for axis in order) for items in (image.shape, image.strides))
-    steps = reshaped_strides(shape, strides, (image.size // channels, channels))
+    return _pixel_stride(image.shape, image.strides) * image.dtype.itemsize
+
+
+@remembered
+def _pixel_stride(shape: Shape, strides: Shape) -> int:
+    order, channels, size = channels_last(len(shape)), shape[1], math.prod(shape)
+    shape, strides = (tuple(items[axis] for axis in order) for items in (shape, strides))
+    steps = reshaped_strides(shape, strides, (size // channels, channels))
     if steps is None or (channels > 1 and steps[1] != 1):
         return 0
-    return image.dtype.itemsize * (channels if image.size == channels else max(steps[0], 0))
+    return channels if size == channels else max(steps[0], 0)
 
 
 def in_pixels(lowering: Lowering, image: View) -> View:

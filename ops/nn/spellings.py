@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle.graph.patterns import Match, Pattern, any_number, anything, either, flagged, number, op, product
+from treadle.graph.substitution import Anchor
 
 _x, _gamma, _beta = map(anything, ("x", "gamma", "beta"))
 
@@ -25,7 +26,7 @@ class Spellings(NamedTuple):
 
     usual: Pattern
     every: Pattern
-    anchor: Pattern
+    anchor: Anchor
 
 
 def softmax_spellings(reduction: Callable[..., Pattern]) -> tuple[Spellings, Spellings]:
@@ -45,7 +46,7 @@ def softmax_spellings(reduction: Callable[..., Pattern]) -> tuple[Spellings, Spe
     )
     usual = product(op("exp", shifted), (total, -1))
     softmax = either(usual, product(op("exp", _x), (unshifted_total, -1)), op("exp", log_softmax))
-    anchor = either(op("sum", op("exp", _x)), op("logsumexp", _x))
+    anchor = Anchor(either(op("sum", op("exp", _x)), op("logsumexp", _x)), ("sum", "logsumexp"))
     return Spellings(usual, softmax, anchor), Spellings(usual_log, log_softmax, anchor)
 
 
@@ -79,7 +80,7 @@ def layer_norm_spellings(reduction: Callable[..., Pattern]) -> Spellings:
     scaled = either(*[product(centred, *scale) for scale in scales])
     # TensorFlow multiplies x and its mean apart.
     apart = [op("add", product(_x, *scale), op("subtract", _beta, product(mean, *scale))) for scale in scales]
-    root = either(op("sqrt", padded), op("power", padded), op("std", _x))
+    root = Anchor(either(op("sqrt", padded), op("power", padded), op("std", _x)), ("sqrt", "power", "std"))
     usual = op("add", product(centred, *scales[0]), _beta)
     return Spellings(usual, either(op("add", scaled, _beta), scaled, *apart), root)
 
@@ -89,29 +90,29 @@ def rms_norm_spellings(reduction: Callable[..., Pattern]) -> Spellings:
     mean_square = _average(reduction, product((_x, 2)))
     padded = either(op("add", mean_square, any_number("eps")), mean_square)
     usual = product(_x, (padded, -0.5), _gamma)
-    root = either(op("sqrt", padded), op("power", padded))
+    root = Anchor(either(op("sqrt", padded), op("power", padded)), ("sqrt", "power"))
     return Spellings(usual, either(usual, product(_x, (padded, -0.5))), root)
 
 
-def _gelu_of(curve: Pattern) -> Spellings:
+def _gelu_of(name: str, operand: Pattern) -> Spellings:
+    curve = op(name, operand)
     usual = product(_x, op("add", number(1), curve), times=0.5)
     every = either(
         usual,
         product(_x, op("add", number(0.5), product(curve, times=0.5))),
         op("add", product(_x, times=0.5), product(_x, curve, times=0.5)),
     )
-    return Spellings(usual, every, curve)
+    return Spellings(usual, every, Anchor(curve, [name]))
 
 
-def _gelu_curves() -> tuple[Pattern, Pattern]:
+def _cubic() -> Pattern:
     slope, bend = math.sqrt(2 / math.pi), 0.044715
-    cubic = either(
+    return either(
         product(op("add", _x, product((_x, 3), times=bend)), times=slope),
         product(_x, op("add", number(1), product((_x, 2), times=bend)), times=slope),
         product(_x, op("add", number(slope), product((_x, 2), times=slope * bend))),
         op("add", product(_x, times=slope), product((_x, 3), times=slope * bend)),
     )
-    return op("erf", product(_x, times=math.sqrt(0.5))), op("tanh", cubic)
 
 
-ERF_GELU, TANH_GELU = map(_gelu_of, _gelu_curves())
+ERF_GELU, TANH_GELU = _gelu_of("erf", product(_x, times=math.sqrt(0.5))), _gelu_of("tanh", _cubic())

@@ -14,7 +14,7 @@ import numpy as np
 from treadle.graph import Expression, Node, Shape, Value, apply, constant, is_number
 from treadle.graph.patterns import Match, Pattern, anything, either, flagged, number, op
 from treadle.graph.sizes import SizedArray, elements_of
-from treadle.graph.substitution import Substitution
+from treadle.graph.substitution import Anchor, Substitution
 from treadle.ops import functions
 from treadle.ops.nn.attention import attention_shape
 
@@ -287,4 +287,4 @@ class RecogniseAttention(Rewrite):
     """Turns `softmax(q @ k.mT * scale + mask) @ v` into an `attention` node."""
 
     name = "attention"
-    substitutions = (Substitution(_spelling(), _attention, _is_attention, _is_softmax),)
+    substitutions = (Substitution(_spelling(), _attention, _is_attention, Anchor(_is_softmax, ["softmax"])),)

@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.graph import Expression, Node, Op, Value, apply, constant, op_of
 from treadle.graph.patterns import Match
-from treadle.graph.substitution import Substitution
+from treadle.graph.substitution import Anchor, Substitution
 from treadle.lowering.products.packed import dequantised_rows
 from treadle.lowering.products.packing import is_worth_packing
 from treadle.ops.nn.convolution import is_depthwise
@@ -162,6 +162,6 @@ class RecogniseQuantisedProducts(Rewrite):
 
     name = "quantised_product"
     substitutions = (
-        Substitution(_product, _in_integers, lambda match, result: True, _product),
-        Substitution(_weights, _on_rows, lambda match, result: True, _weights),
+        Substitution(_product, _in_integers, lambda match, result: True, Anchor(_product, _CHANNEL_AXES)),
+        Substitution(_weights, _on_rows, lambda match, result: True, Anchor(_weights, (*PRODUCTS, "take"))),
     )

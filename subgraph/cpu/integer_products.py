@@ -90,5 +90,8 @@ class FuseIntegerProducts(Property):
     def selector(self) -> Selector:
         return _ProductAndEpilogue()
 
+    def _seeds(self, graph: Graph) -> Sequence[Node]:
+        return [node for node in graph.nodes if node.op in PLANS]
+
     def replace(self, subgraph: Graph) -> Lowered:
         return Lowered(_emit)

@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.graph import Expression, Graph, Node, Value, apply, constant
 from treadle.graph.patterns import Match, reduction
-from treadle.graph.substitution import Substitution, find, substitute
+from treadle.graph.substitution import Substitution, find, possible_anchors, substitute
 from treadle.ops import functions
 from treadle.ops.nn.spellings import (
     ERF_GELU,
@@ -99,6 +99,9 @@ class _Recognise(Property):
 
     def selector(self) -> Selector:
         return _Matched(self.substitutions)
+
+    def _seeds(self, graph: Graph) -> Sequence[Node]:
+        return possible_anchors(graph, self.substitutions)
 
     def replace(self, subgraph: Graph) -> Graph | None:
         rewritten = substitute(subgraph, self.substitutions)

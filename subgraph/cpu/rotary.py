@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from treadle.graph import Expression, Value, is_deferred
 from treadle.graph.patterns import Match, Pattern, anything, either, flagged, op
-from treadle.graph.substitution import Substitution
+from treadle.graph.substitution import Anchor, Substitution
 from treadle.ops import functions
 from treadle.ops.shapes import slice_range
 
@@ -120,6 +120,6 @@ class RecogniseRotary(Rewrite):
             either(_spelling(False), _spelling(True)),
             _rotary,
             _is_rotary,
-            _joined(anything("first"), anything("second")),
+            Anchor(_joined(anything("first"), anything("second")), ["concatenate"]),
         ),
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.graph import Expression, Shape, Value, apply
 from treadle.graph.patterns import Match, anything, op
-from treadle.graph.substitution import Substitution
+from treadle.graph.substitution import Anchor, Substitution
 from treadle.ops import functions as f
 
 from ..interface import Rewrite
@@ -41,4 +41,4 @@ class RecogniseScatters(Rewrite):
     """Scatters into the array itself. That saves rearranging it, and lets a stream update it in place."""
 
     name = "scatter"
-    substitutions = (Substitution(_search, _along_axis, _names_whole_slices, _SCATTER),)
+    substitutions = (Substitution(_search, _along_axis, _names_whole_slices, Anchor(_SCATTER, ["scatter_tuples"])),)
