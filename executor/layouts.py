@@ -109,14 +109,17 @@ class Signature(Generic[Key]):
             x = arrays.get(key)
             if type(x) is np.ndarray and x.ndim == rank:  # the usual case, at the least cost
                 inputs += x.shape
+                item = x.itemsize
                 for step in x.strides:
-                    inputs.append(step // x.itemsize)
+                    inputs.append(step // item)
                 continue
             own = self._given[key]
             x = own if x is None else x
             if type(x) is not type(own) or len(x.shape) != len(own.strides):
                 return None
             inputs.extend([*x.shape, *x.strides])
+        if not self._settings and arrays.keys() <= self._varying:
+            return array("q", inputs)
         for key, own_contents in self._settings.items():
             x = arrays.get(key, own_contents)
             if not isinstance(x, np.ndarray) or x.shape != own_contents.shape:
