@@ -73,7 +73,9 @@ class Derived:
         """Whether it has never been made."""
         return self._made[0] is None
 
-    def current(self, engine: Engine, stamps: Mapping[str, Hashable], new: Allocate = aligned_array) -> object:
+    def current(
+        self, engine: Engine, stamps: Mapping[str, Hashable], new: Allocate = aligned_array
+    ) -> object:
         """Return the array, or a ShortcutFailed. The caller's task reads the parameters, so none changes."""
         wanted = [stamps[name] for name in self._arrays]
         with self._lock():
@@ -128,7 +130,9 @@ class DerivedSlots:
             here = [slot for slot, each in self._derived.items() if not each.on_device]
             # Arrays that are made again get memory of their own, or slabs with one in use would pile up.
             first = {slot: self._derived[slot].nbytes for slot in here if self._derived[slot].is_new}
-            memory = dict.fromkeys(self._derived, aligned_array) | dict.fromkeys(first, Slab(first.values()).array)
+            memory = dict.fromkeys(self._derived, aligned_array) | dict.fromkeys(
+                first, Slab(first.values()).array
+            )
             makers = {n: functools.partial(self._derive, engine, n, stamps, new) for n, new in memory.items()}
             # All threads share each large one. Those come first, while the rest leave room for an original.
             made = {slot: makers.pop(slot)() for slot in here if self._derived[slot].nbytes >= _LARGE}

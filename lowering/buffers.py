@@ -78,7 +78,9 @@ class Unwritten(NamedTuple):
     dtype: np.dtype
     write: Callable[[np.ndarray, int], None]
 
-    def written(self, share: Callable[[Jobs], object] = _in_turn, new: Allocate = aligned_array) -> np.ndarray:
+    def written(
+        self, share: Callable[[Jobs], object] = _in_turn, new: Allocate = aligned_array
+    ) -> np.ndarray:
         """Return the array. `share` calls functions, in any order and on any threads."""
         array, count = new(self.shape, self.dtype), self.shape[-3]
         step = max(1, _PART * count // max(array.nbytes, 1))

@@ -55,12 +55,11 @@ class Chunk(Arguments):
     weight_step: int
 
 
-class Start(Arguments):
-    """What the sums start from: a row of bias, plus a matrix if there is one."""
+class Term(Arguments):
+    """A matrix that is added to a product. With a step of 0 it repeats one row, as a bias does."""
 
-    bias: Address
-    addend: OptionalAddress
-    addend_step: int
+    address: OptionalAddress
+    step: int
 
 
 class Block(Arguments):
@@ -76,7 +75,8 @@ class Strips(Arguments, kernels=["register_tile.strips"]):
     """One chunk of the product of some rows with one panel of weights."""
 
     chunk: Chunk
-    start: Start
+    start: Term  # what the sums start from, which must be there
+    residual: Term  # added last, by when it has had time to arrive in the cache
     out: Block
     bounds: Bounds
     ahead: OptionalAddress  # memory to prefetch, `ahead_step` bytes at each step of the inner loop

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..arguments.elementwise import Operand, Rows
-from ..arguments.products import Block, Bounds, Chunk, GroupAxis, Multiply, Pack, Start, Strips
+from ..arguments.products import Block, Bounds, Chunk, GroupAxis, Multiply, Pack, Strips, Term
 from ..dsl.trace import helper, invoke
 from ..jit.target import Target
 from .epilogue import activate
@@ -59,21 +59,22 @@ def multiply(unit: Target) -> Callable[..., int]:
         count = min(grid.rows, args.rows - top)
         pitch = (count + args.height - 1) // args.height * args.height
         point_rows(scratch, pitch, args.x + offsets[0], args.zeros, top, count, window)
+        partial = scratch + window.list_bytes + (8 * taps * pitch + 63) // 64 * 64  # sums between chunks
         ahead = args.x + offsets[0] + (top + count) * window.pixel_step  # the next task's rows
 
         first_panel = tile // grid.across_step % grid.acrosses * grid.panels
         for panel in range(first_panel, min(first_panel + grid.panels, (args.columns + width - 1) // width)):
             left, columns = panel * width * args.item, min(width, args.columns - panel * width)
             weights = args.weights + offsets[1] + panel * args.panel_step
-            bias = args.bias + offsets[2] + left if args.bias else args.zeros
-            addend_step = args.residual_step
-            addend = args.residual + offsets[3] + top * addend_step + left if args.residual else 0
+            start, start_step = args.bias + offsets[2] + left if args.bias else args.zeros, 0
+            residual = args.residual + offsets[3] + top * args.residual_step + left if args.residual else 0
             result = args.y + offsets[4] + top * y_step + left
             tap = first = 0
             while tap < taps:
                 tap_count, last = min(args.chunk_taps, taps - tap), min(first + args.chunk_run, run)
                 is_last = tap + tap_count == taps and last == run
                 low, high = (args.bounds.low, args.bounds.high) if is_last else (-np.inf, np.inf)
+                goal, goal_step = (result, y_step) if is_last else (partial, width * args.item)
                 call = Strips(
                     chunk=Chunk(
                         table=scratch + window.list_bytes + 8 * tap * pitch,
@@ -85,8 +86,9 @@ def multiply(unit: Target) -> Callable[..., int]:
                         weights=weights,
                         weight_step=args.weight_step,
                     ),
-                    start=Start(bias=bias, addend=addend, addend_step=addend_step),
-                    out=Block(address=result, step=y_step, rows=count, columns=columns),
+                    start=Term(address=start, step=start_step),
+                    residual=Term(address=residual if is_last else 0, step=args.residual_step),
+                    out=Block(address=goal, step=goal_step, rows=count, columns=columns),
                     bounds=Bounds(low=low, high=high),
                     ahead=ahead,
                     ahead_step=args.ahead_step,
@@ -94,7 +96,7 @@ def multiply(unit: Target) -> Callable[..., int]:
                 invoke(args.strips, call, 0, 0)
                 ahead += pitch // args.height * (last - first) * args.ahead_step
                 weights += tap_count * (last - first) * args.weight_step
-                bias, addend, addend_step = args.zeros, result, y_step  # later chunks add to the result
+                start, start_step = goal, goal_step
                 tap, first = (tap + tap_count, 0) if last == run else (tap, last)
             if args.activation:
                 activate(args.activation, result, y_step, count, columns)

@@ -1,5 +1,6 @@
 """The register tile: the innermost loop of every matrix product."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Cal
 
     Rows past the end repeat the last real row, in the pointer table too, so they store what it stores.
     """
-    starts = range(0, vectors * lanes, lanes)
+    starts, row_bytes = range(0, vectors * lanes, lanes), vectors * lanes * dtype.itemsize
 
     def row_of(address: Vec, step: Vec, row: int, rows: Vec) -> Memory:
         return Memory(address + step * smaller(rows - 1, row), dtype)
@@ -40,11 +41,19 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Cal
         return [load(Memory(bias, dtype), mask)] * height
 
     @traced
-    def add_rows(sums: Sums, address: Vec, step: Vec, rows: Vec, mask: Sequence[Vec]) -> Sums:
+    def from_rows(term: Record, first: Vec, rows: Vec, mask: Sequence[Vec]) -> Sums:
         return [
-            list(map(Vec.__add__, row, load(row_of(address, step, r, rows), mask)))
-            for r, row in enumerate(sums)
+            load(row_of(term.address + first * term.step, term.step, r, rows), mask) for r in range(height)
         ]
+
+    @traced
+    def add(sums: Sums, terms: Sums) -> Sums:
+        return [list(map(Vec.__add__, row, more)) for row, more in zip(sums, terms, strict=True)]
+
+    @traced
+    def fetch(address: Vec, step: Vec) -> None:
+        for r, line in itertools.product(range(height), range(0, row_bytes, 64)):
+            Memory(address + step * r, "uint8").prefetch(line)
 
     @traced
     def sources(table: Vec) -> list[Memory]:
@@ -52,7 +61,7 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Cal
 
     @traced
     def update(sums: Sums, left: Sequence[Memory], k: Vec, right: Vec, ahead: Vec) -> Sums:
-        for line in range(0, min(128, vectors * lanes * dtype.itemsize // 2), 64):
+        for line in range(0, min(128, row_bytes // 2), 64):
             Memory(ahead, "uint8").prefetch(line, locality=2)
         weights = [Memory(right, dtype).load(start, lanes) for start in starts]
         factors = [row[k].splat(lanes) for row in left]
@@ -90,17 +99,19 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Cal
 
     @helper
     def tile(args: Strips, row: int, ahead: int, ahead_step: int) -> None:
-        chunk, start, out = args.chunk, args.start, args.out
+        chunk, start, residual, out = args.chunk, args.start, args.residual, args.out
         weights, rows, mask = chunk.weights, out.rows - row, columns_below(out.columns)
-        sums = from_bias(start.bias, mask)
-        if start.addend:
-            sums = add_rows(sums, start.addend + row * start.addend_step, start.addend_step, rows, mask)
+        sums = from_rows(start, row, rows, mask) if start.step else from_bias(start.address, mask)
+        if residual.address:
+            fetch(residual.address + row * residual.step, residual.step)
         for tap in range(chunk.taps):
             pointers = sources(chunk.table + 8 * (tap * chunk.pitch + row))
             for k in range(chunk.first, chunk.last):
                 sums = update(sums, pointers, k * chunk.run_step, weights, ahead)
                 weights += chunk.weight_step
                 ahead += ahead_step
+        if residual.address:
+            sums = add(sums, from_rows(residual, row, rows, mask))
         store(sums, out.address + row * out.step, out.step, rows, out.columns, args.bounds)
 
     return tile

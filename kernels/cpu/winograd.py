@@ -15,8 +15,8 @@ from ..arguments.products import (
     Block,
     Bounds,
     Chunk,
-    Start,
     Strips,
+    Term,
     Winograd,
     WinogradFilters,
     WinogradGradient,
@@ -24,9 +24,9 @@ from ..arguments.products import (
 )
 from ..dsl.blocks import loop
 from ..dsl.memory import Memory
-from ..dsl.record import Record
+from ..dsl.record import Record, build
 from ..dsl.simd import Vec, constant, fma, where
-from ..dsl.trace import helper, invoke, traced, words
+from ..dsl.trace import call_kernel, helper, traced, words
 from ..jit.target import Target
 from .epilogue import activate, clipper
 
@@ -121,6 +121,14 @@ def _transformer(matrix: Matrix, lanes: int, places: Sequence[int] = ()) -> Call
     return transform
 
 
+@traced
+def _multiply(strips: Vec, chunk: Record, start: Record, out: Record, ahead: Vec, ahead_step: Vec) -> None:
+    """Call the register tile, with no residual and no bounds."""
+    plain = {"residual": build(Term, address=0, step=0), "bounds": build(Bounds, low=-np.inf, high=np.inf)}
+    call = build(Strips, chunk=chunk, start=start, out=out, ahead=ahead, ahead_step=ahead_step, **plain)
+    call_kernel(strips, call, constant(0, "int64"), constant(0, "int64"))
+
+
 def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence[int]) -> Callable[..., int]:
     """Return the float32 kernel. Both numbers of channels are multiples of the lanes.
 
@@ -182,11 +190,8 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
                     weights=args.weights + panel * args.panel_step + 4 * position * inner * width,
                     weight_step=4 * width,
                 )
-                begin = Start(bias=zeros, addend=0, addend_step=0)
-                unbounded = Bounds(low=-np.inf, high=np.inf)
                 out = Block(address=goal, step=4 * width, rows=count, columns=width)
-                call = Strips(chunk=chunk, start=begin, out=out, bounds=unbounded, ahead=0, ahead_step=0)
-                invoke(args.strips, call, 0, 0)
+                _multiply(args.strips, chunk, Term(address=zeros, step=0), out, 0, 0)
             offset, columns = 4 * panel * width, min(width, y.channels - panel * width)
             for row in range(count):
                 image, place = divmod(first + row, down * across)
@@ -307,18 +312,14 @@ def filter_gradient(
                 for panel in range(panels):
                     weights = outputs + position * step + 4 * panel * width
                     goal = sums + position * step + 4 * panel * args.inner_block * width
-                    call = Strips(
-                        chunk=Chunk(
-                            table=table, pitch=pitch, taps=1, first=k, last=k + count,
-                            run_step=args.inner_block, weights=weights, weight_step=4 * args.outer_block,
-                        ),
-                        start=Start(bias=zeros, addend=goal if number else 0, addend_step=4 * width),
-                        out=Block(address=goal, step=4 * width, rows=rows, columns=width),
-                        bounds=Bounds(low=-np.inf, high=np.inf),
-                        ahead=inputs + (position + 1) * step + panel * step // panels,
-                        ahead_step=ahead_step,
+                    chunk = Chunk(
+                        table=table, pitch=pitch, taps=1, first=k, last=k + count, run_step=args.inner_block,
+                        weights=weights, weight_step=4 * args.outer_block,
                     )  # fmt: skip
-                    invoke(args.strips, call, 0, 0)
+                    begin = Term(address=goal if number else zeros, step=4 * width if number else 0)
+                    out = Block(address=goal, step=4 * width, rows=rows, columns=width)
+                    ahead = inputs + (position + 1) * step + panel * step // panels
+                    _multiply(args.strips, chunk, begin, out, ahead, ahead_step)
         for row in range(rows):
             goal = args.y + 4 * ((part * x.channels + low_row + row) * 9 * g.channels + low_column)
             for column in range(0, columns, lanes):
@@ -410,13 +411,8 @@ def convolve_lines(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callabl
                         weights=weights, weight_step=4 * width,
                     )  # fmt: skip
                     goal = products + position * args.products_step + 4 * (panel - low) * width
-                    begin, unbounded = (
-                        Start(bias=zeros, addend=0, addend_step=0),
-                        Bounds(low=-np.inf, high=np.inf),
-                    )
                     out = Block(address=goal, step=row_bytes, rows=count, columns=width)
-                    call = Strips(chunk=chunk, start=begin, out=out, bounds=unbounded, ahead=0, ahead_step=0)
-                    invoke(args.strips, call, 0, 0)
+                    _multiply(args.strips, chunk, Term(address=zeros, step=0), out, 0, 0)
             offset, columns = 4 * low * width, min(high * width, y.channels) - low * width
             result = args.y + line * y.width * y.pixel_step + offset
             residual = args.residual + line * y.width * args.residual_step + offset

@@ -76,7 +76,7 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
 
 
 def _fit_tail(terms: int) -> list[float]:
-    """Return the polynomial p for which `0.5 / (1 + t * p(t)) ** 8` is nearest to the normal tail beyond t."""
+    """Return the polynomial p that brings `0.5 / (1 + t * p(t)) ** 8` nearest to the normal tail past t."""
     t = np.linspace(0.01, 6, 600)
     root = np.vectorize(math.erfc)(t / 2**0.5) ** (-1 / 8)
     return np.polynomial.polynomial.polyfit(t, (root - 1) / t, terms - 1, w=t * root**-9).tolist()

@@ -228,6 +228,11 @@ def _tasks(
     return tasks, {**order, "chunk_taps": chunk_taps, "chunk_run": chunk_run}
 
 
+def task_scratch(window: Window, rows: int, row_bytes: int) -> int:
+    """Return the bytes that a task needs for its rows' pointers, and for one panel's unfinished sums."""
+    return window.list_bytes + 64 + rows * (8 * window.line_taps * window.column_taps + row_bytes)
+
+
 def multiply(
     lowering: Lowering,
     x: View,
@@ -286,6 +291,6 @@ def multiply(
         [y],
         tiles=groups * tasks.downs * tasks.acrosses,
         cost=tasks.cost,
-        scratch=window.list_bytes + 8 * taps * tasks.strips * height,
+        scratch=task_scratch(window, tasks.strips * height, width * item),
         in_place=[(y, residual)] if residual is not None and residual.buffer not in factors else [],
     )

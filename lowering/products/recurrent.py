@@ -16,7 +16,7 @@ from ..formula import Formula
 from ..layout import ceil_div
 from ..lowering import Lowering
 from ..view import View
-from .matmul import CHUNK_BYTES, Epilogue, kernels_for, pack, plain_rows
+from .matmul import CHUNK_BYTES, Epilogue, kernels_for, pack, plain_rows, task_scratch
 from .matrix_vector import panels_kernel
 
 _FEWEST_ROWS, _MOST_ROWS = 4, 48  # of a tile, which reads all the weights at each step
@@ -78,7 +78,7 @@ class Recurrence:
         self._products.append(
             Product(one_row=None, many_rows=Kernel("matmul", "multiply"), arguments=multiply)
         )
-        self._scratch = larger(self._scratch, window.list_bytes + 8 * (_MOST_ROWS + height))
+        self._scratch = larger(self._scratch, task_scratch(window, _MOST_ROWS + height, width * item))
         self._cost += columns * depth / 40
         return y
 

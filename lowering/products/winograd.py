@@ -305,7 +305,7 @@ def filter_gradient(lowering: Lowering, x: View, g: View, geometry: Geometry) ->
 
 @functools.cache
 def _filter_product() -> Op:
-    """Return the op that transforms lines' filters, ahead of a run or in it. Like `_filter_panels`, it avoids BLAS."""
+    """Return the op that transforms lines' filters, in a run or, without BLAS, ahead of it."""
     return dataclasses.replace(get("matmul"), reference=functools.partial(np.einsum, "pk,bkn->bpn"))
 
 

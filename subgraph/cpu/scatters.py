@@ -41,4 +41,6 @@ class RecogniseScatters(Rewrite):
     """Scatters into the array itself. That saves rearranging it, and lets a stream update it in place."""
 
     name = "scatter"
-    substitutions = (Substitution(_search, _along_axis, _names_whole_slices, Anchor(_SCATTER, ["scatter_tuples"])),)
+    substitutions = (
+        Substitution(_search, _along_axis, _names_whole_slices, Anchor(_SCATTER, ["scatter_tuples"])),
+    )
