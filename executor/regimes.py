@@ -25,7 +25,7 @@ from .recent import Recent
 Input = np.ndarray | NDArray | DeviceArray
 Given = Mapping[str, Layout | np.ndarray]
 Purpose = tuple[type[Plan], dict[str, np.dtype | None]]  # the kind of plan, and what is fed
-_KEPT = 16  # plans, and as many routes
+_PLANS, _ROUTES = 16, 64  # that are kept
 _ATTEMPTS = 3  # at leaving sizes open, each of which is a wasted lowering if the graph cannot take that
 
 
@@ -62,7 +62,7 @@ class Regimes:
 
     def __init__(self, binding: Binding, monitor: Monitor | None = None) -> None:
         self.binding, self.monitor = binding, monitor
-        self.routes: Recent[Route] = Recent(_KEPT)
+        self.routes: Recent[Route] = Recent(_ROUTES)
         self._entries: list[_Entry] = []  # the last used first; replaced, never changed
         self._obstacles: list[Exception] = []  # those of the latest lowerings in a row that had one
         self._lock, self._keeping = ProcessLock(), ProcessLock()
@@ -121,7 +121,7 @@ class Regimes:
             with self._keeping():
                 self._entries = [
                     entry,
-                    *[other for other in self._entries if other is not entry][: _KEPT - 1],
+                    *[other for other in self._entries if other is not entry][: _PLANS - 1],
                 ]
 
     def _add(self, purpose: Purpose, fed: Mapping[str, Input], given: Given) -> Route:
