@@ -38,9 +38,6 @@ def native_compiler():
 
 
 def serve(triple):
-    from numba.core.registry import cpu_target
-
-    cpu_target.target_context.refresh()  # while numba still sees the host's own triple
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.get_process_triple = lambda: triple

@@ -1,6 +1,6 @@
-"""The numba kernels and their disk cache.
+"""The kernels and their disk cache.
 
-numba, LLVM and the modules that hold kernels are imported only when a kernel has to be compiled.
+LLVM and the modules that hold kernels are imported only when a kernel has to be compiled.
 """
 
 from .arguments import replay as control

@@ -1,7 +1,7 @@
 """The search for the best way to cut a product into tasks.
 
 It is written once, for two uses: Python calls it while lowering, and the tape's kernel compiles it for new
-shapes. So it keeps to what both can run, and needs no numba.
+shapes. So it keeps to what both can run, and needs no compiler.
 """
 
 CLAIM = 250.0  # nanoseconds to claim and set up a task

@@ -1,4 +1,4 @@
-"""A key for every kernel, with each set of options that takes another path through numba's code."""
+"""A key for every kernel, with each set of options that takes another path through its loops."""
 
 _WINOGRAD = ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, -1, 0, 1)), ((1, 1, 1, 0), (0, 1, -1, 1))
 _SIGMOID = (("float32", False),), (("sigmoid(a)", ((0, "float32"),), "float32"),), ((1, "float16"),)
@@ -77,8 +77,8 @@ KERNELS = [
     ("pooling", "slide", "float32", "mean"),
     ("pooling", "spread", "float32", "max"),
     ("pooling", "spread", "float32", "mean"),
-    ("winograd", "convolve", *_WINOGRAD),
+    ("winograd", "convolve", *_WINOGRAD, tuple(range(16))),
     ("winograd", "convolve_lines", *_WINOGRAD),
     ("winograd", "filter_gradient", _WINOGRAD[0], (*zip(*_WINOGRAD[1], strict=True),), _WINOGRAD[0][:3]),
-    ("winograd", "transform_filters", tuple(row[:3] for row in _WINOGRAD[0])),
+    ("winograd", "transform_filters", tuple(row[:3] for row in _WINOGRAD[0]), tuple(range(16))),
 ]

@@ -19,7 +19,7 @@ from treadle._errors import EXPECTED
 class Command(NamedTuple):
     summary: str
     add_options: Callable[[argparse.ArgumentParser], None]
-    module: str = "models"  # imported only to run it, so that --help does not wait for NumPy and numba
+    module: str = "models"  # imported only to run it, so that --help does not wait for NumPy
 
 
 def _count(text: str) -> int:

@@ -5,7 +5,7 @@ import statistics
 import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,9 @@ from treadle.executor.arguments import with_free_batches
 from treadle.executor.executor import segment_graphs
 from treadle.graph import Graph, Node, TensorType, bodies_of, infer, quote
 from treadle.graph.names import names_of
-from treadle.kernels import cache_folder, compiling
+from treadle.kernels import cache_folder
+from treadle.kernels.jit import store
+from treadle.kernels.jit.batch import showing_progress
 
 from . import Result
 from .array_files import (
@@ -37,21 +39,9 @@ from .array_files import (
 from .input_shapes import InputShape, input_shapes, random_inputs, shape_advice
 
 
-@contextlib.contextmanager
-def _showing_compilation(options: Namespace) -> Iterator[None]:
+def _showing_compilation(options: Namespace) -> contextlib.AbstractContextManager[None]:
     """Count the kernels as they are compiled. With a warm cache, show nothing."""
-    with contextlib.ExitStack() as stack:
-        bars: list[Any] = []
-
-        def advance(kernel: str) -> None:
-            if not bars:
-                text = "compiling kernels (first use only)"
-                bar = tqdm(desc=text, unit=" kernels", leave=False, mininterval=0, disable=options.json)
-                bars.append(stack.enter_context(bar))
-            bars[0].update()
-
-        with compiling(advance):
-            yield
+    return showing_progress(delay=1e-6, mininterval=0, disable=options.json)
 
 
 def _table(rows: Iterable[Sequence[object]]) -> str:
@@ -316,14 +306,10 @@ def cache(options: Namespace) -> Result:
             kind = path.stem.rpartition("_")[0]
             sizes[kind] += path.stat().st_size
             files[kind] += 1
-            if options.action == "clear":
-                path.unlink()
-    for pattern in ("host_*.processor", "[0-9]_*.plan") if options.action == "clear" else ():
-        for path in folder.glob(pattern):
-            path.unlink(missing_ok=True)
     total = f"{files.total():,} kernels, {sizes.total():,} bytes"
     data = {"folder": str(folder), "kernels": files.total(), "bytes": sizes.total()}
     if options.action == "clear":
+        store.clear()
         return Result(f"removed {total} from {folder}", {**data, "cleared": True})
     rows = [("kind", "kernels", "bytes"), *[(k, files[k], f"{size:,}") for k, size in sizes.most_common()]]
     return Result(f"{folder}: {total}" + (f"\n{_table(rows)}" if files else ""), data)

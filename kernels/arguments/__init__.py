@@ -1,4 +1,4 @@
-"""The arguments of the CPU kernels, declared once for the caller and the kernel. Nothing here needs numba.
+"""The arguments of the CPU kernels, declared once for the caller and the kernel. Nothing here needs LLVM.
 
 A kernel gets a block of 64-bit words. A subclass of `Arguments`, in a module of this package, names them:
 

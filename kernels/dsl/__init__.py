@@ -1,1 +1,1 @@
-"""What kernels are written in: traced SIMD values, memory access, mathematics and numba's loops."""
+"""What kernels are written in: traced SIMD values, memory access, mathematics, and loops in Python."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 from numpy.typing import DTypeLike
 
 from .simd import Vec, branch, builders, call, constant, first_lanes, llvm_type, smaller
@@ -18,12 +17,29 @@ def _as_index(index: Vec | int) -> Vec:
 
 def repeat(count: Vec | int, body: Callable[[Vec], None]) -> None:
     """Emit a loop that calls `body(i)` for each i below `count`."""
-    with cgutils.for_range(builders[-1], _as_index(count).value) as loop:
-        body(Vec(loop.index, "int64"))
+    builder, stop = builders[-1], _as_index(count)
+    origin, head = builder.block, builder.append_basic_block()
+    builder.branch(head)
+    builder.position_at_end(head)
+    index = Vec(builder.phi(stop.value.type), "int64")
+    index.value.add_incoming(stop.value.type(0), origin)
+    with builder.if_then((index < stop).value):
+        body(index)
+        index.value.add_incoming(builder.add(index.value, stop.value.type(1), flags=["nsw"]), builder.block)
+        builder.branch(head)
+
+
+def on_stack(kind: ir.Type, count: int | None = None, is_zeroed: bool = False) -> ir.Value:
+    """Return a pointer to room that lasts until the function returns. It is zeroed once, if at all."""
+    with builders[-1].goto_entry_block():
+        room = builders[-1].alloca(kind, count)
+        if is_zeroed:
+            builders[-1].store(kind(None), room)
+    return room
 
 
 class Memory:
-    """Elements of one dtype from an address on. A numba pointer arrives in traced code as one of these."""
+    """Elements of one dtype from an address on."""
 
     def __init__(self, address: Vec | ir.Value, dtype: DTypeLike) -> None:
         self.dtype = np.dtype(dtype)
@@ -35,13 +51,13 @@ class Memory:
     def on_stack(cls, dtype: DTypeLike, count: int) -> "Memory":
         """Return room for `count` elements that lasts until the kernel returns."""
         stored = np.dtype("uint8" if np.dtype(dtype).kind == "b" else dtype)
-        slot = cgutils.alloca_once(builders[-1], ir.ArrayType(llvm_type(stored), count))
+        slot = on_stack(ir.ArrayType(llvm_type(stored), count), is_zeroed=True)
         return cls(builders[-1].bitcast(slot, llvm_type(stored).as_pointer()), dtype)
 
     @staticmethod
     def stack_bytes(count: int) -> Vec:
         """Return the address of room that is not zeroed. LLVM takes minutes over zeroing a large array."""
-        return Memory(cgutils.alloca_once(builders[-1], ir.IntType(8), count), "uint8").address
+        return Memory(on_stack(ir.IntType(8), count), "uint8").address
 
     def at(self, index: Vec | int, lanes: int = 0) -> ir.Value:
         """Return LLVM's pointer to the element, or the vector, at `index`."""

@@ -21,7 +21,8 @@ class Record:
         if name not in self._declaration._fields:
             raise AttributeError(f"{self._declaration.__name__} has no field {name}")
         kind, of, start = self._declaration._fields[name]
-        words, origin = self._words.skip(start), self._origin.skip(start)
+        words = self._words.skip(start)
+        origin = words if kind is int or self._origin is self._words else self._origin.skip(start)
         if kind is Rest:
             return Array(of, origin, None)
         if kind is Items:

@@ -1,6 +1,6 @@
 """SIMD code as plain Python.
 
-A kernel's loops are numba's. What happens inside them is written in `@traced` functions: these run once,
+`translator.py` compiles a kernel's loops. Their insides are written in `@traced` functions, which run once,
 at compile time, on `Vec` stand-ins whose operators emit instructions. Python loops in them unroll, and
 tuples of vectors stay in registers. A vector may be several registers wide.
 

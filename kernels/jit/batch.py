@@ -1,4 +1,4 @@
-"""Getting many kernels at once. numba is Python, so only other processes can compile side by side.
+"""Getting many kernels at once. llvmlite has one lock, so only other processes can compile side by side.
 
 They hand their results over through the cache. Whatever they fail to leave there, this process compiles.
 """
@@ -15,8 +15,8 @@ from typing import Any
 from .cache import Kernel, compiling, is_watched, report_compiling
 from .target import CORES
 
-_EACH = 4  # kernels that repay a process's start
-_MOST_HELPERS = 7  # each takes about 150 MB
+_EACH = 3  # kernels that repay a process's start
+_MOST_HELPERS = 7  # each takes about 100 MB
 _PATIENCE = 30  # seconds that this process waits for one of a helper's kernels
 _HELPER = f"""
 import pickle, sys
@@ -35,7 +35,9 @@ def load_all(
     for kernel in {kernel.key: kernel for kernel in kernels if not kernel.is_loaded}.values():
         with around(kernel):
             missing += [] if kernel.is_at_hand else [kernel]
-    with _progress(len(missing)), contextlib.closing(_in_turn(missing)) as ordered:
+    is_shown = len(missing) > 1 and not is_watched() and os.isatty(2)
+    progress = showing_progress(total=len(missing), delay=1) if is_shown else contextlib.nullcontext()
+    with progress, contextlib.closing(_in_turn(missing)) as ordered:
         for kernel in ordered:
             with around(kernel):
                 _ = kernel.address
@@ -101,13 +103,10 @@ def _help(kernels: Sequence[Kernel], folder: str) -> None:
 
 
 @contextlib.contextmanager
-def _progress(count: int) -> Iterator[None]:
-    """Show a bar on a terminal once compiling has taken a second, unless somebody is watching already."""
-    if count < 2 or is_watched() or not os.isatty(2):
-        yield
-        return
+def showing_progress(**options: object) -> Iterator[None]:
+    """Count the kernels that this thread compiles inside the block, on a bar with these options of tqdm's."""
     from tqdm import tqdm
 
-    bar = tqdm(desc="compiling kernels (first use only)", total=count, unit=" kernels", leave=False, delay=1)
+    bar = tqdm(desc="compiling kernels (first use only)", unit=" kernels", leave=False, **options)
     with bar, compiling(lambda name: bar.update()):
         yield

@@ -4,6 +4,8 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 
+from treadle.host.collector import collector_paused
+
 from ..arguments.declaration import DECLARATIONS, Declaration
 from . import store
 from .exclusive import exclusively
@@ -98,9 +100,10 @@ def _compile(key: _Key) -> None:
     from .compiler import compile_kernel
 
     name = store.name_of(key[1], key)
-    code = compile_kernel(*key, name)
+    with collector_paused():
+        code = compile_kernel(*key, name)
     try:
         _addresses.setdefault(key, link(code, name))
-    except MissingSymbols as error:  # numba's runtime does not count, since other processes lack it
+    except MissingSymbols as error:
         raise RuntimeError(f"kernel {key[1]} {error}") from None
     store.write(f"{name}.kernel", code)

@@ -20,7 +20,7 @@ def cache_folder() -> Path:
 
 
 def _folder_of(package: str) -> Path:
-    """Find a package without importing it, which for numba takes longer than the rest of a warm start."""
+    """Find a package without importing it, which would load LLVM."""
     return Path(find_spec(package).origin).parent  # type: ignore[union-attr, arg-type]
 
 
@@ -28,12 +28,12 @@ def _installation() -> str:
     """Hash all that machine code depends on, apart from a kernel's own key.
 
     The source is this whole package, and an import contract lets the rest of Treadle in only through
-    options. numba's settings are not here, because `dsl/pipeline.py` lets none of them have an effect.
+    options.
     """
     import numpy as np
 
     files = sorted(Path(__file__).parents[1].rglob("[!.]*.py"))
-    files += [_folder_of(package) / "_version.py" for package in ("numba", "llvmlite")]
+    files.append(_folder_of("llvmlite") / "_version.py")
     parts = (
         [hashlib.sha256(path.read_bytes()).digest() for path in files],
         # The replay kernel reads tuples and arrays, whose layouts differ between builds of Python.
@@ -51,6 +51,13 @@ def name_of(label: str, key: object) -> str:
     """Return a name that differs with the key's `repr` and with the installation."""
     identity = repr((key, _first_installation()))
     return f"{label}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+
+
+def clear() -> None:
+    """Remove every entry, and leave the folder's other files alone."""
+    for pattern in ("*.kernel", "host_*.processor", "[0-9]_*.plan"):
+        for path in cache_folder().glob(pattern):
+            path.unlink(missing_ok=True)
 
 
 def _checksum(name: str, contents: bytes) -> bytes:
@@ -71,8 +78,8 @@ def write(name: str, contents: bytes) -> None:
     """Store an entry atomically. With nowhere to write, the next process just makes it again."""
     import tempfile
 
-    if _installation() != _first_installation():  # an upgrade came between the name and the contents
-        return
+    if name.endswith(".kernel") and _installation() != _first_installation():
+        return  # an upgrade came between the name and the source that was compiled
     with contextlib.suppress(OSError, RuntimeError):
         folder = cache_folder()
         folder.mkdir(parents=True, exist_ok=True)

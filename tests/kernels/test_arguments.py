@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from kernel_cases import KERNELS
-from numba.core.errors import TypingError
 
 from treadle.kernels import Kernel, target
 from treadle.kernels.arguments.declaration import (
@@ -215,5 +214,5 @@ def _unlisted(args: Options, tile: int, scratch: int) -> int:
     ],
 )
 def test_a_kernel_that_misuses_a_declaration_does_not_compile(run, kernel, message):
-    with pytest.raises((TypeError, TypingError), match=message):
+    with pytest.raises((TypeError, AttributeError), match=message):
         run(kernel)

@@ -37,15 +37,13 @@ def copied(tmp_path):
         ("numpy.__version__ += '.post1'", "compiles"),
         ("llvm.get_host_cpu_name = lambda: 'another'; system.processor_identity = lambda: None", "compiles"),
         ("del sys.modules['llvmlite']; sys.path.insert(0, os.environ['OTHER'] + '/llvmlite')", "compiles"),
-        ("sys.path.insert(0, os.environ['OTHER'] + '/numba')", "compiles"),
     ],
 )
 def test_another_installation_does_not_get_this_one_s_code(tmp_path, change, outcome):
     assert Kernel("replay", "alone").address
-    for package in "numba", "llvmlite":
-        (folder := tmp_path / package / package).mkdir(parents=True)
-        (folder / "__init__.py").touch()
-        (folder / "_version.py").write_text("version = '99'")
+    (folder := tmp_path / "llvmlite" / "llvmlite").mkdir(parents=True)
+    (folder / "__init__.py").touch()
+    (folder / "_version.py").write_text("version = '99'")
     script = f"""
         import importlib.machinery, os, sys, numpy, llvmlite.binding as llvm
         from treadle.kernels import Kernel, compiling
@@ -64,7 +62,9 @@ def test_a_source_counts_however_it_is_imported(tmp_path, copied):
         "def answer(unit):\n"
         "    import copied.inner.number as source\n"
         "    number = source.NUMBER\n"
-        "    return lambda args, tile, scratch: number\n"
+        "    def kernel(args, tile, scratch):\n"
+        "        return number\n"
+        "    return kernel\n"
     )
     script = """
         import ctypes, copied
@@ -79,7 +79,8 @@ def test_code_from_sources_that_changed_under_the_process_is_not_stored(tmp_path
     script = """
         import copied, pathlib
         odd = pathlib.Path(copied.__file__).parent / "cpu" / "_odd.py"
-        with copied.compiling(lambda name: odd.write_text("def two(unit): return lambda a, b, c: 2")):
+        source = "def kernel(a, b, c): return 2\\ndef two(unit): return kernel"
+        with copied.compiling(lambda name: odd.write_text(source)):
             print(bool(copied.Kernel("_odd", "two").address))
     """
     assert python(script, **copied) == "True"
@@ -130,7 +131,9 @@ def test_a_call_that_the_process_cannot_supply_is_an_error_whether_compiled_or_c
         "from ..dsl.trace import traced\n"
         "def calls(unit):\n"
         "    version = traced(lambda x: x.like(call('LLVMPY_GetVersionInfo', x.value.type)))\n"
-        "    return lambda args, tile, scratch: version(tile)\n"
+        "    def kernel(args, tile, scratch):\n"
+        "        return version(tile)\n"
+        "    return kernel\n"
     )
     script = """
         import ctypes, os, copied, llvmlite.binding as llvm

@@ -14,15 +14,14 @@ _words_room = room(STRIP_OPERANDS)
 
 def numpy_loop(unit: Target, items: tuple[int, ...]) -> Callable[..., int]:
     """Return the kernel that calls a ufunc's inner loop on each row. It gets that loop and its data."""
-    count = len(items)
 
     def kernel(args: Rows, function: int, data: int) -> int:
         starts, steps, length = _words_room(), _words_room(), _words_room()
         for row in range(args.count):
             length[0] = args.length
-            for i in range(count):
+            for i, item in enumerate(items):
                 starts[i] = args.operands[i].address + row * args.operands[i].row_step
-                steps[i] = args.operands[i].step * items[i]
+                steps[i] = args.operands[i].step * item
             call_at(function, address(starts), address(length), address(steps), data)
         return 0
 

@@ -223,10 +223,9 @@ def product(
         panel_bytes = args.layout.lines * line_bytes
         for panel in range(first, end if singles > top else first, width):
             widen(args, panel, end - 1, scratch)
-            for strip, row in enumerate(range(top, singles, height)):
-                ahead = (panel + width) * panel_bytes + min(
-                    strip, _PASSES - 1
-                ) * width * panel_bytes // _PASSES
+            for strip in range((singles - top + height - 1) // height):
+                row, turn = top + strip * height, min(strip, _PASSES - 1)
+                ahead = (panel + width) * panel_bytes + turn * width * panel_bytes // _PASSES
                 tall(args, min(row, singles - height), panel, 1, end - 1, args.weights + ahead, scratch)
         apart = (end - first + streams - 1) // streams
         for panel in range(first, first + apart):
