@@ -129,10 +129,9 @@ class DerivedSlots:
         if filled[0] != [*stamps.values()]:
             here = [slot for slot, each in self._derived.items() if not each.on_device]
             # Arrays that are made again get memory of their own, or slabs with one in use would pile up.
-            first = {slot: self._derived[slot].nbytes for slot in here if self._derived[slot].is_new}
-            memory = dict.fromkeys(self._derived, aligned_array) | dict.fromkeys(
-                first, Slab(first.values()).array
-            )
+            first = {each for each in self._derived.values() if each.is_new and not each.on_device}
+            slab = Slab(each.nbytes for each in first)
+            memory = {n: slab.array if each in first else aligned_array for n, each in self._derived.items()}
             makers = {n: functools.partial(self._derive, engine, n, stamps, new) for n, new in memory.items()}
             # All threads share each large one. Those come first, while the rest leave room for an original.
             made = {slot: makers.pop(slot)() for slot in here if self._derived[slot].nbytes >= _LARGE}

@@ -81,7 +81,6 @@ class Geometry(NamedTuple):
         """The distance that a window covers on each axis."""
         return tuple((size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilation, strict=True))
 
-    @remembered
     def output(self, sizes: Shape) -> Shape:
         """Return the number of window positions on each axis."""
         result = []

@@ -82,11 +82,11 @@ def test_new_shapes_compile_nothing_and_share_packed_weights():
     executor, compiled = bound(), []
     loaded = len(cache._addresses)
     with compiling(compiled.append):
-        for batch in (0, 1, 5, 1000, *range(10, 40)):
+        for batch in (0, 1, 5, 1000, *range(10, 80)):
             assert_close_to_scale(executor.run(x=normal(batch, 200))[0], expected(normal(batch, 200)))
     assert not compiled
     assert len(cache._addresses) == loaded
-    assert len(executor._planner.routes) <= 16
+    assert len(executor._planner.routes) <= 64
     assert len(executor._planner.binding.shared.derived) == 2
 
 

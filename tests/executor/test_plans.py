@@ -24,13 +24,13 @@ def count_calls(monkeypatch, owner, name, counts=lambda result: True):
 
 
 def test_a_shape_in_steady_use_is_sized_once(monkeypatch):
-    executor = (Variable("x", ("n",)) + 1).bind(x=np.ones(50))
+    executor = (Variable("x", ("n",)) + 1).bind(x=np.ones(500))
     sizings = count_calls(monkeypatch, Program, "sized")
-    for size in range(3, 43):
+    for size in range(3, 143):
         assert executor.run(x=np.ones(2))[0].tolist() == [2, 2]
         executor.run(x=np.ones(size))
-    assert len(sizings) == 41
-    assert len(executor._planner.routes) == 16
+    assert len(sizings) == 141
+    assert len(executor._planner.routes) == 64
 
 
 def test_an_eager_op_is_lowered_for_its_first_shape_and_then_for_all(monkeypatch):

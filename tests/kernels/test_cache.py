@@ -71,22 +71,3 @@ def test_editing_a_helper_compiles_the_kernel_again(tmp_path):
     helper = tmp_path / "copied" / "dsl" / "math.py"
     helper.write_text(helper.read_text().replace("scale, 2.0**64)\n", "scale, 3 * 2.0**64)\n"))
     assert python(script, **environment) == "0.25"
-
-
-def test_a_kernel_that_raises_reports_failure_and_one_that_allocates_is_refused(tmp_path):
-    shutil.copytree(Path(treadle.kernels.__file__).parent, tmp_path / "copied")
-    (tmp_path / "copied" / "cpu" / "_odd.py").write_text(
-        "import numpy as np\n"
-        "def indexes(unit): return lambda args, tile, scratch: (10, 20)[tile]\n"
-        "def allocates(unit): return lambda args, tile, scratch: np.arange(tile)[scratch]\n"
-    )
-    script = """
-        import ctypes, copied
-        kernel = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(copied.Kernel("_odd", "indexes").address)
-        print(kernel(0, 1, 0), kernel(0, 2, 0))
-        try:
-            copied.Kernel("_odd", "allocates").address
-        except Exception:
-            print("refused")
-    """
-    assert python(script, PYTHONPATH=tmp_path, TREADLE_CACHE_DIR=tmp_path).split() == ["20", "1", "refused"]

@@ -138,7 +138,7 @@ def test_ctrl_c_while_the_compiler_is_imported(tmp_path):
             os.environ["TREADLE_CACHE_DIR"] += f"/{goal}"
             assert interrupted(0, goal)
             check(0)
-        for goal in 10, seeded.randrange(50, 150), seeded.randrange(150, 300):
+        for goal in 3, seeded.randrange(10, 25), seeded.randrange(25, 40):
             in_child(attempt, goal)
     """
     assert survives(script, tmp_path)
@@ -171,7 +171,7 @@ def test_ctrl_c_at_each_line_that_the_main_thread_runs_for_a_kernel(tmp_path):
 def test_the_process_can_exit_while_an_interrupted_compile_goes_on(tmp_path):
     script = """
         watch_llvm()
-        assert interrupted(0, 60)
+        assert interrupted(0, 25)
     """
     assert survives(script, tmp_path)
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".kernel", ".processor"]

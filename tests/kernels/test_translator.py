@@ -198,6 +198,10 @@ def _float_index(out, a, b):
     return out[a / 2]
 
 
+def _chosen_item(out, a, b):
+    return (10, 20)[a]
+
+
 def _statement(out, a, b):
     assert a
     return 0
@@ -210,6 +214,7 @@ def _statement(out, a, b):
         (_two_types, "b to have a value, of one type"),
         (_plain_call, "cannot call .*round"),
         (_float_index, "expected an integer"),
+        (_chosen_item, "tuple indices"),
         (_statement, "cannot have this statement"),
     ],
 )
