@@ -9,6 +9,7 @@ KERNELS = [
     ("attention.forward", "merge", "float32"),
     ("depthwise", "depthwise", "float32", 4, 4, 3, 1),
     ("matrix_vector", "dots", "float32"),
+    ("matrix_vector", "pieces", "float32"),
     ("matrix_vector", "scaled_rows", "float64"),
     ("matrix_vector", "panels", "float32", 2, 4),
     ("eager.board", "attend"),

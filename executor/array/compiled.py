@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 # Calls after which the code is loaded if the cache has it, and otherwise compiled
-_LOAD, _COMPILE = 500, 20_000
+_LOAD, _COMPILE = 500, 5_000
 _calls = itertools.count(1)
 install: list[Callable[[bool], None]] = []  # takes whether it may compile
 

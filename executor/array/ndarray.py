@@ -129,6 +129,10 @@ class NDArray(Indexing):
         if (number := self._number) is not None:
             return np.array(number)
         data = self._data
+        if data.size <= _CHEAP_COPY and self._variable is None and lowlevel.Recorder.active is None:
+            values = data.copy()
+            if self._variable is None:  # no task has named it, even meanwhile
+                return values
         is_last_use = data.size > _CHEAP_COPY and _COUNTS_REFERENCES and sys.getrefcount(self) == 2
         copy = functools.partial(_taken, self) if is_last_use else data.copy
         is_brief = data.size <= BRIEF_ELEMENTS and not lowlevel.in_task()

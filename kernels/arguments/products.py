@@ -161,6 +161,16 @@ class Multiply(Fused, kernels=["matmul.multiply"]):
     ahead_step: int  # if not 0, the next task's rows are prefetched, as `Strips` describes
 
 
+class Pieces(Arguments, kernels=["matrix_vector.pieces"]):
+    """The dot product of each `length` elements of two vectors. A tile takes one piece."""
+
+    first: Address
+    second: Address
+    y: Address
+    size: int
+    length: int
+
+
 class Dots(Fused, kernels=["matrix_vector.dots"]):
     """A vector `x` times each row of `weights`."""
 

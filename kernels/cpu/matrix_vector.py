@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..arguments.products import Dots, Panelled, ScaledRows
+from ..arguments.products import Dots, Panelled, Pieces, ScaledRows
+from ..dsl.blocks import loop
 from ..dsl.memory import Memory, repeat
 from ..dsl.record import Record, private_copy
 from ..dsl.simd import Vec, branch, constant, first_lanes, fma, smaller, where
-from ..dsl.trace import traced
+from ..dsl.trace import traced, traced_kernel
 from ..jit.target import Target
 from .epilogue import activate, clipper
 
@@ -69,6 +70,25 @@ def dots(unit: Target, dtype_name: str) -> Callable[..., int]:
         return 0
 
     return kernel
+
+
+def pieces(unit: Target, dtype_name: str) -> Callable[..., int]:
+    """Return the kernel for the pieces of one long dot product."""
+    dtype = np.dtype(dtype_name)
+    lanes = 4 * unit.lanes(dtype)
+
+    def work(args: Record, tile: Vec, scratch: Vec) -> None:
+        start = tile * args.length
+        a, b = (Memory(address, dtype).skip(start) for address in (args.first, args.second))
+        count = smaller(args.size - start, args.length)
+
+        def add(at: Vec, total: Vec) -> list[Vec]:
+            return [fma(a.load(at, lanes, count - at), b.load(at, lanes, count - at), total)]
+
+        (sums,) = loop(count, lanes, add, [constant(0, dtype, lanes)])
+        Memory(args.y, dtype)[tile] = sums.fold(Vec.__add__)
+
+    return traced_kernel(Pieces, work)
 
 
 def scaled_rows(unit: Target, dtype_name: str) -> Callable[..., int]:

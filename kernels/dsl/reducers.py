@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from .blocks import Block, Spot, Vecs, when
 from .math import at_least, at_most, log, polynomial, sqrt
-from .simd import Vec, constant, fma, where
+from .simd import Vec, constant, fma, in_turn, where
 
 _WIDE = np.dtype("float64")
 
@@ -87,6 +87,7 @@ class Reducer:
     """One reduction of elements of `dtype`. A state is a vector for each of `fields`."""
 
     field_counts = 1, 1  # for other elements, and for float64
+    has_busy_adders = False  # they convert too, as on Zen, so a multiply-add by 1 is the quicker sum
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
@@ -114,10 +115,12 @@ class Sum(Reducer):
     def summarise(self, block: Block, place: Vec, place_step: Vec) -> Vecs:
         def include(x: Vec, spot: Spot, *state: Vec) -> Vecs:
             if not self.double:
-                return [state[0] + x.astype(state[0].dtype)]
+                x = x.astype(state[0].dtype)
+                return [state[0] + x if one is None else fma(x, one, state[0])]
             total, lost = _two_sum(state[0], x)
             return [total, state[1] + lost]
 
+        one = in_turn(constant(1, _WIDE)) if self.has_busy_adders and self.dtype == np.float32 else None
         return block.fold(_zeros(len(self.fields), self.fields[0]), include, operator.add)
 
     def merge(self, a: Vecs, b: Vecs) -> Vecs:

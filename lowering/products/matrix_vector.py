@@ -1,8 +1,10 @@
 """Planning the product of a matrix and a vector, whose speed is that at which memory delivers the matrix."""
 
+import operator
+
 from treadle.graph.sizes import larger
 from treadle.kernels import CORES, Kernel, target
-from treadle.kernels.arguments.products import Dots, Panelled, ScaledRows
+from treadle.kernels.arguments.products import Dots, Panelled, Pieces, ScaledRows
 
 from ..layout import ceil_div
 from ..loops import tile_size
@@ -11,6 +13,7 @@ from ..view import View
 from .matmul import Epilogue, choose_tile, is_stable, pack
 
 _TILE = 2**16  # elements of the matrix
+_PIECE, _LONG = 2**15, 2**18  # elements of a dot product that a tile takes, and that are worth sharing
 _SUMS = 2**14  # bytes of sums that stay in the first-level cache
 _RUN = 2**10  # bytes of a row, below which reading a part of each row is slow
 _STREAMED, _FEW = 2**23, 16  # bytes of a matrix that come from main memory, and rows that leave it waiting
@@ -35,9 +38,21 @@ def vector_kernels_for(matrices: View) -> list[Kernel]:
     return kernels
 
 
+def _long_dot(lowering: Lowering, first: View, second: View) -> View:
+    """Emit the product of two vectors in pieces of a fixed length, so that threads can share it."""
+    size, dtype = first.size, first.dtype
+    y = lowering.empty((ceil_div(size, _PIECE),), dtype)
+    args = Pieces(first=first, second=second, y=y, size=size, length=_PIECE)
+    kernel = Kernel("matrix_vector", "pieces", dtype.name)
+    lowering.step(kernel, args, [y], tiles=y.size, cost=size * dtype.itemsize / 25)
+    return y.sum(dtype=dtype, keepdims=True)
+
+
 def multiply_vector(lowering: Lowering, matrix: View, vector: View, epilogue: Epilogue) -> View:
     """Emit the product of a matrix whose rows are contiguous with a vector of any shape."""
     (count, depth), y = matrix.shape, lowering.empty(matrix.shape[:1], matrix.dtype)
+    if count == 1 and all(map(operator.is_, epilogue, Epilogue())) and depth > _LONG:
+        return _long_dot(lowering, matrix, lowering.dense(vector))
     epilogue = epilogue.arranged(lowering.prepared, lowering.dense)
     tile_rows = 16 * ceil_div(tile_size(count * depth, _TILE) // 16, depth)
     args = Dots(

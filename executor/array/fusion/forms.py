@@ -19,7 +19,7 @@ from .methods import Method, Typing
 
 # Elements times steps for which a formula of a few steps runs by strips. They have then lost about a third
 # of the time that it takes to compile.
-_HOT = 2 * 10**8
+_HOT = 6 * 10**7
 _NEVER = 2**62
 _EXACT_INTEGERS = 2**53  # as a float64, which a Python int becomes
 _DOUBLE = np.dtype("float64")

@@ -17,9 +17,11 @@ import treadle as td
 from treadle import sym as S
 from treadle.executor.plan import Plan
 from treadle.executor.program.tables import Tables
+from treadle.graph import get
 from treadle.sym import Variable
 
 WIDTH, HEADS = 32, 2
+WINDOW = {"stride": 1, "padding": 1, "dilation": 1, "groups": 1}
 WEIGHTS = {name: normal(WIDTH, WIDTH, seed=seed) / 6 for seed, name in enumerate("qkv")}
 WEIGHTS["positions"] = normal(512, WIDTH)
 
@@ -354,3 +356,18 @@ def test_the_shape_rule_of_an_op_pins_only_if_it_needs_the_number(rule, lowering
     for count in (3, 8, 5):
         assert model.run(np.arange(count))[0].tolist() == [*range(count), *range(count - 2, -1, -1)]
     assert model.statistics().lowerings == lowerings
+
+
+def test_one_plan_and_one_copy_of_the_filters_serve_both_of_winograds_squares():
+    weight = normal(256, 256, 3, 3) / 48
+    x, sizes = Variable("x", (1, 256, "height", "width"), "f4"), [(6, 7), (19, 17), (5, 6), (22, 9)]
+    model = td.Model(S.conv2d(x, Variable("w"), padding=1), {"w": weight})
+    kernels = set()
+    for size in sizes:
+        image = normal(1, 256, *size)
+        (result,) = model.run(image)
+        fixed = S.conv2d(Variable("x"), Variable("w"), padding=1).bind(x=image, w=weight)
+        assert_same(result, fixed.run()[0])
+        assert_close_to_scale(result, get("conv2d").reference(image, weight, **WINDOW), 2e-5)
+        kernels |= {s.kernel.key for s in fixed._planner.bound.program.steps if s.kernel.key[0] == "winograd"}
+    assert (len(kernels), model.statistics().lowerings, len(model._shared.derived)) == (2, 1, 1)

@@ -341,3 +341,12 @@ def test_a_vector_times_rows_that_are_read_in_place(shape, dtype):
     np.testing.assert_array_equal(td.asarray(a).T @ td.asarray(x), x @ a)
     layer = run(lambda v, w, b: td.sym.relu(td.sym.linear(v, w.T, b) + b), x, a, bias)
     np.testing.assert_array_equal(layer, np.maximum(x @ a + 2 * bias, 0))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_a_long_dot_product_in_pieces(dtype):
+    a, b = np.random.default_rng(0).integers(-3, 4, (2, 10 * 2**15 + 37)).astype(dtype)
+    executor = (td.sym.Variable("a", ("n",)) @ td.sym.Variable("b", ("n",))).bind(a=a, b=b)
+    for size in len(a), 9 * 2**15, 9 * 2**15 + 1, 2**18:
+        assert_same(executor.run(a=a[:size], b=b[:size])[0], np.asarray(a[:size] @ b[:size]))
+    assert td.asarray(a[::-1]) @ td.asarray(b) == a[::-1] @ b
