@@ -24,6 +24,12 @@ class Addressable(Protocol):
     def buffer(self) -> object: ...
 
 
+class At(NamedTuple):
+    """Memory whose address is known already, for a kernel that Python calls by itself."""
+
+    buffer: int
+
+
 class Invocable(Protocol):
     """What a kernel can call: a `Kernel`."""
 

@@ -32,7 +32,7 @@ def load_all(
 ) -> None:
     """Load or compile the kernels that this process lacks, each inside `around(kernel)`."""
     missing = []
-    for kernel in {kernel.key: kernel for kernel in kernels if not kernel.is_loaded}.values():
+    for kernel in dict.fromkeys(kernel for kernel in kernels if not kernel.is_loaded):
         with around(kernel):
             missing += [] if kernel.is_at_hand else [kernel]
     is_shown = len(missing) > 1 and not is_watched() and os.isatty(2)

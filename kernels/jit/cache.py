@@ -2,11 +2,14 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+import ctypes
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
 
 from treadle.host.collector import collector_paused
 
-from ..arguments.declaration import DECLARATIONS, Declaration
+from ..arguments.declaration import DECLARATIONS, Arguments, At, Declaration
 from . import store
 from .exclusive import exclusively
 from .linker import MissingSymbols, link
@@ -14,6 +17,7 @@ from .target import Target, target
 
 _Key = tuple[str, str, Target, tuple[object, ...]]  # module, factory, target, options
 
+_SIGNATURE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
 _addresses: dict[_Key, int] = {}
 _listener: contextvars.ContextVar[Callable[[str], object] | None] = contextvars.ContextVar("", default=None)
 
@@ -31,6 +35,12 @@ class Kernel:
     def __init__(self, module: str, factory: str, *options: object) -> None:
         self.key = (module, factory, target(), options)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
     def __repr__(self) -> str:
         return f"<kernel {self.key[0]}.{self.key[1]}>"
 
@@ -44,6 +54,15 @@ class Kernel:
         if type(args) is not self.arguments:
             cause = f"it takes {self.arguments.__name__}" if self.arguments else "no declaration lists it"
             raise TypeError(f"{self} does not take {type(args).__name__}: {cause}")
+
+    def run(self, args: Arguments, tiles: Iterable[int], scratch_bytes: int) -> None:
+        """Call a kernel that cannot fail, here and without the GIL. Its arguments are integers and `At`s."""
+        self.check(args)
+        words = np.array([word.buffer if type(word) is At else word for word in args], np.int64)
+        scratch, function = np.empty(scratch_bytes + 64, np.uint8), _SIGNATURE(self.address)
+        first, room = words.ctypes.data, scratch.ctypes.data + -scratch.ctypes.data % 64
+        for tile in tiles:
+            function(first, tile, room)
 
     @property
     def is_loaded(self) -> bool:

@@ -6,10 +6,11 @@ import itertools
 
 import numpy as np
 
-from treadle.graph import Op, get
+from treadle.graph import Op, Shape, get
 from treadle.graph.sizes import computed, if_less, larger, pin, smaller
 from treadle.graph.sizes.values import savable
 from treadle.kernels import Kernel, target
+from treadle.kernels.arguments.declaration import At
 from treadle.kernels.arguments.products import (
     Image,
     Winograd,
@@ -25,7 +26,7 @@ from ..shortcuts import fail
 from ..steps import EitherKernel
 from ..view import View
 from .geometry import Geometry, pixel_step
-from .matmul import Epilogue, Tile, choose_tile, copy_panels, is_stable, padded_columns
+from .matmul import Epilogue, Tile, choose_tile, is_stable, padded_columns
 from .tiling import CACHED_BYTES, Costs, cut, weight_time
 
 _Matrix = tuple[tuple[float, ...], ...]  # plain data, as a kernel's options must be
@@ -76,6 +77,7 @@ def _plain(matrix: np.ndarray) -> _Matrix:
     return tuple(map(tuple, matrix.tolist()))
 
 
+@functools.cache
 def _places(square: int) -> tuple[int, ...]:
     """Return where each position of a patch, counted row by row, lies among the transformed filters."""
     groups = (_SHARED, _OTHERS) if square == _LARGE else (range(square + 2),)
@@ -84,12 +86,10 @@ def _places(square: int) -> tuple[int, ...]:
     return tuple(np.argsort(order).tolist())
 
 
-@functools.cache
 def _filter_kernel(square: int) -> Kernel:
     return Kernel("winograd", "transform_filters", _plain(_matrices(square)[1]), _places(square))
 
 
-@functools.cache
 def _kernel(square: int) -> Kernel:
     to_patch, _, to_output = _matrices(square)
     return Kernel("winograd", "convolve", to_patch, to_output, _places(square))
@@ -153,43 +153,39 @@ def _fastest_square(inner: int, outer: int, passes: int, batch: int, height: int
     return min(times, key=times.__getitem__)
 
 
+def _filtering(x: View | At, y: View | At, shape: Shape, strides: Shape, width: int) -> WinogradFilters:
+    """Return the arguments that transform filters of this layout. Scratch needs a step for each position."""
+    steps = dict(zip(("outer_step", "inner_step", "down_step", "across_step"), strides, strict=True))
+    sizes = {"outer": shape[0], "inner": shape[1], "width": width, "tile_inner": _BLOCK}
+    return WinogradFilters(x=x, y=y, position_step=4 * _BLOCK * width + 64, **sizes, **steps)
+
+
 @savable
-def _filter_panels(weight: np.ndarray, square: int, width: int) -> Unwritten:
-    """Return `_transformed` of an array. It avoids BLAS, whose rounding depends on its thread count."""
-    (outer, inner), matrix = weight.shape[:2], _matrices(_LARGE)[1].astype(weight.dtype)
-    parts = [matrix[_SHARED], matrix[_OTHERS]][: 1 + (square == _LARGE)]
+def _filter_panels(weight: np.ndarray, kernel: Kernel, positions: int, width: int) -> Unwritten:
+    """Return `_transformed` of an array, by the same kernel."""
+    weight, (outer, inner) = np.require(weight, None, "A"), weight.shape[:2]
+    strides, each = tuple(step // weight.itemsize for step in weight.strides), ceil_div(inner, _BLOCK)
 
     def write(panels: np.ndarray, first: int) -> None:
-        taps = np.empty((3, 3, 1, inner, width), weight.dtype)
-        for number, rest in enumerate(panels, first):
-            copy_panels(weight.transpose(2, 3, 1, 0), taps, number)
-            downs = [np.einsum("pi,ijn->pjn", part, taps.reshape(3, 3, -1)) for part in parts]
-            for down, part in itertools.product(downs, parts):
-                block, rest = rest[: len(down) * len(part)], rest[len(down) * len(part) :]
-                np.einsum("qj,pjn->pqn", part, down, out=block.reshape(len(down), len(part), -1))
+        x, y = At(weight.ctypes.data), At(panels.ctypes.data - first * panels.strides[0])
+        args = _filtering(x, y, weight.shape, strides, width)
+        kernel.run(args, range(first * each, (first + len(panels)) * each), positions * args.position_step)
 
-    return Unwritten((ceil_div(outer, width), (square + 2) ** 2, inner * width), weight.dtype, write)
+    return Unwritten((ceil_div(outer, width), positions, inner * width), weight.dtype, write)
 
 
 def _transformed(lowering: Lowering, weight: View, tile: Tile, square: int) -> View:
     """Return the filters as `[panel, position, inner * width]`."""
-    outer, inner = weight.shape[:2]
+    (outer, inner), kernel = weight.shape[:2], _filter_kernel(square)
     shape = ceil_div(outer, tile.width), (square + 2) ** 2, inner * tile.width
     if weight.derivation and is_stable(weight):
-        return lowering.derived(
-            weight.derivation.then(_filter_panels, square, tile.width), shape, weight.dtype
-        )
+        lowering.spare_kernels.append(kernel)
+        derivation = weight.derivation.then(_filter_panels, kernel, shape[1], tile.width)
+        return lowering.derived(derivation, shape, weight.dtype)
     result = lowering.empty(shape, weight.dtype)
-    steps = dict(zip(("outer_step", "inner_step", "down_step", "across_step"), weight.strides, strict=True))
-    tiles, step = result.shape[0] * ceil_div(inner, _BLOCK), 4 * _BLOCK * tile.width + 64
-    args = WinogradFilters(
-        x=weight, y=result, outer=outer, inner=inner, width=tile.width, tile_inner=_BLOCK, position_step=step,
-        **steps,
-    )  # fmt: skip
-    scratch = result.shape[1] * step
-    lowering.step(
-        _filter_kernel(square), args, [result], tiles=tiles, cost=0.3 * result.size, scratch=scratch
-    )
+    args = _filtering(weight, result, weight.shape, weight.strides, tile.width)
+    tiles, scratch = shape[0] * ceil_div(inner, _BLOCK), shape[1] * args.position_step
+    lowering.step(kernel, args, [result], tiles=tiles, cost=0.3 * result.size, scratch=scratch)
     return result
 
 
