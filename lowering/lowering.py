@@ -25,8 +25,8 @@ from treadle.graph import (
     run_reference,
     scalar_dtypes,
 )
-from treadle.graph.sizes import SizedArray, Symbolic, current, peek, pin, symbolic_parts
-from treadle.kernels import Kernel, target
+from treadle.graph.sizes import SizedArray, Symbolic, current, pin, symbolic_parts
+from treadle.kernels import Kernel
 from treadle.kernels.arguments import Arguments
 from treadle.kernels.arguments.replay import Jump
 
@@ -39,7 +39,7 @@ from .loops import copy_kernel, plan_loop
 from .peers import Peers
 from .shortcuts import Shortcuts
 from .sized_constants import by_steps
-from .steps import EitherKernel, Label, LazySteps, Place, Step, kernels_of, overwrites
+from .steps import EitherKernel, Label, LazySteps, Place, Step, overwrites
 from .view import KnownType, View
 
 Overrides = Mapping[str, Callable[..., None]]
@@ -47,8 +47,6 @@ State = TypeVar("State")
 
 _COPY_COST = 0.15  # nanoseconds for each element
 _JUMP_COST = 20.0
-
-_preloaded: dict[Hashable, list[Kernel]] = {}
 
 
 class Lowering:
@@ -262,17 +260,6 @@ class Lowering:
         """Emit the steps that compute `views`, and return those."""
         self._steps.require(view.buffer for view in views)
         return views
-
-    def preload(self, lower: Callable[..., View], views: Sequence[View], *options: Hashable) -> None:
-        """Add to `spare_kernels` those of `lower(lowering, *views, *options)`, which no size may change."""
-        key = lower, options, target(), self.types[0].dtype, *[view.dtype for view in views]
-        if key not in _preloaded:
-            trial = Lowering()
-            trial.types = peek(self.types)
-            plain = [trial.input(i, *peek((view.type, view.strides))) for i, view in enumerate(views)]
-            trial.require([lower(trial, *plain, *options)])
-            _preloaded[key] = [*kernels_of(trial.steps), *trial.spare_kernels]
-        self.spare_kernels += _preloaded[key]
 
     @property
     def _name(self) -> str:

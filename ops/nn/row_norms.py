@@ -77,12 +77,10 @@ def _by_rows_or(
 ) -> View:
     """Use the row kernel on the first view if it applies, or else `general(lowering, *views, *options)`.
 
-    That is a reduction and an elementwise loop. Another shape may need the other form, so the kernels of both
-    are loaded.
+    That is a reduction and an elementwise loop. Few graphs ever need it, so its kernels are not loaded ahead.
     """
     if how is not None and not lowering.overrides:
         if (result := _by_rows(lowering, views[0], how)) is not None:
-            lowering.preload(general, views, *options)
             return result
         lowering.spare_kernels.append(how.kernel)
     return general(lowering, *views, *options)

@@ -85,15 +85,6 @@ def test_a_long_chain_is_emitted_without_recursion():
     assert len(lowering.steps) == 1500
 
 
-def test_preloading_keeps_the_kernels_and_makes_no_steps():
-    lowering = Lowering()
-    x = lowering.input("x", *VECTOR)
-    lowering.types = [x.type]
-    lowering.preload(lambda trial, view: -view, [x])
-    assert not lowering.steps
-    assert {kernel.key[1] for kernel in lowering.spare_kernels} == {"rows", "walk"}
-
-
 def test_a_view_outside_its_buffer_is_refused_even_if_nobody_reads_the_result():
     x = Lowering().input("x", *VECTOR)
     with pytest.raises(ValueError, match="reaches outside its buffer"):

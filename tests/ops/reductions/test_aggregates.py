@@ -216,7 +216,7 @@ def test_new_shapes_and_layouts_compile_nothing(tmp_path):
         from treadle.kernels import compiling
         td.engine.NaiveEngine().__enter__()
         x = td.sym.Variable("x")
-        executor = td.sym.Group([x.var(axis=0), td.sym.softmax(x)]).simple_bind({"x": (4, 4)})
+        executor = x.var(axis=0).simple_bind({"x": (4, 4)})
         executor.run()
         compiled = []
         with compiling(compiled.append):
