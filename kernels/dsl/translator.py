@@ -57,7 +57,7 @@ def _definitions(statements: Sequence[ast.AST]) -> Iterator[ast.FunctionDef]:
 @functools.cache
 def _functions_in(path: str) -> dict[tuple[str, int], ast.FunctionDef]:
     found = _definitions(ast.parse("".join(linecache.getlines(path))).body)
-    return {(each.name, [*each.decorator_list, each][0].lineno): each for each in found}
+    return {(each.name, min([each.lineno, *[x.lineno for x in each.decorator_list]])): each for each in found}
 
 
 @functools.cache
