@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from treadle.graph import Axes, Plain, Shape, T, apply, as_dtype, define, get, into
+from treadle.graph import Axes, Plain, Shape, T, apply, as_dtype, define, into
 from treadle.graph.checks import some_axes, working
 from treadle.graph.sizes import larger
 from treadle.lowering import Formula, Lowering, View
@@ -32,12 +32,7 @@ Out: TypeAlias = T | np.ndarray | None  # where NumPy's `out=` stores a result
 _Operand = View | Formula  # a lowering gets a formula when elementwise ops were fused into the reduction
 
 
-_PLAIN = frozenset([bool, int, float, str, type(None)])  # attributes that cannot take the call from an array
-
-
 def _reduce(op: str, x: T | Plain, out: Out[T], name: str | None, **attrs: object) -> T:
-    if out is None and hasattr(x, "_receive") and _PLAIN.issuperset(map(type, attrs.values())):
-        return x._apply(get(op), (x,), attrs, name)  # type: ignore[union-attr]
     return into(out, apply(op, x, name=name, **attrs), broadcast=False)
 
 
