@@ -1,18 +1,20 @@
 """Matmul and convolution as a share of the measured peak of fused multiply-adds."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
 import torch
 from harness import THREADS, race, table
+from numba.extending import intrinsic
 
 import treadle as td
 from treadle.kernels import target
-from treadle.kernels.dsl.simd import fma
-from treadle.kernels.dsl.trace import traced
+from treadle.kernels.dsl.blocks import loop
+from treadle.kernels.dsl.simd import Vec, constant, emitting, fma
 
 LANES, CHAINS, ROUNDS = target().width // 4, 12, 4_000_000
+POOL = ThreadPoolExecutor(THREADS)
 
 MATMULS = [(2048, 2048, 2048), (2048, 384, 1536), (128, 1536, 384)]
 # batch, channels in and out, size, kernel, stride
@@ -25,36 +27,28 @@ CONVOLUTIONS = [
 ]
 
 
-@traced
-def start(seed):
-    return [(seed + chain).astype("float32").splat(LANES) for chain in range(CHAINS)]
+@intrinsic
+def multiply_adds(typing_context, seed):
+    def emit(context, builder, signature, values):
+        with emitting(builder):
+            factor = Vec(values[0], "float64").astype("float32").splat(LANES)
 
+            def advance(_, *sums):
+                return [fma(factor, factor, total) for total in sums]
 
-@traced
-def advance(sums, seed):
-    factor = seed.astype("float32").splat(LANES)
-    return [fma(factor, factor, total) for total in sums]
+            sums = loop(constant(ROUNDS, "int64"), 1, advance, [factor + chain for chain in range(CHAINS)])
+            return sum(sums).fold(Vec.__add__).value
 
-
-@traced
-def finish(sums):
-    return sum(sums).fold(lambda a, b: a + b)
+    return numba.float32(numba.float64), emit
 
 
 @numba.njit(nogil=True)
 def spin(seed):
-    sums = start(seed)
-    for _ in range(ROUNDS):
-        sums = advance(sums, seed)
-    return finish(sums)
+    return multiply_adds(seed)
 
 
 def spin_all():
-    threads = [threading.Thread(target=spin, args=(0.5,)) for _ in range(THREADS)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    list(POOL.map(spin, [0.5] * THREADS))
 
 
 def row(name, flops, executor, theirs):
