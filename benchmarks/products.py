@@ -16,7 +16,14 @@ from treadle.kernels.dsl.simd import Vec, constant, emitting, fma
 LANES, CHAINS, ROUNDS = target().width // 4, 12, 4_000_000
 POOL = ThreadPoolExecutor(THREADS)
 
-MATMULS = [(2048, 2048, 2048), (2048, 384, 1536), (128, 1536, 384)]
+# rows, depth, columns, and the share of zeros in the left operand
+MATMULS = [
+    (2048, 2048, 2048, 0),
+    (2048, 384, 1536, 0),
+    (128, 1536, 384, 0),
+    (512, 1024, 512, 0.5),
+    (512, 1024, 512, 0.8),
+]
 # batch, channels in and out, size, kernel, stride
 CONVOLUTIONS = [
     (16, 256, 64, 56, 1, 1),
@@ -62,10 +69,12 @@ def row(name, flops, executor, theirs):
 
 def rows():
     rng, x, w = np.random.default_rng(0), td.sym.Variable("x"), td.sym.Variable("w")
-    for m, k, n in MATMULS:
+    for m, k, n, zeros in MATMULS:
         a, b = torch.from_numpy(rng.random((m, k), "f4")), torch.from_numpy(rng.random((k, n), "f4"))
+        a[a < zeros] = 0
+        name = f"matmul {m}x{k}x{n}" + f", {zeros:.0%} zeros" * bool(zeros)
         executor = (x @ w).bind(x=a.numpy(), w=b.numpy())
-        yield row(f"matmul {m}x{k}x{n}", 2 * m * k * n, executor, lambda a=a, b=b: a @ b)
+        yield row(name, 2 * m * k * n, executor, lambda a=a, b=b: a @ b)
     for batch, inner, outer, size, kernel, stride in CONVOLUTIONS:
         # Channels last on both sides, as between the layers of a network.
         a = torch.from_numpy(rng.random((batch, size, size, inner), "f4")).permute(0, 3, 1, 2)

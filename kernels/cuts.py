@@ -8,6 +8,7 @@ CLAIM = 250.0  # nanoseconds to claim and set up a task
 PACKING = 128  # more than the panels of any task
 _LONGEST = 2e6  # nanoseconds: longer tasks would hold up Ctrl-C
 _STRAGGLING = 0.1  # the share of a task that the last thread is expected to lag by
+_BROKEN_BANDS = 1.03  # what a cut through a band counts as, over its time
 
 
 def best_cut(
@@ -15,6 +16,7 @@ def best_cut(
     strips: int,
     panels: int,
     most_strips: int,
+    band: int,
     cores: int,
     block: float,
     strip: float,
@@ -22,6 +24,7 @@ def best_cut(
 ) -> int:
     """Return `PACKING * strips + panels` of the task with which the product should end soonest.
 
+    A task should take whole bands of `band` panels, if that costs little, since only those can skip zeros.
     The last three are nanoseconds within a task: for each strip and panel, each strip, and each panel.
     """
     best, soonest, previous_downs = PACKING + 1, 1e300, 0
@@ -41,6 +44,7 @@ def best_cut(
             share = groups * total / cores
             end = min((groups * downs * acrosses + cores - 1) // cores * largest, share + largest / 2)
             end = (max(end, share) + _STRAGGLING * largest) * (1.2 if largest > _LONGEST else 1.0)
+            end *= _BROKEN_BANDS if acrosses > 1 and across % band else 1.0
             if end < soonest:
                 best, soonest = PACKING * down + across, end
     return best

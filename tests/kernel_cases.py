@@ -74,6 +74,8 @@ KERNELS = [
     ("sizing", "group"),
     ("sizing", "load"),
     ("register_tile", "strips", "float32", 6, 2),
+    ("sparse_rows", "bands", "float32", 2),
+    ("sparse_rows", "bands", "float64", 4),
     ("pooling", "slide", "float32", "max"),
     ("pooling", "slide", "float32", "mean"),
     ("pooling", "spread", "float32", "max"),

@@ -83,6 +83,32 @@ class Strips(Arguments, kernels=["register_tile.strips"]):
     ahead_step: int  # 0 prefetches the next chunk's weights instead
 
 
+BAND_VECTORS = 8  # of a row's sums where zeros are skipped: enough to keep two multiply-add units busy
+
+
+def band_depth(vector_bytes: int) -> int:
+    """Return the rows of a band of weights that fill half of a first-level cache, and at most a mask."""
+    return min(64, 2**14 // (BAND_VECTORS * vector_bytes))
+
+
+class Bands(Arguments, kernels=["sparse_rows.bands"]):
+    """The product of some rows with adjacent panels, taken a band of `BAND_VECTORS` vectors at a time."""
+
+    table: Address  # as a Chunk's
+    pitch: int
+    taps: int
+    run: int  # adjacent elements at each tap
+    weights: Address
+    weight_step: int
+    panel_step: int
+    bias: OptionalAddress
+    zeros: Address
+    residual: Term
+    out: Block
+    bounds: Bounds
+    activation: OptionalKernelOf[Rows]
+
+
 class Grid(Arguments):
     """How a tile number names a task: its part of the rows is `tile // down_step % downs`, and so on."""
 
@@ -155,6 +181,7 @@ class Multiply(Fused, kernels=["matmul.multiply"]):
     chunk_taps: int
     chunk_run: int
     strips: KernelOf[Strips]
+    bands: OptionalKernelOf[Bands]  # which is tried first
     height: int  # of the register tile
     width: int
     item: int  # bytes in an element

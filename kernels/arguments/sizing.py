@@ -28,7 +28,7 @@ IS_ZERO, IS_NOT_ZERO, IS_NOT_NEGATIVE, CALL_PYTHON = range(6, 10)
 TO_FLOAT, TRUNCATE, FLOAT_ADD, FLOAT_SUBTRACT, FLOAT_MULTIPLY, FLOAT_DIVIDE, FLOAT_MIN, FLOAT_MAX = range(
     10, 18
 )
-BEST_CUT = 18  # `cuts.best_cut` of the eight cells from a on
+BEST_CUT = 18  # `cuts.best_cut` of the nine cells from a on
 CALL_KERNEL = 19  # the kernel at a, with the arguments at b
 ROOM_FOR = 20  # `growth.room_for` of a
 

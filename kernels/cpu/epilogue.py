@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..arguments.elementwise import Operand, Rows
+from ..dsl.blocks import Vecs, when
 from ..dsl.math import at_least, at_most
 from ..dsl.record import Record, build
 from ..dsl.simd import Vec, constant
@@ -17,6 +18,14 @@ def clipper(bounds: Record, dtype: np.dtype, lanes: int = 0) -> Callable[[Vec], 
         return lambda x: x
     low, high = (bound.astype(dtype).splat(lanes) for bound in (bounds.low, bounds.high))
     return lambda x: at_most(at_least(x, low), high)
+
+
+def finished(sums: Vecs, bounds: Record) -> Vecs:
+    """Return a product's sums clipped, and with no -0.0, whose sign would tell whether zeros were skipped."""
+    dtype, lanes = sums[0].dtype, sums[0].lanes
+    is_bounded = (bounds.low > -np.inf) | (bounds.high < np.inf)
+    sums = [total + 0 for total in sums]
+    return when(is_bounded, lambda *totals: [*map(clipper(bounds, dtype, lanes), totals)], sums)
 
 
 @traced

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..arguments.elementwise import Operand, Rows
-from ..arguments.products import Block, Bounds, Chunk, GroupAxis, Multiply, Pack, Strips, Term
+from ..arguments.products import Bands, Block, Bounds, Chunk, GroupAxis, Multiply, Pack, Strips, Term
 from ..dsl.trace import helper, invoke
 from ..jit.target import Target
 from .epilogue import activate
@@ -63,12 +63,28 @@ def multiply(unit: Target) -> Callable[..., int]:
         ahead = args.x + offsets[0] + (top + count) * window.pixel_step  # the next task's rows
 
         first_panel = tile // grid.across_step % grid.acrosses * grid.panels
-        for panel in range(first_panel, min(first_panel + grid.panels, (args.columns + width - 1) // width)):
-            left, columns = panel * width * args.item, min(width, args.columns - panel * width)
-            weights = args.weights + offsets[1] + panel * args.panel_step
-            start, start_step = args.bias + offsets[2] + left if args.bias else args.zeros, 0
-            residual = args.residual + offsets[3] + top * args.residual_step + left if args.residual else 0
-            result = args.y + offsets[4] + top * y_step + left
+        end = min((first_panel + grid.panels) * width, args.columns)
+        all_weights, bias = args.weights + offsets[1], args.bias + offsets[2]
+        residuals, y = (
+            args.residual + offsets[3] + top * args.residual_step,
+            args.y + offsets[4] + top * y_step,
+        )
+        if args.bands:
+            left = first_panel * width * args.item
+            bands = Bands(
+                table=scratch + window.list_bytes, pitch=pitch, taps=taps, run=run,
+                weights=all_weights + first_panel * args.panel_step, weight_step=args.weight_step,
+                panel_step=args.panel_step, bias=bias + left if args.bias else 0, zeros=args.zeros,
+                residual=Term(address=residuals + left if args.residual else 0, step=args.residual_step),
+                out=Block(address=y + left, step=y_step, rows=count, columns=end - first_panel * width),
+                bounds=Bounds(low=args.bounds.low, high=args.bounds.high), activation=args.activation,
+            )  # fmt: skip
+            first_panel += invoke(args.bands, bands, 0, partial)
+        for panel in range(first_panel, (end + width - 1) // width):
+            left, columns = panel * width * args.item, min(width, end - panel * width)
+            weights, result = all_weights + panel * args.panel_step, y + left
+            start, start_step = bias + left if args.bias else args.zeros, 0
+            residual = residuals + left if args.residual else 0
             tap = first = 0
             while tap < taps:
                 tap_count, last = min(args.chunk_taps, taps - tap), min(first + args.chunk_run, run)

@@ -12,13 +12,12 @@ import operator
 from collections.abc import Callable
 
 import numpy as np
-from llvmlite import ir
 
 from ..arguments.random import Descend, LookUp, SumLeaves, Tabulate
 from ..arguments.tree_layout import FAN, LOOK_UP_BATCH, TABLE_HEAD, TABLE_TAIL, TableHead
 from ..dsl.memory import Memory, repeat
 from ..dsl.record import Record
-from ..dsl.simd import Vec, call, constant, intrinsic, shuffle, smaller, where
+from ..dsl.simd import Vec, constant, intrinsic, leading_zeros, shuffle, smaller, trailing_zeros, where
 from ..dsl.trace import helper, pointer_to, traced, words
 from ..jit.target import Target
 
@@ -27,10 +26,6 @@ from ..jit.target import Target
 SMALLEST, LARGEST, _RESCALE = 2.0**-900, 2.0**900, 2.0**200
 
 _floats, _masks = pointer_to("float64"), pointer_to("uint16")
-
-
-def _count_zeros(side: str, bits: Vec) -> Vec:
-    return bits.like(call(f"llvm.{side}.i64", bits.value.type, bits.value, ir.IntType(1)(0)))
 
 
 def _shifted(x: Vec, lanes: int) -> Vec:
@@ -48,8 +43,8 @@ def _choose(weights: Vec, target: Vec) -> tuple[Vec, Vec]:
     for distance in (1, 2, 4, 8):
         running = running + _shifted(running, distance)
     positive = (weights > 0).bits()
-    first_past = _count_zeros("cttz", (running > target).bits() & positive)
-    lane = smaller(first_past, 63 - _count_zeros("ctlz", positive | 1))
+    first_past = trailing_zeros((running > target).bits() & positive)
+    lane = smaller(first_past, 63 - leading_zeros(positive | 1))
     return lane, target - _shifted(running, 1)[lane]
 
 
@@ -270,7 +265,7 @@ def look_up(unit: Target, dtype: str) -> Callable[..., int]:
 
     @traced
     def passed(sums: Memory, leaf: Vec, target: Vec) -> Vec:
-        return _count_zeros("cttz", ~(sums.load(leaf, TABLE_TAIL) <= target).bits())
+        return trailing_zeros(~(sums.load(leaf, TABLE_TAIL) <= target).bits())
 
     @traced
     def fetch(row: Vec, leaf: Vec) -> None:

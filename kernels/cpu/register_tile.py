@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from ..arguments.products import Strips
-from ..dsl.blocks import when
 from ..dsl.memory import Memory
 from ..dsl.record import Record
 from ..dsl.simd import Vec, branch, first_lanes, fma, smaller
 from ..dsl.trace import helper, traced
 from ..jit.target import Target
-from .epilogue import clipper
+from .epilogue import finished
 
 Sums = Sequence[Sequence[Vec]]  # the tile's accumulators, by row and by vector
 _BUSY = 8  # sums that keep two multiply-add units busy
@@ -72,9 +71,7 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Cal
 
     @traced
     def store(sums: Sums, address: Vec, step: Vec, rows: Vec, columns: Vec, bounds: Record) -> None:
-        is_bounded = (bounds.low > -np.inf) | (bounds.high < np.inf)
-        flat = [total for row in sums for total in row]
-        flat = when(is_bounded, lambda *totals: [*map(clipper(bounds, dtype, lanes), totals)], flat)
+        flat = finished([total for row in sums for total in row], bounds)
         results = [flat[first : first + vectors] for first in range(0, len(flat), vectors)]
 
         def write(vector: int, mask: Vec | None) -> None:

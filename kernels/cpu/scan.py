@@ -10,7 +10,7 @@ from ..arguments.reductions import Cumprod, CumsumOptions, Job, TopkOptions
 from ..dsl.blocks import Vecs, loop, vector_lanes, when
 from ..dsl.memory import Memory
 from ..dsl.record import Record, private_copy
-from ..dsl.simd import Vec, call, constant, first_lanes, shuffle, where
+from ..dsl.simd import Vec, constant, first_lanes, shuffle, trailing_zeros, where
 from ..dsl.trace import helper, traced, traced_kernel
 from ..jit.target import Target
 from .reduce import COLUMNS, ROWS
@@ -120,9 +120,7 @@ def _flip_negatives(bits: Vec) -> Vec:
     return where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
-@traced
-def _lowest_bit(mask: Vec) -> Vec:
-    return mask.like(call("llvm.cttz.i64", mask.value.type, mask.value, constant(True, bool).value))
+_lowest_bit = traced(trailing_zeros)
 
 
 @helper

@@ -71,8 +71,8 @@ def evaluate(unit: Target) -> Callable[..., int]:
                 cells[result] = _room_for(a)
             else:
                 cells[result] = _best_cut(
-                    a, cells[i + 1], cells[i + 2], cells[i + 3], cells[i + 4],
-                    reals[i + 5], reals[i + 6], reals[i + 7],
+                    a, cells[i + 1], cells[i + 2], cells[i + 3], cells[i + 4], cells[i + 5],
+                    reals[i + 6], reals[i + 7], reals[i + 8],
                 )  # fmt: skip
         return 0
 

@@ -242,6 +242,19 @@ def intrinsic(name: str, *operands: Vec | float) -> Vec:
 smaller = functools.partial(intrinsic, "smin")  # of two signed integers
 
 
+def count_ones(bits: Vec) -> Vec:
+    """Return how many bits of an integer are set."""
+    return intrinsic("ctpop", bits)
+
+
+def _count_zeros(name: str, bits: Vec) -> Vec:
+    return bits.like(call(f"llvm.{name}.{bits.suffix}", bits.value.type, bits.value, ir.IntType(1)(0)))
+
+
+# The clear bits of an integer below its lowest set one, and above its highest. Zero has only clear bits.
+trailing_zeros, leading_zeros = (functools.partial(_count_zeros, name) for name in ("cttz", "ctlz"))
+
+
 def fma(*operands: Vec | float) -> Vec:
     """Return `a * b + c`. Floats are rounded once where the processor can, and integers wrap."""
     a, b, c = unify(*operands)

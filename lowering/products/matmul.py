@@ -11,7 +11,15 @@ from treadle.graph import Shape, apply
 from treadle.graph.sizes import if_less, is_surely, larger, remembered, smaller
 from treadle.graph.sizes.values import savable
 from treadle.kernels import Kernel, Target, target
-from treadle.kernels.arguments.products import Bounds, GroupAxis, Multiply, Pack, Window
+from treadle.kernels.arguments.products import (
+    BAND_VECTORS,
+    Bounds,
+    GroupAxis,
+    Multiply,
+    Pack,
+    Window,
+    band_depth,
+)
 
 from ..buffers import Unwritten, copy_rows
 from ..layout import ceil_div
@@ -24,7 +32,7 @@ from .tiling import CACHED_BYTES, STREAMED_BYTES, Costs, Cut, cut, weight_time
 
 CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the strips of a task pass
 _PACKED = 2**14  # elements that one tile packs
-_WIDEST = 80  # columns of any register tile
+_WIDEST = 128  # columns of any register tile or band
 
 
 class Epilogue(NamedTuple):
@@ -61,6 +69,7 @@ class Tile(NamedTuple):
     kernel: Kernel
     height: int
     width: int
+    bands: Kernel | None = None  # which skips zeros, on the same panels
 
 
 class Panels(NamedTuple):
@@ -87,7 +96,10 @@ def _tiles(unit: Target, dtype: np.dtype, stable: bool) -> dict[Tile, float]:
     tiles = {}
     for vectors, height, share in shapes if stable else shapes[:2]:
         kernel = Kernel("register_tile", "strips", dtype.name, height, vectors)
-        tiles[Tile(kernel, height, vectors * unit.lanes(dtype))] = share
+        # Skipping zeros takes a load for each multiply-add, which only pays with wide vectors.
+        skips = dtype.kind == "f" and unit.width >= 32 and vectors in (2, 4)
+        bands = Kernel("sparse_rows", "bands", dtype.name, vectors) if skips else None
+        tiles[Tile(kernel, height, vectors * unit.lanes(dtype), bands)] = share
     return tiles
 
 
@@ -105,7 +117,7 @@ def _choose(unit: Target, dtype: np.dtype, columns: int, stable: bool) -> Tile:
         return min(tiles, key=times.__getitem__)
     wide, narrow = tiles
     gain = times[narrow] - times[wide]
-    height, width = (if_less(gain, 0, a, b) for a, b in zip(narrow[1:], wide[1:], strict=True))
+    height, width = (if_less(gain, 0, a, b) for a, b in zip(narrow[1:3], wide[1:3], strict=True))
     return Tile(EitherKernel(gain, narrow.kernel, wide.kernel), height, width)  # type: ignore[arg-type]
 
 
@@ -122,9 +134,12 @@ def kernels_for(matrices: View) -> list[Kernel]:
     """Return every kernel that a product with this right operand may need for several rows."""
     dtype = matrices.dtype
     if is_stable(matrices):
-        return [Kernel("matmul", "multiply"), choose_tile(dtype, matrices.shape[-1], True).kernel]
-    packing = [Kernel("matmul", "multiply"), Kernel("matmul", "pack"), copy_kernel(matrices, matrices)]
-    return [*packing, *[tile.kernel for tile in _tiles(target(), dtype, False)]]
+        packing, tiles = [], [choose_tile(dtype, matrices.shape[-1], True)]
+    else:
+        packing = [Kernel("matmul", "pack"), copy_kernel(matrices, matrices)]
+        tiles = [*_tiles(target(), dtype, False)]
+    inner = [kernel for tile in tiles for kernel in (tile.kernel, tile.bands) if kernel]
+    return [Kernel("matmul", "multiply"), *packing, *inner]
 
 
 def padded_columns(view: View, width: int) -> View:
@@ -192,9 +207,9 @@ def pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
 @remembered
 def _tasks(
     groups: int, rows: int, columns: int, taps: int, run: int, height: int, width: int, item: int,
-    is_plain: bool, side_by_side: bool, vector_bytes: int,
-) -> tuple[Cut, dict[str, Any]]:  # fmt: skip
-    """Return how a product is cut into tasks, and the fields of `Multiply` that follow from that.
+    is_plain: bool, side_by_side: bool, skips: bool, vector_bytes: int,
+) -> tuple[Cut, dict[str, Any], int]:  # fmt: skip
+    """Return how a product is cut into tasks, the fields of `Multiply` that follow, and a row's scratch.
 
     A plain product is one matrix by another. Groups are side by side if they share the rows of the result.
     """
@@ -210,7 +225,9 @@ def _tasks(
         panel=weight_time(panel_bytes, weight_bytes),
     )
     fitting = smaller(CACHED_BYTES // 2 // ((run + width) * item * height), 2**14 // taps)
-    tasks = cut(groups, strips, panel_count, larger(4, smaller(42, fitting)), costs)
+    band = BAND_VECTORS * vector_bytes // (width * item) if skips else 1
+    tasks = cut(groups, strips, panel_count, larger(4, smaller(42, fitting)), costs, band)
+    masks = 8 * taps * ceil_div(run, band_depth(vector_bytes)) if skips else 0
     # Neighbouring tasks go to one thread. They should share the larger operand, and where groups lie side
     # by side in the rows, the cache lines too. Each order is the steps between groups, downs and acrosses.
     each = tasks.downs * tasks.acrosses
@@ -225,11 +242,11 @@ def _tasks(
         ahead_step = if_less(STREAMED_BYTES, row_bytes, ceil_div(height * item, tasks.panels), 0)
         ahead_step = if_less(CACHED_BYTES, weight_bytes, 0, ahead_step)
     order = {"grid": tasks.grid(height, *steps[1:]), "group_step": steps[0], "ahead_step": ahead_step}
-    return tasks, {**order, "chunk_taps": chunk_taps, "chunk_run": chunk_run}
+    return tasks, {**order, "chunk_taps": chunk_taps, "chunk_run": chunk_run}, band * width * item + masks
 
 
 def task_scratch(window: Window, rows: int, row_bytes: int) -> int:
-    """Return the bytes that a task needs for its rows' pointers, and for one panel's unfinished sums."""
+    """Return the bytes that a task needs for its rows' pointers, and `row_bytes` more for each."""
     return window.list_bytes + 64 + rows * (8 * window.line_taps * window.column_taps + row_bytes)
 
 
@@ -251,16 +268,18 @@ def multiply(
     (*batch, rows, columns), run, run_step, item = y.shape, x.shape[-1], x.strides[-1], y.dtype.itemsize
     bias, residual, y_step = epilogue.bias, epilogue.residual, y.strides[-2] * item
     panels = pack(lowering, right, rows)
-    _, height, width = panels.tile
+    _, height, width, bands = panels.tile
+    bands = bands if is_surely(run_step, 1) else None
     grouped = {"x": (x, 2), "bias": (bias, 1), "residual": (residual, 2), "y": (y, 2)}
     grouped["weights"] = panels.view, panels.view.ndim - right.ndim + 2
 
     groups, taps = math.prod(batch), window.line_taps * window.column_taps
     is_plain = all(is_surely(number, 1) for number in (taps, groups, run_step, window.stride))
     side_by_side = not is_surely(y_step, columns * item)
-    tasks, fields = _tasks(
-        groups, rows, columns, taps, run, height, width, item, is_plain, side_by_side, target().width
-    )
+    tasks, fields, row_bytes = _tasks(
+        groups, rows, columns, taps, run, height, width, item, is_plain, side_by_side, bool(bands),
+        target().width,
+    )  # fmt: skip
     args = Multiply(
         x=x,
         weights=panels.view,
@@ -278,6 +297,7 @@ def multiply(
         panel_step=panels.panel_step,
         groups=groups,
         strips=panels.tile.kernel,
+        bands=bands,
         height=height,
         width=width,
         item=item,
@@ -291,6 +311,6 @@ def multiply(
         [y],
         tiles=groups * tasks.downs * tasks.acrosses,
         cost=tasks.cost,
-        scratch=task_scratch(window, tasks.strips * height, width * item),
+        scratch=task_scratch(window, tasks.strips * height, row_bytes),
         in_place=[(y, residual)] if residual is not None and residual.buffer not in factors else [],
     )

@@ -54,7 +54,7 @@ class Recurrence:
         lowering, batch, item = self._lowering, self._batch, self._dtype.itemsize
         right, (columns, depth) = weight.T, pin(weight.shape)
         panels, y = pack(lowering, right, _MOST_ROWS), lowering.empty((batch, columns), self._dtype)
-        strips, height, width = panels.tile.kernel, *pin(panels.tile[1:])
+        strips, height, width = panels.tile.kernel, *pin(panels.tile[1:3])
         shared = {"x": state, "weights": panels.view, "y": y, "columns": columns, **Epilogue(bias).fields()}
         count, alone = ceil_div(columns, width), panels_kernel(right, width)[0]
         lowering.spare_kernels += [*kernels_for(right), alone]
@@ -73,7 +73,7 @@ class Recurrence:
             run_step=1, y_step=columns * item, residual_step=0, weight_step=panels.row_step,
             panel_step=panels.panel_step, grid=grid, groups=1, group_step=1, chunk_taps=1,
             chunk_run=CHUNK_BYTES // (width * item), strips=strips, height=height, width=width, item=item,
-            ahead_step=0, **shared,
+            bands=None, ahead_step=0, **shared,
         )  # fmt: skip
         self._products.append(
             Product(one_row=None, many_rows=Kernel("matmul", "multiply"), arguments=multiply)

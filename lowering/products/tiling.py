@@ -51,10 +51,10 @@ cached_best_cut = savable(functools.lru_cache(maxsize=1024)(best_cut))
 
 
 @remembered
-def cut(groups: int, strips: int, panels: int, most_strips: int, costs: Costs) -> Cut:
-    """Return the cut that should end soonest on this machine's cores."""
+def cut(groups: int, strips: int, panels: int, most_strips: int, costs: Costs, band: int = 1) -> Cut:
+    """Return the cut that should end soonest on this machine's cores, in whole bands of panels if it can."""
     block, strip, panel = (cost if isinstance(cost, float) else cost * 1.0 for cost in costs)
-    args = groups, strips, panels, most_strips, CORES, block, strip, panel
+    args = groups, strips, panels, most_strips, band, CORES, block, strip, panel
     packed = computed(cached_best_cut, *args, low=PACKING + 1, high=2**31)
     down, across = packed // PACKING, larger(packed % PACKING, 1)
     downs, acrosses = ceil_div(strips, down), ceil_div(panels, across)

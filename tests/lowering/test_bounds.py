@@ -26,6 +26,8 @@ CASES = [
         (5, 3, 3, 3),
     ),
     (lambda a, b: a @ b, (7, 33), (33, 17)),
+    (lambda a, b, c: td.sym.relu(a - 1) @ b + c, (7, 97), (97, 128), (7, 128)),  # whose zeros are skipped
+    (lambda x, w: td.sym.conv2d(td.sym.relu(x - 1), w, None, 2, 1), (1, 70, 5, 7), (128, 70, 3, 3)),
     (lambda a, b, c: td.sym.tanh(a @ b + c), (1, 33), (33, 83), (83,)),
     (lambda x, w: td.sym.linear(x, w), (1, 37), (5, 37)),
     (lambda x, w: td.sym.conv2d(x, w, padding=1), (1, 32, 13, 11), (48, 32, 3, 3)),

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 
-from llvmlite import ir
-
 from ...arguments.eager import Masked
 from ...dsl.memory import Memory
-from ...dsl.simd import Vec, call
+from ...dsl.simd import Vec, count_ones, trailing_zeros
 from ...dsl.trace import helper, invoke, subroutine, traced, words
 from ...jit.target import Target
 from . import objects as py
@@ -23,8 +21,7 @@ def _bits(mask: Vec, count: Vec) -> Vec:
     return (Memory(mask, "uint8").load(0, 64, count) != 0).bits()
 
 
-_ones = traced(lambda bits: bits.like(call("llvm.ctpop.i64", py.WORD, bits.value)))
-_lowest = traced(lambda bits: bits.like(call("llvm.cttz.i64", py.WORD, bits.value, ir.IntType(1)(0))))
+_ones, _lowest = traced(count_ones), traced(trailing_zeros)
 
 
 @subroutine
