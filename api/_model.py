@@ -17,8 +17,8 @@ from treadle.executor.arguments import Named, Sizes, as_parameter, by_name, chec
 from treadle.executor.array.ndarray import zeros
 from treadle.executor.array.snapshots import Together, read_together
 from treadle.executor.executor import bind_model
-from treadle.executor.plan import Shared
 from treadle.executor.recent import Recent
+from treadle.executor.shared import Shared
 from treadle.executor.stream.carrying import Carrying
 from treadle.executor.stream.pairs import pair
 from treadle.graph import Graph, TensorType, about, declared_types, infer, quote, state_names

@@ -12,7 +12,7 @@ from treadle.graph.sizes import peek
 from treadle.host.fork import ProcessLock
 from treadle.host.paging import Spilled
 from treadle.lowering import Buffer, ShortcutFailed
-from treadle.lowering.buffers import Allocate, Slab, aligned_array
+from treadle.lowering.buffers import Slab, aligned_array
 
 from .array.eager import quietly
 from .array.memory.sharing import outermost
@@ -45,43 +45,45 @@ class Parameter:
                 self._last = bytearray(contents), object()
             return self._last[1]
 
-    def release(self) -> None:
-        """Let a packed weight leave resident memory, unless it is one that keeps changing."""
-        if isinstance(memory := outermost(self.array._data).base, Spilled) and self.array.version <= 1:
-            memory.release()
+    @property
+    def spilled(self) -> Spilled | None:
+        """The memory, if it is a file's and can stop being resident. One that keeps changing cannot."""
+        memory = outermost(self.array._data).base
+        return memory if isinstance(memory, Spilled) and self.array.version <= 1 else None
 
 
 class Derived:
-    """One derived array, which all plans that need it share, and the stamps that it was made from."""
+    """One derived array, which all plans that need it share, and the stamps that it was made from.
+
+    Attributes:
+        slab: Where it is first made. Later it gets memory of its own, or slabs with one in use would pile up.
+    """
 
     def __init__(self, buffer: Buffer, parameters: Mapping[str, Parameter]) -> None:
         derivation = buffer.origin
         self.on_device, self.names, self._derivation = buffer.on_device, derivation.parameters, derivation
         self.nbytes = peek(buffer.high)
+        self.slab: Slab | None = None
         self._arrays = {name: parameters[name].array._data for name in derivation.parameters}
         self._made: tuple[list[Hashable] | None, object] = (None, None)
         self._lock = ProcessLock()
 
-    def _derive(self, engine: Engine, new: Allocate) -> object:
+    def _derive(self, engine: Engine) -> object:
         if self.on_device:
             return quietly(self._derivation.compute, self._arrays.__getitem__)
+        slab, self.slab = self.slab, None
         share = functools.partial(side_by_side, engine)
-        return self._derivation.materialise(self._arrays.__getitem__, share, new)
+        return self._derivation.materialise(
+            self._arrays.__getitem__, share, slab.array if slab else aligned_array
+        )
 
-    @property
-    def is_new(self) -> bool:
-        """Whether it has never been made."""
-        return self._made[0] is None
-
-    def current(
-        self, engine: Engine, stamps: Mapping[str, Hashable], new: Allocate = aligned_array
-    ) -> object:
+    def current(self, engine: Engine, stamps: Mapping[str, Hashable]) -> object:
         """Return the array, or a ShortcutFailed. The caller's task reads the parameters, so none changes."""
         wanted = [stamps[name] for name in self._arrays]
         with self._lock():
             if self._made[0] != wanted:
                 try:
-                    self._made = (wanted, self._derive(engine, new))
+                    self._made = (wanted, self._derive(engine))
                 except ShortcutFailed as failure:
                     self._made = (wanted, ShortcutFailed(failure.key))  # without the traceback and its arrays
             return self._made[1]
@@ -117,10 +119,11 @@ class DerivedSlots:
         arrays[self._slots] = filled.made
         return filled.failed
 
-    def _derive(self, engine: Engine, slot: int, stamps: Mapping[str, Hashable], new: Allocate) -> object:
-        made = self._derived[slot].current(engine, stamps, new)
+    def _derive(self, engine: Engine, slot: int, stamps: Mapping[str, Hashable]) -> object:
+        made = self._derived[slot].current(engine, stamps)
         for name in self._derived[slot].names:
-            self._parameters[name].release()
+            if memory := self._parameters[name].spilled:
+                memory.release()
         return made
 
     def _refresh(self, engine: Engine, now: list[int | None]) -> _Filled:
@@ -128,11 +131,7 @@ class DerivedSlots:
         filled = self._filled
         if filled[0] != [*stamps.values()]:
             here = [slot for slot, each in self._derived.items() if not each.on_device]
-            # Arrays that are made again get memory of their own, or slabs with one in use would pile up.
-            first = {each for each in self._derived.values() if each.is_new and not each.on_device}
-            slab = Slab(each.nbytes for each in first)
-            memory = {n: slab.array if each in first else aligned_array for n, each in self._derived.items()}
-            makers = {n: functools.partial(self._derive, engine, n, stamps, new) for n, new in memory.items()}
+            makers = {slot: functools.partial(self._derive, engine, slot, stamps) for slot in self._derived}
             # All threads share each large one. Those come first, while the rest leave room for an original.
             made = {slot: makers.pop(slot)() for slot in here if self._derived[slot].nbytes >= _LARGE}
             here = [slot for slot in here if slot in makers]

@@ -21,12 +21,13 @@ from .array.device_array import DeviceArray, device_empty
 from .array.device_array import asarray as device_asarray
 from .array.ndarray import NDArray, assign_together, zeros
 from .array.snapshots import Together
-from .plan import Binding, Cut, DevicePlan, Monitor, Plan, Shared
+from .plan import Binding, Cut, DevicePlan, Monitor, Plan
 from .planner import Planner
 from .program.memory_plan import MemoryPlan
 from .program.program import Sizing
 from .regimes import Route
 from .segments.whole import CutRun
+from .shared import Shared
 from .statistics import Statistics
 from .train.plan import TrainingPlan
 from .train.trainer import OutputGradients, Trainer

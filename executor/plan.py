@@ -4,7 +4,6 @@ import functools
 import gc
 import itertools
 import time
-import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,7 +27,7 @@ from treadle.graph.sizes import Guard, peek
 from treadle.host.collector import collector_paused
 from treadle.host.paging import release_heap
 from treadle.kernels import Kernel, load_all
-from treadle.lowering import Buffer, Constants, Lowering, ShortcutFailed, Shortcuts, Source, Step, View
+from treadle.lowering import Buffer, Lowering, ShortcutFailed, Shortcuts, Source, Step, View
 from treadle.lowering.cuda import device_input, device_outputs
 from treadle.lowering.steps import kernels_of
 from treadle.subgraph import Property
@@ -39,33 +38,20 @@ from treadle.subgraph.partitioner import optimize
 from .array.device_array import DeviceLayout
 from .array.ndarray import NDArray
 from .cutting import needs_cutting
-from .derived import Derived, DerivedSlots, Parameter
+from .derived import DerivedSlots, Parameter
 from .layouts import Layout, Names, Signature, lower_openly
-from .program.frame import Frames, run_on_any
+from .program.frame import run_on_any
 from .program.program import Program, Sizing
 from .random import next_key
 from .saved.cache import Entries, Lowered, digest_of
 from .saved.rows import RESTORED, Unsavable
-from .statistics import Tally, span
+from .shared import Shared
+from .statistics import span
 
 _FALLBACKS = 4  # that a plan keeps
 LEAST_SAVED = 2**20  # bytes of parameters
-_LARGE = 2**24  # bytes of parameters, from which a model gives back the heap that planning leaves
 
 Monitor = Callable[[str, np.ndarray], object]
-
-
-class Shared:
-    """What executors may have in common, if each name is bound to one array in them all: a model's do.
-
-    A model gives the bytes of its parameters. If they are many, its plans take more care of memory.
-    """
-
-    def __init__(self, model_bytes: int = 0) -> None:
-        self.model_bytes = model_bytes
-        self.parameters: dict[str, Parameter] = {}
-        self.derived: weakref.WeakValueDictionary[Hashable, Derived] = weakref.WeakValueDictionary()
-        self.constants, self.frames, self.tally = Constants(), Frames(), Tally()
 
 
 @dataclass(eq=False)
@@ -174,6 +160,16 @@ class Plan(_Guarded):
     def make(cls, binding: Binding, request: Request, reason: str) -> "Self | Cut":
         """Lower the graph, and count that for this reason."""
         start = time.perf_counter()
+        with binding.shared.prefaulting(binding.graph):
+            plan = cls._restore_or_lower(binding, request)
+        if isinstance(plan, Plan):
+            binding.shared.tally.lowered(reason, time.perf_counter() - start)
+        if isinstance(plan, Plan) and binding.shared.is_large:
+            plan._shed()
+        return plan
+
+    @classmethod
+    def _restore_or_lower(cls, binding: Binding, request: Request) -> "Self | Cut":
         layouts = _layouts(binding, request)
         entries = _entries(binding, request, layouts) if cls is Plan else None
         plan: Self | Cut | None = cls._restored(binding, request, entries) if entries else None
@@ -184,10 +180,6 @@ class Plan(_Guarded):
             if (lowered := vars(plan).pop("_lowered", None)) and entries and not obstacle:
                 with collector_paused():
                     entries.keep(plan.signature, lowered)
-        if isinstance(plan, Plan):
-            binding.shared.tally.lowered(reason, time.perf_counter() - start)
-        if isinstance(plan, Plan) and binding.shared.model_bytes >= _LARGE:
-            plan._shed()
         return plan
 
     @classmethod
@@ -289,10 +281,7 @@ class Plan(_Guarded):
         largest_first = sorted(enumerate(slots), key=lambda pair: -peek(pair[1].high))
         derived = {slot: b for slot, b in largest_first if b.source is Source.DERIVED}
         self.parameters = frozenset().union(*[b.origin.parameters for b in derived.values()])
-        made = {
-            slot: binding.shared.derived.setdefault(b.origin.key, Derived(b, binding.shared.parameters))
-            for slot, b in derived.items()
-        }
+        made = binding.shared.derived_for(derived)
         watched = {name: binding.shared.parameters[name] for name in self.parameters}
         self._derived = DerivedSlots(made, watched) if made else None
         aligned = all(array.flags.aligned for array in self._template if array is not None)

@@ -70,9 +70,9 @@ class Spill:
             if count >= _LARGE_PAGE:  # quicker than having the write find room
                 os.posix_fallocate(self._file.fileno(), place + done, count)
             try:
-                source = mmap.mmap(
-                    descriptor, skipped + count, access=mmap.ACCESS_READ, offset=start + done - skipped
-                )
+                # A write that meets an unmapped page goes on in smaller pieces, and so with small pages.
+                flags, offset = mmap.MAP_SHARED | mmap.MAP_POPULATE, start + done - skipped
+                source = mmap.mmap(descriptor, skipped + count, flags, mmap.PROT_READ, offset=offset)
             except ValueError:
                 raise OSError("the file ends early") from None
             with source, memoryview(source)[skipped:] as piece:

@@ -16,10 +16,13 @@ ALIGNMENT = 64
 _PART = 2**21  # bytes of panels that one thread writes at a time
 
 
+def _from_a_line(raw: np.ndarray) -> np.ndarray:
+    return raw[-raw.ctypes.data % ALIGNMENT :]
+
+
 def aligned_empty(nbytes: int) -> np.ndarray:
     """Return bytes that start on a cache line."""
-    raw = np.empty(nbytes + ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % ALIGNMENT :][:nbytes]
+    return _from_a_line(np.empty(nbytes + ALIGNMENT, np.uint8))[:nbytes]
 
 
 def aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -33,15 +36,22 @@ class Slab:
     Those are quicker to clear, and to find while weights stream past. It lasts as long as any of its arrays.
     """
 
-    def __init__(self, sizes: Iterable[int]) -> None:
-        self._rest = aligned_empty(sum(size + -size % ALIGNMENT for size in sizes))
+    def __init__(self, sizes: Iterable[int], ready: Callable[[int], np.ndarray | None] | None) -> None:
+        """`ready(nbytes)` may give at most so many bytes that have pages already. Those are used first."""
+        total = sum(size + -size % ALIGNMENT for size in sizes)
+        first = ready(total + ALIGNMENT) if ready else None
+        self._rests = [*([] if first is None else [_from_a_line(first)]), aligned_empty(total)]
         self._lock = threading.Lock()
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """As `aligned_array`, for one of the sizes."""
         size = math.prod(shape) * dtype.itemsize
         with self._lock:
-            piece, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
+            index = 0 if size <= len(self._rests[0]) else -1
+            piece, self._rests[index] = (
+                self._rests[index][:size],
+                self._rests[index][size + -size % ALIGNMENT :],
+            )
         return piece.view(dtype).reshape(shape)
 
 

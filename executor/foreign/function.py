@@ -17,10 +17,11 @@ from treadle.subgraph.partitioner import optimize
 
 from ..array.ndarray import NDArray
 from ..layouts import Layout, Names
-from ..plan import Binding, Plan, Shared
+from ..plan import Binding, Plan
 from ..program.frame import Frames
 from ..program.program import Sizing
 from ..regimes import Regimes
+from ..shared import Shared
 from ..statistics import Statistics
 from .team import TeamFrame
 from .weights import DerivedFrom, Weight

@@ -17,8 +17,9 @@ from ..array.checks import snapshot
 from ..array.device_array import DeviceArray
 from ..array.device_array import asarray as device_asarray
 from ..array.ndarray import NDArray
-from ..plan import Binding, Shared
+from ..plan import Binding
 from ..planner import GraphPlanner
+from ..shared import Shared
 from .pairs import Zeros, check_types, open_sizes
 from .steps import Arrays, CutStep, State, Step
 

@@ -1,0 +1,53 @@
+"""What the executors of one model have in common: packed weights, constants, arenas and counts."""
+
+import weakref
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+
+from treadle.graph import Graph
+from treadle.kernels import CORES
+from treadle.lowering import Buffer, Constants
+from treadle.lowering.buffers import Slab
+
+from .derived import Derived, Parameter
+from .prefaulting import Prefaulter, bytes_to_pack
+from .program.frame import Frames
+from .statistics import Tally
+
+_LARGE = 2**24  # bytes of parameters
+
+
+class Shared:
+    """What executors may have in common, if each name is bound to one array in them all: a model's do.
+
+    A model gives the bytes of its parameters. If they are many, its plans take more care of memory.
+    """
+
+    def __init__(self, model_bytes: int = 0) -> None:
+        self.is_large = model_bytes >= _LARGE
+        self.parameters: dict[str, Parameter] = {}
+        self.derived: weakref.WeakValueDictionary[Hashable, Derived] = weakref.WeakValueDictionary()
+        self.constants, self.frames, self.tally = Constants(), Frames(), Tally()
+        self._prefaulter: Prefaulter | None = None
+
+    @contextmanager
+    def prefaulting(self, graph: Graph) -> Iterator[None]:
+        """While a large model's first plan is made, have another core get the pages for its weights."""
+        if self._prefaulter or not self.is_large or CORES == 1:
+            yield
+            return
+        self._prefaulter = Prefaulter(bytes_to_pack(graph, self.parameters))
+        try:
+            yield
+        finally:
+            self._prefaulter.take(0)
+
+    def derived_for(self, buffers: Mapping[int, Buffer]) -> dict[int, Derived]:
+        """Return the derived array of each buffer. Those that no other plan has share a slab."""
+        new = {slot: Derived(buffer, self.parameters) for slot, buffer in buffers.items()}
+        found = {slot: self.derived.setdefault(buffers[slot].origin.key, new[slot]) for slot in new}
+        if own := [each for slot, each in new.items() if each is found[slot] and not each.on_device]:
+            slab = Slab([each.nbytes for each in own], self._prefaulter.take if self._prefaulter else None)
+            for each in own:
+                each.slab = slab
+        return found

@@ -1,0 +1,72 @@
+"""The pages that another thread gets for packed weights: how many, and that they are used or given back."""
+
+import threading
+
+import numpy as np
+import pytest
+from support import assert_close_to_scale, normal
+
+import treadle as td
+from treadle.executor import prefaulting, shared
+from treadle.executor.derived import Parameter
+from treadle.formats import arrays
+from treadle.lowering.buffers import Slab
+
+TABLE, WEIGHT = normal(4096, 64), normal(64, 2048)
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "LEAST_FILE", 1)
+    monkeypatch.setattr(shared, "_LARGE", 1)
+    monkeypatch.setattr(shared, "CORES", 2)
+    monkeypatch.setattr(prefaulting, "_PIECE", 2**14)
+    monkeypatch.setenv("TREADLE_SPILL_DIR", str(tmp_path))
+    ids = td.sym.Variable("ids", shape=("length",), dtype="int64")
+    y = td.sym.take(td.sym.Variable("table"), ids, 0) @ td.sym.Variable("weight")
+    td.Model(y, table=TABLE, weight=WEIGHT).save(tmp_path / "model.safetensors")
+    return td.load(tmp_path / "model.safetensors")
+
+
+def prefaulters_end():
+    threads = [thread for thread in threading.enumerate() if thread.name == "treadle-prefault"]
+    for thread in threads:
+        thread.join(60)
+    return not any(thread.is_alive() for thread in threads)
+
+
+def test_embeddings_and_resident_weights_are_not_counted(model):
+    parameters = {name: Parameter(array) for name, array in model.params.items()}
+    expected = WEIGHT.nbytes if parameters["weight"].spilled else 0  # which only Linux has
+    assert prefaulting.bytes_to_pack(model.symbol, parameters) == expected
+    resident = {name: Parameter(array.copy()) for name, array in model.params.items()}
+    assert prefaulting.bytes_to_pack(model.symbol, resident) == 0
+
+
+@pytest.mark.parametrize("estimate", [0, 1000, WEIGHT.nbytes, 2**26])
+def test_any_estimate_gives_the_right_result_and_keeps_no_more_than_is_needed(model, monkeypatch, estimate):
+    monkeypatch.setattr(shared, "bytes_to_pack", lambda *args: estimate)
+    for ids in ([3, 1, 4], [5]):
+        assert_close_to_scale(model.run(np.array(ids))[0], TABLE[ids] @ WEIGHT)
+    assert prefaulters_end()
+    (packed,) = [each._made[1] for each in model._shared.derived.values()]
+    assert packed.base.nbytes < 1.1 * WEIGHT.nbytes
+
+
+def test_a_failed_plan_gives_the_pages_back(model):
+    with pytest.raises(ZeroDivisionError), model._shared.prefaulting(model.symbol):
+        _ = 1 / 0
+    assert model._shared._prefaulter.take(2**30) is None
+    assert prefaulters_end()
+
+
+def test_a_slab_fills_the_ready_block_first():
+    ready, sizes = np.zeros(1000, np.uint8), [600, 600, 130, 200]
+    slab = Slab(sizes, lambda most: ready)
+    pieces = [slab.array((size,), np.dtype("u1")) for size in sizes]
+    assert [np.shares_memory(piece, ready) for piece in pieces] == [True, False, True, False]
+    for number, piece in enumerate(pieces):
+        piece[:] = number
+    assert [(piece == n).all() and piece.ctypes.data % 64 == 0 for n, piece in enumerate(pieces)] == [
+        True
+    ] * 4
