@@ -9,7 +9,7 @@ import numpy as np
 from ..arguments.products import Strips
 from ..dsl.memory import Memory
 from ..dsl.record import Record
-from ..dsl.simd import Vec, branch, first_lanes, fma, smaller
+from ..dsl.simd import Vec, add_outer_product, branch, first_lanes, smaller
 from ..dsl.trace import helper, traced
 from ..jit.target import Target
 from .epilogue import finished
@@ -18,12 +18,13 @@ Sums = Sequence[Sequence[Vec]]  # the tile's accumulators, by row and by vector
 _BUSY = 8  # sums that keep two multiply-add units busy
 
 
-def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Callable[..., None]:
+def _fixed_height(unit: Target, dtype: np.dtype, height: int, vectors: int) -> Callable[..., None]:
     """Return the loop of one tile.
 
     Rows past the end repeat the last real row, in the pointer table too, so they store what it stores.
     """
-    starts, row_bytes = range(0, vectors * lanes, lanes), vectors * lanes * dtype.itemsize
+    lanes, row_bytes = unit.lanes(dtype), vectors * unit.width
+    starts = range(0, vectors * lanes, lanes)
 
     def row_of(address: Vec, step: Vec, row: int, rows: Vec) -> Memory:
         return Memory(address + step * smaller(rows - 1, row), dtype)
@@ -63,11 +64,7 @@ def _fixed_height(dtype: np.dtype, height: int, vectors: int, lanes: int) -> Cal
         for line in range(0, min(128, row_bytes // 2), 64):
             Memory(ahead, "uint8").prefetch(line, locality=2)
         weights = [Memory(right, dtype).load(start, lanes) for start in starts]
-        factors = [row[k].splat(lanes) for row in left]
-        return [
-            [fma(w, x, t) for w, t in zip(weights, row, strict=True)]
-            for x, row in zip(factors, sums, strict=True)
-        ]
+        return add_outer_product(sums, (row[k] for row in left), weights, unit.registers)
 
     @traced
     def store(sums: Sums, address: Vec, step: Vec, rows: Vec, columns: Vec, bounds: Record) -> None:
@@ -123,9 +120,7 @@ def strips(unit: Target, dtype_name: str, height: int, vectors: int) -> Callable
     """
     dtype = np.dtype(dtype_name)
     middle, least = (4, 2) if height > 4 else (height // 2, 1)
-    tall, medium, short = (
-        _fixed_height(dtype, n, vectors, unit.lanes(dtype)) for n in (height, middle, least)
-    )
+    tall, medium, short = (_fixed_height(unit, dtype, n, vectors) for n in (height, middle, least))
     row_bytes = vectors * unit.width
     # A tile with few sums waits for each one, so two medium tiles are quicker than a tall and a short one.
     paired = 2 * middle if vectors * least < _BUSY <= vectors * middle else 0

@@ -10,7 +10,7 @@ tuples of vectors stay in registers. A vector may be several registers wide.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -269,6 +269,21 @@ def in_turn(register: Vec) -> Vec:
     kind = "v" if IS_X86 else "w"  # any vector register
     signature = ir.FunctionType(register.value.type, [register.value.type])
     return register.like(builders[-1].asm(signature, "", f"={kind},0", [register.value], side_effect=True))
+
+
+def add_outer_product(
+    sums: Sequence[Sequence[Vec]], column: Iterable[Vec], row: Sequence[Vec], registers: int
+) -> list[list[Vec]]:
+    """Return a register tile's sums after one step: `sums[i][j] + column[i] * row[j]`.
+
+    `column` should load its numbers as they are asked for. With 16 registers, LLVM loads one early or not as
+    unrelated code changes, and the early load costs a twentieth of the speed. So there the order is fixed.
+    """
+    ordered = in_turn if registers < 32 else lambda total: total
+    return [
+        [ordered(fma(vector, x, total)) for vector, total in zip(row, totals, strict=True)]
+        for x, totals in zip(column, sums, strict=True)
+    ]
 
 
 def first_lanes(count: Vec, lanes: int) -> Vec:

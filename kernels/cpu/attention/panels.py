@@ -4,13 +4,14 @@
 any strides, and keys and values are never packed.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 
 from ...dsl.blocks import Vecs, loop, when
 from ...dsl.memory import Memory
-from ...dsl.simd import Vec, constant, fma, shuffle, where
+from ...dsl.simd import Vec, add_outer_product, constant, fma, shuffle, where
 from ...dsl.trace import subroutine, traced
 from ...jit.target import Target
 
@@ -127,9 +128,9 @@ def multiplier(dtype: np.dtype, unit: Target) -> Callable[..., None]:
         def tile(a: Vecs, b: Vecs, c: Vecs, top: Vec, depth: Vec, factors: Vec) -> None:
             def add(column: Vec, *sums: Vec) -> Vecs:
                 line = [Memory(b[0] + column * b[1], dtype).load(at, lanes) for at in (0, lanes)]
-                numbers = [row.skip(column * a[2]).address for row in sources]
-                pairs = [(Memory(number, dtype)[0], half) for number in numbers for half in line]
-                return [fma(half, x, total) for (x, half), total in zip(pairs, sums, strict=True)]
+                numbers = (Memory(row.skip(column * a[2]).address, dtype)[0] for row in sources)
+                pairs = [sums[first : first + 2] for first in range(0, len(sums), 2)]
+                return [*itertools.chain(*add_outer_product(pairs, numbers, line, unit.registers))]
 
             def add_earlier(*sums: Vec) -> Vecs:
                 factor = {at: Memory(factors, dtype).load(at, lanes) for at in (0, lanes)}
