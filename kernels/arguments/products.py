@@ -71,7 +71,7 @@ class Block(Arguments):
     columns: int
 
 
-class Strips(Arguments, kernels=["register_tile.strips"]):
+class Strips(Arguments, kernels=["products.register_tile.strips"]):
     """One chunk of the product of some rows with one panel of weights."""
 
     chunk: Chunk
@@ -91,7 +91,7 @@ def band_depth(vector_bytes: int) -> int:
     return min(64, 2**14 // (BAND_VECTORS * vector_bytes))
 
 
-class Bands(Arguments, kernels=["sparse_rows.bands"]):
+class Bands(Arguments, kernels=["products.sparse_rows.bands"]):
     """The product of some rows with adjacent panels, taken a band of `BAND_VECTORS` vectors at a time."""
 
     table: Address  # as a Chunk's
@@ -143,7 +143,7 @@ class GroupAxis(Arguments):
     y: int
 
 
-class Pack(Arguments, kernels=["matmul.pack"]):
+class Pack(Arguments, kernels=["products.matmul.pack"]):
     """Copying matrices into panels of `width` columns, the last of them filled up with zeros."""
 
     x: Address
@@ -161,7 +161,7 @@ class Pack(Arguments, kernels=["matmul.pack"]):
     tile_panels: int
 
 
-class Multiply(Fused, kernels=["matmul.multiply"]):
+class Multiply(Fused, kernels=["products.matmul.multiply"]):
     """`groups` products of `rows` by `columns`, with `run` elements at each tap of the window."""
 
     zeros: Address
@@ -188,7 +188,7 @@ class Multiply(Fused, kernels=["matmul.multiply"]):
     ahead_step: int  # if not 0, the next task's rows are prefetched, as `Strips` describes
 
 
-class Pieces(Arguments, kernels=["matrix_vector.pieces"]):
+class Pieces(Arguments, kernels=["products.matrix_vector.pieces"]):
     """The dot product of each `length` elements of two vectors. A tile takes one piece."""
 
     first: Address
@@ -198,7 +198,7 @@ class Pieces(Arguments, kernels=["matrix_vector.pieces"]):
     length: int
 
 
-class Dots(Fused, kernels=["matrix_vector.dots"]):
+class Dots(Fused, kernels=["products.matrix_vector.dots"]):
     """A vector `x` times each row of `weights`."""
 
     weight_step: int
@@ -207,7 +207,7 @@ class Dots(Fused, kernels=["matrix_vector.dots"]):
     tile_rows: int
 
 
-class ScaledRows(Fused, kernels=["matrix_vector.scaled_rows"]):
+class ScaledRows(Fused, kernels=["products.matrix_vector.scaled_rows"]):
     """The sum of the rows of `weights`, each times an element of `x`, for each of the rows of `x`."""
 
     rows: int
@@ -217,7 +217,7 @@ class ScaledRows(Fused, kernels=["matrix_vector.scaled_rows"]):
     tile_columns: int
 
 
-class Panelled(Fused, kernels=["matrix_vector.panels"]):
+class Panelled(Fused, kernels=["products.matrix_vector.panels"]):
     """A vector `x` times weights that are packed as panels, one after another."""
 
     depth: int
@@ -225,7 +225,7 @@ class Panelled(Fused, kernels=["matrix_vector.panels"]):
     tile_panels: int
 
 
-class Depthwise(Fused, kernels=["depthwise.depthwise"]):
+class Depthwise(Fused, kernels=["products.depthwise.depthwise"]):
     """A filter for each channel, over `blocks` blocks of pixels. It needs a bias, and takes no residual."""
 
     zeros: Address
@@ -248,7 +248,7 @@ class Image(Arguments):
     pixel_step: int
 
 
-class Winograd(Fused, kernels=["winograd.convolve"]):
+class Winograd(Fused, kernels=["products.winograd.convolve"]):
     """A 3x3 convolution, whose rows are `patches` patches of the input. It needs a bias."""
 
     zeros: Address
@@ -267,7 +267,7 @@ class Winograd(Fused, kernels=["winograd.convolve"]):
     is_checked: int  # fail if a product is not finite
 
 
-class WinogradFilters(Arguments, kernels=["winograd.transform_filters"]):
+class WinogradFilters(Arguments, kernels=["products.winograd.transform_filters"]):
     """Transforming 3x3 filters into `y[panel, position, inner, width]`. A tile takes part of one panel."""
 
     x: Address
@@ -283,7 +283,7 @@ class WinogradFilters(Arguments, kernels=["winograd.transform_filters"]):
     position_step: int  # in scratch
 
 
-class WinogradGradient(Arguments, kernels=["winograd.filter_gradient"]):
+class WinogradGradient(Arguments, kernels=["products.winograd.filter_gradient"]):
     """The gradient `y[part, inner, 9, outer]` of 3x3 filters, from each of `parts` shares of the patches.
 
     A tile takes one share, and a block of the input's channels by a block of the output's.
@@ -308,7 +308,7 @@ class WinogradGradient(Arguments, kernels=["winograd.filter_gradient"]):
     width: int
 
 
-class WinogradLines(Fused, kernels=["winograd.convolve_lines"]):
+class WinogradLines(Fused, kernels=["products.winograd.convolve_lines"]):
     """A convolution along one axis, whose rows are the `patches` patches of one line. It needs a bias.
 
     Patches whose numbers differ by `dilation` follow each other, and those between them are interleaved.

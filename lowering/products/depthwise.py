@@ -50,7 +50,7 @@ def convolve(
         **epilogue.fields(default_bias=zeros),
     )
     lowering.step(
-        Kernel("depthwise", "depthwise", y.dtype.name, lanes, _BLOCK, run, stride),
+        Kernel("products.depthwise", "depthwise", y.dtype.name, lanes, _BLOCK, run, stride),
         args,
         [y],
         tiles=ceil_div(blocks, tile_blocks),

@@ -95,10 +95,10 @@ def _tiles(unit: Target, dtype: np.dtype, stable: bool) -> dict[Tile, float]:
     )
     tiles = {}
     for vectors, height, share in shapes if stable else shapes[:2]:
-        kernel = Kernel("register_tile", "strips", dtype.name, height, vectors)
+        kernel = Kernel("products.register_tile", "strips", dtype.name, height, vectors)
         # Skipping zeros takes a load for each multiply-add, which only pays with wide vectors.
         skips = dtype.kind == "f" and unit.width >= 32 and vectors in (2, 4)
-        bands = Kernel("sparse_rows", "bands", dtype.name, vectors) if skips else None
+        bands = Kernel("products.sparse_rows", "bands", dtype.name, vectors) if skips else None
         tiles[Tile(kernel, height, vectors * unit.lanes(dtype), bands)] = share
     return tiles
 
@@ -136,10 +136,10 @@ def kernels_for(matrices: View) -> list[Kernel]:
     if is_stable(matrices):
         packing, tiles = [], [choose_tile(dtype, matrices.shape[-1], True)]
     else:
-        packing = [Kernel("matmul", "pack"), copy_kernel(matrices, matrices)]
+        packing = [Kernel("products.matmul", "pack"), copy_kernel(matrices, matrices)]
         tiles = [*_tiles(target(), dtype, False)]
     inner = [kernel for tile in tiles for kernel in (tile.kernel, tile.bands) if kernel]
-    return [Kernel("matmul", "multiply"), *packing, *inner]
+    return [Kernel("products.matmul", "multiply"), *packing, *inner]
 
 
 def padded_columns(view: View, width: int) -> View:
@@ -200,7 +200,9 @@ def pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
         panels=count, tile_panels=tile_panels,
     )  # fmt: skip
     cost = count * depth * (3 + tile.width * (0.15 if is_surely(column_stride, 1) else 0.4))
-    lowering.step(Kernel("matmul", "pack"), args, [view], tiles=ceil_div(count, tile_panels), cost=cost)
+    lowering.step(
+        Kernel("products.matmul", "pack"), args, [view], tiles=ceil_div(count, tile_panels), cost=cost
+    )
     return Panels(view, tile, tile.width * item, depth * tile.width * item)
 
 
@@ -306,7 +308,7 @@ def multiply(
     )
     factors = [view.buffer for view in (x, panels.view, bias) if view is not None]
     lowering.step(
-        Kernel("matmul", "multiply"),
+        Kernel("products.matmul", "multiply"),
         args,
         [y],
         tiles=groups * tasks.downs * tasks.acrosses,

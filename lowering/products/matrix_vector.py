@@ -25,14 +25,14 @@ def panels_kernel(matrix: View, width: int) -> tuple[Kernel, int]:
     unit = target()
     vectors = width // unit.lanes(matrix.dtype)
     streams = min(_STREAMS, (unit.registers - 4) // vectors)
-    return Kernel("matrix_vector", "panels", matrix.dtype.name, vectors, streams), streams
+    return Kernel("products.matrix_vector", "panels", matrix.dtype.name, vectors, streams), streams
 
 
 def vector_kernels_for(matrices: View) -> list[Kernel]:
     """Return the kernels that a product with this right operand needs if its left one has one row."""
-    kernels = [Kernel("matrix_vector", "dots", matrices.dtype.name)]
+    kernels = [Kernel("products.matrix_vector", "dots", matrices.dtype.name)]
     if not is_stable(matrices):
-        kernels.append(Kernel("matrix_vector", "scaled_rows", matrices.dtype.name))
+        kernels.append(Kernel("products.matrix_vector", "scaled_rows", matrices.dtype.name))
     elif matrices.ndim == 2:
         kernels.append(panels_kernel(matrices, choose_tile(matrices.dtype, matrices.shape[1], True).width)[0])
     return kernels
@@ -43,7 +43,7 @@ def _long_dot(lowering: Lowering, first: View, second: View) -> View:
     size, dtype = first.size, first.dtype
     y = lowering.empty((ceil_div(size, _PIECE),), dtype)
     args = Pieces(first=first, second=second, y=y, size=size, length=_PIECE)
-    kernel = Kernel("matrix_vector", "pieces", dtype.name)
+    kernel = Kernel("products.matrix_vector", "pieces", dtype.name)
     lowering.step(kernel, args, [y], tiles=y.size, cost=size * dtype.itemsize / 25)
     return y.sum(dtype=dtype, keepdims=True)
 
@@ -65,7 +65,7 @@ def multiply_vector(lowering: Lowering, matrix: View, vector: View, epilogue: Ep
         tile_rows=tile_rows,
         **epilogue.fields(),
     )
-    kernel = Kernel("matrix_vector", "dots", y.dtype.name)
+    kernel = Kernel("products.matrix_vector", "dots", y.dtype.name)
     lowering.step(kernel, args, [y], tiles=ceil_div(count, tile_rows), cost=count * (2 + depth / 12))
     return y
 
@@ -89,7 +89,7 @@ def add_scaled_rows(lowering: Lowering, x: View, matrix: View, epilogue: Epilogu
         **epilogue.arranged(lowering.prepared, lowering.dense).fields(),
     )  # fmt: skip
     kernel, cost = (
-        Kernel("matrix_vector", "scaled_rows", y.dtype.name),
+        Kernel("products.matrix_vector", "scaled_rows", y.dtype.name),
         columns * (rows + depth * (rows + 3) * item / 200),
     )
     lowering.step(kernel, args, [y], tiles=ceil_div(columns, tile_columns), cost=cost)

@@ -76,7 +76,7 @@ class Recurrence:
             bands=None, ahead_step=0, **shared,
         )  # fmt: skip
         self._products.append(
-            Product(one_row=None, many_rows=Kernel("matmul", "multiply"), arguments=multiply)
+            Product(one_row=None, many_rows=Kernel("products.matmul", "multiply"), arguments=multiply)
         )
         self._scratch = larger(self._scratch, task_scratch(window, _MOST_ROWS + height, width * item))
         self._cost += columns * depth / 40

@@ -87,12 +87,12 @@ def _places(square: int) -> tuple[int, ...]:
 
 
 def _filter_kernel(square: int) -> Kernel:
-    return Kernel("winograd", "transform_filters", _plain(_matrices(square)[1]), _places(square))
+    return Kernel("products.winograd", "transform_filters", _plain(_matrices(square)[1]), _places(square))
 
 
 def _kernel(square: int) -> Kernel:
     to_patch, _, to_output = _matrices(square)
-    return Kernel("winograd", "convolve", to_patch, to_output, _places(square))
+    return Kernel("products.winograd", "convolve", to_patch, to_output, _places(square))
 
 
 def _patches(y: View, square: int) -> int:
@@ -122,7 +122,7 @@ def best_square(lowering: Lowering, weight: View, y: View, geometry: Geometry) -
         or not _is_possible(lowering, weight, geometry)
     ):
         return None
-    lowering.spare_kernels += [Kernel("matmul", "multiply"), *map(_kernel, _SQUARES)]
+    lowering.spare_kernels += [Kernel("products.matmul", "multiply"), *map(_kernel, _SQUARES)]
     lowering.spare_kernels += [] if is_stable(weight) else map(_filter_kernel, _SQUARES)
     passes = 1 if weight.derivation else 4  # over the weights, which are otherwise transformed in every run
     sizes = y.shape[0], *y.shape[2:]
@@ -255,14 +255,14 @@ def suits_gradient(lowering: Lowering, x: View, g: View, geometry: Geometry) -> 
         return False
     if any(view.shape[1] % target().lanes(g.dtype) or view.shape[1] < _TRANSFORM for view in (x, g)):
         return False
-    lowering.spare_kernels += [Kernel("matmul", "multiply"), _gradient_kernel()]
+    lowering.spare_kernels += [Kernel("products.matmul", "multiply"), _gradient_kernel()]
     return all(size > 2 for size in g.shape[2:]) and g.size // g.shape[1] >= _FEWEST_PIXELS
 
 
 def _gradient_kernel() -> Kernel:
     to_patch, to_filter, to_output = _matrices(_LARGE)
     return Kernel(
-        "winograd", "filter_gradient", to_patch, _plain(np.transpose(to_output)), _plain(to_filter.T)
+        "products.winograd", "filter_gradient", to_patch, _plain(np.transpose(to_output)), _plain(to_filter.T)
     )
 
 
@@ -311,7 +311,7 @@ def _piece_taps(taps: int) -> int:
 
 def _line_kernel(taps: int) -> Kernel:
     to_patch, _, to_output = _matrices(_OUTPUTS, _piece_taps(taps))
-    return Kernel("winograd", "convolve_lines", to_patch, to_output)
+    return Kernel("products.winograd", "convolve_lines", to_patch, to_output)
 
 
 def suits_lines(lowering: Lowering, weight: View, y: View, geometry: Geometry) -> bool:
@@ -320,7 +320,7 @@ def suits_lines(lowering: Lowering, weight: View, y: View, geometry: Geometry) -
         return False
     if not _is_possible(lowering, weight, geometry):
         return False
-    lowering.spare_kernels += [Kernel("matmul", "multiply"), _line_kernel(pin(weight.shape[2]))]
+    lowering.spare_kernels += [Kernel("products.matmul", "multiply"), _line_kernel(pin(weight.shape[2]))]
     # Nearly the same limit for every layer, so that a network has few regimes
     return y.shape[2] >= max(_SHORTEST, 4 * _OUTPUTS * geometry.dilation[0]) * (1 if weight.derivation else 4)
 

@@ -98,7 +98,7 @@ def test_words_follow_the_declaration_whatever_the_order_of_the_keywords():
         ("low", VIEW),
         ("loop", None),
         ("loop", VIEW),
-        ("loop", Kernel("matmul", "multiply")),
+        ("loop", Kernel("products.matmul", "multiply")),
     ],
 )
 def test_a_value_of_the_wrong_kind_is_refused(name, value):

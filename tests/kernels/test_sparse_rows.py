@@ -46,7 +46,9 @@ def either_way(symbol, fed=(), **arrays):
 @pytest.mark.parametrize(("density", "is_skipped"), [(0.0, True), (0.3, True), (0.9, False), (1.0, False)])
 def test_zeros_are_skipped_only_where_there_are_many(density, is_skipped):
     def spoiled(tile):
-        return tile._replace(kernel=Kernel("register_tile", "strips", "int32", *tile.kernel.key[3][1:]))
+        return tile._replace(
+            kernel=Kernel("products.register_tile", "strips", "int32", *tile.kernel.key[3][1:])
+        )
 
     a, b = sparse(48, 256, density=density), normal(256, 128, seed=1)
     result = run_with(spoiled, x @ w + bias, x=a, w=b, bias=b[0])

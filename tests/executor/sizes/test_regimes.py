@@ -369,5 +369,7 @@ def test_one_plan_and_one_copy_of_the_filters_serve_both_of_winograds_squares():
         fixed = S.conv2d(Variable("x"), Variable("w"), padding=1).bind(x=image, w=weight)
         assert_same(result, fixed.run()[0])
         assert_close_to_scale(result, get("conv2d").reference(image, weight, **WINDOW), 2e-5)
-        kernels |= {s.kernel.key for s in fixed._planner.bound.program.steps if s.kernel.key[0] == "winograd"}
+        kernels |= {
+            s.kernel.key for s in fixed._planner.bound.program.steps if s.kernel.key[0] == "products.winograd"
+        }
     assert (len(kernels), model.statistics().lowerings, len(model._shared.derived)) == (2, 1, 1)

@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..arguments.elementwise import Operand, Rows
-from ..arguments.products import Bands, Block, Bounds, Chunk, GroupAxis, Multiply, Pack, Strips, Term
-from ..dsl.trace import helper, invoke
-from ..jit.target import Target
-from .epilogue import activate
-from .window import point_rows
+from ...arguments.elementwise import Operand, Rows
+from ...arguments.products import Bands, Block, Bounds, Chunk, GroupAxis, Multiply, Pack, Strips, Term
+from ...dsl.trace import helper, invoke
+from ...jit.target import Target
+from ..epilogue import activate
+from ..window import point_rows
 
 
 @helper

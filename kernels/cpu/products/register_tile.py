@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..arguments.products import Strips
-from ..dsl.memory import Memory
-from ..dsl.record import Record
-from ..dsl.simd import Vec, add_outer_product, branch, first_lanes, smaller
-from ..dsl.trace import helper, traced
-from ..jit.target import Target
-from .epilogue import finished
+from ...arguments.products import Strips
+from ...dsl.memory import Memory
+from ...dsl.record import Record
+from ...dsl.simd import Vec, add_outer_product, branch, first_lanes, smaller
+from ...dsl.trace import helper, traced
+from ...jit.target import Target
+from ..epilogue import finished
 
 Sums = Sequence[Sequence[Vec]]  # the tile's accumulators, by row and by vector
 _BUSY = 8  # sums that keep two multiply-add units busy

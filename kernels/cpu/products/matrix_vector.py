@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..arguments.products import Dots, Panelled, Pieces, ScaledRows
-from ..dsl.blocks import loop
-from ..dsl.memory import Memory, repeat
-from ..dsl.record import Record, private_copy
-from ..dsl.simd import Vec, branch, constant, first_lanes, fma, smaller, where
-from ..dsl.trace import traced, traced_kernel
-from ..jit.target import Target
-from .epilogue import activate, clipper
+from ...arguments.products import Dots, Panelled, Pieces, ScaledRows
+from ...dsl.blocks import loop
+from ...dsl.memory import Memory, repeat
+from ...dsl.record import Record, private_copy
+from ...dsl.simd import Vec, branch, constant, first_lanes, fma, smaller, where
+from ...dsl.trace import traced, traced_kernel
+from ...jit.target import Target
+from ..epilogue import activate, clipper
 
 _ROWS = 4  # read side by side, each from its own part of a tile
 _SCALED = 8  # rows that are added in one pass over the sums

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..arguments.products import Depthwise
-from ..dsl.memory import Memory
-from ..dsl.record import Record
-from ..dsl.simd import Vec, constant, fma, where
-from ..dsl.trace import traced, words
-from ..jit.target import Target
-from .epilogue import activate, clipper
-from .window import list_lines
+from ...arguments.products import Depthwise
+from ...dsl.memory import Memory
+from ...dsl.record import Record
+from ...dsl.simd import Vec, constant, fma, where
+from ...dsl.trace import traced, words
+from ...jit.target import Target
+from ..epilogue import activate, clipper
+from ..window import list_lines
 
 
 def depthwise(

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..arguments.products import BAND_VECTORS, Bands, band_depth
-from ..dsl.blocks import Vecs, when
-from ..dsl.memory import Memory
-from ..dsl.record import Record
-from ..dsl.simd import Vec, constant, count_ones, fma, trailing_zeros
-from ..dsl.trace import helper, pointer_to, traced, words
-from ..jit.target import Target
-from .epilogue import activate, finished
+from ...arguments.products import BAND_VECTORS, Bands, band_depth
+from ...dsl.blocks import Vecs, when
+from ...dsl.memory import Memory
+from ...dsl.record import Record
+from ...dsl.simd import Vec, constant, count_ones, fma, trailing_zeros
+from ...dsl.trace import helper, pointer_to, traced, words
+from ...jit.target import Target
+from ..epilogue import activate, finished
 
 # Rough cycles for one row and band: at each element in the register tile, at each nonzero one here, and
 # at each chunk here. A chunk's cost is that of loading and storing its sums, and of leaving its loop.

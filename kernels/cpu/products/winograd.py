@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..arguments.products import (
+from ...arguments.products import (
     Block,
     Bounds,
     Chunk,
@@ -22,13 +22,13 @@ from ..arguments.products import (
     WinogradGradient,
     WinogradLines,
 )
-from ..dsl.blocks import loop
-from ..dsl.memory import Memory
-from ..dsl.record import Record, build
-from ..dsl.simd import Vec, constant, fma, where
-from ..dsl.trace import call_kernel, helper, traced, words
-from ..jit.target import Target
-from .epilogue import activate, clipper
+from ...dsl.blocks import loop
+from ...dsl.memory import Memory
+from ...dsl.record import Record, build
+from ...dsl.simd import Vec, constant, fma, where
+from ...dsl.trace import call_kernel, helper, traced, words
+from ...jit.target import Target
+from ..epilogue import activate, clipper
 
 Matrix = Sequence[Sequence[float]]
 

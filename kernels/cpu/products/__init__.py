@@ -1,0 +1,1 @@
+"""The kernels of matrix products and convolutions on floats and wide integers."""
