@@ -29,10 +29,8 @@ def result_types(op: Op, types: Sequence[TensorType], attrs: Attrs) -> list[Tens
     dtypes = shapes = [None] * count_outputs(op, attrs)
     given = [for_rule(type.shape) for type in types]
     if None not in given:
-        try:  # noqa: SIM105 (which would take a tenth of this function's time)
+        with contextlib.suppress(NotKnown):
             shapes = [*map(as_shape, op.results(op.shape(*given, **attrs)))]
-        except NotKnown:
-            pass
     kinds = [type.dtype for type in types if type.dtype is not None]
     if len(kinds) == len(types):
         dtypes = [as_dtype(dtype) for dtype in op.results(op.dtype(*kinds, **attrs))]  # type: ignore[misc]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -68,22 +68,16 @@ def _by_rows(lowering: Lowering, x: View, how: _RowKernel) -> View | None:
     return result
 
 
-def _by_rows_or(
-    lowering: Lowering,
-    how: _RowKernel | None,
-    general: Callable[..., View],
-    views: Sequence[View],
-    *options: Any,
-) -> View:
-    """Use the row kernel on the first view if it applies, or else `general(lowering, *views, *options)`.
+def _by_rows_or(lowering: Lowering, x: View, how: _RowKernel | None, general: Callable[[], View]) -> View:
+    """Use the row kernel if it applies, or else the general way.
 
     That is a reduction and an elementwise loop. Few graphs ever need it, so its kernels are not loaded ahead.
     """
     if how is not None and not lowering.overrides:
-        if (result := _by_rows(lowering, views[0], how)) is not None:
+        if (result := _by_rows(lowering, x, how)) is not None:
             return result
         lowering.spare_kernels.append(how.kernel)
-    return general(lowering, *views, *options)
+    return general()
 
 
 def _add(formula: Formula, op: str, operands: Sequence[int], dtype: np.dtype, /, **attrs: object) -> int:
@@ -156,7 +150,8 @@ def _lower_softmax(logarithm: bool, lowering: Lowering, x: View, axis: Axes, uns
     )
     kernel = Kernel("normalise", "softmax", dtype.name, logarithm)
     how = _RowKernel(kernel, sorted(x.order, key=axes.__contains__), len(axes), 0.06)
-    result = _by_rows_or(lowering, how if dtype == x.dtype else None, _general_softmax, [x], axes, logarithm)
+    general = partial(_general_softmax, lowering, x, axes, logarithm)
+    result = _by_rows_or(lowering, x, how if dtype == x.dtype else None, general)
     nothing = -np.inf if logarithm else 0
     return _without_outweighed(lowering, x, axes, result, nothing) if unshifted else result
 
@@ -229,7 +224,7 @@ def _lower_layer_norm(
         factor, offset = (lowering.prepared(converted(view, dtype)) for view in (gamma, shift))
         arguments = partial(LayerNorm, gamma=factor, beta=offset, eps=float(eps))
         how = _RowKernel(Kernel("normalise", "layer_norm", dtype.name), order, len(axes), 0.04, arguments)
-    return _by_rows_or(lowering, how, _general_layer_norm, [x, gamma, shift], float(eps))
+    return _by_rows_or(lowering, x, how, partial(_general_layer_norm, lowering, x, gamma, shift, float(eps)))
 
 
 def _layer_norm_gradient(g: T, y: T, x: T, gamma: T, beta: T | None = None, *, eps: float) -> tuple[T, T, T]:
@@ -326,7 +321,7 @@ def _lower_rms_norm(
         how = _RowKernel(Kernel("normalise", "rms_norm", dtype.name), order, len(axes), 0.04, arguments)
     shape = _lined_up(x.shape, axis)
     weight = lowering.constant(1, dtype).spread(shape) if gamma is None else gamma.reshaped(shape)
-    return _by_rows_or(lowering, how, _general_rms_norm, [x, weight], axes, float(eps))
+    return _by_rows_or(lowering, x, how, partial(_general_rms_norm, lowering, x, weight, axes, float(eps)))
 
 
 def _rms_norm_gradient(g: T, y: T, x: T, gamma: T | None = None, *, axis: Axes, eps: float) -> tuple[T, ...]:

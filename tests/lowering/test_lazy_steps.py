@@ -45,8 +45,6 @@ def test_a_training_plan_makes_only_steps_that_run():
     ids=["a second form", "an unused result", "an empty slice"],
 )
 def test_other_work_that_nobody_reads_makes_no_steps(function):
-    # A process's first softmax also lowers the form for long rows, apart, to learn its kernels.
-    function(td.sym.Variable("x")).bind(x=normal(3, 8))
     with steps_made() as made:
         executor = function(td.sym.Variable("x")).bind(x=normal(3, 8))
     assert_all_run_and_are_needed(made, executor)

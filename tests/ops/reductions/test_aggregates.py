@@ -217,9 +217,12 @@ def test_new_shapes_and_layouts_compile_nothing(tmp_path):
         td.engine.NaiveEngine().__enter__()
         x = td.sym.Variable("x")
         executor = x.var(axis=0).simple_bind({"x": (4, 4)})
+        softmax = td.sym.softmax(x).simple_bind({"x": (4, 4)})
         executor.run()
         compiled = []
         with compiling(compiled.append):
+            for shape in (3, 2**16), (5000, 7), (1, 33):  # longer rows need other kernels
+                assert np.allclose(softmax.run({"x": np.ones(shape, "f")})[0], 1 / shape[1])
             for x in np.ones((3, 70000), "f"), np.ones((9, 50000), "f").T, np.ones((50, 50), "f")[::2, ::3]:
                 assert not executor.run({"x": x})[0].any()
         print(compiled)
