@@ -49,7 +49,8 @@ def table_of_ops():
         parameters = inspect.signature(function).parameters.values()
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "name"])
         derived = op is None or op.expand
-        runs = "other ops" if derived else "a view" if op.view else "a kernel" if op.lower else "NumPy"
+        has_kernel = not derived and op.lower and name != "sort"  # whose lowering only shares out the rows
+        runs = "other ops" if derived else "a view" if op.view else "a kernel" if has_kernel else "NumPy"
         summary = " ".join(inspect.getdoc(function).split("\n\n")[0].split())
         has_gradient = name not in CONSTANT_RESULTS if derived else op.gradient
         rows.append(f"| `{name}{signature}` | {runs} | {'yes' if has_gradient else 'no'} | {summary} |")

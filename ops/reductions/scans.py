@@ -1,5 +1,7 @@
 """Ops that go along one axis in order: cumsum, cumprod, topk and sorting."""
 
+import functools
+import itertools
 import math
 
 import numpy as np
@@ -8,7 +10,8 @@ from numpy.typing import DTypeLike
 from treadle.graph import Plain, Shape, T, apply, define, into
 from treadle.graph.checks import integer, one_axis, working
 from treadle.graph.sizes import smaller
-from treadle.kernels import Kernel
+from treadle.graph.sizes.values import savable
+from treadle.kernels import CORES, Kernel
 from treadle.kernels.arguments.reductions import Cumprod, CumsumOptions, TopkOptions
 from treadle.lowering import Formula, Lowering, View
 from treadle.lowering.reductions.tiling import Elements, Reduction, Worker, scan
@@ -16,11 +19,13 @@ from treadle.lowering.reductions.tiling import Elements, Reduction, Worker, scan
 from ..elementwise import where
 from ..indexing import scattered, tiles_beside_axis
 from ..linalg.products import converted
-from ..shapes import dtype_attribute, flip, ravel
+from ..shapes import concatenate, dtype_attribute, flip, ravel
 from .lowerings import for_totals
 from .rules import accumulator_dtype, total_dtype
 
 __all__ = ["argsort", "cumprod", "cumsum", "sort", "topk"]
+
+_SHARED_SORT, _SORTERS = 2**16, min(CORES, 16)  # elements from which threads share a sort, and how many do
 
 
 def _scan_shape(x: Shape, axis: int, **_: object) -> Shape:
@@ -172,21 +177,40 @@ def _sort_shape(x: Shape, axis: int | None) -> Shape:
     return (math.prod(x),) if axis is None else _scan_shape(x, axis)
 
 
-def _sort_reference(x: np.ndarray, axis: int | None) -> np.ndarray:
+@savable
+def _sort_into(axis: int, x: np.ndarray, y: np.ndarray) -> None:
     """NumPy's fastest sort is not stable. That shows in the signs of zeros, which are put back in order."""
-    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
-    y = np.sort(x, axis)
+    np.copyto(y, x)
+    y.sort(axis)
     if x.dtype.kind == "f" and (x == 0).any():
         before, after = x.swapaxes(axis, -1), y.swapaxes(axis, -1)
         after[after == 0] = before[before == 0]
+
+
+def _sort_reference(x: np.ndarray, axis: int | None) -> np.ndarray:
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
+    _sort_into(axis, x, y := np.empty_like(x))
     return y
+
+
+def _lower_sort(lowering: Lowering, x: View, axis: int | None) -> View:
+    """Many rows are sorted in blocks, which are steps with buffers of their own and so run side by side."""
+    x, axis = (ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
+    across, parts = int(axis == 0), [x]
+    if x.ndim > 1 and x.size >= _SHARED_SORT and (count := x.shape[across]) >= 4 * _SORTERS:
+        edges = [count * number // _SORTERS for number in range(_SORTERS + 1)]
+        parts = [x.narrow(across, first, end - first) for first, end in itertools.pairwise(edges)]
+    blocks = [lowering.empty(part.shape, x.dtype) for part in parts]
+    for part, block in zip(parts, blocks, strict=True):
+        lowering.call(functools.partial(_sort_into, axis), [part, block], [block])
+    return concatenate(blocks, across) if len(blocks) > 1 else blocks[0]
 
 
 def _sort_gradient(g: T, y: T, x: T, axis: int | None) -> T:
     return scattered(g, argsort(x, axis), y.shape[axis or 0], axis or 0).reshape(x.shape)
 
 
-@define(shape=_sort_shape, reference=_sort_reference, gradient=_sort_gradient)
+@define(shape=_sort_shape, reference=_sort_reference, lower=_lower_sort, gradient=_sort_gradient)
 def sort(x: T | Plain, axis: int | None = -1, *, name: str | None = None) -> T:
     """As `numpy.sort`: ascending, with NaNs last."""
     return apply("sort", x, axis=axis, name=name)

@@ -123,3 +123,11 @@ def test_sort_keeps_the_order_of_zeros(axis):
     actual, expected = td.nd.sort(x, axis).numpy(), np.sort(x, axis, kind="stable")
     np.testing.assert_array_equal(actual, expected)
     np.testing.assert_array_equal(np.signbit(actual[actual == 0]), np.signbit(expected[expected == 0]))
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1, None])
+@pytest.mark.parametrize("shape", [(301, 259), (67, 5, 201), (2, 40000)])
+def test_a_large_sort_is_stable_in_every_block(shape, axis):
+    x = np.round(np.random.default_rng(0).standard_normal(shape)).T  # with zeros of both signs
+    x[(1,) * x.ndim] = np.nan
+    assert td.nd.sort(td.array(x), axis).numpy().tobytes() == np.sort(x, axis, kind="stable").tobytes()
