@@ -3,7 +3,7 @@
     python benchmarks/array_functions.py [PART ...]
 
 The parts are math, sort, random, products and user; all run by default. Treadle's time includes making the
-result and waiting for it.
+result and getting it by `numpy()`.
 """
 
 import argparse
@@ -29,7 +29,7 @@ def row(name, ours, theirs, *arrays, tolerance=1e-15):
 
 
 def timed(name, ours, theirs):
-    times = race({"ours": lambda: np.asarray(ours(), copy=False), "theirs": theirs}, rounds=2, seconds=0.1)
+    times = race({"ours": lambda: ours().numpy(), "theirs": theirs}, rounds=2, seconds=0.1)
     return name, duration(times["ours"]), duration(times["theirs"]), f"{times['theirs'] / times['ours']:.2f}"
 
 

@@ -19,9 +19,9 @@ from treadle.graph import (
     result_types,
     scalar_dtypes,
 )
-from treadle.kernels import target
-from treadle.kernels.arguments.eager import Replay
-from treadle.lowering import Formula, Lowering, Source, View
+from treadle.kernels import CORES, Kernel, target
+from treadle.kernels.arguments.eager import SCRATCH_BYTES, Replay
+from treadle.lowering import Formula, Lowering, Source, View, aligned_empty
 
 from ..layouts import Layout, Signature, lower_openly
 from ..program.frame import Frame, Frames, run_on_any
@@ -50,6 +50,12 @@ quiet.run(np.seterr, all="ignore")
 def quietly(function: Callable[..., Any], *args: object) -> Any:
     """Call NumPy with its floating-point warnings off, as they are in kernels. `errstate` costs more."""
     return quiet.copy().run(function, *args)
+
+
+@functools.cache
+def _replay_memory() -> tuple[np.ndarray, np.ndarray]:
+    """Return the arena and the scratch of all `Replay`s. Those keep the GIL, so they never run together."""
+    return aligned_empty(2**21), aligned_empty(SCRATCH_BYTES * CORES)
 
 
 Emit = Callable[[Lowering, Sequence[View]], list[View]]  # gives the results of some work on its operands
@@ -109,7 +115,7 @@ class SizedOp:
         results: list[tuple[Shape, np.dtype, Shape]],
         cost: int,
     ) -> None:
-        self._lowered, self._inputs, self.results = lowered, inputs, results
+        self._lowered, self._inputs, self.results, self._cost = lowered, inputs, results, cost
         self.is_view, self.is_brief, self.is_tiny = lowered.is_view, cost < BRIEF, cost < _TINY
 
     @cached_property
@@ -139,20 +145,17 @@ class SizedOp:
         """Return arrays for the results, laid out as the op leaves them."""
         return [new_array(*result) for result in self.results]
 
+    @cached_property
     def as_replay(self) -> "tuple[np.ndarray, object, SizedOp] | None":
-        """Return the words of a `Replay`, what they point into and the op, if it is tiny and suits that."""
-        if self.is_view or not self.is_tiny or len(self.results) != 1:
+        """The words of a `Replay`, what they point into and the op, if that has `sources` and fits."""
+        sizing, (result,), (arena, scratch) = self._sizing, self.new_results(), _replay_memory()
+        if not result.flags.c_contiguous or sizing.arena_bytes > len(arena) or sizing.scratch > SCRATCH_BYTES:
             return None
-        (result,), frame, program = self.new_results(), Frame(), self._sizing.program
-        if not result.flags.c_contiguous or any(
-            slot.source is not Source.INPUT for slot in program.slots[:-1]
-        ):
-            return None
-        if (addresses := frame.dedicate(self._sizing)) is None:
-            return None
+        frame = Frame()
         replay = Replay(
-            alone=addresses[0], control=addresses[1], steps=len(program.steps), dtype=id(result.dtype),
-            sizes=result.shape, operands=[slot.origin for slot in program.slots[:-1]],
+            alone=Kernel("replay", "alone").address, control=frame.dedicate(sizing, arena, scratch),
+            steps=len(sizing.program.steps), cost=self._cost, dtype=id(result.dtype), sizes=result.shape,
+            operands=self.sources or [],
         )  # fmt: skip
         return np.array([*replay], np.int64), (frame, result.dtype), self
 

@@ -156,9 +156,10 @@ class NDArray(Indexing):
 
     def _shared_memory(self) -> np.ndarray:
         """Wait for pending ops, since the caller may write, and return the memory itself."""
-        if holds(self._var):
-            return self.numpy()
-        lowlevel.wait_for_ops(engines.get(), self._var)
+        if self._memory is None or self._variable is not None:  # or else no task or term has named it
+            if holds(self._var):
+                return self.numpy()
+            lowlevel.wait_for_ops(engines.get(), self._var)
         if self._data.flags.writeable:
             lowlevel.share(self._block)
         return self._exported().view()

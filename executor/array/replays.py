@@ -1,4 +1,4 @@
-"""Brief ops on layouts that come again. They run at once, and tiny ones without Python if it can be."""
+"""Brief ops on layouts that come again. They run at once, and without Python if it can be."""
 
 import functools
 import operator
@@ -18,7 +18,7 @@ from .memory.access import InUseError
 
 _KINDS, _LAYOUTS = 128, 64  # of op that are remembered, and for each of those
 
-# Each operand's dtype, rank, shape and strides give what `SizedOp.as_replay` does; or else the op, if Python
+# Each operand's dtype, rank, shape and strides give what `SizedOp.as_replay` is; or else the op, if Python
 # is to run it; or None if neither can.
 Table = dict[tuple[object, ...], Any]
 
@@ -50,8 +50,8 @@ def replayed(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], table: T
         if len(table) >= _LAYOUTS:
             table.clear()
         found = table[key] = _suitable(op, attrs, arrays)
-    elif native is None and type(found) is SizedOp and found.is_tiny:
-        table[key] = found.as_replay() or found
+    elif native is None and type(found) is SizedOp:
+        table[key] = found.as_replay or found
     if found is None:
         return NotImplemented
     lowered, engine = found[2] if type(found) is tuple else found, engines.get()

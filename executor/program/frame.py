@@ -17,7 +17,7 @@ from treadle.graph.sizes import running
 from treadle.host.fork import after_fork
 from treadle.host.handlers import covering_loops
 from treadle.host.placement import current_core, leave_core
-from treadle.kernels import CORES, Kernel
+from treadle.kernels import CORES
 from treadle.kernels import control as at
 from treadle.kernels.arguments.sizing import StageRow
 from treadle.kernels.cuda import Window, gpu
@@ -42,6 +42,10 @@ class _Block:
     def __init__(self, control: np.ndarray, position: int) -> None:
         self._control, self._position = control, position
         self.array, self.nbytes = _NOTHING, -1
+
+    def lend(self, array: np.ndarray) -> None:
+        """Use this memory, for as long as it is enough."""
+        self.array, self.nbytes, self._control[self._position] = array, len(array), array.ctypes.data
 
     def grow(self, nbytes: int) -> None:
         """Make room for `nbytes`, and lose the contents."""
@@ -130,10 +134,12 @@ class Frame:
                 self._report(stage, recorder, trace)
         self._control[at.TRACE] = 0
 
-    def dedicate(self, sizing: Sizing) -> tuple[int, int] | None:
-        """Load a program for good. If `alone` runs it, return its address and the control block's."""
+    def dedicate(self, sizing: Sizing, arena: np.ndarray, scratch: np.ndarray) -> int:
+        """Load a program for good, on memory that other frames may use too. Return the control block."""
+        self._arena.lend(arena)
+        self._scratch.lend(scratch)
         self._load(sizing)
-        return (Kernel("replay", "alone").address, self._address) if self._is_one_replay else None
+        return self._address
 
     def _call_all(self, engine: Engine, steps: list[Step], arrays: Arrays) -> None:
         if not steps[0].on_device:

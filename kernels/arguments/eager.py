@@ -56,6 +56,7 @@ INSIDE, NUMBERS = 16, 17  # how many workers are in the offer, and how many have
 WAITING, INVITED = 24, 25  # how many are at the board, and how many were last asked to come
 COUNTERS, MOST_RANGES = 32, 64  # a line for each range of tiles
 BOARD_BYTES = 8 * COUNTERS + LINE * MOST_RANGES
+SCRATCH_BYTES = 2**18  # that each worker at the board has
 
 
 RECYCLED, KEPT_BLOCKS = 2**17, 16  # bytes from which a result's memory is kept for another, and how many are
@@ -84,11 +85,12 @@ class Pool(Arguments, kernels=["eager.memory.obtain", "eager.memory.give_back"])
 
 
 class Replay(Arguments):
-    """A program with one result in C order, in a frame that is ready to run it on one thread."""
+    """A program with one result in C order, in a frame that is ready. None of its kernels can fail."""
 
     alone: int  # the address of that kernel
     control: int
     steps: int
+    cost: int  # nanoseconds
     dtype: Object
     sizes: Items[int]
     operands: Items[int]  # the number of the one for each of its slots but the last
@@ -146,7 +148,7 @@ class Runtime(Arguments, kernels=["eager.methods.entries"]):
     array_type: Object
     term_type: Object
     ndarray_type: Object
-    exception: Object  # not by its symbol, to which numba gives another meaning
+    exception: Object  # not by its symbol, which numba redefines if a user imports that
     fortran: Object  # a tuple with the layout of a term in that order, for each rank
     numbers: Object  # a dict from the types of numbers to their kinds
     dtypes: int  # a bit for NumPy's number of each dtype that an NDArray may have

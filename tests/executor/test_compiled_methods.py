@@ -15,7 +15,7 @@ from support import python
 
 import treadle as td
 import treadle.numpy
-from treadle.executor.array import compiled, installing
+from treadle.executor.array import compiled, installing, replays
 
 BINARY = [
     getattr(operator, name)
@@ -168,6 +168,33 @@ def test_loops_and_masks_stay_inside_their_arrays(at_end):
                 q[...] = p.T.T * q[-1]
             np.testing.assert_array_equal(b.numpy(), y)
             np.testing.assert_array_equal(a[mask].numpy(), x[picks])
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a: a.sum(0), [(251, 1009)]),
+        (lambda a: a.var(0), [(40001, 3)]),
+        (lambda a: a.argmax(1), [(300, 700)]),
+        (lambda a: a.var(0), [(30, 2048)]),
+        (operator.matmul, [(700, 600), (600,)]),
+        (operator.matmul, [(300001,), (300001,)]),
+        (operator.matmul, [(100, 130), (130, 90)]),
+    ],
+)
+def test_programs_that_are_shared_at_the_board_give_the_same_bits(function, shapes):
+    rng = np.random.default_rng(0)
+    rounds = [[rng.standard_normal(shape, np.float32) for shape in shapes] for _ in range(3)]
+    operands = [[*map(td.array, arrays)] for arrays in rounds]
+    in_python = [function(*arrays).numpy() for arrays in operands]
+    for result, arrays in zip(in_python, rounds, strict=True):
+        np.testing.assert_allclose(result, function(*[x.astype(np.float64) for x in arrays]), atol=2e-3)
+    installing.install(td.NDArray, may_compile=True)
+    replays.tables.clear()
+    replays._reduction.cache_clear()
+    results = [function(*operands[n % 3]) for n in range(300)]  # enough in a row for workers to be invited
+    assert all(x.numpy().tobytes() == in_python[n % 3].tobytes() for n, x in enumerate(results))
+    assert [type(found) for table in replays.tables.values() for found in table.values()] == [tuple]
 
 
 def test_a_subclass_keeps_its_own_operators():

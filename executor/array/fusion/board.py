@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -31,13 +32,18 @@ _clear()
 after_fork(_clear)
 
 
+def _attend(kernel: Callable[[int, int, int], int], recalls: int) -> None:
+    scratch = aligned_empty(at.SCRATCH_BYTES)
+    kernel(BOARD, recalls, scratch.ctypes.data)
+
+
 def _invite(cost: float) -> int:
     """Ask for as many idle workers as a loop of so many nanoseconds can use. Return how many will come."""
     engine, present = engines.get(), int(_words[at.WAITING])
     wanted = min(1 + int(cost) // at.PER_HELPER, engine.workers - 1, CORES - 1) - present
     if wanted <= 0:
         return 0
-    attend = functools.partial(native("eager.board", "attend"), BOARD, RECALLS[0], 0)
+    attend = functools.partial(_attend, native("eager.board", "attend"), RECALLS[0])
     if count := invite(engine, attend, wanted, recalls=False):
         _words[at.INVITED] = present + count
     return count

@@ -13,10 +13,40 @@ from ...dsl.trace import helper, invoke, words
 from ...jit.target import Target
 from .objects import address, room
 
-PATIENCE = 500_000  # nanoseconds without an offer after which a worker leaves
+# Nanoseconds
+PATIENCE = 500_000  # without an offer, after which a worker leaves
+SHARED = 6_000  # of a loop that is worth sharing with a worker who waits at the board
+UNEVEN = 500_000  # of a loop in which threads may fall far behind each other
+_LEAD = 300_000  # of loops in close succession that pay for inviting a worker
+
+ALONE, SHARE, INVITE = range(3)
 _PAUSES = 64  # between looks at the clock, which would slow a thread that shares the core
 
 scratch_room = room(Rows.nbytes(at.MOST_LEAVES + 2) // 8)
+
+
+@helper
+def choose_way(board: int, cost: int) -> int:
+    """Note a loop, and return whether to run it alone, to share it, or first to invite workers.
+
+    A worker at the board slows a thread that shares its core, so loops must take most of the time. The lead
+    is by how much recent ones have outlasted the gaps between them.
+    """
+    offer = words(board)
+    if cost <= SHARED or not offer[at.MOST_HELPERS]:
+        return ALONE
+    time = now()
+    lead = offer[at.LEAD] = cost + max(0, min(offer[at.LEAD], _LEAD) - max(0, time - offer[at.LAST_END]))
+    offer[at.LAST_END], wanted = time + cost, min(offer[at.MOST_HELPERS], 1 + cost // at.PER_HELPER)
+    if lead > _LEAD and atomic_read(board + 8 * at.WAITING) < wanted and time > offer[at.NEXT_INVITATION]:
+        return INVITE
+    return SHARE if lead > _LEAD // 4 else ALONE
+
+
+@helper
+def note_end(board: int) -> None:
+    """Note that a loop has ended. If it took longer than its estimate, the rest was no gap."""
+    words(board)[at.LAST_END] = max(words(board)[at.LAST_END], now())
 
 
 @helper
@@ -68,10 +98,13 @@ def share(board: int, walk: int, args: int, tiles: int, scratch: int, steals: bo
 
 
 def attend(unit: Target) -> Callable[..., int]:
-    """Return the kernel by which a worker waits for offers, until none comes or it is recalled."""
+    """Return the kernel by which a worker waits for offers, until none comes or it is recalled.
 
-    def kernel(offer: list[int], recalls: int, unused: int) -> int:
-        board, scratch = address(offer), address(scratch_room())
+    Its scratch memory has `SCRATCH_BYTES`.
+    """
+
+    def kernel(offer: list[int], recalls: int, scratch: int) -> int:
+        board = address(offer)
         atomic_add(board + 8 * at.WAITING, 1)
         seen, last = 0, now()
         while True:

@@ -1,13 +1,16 @@
-"""Calling NumPy's functions, and replaying programs, on small NDArrays that are idle."""
+"""Calling NumPy's functions, and replaying programs, on NDArrays that are idle."""
 
 from ...arguments.eager import Replay, Runtime
-from ...dsl.trace import helper, invoke, pointer_to, subroutine
+from ...arguments.replay import CALL, CALLS, SCRATCH
+from ...dsl.trace import helper, invoke, pointer_to, subroutine, words
 from . import objects as py
 from . import terms
+from .board import INVITE, SHARE, SHARED, UNEVEN, choose_way, note_end, share
 from .operands import (
     DECLINED,
     READY,
     adopt,
+    ask_python,
     broadcast,
     content_of,
     enter,
@@ -22,6 +25,7 @@ from .operands import (
 _SMALL = 2**14  # elements for which any function is brief
 _MOST_ARGUMENTS = 8  # in a sequence
 _MOST_OPERANDS = 4
+_CALL_BYTES = 8 * len(CALL)
 _replay_at = pointer_to(Replay)
 
 
@@ -104,7 +108,27 @@ def _layouts_of(arrays: list[int], count: int) -> int:
 
 
 @helper
+def _share_steps(board: int, program: Replay) -> None:
+    """Run a program's steps one after the other, and offer the tiles of each long one at the board."""
+    control = words(program.control)
+    for step in range(program.steps):
+        call = words(control[CALLS] + _CALL_BYTES * step)
+        kernel, own, tiles = call[CALL.kernel], call[CALL.args], call[CALL.tiles]
+        cost = tiles * call[CALL.tile_cost]
+        if tiles > 1 and cost > SHARED:
+            share(board, kernel, own, tiles, control[SCRATCH], cost > UNEVEN)
+        else:
+            for tile in range(tiles):
+                invoke(kernel, own, tile, control[SCRATCH])
+
+
+@helper
 def _run(args: Runtime, program: Replay, arrays: list[int]) -> int:
+    if not terms.may_keep_gil(args, program.cost):
+        return DECLINED
+    way = choose_way(args.board, program.cost)
+    if way == INVITE:
+        return ask_python(args.invite, py.new_int(program.cost))
     sizes, rank, count = shape_room(), len(program.sizes), len(program.operands)
     for axis in range(rank):
         sizes[axis] = program.sizes[axis]
@@ -118,8 +142,12 @@ def _run(args: Runtime, program: Replay, arrays: list[int]) -> int:
     for i in range(count):
         py.items(slots)[i] = py.owned(arrays[program.operands[i]])
     py.items(slots)[count] = result
-    has_failed = invoke(program.alone, program.control, program.steps, slots)
-    made = DECLINED if has_failed else new_array(args, args.memory, py.owned(result), 0)
+    invoke(program.alone, program.control, 0 if way == SHARE else program.steps, slots)
+    if way == SHARE:  # and so far only the addresses have been patched in
+        _share_steps(args.board, program)
+    if program.cost > SHARED:
+        note_end(args.board)
+    made = new_array(args, args.memory, py.owned(result), 0)
     py.decref(slots)
     if made > READY and not rank:
         py.assign(made, args.is_scalar, py.owned(py.true()))

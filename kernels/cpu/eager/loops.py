@@ -5,19 +5,13 @@ from collections.abc import Callable
 from ...arguments import eager as at
 from ...arguments.eager import DONE, MISFIT, MOST_AXES, MOST_LEAVES, WANTS_HELP, WANTS_KERNEL, Loop
 from ...arguments.elementwise import CROSSWISE, SHORT, TILE, Strided, Walk
-from ...dsl.threads import atomic_read, now
 from ...dsl.trace import helper, invoke, items_setter, pointer_to, words
 from ...jit.target import Target
 from . import objects as py
-from .board import scratch_room, share
+from .board import INVITE, SHARE, UNEVEN, choose_way, scratch_room, share
 from .objects import address, room
 
-# Nanoseconds
-_SHARED = 6_000  # of a loop that is worth sharing with a worker who waits at the board
-_LEAD = 300_000  # of loops in close succession that pay for inviting one
-_UNEVEN = 500_000  # of a loop in which threads may fall far behind each other
-_PIECE = 1_500  # of the smallest tile
-
+_PIECE = 1_500  # nanoseconds of the smallest tile
 _SHARES = 4  # tiles for each core
 _OPERANDS = MOST_LEAVES + 2
 _walk_at, _loop_at = pointer_to(Walk), pointer_to(Loop)
@@ -99,27 +93,6 @@ def _gather_row(operand: Strided, length: int, place: int) -> int:
     return place + (length * item + 15) // 16 * 16
 
 
-@helper
-def _lead(board: int, cost: int) -> int:
-    """Note a loop, and return by how much recent loops have outlasted the gaps between them.
-
-    A worker at the board slows a thread that shares its core, so loops must take most of the time.
-    """
-    offer, time = words(board), now()
-    offer[at.LEAD] = cost + max(0, min(offer[at.LEAD], _LEAD) - max(0, time - offer[at.LAST_END]))
-    offer[at.LAST_END] = time + cost
-    return offer[at.LEAD]
-
-
-@helper
-def _wants_help(board: int, cost: int) -> bool:
-    wanted = min(words(board)[at.MOST_HELPERS], 1 + cost // at.PER_HELPER)
-    return (
-        atomic_read(board + 8 * at.WAITING) < wanted
-        and words(board)[at.LAST_END] - cost > words(board)[at.NEXT_INVITATION]
-    )
-
-
 def evaluate(unit: Target) -> Callable[..., int]:
     """Return the kernel that fills an array with a formula of some leaves, none of which it may overlap.
 
@@ -179,11 +152,11 @@ def evaluate(unit: Target) -> Callable[..., int]:
                         _swap_axes(sizes, steps, operands, 1, axis)
                         tile_length = min(sizes[0], CROSSWISE)
             _set_steps(operand, address(steps) + 8 * (row + 1), count - 1)
-        lead = _lead(args.board, cost) if cost > _SHARED and words(args.board)[at.MOST_HELPERS] else 0
-        if lead > _LEAD and _wants_help(args.board, cost):
+        way = choose_way(args.board, cost)
+        if way == INVITE:
             return WANTS_HELP
 
-        is_shared = lead > _LEAD // 4
+        is_shared = way == SHARE
         shares = _SHARES * (1 + words(args.board)[at.MOST_HELPERS])
         tile = min(TILE, max(size // shares, size * _PIECE // cost) // 64 * 64 + 64) if is_shared else TILE
         tile_length = min(tile_length, tile)
@@ -193,7 +166,7 @@ def evaluate(unit: Target) -> Callable[..., int]:
         tiles = ((walk.length - 1) // tile_length + 1) * ((walk.count - 1) // walk.tile_rows + 1)
         scratch = address(scratch_room())
         if is_shared and tiles > 1:
-            share(args.board, args.walk, block, tiles, scratch, cost > _UNEVEN)
+            share(args.board, args.walk, block, tiles, scratch, cost > UNEVEN)
         else:
             for number in range(tiles):
                 invoke(args.walk, block, number, scratch)

@@ -31,6 +31,12 @@ from .operands import (
 _OTHER_THREADS = 20_000  # nanoseconds for which they may keep the GIL: they are there to work side by side
 
 
+@helper
+def may_keep_gil(args: Runtime, cost: int) -> bool:
+    """Return whether this thread may do so many nanoseconds of work without letting others run."""
+    return cost <= _OTHER_THREADS or (cost <= args.brief_loop and this_thread() == args.main_thread)
+
+
 @subroutine
 def evaluate(args: Runtime, term: int, goal: int) -> int:
     """Fill a NumPy array with a term, if that is brief and its variables are idle. Return READY if so."""
@@ -40,9 +46,7 @@ def evaluate(args: Runtime, term: int, goal: int) -> int:
             return DECLINED
     loop = loop_of(args, form)
     cost = py.size_of(goal) * loop.picoseconds // 1000
-    if cost > _OTHER_THREADS and (cost > args.brief_loop or this_thread() != args.main_thread):
-        return DECLINED
-    if py.dtype_of(goal) != loop.dtype:
+    if not may_keep_gil(args, cost) or py.dtype_of(goal) != loop.dtype:
         return DECLINED
     status = invoke(args.evaluate, py.data(py.slot(form, args.loop)), py.items(term)[TERM.leaves], goal)
     if status == WANTS_HELP:
