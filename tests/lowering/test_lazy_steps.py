@@ -23,7 +23,7 @@ def test_folding_and_packing_weights_make_no_steps():
     with steps_made() as made:
         executor = conv_batch_norm()
     assert_all_run_and_are_needed(made, executor)
-    assert [step.kernel.key[0] for step in made].count("matmul") == 1
+    assert [step.kernel.key[0] for step in made].count("products.matmul") == 1
     assert not any(step.kernel.key[1] == "rows" for step in made)  # the rest only rearrange the image
     assert_close_to_scale(executor.run()[0], conv_batch_norm(backend="none").run()[0])
 
