@@ -19,14 +19,15 @@ from treadle.lowering.products.matrix_vector import (
     vector_kernels_for,
 )
 from treadle.lowering.products.packed import multiply_by_packed, packed_form, widened_weights
-from treadle.lowering.products.tiling import CACHED_BYTES
+from treadle.lowering.products.tiling import CACHED_BYTES, STREAMED_BYTES
 
 __all__ = ["dot", "linear", "matmul"]
 
 _Optional = TypeVar("_Optional", bound=Tensor | None)
 
 _FEWEST = 16  # with fewer rows, the transposed product would leave most of a vector empty
-_NARROW = 256  # up to this many columns, a transposed left operand is used too little to repay a copy
+_MOST = 80  # with more, its last panel's padding costs about as much as packing a cached right operand
+_NARROW = 96  # up to this many columns, a transposed left operand is used too little to repay a copy
 
 
 def converted(x: _Optional, dtype: np.dtype) -> _Optional:
@@ -51,7 +52,8 @@ def _better_transposed(a: View, b: View) -> bool:
     if b.derivation or not (b.strides[0] == 1 or (a.strides[0] == 1 and _read_by_columns(b.T, rows))):
         return False
     # The result is column-major, which may cost whoever reads it a copy.
-    return _FEWEST <= rows <= columns // 2 and depth * (columns - rows) > rows * columns
+    is_few = rows <= _MOST or b.size * b.dtype.itemsize > STREAMED_BYTES
+    return is_few and _FEWEST <= rows <= columns // 2 and depth * (columns - rows) > rows * columns
 
 
 def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
