@@ -384,6 +384,8 @@ class Executor(Generic[G]):
         return array
 
     def _conform(self, name: str, value: ArrayLike) -> NDArray | np.ndarray:
+        if type(value) is NDArray and value.dtype is self._dtypes.get(name):
+            return value
         check_names([name], self._arrays)
         with about(f"argument {name!r}"):
             return arguments.conformed(value, self._dtypes[name])

@@ -38,8 +38,7 @@ _TINY = 40_000  # and that is over before a worker could help, or mind that the 
 KEPT = 2048  # programs remembered
 _REGIMES = 8  # for each op, with its attributes, dtypes and ranks
 _KEPT_ARENA = 2**16  # bytes that a remembered program may hold on to
-# For larger arenas, and for ops that threads share, so that a worker who waits after one sees the next
-_common_frames = Frames(2**24)
+_common_frames = Frames(2**24)  # for larger arenas, and for the scratch memory of many threads
 
 REFUSED = TypeError, ValueError, OverflowError, IndexError  # the general path raises these in its own words
 

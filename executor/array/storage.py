@@ -93,6 +93,8 @@ class Storage(NumPyDispatch):
     @property
     def _var(self) -> Var:  # type: ignore[override]
         """The variable of just this array's memory, as a task lists it."""
+        if (whole := self._variable) and (memory := self._memory) is not None and memory.base is None:
+            return whole  # as it is for most arrays, and a training step asks this of every weight
         return variable_for(self._block, self._data)
 
     def _settle(self) -> None:

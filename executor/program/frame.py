@@ -31,9 +31,9 @@ Arrays = tuple[Any, ...]  # NumPy's, and device memory
 
 _NOTHING = np.empty(0, np.uint8)
 _BUDGET = 20_000_000  # nanoseconds between returns to Python, where Ctrl-C is noticed
-_busy_threads = aligned_empty(at.LINE).view(np.int64)  # how many are in any shared replay
-_busy_threads.fill(0)
-after_fork(lambda: _busy_threads.fill(0))
+_common = aligned_empty(8 * at.COMMON_SIZE).view(np.int64)
+_common.fill(0)
+after_fork(lambda: _common.fill(0))
 
 
 class _Block:
@@ -69,7 +69,7 @@ class Frame:
         self._arena, self._scratch, self._tables = (
             _Block(control, n) for n in (at.ARENA, at.SCRATCH, at.TABLES)
         )
-        control[at.BUSY_THREADS], control[at.CORES] = _busy_threads.ctypes.data, CORES
+        control[at.COMMON], control[at.CORES] = _common.ctypes.data, CORES
         control[at.BUDGET] = _BUDGET
         self._address, self._process = control.ctypes.data, os.getpid()
         self._threads = np.zeros(CORES, np.uint64)  # the last thread with each number, for a profile
@@ -161,7 +161,7 @@ class Frame:
     def _replay_shared(self, engine: Engine, stage: StageRow, arrays: Arrays) -> None:
         shared, control = native("replay", "shared"), self._control
         if self._process != os.getpid():  # a worker that was there at a fork will never leave
-            self._process, control[at.INSIDE], control[at.LINGERING] = os.getpid(), 0, 0
+            self._process, control[at.INSIDE] = os.getpid(), 0
         if not self._has_counters:  # from then on, the kernel keeps them
             counters = self._sizing.program.tables.frame_bytes
             self._tables.array[counters : counters + self._sizing.counter_bytes].fill(0)

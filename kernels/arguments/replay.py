@@ -1,8 +1,8 @@
 """The arguments of the replay kernels: a control block, and the rows of three tables. All are int64.
 
-But for `jump`, these kernels call the steps and are not steps themselves.
- Several threads update the control block in place,
-so its words have named positions here, where a kernel would get a private copy of an `Arguments`.
+But for `jump`, these kernels call the steps and are not steps themselves. Several threads update the
+control block in place, so its words have named positions here, where a kernel would get a private copy of an
+`Arguments`.
 """
 
 from typing import NamedTuple
@@ -65,7 +65,7 @@ CALLS, UNITS, NEEDS, PATCHES = 0, 1, 2, 3  # addresses of the tables
 PATCH_COUNT = 4
 SCRATCH, SCRATCH_STEP, THREADS = 5, 6, 7  # scratch memory, its bytes for each thread, and how many threads
 TRACE = 8  # the address of (start, end) for each call and thread, or 0
-BUSY_THREADS, CORES = 10, 11  # the address of the count of threads in all shared replays, and its limit
+COMMON, CORES = 10, 11  # the address of what all replays have in common, and the limit on its BUSY_THREADS
 BUDGET = 12  # rough nanoseconds that the caller may stay away from Python
 NEXT_CALL, NEXT_TILE = 13, 14  # where a replay on one thread goes on
 FIRST_UNIT, END_UNIT = 15, 16  # what a shared replay runs
@@ -77,7 +77,15 @@ ORIGIN, NEXT_ORIGIN = 9, 23  # what claims are counted from in this shared repla
 STOP = 24  # nonzero ends a shared replay; above zero it is 1 + the call that failed
 EPOCH = 32  # how often a shared replay has opened or closed, so it is odd while one is open
 INSIDE, ARRIVED = 40, 41  # how many workers are in the replay, and how many have come to it
-LINGERING = 42  # how many are waiting for the next
 SIZE = 48
+
+# Positions in the process's one common block
+BUSY_THREADS = 0  # how many are in any shared replay
+LATEST, OPENINGS = 8, 9  # the control block of the last to open, or 0 once it closes; how many have opened
+LINGERING, JOINING = (
+    16,
+    17,
+)  # how many workers wait for the next, and how many may be looking at LATEST's block
+COMMON_SIZE = 24
 
 OPEN, WORK, CLOSE, HELP = range(4)  # what the `shared` kernel is called to do

@@ -112,7 +112,9 @@ def _must_leave(control: list[int], base: int, thread: int, spent: int) -> bool:
     """The caller leaves to let Python handle signals, a worker when there are more threads than cores."""
     if atomic_read(base + 8 * at.STOP):
         return True
-    return atomic_read(control[at.BUSY_THREADS]) > control[at.CORES] if thread else spent > control[at.BUDGET]
+    if thread:
+        return atomic_read(control[at.COMMON] + 8 * at.BUSY_THREADS) > control[at.CORES]
+    return spent > control[at.BUDGET]
 
 
 @traced
@@ -236,45 +238,53 @@ def _work(control: list[int], base: int, thread: int) -> int:
 
 
 @helper
-def _linger(control: list[int], base: int, epoch: int, recalls: int, patience: int) -> bool:
-    """Wait a while for the replay after that of this epoch. Return whether it has opened.
+def _linger(common: int, cores: int, openings: int, recalls: tuple[int, int], patience: int) -> bool:
+    """Wait a while for any replay to open after so many. Return whether one has.
 
-    The caller opens before it counts those who linger, and they stop being counted before their last look.
+    A caller opens before it counts those who linger, and they stop being counted before their last look.
     So none that it has counted on leaves without seeing the replay.
     """
-    atomic_add(base + 8 * at.LINGERING, 1)
+    atomic_add(common + 8 * at.LINGERING, 1)
     deadline, idle, is_free = now() + patience, 0, True
-    while is_free and atomic_read(base + 8 * at.EPOCH) <= epoch + 1 and now() < deadline:
+    while is_free and atomic_read(common + 8 * at.OPENINGS) == openings and now() < deadline:
         idle += 1
         back_off(idle)
-        is_free = atomic_read(control[at.BUSY_THREADS]) <= control[at.CORES]
-        is_free &= atomic_read(control[at.RECALLS]) == recalls
-    atomic_add(base + 8 * at.LINGERING, -1)
-    return is_free and atomic_read(base + 8 * at.EPOCH) > epoch + 1
+        is_free = atomic_read(common + 8 * at.BUSY_THREADS) <= cores and atomic_read(recalls[0]) == recalls[1]
+    atomic_add(common + 8 * at.LINGERING, -1)
+    return is_free and atomic_read(common + 8 * at.OPENINGS) != openings
 
 
 @helper
-def _help(control: list[int], base: int, ident: int, most_patience: int) -> None:
-    """Join the open replay, and those that follow it closely, as a decoder's tokens do.
+def _help(base: int, ident: int, most_patience: int) -> None:
+    """Join a frame's open replay, and those of any frame that follow closely, as a training step's passes do.
 
     A worker may arrive at any time, even after the replay that invited it. It counts itself inside before
     it reads the epoch, and closing moves the epoch before it waits for those inside, so one sees the other.
+    In the same way closing waits for those who are joining, so the frame of LATEST is alive while they look.
     """
-    recalls, goes_on = atomic_read(control[at.RECALLS]), True
-    while goes_on:
-        start = now()
-        atomic_add(base + 8 * at.INSIDE, 1)
-        epoch = atomic_read(base + 8 * at.EPOCH)
-        thread = atomic_add(base + 8 * at.ARRIVED, 1) + 1 if epoch % 2 else 0
-        goes_on = thread <= control[at.HELPERS]
-        if goes_on and thread:
-            words(control[at.THREAD_IDS])[thread] = ident
-            atomic_add(control[at.BUSY_THREADS], 1)
-            _work(control, base, thread)
-            goes_on = atomic_add(control[at.BUSY_THREADS], -1) <= control[at.CORES]
-        atomic_add(base + 8 * at.INSIDE, -1)
+    common, cores, address = words(base)[at.COMMON], words(base)[at.CORES], words(base)[at.RECALLS]
+    recalls, is_invited = (address, atomic_read(address)), True
+    while True:
+        start, goes_on = now(), True
+        atomic_add(common + 8 * at.JOINING, 1)
+        openings = atomic_read(common + 8 * at.OPENINGS)
+        base, is_invited = base if is_invited else atomic_read(common + 8 * at.LATEST), False
+        if base:
+            atomic_add(base + 8 * at.INSIDE, 1)
+        atomic_add(common + 8 * at.JOINING, -1)
+        if base:
+            control, is_open = words(base), atomic_read(base + 8 * at.EPOCH) % 2
+            thread = atomic_add(base + 8 * at.ARRIVED, 1) + 1 if is_open else 0
+            goes_on = thread <= control[at.HELPERS]
+            if goes_on and thread:
+                words(control[at.THREAD_IDS])[thread] = ident
+                atomic_add(common + 8 * at.BUSY_THREADS, 1)
+                _work(control, base, thread)
+                goes_on = atomic_add(common + 8 * at.BUSY_THREADS, -1) <= cores
+            atomic_add(base + 8 * at.INSIDE, -1)
         patience = min(max((now() - start) // 2, _WAKING), most_patience)
-        goes_on = goes_on and _linger(control, base, (epoch - 1) | 1, recalls, patience)
+        if not (goes_on and patience and _linger(common, cores, openings, recalls, patience)):
+            return
 
 
 def shared(unit: Target) -> Callable[..., int]:
@@ -285,28 +295,32 @@ def shared(unit: Target) -> Callable[..., int]:
     address_of = traced(lambda control: control.address)
 
     def kernel(control: list[int], action: int, ident: int) -> int:
-        base, status = address_of(control), 0
+        base, common, status = address_of(control), control[at.COMMON], 0
         if action == at.OPEN:
             _reset_counters(control)
             control[at.STOP] = control[at.ARRIVED] = 0
             words(control[at.THREAD_IDS])[0] = ident
             atomic_add(base + 8 * at.EPOCH, 1)
+            atomic_write(common + 8 * at.LATEST, base)
+            atomic_add(common + 8 * at.OPENINGS, 1)
             # In this order, a worker that is going from one count to the other is at worst missed.
             status = atomic_read(base + 8 * at.ARRIVED)
-            status += atomic_read(base + 8 * at.LINGERING)
+            status += atomic_read(common + 8 * at.LINGERING)
         elif action == at.WORK:
-            atomic_add(control[at.BUSY_THREADS], 1)
+            atomic_add(common + 8 * at.BUSY_THREADS, 1)
             status = _work(control, base, 0)
-            atomic_add(control[at.BUSY_THREADS], -1)
+            atomic_add(common + 8 * at.BUSY_THREADS, -1)
             status = 0 if atomic_read(base + 8 * at.STOP) else status
         elif action == at.HELP:
-            _help(control, base, ident, _LINGER)
+            _help(base, ident, _LINGER)
         elif atomic_read(base + 8 * at.EPOCH) % 2:
+            if atomic_read(common + 8 * at.LATEST) == base:  # at worst, this hides another's from lingerers
+                atomic_write(common + 8 * at.LATEST, 0)
             atomic_add(base + 8 * at.EPOCH, 1)
             status = atomic_read(base + 8 * at.STOP)
             atomic_write(base + 8 * at.STOP, status if status else AGAIN)
             idle = 0
-            while atomic_read(base + 8 * at.INSIDE):
+            while atomic_read(common + 8 * at.JOINING) or atomic_read(base + 8 * at.INSIDE):
                 idle += 1
                 back_off(idle)
         return status
@@ -322,7 +336,7 @@ def guest(unit: Target) -> Callable[..., int]:
     address_of = traced(lambda control: control.address)
 
     def kernel(control: list[int], unused: int, also_unused: int) -> int:
-        _help(control, address_of(control), this_thread(), 0)
+        _help(address_of(control), this_thread(), 0)
         return 0
 
     return kernel
