@@ -1,6 +1,6 @@
 """Getting the pages for a large model's packed weights on another core, while its first plan is made.
 
-A new page takes longer to get than to fill, and in a virtual machine ten times as long.
+A new page takes longer to get than to fill, and in a virtual machine up to ten times as long.
 """
 
 import contextlib
@@ -23,14 +23,15 @@ _MOST = 2**30  # more than can be touched during a lowering
 def bytes_to_pack(graph: Graph, parameters: Mapping[str, Parameter]) -> int:
     """Estimate the packed weights, as the matrices of floats that are not resident and are read whole.
 
-    One that is not packed after all takes as much memory when it is read, so a wrong guess raises no peak.
+    One that is not packed after all takes as much memory when it is read, and room is left for the largest
+    original, which is resident while it is packed. So getting the pages early raises no peak.
     """
-    total = 0
+    sizes = [0]
     for value in graph.inputs:
         parameter = parameters.get(value.name)
         if parameter and parameter.spilled and parameter.array.dtype.kind == "f":
-            total += parameter.array.nbytes * any(node.op != "take" for node in graph.consumers(value))
-    return min(total, _MOST)
+            sizes.append(parameter.array.nbytes * any(node.op != "take" for node in graph.consumers(value)))
+    return min(sum(sizes) - max(sizes), _MOST)
 
 
 class Prefaulter:

@@ -61,17 +61,19 @@ class Spill:
             weakref.finalize(self, _libc().munmap, self.address, capacity).atexit = False
             stack.pop_all()
 
-    def copy(self, descriptor: int, start: int, length: int, place: int) -> None:
-        """Copy bytes of an open file to a place whose pages have not been written."""
-        # Long writes get large pages, which are far quicker to map and to release than those of `sendfile`.
+    def copy(self, descriptor: int, start: int, length: int, place: int, is_read_whole: bool) -> None:
+        """Copy bytes of an open file to a place whose pages have not been written.
+
+        What will be read whole gets large pages. Otherwise one byte would make a large page resident.
+        """
+        # Those are far quicker to map and to release, and a long write gets them if its source is all mapped.
         # Only the system reads the source's mapping, so a file that is cut short gives an error, not SIGBUS.
         for done in range(0, length, _PIECE):
             count, skipped = min(_PIECE, length - done), (start + done) % mmap.PAGESIZE
             if count >= _LARGE_PAGE:  # quicker than having the write find room
                 os.posix_fallocate(self._file.fileno(), place + done, count)
             try:
-                # A write that meets an unmapped page goes on in smaller pieces, and so with small pages.
-                flags, offset = mmap.MAP_SHARED | mmap.MAP_POPULATE, start + done - skipped
+                flags, offset = mmap.MAP_SHARED | mmap.MAP_POPULATE * is_read_whole, start + done - skipped
                 source = mmap.mmap(descriptor, skipped + count, flags, mmap.PROT_READ, offset=offset)
             except ValueError:
                 raise OSError("the file ends early") from None

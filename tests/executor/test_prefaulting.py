@@ -13,6 +13,7 @@ from treadle.formats import arrays
 from treadle.lowering.buffers import Slab
 
 TABLE, WEIGHT = normal(4096, 64), normal(64, 2048)
+LAST = normal(2048, 16)
 
 
 @pytest.fixture
@@ -23,8 +24,8 @@ def model(tmp_path, monkeypatch):
     monkeypatch.setattr(prefaulting, "_PIECE", 2**14)
     monkeypatch.setenv("TREADLE_SPILL_DIR", str(tmp_path))
     ids = td.sym.Variable("ids", shape=("length",), dtype="int64")
-    y = td.sym.take(td.sym.Variable("table"), ids, 0) @ td.sym.Variable("weight")
-    td.Model(y, table=TABLE, weight=WEIGHT).save(tmp_path / "model.safetensors")
+    y = td.sym.take(td.sym.Variable("table"), ids, 0) @ td.sym.Variable("weight") @ td.sym.Variable("last")
+    td.Model(y, table=TABLE, weight=WEIGHT, last=LAST).save(tmp_path / "model.safetensors")
     return td.load(tmp_path / "model.safetensors")
 
 
@@ -35,9 +36,9 @@ def prefaulters_end():
     return not any(thread.is_alive() for thread in threads)
 
 
-def test_embeddings_and_resident_weights_are_not_counted(model):
+def test_embeddings_resident_weights_and_the_largest_are_not_counted(model):
     parameters = {name: Parameter(array) for name, array in model.params.items()}
-    expected = WEIGHT.nbytes if parameters["weight"].spilled else 0  # which only Linux has
+    expected = LAST.nbytes if parameters["weight"].spilled else 0  # which only Linux has
     assert prefaulting.bytes_to_pack(model.symbol, parameters) == expected
     resident = {name: Parameter(array.copy()) for name, array in model.params.items()}
     assert prefaulting.bytes_to_pack(model.symbol, resident) == 0
@@ -47,10 +48,10 @@ def test_embeddings_and_resident_weights_are_not_counted(model):
 def test_any_estimate_gives_the_right_result_and_keeps_no_more_than_is_needed(model, monkeypatch, estimate):
     monkeypatch.setattr(shared, "bytes_to_pack", lambda *args: estimate)
     for ids in ([3, 1, 4], [5]):
-        assert_close_to_scale(model.run(np.array(ids))[0], TABLE[ids] @ WEIGHT)
+        assert_close_to_scale(model.run(np.array(ids))[0], TABLE[ids] @ WEIGHT @ LAST)
     assert prefaulters_end()
-    (packed,) = [each._made[1] for each in model._shared.derived.values()]
-    assert packed.base.nbytes < 1.1 * WEIGHT.nbytes
+    blocks = [each._made[1].base.nbytes for each in model._shared.derived.values()]
+    assert WEIGHT.nbytes <= max(blocks) < 1.1 * (WEIGHT.nbytes + LAST.nbytes)
 
 
 def test_a_failed_plan_gives_the_pages_back(model):
