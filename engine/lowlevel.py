@@ -298,7 +298,7 @@ def last_write(var: Var) -> int:
     Writes to any part of the same whole count.
     """
     whole = whole_of(var)
-    if (LOCAL.me.task or COROUTINE.get()) and holds(var):
+    if holds(var):
         return whole._ended_by
     writer, parts = whole._writer, whole._parts
     return max(whole._ended_by, writer._number if writer else -1, parts.last_write if parts else -1)

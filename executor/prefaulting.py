@@ -40,8 +40,9 @@ class Prefaulter:
     def __init__(self, nbytes: int) -> None:
         self._blocks, self._lock = [np.empty(nbytes, np.uint8)], ProcessLock()
         self._is_wanted = False
-        with interrupts_deferred(), contextlib.suppress(RuntimeError):  # there may be no more threads
-            threading.Thread(target=self._touch, args=[nbytes], name="treadle-prefault").start()
+        if nbytes:
+            with interrupts_deferred(), contextlib.suppress(RuntimeError):  # there may be no more threads
+                threading.Thread(target=self._touch, args=[nbytes], name="treadle-prefault").start()
 
     def _touch(self, nbytes: int) -> None:
         for start in range(0, nbytes, _PIECE):

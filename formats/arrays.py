@@ -27,9 +27,9 @@ def _is_weight(shape: Sequence[int], dtype: np.dtype) -> bool:
     return is_large and (dtype.kind == "f" or dtype.itemsize == 1)
 
 
-def _is_table(shape: Sequence[int]) -> bool:
-    """Guess whether a weight holds embeddings, of which a run reads only some rows."""
-    return len(shape) == 2 and shape[0] >= 8 * shape[1]
+def _is_read_whole(shape: Sequence[int]) -> bool:
+    """Guess whether a run reads all of a weight. Tables of embeddings are tall, and it reads few rows."""
+    return len(shape) != 2 or shape[0] < 8 * shape[1]
 
 
 class ArrayReader:
@@ -44,9 +44,7 @@ class ArrayReader:
         self._can_spill = self.size >= LEAST_FILE and isinstance(file, BufferedReader)
         self._used = 0
         self._copier: threading.Thread | None = None
-        self._ahead: dict[
-            tuple[int, int, bool], int | None
-        ] = {}  # places in the spill, by `_copy`'s arguments
+        self._ahead: dict[tuple[int, int, bool], int | None] = {}  # what `_copy` gave, by its arguments
 
     def __enter__(self) -> Self:
         return self
@@ -63,7 +61,7 @@ class ArrayReader:
     def read_ahead(self, arrays: Iterable[tuple[int, Sequence[int], np.dtype]]) -> None:
         """Have another thread copy the weights among these, while this one imports and reads the graph."""
         weights = [
-            (start, math.prod(s) * dtype.itemsize, _is_table(s))
+            (start, math.prod(s) * dtype.itemsize, _is_read_whole(s))
             for start, s, dtype in arrays
             if _is_weight(s, dtype)
         ]
@@ -79,7 +77,7 @@ class ArrayReader:
         if _is_weight(shape, dtype):
             if self._copier:
                 self._copier.join()
-            weight = start, length, _is_table(shape)
+            weight = start, length, _is_read_whole(shape)
             place = self._ahead.pop(weight) if weight in self._ahead else self._copy(*weight)
         if self._spill and place is not None:
             array = np.asarray(Spilled(self._spill, place, length)).view(stored).reshape(shape)
@@ -92,7 +90,7 @@ class ArrayReader:
             return np.asarray(array.view(np.uint8) != 0)
         return array if stored.isnative else array.astype(dtype)
 
-    def _copy(self, start: int, length: int, is_table: bool) -> int | None:
+    def _copy(self, start: int, length: int, is_read_whole: bool) -> int | None:
         """Copy some bytes to the spill, if the system allows, and return their place in it."""
         if not self._can_spill:
             return None
@@ -101,7 +99,7 @@ class ArrayReader:
             # Each has pages of its own, since a page that has been written no longer follows the file.
             place, self._used = self._used, self._used + length + -length % mmap.PAGESIZE
             if self._used <= self._spill.capacity:
-                self._spill.copy(self.file.fileno(), start, length, place, not is_table)
+                self._spill.copy(self.file.fileno(), start, length, place, is_read_whole)
                 return place
         self._can_spill = False
         return None

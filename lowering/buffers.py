@@ -48,11 +48,9 @@ class Slab:
         size = math.prod(shape) * dtype.itemsize
         with self._lock:
             index = 0 if size <= len(self._rests[0]) else -1
-            piece, self._rests[index] = (
-                self._rests[index][:size],
-                self._rests[index][size + -size % ALIGNMENT :],
-            )
-        return piece.view(dtype).reshape(shape)
+            rest = self._rests[index]
+            self._rests[index] = rest[size + -size % ALIGNMENT :]
+        return rest[:size].view(dtype).reshape(shape)
 
 
 def copy_rows(goal: np.ndarray, source: np.ndarray) -> None:

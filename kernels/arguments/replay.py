@@ -82,10 +82,8 @@ SIZE = 48
 # Positions in the process's one common block
 BUSY_THREADS = 0  # how many are in any shared replay
 LATEST, OPENINGS = 8, 9  # the control block of the last to open, or 0 once it closes; how many have opened
-LINGERING, JOINING = (
-    16,
-    17,
-)  # how many workers wait for the next, and how many may be looking at LATEST's block
+LINGERING = 16  # how many workers are waiting for the next
+JOINING = 17  # how many may be looking at LATEST's block
 COMMON_SIZE = 24
 
 OPEN, WORK, CLOSE, HELP = range(4)  # what the `shared` kernel is called to do

@@ -10,8 +10,8 @@ from ..arguments.reductions import Cumprod, CumsumOptions, Job, TopkOptions
 from ..dsl.blocks import Vecs, loop, vector_lanes, when
 from ..dsl.memory import Memory
 from ..dsl.record import Record, private_copy
-from ..dsl.simd import Vec, constant, first_lanes, shuffle, trailing_zeros, where
-from ..dsl.trace import helper, traced, traced_kernel
+from ..dsl.simd import Vec, constant, first_lanes, shuffle, where
+from ..dsl.trace import helper, lowest_bit, traced, traced_kernel
 from ..jit.target import Target
 from .reduce import COLUMNS, ROWS
 
@@ -120,9 +120,6 @@ def _flip_negatives(bits: Vec) -> Vec:
     return where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
-_lowest_bit = traced(trailing_zeros)
-
-
 @helper
 def _sort(entries: list[int], spare: list[int], count: int) -> None:
     """Sort (key, tag) pairs by key, keeping equal keys in their order."""
@@ -205,7 +202,7 @@ def topk(unit: Target, dtype_name: str) -> Callable[..., int]:
             for start in range(0, size, lanes):
                 mask = candidates(row, start, size - start, invert, bound)
                 while mask:
-                    key, tag = entry(row, start + _lowest_bit(mask), seen, invert)
+                    key, tag = entry(row, start + lowest_bit(mask), seen, invert)
                     mask &= mask - 1
                     if k <= _FEW:
                         filled = _insert(entries, filled, k, key, tag)

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from ..arguments.declaration import Declaration
 from .memory import Memory
 from .record import Record, address_of
-from .simd import Vec, builders
+from .simd import Vec, builders, count_ones, trailing_zeros
 
 _I64 = ir.IntType(64)
 _KERNEL = ir.FunctionType(_I64, [_I64] * 3).as_pointer()
@@ -79,3 +79,4 @@ def call_kernel(kernel: Vec, args: Record | Vec, tile: Vec, scratch: Vec) -> Vec
 
 
 invoke = traced(call_kernel)
+bit_count, lowest_bit = traced(count_ones), traced(trailing_zeros)

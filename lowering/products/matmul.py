@@ -117,7 +117,7 @@ def _choose(unit: Target, dtype: np.dtype, columns: int, stable: bool) -> Tile:
         return min(tiles, key=times.__getitem__)
     wide, narrow = tiles
     gain = times[narrow] - times[wide]
-    height, width = (if_less(gain, 0, a, b) for a, b in zip(narrow[1:3], wide[1:3], strict=True))
+    height, width = if_less(gain, 0, narrow.height, wide.height), if_less(gain, 0, narrow.width, wide.width)
     return Tile(EitherKernel(gain, narrow.kernel, wide.kernel), height, width)  # type: ignore[arg-type]
 
 

@@ -54,7 +54,7 @@ class Recurrence:
         lowering, batch, item = self._lowering, self._batch, self._dtype.itemsize
         right, (columns, depth) = weight.T, pin(weight.shape)
         panels, y = pack(lowering, right, _MOST_ROWS), lowering.empty((batch, columns), self._dtype)
-        strips, height, width = panels.tile.kernel, *pin(panels.tile[1:3])
+        strips, height, width = panels.tile.kernel, pin(panels.tile.height), pin(panels.tile.width)
         shared = {"x": state, "weights": panels.view, "y": y, "columns": columns, **Epilogue(bias).fields()}
         count, alone = ceil_div(columns, width), panels_kernel(right, width)[0]
         lowering.spare_kernels += [*kernels_for(right), alone]

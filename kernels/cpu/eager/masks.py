@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from ...arguments.eager import Masked
 from ...dsl.memory import Memory
-from ...dsl.simd import Vec, count_ones, trailing_zeros
-from ...dsl.trace import helper, invoke, subroutine, traced, words
+from ...dsl.simd import Vec
+from ...dsl.trace import bit_count, helper, invoke, lowest_bit, subroutine, traced, words
 from ...jit.target import Target
 from . import objects as py
 from .board import share
@@ -21,15 +21,12 @@ def _bits(mask: Vec, count: Vec) -> Vec:
     return (Memory(mask, "uint8").load(0, 64, count) != 0).bits()
 
 
-_ones, _lowest = traced(count_ones), traced(trailing_zeros)
-
-
 @subroutine
 def count(mask: int, size: int) -> int:
     """Return how many of the elements at an address are true."""
     total = 0
     for start in range(0, size, 64):
-        total += _ones(_bits(mask + start, size - start))
+        total += bit_count(_bits(mask + start, size - start))
     return total
 
 
@@ -48,14 +45,14 @@ def _mover(item: int) -> Callable[..., None]:
     def move(args: Masked, start: int, end: int, place: int, last: int) -> None:
         for first in range(start, end, 64):
             bits, whole = _bits(args.mask + first, end - first), args.whole + first * item
-            if place + _ones(bits) > last:  # memory that is shared has changed since it was counted
+            if place + bit_count(bits) > last:  # memory that is shared has changed since it was counted
                 return
             if bits == -1:
                 for i in range(0, 64, 16):
                     copy_run(whole + i * item, args.packed + (place + i) * item, args.unpacks)
                 bits, place = 0, place + 64
             while bits:
-                copy_one(whole + _lowest(bits) * item, args.packed + place * item, args.unpacks)
+                copy_one(whole + lowest_bit(bits) * item, args.packed + place * item, args.unpacks)
                 bits, place = bits & (bits - 1), place + 1
 
     return move

@@ -12,16 +12,14 @@ from ...arguments.products import BAND_VECTORS, Bands, band_depth
 from ...dsl.blocks import Vecs, when
 from ...dsl.memory import Memory
 from ...dsl.record import Record
-from ...dsl.simd import Vec, constant, count_ones, fma, trailing_zeros
-from ...dsl.trace import helper, pointer_to, traced, words
+from ...dsl.simd import Vec, constant, fma
+from ...dsl.trace import bit_count, helper, lowest_bit, pointer_to, traced, words
 from ...jit.target import Target
 from ..epilogue import activate, finished
 
 # Rough cycles for one row and band: at each element in the register tile, at each nonzero one here, and
 # at each chunk here. A chunk's cost is that of loading and storing its sums, and of leaving its loop.
 _DENSE, _NONZERO, _CHUNK = 4, 5, 36
-
-_count_ones, _lowest_bit = traced(count_ones), traced(trailing_zeros)
 
 
 def _finder(dtype: np.dtype, depth: int) -> Callable[..., bool]:
@@ -44,7 +42,7 @@ def _finder(dtype: np.dtype, depth: int) -> Callable[..., bool]:
                 x = elements(words(args.table)[tap * args.pitch + row])
                 for first in range(0, args.run, depth):
                     masks[at] = bits = nonzeros(x, first, args.run - first)
-                    gain -= _NONZERO * _count_ones(bits) + _CHUNK
+                    gain -= _NONZERO * bit_count(bits) + _CHUNK
                     at += args.out.rows
             gain += dense
             if 2 * gain < -dense:
@@ -136,7 +134,7 @@ def bands(unit: Target, dtype_name: str, vectors: int) -> Callable[..., int]:
                         sums, bits = load(start + row * start_step), masks[at + row] | kept
                         x = elements(sources[row] + first * dtype.itemsize)
                         while bits:
-                            k = _lowest_bit(bits)
+                            k = lowest_bit(bits)
                             sums, bits = update(sums, x[k], panels, k * step), bits & (bits - 1)
                         if is_last:
                             store(finish(sums, residual, args.bounds), out.address + row * out.step + left)
