@@ -149,18 +149,26 @@ def test_the_pool_shrinks_back_after_waits():
 
 
 def test_a_wait_that_can_never_end_raises(engine):
-    var = engine.new_var()
+    var, inner = engine.new_var(), []
+
+    def through_another_task():
+        inner.append(engine.push(partial(engine.wait_for_var, var)))
+        inner[0].result()
+
     waits = [
         partial(engine.wait_for_var, var),
         partial(engine.wait_for_var, var, PATIENCE),
         engine.wait_for_all,
         engine.close,
         lambda: engine.push(nothing, reads=[var]).result(),
-        lambda: engine.push(partial(engine.wait_for_var, var)).result(),
+        through_another_task,
     ]
     for wait in waits:
         with pytest.raises(DeadlockError, match="would wait forever"):
             engine.push(wait, writes=[var]).result()
+        for task in inner:  # it fails too, whichever of the two was the second to wait
+            with pytest.raises(DeadlockError, match="would wait forever"):
+                task.result()
         engine.reset_var(var).result()
 
 
