@@ -12,12 +12,13 @@ from treadle.graph.sizes import peek
 from treadle.host.fork import ProcessLock
 from treadle.host.paging import Spilled
 from treadle.lowering import Buffer, ShortcutFailed
-from treadle.lowering.buffers import Slab, aligned_array
+from treadle.lowering.buffers import aligned_array
 
 from .array.eager import quietly
 from .array.memory.sharing import outermost
 from .array.ndarray import NDArray
 from .program.threads import device_turn, side_by_side
+from .slab import Slab
 
 _LARGE = 2**24  # bytes of a derived array
 

@@ -7,14 +7,28 @@ from contextlib import contextmanager
 from treadle.graph import Graph
 from treadle.kernels import CORES
 from treadle.lowering import Buffer, Constants
-from treadle.lowering.buffers import Slab
 
 from .derived import Derived, Parameter
-from .prefaulting import Prefaulter, bytes_to_pack
 from .program.frame import Frames
+from .slab import Prefaulter, Slab
 from .statistics import Tally
 
 _LARGE = 2**24  # bytes of parameters
+_MOST = 2**30  # more than can be touched during a lowering
+
+
+def bytes_to_pack(graph: Graph, parameters: Mapping[str, Parameter]) -> int:
+    """Estimate the packed weights, as the matrices of floats that are not resident and are read whole.
+
+    One that is not packed after all takes as much memory when it is read, and room is left for the largest
+    original, which is resident while it is packed. So getting the pages early raises no peak.
+    """
+    sizes = [0]
+    for value in graph.inputs:
+        parameter = parameters.get(value.name)
+        if parameter and parameter.spilled and parameter.array.dtype.kind == "f":
+            sizes.append(parameter.array.nbytes * any(node.op != "take" for node in graph.consumers(value)))
+    return min(sum(sizes) - max(sizes), _MOST)
 
 
 class Shared:
@@ -47,7 +61,7 @@ class Shared:
         new = {slot: Derived(buffer, self.parameters) for slot, buffer in buffers.items()}
         found = {slot: self.derived.setdefault(buffers[slot].origin.key, new[slot]) for slot in new}
         if own := [each for slot, each in new.items() if each is found[slot] and not each.on_device]:
-            slab = Slab([each.nbytes for each in own], self._prefaulter.take if self._prefaulter else None)
+            slab = Slab([each.nbytes for each in own], self._prefaulter)
             for each in own:
                 each.slab = slab
         return found

@@ -1,4 +1,4 @@
-"""Giving resident memory back to the system. Only Linux is asked; elsewhere nothing happens."""
+"""Getting pages from the system and giving them back. Only Linux is asked; elsewhere nothing happens."""
 
 import contextlib
 import ctypes
@@ -14,6 +14,8 @@ _SPARE = 2**30  # bytes that are left free on the disk
 _LARGE_PAGE = 2**21  # the system gives up a large page only as a whole
 _PIECE = 2**24  # bytes that are copied at a time
 _PAGE_OUT = 21  # MADV_PAGEOUT, which loses no contents. Linux before 5.4 refuses it
+_POPULATE = 23  # MADV_POPULATE_WRITE, since Linux 5.14
+_LARGE_PAGES, _SMALL_PAGES = 14, 15  # MADV_HUGEPAGE and MADV_NOHUGEPAGE
 
 
 @functools.cache
@@ -22,6 +24,26 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.argtypes, libc.mmap.restype = [word, word, flags, flags, flags, word], word
     libc.munmap.argtypes, libc.madvise.argtypes = [word, word], [word, word, flags]
     return libc
+
+
+def _advise(address: int, length: int, advice: int) -> None:
+    """Give advice on the whole pages among some bytes."""
+    start, end = address + -address % mmap.PAGESIZE, address + length - (address + length) % mmap.PAGESIZE
+    if sys.platform == "linux" and start < end:
+        _libc().madvise(start, end - start, advice)
+
+
+def choose_pages(address: int, length: int, *, large: bool) -> None:
+    """Say which pages some memory should get. The system slowly merges small ones where large are wanted."""
+    _advise(address, length, _LARGE_PAGES if large else _SMALL_PAGES)
+
+
+def populate(address: int, length: int) -> None:
+    """Get the pages of memory that is about to be written, which for small ones halves their cost.
+
+    Meanwhile other threads cannot map or unmap anything, so this suits a few megabytes at a time.
+    """
+    _advise(address, length, _POPULATE)
 
 
 def _is_on_disk(folder: str) -> bool:
@@ -88,7 +110,7 @@ class Spill:
     def release(self, place: int, length: int) -> None:
         """Let some bytes and their neighbours leave resident memory until they are next used."""
         start, end = place - place % _LARGE_PAGE, place + length + -(place + length) % _LARGE_PAGE
-        _libc().madvise(self.address + start, min(end, self.capacity) - start, _PAGE_OUT)
+        _advise(self.address + start, min(end, self.capacity + mmap.PAGESIZE - 1) - start, _PAGE_OUT)
 
 
 class Spilled:

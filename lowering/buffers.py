@@ -3,54 +3,32 @@
 import enum
 import functools
 import math
-import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.graph.sizes.values import savable
+from treadle.host.paging import populate
 
 ALIGNMENT = 64
 _PART = 2**21  # bytes of panels that one thread writes at a time
 
 
-def _from_a_line(raw: np.ndarray) -> np.ndarray:
+def from_a_line(raw: np.ndarray) -> np.ndarray:
+    """Return some bytes from the first cache line that starts among them."""
     return raw[-raw.ctypes.data % ALIGNMENT :]
 
 
 def aligned_empty(nbytes: int) -> np.ndarray:
     """Return bytes that start on a cache line."""
-    return _from_a_line(np.empty(nbytes + ALIGNMENT, np.uint8))[:nbytes]
+    return from_a_line(np.empty(nbytes + ALIGNMENT, np.uint8))[:nbytes]
 
 
 def aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Return a new array that starts on a cache line."""
     return aligned_empty(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-
-
-class Slab:
-    """One block that many arrays are cut from, so that small ones get large pages too.
-
-    Those are quicker to clear, and to find while weights stream past. It lasts as long as any of its arrays.
-    """
-
-    def __init__(self, sizes: Iterable[int], ready: Callable[[int], np.ndarray | None] | None) -> None:
-        """`ready(nbytes)` may give at most so many bytes that have pages already. Those are used first."""
-        total = sum(size + -size % ALIGNMENT for size in sizes)
-        first = ready(total + ALIGNMENT) if ready else None
-        self._rests = [*([] if first is None else [_from_a_line(first)]), aligned_empty(total)]
-        self._lock = threading.Lock()
-
-    def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """As `aligned_array`, for one of the sizes."""
-        size = math.prod(shape) * dtype.itemsize
-        with self._lock:
-            index = 0 if size <= len(self._rests[0]) else -1
-            rest = self._rests[index]
-            self._rests[index] = rest[size + -size % ALIGNMENT :]
-        return rest[:size].view(dtype).reshape(shape)
 
 
 def copy_rows(goal: np.ndarray, source: np.ndarray) -> None:
@@ -94,8 +72,11 @@ class Unwritten(NamedTuple):
         step = max(1, _PART * count // max(array.nbytes, 1))
 
         def write(first: int) -> None:
+            panels = array[..., first : first + step, :, :]
+            if panels.flags.c_contiguous:
+                populate(panels.ctypes.data, panels.nbytes)
             with np.errstate(all="ignore"):
-                self.write(array[..., first : first + step, :, :], first)
+                self.write(panels, first)
 
         if array.size:
             share([functools.partial(write, first) for first in range(0, count, step)])

@@ -7,10 +7,10 @@ import pytest
 from support import assert_close_to_scale, normal
 
 import treadle as td
-from treadle.executor import prefaulting, shared
+from treadle.executor import shared, slab
 from treadle.executor.derived import Parameter
 from treadle.formats import arrays
-from treadle.lowering.buffers import Slab
+from treadle.host import paging
 
 TABLE, WEIGHT = normal(4096, 64), normal(64, 2048)
 LAST = normal(2048, 16)
@@ -21,7 +21,7 @@ def model(tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "LEAST_FILE", 1)
     monkeypatch.setattr(shared, "_LARGE", 1)
     monkeypatch.setattr(shared, "CORES", 2)
-    monkeypatch.setattr(prefaulting, "_PIECE", 2**14)
+    monkeypatch.setattr(slab, "_PIECE", 2**14)
     monkeypatch.setenv("TREADLE_SPILL_DIR", str(tmp_path))
     ids = td.sym.Variable("ids", shape=("length",), dtype="int64")
     y = td.sym.take(td.sym.Variable("table"), ids, 0) @ td.sym.Variable("weight") @ td.sym.Variable("last")
@@ -39,9 +39,9 @@ def prefaulters_end():
 def test_embeddings_resident_weights_and_the_largest_are_not_counted(model):
     parameters = {name: Parameter(array) for name, array in model.params.items()}
     expected = LAST.nbytes if parameters["weight"].spilled else 0  # which only Linux has
-    assert prefaulting.bytes_to_pack(model.symbol, parameters) == expected
+    assert shared.bytes_to_pack(model.symbol, parameters) == expected
     resident = {name: Parameter(array.copy()) for name, array in model.params.items()}
-    assert prefaulting.bytes_to_pack(model.symbol, resident) == 0
+    assert shared.bytes_to_pack(model.symbol, resident) == 0
 
 
 @pytest.mark.parametrize("estimate", [0, 1000, WEIGHT.nbytes, 2**26])
@@ -62,12 +62,36 @@ def test_a_failed_plan_gives_the_pages_back(model):
 
 
 def test_a_slab_fills_the_ready_block_first():
-    ready, sizes = np.zeros(1000, np.uint8), [600, 600, 130, 200]
-    slab = Slab(sizes, lambda most: ready)
-    pieces = [slab.array((size,), np.dtype("u1")) for size in sizes]
+    prefaulter, sizes = slab.Prefaulter(1000), [600, 600, 130, 200]
+    ready = prefaulter._blocks[0]
+    memory = slab.Slab(sizes, prefaulter)
+    pieces = [memory.array((size,), np.dtype("u1")) for size in sizes]
     assert [np.shares_memory(piece, ready) for piece in pieces] == [True, False, True, False]
     for number, piece in enumerate(pieces):
         piece[:] = number
-    assert [(piece == n).all() and piece.ctypes.data % 64 == 0 for n, piece in enumerate(pieces)] == [
-        True
-    ] * 4
+    assert all((piece == n).all() and piece.ctypes.data % 64 == 0 for n, piece in enumerate(pieces))
+
+
+@pytest.mark.parametrize(
+    ("large", "small", "asked"),
+    [(0.05, 0.3, []), (1.2, 0.6, [False, False, False, True, True]), (1.2, 1.5, [False, True])],
+    ids=["bare metal", "the host has taken the large pages", "it has taken all"],
+)
+def test_small_pages_are_asked_for_only_while_they_come_quicker(monkeypatch, large, small, asked):
+    calls = []
+    monkeypatch.setattr(slab, "_PIECE", 2**14)
+    monkeypatch.setattr(slab, "choose_pages", lambda address, length, large: calls.append(large))
+    monkeypatch.setattr(slab, "_touch", lambda piece: 1e-9 * (small if calls and not calls[-1] else large))
+    prefaulter = slab.Prefaulter(2**17)
+    assert prefaulters_end()
+    slab.Slab([2**18], prefaulter).array((2**18,), np.dtype("u1"))
+    assert calls == asked
+
+
+def test_advice_changes_no_contents():
+    block = np.arange(2**20, dtype=np.uint32).view(np.uint8)
+    for start, length in [(0, block.nbytes), (1, 100), (4097, 2**21 + 5), (7, 0)]:
+        paging.choose_pages(block.ctypes.data + start, length, large=False)
+        paging.populate(block.ctypes.data + start, length)
+        paging.choose_pages(block.ctypes.data + start, length, large=True)
+    np.testing.assert_array_equal(block.view(np.uint32), np.arange(2**20))
