@@ -10,7 +10,7 @@ import mmap
 import threading
 from collections.abc import Iterable, Sequence
 from io import BufferedIOBase, BufferedReader
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -27,9 +27,43 @@ def _is_weight(shape: Sequence[int], dtype: np.dtype) -> bool:
     return is_large and (dtype.kind == "f" or dtype.itemsize == 1)
 
 
-def _is_read_whole(shape: Sequence[int]) -> bool:
-    """Guess whether a run reads all of a weight. Tables of embeddings are tall, and it reads few rows."""
-    return len(shape) != 2 or shape[0] < 8 * shape[1]
+class _Weight(NamedTuple):
+    start: int
+    length: int
+    is_read_whole: bool
+
+
+def _weight(start: int, shape: Sequence[int], dtype: np.dtype) -> _Weight:
+    """Guess too whether a run reads all of it. Tables of embeddings are tall, and it reads few rows."""
+    return _Weight(start, math.prod(shape) * dtype.itemsize, len(shape) != 2 or shape[0] < 8 * shape[1])
+
+
+class _Spiller:
+    """Copies weights from an open file to a spill of its own, since a file takes one write at a time."""
+
+    def __init__(self, file: BufferedIOBase, size: int) -> None:
+        self._file, self._capacity = file, size + size // _LEAST_ARRAY * mmap.PAGESIZE
+        self._spill: Spill | None = None
+        self._used, self.is_open = 0, size >= LEAST_FILE and isinstance(file, BufferedReader)
+
+    def copy(self, start: int, length: int, is_read_whole: bool) -> Spilled | None:
+        """Return a copy of some bytes, if the system allows."""
+        if not self.is_open:
+            return None
+        with contextlib.suppress(OSError):
+            self._spill = self._spill or Spill(self._capacity)
+            # Each has pages of its own, since a page that has been written no longer follows the file.
+            place, self._used = self._used, self._used + length + -length % mmap.PAGESIZE
+            if self._used <= self._capacity:
+                self._spill.copy(self._file.fileno(), start, length, place, is_read_whole)
+                return Spilled(self._spill, place, length)
+        self.is_open = False
+        return None
+
+    def close(self) -> None:
+        if self._spill:
+            self._spill.close()
+            self._spill.release(0, self._used)  # a reader may have looked at weights, to pack them
 
 
 class ArrayReader:
@@ -40,47 +74,49 @@ class ArrayReader:
 
     def __init__(self, file: BufferedIOBase) -> None:
         self.file, self.size = file, file.seek(0, 2)
-        self._spill: Spill | None = None
-        self._can_spill = self.size >= LEAST_FILE and isinstance(file, BufferedReader)
-        self._used = 0
+        self._own, self._copiers = _Spiller(file, self.size), _Spiller(file, self.size)
         self._copier: threading.Thread | None = None
-        self._ahead: dict[tuple[int, int, bool], int | None] = {}  # what `_copy` gave, by its arguments
+        self._waiting: list[_Weight] = []  # the longest last
+        self._ahead: dict[_Weight, Spilled | None] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         with interrupts_deferred():  # the copier must have let go of the files before they are closed
-            self._can_spill = False
+            self._waiting.clear()
             if self._copier:
                 self._copier.join()
-        if self._spill:
-            self._spill.close()
-            self._spill.release(0, self._used)  # a reader may have looked at weights, to pack them
+        self._own.close()
+        self._copiers.close()
 
     def read_ahead(self, arrays: Iterable[tuple[int, Sequence[int], np.dtype]]) -> None:
         """Have another thread copy the weights among these, while this one imports and reads the graph."""
-        weights = [
-            (start, math.prod(s) * dtype.itemsize, _is_read_whole(s))
-            for start, s, dtype in arrays
-            if _is_weight(s, dtype)
-        ]
-        if weights and self._can_spill:
-            copier = threading.Thread(target=lambda: self._ahead.update({w: self._copy(*w) for w in weights}))
+        weights = [_weight(start, shape, dtype) for start, shape, dtype in arrays if _is_weight(shape, dtype)]
+        if weights and self._copiers.is_open:
+            self._waiting = sorted(weights, key=lambda weight: weight.length)
+            copier = threading.Thread(target=self._copy_waiting, args=[self._copiers])
             with interrupts_deferred(), contextlib.suppress(RuntimeError):  # there may be no more threads
                 copier.start()
                 self._copier = copier
 
+    def _copy_waiting(self, spiller: _Spiller) -> None:
+        with contextlib.suppress(IndexError):
+            while spiller.is_open:
+                weight = self._waiting.pop()
+                self._ahead[weight] = spiller.copy(*weight)
+
+    def _spilled(self, weight: _Weight) -> Spilled | None:
+        self._copy_waiting(self._own)
+        if self._copier and weight not in self._ahead:
+            self._copier.join()
+        return self._ahead.pop(weight) if weight in self._ahead else self._own.copy(*weight)
+
     def read(self, start: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         """Return a new array."""
-        stored, length, place = dtype.newbyteorder("<"), math.prod(shape) * dtype.itemsize, None
-        if _is_weight(shape, dtype):
-            if self._copier:
-                self._copier.join()
-            weight = start, length, _is_read_whole(shape)
-            place = self._ahead.pop(weight) if weight in self._ahead else self._copy(*weight)
-        if self._spill and place is not None:
-            array = np.asarray(Spilled(self._spill, place, length)).view(stored).reshape(shape)
+        stored, length = dtype.newbyteorder("<"), math.prod(shape) * dtype.itemsize
+        if _is_weight(shape, dtype) and (spilled := self._spilled(_weight(start, shape, dtype))):
+            array = np.asarray(spilled).view(stored).reshape(shape)
         else:
             array = np.empty(shape, stored)
             self.file.seek(start)
@@ -89,17 +125,3 @@ class ArrayReader:
         if dtype.kind == "b":  # kernels count on a bool's byte being 0 or 1
             return np.asarray(array.view(np.uint8) != 0)
         return array if stored.isnative else array.astype(dtype)
-
-    def _copy(self, start: int, length: int, is_read_whole: bool) -> int | None:
-        """Copy some bytes to the spill, if the system allows, and return their place in it."""
-        if not self._can_spill:
-            return None
-        with contextlib.suppress(OSError):
-            self._spill = self._spill or Spill(self.size + self.size // _LEAST_ARRAY * mmap.PAGESIZE)
-            # Each has pages of its own, since a page that has been written no longer follows the file.
-            place, self._used = self._used, self._used + length + -length % mmap.PAGESIZE
-            if self._used <= self._spill.capacity:
-                self._spill.copy(self.file.fileno(), start, length, place, is_read_whole)
-                return place
-        self._can_spill = False
-        return None
