@@ -49,7 +49,7 @@ __all__ = [
     "MemoryVar", "Reads", "Recorder", "Recovery", "Repeatable", "Vars", "are_idle",
     "at_once", "behind_gate", "blocking", "call", "call_async", "call_at_once", "hold_off",
     "holds", "in_task", "interrupt_check",
-    "invite", "is_unused", "last_write", "next_number", "outcome", "part_of", "place_work",
+    "invite", "is_unused", "last_writes", "next_number", "outcome", "part_of", "place_work",
     "reads_stamp", "share", "submit", "take_over", "versions", "wait_for_ops", "wait_for_room", "whole_of",
     "writing_engines", "written_var",
 ]  # fmt: skip
@@ -292,16 +292,20 @@ def wait_for_ops(engine: Engine, var: Var) -> None:
             wait(task, task._has_ended)
 
 
-def last_write(var: Var) -> int:
-    """Return a number for the last write that comes before the running code, whether or not it has ended.
+def last_writes(variables: Iterable[Var]) -> list[int]:
+    """Return a number for each one's last write before the running code, whether or not that has ended.
 
     Writes to any part of the same whole count.
     """
-    whole = whole_of(var)
-    if holds(var):
-        return whole._ended_by
-    writer, parts = whole._writer, whole._parts
-    return max(whole._ended_by, writer._number if writer else -1, parts.last_write if parts else -1)
+    numbers, is_in_task = [], current_task() is not None
+    for var in variables:
+        whole = var if var._parts is None else whole_of(var)
+        writer, parts = whole._writer, whole._parts  # before the number, which a writer sets as it leaves
+        number = whole._ended_by
+        if (writer or parts) and not (is_in_task and holds(var)):
+            number = max(number, writer._number if writer else -1, parts.last_write if parts else -1)
+        numbers.append(number)
+    return numbers
 
 
 def outcome(var: Var) -> tuple[bool, BaseException | None]:

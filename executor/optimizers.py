@@ -1,13 +1,14 @@
 """Optimisers: each step is one engine task that updates all the parameters in place."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle import engine as engines
-from treadle.engine.lowlevel import Recovery, call, submit
+from treadle.engine.lowlevel import Recovery, Vars, call, submit
 from treadle.graph import Expression, about
 from treadle.ops import functions
 
@@ -19,6 +20,18 @@ from .train.update import Parameter, lower_update, state_dtype, tied
 
 Groups = Iterable[Mapping[str, Any]]
 _Settings = Mapping[str, Any]  # by the names of the optimiser's attributes
+
+
+class _Step(NamedTuple):
+    """What steps have in common, for as long as the groups and the gradients' arrays stay."""
+
+    key: object
+    gradients: Sequence[object]  # which keeps their ids from being reused
+    run: Callable[..., None]
+    sizing: Sizing
+    slots: Sequence[np.ndarray | None]  # None stands for the settings
+    reads: Vars
+    writes: Vars
 
 
 class _Optimizer:
@@ -37,7 +50,8 @@ class _Optimizer:
         self._var = engines.Var()  # stands for all the states
         self._steps = 0  # those that have run: one that a bad batch skips does not count
         self._kept: dict[str, list[np.ndarray]] = {}
-        self._programs: dict[object, tuple[Sizing, list[list[str]]]] = {}
+        self._programs: dict[object, Sizing] = {}
+        self._last: _Step | None = None
         self._frames = Frames()
         self._settings()
         self._group_numbers()
@@ -75,31 +89,40 @@ class _Optimizer:
 
     def step(self) -> None:
         """Push the update and return at once."""
-        executor, (clip_norm, settings), group_of = self._executor, self._settings(), self._group_numbers()
-        weights, gradients = executor._arrays, executor._trainer.gradients
-        groups = {name: group_of.get(name, 0) for name in gradients if name not in executor._trainer.fed}
-        if (key := (clip_norm is None, *groups.items())) not in self._programs:
-            shared = tied({name: weights[name]._data for name in groups})
-            parameters = [self._parameter(names, groups) for names in shared]
-            wanted = list(self._numbers(settings[0], 1))
-            self._programs[key] = lower_update(parameters, self._update, wanted, not key[0]), shared
-        sizing, shared = self._programs[key]
-        arrays = [array for names in shared for array in self._parameter(names, groups).arrays]
-        engine = executor._engine or engines.get()
+        trainer, (clip_norm, settings) = self._executor._trainer, self._settings()
+        key = clip_norm is None, self._group_numbers(), trainer.fed, [*map(id, trainer.gradients.values())]
+        if (last := self._last) is None or last.key != key:
+            self._last = last = self._prepared(key, settings[0])
+        engine = self._executor._engine or engines.get()
 
         def update() -> None:
             numbers = [n for each in settings for n in self._numbers(each, self._steps + 1).values()]
-            given = [np.array([clip_norm or 0.0, *numbers]), *arrays]
-            run_on_any(
-                self._frames.run, engine, sizing, tuple([given[slot.origin] for slot in sizing.program.slots])
-            )
+            given = np.array([clip_norm or 0.0, *numbers])
+            last.run(engine, last.sizing, tuple([given if x is None else x for x in last.slots]))
             self._steps += 1
 
-        writes = (self._var, *{weights[name]._var for name in groups})
-        reads = tuple([gradients[name]._var for name in groups])
         # The states' variable only orders steps: a user could not mend it, so no failure may stay on it.
-        submit(
-            engine, update, reads, writes, type(self).__name__, writes[:1], Recovery(writes, contains=True)
+        writes, name = last.writes, type(self).__name__
+        submit(engine, update, last.reads, writes, name, writes[:1], Recovery(writes, contains=True))
+
+    def _prepared(self, key: tuple[Any, ...], settings: _Settings) -> _Step:
+        (never_clips, group_of, fed, _), weights = key, self._executor._arrays
+        gradients = self._executor._trainer.gradients
+        groups = {name: group_of.get(name, 0) for name in gradients if name not in fed}
+        parameters = [self._parameter(names, groups) for names in tied({n: weights[n]._data for n in groups})]
+        if (kind := (never_clips, *groups.items())) not in self._programs:
+            wanted = list(self._numbers(settings, 1))
+            self._programs[kind] = lower_update(parameters, self._update, wanted, not never_clips)
+        sizing, arrays = self._programs[kind], [array for each in parameters for array in each.arrays]
+        run = self._frames.run
+        return _Step(
+            key=key,
+            gradients=[*gradients.values()],
+            run=run if all(x.flags.aligned for x in arrays) else functools.partial(run_on_any, run),
+            sizing=sizing,
+            slots=[arrays[slot.origin - 1] if slot.origin else None for slot in sizing.program.slots],
+            reads=tuple([gradients[name]._var for name in groups]),
+            writes=(self._var, *{weights[name]._var for name in groups}),
         )
 
     def _parameter(self, names: Sequence[str], groups: Mapping[str, int]) -> Parameter:
@@ -160,7 +183,7 @@ class _Optimizer:
             raise ValueError(f"the state has {next(iter(rest))!r}, but this optimiser has no place for it")
 
         def replace() -> None:
-            self._kept, self._steps = kept, int(steps)
+            self._kept, self._steps, self._last = kept, int(steps), None
 
         call(self._executor._engine or engines.get(), replace, (), (self._var,), "load_state_dict")
         for prefix, holder in self._holders().items():

@@ -7,6 +7,7 @@ import numpy as np
 
 from treadle.engine import Engine
 from treadle.graph import Graph, differentiate, flatten, for_training, state_names
+from treadle.graph.sizes import symbolic_parts
 from treadle.lowering import Lowering, Shortcuts, Source, View
 from treadle.lowering.layout import dense_strides
 from treadle.ops.parts import add_to
@@ -60,6 +61,7 @@ class TrainingPlan(Plan):
         )
         gradients = dict(zip(requests, found, strict=True))
         self.gradient_shapes = {name: view.shape for name, view in gradients.items()}
+        self.open_gradient_shapes = {n: s for n, s in self.gradient_shapes.items() if symbolic_parts(s)}
         self._written = [name for name, request in requests.items() if request == "write"]
         for name in [name for name, request in requests.items() if request == "add"]:
             total = _dense_input(lowering, ("gradient", name), gradients[name])

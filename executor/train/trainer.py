@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle.engine import Engine, Var
-from treadle.engine.lowlevel import Recovery, Vars, call, last_write, submit
+from treadle.engine.lowlevel import Recovery, Vars, call, last_writes, submit
 from treadle.graph import Shape, about, as_dtype
 
 from ..arguments import by_name, check_names
@@ -25,20 +25,27 @@ OutputGradients = Mapping[str, ArrayLike | None] | Sequence[ArrayLike | None] | 
 Gradients = Callable[[Sequence[np.ndarray], bool], Mapping[str, np.ndarray]]  # of the arguments, from those
 
 
+class _Sources(NamedTuple):
+    """Some inputs' variables by name, and the last write to each at the time of a forward."""
+
+    variables: Mapping[str, Var]
+    writes: Sequence[int]
+
+
 @dataclass
 class _Tape:
     """What the last training forward has left for a backward pass.
 
     Attributes:
         backward: Runs it, from the outputs' gradients, into the arguments', told whether it has run before.
-        sources: Each input's variable, and its last write at the time.
+        sources: The inputs that are NDArrays.
         needed: The inputs that it reads.
     """
 
     backward: Callable[[Engine, Sequence[np.ndarray], Mapping[str, np.ndarray], bool], None]
     outputs: Sequence[tuple[Shape, np.dtype]]
     gradient_shapes: Mapping[str, Shape]
-    sources: Mapping[str, tuple[Var, int]]
+    sources: _Sources
     needed: Collection[str]
     repeatable: bool
     fed: frozenset[str]
@@ -75,8 +82,9 @@ class Trainer:
         def backward(engine: Engine, *gradients: Any) -> None:
             plan.backward(engine, frame, sizing, arrays, *gradients)
 
-        shapes = sizing.values.of(plan.gradient_shapes)
-        tape = _Tape(backward, sizing.outputs, shapes, sources, plan.needed, plan.repeatable, frozenset(fed))
+        shapes = plan.gradient_shapes | sizing.values.of(plan.open_gradient_shapes)
+        types = sizing.outputs[: len(outputs)]
+        tape = _Tape(backward, types, shapes, sources, plan.needed, plan.repeatable, frozenset(fed))
         own = (self._activations,)
         work = functools.partial(
             plan.forward, engine, self.frame, sizing, arrays, [output._data for output in outputs]
@@ -119,16 +127,16 @@ class Trainer:
         types = [(x.shape, x.dtype) for x in outputs]
         shapes = {name: fed.get(name, binding.arrays[name]).shape for name in binding.requests}
         self._tape = _Tape(
-            backward, types, shapes, sources, sources, not binding.graph.mutated, frozenset(fed)
+            backward, types, shapes, sources, sources.variables, not binding.graph.mutated, frozenset(fed)
         )
         return outputs
 
-    def _sources(self, fed: Mapping[str, object], mutated: Collection[str]) -> dict[str, tuple[Var, int]]:
+    def _sources(self, fed: Mapping[str, object], mutated: Collection[str]) -> _Sources:
         inputs = {**self._binding.arrays, **fed}
         shared = {
             name: x._var for name, x in inputs.items() if isinstance(x, NDArray) and name not in mutated
         }
-        return {name: (var, last_write(var)) for name, var in shared.items()}
+        return _Sources(shared, last_writes(shared.values()))
 
     def backward(self, engine: Engine, out_grads: OutputGradients) -> None:
         """Push a backward pass."""
@@ -138,43 +146,47 @@ class Trainer:
         if tape is None:
             raise RuntimeError("backward needs a training forward first: call forward(is_train=True)")
         reads, heads = self._unchanged(tape), self._heads(tape.outputs, out_grads)
-        reads.update(head._var for head in heads)
+        reads.update(head._var for head in heads if type(head) is NDArray)
         self.fed = tape.fed
+        goals, replaced, totals = {}, list[Var](), list[Var]()
         for name, shape in tape.gradient_shapes.items():
-            if self.gradients[name].shape != shape:  # the forward was given another shape for it
-                self.gradients[name] = zeros(shape, self.gradients[name].dtype)
-        given = [head._data for head in heads]
-        goals = {name: gradient._data for name, gradient in self.gradients.items()}
+            if (goal := self.gradients[name]._data).shape != shape:  # the forward was given another shape
+                self.gradients[name] = zeros(shape, goal.dtype)
+                goal = self.gradients[name]._data
+            goals[name] = goal
+            (replaced if requests[name] == "write" else totals).append(self.gradients[name]._var)
+        given = [head._data if isinstance(head, NDArray) else head for head in heads]
         work = functools.partial(tape.backward, engine, given, goals, tape.used)
-        writes = (self._activations, *[gradient._var for gradient in self.gradients.values()])
-        replaced = tuple(self.gradients[name]._var for name in requests if requests[name] == "write")
-        totals = tuple(self.gradients[name]._var for name in requests if requests[name] == "add")
-        submit(engine, work, tuple(reads), writes, "backward", replaced, Recovery(totals, contains=True))
+        writes, recovery = (self._activations, *replaced, *totals), Recovery(tuple(totals), contains=True)
+        submit(engine, work, tuple(reads), writes, "backward", tuple(replaced), recovery)
         tape.used = True
 
     def _unchanged(self, tape: _Tape) -> set[Var]:
         """Return the inputs' variables that the pass reads, which must be as the forward pass saw them."""
         if tape.used and not tape.repeatable:
             raise RuntimeError("this graph updates a state, so each backward needs its own training forward")
-        needed = {name: seen for name, seen in tape.sources.items() if tape.used or name in tape.needed}
-        for name, (var, seen) in needed.items():
-            if last_write(var) != seen:
+        variables, writes = tape.sources
+        needed = {name: var for name, var in variables.items() if tape.used or name in tape.needed}
+        for name, seen, now in zip(variables, writes, last_writes(variables.values()), strict=True):
+            if now != seen and name in needed:
                 raise RuntimeError(
                     f"argument {name!r} was changed after the training forward, and backward needs the "
                     "values that it had; call forward(is_train=True) again"
                 )
-        return {var for var, _ in needed.values()}
+        return set(needed.values())
 
-    def _heads(self, outputs: Sequence[tuple[Shape, np.dtype]], out_grads: Any) -> list[NDArray]:
+    def _heads(self, outputs: Sequence[tuple[Shape, np.dtype]], out_grads: Any) -> list[NDArray | np.ndarray]:
         """Return a new, C-ordered array with the gradient of each output."""
+        if out_grads is None:
+            return [np.ones(*output) for output in outputs]
         names = self._binding.graph.list_outputs()
         if isinstance(out_grads, Mapping):
             check_names(out_grads, names, "output")
             out_grads = [out_grads.get(name, 0) for name in names]
         elif not isinstance(out_grads, list | tuple):
-            out_grads = [None] * len(names) if out_grads is None else [out_grads]
+            out_grads = [out_grads]
         by_name(out_grads, names, {}, "head gradient")
-        heads = []
+        heads: list[NDArray | np.ndarray] = []
         for name, given, (shape, dtype) in zip(names, out_grads, outputs, strict=False):
             with about(f"the gradient of output {name!r}"):
                 if given is None or isinstance(given, int | float | np.number):

@@ -123,12 +123,12 @@ def test_a_version_is_withheld_where_memory_can_change_without_it(engine):
 
 def test_the_last_write_changes_at_the_push_and_not_at_the_end(engine, hold):
     var = Var()
-    before = lowlevel.last_write(var)
+    before = lowlevel.last_writes([var])
     release = hold(writes=[var])
-    pushed = lowlevel.last_write(var)
+    pushed = lowlevel.last_writes([var])
     release()
     engine.wait_for_all()
-    assert before != pushed == lowlevel.last_write(var)
+    assert before != pushed == lowlevel.last_writes([var])
 
 
 def test_a_brief_op_runs_here_only_if_its_turn_has_come():
