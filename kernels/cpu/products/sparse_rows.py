@@ -87,6 +87,11 @@ def bands(unit: Target, dtype_name: str, vectors: int) -> Callable[..., int]:
             Memory(address, "uint8").prefetch(line)
 
     @traced
+    def claim_row(address: Vec) -> None:
+        for line in range(0, band_bytes, 64):
+            Memory(address, "uint8").prefetch(line + 63, to_write=True)
+
+    @traced
     def finish(sums: Vecs, residual: Vec, bounds: Record) -> Vecs:
         sums = when(residual != 0, lambda *totals: [*map(Vec.__add__, totals, row_at(residual))], sums)
         return finished(sums, bounds)
@@ -127,6 +132,8 @@ def bands(unit: Target, dtype_name: str, vectors: int) -> Callable[..., int]:
                     ahead = length * step + (panel_count - 1) * args.panel_step * is_last
                     for row in range(out.rows):
                         fetch_weights(panels, ahead + row * ahead_step)
+                        if not at:  # the last chunk may be brief, and then its stores come in a burst
+                            claim_row(out.address + row * out.step + left)
                         residual = args.residual.address
                         if residual and is_last:
                             residual += row * args.residual.step + left
