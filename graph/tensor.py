@@ -136,6 +136,10 @@ class Tensor:
     def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
         raise NotImplementedError
 
+    def _reduced(self, op: str, axis: object, keepdims: object) -> Any:
+        """A subclass may have a quicker way than `_apply` for `reduced_at_once`."""
+        return NotImplemented
+
     def _constant(self, data: np.ndarray) -> Any:
         """Return a tensor of this kind that holds a NumPy array."""
         raise NotImplementedError
@@ -238,3 +242,8 @@ def constant_like(like: T, data: np.ndarray) -> T:
 def apply_like(like: T, op: str, name: str | None = None, /, **attrs: object) -> T:
     """Apply an op that has no operands, giving a tensor of the same kind as `like`."""
     return like._apply(get(op), (), attrs, name)
+
+
+def reduced_at_once(x: object, op: str, axis: object, keepdims: object) -> Any:
+    """Return a reduction whose other attributes are the defaults by a quick way, or else NotImplemented."""
+    return x._reduced(op, axis, keepdims) if isinstance(x, Tensor) else NotImplemented

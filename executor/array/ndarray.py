@@ -23,7 +23,7 @@ from .installing import install
 from .memory.sharing import outermost, variable_of
 from .numpy_tasks import BRIEF_ELEMENTS
 from .operations import apply_op, write_op
-from .replays import variable_in
+from .replays import reduced_plainly, variable_in
 
 pickling = threading.local()  # `snapshots.Together` leaves here the values of arrays that it is pickling
 _CHEAP_COPY = 2**12  # elements
@@ -89,6 +89,8 @@ class NDArray(Indexing):
     @staticmethod
     def _apply(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
         return apply_op(NDArray, op, operands, attrs, name)
+
+    _reduced = reduced_plainly
 
     def _write(self, op: Op, operands: Sequence[Any], is_unnamed: bool = False) -> None:
         """Push `self[...] = op(*operands)`, with the result that NumPy gives when they overlap."""

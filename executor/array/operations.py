@@ -15,12 +15,12 @@ from .eager import SizedOp, adapt_numbers, lower_op
 from .elementwise.assignment import written
 from .elementwise.recording import Recorded, applied, is_worth_fusing
 from .fusion.methods import Method, method_of
-from .fusion.reductions import REDUCTIONS, lower_reduction
+from .fusion.reductions import lower_reduction
 from .memory.access import Access, StaleError, push
 from .memory.sharing import overlaps_elsewhere
 from .numpy_calls import has_complex
 from .products import multiplied
-from .replays import replayed, tables
+from .replays import replayed, table_of
 from .storage import Storage
 
 _NUMBERS = (int, float)
@@ -34,14 +34,9 @@ def apply_op(
     kind: type[Storage], op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None
 ) -> Any:
     """Return an op's result, or the tuple of them, as arrays of `kind`."""
-    # A reduction that has been replayed before needs none of the tests below.
-    is_reduction = op.name in REDUCTIONS and name is None and len(operands) == 1 and type(operands[0]) is kind
-    table = tables.get((op, repr(attrs))) if is_reduction and operands[0]._memory is not None else None
-    if table is not None and (result := replayed(op, operands, attrs, table)) is not NotImplemented:
-        return result
     if not _ATOMS.issuperset(map(type, attrs.values())):
         attrs = {key: freeze(a.numpy() if isinstance(a, Storage) else a) for key, a in attrs.items()}
-    if name is None and (method := _method(op, attrs)) is not None:
+    if (method := _method(op, attrs) if name is None else None) is not None:
         operands = [x if type(x) is kind else _as_operand(kind, x) for x in operands]
         if (result := (multiplied if op.name in _PRODUCTS else applied)(kind, method, operands)) is not None:
             return result
@@ -51,13 +46,10 @@ def apply_op(
     is_term = isinstance(first, Storage) and len(operands) == 1 and is_worth_fusing(first)
     if is_term and name is None and (result := _fused(op, operands[0], attrs)) is not None:
         return result
-    if (
-        table is None
-        and name is None
-        and _is_replayable(kind, op, operands, attrs)
-        and (result := replayed(op, operands, attrs)) is not NotImplemented
-    ):
-        return result
+    if name is None and _is_replayable(kind, op, operands, attrs):
+        table = table_of(op, attrs) if method is None else method.replays
+        if (result := replayed(op, operands, attrs, table)) is not NotImplemented:
+            return result
     given, arrays = _gather(kind, op, operands)
     lowered = lower_op(op, attrs, arrays)
     results = _views(kind, op, first, attrs) if lowered.is_view and isinstance(first, Storage) else None

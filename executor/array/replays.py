@@ -10,7 +10,7 @@ import numpy as np
 from treadle import engine as engines
 from treadle.engine import Engine
 from treadle.engine.lowlevel import BUSY, LOCK, are_idle, at_once, call, in_task, is_unused
-from treadle.graph import Op, Tensor, get
+from treadle.graph import Axes, Op, Tensor, get
 
 from . import compiled
 from .eager import REFUSED, SizedOp, lower_op
@@ -22,20 +22,20 @@ _KINDS, _LAYOUTS = 128, 64  # of op that are remembered, and for each of those
 # is to run it; or None if neither can.
 Table = dict[tuple[object, ...], Any]
 
-tables: dict[tuple[Op, str], Table] = {}  # by the op and its attributes, spelled out
+_tables: dict[tuple[Op, str], Table] = {}  # by the op and its attributes, spelled out
 variable_in = operator.attrgetter("_variable")  # for `at_once`, which has to read it under the engine's lock
 _block_of = operator.attrgetter("_block")
 
 
-def _table(op: Op, attrs: str) -> Table:
-    if (op, attrs) not in tables and len(tables) >= _KINDS:
-        tables.clear()
-    return tables.setdefault((op, attrs), {})
+def table_of(op: Op, attrs: Mapping[str, Any]) -> Table:
+    """Return the table of an op with plain attributes."""
+    if (key := (op, repr(attrs))) not in _tables and len(_tables) >= _KINDS:
+        _tables.clear()
+    return _tables.setdefault(key, {})
 
 
-def replayed(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], table: Table | None = None) -> Any:
+def replayed(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], table: Table) -> Any:
     """Return the result of a pure op, or NotImplemented for the general way. With no axes, it is a scalar."""
-    table = _table(op, repr(attrs)) if table is None else table
     native = compiled.replay(table, tuple(operands))
     if native is not None and native is not NotImplemented:
         return native
@@ -100,21 +100,27 @@ class _Probe(Tensor):
     _precedence = 1
 
     def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
-        return op, attrs, _table(op, repr(attrs))
+        return op, attrs, table_of(op, attrs)
 
 
-@functools.lru_cache(_KINDS, typed=True)
-def _reduction(name: str, keepdims: bool, is_tuple: bool, *axes: int) -> tuple[Op, Mapping[str, Any], Table]:
-    return get(name).function(_Probe(), axis=axes if is_tuple else axes[0], keepdims=keepdims)  # type: ignore[misc, call-arg]
+@functools.lru_cache(_KINDS)
+def _reduction(name: str, axis: Axes, keepdims: bool) -> tuple[Op, Mapping[str, Any], Table]:
+    return get(name).function(_Probe(), axis=axis, keepdims=keepdims)  # type: ignore[misc, call-arg]
+
+
+def reduced_plainly(self: Tensor, op: str, axis: Any, keepdims: object) -> Any:
+    """As `replayed`, for a reduction whose other attributes have their defaults."""
+    is_plain = axis is None or type(axis) is int or (type(axis) is tuple and {int} >= {*map(type, axis)})
+    if not is_plain or type(keepdims) is not bool:
+        return NotImplemented
+    record, attrs, table = _reduction(op, axis, keepdims)
+    result = compiled.replay(table, (self,))  # as `replayed` begins, without the cost of its call
+    return replayed(record, (self,), attrs, table) if result is None or result is NotImplemented else result
 
 
 def reduced(x: Tensor, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """As `replayed`, for a call of a reduction that has no more than an axis and `keepdims`."""
+    """As `reduced_plainly`, given the arguments of a call of NumPy's."""
     axis, keepdims = args[0] if args else kwargs.get("axis"), kwargs.get("keepdims", False)
     if len(args) + len(kwargs) != (bool(args) or "axis" in kwargs) + ("keepdims" in kwargs):
         return NotImplemented
-    axes = axis if type(axis) is tuple else (axis,)
-    if type(keepdims) is not bool or not (axis is None or {int}.issuperset(map(type, axes))):
-        return NotImplemented
-    op, attrs, table = _reduction(name, keepdims, axes is axis, *axes)
-    return replayed(op, (x,), attrs, table)
+    return reduced_plainly(x, name, axis, keepdims)

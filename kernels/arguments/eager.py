@@ -130,7 +130,7 @@ class Method(Arguments):
     function: Object  # NumPy's, if it computes small results, and otherwise 0
     on_complex: Object  # the same for complex operands
     on_numbers: Object  # a quicker one for NumPy's real scalars
-    is_product: int
+    replays: Object  # for a product, its table of `array.replays`, and otherwise 0
     operands: int  # how many it takes
 
 

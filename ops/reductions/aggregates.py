@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from treadle.graph import Axes, Plain, Shape, T, apply, as_dtype, define, into
 from treadle.graph.checks import some_axes, working
 from treadle.graph.sizes import larger
+from treadle.graph.tensor import reduced_at_once
 from treadle.lowering import Formula, Lowering, View
 from treadle.lowering.reductions.tiling import Elements
 
@@ -30,9 +31,15 @@ __all__ = [
 
 Out: TypeAlias = T | np.ndarray | None  # where NumPy's `out=` stores a result
 _Operand = View | Formula  # a lowering gets a formula when elementwise ops were fused into the reduction
+_NO_CORRECTION = 0
 
 
 def _reduce(op: str, x: T | Plain, out: Out[T], name: str | None, **attrs: object) -> T:
+    is_plain = attrs.get("dtype") is None and attrs.get("correction", _NO_CORRECTION) is _NO_CORRECTION
+    if out is None and name is None and is_plain:
+        result = reduced_at_once(x, op, attrs["axis"], attrs["keepdims"])
+        if result is not NotImplemented:
+            return result
     return into(out, apply(op, x, name=name, **attrs), broadcast=False)
 
 

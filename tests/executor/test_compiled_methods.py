@@ -16,6 +16,8 @@ from support import python
 import treadle as td
 import treadle.numpy
 from treadle.executor.array import compiled, installing, replays
+from treadle.executor.array.fusion.methods import method_of
+from treadle.graph import get
 
 BINARY = [
     getattr(operator, name)
@@ -175,6 +177,7 @@ def test_loops_and_masks_stay_inside_their_arrays(at_end):
     [
         (lambda a: a.sum(0), [(251, 1009)]),
         (lambda a: a.var(0), [(40001, 3)]),
+        (lambda a: np.mean(a, -1) if type(a) is np.ndarray else td.nd.mean(a, -1), [(251, 1009)]),
         (lambda a: a.argmax(1), [(300, 700)]),
         (lambda a: a.var(0), [(30, 2048)]),
         (operator.matmul, [(700, 600), (600,)]),
@@ -190,11 +193,13 @@ def test_programs_that_are_shared_at_the_board_give_the_same_bits(function, shap
     for result, arrays in zip(in_python, rounds, strict=True):
         np.testing.assert_allclose(result, function(*[x.astype(np.float64) for x in arrays]), atol=2e-3)
     installing.install(td.NDArray, may_compile=True)
-    replays.tables.clear()
+    replays._tables.clear()
+    (products := method_of(get("matmul")).replays).clear()
     replays._reduction.cache_clear()
     results = [function(*operands[n % 3]) for n in range(300)]  # enough in a row for workers to be invited
     assert all(x.numpy().tobytes() == in_python[n % 3].tobytes() for n, x in enumerate(results))
-    assert [type(found) for table in replays.tables.values() for found in table.values()] == [tuple]
+    tables = [*replays._tables.values(), products]
+    assert [type(found) for table in tables for found in table.values()] == [tuple]
 
 
 def test_a_subclass_keeps_its_own_operators():

@@ -48,6 +48,7 @@ class Method:
         ufunc: NumPy's, if the op is one.
         is_exact: Whether NumPy may compute it in the kernels' place.
         forms: As `forms.form_of` has made them, by their operands' keys.
+        replays: For a product, its table of `array.replays`.
         address: Of what the compiled methods know of it.
     """
 
@@ -56,6 +57,7 @@ class Method:
         self.ufunc = op.reference if isinstance(op.reference, np.ufunc) and op is get(op.name) else None
         self.is_exact = self.is_copy or self.ufunc in _EXACT
         self.forms: dict[tuple[object, ...], Any] = {}
+        self.replays: dict[tuple[object, ...], Any] = {}
         self.typing = functools.lru_cache(KEPT, typed=True)(self._typing)  # a dtype equals its Python type
         function: Function | None = np.ndarray.copy if self.is_copy else self.ufunc if self.is_exact else None
         functions: tuple[object, ...] = function, self.ufunc, _EXACT.get(self.ufunc)  # type: ignore[arg-type]
@@ -67,7 +69,7 @@ class Method:
             function=function_at,
             on_complex=on_complex,
             on_numbers=on_numbers,
-            is_product=int(is_product),
+            replays=id(self.replays) if is_product else 0,
             operands=self.ufunc.nin if self.ufunc else _OPERANDS.get(op.name, 1),
         )
         self._block = np.array([*block], np.int64)

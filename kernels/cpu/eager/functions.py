@@ -155,13 +155,13 @@ def _run(args: Runtime, program: Replay, arrays: list[int]) -> int:
 
 
 @subroutine
-def replay(args: Runtime, table: int, operands: int) -> int:
-    """Return an op's result for a tuple of NDArrays by a table of `array.replays`, or None for a miss."""
-    arrays, sizes, count = few_room(), shape_room(), py.length(operands)
+def replay(args: Runtime, table: int, operands: list[int], count: int, miss: int) -> int:
+    """Return an op's result for some NDArrays by a table of `array.replays`, or `miss` if that lacks them."""
+    arrays, sizes = few_room(), shape_room()
     if count > _MOST_OPERANDS:
         return DECLINED
     for i in range(count):
-        operand, sizes[0] = py.items(operands)[i], 0
+        operand, sizes[0] = operands[i], 0
         memory = arrays[i] = content_of(args, operand)
         if memory and py.type_of(memory) == args.term_type:
             is_small = broadcast(args, sizes, memory) < args.fused_reduction
@@ -174,5 +174,5 @@ def replay(args: Runtime, table: int, operands: int) -> int:
     found = py.look_up(table, key)
     py.decref(key)
     if not found or py.type_of(found) != py.tuple_type():
-        return DECLINED if found == py.none() else py.owned(py.none())
+        return DECLINED if found == py.none() or miss == DECLINED else py.owned(miss)
     return _run(args, _replay_at(py.data(py.items(found)[0])), arrays)

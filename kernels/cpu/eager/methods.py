@@ -127,9 +127,9 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
         if not content:
             return DECLINED
         is_array, is_term = py.type_of(content) == args.ndarray_type, py.type_of(content) == args.term_type
-        if is_term and (method.is_product or i == goal):
+        if is_term and (method.replays or i == goal):
             return terms.store(args, operands[i])
-        if (is_array or is_term) and not method.is_product:
+        if (is_array or is_term) and not method.replays:
             if broadcast(args, shape, content) < 0:
                 return DECLINED
             if is_term and not has_plain_layout(args, content):
@@ -152,10 +152,10 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
     function = method.on_complex if has_complex else method.function
     if method.on_numbers and not arrays + deferred and not has_complex:
         function = method.on_numbers
-    if method.is_product and not _is_small_product(args, contents[0], contents[1]):
-        return DECLINED
+    if method.replays and not _is_small_product(args, contents[0], contents[1]):
+        return functions.replay(args, method.replays, operands, count, DECLINED)
     if function and not deferred and size < args.deferred:
-        locks = size > _KEEPS_GIL or method.is_product != 0 or not method.on_complex
+        locks = size > _KEEPS_GIL or method.replays != 0 or not method.on_complex
         return _from_numpy(args, function, contents, count, variable, locks, layout)
 
     if not size:
@@ -203,13 +203,14 @@ def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
     if entry == _CALL:
         return functions.call(args, words(given[1])[0], words(given[1])[1], words(given[1])[2])
     if entry == _REPLAY:
-        return functions.replay(args, words(given[1])[0], words(given[1])[1])
+        listed = words(given[1])[1]
+        return functions.replay(args, words(given[1])[0], py.items(listed), py.length(listed), py.none())
     if entry == _APPLY:
         listed, unnamed = words(given[1])[1], py.as_word(words(given[1])[2])
         method, operands, count = py.as_word(words(given[1])[0]), py.items(listed), py.length(listed)
         if count == method_at(method).operands + 1 and method_at(method).on_complex:  # a ufunc's `out`
             count = goal = count - 1
-        is_wrong = count != method_at(method).operands or (goal > 0 and method_at(method).is_product != 0)
+        is_wrong = count != method_at(method).operands or (goal > 0 and method_at(method).replays != 0)
         if is_wrong or not functions.has_array(args, operands, count):
             return DECLINED
     elif entry < _GET:
