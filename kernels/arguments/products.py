@@ -215,6 +215,7 @@ class ScaledRows(Fused, kernels=["products.matrix_vector.scaled_rows"]):
     depth: int
     columns: int
     tile_columns: int
+    fetches: int  # 1 to prefetch the next rows of the weights, or 0
 
 
 class Panelled(Fused, kernels=["products.matrix_vector.panels"]):

@@ -2,7 +2,7 @@
 
 import operator
 
-from treadle.graph.sizes import larger
+from treadle.graph.sizes import if_less, larger
 from treadle.kernels import CORES, Kernel, target
 from treadle.kernels.arguments.products import Dots, Panelled, Pieces, ScaledRows
 
@@ -13,10 +13,11 @@ from ..view import View
 from .matmul import Epilogue, choose_tile, is_stable, pack
 
 _TILE = 2**16  # elements of the matrix
-_PIECE, _LONG = 2**15, 2**18  # elements of a dot product that a tile takes, and that are worth sharing
+_PIECE, _LONG = 2**14, 2**15  # elements of a dot product that a tile takes, and that are worth sharing
 _SUMS = 2**14  # bytes of sums that stay in the first-level cache
 _RUN = 2**10  # bytes of a row, below which reading a part of each row is slow
 _STREAMED, _FEW = 2**23, 16  # bytes of a matrix that come from main memory, and rows that leave it waiting
+_UNCACHED = 2**25  # bytes that no cache keeps. Prefetching a smaller matrix only slows its loop
 _STREAMS = 4  # runs of memory that are read side by side; one alone leaves a core waiting
 
 
@@ -86,6 +87,7 @@ def add_scaled_rows(lowering: Lowering, x: View, matrix: View, epilogue: Epilogu
     args = ScaledRows(
         x=lowering.dense(x), weights=matrix, y=y, rows=rows, weight_step=matrix.strides[0] * item,
         depth=depth, columns=columns, tile_columns=tile_columns,
+        fetches=if_less(_UNCACHED, matrix.size * item, 1, 0),
         **epilogue.arranged(lowering.prepared, lowering.dense).fields(),
     )  # fmt: skip
     kernel, cost = (

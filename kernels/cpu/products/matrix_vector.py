@@ -75,17 +75,24 @@ def dots(unit: Target, dtype_name: str) -> Callable[..., int]:
 def pieces(unit: Target, dtype_name: str) -> Callable[..., int]:
     """Return the kernel for the pieces of one long dot product."""
     dtype = np.dtype(dtype_name)
-    lanes = 4 * unit.lanes(dtype)
+    lanes = 2 * unit.lanes(dtype)
 
     def work(args: Record, tile: Vec, scratch: Vec) -> None:
         start = tile * args.length
         a, b = (Memory(address, dtype).skip(start) for address in (args.first, args.second))
         count = smaller(args.size - start, args.length)
+        half = count // (2 * lanes) * lanes
 
-        def add(at: Vec, total: Vec) -> list[Vec]:
+        def add_halves(at: Vec, *totals: Vec) -> list[Vec]:
+            pairs = zip((at, at + half), totals, strict=True)
+            return [fma(a.load(i, lanes), b.load(i, lanes), total) for i, total in pairs]
+
+        def add_rest(at: Vec, total: Vec) -> list[Vec]:
+            at += 2 * half
             return [fma(a.load(at, lanes, count - at), b.load(at, lanes, count - at), total)]
 
-        (sums,) = loop(count, lanes, add, [constant(0, dtype, lanes)])
+        first, second = loop(half, lanes, add_halves, [constant(0, dtype, lanes)] * 2)
+        (sums,) = loop(count - 2 * half, lanes, add_rest, [first + second])
         Memory(args.y, dtype)[tile] = sums.fold(Vec.__add__)
 
     return traced_kernel(Pieces, work)
@@ -109,7 +116,7 @@ def scaled_rows(unit: Target, dtype_name: str) -> Callable[..., int]:
         y = Memory(args.y, dtype)
         y.store(at, y.load(at, lanes, left) + Memory(addend, dtype).load(at, lanes, left), left)
 
-    def adder(count: int) -> Callable[..., None]:
+    def adder(count: int, fetches: bool = False) -> Callable[..., None]:
         """Return the function that adds `count` rows, from number `k` on, to a range of columns."""
 
         def add_rows(args: Record, k: Vec, first: Vec, end: Vec) -> None:
@@ -121,6 +128,8 @@ def scaled_rows(unit: Target, dtype_name: str) -> Callable[..., int]:
                 total, *terms = (
                     each.load(at, lanes) if mask is None else each.load_where(at, mask) for each in (y, *rows)
                 )
+                for row in rows if fetches else []:
+                    Memory(row.address + count * args.weight_step, dtype).prefetch(at, locality=2)
                 for term, factor in zip(terms, factors, strict=True):
                     total = fma(term, factor, total)
                 y.store_where(at, total, mask)
@@ -131,7 +140,7 @@ def scaled_rows(unit: Target, dtype_name: str) -> Callable[..., int]:
 
         return traced(add_rows)
 
-    add_several, add_one = adder(_SCALED), adder(1)
+    add_fetching, add_several, add_one = adder(_SCALED, fetches=True), adder(_SCALED), adder(1)
 
     @traced
     def clip(args: Record, at: Vec, left: Vec) -> None:
@@ -157,7 +166,9 @@ def scaled_rows(unit: Target, dtype_name: str) -> Callable[..., int]:
                     add(own, own.residual, at, end - at)
         whole = args.depth - args.depth % _SCALED
         for k in range(0, whole, _SCALED):
-            for row in range(args.rows):
+            if args.fetches:
+                add_fetching(for_row(args, 0), k, first, end)
+            for row in range(args.fetches, args.rows):
                 add_several(for_row(args, row), k, first, end)
         for row in range(args.rows):
             own = for_row(args, row)
