@@ -51,6 +51,7 @@ KERNELS = [
     ("multinomial", "sum_leaves", "float16"),
     ("multinomial", "tabulate", "float32"),
     ("normalise", "layer_norm", "float32"),
+    ("normalise", "norm_gradient", "float32", True),
     ("normalise", "rms_norm", "float32"),
     ("normalise", "softmax", "float32", False),
     ("philox", "fill", "normal", "float32"),

@@ -91,6 +91,6 @@ class AttendBackward(Arguments, kernels=["attention.backward.differentiate"]):
     width: int
     undefined: Undefined
     for_q: ByRow
-    for_k: Address  # (groups, keys, depth), with the last axis padded to whole lines of a panel
-    for_v: Address  # (groups, keys, width), likewise
+    for_k: ByRow  # this and the next have their rows padded to whole lines of a panel
+    for_v: ByRow
     panel_bytes: int

@@ -104,6 +104,15 @@ class RmsNorm(Normalise, kernels=["normalise.rms_norm"]):
     eps: float
 
 
+class NormGradient(Normalise, kernels=["normalise.norm_gradient"]):
+    """`y` gets the gradient of `x`, from `g`, which is that of the norm's result and is laid out as `y`."""
+
+    g: Address
+    gamma: Address
+    eps: float
+    shares: Address  # [tile, 2, length]: each tile's terms of the gradients of gamma and beta
+
+
 class Cumprod(Arguments, kernels=["scan.cumprod"]):
     """Dense `x` and `y` of shape (outer, size, inner). A tile takes part of the first and last axes."""
 

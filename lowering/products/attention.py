@@ -186,7 +186,9 @@ def differentiate(
     """Emit the step that gives the gradients of q, k and v, each with the whole batch."""
     for_q = lowering.empty((*x.batch, *x.q.shape[-3:]), g.dtype, by_position(g.ndim))
     for_k, for_v = (
-        lowering.empty((*x.batch, *shared.shape[-3:-1], x.padded(shared.shape[-1])), g.dtype)
+        lowering.empty(
+            (*x.batch, *shared.shape[-3:-1], x.padded(shared.shape[-1])), g.dtype, by_position(g.ndim)
+        )
         for shared in (x.k, x.v)
     )
     arguments = AttendBackward(
@@ -197,8 +199,8 @@ def differentiate(
         width=x.v.shape[-1],
         undefined=undefined,
         for_q=x.by_row(for_q),
-        for_k=for_k,
-        for_v=for_v,
+        for_k=x.by_row(for_k, True),
+        for_v=x.by_row(for_v, True),
         panel_bytes=x.panel_bytes,
     )
     lowering.step(

@@ -51,7 +51,8 @@ _FLOPS_PER_BYTE = 6  # what a core computes while a byte of weights arrives from
 _TRANSFORM = 12  # one position's transform costs as much as this many more channels on the other side
 _BLOCK = 64  # channels on each side whose gradient one task finds
 _CHUNK = 48  # patches that such a task transforms at a time
-_GRADIENT_TASKS = 8  # the fewest. It must not follow the cores, since the cut changes the rounding
+_GRADIENT_TASKS = 8  # that are aimed at. It must not follow the cores, since the cut changes the rounding
+_PART = 128  # patches that repay a share of the gradient, which is transformed back and added to the others
 _FEWEST_PIXELS = 64  # that repay transforming a gradient back into filters
 
 
@@ -277,7 +278,7 @@ def filter_gradient(lowering: Lowering, x: View, g: View, geometry: Geometry) ->
     downs, acrosses = ceil_div(inner, _BLOCK), ceil_div(outer, _BLOCK)
     rows = ceil_div(inner, downs * lanes) * lanes
     columns = ceil_div(outer, acrosses * tile.width) * tile.width
-    parts = ceil_div(_GRADIENT_TASKS, downs * acrosses)
+    parts = smaller(ceil_div(_GRADIENT_TASKS, downs * acrosses), ceil_div(patches, _PART))
     # An odd number of rows keeps the positions from all falling into one set of the cache.
     step = 4 * rows * (ceil_div(_CHUNK * (rows + columns), rows) + columns | 1)
     shares = lowering.empty((parts, inner * 9, outer), g.dtype)

@@ -17,11 +17,12 @@ from treadle.lowering.layout import ceil_div, merge_axes
 from treadle.lowering.loops import tile_size
 from treadle.lowering.reductions.tiling import Elements
 
+from ..composite import full
 from ..elementwise import exp, sqrt
 from ..linalg.products import converted
-from ..reductions.aggregates import var_mean
 from ..reductions.lowerings import as_floats, run
 from ..reductions.rules import deviations, real_dtype, wide_mean
+from .norm_gradient import norm_gradient
 
 __all__ = ["layer_norm", "log_softmax", "rms_norm", "softmax"]
 
@@ -228,12 +229,7 @@ def _lower_layer_norm(
 
 
 def _layer_norm_gradient(g: T, y: T, x: T, gamma: T, beta: T | None = None, *, eps: float) -> tuple[T, T, T]:
-    axes = tuple(range(x.ndim - gamma.ndim, x.ndim))
-    variance, mean = var_mean(x, axes, keepdims=True)
-    scale = 1 / sqrt(variance + float(eps))
-    unit, scaled = (x - mean) * scale, g * gamma
-    centred = scaled - scaled.mean(axis=axes, keepdims=True)
-    return (centred - unit * (scaled * unit).mean(axis=axes, keepdims=True)) * scale, g * unit, g
+    return norm_gradient(g, x, gamma, eps, centres=True)
 
 
 @define(
@@ -325,12 +321,11 @@ def _lower_rms_norm(
 
 
 def _rms_norm_gradient(g: T, y: T, x: T, gamma: T | None = None, *, axis: Axes, eps: float) -> tuple[T, ...]:
-    wide = x.astype(working(y.dtype))  # in which the squares of float16 cannot overflow
-    scale = 1 / sqrt((wide * wide).mean(axis=axis, keepdims=True) + float(eps))
-    unit, scaled = wide * scale, g if gamma is None else g * gamma.reshape(_lined_up(x.shape, axis))
-    for_x = (scaled - unit * (scaled * unit).mean(axis=axis, keepdims=True)) * scale
-    others = tuple(i for i in range(x.ndim) if i not in some_axes(axis, x.ndim))
-    return (for_x,) if gamma is None else (for_x, (g * unit).sum(others))
+    axes = sorted(some_axes(axis, x.ndim))
+    order = [*(i for i in range(x.ndim) if i not in axes), *axes]
+    factors = full(g, _sizes_along(x.shape, axis), 1) if gamma is None else gamma
+    for_x, for_gamma, _ = norm_gradient(g.transpose(order), x.transpose(order), factors, eps, centres=False)
+    return for_x.transpose([*map(order.index, range(x.ndim))]), for_gamma
 
 
 @define(

@@ -95,6 +95,21 @@ def test_a_file_that_is_cut_short_while_it_is_read_is_refused(folder):
             reader.read(0, WEIGHT.shape, WEIGHT.dtype)
 
 
+def test_the_reader_and_the_copier_share_many_weights_and_each_gets_its_own_bytes(folder):
+    weights = [normal(128 + 64 * (n % 5), 130, seed=n) for n in range(40)]
+    (path := folder.with_name("weights")).write_bytes(b"".join(x.tobytes() for x in weights))
+    starts = np.cumsum([0, *[x.nbytes for x in weights]]).tolist()
+    places = [(start, x.shape, x.dtype) for start, x in zip(starts, weights, strict=False)]
+    with path.open("rb") as file, arrays.ArrayReader(file) as reader:
+        reader.read_ahead(places[5:])
+        found = [reader.read(*place) for place in [*places, places[-1]]]
+    path.write_bytes(b"")
+    assert not np.shares_memory(found[-1], found[-2])
+    for array, weight in zip(found, [*weights, weights[-1]], strict=True):
+        assert_same(array, weight)
+    assert resident(folder)
+
+
 def test_a_forked_child_writes_only_its_own_copy(folder):
     code = f"""
         import os

@@ -32,6 +32,7 @@ CASES = {
     "reductions": (lambda x: [x.sum(axis=0), x.std(axis=1), x.argmax(axis=1)], ROWS),
     "scans": (lambda x: [sym.cumsum(x, 1), sym.cumprod(x, 1), *sym.topk(x, 3)], ROWS),
     "norms": (lambda x, g: [sym.softmax(x), sym.layer_norm(x, g), sym.rms_norm(x, g)], ROWS, ROWS[0]),
+    "layer norm": (lambda x, g: sym.layer_norm(x, g, g), ROWS, ROWS[0]),
     "gathers": (lambda x, i: [sym.take(x, i, 1), sym.take_along_axis(x, i)], ROWS, INDICES),
     "product": (lambda a, b: sym.relu(a @ b), normal(23, 37), normal(37, 41)),
     "matrix and vector": (lambda x, w: [sym.linear(x, w), x @ w], ROWS[:1], normal(37, 37)),
@@ -83,7 +84,7 @@ def test_a_family_agrees_with_its_reference(name):
         (assert_close_to_scale if expected.dtype.kind == "f" else assert_same)(result, expected)
 
 
-@pytest.mark.parametrize("name", ["attention", "pooling", "winograd"])
+@pytest.mark.parametrize("name", ["attention", "layer norm", "pooling", "winograd"])
 def test_a_gradient_agrees_with_a_difference_of_references(name):
     function, *given = CASES[name]
     graph, arrays = built(function, given)

@@ -73,22 +73,24 @@ def differentiate(unit: Target, dtype_name: str) -> Callable[..., int]:
 
     @helper
     def add_to_keys(
-        panel: int, copied: int, length: int, goal: int, count: int, rows: int, ones: int
+        panel: int, copied: int, length: int, goal: tuple[int, int], count: int, rows: int, ones: int
     ) -> None:
         """Add to `count` rows of a gradient the product of a panel with copied rows of `length` bytes."""
         for i in range(0, length, line):
-            multiply((panel, line, item), (copied + i, length), (goal + i, length), count, rows, ones)
+            multiply((panel, line, item), (copied + i, length), (goal[0] + i, goal[1]), count, rows, ones)
 
     def kernel(args: AttendBackward, tile: int, scratch: int) -> int:
         scores, sizes, width, size = args.scores, args.scores.group_sizes, args.width, args.panel_bytes
         depth, k_step, v_step, ones = scores.depth, scores.k.step, args.v.step, scratch + at.ONES
         k, v = start_of(scores.k, sizes, tile), start_of(args.v, sizes, tile)
         k_bytes, v_bytes = (depth * item + line - 1) & -line, (width * item + line - 1) & -line
-        for_k, for_v = args.for_k + tile * scores.keys * k_bytes, args.for_v + tile * scores.keys * v_bytes
+        for_k, for_v = start_of(args.for_k, sizes, tile), start_of(args.for_v, sizes, tile)
+        for_k_step, for_v_step = args.for_k.step, args.for_v.step
         weights, gradients, queries = scratch + at.SCORES, scratch + at.BIASES, scratch + at.PANELS
         g, sums, q_rows, g_rows = queries + size, queries + 2 * size, queries + 3 * size, queries + 4 * size
-        fill(for_k, scores.keys * k_bytes // item, 0.0)
-        fill(for_v, scores.keys * v_bytes // item, 0.0)
+        for key in range(scores.keys):
+            fill(for_k + key * for_k_step, k_bytes // item, 0.0)
+            fill(for_v + key * for_v_step, v_bytes // item, 0.0)
         fill(ones, full, 1.0)
         for top in range(0, scores.heads * scores.queries, full):
             rows = min(full, scores.heads * scores.queries - top)
@@ -115,8 +117,12 @@ def differentiate(unit: Target, dtype_name: str) -> Callable[..., int]:
                 multiply(
                     (k + first * k_step, item, k_step), (gradients, line), (sums, line), depth, count, ones
                 )
-                add_to_keys(gradients, q_rows, k_bytes, for_k + first * k_bytes, count, rows, ones)
-                add_to_keys(weights, g_rows, v_bytes, for_v + first * v_bytes, count, rows, ones)
+                add_to_keys(
+                    gradients, q_rows, k_bytes, (for_k + first * for_k_step, for_k_step), count, rows, ones
+                )
+                add_to_keys(
+                    weights, g_rows, v_bytes, (for_v + first * for_v_step, for_v_step), count, rows, ones
+                )
             store(sums, ones, depth, scratch + at.FOR_Q_ROWS)
         return 0
 

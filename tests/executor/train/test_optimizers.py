@@ -128,3 +128,15 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message):
 def test_the_generator_refuses_what_is_not_its_state():
     with pytest.raises(ValueError, match="get_state"):
         td.random.set_state([1.5, 2])
+
+
+def test_an_optimiser_that_has_stepped_follows_a_loaded_state_and_a_changed_group():
+    executor = linear(a=[1.0], b=[1.0])
+    optimizer = td.optim.SGD(executor, lr=1, momentum=0.5, groups=[{"params": ["a"], "lr": 0}])
+    optimizer.step()
+    optimizer.load_state_dict({**optimizer.state_dict(), "velocity.b": np.float32([10])})
+    optimizer.step()
+    assert executor.arg_dict["b"].numpy() == 1 - 1 - (5 + 1)
+    optimizer.groups[0]["params"][:] = ["b"]
+    optimizer.step()
+    assert [executor.arg_dict[name].numpy() for name in "ab"] == [1 - 1.75, -6]

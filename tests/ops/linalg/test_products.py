@@ -10,6 +10,7 @@ from support import assert_close, assert_close_to_scale, assert_same, normal, py
 import treadle as td
 from treadle.graph import get
 from treadle.kernels import target
+from treadle.lowering.products import matrix_vector
 
 WIDTHS = sorted({target().name, "neon", *(["avx2"] if target().name == "avx512" else [])})
 
@@ -343,10 +344,19 @@ def test_a_vector_times_rows_that_are_read_in_place(shape, dtype):
     np.testing.assert_array_equal(layer, np.maximum(x @ a + 2 * bias, 0))
 
 
+def test_prefetching_the_rows_of_an_uncached_matrix_changes_nothing(monkeypatch):
+    monkeypatch.setattr(matrix_vector, "_UNCACHED", 0)
+    monkeypatch.setattr(matrix_vector, "_STREAMED", 0)
+    x, a = (np.random.default_rng(0).integers(-3, 4, shape).astype("f4") for shape in [(3, 43), (43, 77)])
+    executor = (td.sym.Variable("x") @ td.sym.Variable("a")).bind(x=x, a=a)
+    for rows in 1, 3:
+        assert_same(executor.run(x=x[:rows], a=a)[0], x[:rows] @ a)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
 def test_a_long_dot_product_in_pieces(dtype):
     a, b = np.random.default_rng(0).integers(-3, 4, (2, 10 * 2**15 + 37)).astype(dtype)
     executor = (td.sym.Variable("a", ("n",)) @ td.sym.Variable("b", ("n",))).bind(a=a, b=b)
-    for size in len(a), 9 * 2**15, 9 * 2**15 + 1, 2**18:
+    for size in len(a), 9 * 2**15, 9 * 2**15 + 1, 2**18, 2**15 + 1, 2**15 + 33, 2**15:
         assert_same(executor.run(a=a[:size], b=b[:size])[0], np.asarray(a[:size] @ b[:size]))
     assert td.asarray(a[::-1]) @ td.asarray(b) == a[::-1] @ b
