@@ -15,6 +15,7 @@ from treadle.engine import Engine, Var
 from treadle.graph import (
     Graph,
     Node,
+    TensorType,
     bodies_of,
     cached_property,
     constant,
@@ -34,6 +35,7 @@ from treadle.subgraph import Property
 from treadle.subgraph.backends import is_built_in
 from treadle.subgraph.cpu import CPU
 from treadle.subgraph.partitioner import optimize
+from treadle.subgraph.repeats import Layers
 
 from .array.device_array import DeviceLayout
 from .array.ndarray import NDArray
@@ -80,6 +82,12 @@ class Binding:
         size = sum(array.nbytes for name, array in self.arrays.items() if name not in self.data)
         is_plain = self.data and not self.settings and tuple(self.backend) == CPU
         return digest_of(self.graph) if is_plain and size >= LEAST_SAVED else None
+
+    @cached_property
+    def layers(self) -> Layers[Graph] | None:
+        """The graph's repeated layers, if it has any and its backend fuses nothing across them."""
+        layers = Layers(self.graph) if tuple(self.backend) == CPU and not self.settings else None
+        return layers if layers and layers.pieces else None
 
     @cached_property
     def needs_cutting(self) -> bool:
@@ -189,20 +197,25 @@ class Plan(_Guarded):
         if binding.needs_cutting:
             return Cut(request, signature, mutated, [])
         with span("plan", "infer"), collector_paused():
-            typed = _typed(binding, request, signature)
+            layers = None if cls.is_training or request.monitor else binding.layers
+            optimised = layers and layers.optimised(_types(signature), binding.backend)
+            typed = optimised if isinstance(optimised, Graph) else _typed(binding, request, signature)
         # In training each round needs a frame of its own, to keep what the backward pass reads.
         if driven := [n for n in typed.nodes if bodies_of(n) and (cls.is_training or is_deferred(n))]:
             return Cut(request, signature, mutated, driven)
         for node in filter(is_deferred, typed.nodes):
             cause = "an attribute that could not be computed from constants and sizes"
             raise ValueError(f"{node.op} (node {node.name!r}) has {cause}")
-        return cls(binding, request, signature, typed)
+        return cls(binding, request, signature, typed, is_optimised=typed is optimised)
 
-    def __init__(self, binding: Binding, request: Request, signature: Signature[str], typed: Graph) -> None:
+    def __init__(
+        self, binding: Binding, request: Request, signature: Signature[str], typed: Graph, is_optimised: bool
+    ) -> None:
         self._binding, self.request, self.signature = binding, request, signature
         self._fallbacks: list[Plan] = []
         # Fusion would hide intermediates from a monitor.
-        self._backend = [owner for owner in binding.backend if not (request.monitor and is_built_in(owner))]
+        backend = () if is_optimised else binding.backend
+        self._backend = [owner for owner in backend if not (request.monitor and is_built_in(owner))]
         lowering = self.lowering_type(binding.shared.constants)
         with span("plan", "lower"), collector_paused():
             outputs = self._emit(lowering, typed)
@@ -210,6 +223,8 @@ class Plan(_Guarded):
             signature.regime.close()
         self._lowered = Lowered(steps, outputs, lowering.spare_kernels)  # until `make` has saved it
         lowering.forget()
+        if is_optimised:  # the layers share their regions' inner graphs, which have the first one's names
+            del self.graph
         self._build(self._lowered)
 
     @classmethod
@@ -377,10 +392,14 @@ def _layouts(binding: Binding, request: Request) -> dict[str, Layout]:
     return {**{name: Layout.of(array._data) for name, array in binding.arrays.items()}, **request.fed}
 
 
+def _types(signature: Signature[str]) -> dict[str, TensorType]:
+    return {name: layout.type for name, layout in signature.layouts.items()}
+
+
 def _typed(binding: Binding, request: Request, signature: Signature[str]) -> Graph:
     return infer(
         binding.graph,
-        {name: layout.type for name, layout in signature.layouts.items()},
+        _types(signature),
         constants={name: constant(array) for name, array in signature.settings.items()},
         fold_shapes=bool(binding.backend) and not request.monitor,  # as simplification would
     )

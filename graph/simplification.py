@@ -26,7 +26,7 @@ def simplify(graph: G, only: Callable[[Node], bool] | None = None) -> G:
         if not node.pure or reads_state or node.subgraph is not None or node._definition.control:
             return None
         # repr tells 1 from 1.0 and 0.0 from -0.0, which equality does not.
-        applied, attrs = (node._definition, *map(_identity, inputs)), identity(node.attrs)
+        applied, attrs = (node._definition, *map(stand_in, inputs)), identity(node.attrs)
         key = (applied, repr(attrs), *attrs.values())
         try:
             hash(key)
@@ -60,7 +60,7 @@ class _Siblings:
         return copy.outputs
 
 
-def _identity(value: Value) -> Hashable:
+def stand_in(value: Value) -> Hashable:
     """Return what two operands have in common exactly if they may stand for each other."""
     if is_number(value):
         return repr(value.data)

@@ -39,6 +39,13 @@ def _row_of_block(along: Sequence[int], crosswise: Sequence[int]) -> int:
     return CROSSWISE * (max(1, _LINE // max(map(abs, steps))) if all(type(n) is int for n in steps) else 1)
 
 
+def _is_better_turned(length: int, count: int) -> bool:
+    """Whether rows are so short that a loop should run across them. Few rows are not worth a guard."""
+    if type(length) is int:
+        return length < SHORT and (type(count) is not int or count > SHORT)
+    return if_less(length, SHORT, count, 0) > _MANY_ROWS
+
+
 def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cost: float) -> dict[str, Any]:
     """Return the fields of the step that `Lowering.loop` describes."""
     shape, order = outputs[0].shape, outputs[0].order
@@ -48,8 +55,7 @@ def plan_loop(loop: Kernel, inputs: Sequence[View], outputs: Sequence[View], cos
     )
     axes = [(size, [steps[axis] for steps in strides]) for axis, size in enumerate(sizes)][::-1]
     axes += [(1, [0] * len(views))] * (2 - len(axes))
-    # Where a row's length varies, few rows are not worth the guard.
-    if if_less(axes[0][0], SHORT, axes[1][0], 0) > (SHORT if type(axes[0][0]) is int else _MANY_ROWS):
+    if _is_better_turned(axes[0][0], axes[1][0]):
         axes[:2] = axes[1], axes[0]
     (length, along), outer = axes[0], axes[1:]
     crosswise = [i for i, step in enumerate(along) if abs(step) > 1]

@@ -221,13 +221,12 @@ def bench(options: Namespace) -> Result:
         executor = model._bound_to(inputs, options.backend)
         executor.run(inputs)
     first, times = time.perf_counter() - start, list[float]()
-    seen = {tuple(array.shape for array in inputs.values())}
+    seen: set[object] = set()
     end = time.perf_counter() + options.duration
     with tqdm(total=options.runs, desc="timing", unit=" runs", leave=False, disable=options.json) as bar:
         while len(times) < (options.runs or 1) or (not options.runs and time.perf_counter() < end):
-            if varies:
-                inputs = next(stream)
-                seen.add(tuple(array.shape for array in inputs.values()))
+            inputs = next(stream) if varies else inputs
+            seen.add(tuple(array.shape for array in inputs.values()))
             start = time.perf_counter()
             executor.run(inputs)
             times.append(time.perf_counter() - start)

@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import math
+from collections.abc import Hashable
 from functools import partial
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from treadle.graph import UNKNOWN, Plain, Shape, T, Tensor, apply, define
 from treadle.graph.checks import broadcast, expect_rank, expect_shape, promoted, working
+from treadle.graph.sizes import identity
 from treadle.lowering import Lowering, View
 from treadle.lowering.layout import reshaped_strides
 from treadle.lowering.products.matmul import Epilogue, is_stable, kernels_for, multiply, plain_rows
@@ -56,12 +58,23 @@ def _better_transposed(a: View, b: View) -> bool:
     return is_few and _FEWEST <= rows <= columns // 2 and depth * (columns - rows) > rows * columns
 
 
+class _Noted(set[Hashable]):
+    """The kinds of right operand whose spare kernels a lowering has."""
+
+
+def _note_spares(lowering: Lowering, b: View) -> None:
+    noted, kind = lowering.backend_state(_Noted), (b.dtype, b.ndim, is_stable(b), identity(b.shape[-1]))
+    if kind not in noted:
+        noted.add(kind)
+        lowering.spare_kernels += kernels_for(b) + vector_kernels_for(b)
+
+
 def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
     """Emit `a @ b` and the epilogue, for matrices of 4- or 8-byte numbers that are not empty."""
     if packed := packed_form(lowering, b, transposed=True):
         return multiply_by_packed(lowering, a, packed, epilogue)
     shape, bias, residual = matmul_shape(a.shape, b.shape), epilogue.bias, epilogue.residual
-    lowering.spare_kernels += kernels_for(b) + vector_kernels_for(b)
+    _note_spares(lowering, b)
     # A sequence of one follows longer ones, so it reads their packed weights, and the model holds one copy.
     is_packed = a.ndim > 2 and is_stable(b)
     if b.ndim == 2 and b.strides[0] == 1 and not is_packed and math.prod(a.shape[:-1]) == 1:
