@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from treadle.graph import Op, Shape, T, apply
 from treadle.graph.checks import floating, working
 from treadle.graph.sizes import smaller
@@ -11,6 +13,7 @@ from treadle.lowering import Lowering, View
 from treadle.lowering.layout import ceil_div
 
 from ..linalg.products import converted
+from ..reductions.rules import deviations, wide_mean
 
 # A tile adds up its own rows' share of the parameters' gradients, so the cut must not follow the cores.
 _TILES, _MOST_ROWS = 16, 64
@@ -18,6 +21,17 @@ _TILES, _MOST_ROWS = 16, 64
 
 def _shapes(g: Shape, x: Shape, gamma: Shape, **_: object) -> list[Shape]:
     return [x, gamma, gamma]
+
+
+def _reference(
+    g: np.ndarray, x: np.ndarray, gamma: np.ndarray, eps: float, centres: bool
+) -> list[np.ndarray]:
+    others, axes = tuple(range(x.ndim - gamma.ndim)), tuple(range(-gamma.ndim, 0))
+    g, x = g.astype(np.float64), deviations(x, axes) if centres else x.astype(np.float64)
+    scale = 1 / np.sqrt(wide_mean(x * x, axes) + eps)
+    standard, own = x * scale, g * gamma
+    for_x = (own - centres * wide_mean(own, axes) - standard * wide_mean(own * standard, axes)) * scale
+    return [for_x, (g * standard).sum(others), g.sum(others)]
 
 
 def _lower(lowering: Lowering, g: View, x: View, gamma: View, eps: float, centres: bool) -> list[View]:
@@ -53,6 +67,7 @@ _OP = Op(
     "norm_gradient",
     shape=_shapes,
     dtype=lambda *operands, **_: [floating(*operands)] * 3,
+    reference=_reference,
     lower=_lower,
     outputs=lambda **_: 3,
 )

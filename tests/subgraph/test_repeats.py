@@ -73,7 +73,7 @@ def test_each_layer_keeps_its_names_and_what_they_all_compute_runs_once(partitio
     model = decoder()
     with td.engine.profile() as profile:
         model.run(inputs(5, 2))
-    names = {row.op for row in profile.rows("node")}
+    names = {row.node for row in profile.rows("node")}
     assert partitions and all(any(f"to_q{n}" in name for name in names) for n in range(LAYERS))
     assert sum(name.startswith("where") for name in names) <= 2
 
