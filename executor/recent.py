@@ -2,18 +2,11 @@
 
 from collections import deque
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from treadle.host.handlers import covering_loops
 
 T = TypeVar("T")
-
-
-class _Entry(Generic[T]):
-    __slots__ = ("is_used", "item")
-
-    def __init__(self, item: T) -> None:
-        self.item, self.is_used = item, False
 
 
 class Recent(Generic[T]):
@@ -25,28 +18,28 @@ class Recent(Generic[T]):
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._entries: dict[Hashable, _Entry[T]] = {}
+        self._entries: dict[Hashable, list[Any]] = {}  # the item, and whether it has been used
         self._keys: deque[Hashable] = deque()  # the oldest first
 
     def get(self, key: Hashable) -> T | None:
         """Return the item, which counts as a use, or None."""
         if (entry := self._entries.get(key)) is None:
             return None
-        entry.is_used = True
-        return entry.item
+        entry[1] = True
+        return entry[0]
 
     @covering_loops
     def put(self, key: Hashable, item: T) -> None:
         """Keep an item, in the place of one that has gone unused."""
         entries, keys = self._entries, self._keys
         if (entry := entries.get(key)) is not None:
-            entry.item, entry.is_used = item, True
+            entry[:] = item, True
             return
         try:
-            entries[key] = _Entry(item)
+            entries[key] = [item, False]
             while len(entries) > self.size:
-                if (entry := entries.get(oldest := keys.popleft())) is not None and entry.is_used:
-                    entry.is_used = False
+                if (entry := entries.get(oldest := keys.popleft())) is not None and entry[1]:
+                    entry[1] = False
                     keys.append(oldest)
                 else:
                     entries.pop(oldest, None)

@@ -111,10 +111,10 @@ class Arena:
     def _arrange_otherwise(self, block: Block) -> None:
         cells = block.cells
         for code, allowed in self._others:
-            if code.run(block.address) is None and cells[self.extent] <= allowed * cells[self._bound]:
+            if not code.run(block.address) and cells[self.extent] <= allowed * cells[self._bound]:
                 return
         fields, allowed = self._place([cells[cell] for cell in self._sizes])
-        if (code := Code(fields)).run(block.address) is not None:
+        if (code := Code(fields)).run(block.address):
             raise OverflowError
         self._others = [(code, allowed), *self._others[: _ORDERS - 1]]
 

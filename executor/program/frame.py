@@ -89,11 +89,11 @@ class Frame:
             self._scratch.grow(needed)
         if sizing.arena_bytes > self._arena.nbytes:
             self._arena.grow(sizing.arena_bytes)
-        native("sizing", "load")(tables.load_arguments, self._address, sizing.address)
+        program.load(self._address, sizing.address)
         if program.uses_device and (needed := sizing.block[program.device.extent]) > self._device_bytes:
             self._device_arena, self._device_bytes = None, -1
             self._device_arena, self._device_bytes = gpu().allocate(needed), needed
-        self._steps, self._alone = program.steps, native("replay", "alone") if program.has_kernels else None
+        self._steps, self._alone = program.steps, program.alone
         self._is_one_replay = sizing.threads == 1 and program.is_native
         self._has_counters, self._sizing = False, sizing
 

@@ -1,9 +1,10 @@
 """A program: lowered steps with an order, a memory plan and compiled kernels, for a regime of sizes."""
 
 import dataclasses
+import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from .arena import Arena
 from .memory_plan import MemoryPlan
 from .schedule import Access, schedule
 from .tables import Tables
-from .tape import Block, Cell, Tape
+from .tape import Block, Cell, Tape, native
 
 _FEW_STEPS, _INSTANT = 32, 3_000  # the second in nanoseconds
 
@@ -81,6 +82,16 @@ class Program:
         self.outputs = [(slice(n := tape.table(view.shape), n + view.ndim), view.dtype) for view in outputs]
         self.reported = slice(start := tape.table(reported), start + len(reported))
         tape.finish()
+
+    @cached_property
+    def load(self) -> Callable[[int, int], int]:
+        """Copies tables into a frame, given the addresses of its control block and of a sizing."""
+        return functools.partial(native("sizing", "load"), self.tables.load_arguments)
+
+    @cached_property
+    def alone(self) -> Callable[[int, int, int], int] | None:
+        """The kernel that replays on one thread, if there is anything to replay."""
+        return native("replay", "alone") if self.has_kernels else None
 
     def sized(self, inputs: Sequence[int]) -> "Sizing | Guard | None":
         """Return the tables for these inputs of the regime. If they are outside it, as `Tape.run`."""

@@ -43,18 +43,21 @@ class Cell(NamedTuple):
 
 
 class Code:
-    """Finished instructions, each given as the five fields of an `Instruction` in a row."""
+    """Finished instructions, each given as the five fields of an `Instruction` in a row.
+
+    Attributes:
+        run: Runs them on the cells at an address. It returns how many were left when one stopped it.
+    """
 
     def __init__(self, fields: Sequence[int]) -> None:
         self._rows = np.array(fields, np.int32).reshape(-1, 5)
-        self._address, self._count = self._rows.ctypes.data, len(self._rows)
+        self.count = len(self._rows)
+        self.run = self.last(self.count)
 
-    def run(self, block: int, first: int = 0) -> int | None:
-        """Run on the cells at an address. Return the number of the instruction that stopped it, if any."""
-        if first == self._count:
-            return None
-        left = native("sizing", "evaluate")(self._address + 20 * first, self._count - first, block)
-        return self._count - left if left else None
+    def last(self, count: int) -> Callable[[int], int]:
+        """Return what `run` would be for only the last few instructions."""
+        address = self._rows.ctypes.data + self._rows.strides[0] * (self.count - count)
+        return functools.partial(native("sizing", "evaluate"), address, count) if count else lambda block: 0
 
 
 class Block(NamedTuple):
@@ -205,19 +208,19 @@ class Tape:
         """
         if self.regime.only is not None and self.regime.only != list(inputs):
             return None
-        inputs = array("q", inputs)
+        inputs = inputs if type(inputs) is array else array("q", inputs)
         cells = inputs + self._template  # far less code runs for this than for NumPy's arrays
         cells[self.address] = address = cells.buffer_info()[0]
         # A named tuple's own constructor is Python, and on cold caches takes microseconds.
         block = tuple.__new__(Block, (cells, address, Values(self.regime, inputs), {}))
-        stopped = self._code.run(address)
-        while stopped is not None:
-            cause = self._stops.get(stopped)
+        left = self._code.run(address)
+        while left:
+            cause = self._stops.get(self._code.count - left)
             if cause is None or isinstance(cause, Guard):
                 return cause
             try:
                 cause(block)
             except Exception:  # a lowering for these sizes will raise it again, and say where
                 return None
-            stopped = self._code.run(address, stopped + 1)
+            left = self._code.last(left - 1)(address)
         return block
