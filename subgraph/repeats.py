@@ -1,12 +1,7 @@
-"""Typing and partitioning a deep model's layers once, and copying the result for each layer that is alike.
-
-The layers are found in the order of the nodes, before any size is known, so the cuts are the same for all
-shapes. They lie where a residual stream forks, which no built-in property fuses across.
-"""
+"""Typing and partitioning one layer of a deep model, and copying the result for each layer that is alike."""
 
 import collections
 import itertools
-import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, NamedTuple
 
@@ -31,10 +26,10 @@ from treadle.graph.simplification import stand_in
 
 from .interface import Property
 from .partitioner import optimize
+from .periods import cuts_between_layers
 
-_SHORTEST, _FEWEST = 24, 3  # nodes in a layer, and layers
 _COMPARED = 4  # earlier layers whose inputs may be like those of the next
-_FORKS = frozenset(["add", "broadcast_layer_norm", "layer_norm", "rms_norm", "trailing_norm"])
+_LEAST_COPIES = 2  # that repay the cuts
 
 
 class _Piece:
@@ -77,40 +72,6 @@ class _Piece:
     def places(self) -> dict[str, int]:
         """The nodes' numbers by name."""
         return {node.name: number for number, node in enumerate(self.nodes)}
-
-
-def _cuts(graph: Graph) -> list[int]:
-    """Return the numbers of the nodes with which the layers start, and those after the last of a run."""
-    nodes, letters = graph.nodes, collections.defaultdict[str, int](itertools.count().__next__)
-    text, seen = "".join([chr(letters[node.op]) for node in nodes]), dict[str, int]()
-    distances = collections.Counter[int]()
-    for place in range(len(text) - _SHORTEST):
-        stretch = text[place : place + _SHORTEST]
-        distances[place - seen.get(stretch, place)] += 1
-        seen[stretch] = place
-    del distances[0]
-    if (period := max(distances, key=distances.__getitem__, default=0)) < _SHORTEST:
-        return []
-    numbers, cuts = {node: number for number, node in enumerate(nodes)}, list[int]()
-    for run in re.finditer(b"\1+", bytes(map(str.__eq__, text, text[period:]))):
-        start, end = run.start(), run.end() + period
-        if end - start >= _FEWEST * period and (fork := _narrowest(graph, numbers, nodes[start:end], period)):
-            cuts += range(start + fork % period, end + 1, period)
-    return sorted(set(cuts))
-
-
-def _narrowest(graph: Graph, numbers: Mapping[Node, int], run: Sequence[Node], period: int) -> int | None:
-    """Return the place in a run's second layer that follows a fork and that the fewest values cross."""
-    first, changes, live, forks = numbers[run[0]], collections.Counter[int](), 0, []
-    for place, node in enumerate(run[: 2 * period]):
-        for value in node.outputs:
-            if readers := graph.consumers(value):
-                changes[place] += 1
-                changes[numbers[readers[-1]] - first] -= 1
-        live += changes[place]
-        if place >= period and node.op in _FORKS and len(readers) > 1:
-            forks.append((live, -len(readers), place + 1))
-    return min(forks)[-1] if forks else None
 
 
 def _reads_hoisted(graph: Graph, previous: _Piece, piece: _Piece) -> bool:
@@ -173,7 +134,7 @@ class Layers(Generic[G]):
     def __init__(self, graph: G) -> None:
         self._graph, self.pieces, nodes = graph, list[_Piece](), graph.nodes
         is_plain = all(node.pure and node.subgraph is None and not op_of(node).control for node in nodes)
-        if not is_plain or not (cuts := _cuts(graph)):
+        if not is_plain or not (cuts := cuts_between_layers(graph)):
             return
         forms: dict[Hashable, int] = {}
         edges = itertools.pairwise(sorted({0, *cuts, len(nodes)}))
@@ -181,7 +142,7 @@ class Layers(Generic[G]):
             pieces = [_Piece(graph, nodes[start:end], forms) for start, end in edges]
         except TypeError:  # a user's op may take any attribute
             return
-        is_worth = len(pieces) - len(forms) >= _FEWEST - 1
+        is_worth = len(pieces) - len(forms) >= _LEAST_COPIES
         if is_worth and not any(_reads_hoisted(graph, *pair) for pair in itertools.pairwise(pieces[:-1])):
             self.pieces = pieces
 

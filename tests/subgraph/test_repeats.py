@@ -61,7 +61,7 @@ def test_layers_share_their_planning_only_where_they_are_alike(partitions, monke
     model, feeds = decoder(**options), [inputs(*sizes) for sizes in [(5, 0), (1, 5), (1, 6), (7, 7), (9, 3)]]
     results = [model.run(feed) for feed in feeds]
     assert 0 < len(partitions) <= most * model.statistics().lowerings
-    monkeypatch.setattr(repeats, "_FEWEST", 1000)
+    monkeypatch.setattr(repeats, "_LEAST_COPIES", 1000)
     for feed, found in zip(feeds, results, strict=True):
         pairs = zip(decoder(**options).run(feed), by_references(model, feed), strict=True)
         for result, (whole, expected) in zip(found, pairs, strict=True):
