@@ -32,6 +32,7 @@ class _Step(NamedTuple):
     slots: Sequence[np.ndarray | None]  # None stands for the settings
     reads: Vars
     writes: Vars
+    weights: Mapping[str, np.ndarray]
 
 
 class _Optimizer:
@@ -93,6 +94,7 @@ class _Optimizer:
         key = clip_norm is None, self._group_numbers(), trainer.fed, [*map(id, trainer.gradients.values())]
         if (last := self._last) is None or last.key != key:
             self._last = last = self._prepared(key, settings[0])
+        _check_writable(last.weights)
         engine = self._executor._engine or engines.get()
 
         def update() -> None:
@@ -109,7 +111,9 @@ class _Optimizer:
         (never_clips, group_of, fed, _), weights = key, self._executor._arrays
         gradients = self._executor._trainer.gradients
         groups = {name: group_of.get(name, 0) for name in gradients if name not in fed}
-        parameters = [self._parameter(names, groups) for names in tied({n: weights[n]._data for n in groups})]
+        data = {name: weights[name]._data for name in groups}
+        shared = tied(data)
+        parameters = [self._parameter(names, groups) for names in shared]
         if (kind := (never_clips, *groups.items())) not in self._programs:
             wanted = list(self._numbers(settings, 1))
             self._programs[kind] = lower_update(parameters, self._update, wanted, not never_clips)
@@ -123,14 +127,14 @@ class _Optimizer:
             slots=[arrays[slot.origin - 1] if slot.origin else None for slot in sizing.program.slots],
             reads=tuple([gradients[name]._var for name in groups]),
             writes=(self._var, *{weights[name]._var for name in groups}),
+            weights={names[0]: data[names[0]] for names in shared},
         )
 
     def _parameter(self, names: Sequence[str], groups: Mapping[str, int]) -> Parameter:
         """Return the array that is bound to these names. Its states go by the first."""
         name, gradients = names[0], self._executor._trainer.gradients
         data = self._executor._arrays[name]._data
-        if not data.flags.writeable:
-            raise ValueError(f"argument {name!r} has a gradient, but its array is read-only")
+        _check_writable({name: data})
         for other in names[1:]:
             if groups[other] != groups[name]:
                 raise ValueError(f"arguments {name!r} and {other!r} are one array, but not in one group")
@@ -196,6 +200,12 @@ class _Optimizer:
             "an optimiser cannot be copied or pickled; make a new one for the copy of its executor, and give "
             "that this one's state_dict()"
         )
+
+
+def _check_writable(weights: Mapping[str, np.ndarray]) -> None:
+    for name, data in weights.items():
+        if not data.flags.writeable:
+            raise ValueError(f"argument {name!r} has a gradient, but its array is read-only")
 
 
 def _copied(group: Mapping[str, Any]) -> dict[str, Any]:

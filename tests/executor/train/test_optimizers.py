@@ -140,3 +140,19 @@ def test_an_optimiser_that_has_stepped_follows_a_loaded_state_and_a_changed_grou
     optimizer.groups[0]["params"][:] = ["b"]
     optimizer.step()
     assert [executor.arg_dict[name].numpy() for name in "ab"] == [1 - 1.75, -6]
+
+
+def test_a_weight_that_turns_read_only_between_steps_is_refused():
+    weight = np.ones(2, "f4")
+    executor = Variable("w").sum().bind({"w": td.NDArray(weight)}, grad_req="write")
+    executor.forward(is_train=True)
+    executor.backward()
+    optimizer = td.optim.SGD(executor, lr=0.25)
+    optimizer.step()
+    assert executor.arg_dict["w"].tolist() == [0.75, 0.75]
+    weight.flags.writeable = False
+    with pytest.raises(ValueError, match="'w' has a gradient, but its array is read-only"):
+        optimizer.step()
+    weight.flags.writeable = True
+    optimizer.step()
+    assert executor.arg_dict["w"].tolist() == [0.5, 0.5]
