@@ -50,6 +50,10 @@ class MemoryVar(Var):
         else:
             self.made = LAST_MADE[0] = next_number()
 
+    def count_writes(self, count: int) -> None:
+        """Move the version on for writes that took no task. Hold LOCK if a task may have the variable."""
+        self._version += count
+
 
 def _last_task(var: Var) -> BaseTask | None:
     if var._parts is None:

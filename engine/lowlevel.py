@@ -50,8 +50,8 @@ __all__ = [
     "at_once", "behind_gate", "blocking", "call", "call_async", "call_at_once", "hold_off",
     "holds", "in_task", "interrupt_check",
     "invite", "is_unused", "last_writes", "next_number", "outcome", "part_of", "place_work",
-    "reads_stamp", "share", "submit", "take_over", "versions", "wait_for_ops", "wait_for_room", "whole_of",
-    "writing_engines", "written_var",
+    "reads_stamp", "share", "submit", "take_over", "versions", "wait_for_ops", "wait_for_room",
+    "wait_for_writes", "whole_of", "writing_engines", "written_var",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -163,6 +163,24 @@ def hold_off(engine: Engine, variables: Vars, share: float) -> None:
         has_only_ops = all(type(task) is Work for task in engine._pending)
     if has_only_ops:
         engine._backlog.admit(variables, int(share * engine.max_pending_bytes))
+
+
+@covering_loops
+def wait_for_writes(variables: Sequence[Var]) -> bool:
+    """Return whether some variables can be read at once, after waiting for their writers if that is safe.
+
+    It is not while a user's task is pending, as in `hold_off`.
+    """
+    is_safe = not LOCK._is_owned() and is_free(LOCAL.me)
+    with LOCK:
+        writers = [task for var in variables for task in writers_of(var)]
+        pending = [task for engine in {task._engine for task in writers} for task in engine._pending]
+    if writers and is_safe and all(type(task) is Work for task in pending):
+        for task in writers:
+            with suppress(DeadlockError):
+                wait(task, task._has_ended)
+    with LOCK:
+        return not any(writers_of(var) or failure_of(var) for var in variables)
 
 
 def place_work(engine: Engine, fn: Callable[[], object], reads: Vars, writes: Vars, name: str) -> None:

@@ -28,5 +28,7 @@ apply: Callable[[int, tuple[Any, ...], int], Any] = _count
 call: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] = _count
 # replay(table, arrays) runs an op's program, and returns None if the table lacks their layouts
 replay: Callable[[dict[Any, Any], tuple[Any, ...]], Any] = _count
+# roll(array, shifts) is as `elementwise.rolling` has it
+roll: Callable[[object, object], Any] = _count
 store: Callable[[object], Any] = _count
 count: Callable[[], Any] = _count  # for the methods that machine code replaces outright

@@ -34,9 +34,11 @@ from .eager import quiet
 from .elementwise import masks, recording
 from .fusion import reductions
 from .fusion.board import BOARD, invite_for_brief_loop
-from .fusion.forms import Form
+from .fusion.deferral import hold
 from .fusion.layouts import FORTRAN
+from .fusion.leaves import Rolled
 from .fusion.methods import method_of
+from .fusion.routines import Routine
 from .fusion.terms import Term
 from .memory import c_api
 from .memory.c_api import OBJECT, WORD, for_good, lasting_words, word_at
@@ -61,7 +63,7 @@ _OPS = {
     "invert": "invert", "lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal", "gt": "greater",
     "ge": "greater_equal",
 }  # fmt: skip
-_ARRAY_SLOTS = "memory", "number", "term", "variable", "is_scalar", "is_used", "last_row"
+_ARRAY_SLOTS = "memory", "number", "term", "variable", "is_scalar", "is_used", "last_row", "updates"
 _VARIABLE_SLOTS = "idle", "shared", "owner", "last_write", "readers", "nbytes", "made"
 
 _installing = ProcessLock()
@@ -106,7 +108,7 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
     numbers = {np.dtype(code).type: numpys.get(np.dtype(code).kind, at.NUMPY_REAL) for code in codes}
     objects = {
         "array_type": kind, "term_type": Term, "ndarray_type": np.ndarray, "exception": Exception,
-        "fortran": FORTRAN,
+        "rolled_type": Rolled, "fortran": FORTRAN, "hold": hold,
         "numbers": {**numbers, complex: at.COMPLEX}, "acquire": LOCK.acquire, "release": LOCK.release,
         "next_number": next_number, "recent": HELD_BACK.recent, "by_variable": HELD_BACK.by_variable,
         "blank": written_var(0), "out": (sys.intern("out"),), "quiet": quiet.copy(),
@@ -119,7 +121,7 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
         **{name: kernels[name] for name in ("dispatch", "evaluate", "move")},
         **{name: _method(name) for name in ("square", "copy", "where")},
         version=_offset(MemoryVar, "writes"),
-        loop=_offset(Form, "loop"),
+        loop=_offset(Routine, "loop"),
         dtypes=sum({1 << np.dtype(code).num for code in codes}),
         gate=for_good(GATE).buffer_info()[0],
         last_made=for_good(LAST_MADE).buffer_info()[0],
@@ -129,6 +131,7 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
         empty=c_api.in_numpy(c_api.EMPTY),
         board=BOARD,
         deferred=recording.DEFERRED,
+        windowed=recording.WINDOWED,
         brief=BRIEF_ELEMENTS,
         brief_mask=masks.LARGE,
         brief_loop=_BRIEF_LOOP,

@@ -18,11 +18,12 @@ from treadle.graph import Op, Plain, Tensor, as_dtype, as_shape, get, run_plain_
 from . import compiled
 from .checks import checked, snapshot
 from .eager import check_fit
+from .elementwise.rolling import rolled
 from .indexing import Indexing
 from .installing import install
 from .memory.sharing import outermost, variable_of
 from .numpy_tasks import BRIEF_ELEMENTS
-from .operations import apply_op, write_op
+from .operations import apply_op, update_term, write_op
 from .replays import reduced_plainly, variable_in
 
 pickling = threading.local()  # `snapshots.Together` leaves here the values of arrays that it is pickling
@@ -43,7 +44,8 @@ def _in_place(op: str) -> Callable[["NDArray", ArrayLike], "NDArray"]:
     def update(self: "NDArray", other: Any) -> Any:
         if self._is_scalar and (self._variable is None or holds(self._var) != "write"):
             return NotImplemented  # so Python binds the name to a new value, and other names keep the old
-        self._write(record, (self, other))
+        if self._term is None or not update_term(self, record, other):
+            self._write(record, (self, other))
         return self
 
     return update
@@ -90,7 +92,7 @@ class NDArray(Indexing):
     def _apply(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
         return apply_op(NDArray, op, operands, attrs, name)
 
-    _reduced = reduced_plainly
+    _reduced, _rolled = reduced_plainly, rolled
 
     def _write(self, op: Op, operands: Sequence[Any], is_unnamed: bool = False) -> None:
         """Push `self[...] = op(*operands)`, with the result that NumPy gives when they overlap."""

@@ -13,7 +13,6 @@ from treadle.graph import get, op_of_ufunc
 
 from . import compiled
 from .checks import is_supported
-from .fusion.layouts import allocate_like
 from .fusion.methods import Method, method_of
 from .numpy_results import shape_rule
 from .numpy_tasks import Function, Ordered
@@ -30,6 +29,8 @@ _LIKE = frozenset([np.empty_like, np.full_like, np.ones_like, np.zeros_like])
 _METHODS: dict[object, str] = {np.dot: "matmul", np.where: "where", np.clip: "clip"}
 _LEFT_OUT = frozenset([np.tile, np.nan_to_num])  # one's result may be of any size, and the other may write
 _HARMLESS = frozenset(["axis", "decimals", "k", "keepdims", "n", "shift"])  # keywords
+# The ways to call `np.roll`: so many arguments by position, and then these keywords
+_ROLLS = frozenset([(3,), (2,), (2, "axis"), (1, "shift"), (1, "shift", "axis"), (1, "axis", "shift")])
 
 
 def _are_plain(arguments: Collection[object]) -> bool:
@@ -66,18 +67,8 @@ def _on_layout(
 
 
 def _rolled(kind: type[Ordered], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """As `np.roll` along one axis, by two assignments."""
-    x, shift, axis = (*args, kwargs.get("axis"), None, None)[:3]
-    if len(args) + len(kwargs) != 3 or len(args) < 2 or type(x) is not kind or type(axis) is not int:
-        return NotImplemented
-    if not (type(shift) is int and -x.ndim <= axis < x.ndim and x.size):
-        return NotImplemented
-    data, before = x._data, (slice(None),) * (axis % x.ndim)
-    result: Any = kind._of_memory(allocate_like(data), None)
-    shift %= (size := data.shape[axis])
-    result[(*before, slice(shift, None))] = x[(*before, slice(size - shift))]
-    result[(*before, slice(shift))] = x[(*before, slice(size - shift, None))]
-    return result
+    fits = (len(args), *kwargs) in _ROLLS and type(args[0]) is kind
+    return kind._rolled(*args, **kwargs) if fits else NotImplemented
 
 
 def _at_once(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

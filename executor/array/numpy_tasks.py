@@ -35,6 +35,7 @@ class Ordered(Tensor):
     """Memory that a variable orders: as much of NDArray as this module needs."""
 
     __slots__ = ()
+    _rolled: Callable[..., Any]  # as `np.roll`, or NotImplemented
     _data: np.ndarray
     _memory: Any
     _term: Any

@@ -1,5 +1,6 @@
 """Any op on NDArrays: by one of the quicker ways if it has one, and otherwise as a program of its own."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,9 +14,9 @@ from . import compiled
 from .checks import checked, snapshot
 from .eager import SizedOp, adapt_numbers, lower_op
 from .elementwise.assignment import written
-from .elementwise.recording import Recorded, applied, is_worth_fusing
+from .elementwise.recording import Recorded, applied, is_worth_fusing, updated
 from .fusion.methods import Method, method_of
-from .fusion.reductions import lower_reduction
+from .fusion.reductions import is_fused, lower_reduction
 from .memory.access import Access, StaleError, push
 from .memory.sharing import overlaps_elsewhere
 from .numpy_calls import has_complex
@@ -75,16 +76,20 @@ def _is_replayable(kind: type[Storage], op: Op, operands: Sequence[Any], attrs: 
 
 def _fused(op: Op, x: Storage, attrs: Mapping[str, Any]) -> Storage | None:
     """Return an op of an array's term, if that need not be stored first."""
-    if (term := x._term) is None or (found := lower_reduction(op, attrs, term)) is None:
-        return None
-    (lowered, leaves), x._is_used = found, True
-    work, (filled,) = lowered.task(engines.get(), leaves)
-    result, check = x._of_pending(filled), Recorded(term, [(x, term)]).check
-    try:
-        push(work, f"{term.form.name}+{op.name}", term.reads, [result._access], lowered.is_brief, check=check)
-    except StaleError:
-        return None
-    return result
+    while (own := x._term) is not None and is_fused(op, own):
+        try:
+            term, _ = recorded = Recorded(own, [(x, own)]).alone()
+            if (found := lower_reduction(op, attrs, term)) is None:
+                return None
+            (lowered, leaves), x._is_used = found, True
+            work, (filled,) = lowered.task(engines.get(), leaves)
+            result, name = x._of_pending(filled), f"{term.form.name}+{op.name}"
+            is_brief = lowered.is_brief or term.is_brief(math.prod(term.shape))
+            push(work, name, term.reads, [result._access], is_brief, check=recorded.check)
+            return result
+        except StaleError:
+            continue
+    return None
 
 
 def _views(kind: type[Storage], op: Op, x: Storage, attrs: Mapping[str, Any]) -> list[Storage] | None:
@@ -119,6 +124,11 @@ def _ran_at_once(work: Callable[[], None], reads: Sequence[Storage]) -> bool:
         return at_once(work, (), (x._variable for x in reads), None) is not BUSY
     except Exception:  # a task raises it where the result is read
         return False
+
+
+def update_term(goal: Storage, op: Op, other: Any) -> bool:
+    """Do an in-place op on an array that has a term without storing that, if it can be. Return whether."""
+    return updated(goal, method_of(op), (goal, _as_operand(type(goal), other)))
 
 
 def write_op(goal: Storage, op: Op, operands: Sequence[Any], is_unnamed: bool) -> None:

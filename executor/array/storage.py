@@ -10,6 +10,7 @@ from treadle.engine import Var
 from treadle.engine.lowlevel import LOCK, MemoryVar, behind_gate, written_var
 
 from .fusion.deferral import store
+from .fusion.leaves import Deferred
 from .fusion.terms import Term
 from .memory.access import Access, variable_for
 from .numpy_dispatch import NumPyDispatch
@@ -17,7 +18,7 @@ from .numpy_dispatch import NumPyDispatch
 _new = object.__new__
 
 
-class Storage(NumPyDispatch):
+class Storage(NumPyDispatch, Deferred):
     """Everything reaches an array's contents through `_data` and `_block`, which make them if need be.
 
     Attributes:
@@ -26,16 +27,14 @@ class Storage(NumPyDispatch):
         _term: The elementwise ops that will give the contents.
         _number: The contents of a scalar.
         _is_scalar: Whether it stands for one of NumPy's scalars, and so behaves as a value.
+        _updates: The writes that have only changed its term. Unset while there are none.
         _is_used: Whether its term has become part of another, or is likely to be used more than once.
     """
 
-    __slots__ = ("__weakref__", "_is_scalar", "_is_used", "_memory", "_number", "_term", "_variable")
-    _memory: Any
-    _variable: Any
+    __slots__ = ("_is_scalar", "_number")
     _term: Term | None
     _number: Any
     _is_scalar: bool
-    _is_used: bool
 
     @classmethod
     def _of_memory(cls, memory: np.ndarray | None, variable: MemoryVar | None) -> Self:
@@ -76,6 +75,7 @@ class Storage(NumPyDispatch):
         if self._variable is None:
             var = written_var(self._data.nbytes)
             var.owner = weakref.ref(self)
+            var.count_writes(getattr(self, "_updates", 0))
             with LOCK:
                 behind_gate(self._adopt, var)
         return self._variable

@@ -13,9 +13,9 @@ from treadle.graph.sizes import Size, peek
 from treadle.kernels.arguments import sizing as at
 from treadle.lowering import ALIGNMENT, Buffer
 from treadle.lowering.layout import ceil_div
+from treadle.lowering.placement import extent, lower_bound, place
 
 from .memory_plan import MemoryPlan, Placement
-from .placement import extent, lower_bound, place
 from .schedule import Lifetime
 from .tape import Block, Code, Tape
 

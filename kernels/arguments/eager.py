@@ -14,9 +14,9 @@ Offset = int  # of a slot in an instance, in bytes
 MOST_STEPS, MOST_LEAVES = 64, 96  # of one formula
 MOST_AXES = 64  # NumPy's limit
 MOST_ORPHANS = 2  # arrays that only a deferred result keeps alive
-LARGE = 2**17  # elements of a result for which those are counted
+LARGE = 2**17  # elements of a result for which those are counted, and bytes of one that counts
 MOST_RECENT = 256  # deferred results that are listed before they are filed by what they read
-SURVIVORS = 16  # or if more than so many of them outlive a write
+SURVIVORS = 16  # or if more than so many of them outlive many writes
 MATRICES = 4  # times as many multiplications as with a vector does BLAS leave to one thread
 CHEAP_STEPS = 2  # a deferred result of no more may be computed again for each use
 
@@ -27,12 +27,15 @@ DONE, MISFIT, WANTS_KERNEL, WANTS_HELP = range(4)
 class Loop(Arguments, kernels=["eager.loops.evaluate"]):
     """A formula, for operands of any shapes. Its kernel gets a tuple of leaves and an array to fill.
 
-    A leaf is a NumPy array, or a float or NumPy scalar, whose value follows its header.
+    A leaf is a NumPy array, or a float or NumPy scalar, whose value follows its header. Or it is `rolled`: a
+    tuple of an array and, as an array of int64, the shift along each of its axes.
     """
 
     rows: int  # the address of the `rows` kernel, or 0 until there is one
     table: int  # if that is `strips`, the address of its table
     walk: int  # the address of the `walk` kernel
+    rolled_walk: int  # and of the one for rolled leaves
+    rolled: Object  # their type
     board: int
     picoseconds: int  # for each element
     work: int  # elements so far
@@ -40,11 +43,12 @@ class Loop(Arguments, kernels=["eager.loops.evaluate"]):
     dtype: Object
     item: int  # bytes in an element of the result
     steps: int
+    is_copy: int  # of one array, so that a formula has it as that array
     is_costly: int  # it should not be computed twice
     lowest: int  # the range of a Python int among its last op's operands
     highest: int
     leaf_count: int
-    items: Rest[int]  # bytes in an element of each leaf
+    items: Rest[int]  # bytes in an element of each leaf, negated for a scalar
 
 
 PER_HELPER = 20_000  # nanoseconds of a loop that can keep one more worker busy
@@ -59,7 +63,7 @@ BOARD_BYTES = 8 * COUNTERS + LINE * MOST_RANGES
 SCRATCH_BYTES = 2**18  # that each worker at the board has
 
 
-RECYCLED, KEPT_BLOCKS = 2**17, 16  # bytes from which a result's memory is kept for another, and how many are
+RECYCLED, KEPT_BLOCKS = 2**17, 64  # bytes from which a result's memory is kept for another, and how many are
 
 
 class Block(Arguments):
@@ -147,6 +151,7 @@ class Runtime(Arguments, kernels=["eager.methods.entries"]):
 
     array_type: Object
     term_type: Object
+    rolled_type: Object
     ndarray_type: Object
     exception: Object  # not by its symbol, which numba redefines if a user imports that
     fortran: Object  # a tuple with the layout of a term in that order, for each rank
@@ -160,6 +165,7 @@ class Runtime(Arguments, kernels=["eager.methods.entries"]):
     is_scalar: Offset
     is_used: Offset
     last_row: Offset
+    updates: Offset
     # Those of a variable, and of a form
     idle: Offset
     shared: Offset
@@ -187,6 +193,7 @@ class Runtime(Arguments, kernels=["eager.methods.entries"]):
     quiet: Object  # a context in which NumPy does not warn
     recycling: Object  # one in which it takes memory from the pool
     invite: Object  # called with the nanoseconds of a loop that wants help
+    hold: Object  # called with an NDArray whose term is to be a statement of its own
     empty: int  # the address of PyArray_Empty
     evaluate: int
     move: int
@@ -194,6 +201,7 @@ class Runtime(Arguments, kernels=["eager.methods.entries"]):
     dispatch: int
     # Limits, in elements or multiplications
     deferred: int
+    windowed: int
     brief: int
     brief_mask: int
     serial_product: int
@@ -213,4 +221,4 @@ IN_PLACE = tuple(f"i{name}" for name in BINARY if name != "matmul")
 UNARY = "neg", "abs", "invert"
 COMPARISONS = "lt", "le", "eq", "ne", "gt", "ge"  # in the order of Python's codes
 OPERATORS = *BINARY, "pow", *IN_PLACE, *UNARY, *COMPARISONS, "getitem", "setitem", "delitem"
-FUNCTIONS = "apply", "call", "replay", "store"
+FUNCTIONS = "apply", "call", "replay", "roll", "store"

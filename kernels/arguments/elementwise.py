@@ -6,7 +6,9 @@ TILE = 2**15  # elements: long enough to hide a claim, short enough to share out
 CROSSWISE = 128  # elements in a tile's row when some operand is read across its own rows
 SHORT = 8  # a row this short is not worth being the inner loop
 STRIP = 512  # elements
-STRIP_SLOTS, STRIP_OPERANDS = 70, 6  # enough for any tree of 64 ops, and for any op
+STRIP_ROOM = 2**19  # bytes on the stack for the strips of intermediates
+REGION = 512  # ops in one call on a strip
+STRIP_OPERANDS = 6 * REGION
 
 
 class Operand(Arguments):
@@ -25,9 +27,10 @@ class Rows(
 ):
     """A loop over `count` rows of `length` elements.
 
-    The first operand of `strips` is a table of int64: how many `rows` kernels it calls in turn, then for
-    each its address, the two words to call it with, its number of operands, and for each of those a place and
-    an item size. A place is one of this loop's own operands, or `~slot` for a strip's room on the stack.
+    The first operand of `strips` is a table of int64: how many `rows` kernels it calls in turn, and a strip's
+    length. For each call come its address, the two words to call it with and its number of operands, and for
+    each of those a place, an offset from that in bytes and an item size. A place is one of this loop's own
+    operands, or -1 for the room on the stack.
     """
 
     length: int
@@ -44,7 +47,7 @@ class Strided(Arguments):
     outer_steps: Items[int]  # bytes along each outer axis
 
 
-class Walk(Arguments, kernels=["elementwise.walk"]):
+class Walk(Arguments, kernels=["elementwise.walk", "eager.rolled.walk"]):
     """A loop over `count` rows of `length` elements, where the rows make up any number of outer axes."""
 
     loop: KernelOf[Rows]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..arguments.elementwise import STRIP, STRIP_OPERANDS, STRIP_SLOTS, Rows, Walk
+from ..arguments.elementwise import STRIP_OPERANDS, STRIP_ROOM, Rows, Walk
 from ..dsl.math import VOCABULARY
 from ..dsl.memory import Memory, repeat
 from ..dsl.record import Record, private_copy
@@ -200,34 +200,36 @@ def move(unit: Target, dtype: str) -> Callable[..., int]:
 
 def strips(unit: Target) -> Callable[..., int]:
     """Return the `rows` kernel that calls others in turn, on strips of a few rows or of a part of one."""
-    rows_at, slot_bytes = pointer_to(Rows), 16 * STRIP
+    rows_at = pointer_to(Rows)
 
     @traced
     def on_stack() -> Vec:
-        return Memory.stack_bytes(64 + STRIP_SLOTS * slot_bytes + Rows.nbytes(STRIP_OPERANDS))
+        return Memory.stack_bytes(64 + STRIP_ROOM + Rows.nbytes(STRIP_OPERANDS))
 
     def kernel(args: Rows, tile: int, scratch: int) -> int:
-        slots, table = (on_stack() + 63) // 64 * 64, words(args.operands[0].address)
-        block, height = rows_at(slots + STRIP_SLOTS * slot_bytes), max(1, STRIP // args.length)
+        room, table = (on_stack() + 63) // 64 * 64, words(args.operands[0].address)
+        block, strip = rows_at(room + STRIP_ROOM), table[1]
+        height = max(1, strip // args.length)
         for row in range(0, args.count, height):
-            for start in range(0, args.length, STRIP):
-                length, at = min(STRIP, args.length - start), 1
+            for start in range(0, args.length, strip):
+                length, at = min(strip, args.length - start), 2
                 count = min(height, args.count - row)
                 for _ in range(table[0]):
-                    is_flat = True  # all rows follow each other, as they do in slots
+                    is_flat = True  # all rows follow each other, as they do in the room
                     for i in range(table[at + 3]):
-                        place, item, part = table[at + 4 + 2 * i], table[at + 5 + 2 * i], block.operands[i]
+                        own, part = at + 4 + 3 * i, block.operands[i]
+                        place, offset, item = table[own], table[own + 1], table[own + 2]
                         if place < 0:
-                            part.address, part.step = slots + ~place * slot_bytes, 1
-                            part.row_step = length * item
+                            part.address, part.step, part.row_step = room + offset, 1, length * item
                         else:
                             whole = args.operands[place]
-                            part.address = whole.address + row * whole.row_step + start * whole.step * item
+                            offset += row * whole.row_step + start * whole.step * item
+                            part.address = whole.address + offset
                             part.step, part.row_step = whole.step, whole.row_step
                             is_flat &= whole.row_step == whole.step * length * item
                     block.length, block.count = (length * count, 1) if is_flat else (length, count)
                     invoke(table[at], block, table[at + 1], table[at + 2])
-                    at += 4 + 2 * table[at + 3]
+                    at += 4 + 3 * table[at + 3]
         return 0
 
     return kernel

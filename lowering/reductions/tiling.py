@@ -22,7 +22,7 @@ from treadle.kernels.arguments.reductions import FOLD_SCRATCH, Axis, Drive, Outp
 from ..formula import Formula
 from ..layout import ceil_div
 from ..lowering import Lowering
-from ..strips import strips_table
+from ..strips import Strips
 from ..view import View
 from .index_space import OFFSET_LIMIT, Space, normalise, split
 
@@ -159,7 +159,8 @@ class _Launcher:
         self.lowering, self.worker, self.outputs = lowering, worker, job.outputs
         self.views, self.loader, self.cost = x.views, x.loader(), x.formula.cost
         if x.formula.is_cold and len(x.formula.instructions) > 1 and not self.loader.is_at_hand:
-            table = lowering.constant(strips_table(x.formula.kernel_inputs, x.formula.instructions))
+            strips = Strips(x.formula.kernel_inputs, x.formula.instructions, [len(x.formula.dtypes) - 1])
+            table = lowering.constant(strips.table())
             self.views = [table.restride((), ()).spread(x.shape), *x.views]
             self.loader = Kernel("elementwise", "strips")
         # The array that a formula stands for decides the order. It comes last, and no step has it.

@@ -11,10 +11,12 @@ from treadle.engine.lowlevel import BUSY, HELD_BACK, MemoryVar, at_once
 from treadle.graph import TensorType, get
 
 from ..eager import REFUSED, check_fit, quietly
-from ..fusion.deferral import readers, release
+from ..fusion.deferral import release
 from ..fusion.forms import form_of
 from ..fusion.layouts import Selection
+from ..fusion.leaves import Rolled, memory_of
 from ..fusion.methods import Method, method_of
+from ..fusion.readers import readers
 from ..fusion.terms import Term, evaluate, evaluate_on_copies, term_of_memory
 from ..memory.access import StaleError, push
 from ..memory.sharing import overlaps, same_elements
@@ -74,7 +76,11 @@ def _by_numpy(goal: Storage, method: Method, operands: Sequence[Any], found: Sur
 
 def _overlapping(term: Term, var: MemoryVar, data: np.ndarray) -> list[int]:
     """Return the numbers of the leaves that have any of the goal's memory."""
-    return [i for i, each in enumerate(term.variables) if each is var and overlaps(term.leaves[i], data)]
+    return [
+        i
+        for i, each in enumerate(term.variables)
+        if each is var and overlaps(memory_of(term.leaves[i]), data)
+    ]
 
 
 def assign(
@@ -97,12 +103,15 @@ def assign(
     release(engines.get(), (var,), passes)
     if (recorded := make()) is None:
         return False
-    term = recorded.term
+    term, _ = recorded = recorded.alone()
     term.form.prepare()
-    elsewhere = [i for i in _overlapping(term, var, data) if not same_elements(term.leaves[i], data)]
+    leaves = {i: term.leaves[i] for i in _overlapping(term, var, data)}
+    elsewhere = [i for i, leaf in leaves.items() if type(leaf) is Rolled or not same_elements(leaf, data)]
     work: Callable[[], None] = functools.partial(evaluate, term.form, term.leaves, data)
     if elsewhere:
-        term_of_memory(term.leaves[elsewhere[0]], var).form.prepare()  # with which compiled code detaches it
+        term_of_memory(
+            memory_of(leaves[elsewhere[0]]), var
+        ).form.prepare()  # with which compiled code detaches it
         work = functools.partial(evaluate_on_copies, term.form, term.leaves, data, elsewhere)
     before = None if moved is None else moved._term
     push(

@@ -6,26 +6,30 @@ Large results are put off. NumPy computes small ones, at once if nothing is pend
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.engine.lowlevel import BUSY, MemoryVar, are_idle, at_once, in_task
+from treadle.engine.lowlevel import BUSY, LOCK, MemoryVar, are_idle, at_once, behind_gate, in_task
 from treadle.graph import Shape, as_scalar
 from treadle.kernels.arguments import eager as at
 
 from .. import compiled
 from ..eager import REFUSED, quietly
-from ..fusion.deferral import put_off
+from ..fusion.deferral import Taken, alone, hold, store
 from ..fusion.forms import form_of
 from ..fusion.layouts import Order, Selection, allocate, broadcast, order_of, steps_of
 from ..fusion.methods import Method, Typing
-from ..fusion.terms import Term
+from ..fusion.readers import put_off
+from ..fusion.terms import Term, orphans
 from ..memory.access import Access, StaleError, push
 from ..storage import Storage
 
 DEFERRED = 2**10  # elements from which recording an op costs less than running it
+WINDOWED = 2**18  # and from which storing a result costs more than planning it with others
+_is_shared = operator.attrgetter("shared")
 
 
 class Survey(NamedTuple):
@@ -41,12 +45,17 @@ class Recorded(NamedTuple):
     """A term, and the arrays whose own terms have become part of it."""
 
     term: Term
-    taken: list[tuple[Storage, Term]]
+    taken: Taken
 
     def check(self) -> None:
         """Raise StaleError if one of those has been stored since, after which what it read may change."""
         if any(array._term is not term for array, term in self.taken):
             raise StaleError
+
+    def alone(self) -> "Recorded":
+        """Return this with its statements as part of it, or raise StaleError once one has been stored."""
+        term, statements = alone(self.term, [array for array, _ in self.taken])
+        return Recorded(term, self.taken + statements)
 
 
 def survey(method: Method, operands: Sequence[Any]) -> Survey | None:
@@ -86,8 +95,10 @@ def record(
     keys: list[object] = []
     leaves: list[Any] = []
     variables: list[MemoryVar | None] = []
-    taken: list[tuple[Storage, Term]] = []
+    taken: Taken = []
     steps, first = 1, None
+    if not isinstance(layout, Selection):
+        _set_apart([x for x in operands if isinstance(x, Storage)], math.prod(shape), len(operands))
     for x in operands:
         content = x._described if isinstance(x, Storage) else x
         if content is first:
@@ -106,7 +117,7 @@ def record(
         if not keys and type(content) in (Term, np.ndarray):
             first = content
         if type(content) is Term:
-            keys.append(content.form)
+            keys.append(content.dtype if content.form.is_copy else content.form)
             leaves += content.leaves
             variables += content.variables
             taken.append((x, content))
@@ -123,6 +134,20 @@ def record(
         return None
     leaves = [float(x) if type(x) is int else x for x in leaves]
     return Recorded(Term(form, tuple(leaves), tuple(variables), shape, layout), taken)
+
+
+def _set_apart(arrays: Sequence[Storage], size: int, operands: int) -> None:
+    """Keep out of a formula the terms that it should not take in, and the longest while it has no room."""
+    while terms := [(x, term) for x in arrays if (term := x._term) is not None]:
+        array, term = max(terms, key=lambda pair: (not is_worth_fusing(pair[0]), pair[1].form.steps))
+        forms = [own.form for i, (x, own) in enumerate(terms) if not i or x is not terms[0][0]]
+        steps, leaves = (
+            1 + sum(form.steps for form in forms),
+            operands + sum(len(form.leaves) for form in forms),
+        )
+        if steps <= at.MOST_STEPS and leaves <= at.MOST_LEAVES and is_worth_fusing(array):
+            return
+        (hold if math.prod(term.shape) == size >= WINDOWED else store)(array)
 
 
 def _fits_into(term: Term, shape: Shape, steps: int, leaves: int) -> bool:
@@ -158,18 +183,54 @@ def applied(kind: type[Storage], method: Method, operands: Sequence[Any]) -> Any
 
 def result_of(kind: type[Storage], recorded: Recorded) -> Storage:
     """Return the array for a term, which is put off if it may be."""
-    is_deferred = _may_wait(recorded, math.prod(recorded.term.shape))
-    return _deferred(kind, recorded) if is_deferred else _pushed(kind, recorded)
+    term = recorded.term
+    if not _may_wait(term):
+        return _pushed(kind, recorded.alone())
+    array = _deferred(kind, recorded)
+    if not _is_worth_putting_off(term):
+        store(array)
+    return array
 
 
-def _may_wait(recorded: Recorded, size: int) -> bool:
+def updated(goal: Storage, method: Method, operands: Sequence[Any]) -> bool:
+    """Do an in-place op on an array that has a term by giving it a new one. Return False to leave it."""
+    while (own := goal._term) is not None and not isinstance(own.layout, Selection):
+        found = survey(method, operands)
+        if found is None or (found.shape, found.typing.dtype) != (own.shape, own.dtype):
+            break
+        try:
+            recorded = record(method, operands, own.shape, own.layout)
+            if (
+                recorded is None
+                or not any(x is goal for x, _ in recorded.taken)
+                or not _may_wait(recorded.term)
+            ):
+                break
+            with LOCK:
+                behind_gate(_replace_term, goal, recorded)
+        except StaleError:
+            continue
+        if not _is_worth_putting_off(recorded.term):
+            store(goal)
+        return True
+    return False
+
+
+def _replace_term(goal: Storage, recorded: Recorded) -> None:
+    recorded.check()
+    goal._term, goal._is_used, goal._updates = recorded.term, False, getattr(goal, "_updates", 0) + 1
+    put_off(goal)
+
+
+def _is_worth_putting_off(term: Term) -> bool:
+    size = math.prod(term.shape)
+    return size >= DEFERRED and (size < at.LARGE or len(orphans(term.variables)) <= at.MOST_ORPHANS)
+
+
+def _may_wait(term: Term) -> bool:
     """Nothing would tell of a write to shared memory, and an op on what a task holds belongs to that task."""
-    reads = [var for var, _ in recorded.term.reads]
-    if size < DEFERRED or any(var.shared for var in reads):
-        return False
-    if size >= at.LARGE and recorded.term.orphans() > at.MOST_ORPHANS:
-        return False
-    return are_idle(reads) or not in_task()
+    reads = [*filter(None, term.variables)]
+    return bool(term.shape) and not any(map(_is_shared, reads)) and (are_idle(reads) or not in_task())
 
 
 def _deferred(kind: type[Storage], recorded: Recorded) -> Storage:

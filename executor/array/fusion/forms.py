@@ -1,4 +1,4 @@
-"""The structure of a formula, with no shapes and no values, and the kernels that compute it.
+"""The structure of a formula, with no shapes and no values.
 
 A form is found again by one look-up for each op, so a loop in Python meets the same forms in every round.
 """
@@ -8,53 +8,80 @@ from typing import Any
 
 import numpy as np
 
-from treadle.kernels import Kernel, Target, target
-from treadle.kernels.arguments.eager import MOST_LEAVES, MOST_STEPS, Loop
-from treadle.lowering.formula import Instruction, dtype_name, element_cost, is_costly
-from treadle.lowering.strips import STRIP_COST, Inputs, complex_cost, is_complex, strips_table
+from treadle.graph import get
+from treadle.kernels import Kernel
+from treadle.kernels.arguments.eager import MOST_LEAVES, MOST_STEPS
+from treadle.lowering.formula import Instruction, dtype_name, is_costly
+from treadle.lowering.strips import Strips, complex_cost
 
 from ..eager import KEPT
-from .board import BOARD
-from .methods import Method, Typing
+from .methods import Method, Typing, method_of
+from .routines import Routine
 
-# Elements times steps for which a formula of a few steps runs by strips. They have then lost about a third
-# of the time that it takes to compile.
-_HOT = 6 * 10**7
-_NEVER = 2**62
 _EXACT_INTEGERS = 2**53  # as a float64, which a Python int becomes
 _DOUBLE = np.dtype("float64")
-_WORK, _MOST_WORK = Loop.position("work"), Loop.position("most_work")
 
 
-class Form:
+class Listing:
+    """The instructions of some forms, none of them twice. Values are numbered: the inputs, then each result.
+
+    Attributes:
+        methods: That of each instruction.
+    """
+
+    def __init__(self, inputs: int) -> None:
+        self.instructions: list[Instruction] = []
+        self.methods: list[Method] = []
+        self._inputs, self._numbers = inputs, dict[Instruction, int]()
+
+    def add(self, form: "Form", leaves: Iterator[int]) -> int:
+        """Return the value of a form, given those of its leaves."""
+        numbers: list[int] = []
+        for key in form.keys:
+            if isinstance(key, Form):
+                numbers.append(self.add(key, leaves))
+            else:
+                numbers.append(numbers[0] if key is None else next(leaves))
+        if form.method.is_copy:
+            return numbers[0]
+        operands = tuple(zip(numbers, map(dtype_name, form.typing.operands), strict=True))
+        if (instruction := (form.text, operands, dtype_name(form.dtype))) not in self._numbers:
+            self._numbers[instruction] = self._append(instruction, form.method)
+        return self._numbers[instruction]
+
+    def copied(self, number: int, dtype: np.dtype) -> int:
+        """Return a new value that equals another, since each output needs an instruction of its own."""
+        return self._append(("a", ((number, dtype_name(dtype)),), dtype_name(dtype)), method_of(get("copy")))
+
+    def _append(self, instruction: Instruction, method: Method) -> int:
+        self.instructions.append(instruction)
+        self.methods.append(method)
+        return self._inputs + len(self.instructions) - 1
+
+
+class Form(Routine):
     """An op on other forms and on leaves.
 
     Attributes:
-        loop: The words of a `Loop`. They are replaced, never changed, since another thread may be using them.
-        cost: Rough nanoseconds for each element.
+        keys: As `form_of` takes them.
+        text: The op's expression.
         fits: Whether it is within the limits of a formula.
-        integers: The Python ints that the op may be given.
     """
 
-    __slots__ = (
-        "_keys", "_reduced", "_tables", "_target", "_text", "_typing", "cost", "dtype", "fits",
-        "has_complex", "integers", "is_costly", "leaves", "loop", "method", "names", "steps",
-    )  # fmt: skip
+    __slots__ = ("fits", "keys", "method", "text", "typing")
 
     def __init__(self, method: Method, typing: Typing, keys: tuple[Any, ...]) -> None:
-        self.method, self._typing, self._keys, self.dtype = method, typing, keys, typing.dtype
+        self.method, self.typing, self.keys, self.dtype = method, typing, keys, typing.dtype
         is_plain_power = method.op.name == "power" and isinstance(keys[1], type)
         is_own_complex = any(dtype.kind == "c" for dtype in (typing.dtype, *typing.operands))
-        self._text = "power(a, b, True)" if is_plain_power and not is_own_complex else typing.text
+        self.text = "power(a, b, True)" if is_plain_power and not is_own_complex else typing.text
         inner = [key for key in keys if isinstance(key, Form)]
-        self.steps: int = 1 + sum(form.steps for form in inner)
-        self.has_complex: bool = is_own_complex or any(form.has_complex for form in inner)
-        self.is_costly: bool = complex_cost(self._text) > 1 if is_own_complex else is_costly(self._text)
+        self.steps = 1 + sum(form.steps for form in inner)
+        self.is_copy = method.is_copy and isinstance(keys[0], np.dtype)
+        self.is_costly = complex_cost(self.text) > 1 if is_own_complex else is_costly(self.text)
         self.is_costly |= any(form.is_costly for form in inner)
-        self.names: dict[str, None] = dict.fromkeys(
-            [*(x for form in inner for x in form.names), method.op.name]
-        )
-        self.leaves: list[tuple[np.dtype, bool]] = []  # each one's dtype, and whether it is a scalar
+        self.names = dict.fromkeys([*(x for form in inner for x in form.names), method.op.name])
+        self.leaves = []
         low, high = -_EXACT_INTEGERS, _EXACT_INTEGERS
         for key, wanted in zip(keys, typing.operands, strict=True):
             if isinstance(key, Form):
@@ -65,85 +92,23 @@ class Form:
                 low, high = max(low, np.iinfo(wanted).min), min(high, np.iinfo(wanted).max)
         self.integers = range(low, high + 1)
         self.fits = self.steps <= MOST_STEPS and len(self.leaves) <= MOST_LEAVES
-        instructions, arrays = self.instructions(), sum(not is_scalar for _, is_scalar in self.leaves)
-        self.cost = element_cost(arrays, [x for x in instructions if not is_complex(x)], self.dtype)
-        self.cost += sum(complex_cost(x[0]) for x in instructions if is_complex(x))
-        self._tables: list[np.ndarray] = []
-        self._reduced = 0
-        self._target: Target | None = None
-        self.loop = self._loop(0, 0, 0, 0)
+        listing = Listing(count := len(self.leaves))
+        if (number := listing.add(self, iter(range(count)))) < count:
+            listing.copied(number, self.dtype)
+        super().__init__(listing.instructions)
 
     @property
-    def name(self) -> str:
-        """The name of its tasks."""
-        return "+".join(self.names)
+    def _result(self) -> int:
+        return len(self.leaves) + len(self.instructions) - 1
 
-    @property
-    def inputs(self) -> Inputs:
-        """The leaves, as the `rows` kernel takes them."""
-        return tuple([(dtype_name(dtype), is_scalar) for dtype, is_scalar in self.leaves])
+    def _op_by_op(self) -> Strips:
+        return Strips(self.inputs, self.instructions, [self._result])
 
-    def instructions(self) -> tuple[Instruction, ...]:
-        """Return the ops in order. Values are numbered: the leaves, then each op's result."""
-        found: list[Instruction] = []
-        self._emit(found, iter(range(count := len(self.leaves))), count)
-        return tuple(found)
-
-    def _emit(self, found: list[Instruction], leaves: Iterator[int], count: int) -> int:
-        numbers: list[int] = []
-        for key in self._keys:
-            if isinstance(key, Form):
-                numbers.append(key._emit(found, leaves, count))
-            else:
-                numbers.append(numbers[0] if key is None else next(leaves))
-        operands = tuple(zip(numbers, map(dtype_name, self._typing.operands), strict=True))
-        found.append((self._text, operands, dtype_name(self.dtype)))
-        return count + len(found) - 1
-
-    def prepare(self) -> None:
-        """See that the loop has a kernel: strips at first, and one of its own once it is hot or at hand."""
-        loop, is_current = self.loop, self._target is target()
-        is_hot = loop[_WORK] > loop[_MOST_WORK]
-        if is_current and not is_hot:
-            return
-        inputs, instructions = self.inputs, self.instructions()
-        kernel = Kernel(
-            "elementwise",
-            "rows",
-            inputs,
-            instructions,
-            ((len(inputs) + self.steps - 1, dtype_name(self.dtype)),),
-        )
-        if self.method.is_copy and isinstance(self._keys[0], np.dtype):
-            kernel = Kernel("elementwise", "move", f"uint{8 * self.dtype.itemsize}")
-        walk = Kernel("elementwise", "walk").address
-        if not self.has_complex and (self.steps == 1 or is_hot or not _HOT or kernel.is_at_hand):
-            self.loop = self._loop(kernel.address, 0, walk, _NEVER)
-        else:
-            self._tables.append(table := strips_table(inputs, instructions))
-            strips, most = Kernel("elementwise", "strips").address, _NEVER if self.has_complex else self._cold
-            self.loop = self._loop(strips, table.ctypes.data, walk, most)
-        self._target = target()
-
-    @property
-    def _cold(self) -> int:
-        """The elements for which it runs by strips. A long formula takes longer to compile."""
-        return _HOT * (8 + self.steps) // (8 * self.steps)
-
-    def is_hot_in_reductions(self, size: int) -> bool:
-        """Count a reduction of so many elements, and return whether those are worth a loop of their own."""
-        self._reduced += size
-        return self._reduced > self._cold
-
-    def _loop(self, rows: int, table: int, walk: int, most_work: int) -> np.ndarray:
-        loop = Loop(
-            rows=rows, table=table, walk=walk, board=BOARD, work=0, most_work=most_work,
-            picoseconds=int(1000 * (self.cost + (STRIP_COST * self.steps if table else 0))),
-            dtype=id(self.dtype), item=self.dtype.itemsize, steps=self.steps, is_costly=int(self.is_costly),
-            lowest=self.integers.start, highest=self.integers.stop - 1, leaf_count=len(self.leaves),
-            items=[dtype.itemsize for dtype, _ in self.leaves],
-        )  # fmt: skip
-        return np.array([*loop], np.int64)
+    def _fused(self) -> Kernel:
+        if self.is_copy:
+            return Kernel("elementwise", "move", f"uint{8 * self.dtype.itemsize}")
+        outputs = ((self._result, dtype_name(self.dtype)),)
+        return Kernel("elementwise", "rows", self.inputs, self.instructions, outputs)
 
 
 def _kind_of(key: Any) -> object:

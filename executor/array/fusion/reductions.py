@@ -15,11 +15,13 @@ import numpy as np
 from treadle.graph import Axes, Op, TensorType, get, result_types
 from treadle.graph.checks import broadcast, some_axes
 from treadle.kernels import target
+from treadle.kernels.arguments.eager import MOST_STEPS
 from treadle.lowering import Formula, Lowering, View
 
 from ..eager import REFUSED, SizedOp, lower_work
-from .forms import Form
 from .layouts import Order, Selection
+from .leaves import Rolled
+from .routines import Routine
 from .terms import Term
 
 REDUCTIONS = frozenset(["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"])
@@ -43,32 +45,33 @@ def _is_in_step(term: Term, axis: Axes) -> bool:
 
 
 def _emit(
-    op: Op, attrs: Mapping[str, Any], form: Form, layout: Order | None, is_hot: bool, lowering: Lowering,
+    op: Op, attrs: Mapping[str, Any], form: Routine, layout: Order | None, is_hot: bool, lowering: Lowering,
     views: Sequence[View],
 ) -> list[View]:  # fmt: skip
     formula, shape = Formula(views), broadcast(*[view.shape for view in views])
-    formula.instructions += form.instructions()
+    formula.instructions += form.instructions
     formula.dtypes += [np.dtype(dtype) for _, _, dtype in formula.instructions]
     formula.stands_for, formula.is_cold = lowering.empty(shape, form.dtype, layout), not is_hot
     types = result_types(op, [TensorType(form.dtype, shape)], attrs)
     return lowering.lower(op, [formula], attrs, types)  # type: ignore[list-item]
 
 
+def is_fused(op: Op, term: Term) -> bool:
+    """Return whether an op is one that may take in such a term."""
+    is_reduction = op.name in REDUCTIONS and op is get(op.name)
+    return is_reduction and math.prod(term.shape) >= LEAST and not isinstance(term.layout, Selection)
+
+
 def lower_reduction(op: Op, attrs: Mapping[str, Any], term: Term) -> tuple[SizedOp, list[np.ndarray]] | None:
     """Return an op of a term, lowered for its leaves, and those as arrays. Return None to store it first."""
-    size = math.prod(term.shape)
-    if (
-        op.name not in REDUCTIONS
-        or op is not get(op.name)
-        or size < LEAST
-        or term.form.has_complex
-        or isinstance(term.layout, Selection)
-    ):
+    size, form = math.prod(term.shape), term.form
+    if form.has_complex or form.has_record or form.steps > MOST_STEPS or Rolled in map(type, term.leaves):
         return None
     arrays = list(map(np.asarray, term.leaves))
     try:
         if not _is_in_step(term, attrs["axis"]):
             return None
+        assert not isinstance(term.layout, Selection)
         call = op, attrs, term.form, term.layout, term.form.is_hot_in_reductions(size)
         return lower_work(
             (op, target(), *attrs.items(), *call[2:]), functools.partial(_emit, *call), arrays

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,28 +12,35 @@ from treadle.engine.lowlevel import MemoryVar
 from treadle.graph import Shape, get
 from treadle.kernels import Kernel, control
 from treadle.kernels.arguments import eager as at
+from treadle.ops import functions
 
 from ...program.tape import native
 from ..eager import BRIEF
 from ..memory.access import Access
 from .board import BOARD, invite_for_brief_loop, invite_for_long_loop
-from .forms import Form, form_of
+from .forms import form_of
 from .layouts import Order, Selection, allocate, allocate_like
+from .leaves import Rolled, Statement, memory_of
 from .methods import method_of
+from .routines import Routine
 
 _WAKING = 200_000  # nanoseconds of one loop that pay for waking a worker
+# Nanoseconds of a loop that its caller runs itself, with the workers' help. It needs every core, and a caller
+# that ran ahead would record the next statements in Python and keep the GIL from them.
+_BY_CALLER = 30_000_000
+_COPY = method_of(get(functions.copy.__name__))
 
 
 class Term(NamedTuple):
     """The fields lie as `kernels.arguments.eager.Term` says.
 
     Attributes:
-        leaves: NumPy's arrays, floats and NumPy's scalars, in the order of the form.
-        variables: The whole variable of each leaf that is an array.
+        leaves: NumPy's arrays, floats, NumPy's scalars and the kinds in `leaves`, in the order of the form.
+        variables: The whole variable of each leaf that is an array, and the token of each statement.
         layout: The order of the result's axes, or None for C's, or the mask that picks its elements.
     """
 
-    form: Form
+    form: Routine
     leaves: tuple[Any, ...]
     variables: tuple[MemoryVar | None, ...]
     shape: Shape
@@ -45,7 +53,13 @@ class Term(NamedTuple):
     @property
     def reads(self) -> list[Access]:
         """The arrays among the leaves, each with its variable."""
-        return [pair for pair in zip(self.variables, self.leaves, strict=True) if pair[0] is not None]  # type: ignore[misc]
+        pairs = zip(self.variables, self.leaves, strict=True)
+        return [(var, memory_of(x)) for var, x in pairs if var is not None and type(x) is not Statement]
+
+    @property
+    def statements(self) -> list[Statement]:
+        """Those among the leaves."""
+        return [x for x in self.leaves if type(x) is Statement]
 
     @property
     def is_scattered(self) -> bool:
@@ -56,10 +70,11 @@ class Term(NamedTuple):
 
     def is_brief(self, size: int) -> bool:
         """Return whether so many elements are not worth handing to a worker."""
-        return size * self.form.cost < BRIEF
+        is_in_event_loop = sys.get_asyncgen_hooks().firstiter is not None
+        return size * self.form.cost < (BRIEF if is_in_event_loop else _BY_CALLER)
 
-    def storing(self) -> tuple[np.ndarray, Callable[[], None], bool]:
-        """Return new memory, the work that fills it, and whether that is brief."""
+    def storing(self, *others: np.ndarray) -> tuple[np.ndarray, Callable[[], None], bool]:
+        """Return new memory, the work that fills it and any other outputs, and whether that is brief."""
         if isinstance(self.layout, Selection):
             memory, mask = np.empty(self.shape, self.dtype), self.layout.mask
             return (
@@ -68,21 +83,47 @@ class Term(NamedTuple):
                 self.is_brief(mask.size),
             )
         memory = allocate(self.shape, self.dtype, self.layout)
-        return memory, functools.partial(evaluate, self.form, self.leaves, memory), self.is_brief(memory.size)
+        work = functools.partial(evaluate, self.form, self.leaves + others, memory)
+        return memory, work, self.is_brief(memory.size)
 
-    def orphans(self) -> int:
-        """Return how many blocks of memory it reads whose own arrays have gone."""
-        return sum(1 for var in set(self.variables) if var and var.owner and var.owner() is None)
+    def with_stored_statements(self) -> "Term":
+        """Return the term with memory in the place of each statement that has some."""
+        leaves, variables = [*self.leaves], [*self.variables]
+        for i, leaf in enumerate(leaves):
+            if type(leaf) is Statement and leaf._term is None:
+                leaves[i], variables[i] = leaf._memory, leaf._variable
+        return Term(self.form, tuple(leaves), tuple(variables), self.shape, self.layout)
+
+
+def orphans(variables: Iterable[MemoryVar | None]) -> set[MemoryVar]:
+    """Return those of large blocks of memory whose own arrays have gone."""
+    return {var for var in variables if var and var.owner and var.owner() is None and var.nbytes >= at.LARGE}
+
+
+def _copying(key: object) -> Routine:
+    form = form_of(_COPY, (key,))
+    assert form is not None
+    return form
 
 
 def term_of_memory(memory: np.ndarray, variable: MemoryVar | None) -> Term:
     """Return the term that copies an array."""
-    form = form_of(method_of(get("copy")), (memory.dtype if memory.ndim else memory.dtype.type,))
-    assert form is not None
-    return Term(form, (memory,), (variable,), memory.shape, None)
+    return Term(
+        _copying(memory.dtype if memory.ndim else memory.dtype.type),
+        (memory,),
+        (variable,),
+        memory.shape,
+        None,
+    )
 
 
-def evaluate(form: Form, leaves: tuple[Any, ...], goal: np.ndarray) -> None:
+def term_of_statement(statement: Statement) -> Term:
+    """Return the term that copies a statement's result."""
+    own: Term = statement._term
+    return Term(_copying(own.dtype), (statement,), (statement.token,), own.shape, own.layout)
+
+
+def evaluate(form: Routine, leaves: tuple[Any, ...], goal: np.ndarray) -> None:
     """In a task, fill an array that overlaps no leaf, unless it is that leaf."""
     if (cost := goal.size * form.cost) > _WAKING:
         invite_for_long_loop(cost)
@@ -103,7 +144,7 @@ def evaluate(form: Form, leaves: tuple[Any, ...], goal: np.ndarray) -> None:
             raise ValueError(f"the operands of {form.name} no longer fit its result, or that is read-only")
 
 
-def _select(form: Form, leaves: tuple[Any, ...], mask: np.ndarray, goal: np.ndarray) -> None:
+def _select(form: Routine, leaves: tuple[Any, ...], mask: np.ndarray, goal: np.ndarray) -> None:
     """Fill an array with a formula of what a mask picks from the leaves that have axes."""
     mover = Kernel("eager.masks", "move").address
     invite_for_long_loop(mask.size)
@@ -114,7 +155,7 @@ def _select(form: Form, leaves: tuple[Any, ...], mask: np.ndarray, goal: np.ndar
             raise ValueError("an array no longer fits the mask that picks from it")
         return into
 
-    if form.method.is_copy and form.steps == 1:
+    if form.is_copy:
         pick(leaves[0], goal)
     else:
         evaluate(
@@ -124,14 +165,24 @@ def _select(form: Form, leaves: tuple[Any, ...], mask: np.ndarray, goal: np.ndar
 
 def _is_odd(leaf: object) -> bool:
     """Return whether a leaf is an array whose elements the kernels cannot address."""
+    if isinstance(leaf, Rolled):
+        return _is_odd(leaf.memory)
     return type(leaf) is np.ndarray and not (
         leaf.flags.aligned and all(n % leaf.itemsize == 0 for n in leaf.strides)
     )
 
 
-def evaluate_on_copies(form: Form, leaves: tuple[Any, ...], goal: np.ndarray, numbers: Sequence[int]) -> None:
+def _copied(leaf: Rolled | np.ndarray) -> Rolled | np.ndarray:
+    return leaf._replace(memory=leaf.memory.copy("K")) if isinstance(leaf, Rolled) else leaf.copy("K")
+
+
+def evaluate_on_copies(
+    form: Routine, leaves: tuple[Any, ...], goal: np.ndarray, numbers: Sequence[int]
+) -> None:
     """As `evaluate`, where the numbered leaves may overlap the goal. They or the result are copied."""
-    if sum(leaves[i].size for i in numbers) < goal.size or any(_is_odd(leaves[i]) for i in numbers):
-        return evaluate(form, tuple([x.copy("K") if i in numbers else x for i, x in enumerate(leaves)]), goal)
+    if sum(memory_of(leaves[i]).size for i in numbers) < goal.size or any(
+        _is_odd(leaves[i]) for i in numbers
+    ):
+        return evaluate(form, tuple([_copied(x) if i in numbers else x for i, x in enumerate(leaves)]), goal)
     evaluate(form, leaves, result := allocate_like(goal))
     evaluate(*term_of_memory(result, None)[:2], goal)

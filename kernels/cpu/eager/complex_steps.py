@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...arguments.elementwise import STRIP_OPERANDS, Rows
+from ...arguments.elementwise import Rows
 from ...dsl.trace import pointer_to
 from ...jit.target import Target
 from .objects import address, call_at, room
 
-_words_room = room(STRIP_OPERANDS)
+_words_room = room(3)  # a ufunc's operands and its result
 
 
 def numpy_loop(unit: Target, items: tuple[int, ...]) -> Callable[..., int]:

@@ -9,18 +9,22 @@ from .board import INVITE, SHARE, SHARED, UNEVEN, choose_way, note_end, share
 from .operands import (
     DECLINED,
     READY,
+    TERM,
     adopt,
     ask_python,
     broadcast,
     content_of,
     enter,
     few_room,
+    field,
+    give_variable,
     is_in_order,
     leave,
     new_array,
     new_memory,
     shape_room,
 )
+from .writes import term_of_memory
 
 _SMALL = 2**14  # elements for which any function is brief
 _MOST_ARGUMENTS = 8  # in a sequence
@@ -85,6 +89,33 @@ def call(args: Runtime, function: int, given: int, keywords: int) -> int:
             result = adopt(args, leave(args, nothing, 0, True, result), False)
     py.decref(arguments)
     return result if arguments else 0
+
+
+@helper
+def roll(args: Runtime, array: int, shifts: int) -> int:
+    """Return an NDArray's roll, put off, if it has memory in C order. There is a shift for each axis."""
+    memory, variable = content_of(args, array), field(array, args.variable)
+    if not memory or py.type_of(memory) != args.ndarray_type or not py.flags(memory) & py.C_ORDER:
+        return DECLINED
+    if not variable:
+        return give_variable(args, array)
+    size = py.size_of(memory)
+    if (
+        size < args.deferred
+        or py.size_of(shifts) != py.rank(memory)
+        or py.slot(variable, args.shared) != py.false()
+    ):
+        return DECLINED
+    term = term_of_memory(args, memory, variable, py.none())
+    if term <= DECLINED:
+        return term
+    leaf = py.allocate(args.rolled_type, 2)
+    if not leaf:
+        py.decref(term)
+        return 0
+    py.items(leaf)[0], py.items(leaf)[1] = memory, py.owned(shifts)  # the first with the term's reference
+    py.items(py.items(term)[TERM.leaves])[0] = leaf
+    return terms.put_off(args, term, size)
 
 
 @helper

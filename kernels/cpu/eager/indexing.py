@@ -142,7 +142,7 @@ def _packed(args: Runtime, memory: int, mask: int) -> int:
 
 @helper
 def _unpack(args: Runtime, variable: int, memory: int, mask: int, packed: int) -> int:
-    outcome = store_readers(args, variable, memory, 0)
+    outcome = store_readers(args, variable, memory, 0, False)
     if outcome == READY and not masks.move_all(args.board, args.move, memory, mask, packed, 1):
         return DECLINED
     if outcome == READY:
@@ -183,7 +183,7 @@ def get(args: Runtime, array: int, index: int) -> int:
 @helper
 def _copy_in(args: Runtime, variable: int, goal: int, key: int, content: int, is_quick: bool) -> int:
     """Have NumPy do `goal[key] = content`. If that `is_quick`, it neither warns nor releases the GIL."""
-    outcome, held = store_readers(args, variable, goal, 0), few_room()
+    outcome, held = store_readers(args, variable, goal, 0, True), few_room()
     held[0], held[1], held[2] = goal, content, variable
     if outcome != READY or not (is_quick or enter(args, held, 3, True)):
         return DECLINED if outcome == READY else outcome

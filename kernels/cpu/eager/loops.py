@@ -17,10 +17,10 @@ _OPERANDS = MOST_LEAVES + 2
 _walk_at, _loop_at = pointer_to(Walk), pointer_to(Loop)
 _set_operands, _set_steps, _set_sizes = map(items_setter, ["operands", "outer_steps", "outer_sizes"])
 _WALK_BYTES, _STRIDED_BYTES = Walk.nbytes(), Strided.nbytes()
-_walk_room = room((_WALK_BYTES + _OPERANDS * _STRIDED_BYTES) // 8)
+_walk_room = room(1 + (_WALK_BYTES + _OPERANDS * _STRIDED_BYTES) // 8)
 _ROWS_BYTES = 2**16
 _rows_room, _quads, _bytes = room(_ROWS_BYTES // 8), pointer_to("uint32"), pointer_to("uint8")
-_axes_room, _steps_room = room(MOST_AXES), room(_OPERANDS * MOST_AXES)
+_axes_room, _steps_room = room(MOST_AXES), room(2 * _OPERANDS * MOST_AXES)
 
 
 @helper
@@ -52,28 +52,35 @@ def _order_axes(goal: int, axes: list[int]) -> int:
 
 
 @helper
-def _swap_axes(sizes: list[int], steps: list[int], operands: int, a: int, b: int) -> None:
+def _swap_axes(sizes: list[int], steps: list[int], rows: int, a: int, b: int) -> None:
     sizes[a], sizes[b] = sizes[b], sizes[a]
-    for row in range(0, operands * MOST_AXES, MOST_AXES):
+    for row in range(0, rows * MOST_AXES, MOST_AXES):
         steps[row + a], steps[row + b] = steps[row + b], steps[row + a]
 
 
 @helper
-def _merge_axes(sizes: list[int], steps: list[int], operands: int, count: int) -> int:
-    """Join neighbouring axes that every operand walks as one. Return how many are left, at least two."""
+def _merge_axes(sizes: list[int], steps: list[int], operands: int, rows: int, count: int) -> int:
+    """Join neighbouring axes that every operand walks as one. Return how many are left, at least two.
+
+    The rows of `steps` after the operands' own, if there are any, have their shifts.
+    """
     last = 0
     for axis in range(1, count):
         joins = True
         for row in range(0, operands * MOST_AXES, MOST_AXES):
             joins &= steps[row + axis] == steps[row + last] * sizes[last]
+        for row in range(operands * MOST_AXES, rows * MOST_AXES, MOST_AXES):
+            joins &= not steps[row + last]
         if joins:
+            for row in range(operands * MOST_AXES, rows * MOST_AXES, MOST_AXES):
+                steps[row + last] = steps[row + axis] * sizes[last]
             sizes[last] *= sizes[axis]
         else:
             last += 1
-            _swap_axes(sizes, steps, operands, last, axis)
+            _swap_axes(sizes, steps, rows, last, axis)
     for axis in range(min(count, last + 1), 2):
         sizes[axis] = 1
-        for row in range(0, operands * MOST_AXES, MOST_AXES):
+        for row in range(0, rows * MOST_AXES, MOST_AXES):
             steps[row + axis] = 0
     return max(last + 1, 2)
 
@@ -109,32 +116,43 @@ def evaluate(unit: Target) -> Callable[..., int]:
         axes, sizes, steps, block = _axes_room(), _axes_room(), _steps_room(), address(_walk_room())
         count, first = _order_axes(goal, axes), 1 if args.table else 0
         operands = first + args.leaf_count + 1
-        walk = _walk_at(block)
-        _set_operands(walk, block + _WALK_BYTES, operands)
+        walk, rows = _walk_at(block), operands
+        _set_operands(walk, block + _WALK_BYTES + 8, operands)
+        words(block + _WALK_BYTES)[0] = address(steps) + 8 * operands * MOST_AXES
+        for i in range(args.leaf_count):
+            rows = 2 * operands if py.type_of(py.items(leaves)[i]) == args.rolled else rows
         for axis in range(count):
             sizes[axis] = py.sizes(goal)[axes[axis]]
         for i in range(operands):
-            operand, leaf, is_array = walk.operands[i], goal, i >= first
+            operand, leaf, is_array, shifts = walk.operands[i], goal, i >= first, 0
             operand.address, operand.item = args.table, args.item
             if first <= i < operands - 1:
-                leaf, operand.item = py.items(leaves)[i - first], args.items[i - first]
+                leaf, operand.item = py.items(leaves)[i - first], abs(args.items[i - first])
+                if py.type_of(leaf) == args.rolled:
+                    leaf, shifts = py.items(leaf)[0], py.data(py.items(leaf)[1])
                 is_array, operand.address = py.type_of(leaf) == py.type_of(goal), leaf + py.HEADER
+                if not is_array and args.items[i - first] > 0:
+                    return MISFIT
             if is_array:
                 if not _fits(leaf, goal, operand.item):
                     return MISFIT
                 operand.address = py.data(leaf)
             for axis in range(count):
                 own = axes[axis] - py.rank(goal) + py.rank(leaf) if is_array else -1
-                steps[i * MOST_AXES + axis] = (
-                    py.strides(leaf)[own] if own >= 0 and py.sizes(leaf)[own] > 1 else 0
-                )
+                is_moving = own >= 0 and py.sizes(leaf)[own] > 1
+                steps[i * MOST_AXES + axis] = py.strides(leaf)[own] if is_moving else 0
+                if rows > operands:
+                    shift = words(shifts)[own] if shifts and is_moving else 0
+                    if not 0 <= shift < sizes[axis]:
+                        return MISFIT
+                    steps[(operands + i) * MOST_AXES + axis] = shift
         size = py.size_of(goal)
         if not size:
             return DONE
 
-        count = _merge_axes(sizes, steps, operands, count)
+        count = _merge_axes(sizes, steps, operands, rows, count)
         if sizes[0] < SHORT < sizes[1]:
-            _swap_axes(sizes, steps, operands, 0, 1)
+            _swap_axes(sizes, steps, rows, 0, 1)
         spare = address(_rows_room())
         end = spare + _ROWS_BYTES
         cost, tile_length = size * args.picoseconds // 1000, sizes[0]
@@ -149,7 +167,7 @@ def evaluate(unit: Target) -> Callable[..., int]:
                 # It is read across its rows. Walk next along those, while their cache lines are at hand.
                 for axis in range(1, count):
                     if abs(steps[row + axis]) == operand.item and tile_length == sizes[0]:
-                        _swap_axes(sizes, steps, operands, 1, axis)
+                        _swap_axes(sizes, steps, rows, 1, axis)
                         tile_length = min(sizes[0], CROSSWISE)
             _set_steps(operand, address(steps) + 8 * (row + 1), count - 1)
         way = choose_way(args.board, cost)
@@ -164,12 +182,12 @@ def evaluate(unit: Target) -> Callable[..., int]:
         walk.tile_length, walk.tile_rows = tile_length, (tile + tile_length - 1) // tile_length
         _set_sizes(walk, address(sizes) + 8, count - 1)
         tiles = ((walk.length - 1) // tile_length + 1) * ((walk.count - 1) // walk.tile_rows + 1)
-        scratch = address(scratch_room())
+        scratch, walker = address(scratch_room()), args.rolled_walk if rows > operands else args.walk
         if is_shared and tiles > 1:
-            share(args.board, args.walk, block, tiles, scratch, cost > UNEVEN)
+            share(args.board, walker, block, tiles, scratch, cost > UNEVEN)
         else:
             for number in range(tiles):
-                invoke(args.walk, block, number, scratch)
+                invoke(walker, block, number, scratch)
         _loop_at(py.address_of_block(args)).work = args.work + size
         return DONE
 

@@ -42,7 +42,7 @@ from .operands import (
 _POWER, _FIRST_IN_PLACE, _FIRST_UNARY, _COMPARE, _GET, _SET, _DELETE = map(
     OPERATORS.index, ["pow", at.IN_PLACE[0], at.UNARY[0], at.COMPARISONS[0], "getitem", "setitem", "delitem"]
 )
-_APPLY, _CALL, _REPLAY, _STORE = range(len(OPERATORS), len(OPERATORS + FUNCTIONS))
+_APPLY, _CALL, _REPLAY, _ROLL, _STORE = range(len(OPERATORS), len(OPERATORS + FUNCTIONS))
 _KEEPS_GIL = 500  # elements up to which a ufunc does, by NumPy's NPY_BEGIN_THREADS_THRESHOLDED
 _runtime_at = pointer_to(Runtime)
 _argument_room = py.room(8)  # any op's operands, its goal and that one's variable
@@ -69,7 +69,7 @@ def _from_numpy(
 ) -> int:
     """Return the result of a function of NumPy's. With a variable, write it after the operands."""
     contents[count + 1] = variable
-    outcome = writes.store_readers(args, variable, contents[count], 0) if variable else READY
+    outcome = writes.store_readers(args, variable, contents[count], 0, True) if variable else READY
     if outcome != READY or not enter(args, contents, count + 2, locks):
         return DECLINED if outcome == READY else outcome
     result = py.call_with(function, py.address(contents), count, args.out if variable else 0)
@@ -127,7 +127,7 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
         if not content:
             return DECLINED
         is_array, is_term = py.type_of(content) == args.ndarray_type, py.type_of(content) == args.term_type
-        if is_term and (method.replays or i == goal):
+        if is_term and (method.replays or 0 < i == goal):
             return terms.store(args, operands[i])
         if (is_array or is_term) and not method.replays:
             if broadcast(args, shape, content) < 0:
@@ -140,7 +140,15 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
     layout = py.none() if goal >= 0 or shape[0] < 2 else _layout(args, method, contents, count, shape)
     if size < 0 or not layout or not (shape[0] or method.on_complex):  # only a ufunc's has no axes
         return DECLINED
-    if goal >= 0:
+    is_replaced = not goal and py.type_of(contents[0]) == args.term_type
+    if is_replaced:
+        layout = py.items(contents[0])[TERM.layout]
+        if (
+            py.length(py.items(contents[0])[TERM.shape]) != shape[0]
+            or broadcast(args, shape, contents[0]) != size
+        ):
+            return DECLINED
+    elif goal >= 0:
         is_array = py.type_of(contents[goal]) == args.ndarray_type
         if not is_array or py.slot(operands[goal], args.is_scalar) != py.false():
             return DECLINED
@@ -161,20 +169,37 @@ def _apply(args: Runtime, method: Method, operands: list[int], count: int, goal:
     if not size:
         return DECLINED
     if deferred or size >= args.deferred or variable:
-        outcome = terms.prepare(args, operands, contents, count, size, unnamed)
+        # An operand that reads the goal is stored first, as in Python, which has made no other form.
+        outcome = (
+            writes.store_readers(args, variable, contents[count], 0, size < args.deferred)
+            if variable
+            else READY
+        )
+        if outcome == READY:
+            outcome = terms.prepare(args, operands, contents, count, size, unnamed, goal)
         if outcome != READY:
             return outcome
     term = terms.combined(args, method, operands, contents, count, shape, layout)
     if term <= DECLINED:
         return term
-    if size >= args.deferred and not variable and not terms.is_shared(args, term):
-        return terms.put_off(args, term, size)
-    result = (
-        writes.write(args, term, variable, contents[count], 0)
-        if variable
-        else _computed(args, term, shape[0])
-    )
-    py.decref(term)
+    taken = 0  # a bit for each operand
+    for i in range(1 if is_replaced else 0, count):
+        if py.type_of(contents[i]) == args.term_type and not (is_replaced and operands[i] == operands[0]):
+            taken |= 1 << i
+    if is_replaced:
+        result = terms.replace(args, operands[0], term, size)
+    elif size >= args.deferred and not variable and not terms.is_shared(args, term):
+        result = terms.put_off(args, term, size)
+    else:
+        result = (
+            writes.write(args, term, variable, contents[count], 0)
+            if variable
+            else _computed(args, term, shape[0])
+        )
+        py.decref(term)
+    for i in range(count if result >= READY else 0):  # not before, or another attempt would store them
+        if taken >> i & 1:
+            py.assign(operands[i], args.is_used, py.owned(py.true()))
     return result
 
 
@@ -205,6 +230,8 @@ def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
     if entry == _REPLAY:
         listed = words(given[1])[1]
         return functions.replay(args, words(given[1])[0], py.items(listed), py.length(listed), py.none())
+    if entry == _ROLL:
+        return functions.roll(args, words(given[1])[0], words(given[1])[1])
     if entry == _APPLY:
         listed, unnamed = words(given[1])[1], py.as_word(words(given[1])[2])
         method, operands, count = py.as_word(words(given[1])[0]), py.items(listed), py.length(listed)

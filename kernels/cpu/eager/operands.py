@@ -217,6 +217,8 @@ def give_variable(args: Runtime, array: int) -> int:
     py.assign(variable, args.readers, py.new_dict())
     py.assign(variable, args.nbytes, py.new_int(nbytes))
     py.assign(variable, args.owner, py.new_weak_reference(array, 0))
+    if py.slot(array, args.updates):
+        py.assign(variable, args.version, py.new_int(1 + py.as_word(py.slot(array, args.updates))))
     if nbytes >= args.smallest and not py.has_error():
         py.assign(variable, args.made, py.call_with(args.next_number, 0, 0, 0))
     if py.has_error():

@@ -100,15 +100,25 @@ def _is_scattered(args: Runtime, term: int, size: int) -> bool:
     return found
 
 
+@subroutine
+def _set_apart(args: Runtime, array: int, size: int) -> int:
+    """Keep an NDArray's term out of a formula of a size: as a statement of a window, or else by a store."""
+    own = shape_room()
+    own[0] = 0
+    if size >= args.windowed and broadcast(args, own, py.slot(array, args.term)) == size:
+        return ask_python(args.hold, py.owned(array))
+    return store(args, array)
+
+
 @helper
 def prepare(
-    args: Runtime, operands: list[int], contents: list[int], count: int, size: int, unnamed: int
+    args: Runtime, operands: list[int], contents: list[int], count: int, size: int, unnamed: int, goal: int
 ) -> int:
-    """Store the terms that are not to be taken in, and see that arrays have variables. Return READY if so.
+    """Set apart the terms that are not to be taken in, and give arrays variables. Return READY if done.
 
-    An operand with more than `unnamed` references is likely to be used again.
+    An operand with more than `unnamed` references is likely to be used again, unless it is the `goal`.
     """
-    steps, leaves, own = 1, count, shape_room()
+    steps, leaves, longest, most, own = 1, count, 0, 0, shape_room()
     for i in range(count):
         if py.type_of(contents[i]) == args.ndarray_type:
             variable = field(operands[i], args.variable)
@@ -116,19 +126,20 @@ def prepare(
                 return give_variable(args, operands[i])
         elif py.type_of(contents[i]) == args.term_type and (not i or contents[i] != contents[0]):
             loop = loop_of(args, py.items(contents[i])[TERM.form])
-            steps, leaves, own[0] = steps + loop.steps, leaves + loop.leaf_count, 0
+            steps, leaves, own[0] = steps + loop.steps - loop.is_copy, leaves + loop.leaf_count, 0
+            if loop.steps > most:
+                longest, most = operands[i], loop.steps
             is_used = py.slot(operands[i], args.is_used) == py.true()
             is_named = py.references(operands[i]) > unnamed + (count > 1 and operands[0] == operands[1])
+            is_named &= i != goal
             if (
-                steps > at.MOST_STEPS
-                or leaves > at.MOST_LEAVES
-                or broadcast(args, own, contents[i]) != size
-                or (is_used and loop.steps > at.CHEAP_STEPS)
+                broadcast(args, own, contents[i]) != size
+                or ((is_used or (is_named and size >= args.windowed)) and loop.steps > at.CHEAP_STEPS)
                 or ((is_used or is_named) and (loop.is_costly or _is_scattered(args, contents[i], size)))
             ):
                 py.assign(operands[i], args.is_used, py.owned(py.true()))  # for Python, if this is not brief
-                return store(args, operands[i])
-    return READY
+                return _set_apart(args, operands[i], size)
+    return _set_apart(args, longest, size) if steps > at.MOST_STEPS or leaves > at.MOST_LEAVES else READY
 
 
 @helper
@@ -144,6 +155,7 @@ def _form_of(args: Runtime, method: Method, contents: list[int], count: int) -> 
                 part = py.none()
             elif part == args.term_type:
                 part = py.items(content)[TERM.form]
+                part = loop_of(args, part).dtype if loop_of(args, part).is_copy else part
             else:
                 part = py.dtype_of(content) if py.rank(content) else py.scalar_type(py.dtype_of(content))
         py.items(key)[i] = py.owned(part)
@@ -191,7 +203,6 @@ def combined(
                 leaves[place] = py.owned(py.items(py.items(content)[TERM.leaves])[j])
                 variables[place] = py.owned(py.items(py.items(content)[TERM.variables])[j])
                 place += 1
-            py.assign(operands[i], args.is_used, py.owned(py.true()))
             continue
         if kind == py.int_type():
             value = py.as_word(content)
@@ -226,6 +237,7 @@ def _keeps_orphans(args: Runtime, term: int) -> bool:
     for i in range(py.length(py.items(term)[TERM.variables])):
         owner = 0 if variables[i] == py.none() else field(variables[i], args.owner)
         is_orphan = owner != 0 and py.referent(owner) == py.none()
+        is_orphan = is_orphan and py.as_word(py.slot(variables[i], args.nbytes)) >= at.LARGE
         for j in range(i if is_orphan else 0):
             is_orphan &= variables[j] != variables[i]
         count += is_orphan
@@ -260,3 +272,27 @@ def put_off(args: Runtime, term: int, size: int) -> int:
     if not is_listed:
         py.decref(array)
     return array if is_listed else 0
+
+
+@helper
+def replace(args: Runtime, array: int, term: int, size: int) -> int:
+    """Give an NDArray another term, which this takes over, as a write to it. Return READY if so."""
+    old = loop_of(args, py.items(py.slot(array, args.term))[TERM.form])
+    is_alike = loop_of(args, py.items(term)[TERM.form]).dtype == old.dtype
+    if not is_alike or is_shared(args, term) or (size >= at.LARGE and _keeps_orphans(args, term)):
+        py.decref(term)
+        return store(args, array)
+    before, is_listed = py.slot(array, args.updates), not py.length(args.by_variable)
+    updates = py.new_int(1 + (py.as_word(before) if before else 0))
+    if updates and not is_listed:  # it may be filed, but not under what it reads from now on
+        reference = py.new_weak_reference(array, 0)
+        is_listed = reference != 0 and not py.append(args.recent, reference)
+        py.decref(reference)
+    if not (updates and is_listed):
+        py.decref(updates)
+        py.decref(term)
+        return 0
+    py.assign(array, args.updates, updates)
+    py.assign(array, args.is_used, py.owned(py.false()))
+    py.assign(array, args.term, term)
+    return READY

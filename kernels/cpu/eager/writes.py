@@ -47,44 +47,53 @@ def _are_apart(a: int, b: int) -> bool:
 
 
 @subroutine
-def _overlap(term: int, variable: int, goal: int) -> int:
+def _leaf_overlap(args: Runtime, leaf: int, goal: int) -> int:
+    if py.type_of(leaf) == args.rolled_type:
+        return _APART if _are_apart(py.items(leaf)[0], goal) else _ELSEWHERE
+    return _SAME if py.is_same(leaf, goal) else _APART if _are_apart(leaf, goal) else _ELSEWHERE
+
+
+@subroutine
+def _overlap(args: Runtime, term: int, variable: int, goal: int) -> int:
     leaves, variables, worst = py.items(term)[TERM.leaves], py.items(term)[TERM.variables], _APART
     for i in range(py.length(leaves)):
-        if py.items(variables)[i] == variable:
-            if py.is_same(py.items(leaves)[i], goal):
-                worst = _SAME
-            elif not _are_apart(py.items(leaves)[i], goal):
-                return _ELSEWHERE
+        if py.items(variables)[i] == variable and worst != _ELSEWHERE:
+            worst = max(worst, _leaf_overlap(args, py.items(leaves)[i], goal))
     return worst
 
 
 @subroutine
-def store_readers(args: Runtime, variable: int, goal: int, spared: int) -> int:
-    """Return READY if no deferred result but `spared` reads a NumPy array. Otherwise store one."""
+def store_readers(args: Runtime, variable: int, goal: int, spared: int, is_small: bool) -> int:
+    """Return READY if no deferred result but `spared` reads a NumPy array. Otherwise store one.
+
+    A small write is not worth a long search, so it leaves Python to file the results.
+    """
     if py.length(args.by_variable) and py.look_up(args.by_variable, variable):
         return DECLINED
-    if py.length(args.recent) and drop_dead(args) > at.SURVIVORS:
+    if py.length(args.recent) and drop_dead(args) > at.SURVIVORS and is_small:
         return DECLINED
     for i in range(py.length(args.recent)):
         array = py.referent(py.list_items(args.recent)[i])
-        if array != spared and _overlap(py.slot(array, args.term), variable, goal):
-            return store(args, array)
+        if array != spared and _overlap(args, py.slot(array, args.term), variable, goal):
+            return store(args, array) if py.type_of(array) == args.array_type else DECLINED
     return READY
 
 
 @subroutine
 def write(args: Runtime, term: int, variable: int, goal: int, spared: int) -> int:
     """Fill a NumPy array with a term that reads no other part of it. Return READY if so."""
-    outcome = store_readers(args, variable, goal, spared)
+    outcome = store_readers(args, variable, goal, spared, py.size_of(goal) < args.deferred)
     if outcome == READY:
-        outcome = DECLINED if _overlap(term, variable, goal) == _ELSEWHERE else evaluate(args, term, goal)
+        outcome = (
+            DECLINED if _overlap(args, term, variable, goal) == _ELSEWHERE else evaluate(args, term, goal)
+        )
     if outcome == READY:
         count_write(args, variable)
     return outcome
 
 
 @subroutine
-def _copying(args: Runtime, memory: int, variable: int, layout: int) -> int:
+def term_of_memory(args: Runtime, memory: int, variable: int, layout: int) -> int:
     """Return the term that copies a NumPy array."""
     operands, contents, shape = few_room(), few_room(), shape_room()
     operands[0], contents[0], shape[0] = new_array(args, args.memory, py.owned(memory), variable), memory, 0
@@ -102,12 +111,15 @@ def _detach(args: Runtime, value: int, variable: int, goal: int) -> int:
     term, number = py.slot(value, args.term), 0
     leaves, variables = py.items(term)[TERM.leaves], py.items(term)[TERM.variables]
     for i in range(py.length(leaves)):
-        leaf = py.items(leaves)[i]
-        if py.items(variables)[i] == variable and not py.is_same(leaf, goal) and not _are_apart(leaf, goal):
+        if (
+            py.items(variables)[i] == variable
+            and _leaf_overlap(args, py.items(leaves)[i], goal) == _ELSEWHERE
+        ):
             number = i
-    if 4 * py.size_of(py.items(leaves)[number]) > py.size_of(goal):
+    leaf = py.items(leaves)[number]
+    if py.type_of(leaf) == args.rolled_type or 4 * py.size_of(leaf) > py.size_of(goal):
         return store(args, value)
-    copying = _copying(args, py.items(leaves)[number], variable, py.none())
+    copying = term_of_memory(args, leaf, variable, py.none())
     copy = computed(args, copying) if copying > READY else copying
     py.decref(copying if copying > READY else 0)
     if copy <= READY:
@@ -134,7 +146,7 @@ def assign(args: Runtime, value: int, content: int, variable: int, goal: int) ->
     If a term reads what is overwritten and seems to have no name, its array stands for the goal afterwards.
     """
     is_term, shape = py.type_of(content) == args.term_type, shape_room()
-    overlap, shape[0] = _overlap(content, variable, goal) if is_term else _APART, 0
+    overlap, shape[0] = _overlap(args, content, variable, goal) if is_term else _APART, 0
     if is_term and not has_plain_layout(args, content):
         return DECLINED
     if overlap == _ELSEWHERE:
@@ -146,9 +158,9 @@ def assign(args: Runtime, value: int, content: int, variable: int, goal: int) ->
     copy = 0
     if overlap or not is_term:
         if is_term:
-            copy = _copying(args, goal, variable, py.items(content)[TERM.layout])
+            copy = term_of_memory(args, goal, variable, py.items(content)[TERM.layout])
         else:
-            copy = _copying(args, content, py.slot(value, args.variable), py.none())
+            copy = term_of_memory(args, content, py.slot(value, args.variable), py.none())
         if copy <= DECLINED:
             return copy
     outcome = write(args, content if is_term else copy, variable, goal, value)

@@ -11,7 +11,7 @@ import pytest
 import treadle as td
 from treadle.executor.array import installing
 from treadle.executor.array.elementwise import masks, recording
-from treadle.executor.array.fusion import forms, reductions
+from treadle.executor.array.fusion import reductions, routines
 
 SIDE = 12
 BINARY = [operator.add, operator.sub, operator.mul, operator.truediv]
@@ -92,6 +92,9 @@ class Program:
             return td.nd.where(ours > 0, ours, 1.5), np.where(theirs > 0, theirs, 1.5), sources
         if kind < 0.25:
             return ours**2, theirs**2, sources
+        if kind < 0.33 and np.ndim(theirs):
+            shift, axis = self.rng.randint(-2, 2), self.rng.randrange(theirs.ndim)
+            return np.roll(ours, shift, axis), np.roll(theirs, shift, axis), sources
         if kind < 0.5:
             number = self.rng.choice([2, 0.3, -7.5])
             return function(number, ours), function(number, theirs), sources
@@ -230,8 +233,9 @@ class Program:
         self.wait()
 
 
-@pytest.fixture(autouse=True)
-def small_arrays_are_deferred(monkeypatch, either_methods):
+@pytest.fixture(autouse=True, params=[recording.WINDOWED, 4 * SIDE], ids=["statements", "windows"])
+def small_arrays_are_deferred(monkeypatch, either_methods, request):
+    monkeypatch.setattr(recording, "WINDOWED", request.param)
     monkeypatch.setattr(recording, "DEFERRED", 2 * SIDE)
     monkeypatch.setattr(masks, "LARGE", 10 * SIDE)
     monkeypatch.setattr(reductions, "LEAST", 10 * SIDE)
@@ -247,7 +251,7 @@ def test_a_random_program_equals_numpy(any_engine, seed, has_errors):
 
 
 def test_compiled_formulas_have_the_same_bits(any_engine, monkeypatch):
-    monkeypatch.setattr(forms, "_HOT", 0)
+    monkeypatch.setattr(routines, "_HOT", 0)
     Program(99, any_engine, False).run(30)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import treadle as td
 from treadle.executor.array import installing
-from treadle.executor.array.fusion import forms
+from treadle.executor.array.fusion import forms, routines
 
 SHAPE = 200, 150
 
@@ -104,7 +104,7 @@ def test_strips_and_the_compiled_loop_have_the_same_bits(values, dtype, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr("treadle.kernels.Kernel.is_at_hand", False)
         by_strips = formula()
-    monkeypatch.setattr(forms, "_HOT", 0)
+    monkeypatch.setattr(routines, "_HOT", 0)
     np.testing.assert_array_equal(formula(), by_strips, strict=True)
     x = values.T[:, ::-1]
     expected = np.where(x.astype(dtype) > 1, np.exp(x * 0.3), x / 7) * x + x[0]
@@ -230,7 +230,7 @@ def test_what_a_mask_picks_and_puts_back_is_one_pass():
     a, b, mask = td.array(values), td.array(values[::-1]), td.array(values > 0)
     with td.profile() as profile:
         a[mask] = a[mask] * 2 + b[mask]
-    assert [name for name in tasks_of(profile) if name != "numpy"] == ["copy+multiply+add+where"]
+    assert [name for name in tasks_of(profile) if name != "numpy"] == ["multiply+add+where"]
     np.testing.assert_array_equal(a.numpy(), np.where(values > 0, values * 2 + values[::-1], values))
 
 

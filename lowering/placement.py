@@ -4,10 +4,9 @@ import bisect
 import heapq
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
-
-from .schedule import Lifetime
 
 _SEARCHED = 3000  # placing by size is quadratic, so longer plans keep the sweep's offsets
 _EFFORT = 12_000  # placements that the search may try in all
@@ -15,7 +14,16 @@ _GOOD_ENOUGH, _LOOSEST = 1.01, 1.05  # of the lower bound; the latter if the exc
 _NEGLIGIBLE = 2**18  # bytes
 
 
-def lower_bound(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> int:
+class Span(Protocol):
+    """The time in which a piece of memory is live, both ends included."""
+
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+
+
+def lower_bound(lifetimes: Sequence[Span], sizes: Sequence[int]) -> int:
     """Return the largest sum of live bytes at any step."""
     change = [0] * (max((life.end for life in lifetimes), default=0) + 2)
     for life, size in zip(lifetimes, sizes, strict=True):
@@ -29,9 +37,9 @@ def extent(offsets: Sequence[int], sizes: Sequence[int]) -> int:
     return max((offset + size for offset, size in zip(offsets, sizes, strict=True)), default=0)
 
 
-def place(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:
+def place(lifetimes: Sequence[Span], sizes: Sequence[int]) -> list[int]:
     """Return offsets such that lifetimes which meet in time do not meet in memory."""
-    best, bound = _sweep(lifetimes, sizes), lower_bound(lifetimes, sizes)
+    best, bound = sweep(lifetimes, sizes), lower_bound(lifetimes, sizes)
     goal = min(max(bound * _GOOD_ENOUGH, bound + _NEGLIGIBLE), bound * _LOOSEST)
     if len(sizes) <= _SEARCHED and extent(best, sizes) > goal:
         for offsets in itertools.islice(_search(lifetimes, sizes, goal), min(60, _EFFORT // len(sizes))):
@@ -41,7 +49,7 @@ def place(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:
     return best
 
 
-def _sweep(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:
+def sweep(lifetimes: Sequence[Span], sizes: Sequence[int]) -> list[int]:
     """Allocate in the order of time, each in the smallest gap that fits."""
     gaps: list[tuple[int, int]] = []  # (size, offset), sorted
     size_at: dict[int, int] = {}
@@ -80,7 +88,7 @@ def _sweep(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:
     return offsets
 
 
-def _search(lifetimes: Sequence[Lifetime], sizes: Sequence[int], goal: float) -> Iterator[list[int]]:
+def _search(lifetimes: Sequence[Span], sizes: Sequence[int], goal: float) -> Iterator[list[int]]:
     """Place the largest first; then again and again, moving forward those that ended up too high."""
     starts, ends = np.array([(life.start, life.end) for life in lifetimes]).T
     size = np.array(sizes)
