@@ -241,11 +241,6 @@ class NumPyDispatch(NumPyMethods):
         return self
 
     @property
-    def strides(self) -> tuple[int, ...]:
-        """The bytes from one element to the next along each axis."""
-        return self._data.strides
-
-    @property
     def base(self) -> Self | None:
         """For a view, an array on the whole of the memory."""
         root = outermost(self._data)

@@ -124,6 +124,18 @@ class Storage(NumPyDispatch, Deferred):
         self._memory = self._data.reshape(shape, copy=False)  # pending tasks keep the old one
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        """The bytes from one element to the next along each axis."""
+        return self._data.strides
+
+    @strides.setter
+    def strides(self, strides: tuple[int, ...]) -> None:
+        view = self._data.view()
+        view.strides = strides  # type: ignore[misc]  # NumPy checks that they stay within the memory
+        self._block  # noqa: B018  # which is to be that of all the memory
+        self._memory = view
+
+    @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
         """The type of the elements."""
         return self._described.dtype if self._memory is None else self._memory.dtype

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import Axes, Op, TensorType, get, result_types
+from treadle.graph import Axes, Op, Shape, TensorType, get, result_types
 from treadle.graph.checks import broadcast, some_axes
 from treadle.kernels import target
 from treadle.kernels.arguments.eager import MOST_STEPS
@@ -44,11 +44,18 @@ def _is_in_step(term: Term, axis: Axes) -> bool:
     return True
 
 
+def _is_repeated_vector(view: View, shape: Shape) -> bool:
+    """Return whether a leaf is a vector that is read again and again, and so better has no gaps."""
+    steps = [step for size, step in zip(view.shape, view.strides, strict=True) if size != 1]
+    return len(steps) == 1 and steps[0] != 0 and sum(size != 1 for size in shape) > 1
+
+
 def _emit(
     op: Op, attrs: Mapping[str, Any], form: Routine, layout: Order | None, is_hot: bool, lowering: Lowering,
     views: Sequence[View],
 ) -> list[View]:  # fmt: skip
-    formula, shape = Formula(views), broadcast(*[view.shape for view in views])
+    shape = broadcast(*[view.shape for view in views])
+    formula = Formula([lowering.dense(x) if _is_repeated_vector(x, shape) else x for x in views])
     formula.instructions += form.instructions
     formula.dtypes += [np.dtype(dtype) for _, _, dtype in formula.instructions]
     formula.stands_for, formula.is_cold = lowering.empty(shape, form.dtype, layout), not is_hot

@@ -165,3 +165,14 @@ def test_the_trace_shows_what_each_task_waited_for():
     starts = {event["id"]: task_at(event) for event in events if event["ph"] == "s"}
     arrows = {(starts[event["id"]], task_at(event)) for event in events if event["ph"] == "f"}
     assert arrows == {("top", "row"), ("top", "column"), ("bottom", "column")}
+
+
+@pytest.mark.filterwarnings("ignore:Setting the strides")
+def test_setting_strides_makes_a_view_that_is_ordered_with_its_block():
+    a = td.nd.zeros((40, 40), "float64")
+    before, diagonal = a + 1, a[0]
+    diagonal.strides = (sum(a.strides),)
+    diagonal[...] = 2
+    np.testing.assert_array_equal([a.numpy(), before.numpy()], [2 * np.eye(40), np.ones((40, 40))])
+    with pytest.raises(ValueError, match="strides"):
+        diagonal.strides = (1000,)
