@@ -35,6 +35,40 @@ def option_prices(np, count=2_000_000):
     return spot * normal_cdf(upper) - 100 * np.exp(-0.02 * years) * normal_cdf(upper - spread)
 
 
+def implied_volatility(np, count=500_000, rounds=6):
+    """Newton's method, with many named temporaries that each have several uses."""
+    moneyness, root = np.linspace(0.9, 1.1, count), np.sqrt(np.linspace(2, 0.5, count))
+    wanted, volatility = np.maximum(moneyness - 1, 0) + 0.08 * root, np.full(count, 0.3)
+
+    def normal(x):
+        density = 0.3989422804 * np.exp(-0.5 * x * x)
+        t = 1 / (1 + 0.33267 * np.abs(x))
+        tail = density * t * (0.4361836 + t * (0.937298 * t - 0.1201676))
+        return density, np.where(x > 0, 1 - tail, tail)
+
+    for _ in range(rounds):
+        spread = volatility * root
+        upper = np.log(moneyness) / spread + 0.5 * spread
+        density, chance = normal(upper)
+        price = moneyness * chance - normal(upper - spread)[1]
+        volatility = volatility - (price - wanted) / (moneyness * density * root)
+    return volatility
+
+
+def reaction(np, size=300, steps=150):
+    """Two chemicals on a periodic grid, whose neighbours come from `roll`."""
+    u, v = np.ones((size, size)), np.zeros((size, size))
+    v[size // 3 : size // 2, size // 4 : size // 2] = 0.25
+
+    def laplacian(x):
+        return np.roll(x, 1, 0) + np.roll(x, -1, 0) + np.roll(x, 1, 1) + np.roll(x, -1, 1) - 4 * x
+
+    for _ in range(steps):
+        made = u * v * v
+        u, v = u + 0.16 * laplacian(u) - made + 0.035 * (1 - u), v + 0.08 * laplacian(v) + made - 0.1 * v
+    return v
+
+
 def gravity(np, count=700, steps=10):
     """Broadcasts between all pairs, and sums of them."""
     angle = np.linspace(0, 40, count)
@@ -89,6 +123,6 @@ def single_elements(np, size=20_000):
 
 
 PROGRAMS = [
-    *(diffusion, shallow_water, option_prices, gravity),
+    *(diffusion, shallow_water, option_prices, implied_volatility, reaction, gravity),
     *(relaxation, elimination, short_vectors, single_elements),
 ]

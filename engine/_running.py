@@ -3,6 +3,7 @@
 import _thread
 import threading
 from concurrent.futures import CancelledError
+from functools import partial
 from heapq import heappop
 from time import perf_counter_ns
 
@@ -97,12 +98,19 @@ def run_here(task: BaseTask, me: ThreadState) -> None:
         raise
 
 
-def abandon(task: BaseTask) -> None:
+class Indivisible(partial[None]):
+    """Work that writes in one native call, so that an interrupt finds it either done or not begun."""
+
+
+def abandon(task: BaseTask, is_indivisible: bool = False) -> None:
     """Give up a task that this thread was to run, wherever an interrupt left it."""
     task._fn = nothing
     with LOCK:
         if task._state == RUNNING:
-            if task._failure is None:
+            if is_indivisible:  # what it writes is as valid as it was
+                task._overwrites = ()
+                must_skip(task)
+            elif task._failure is None:
                 drop_recovery(task)
                 task._failure = Failure(CancelledError(f"task {task._describe()} was interrupted"))
             end(task)

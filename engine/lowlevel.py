@@ -38,7 +38,7 @@ from ._records import (
     next_number,
 )
 from ._recovery import raise_notices, recover
-from ._running import abandon, execute, hand_over, run_deferred
+from ._running import Indivisible, abandon, execute, hand_over, run_deferred
 from ._state import COROUTINE, INTERRUPTS, LOCAL, current_task, holdings, holds, is_free
 from ._task import Call, Task, Work
 from ._threaded import RECALLS, recall
@@ -46,7 +46,7 @@ from ._waiting import Repeatable, checkpoint, suspend, take_over, wait, wait_asy
 
 __all__ = [
     "BUSY", "GATE", "HELD_BACK", "LAST_MADE", "LOCK", "RECALLS", "SMALLEST",
-    "MemoryVar", "Reads", "Recorder", "Recovery", "Repeatable", "Vars", "are_idle",
+    "Indivisible", "MemoryVar", "Reads", "Recorder", "Recovery", "Repeatable", "Vars", "are_idle",
     "at_once", "behind_gate", "blocking", "call", "call_async", "call_at_once", "hold_off",
     "holds", "in_task", "interrupt_check",
     "invite", "is_unused", "last_writes", "next_number", "outcome", "part_of", "place_work",
@@ -115,7 +115,7 @@ def submit(
             end(task)
     except BaseException:
         if task._pinned:
-            abandon(task)
+            abandon(task, type(fn) is Indivisible)
         raise
     if me.deferred:
         run_deferred(me)

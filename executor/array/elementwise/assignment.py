@@ -1,13 +1,12 @@
 """Writing the result of an elementwise op into an array, in one pass where that is right."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle import engine as engines
-from treadle.engine.lowlevel import BUSY, HELD_BACK, MemoryVar, at_once
+from treadle.engine.lowlevel import BUSY, HELD_BACK, Indivisible, MemoryVar, at_once
 from treadle.graph import TensorType, get
 
 from ..eager import REFUSED, check_fit, quietly
@@ -71,7 +70,7 @@ def _by_numpy(goal: Storage, method: Method, operands: Sequence[Any], found: Sur
     call: list[Any] = [method.call_numpy, goal._data]
     if Term in map(type, found.contents) or not write_at_once([*call, *found.contents], arrays, goal):
         contents, reads = for_numpy(operands, found.typing)
-        push(functools.partial(quietly, *call, *contents), method.op.name, reads, [], True, goal=goal._access)
+        push(Indivisible(quietly, *call, *contents), method.op.name, reads, [], True, goal=goal._access)
 
 
 def _overlapping(term: Term, var: MemoryVar, data: np.ndarray) -> list[int]:
@@ -107,12 +106,12 @@ def assign(
     term.form.prepare()
     leaves = {i: term.leaves[i] for i in _overlapping(term, var, data)}
     elsewhere = [i for i, leaf in leaves.items() if type(leaf) is Rolled or not same_elements(leaf, data)]
-    work: Callable[[], None] = functools.partial(evaluate, term.form, term.leaves, data)
+    work = Indivisible(evaluate, term.form, term.leaves, data)
     if elsewhere:
         term_of_memory(
             memory_of(leaves[elsewhere[0]]), var
         ).form.prepare()  # with which compiled code detaches it
-        work = functools.partial(evaluate_on_copies, term.form, term.leaves, data, elsewhere)
+        work = Indivisible(evaluate_on_copies, term.form, term.leaves, data, elsewhere)
     before = None if moved is None else moved._term
     push(
         work,

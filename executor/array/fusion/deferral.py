@@ -203,9 +203,8 @@ def release(engine: Engine, writes: Vars | None, passes: object = None) -> None:
         if writes is None:
             found = [x for x in found if not isinstance(x, Statement) and _writing_engines(x) <= {engine}]
         found.reverse()
-        found.sort(
-            key=lambda x: x._is_used
-        )  # final results first, for which their statements need no storing
+        # Final results come first, since the statements that only they read are then gone.
+        found.sort(key=lambda x: x._is_used)
         _store_all(found, engine)
 
 

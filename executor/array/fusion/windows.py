@@ -41,7 +41,8 @@ class _Stretch(Selector):
     def select_input(self, node: Node, producer: Node) -> bool:
         return int(producer.name) // REGION == self._stretch
 
-    select_output = select_input  # type: ignore[assignment]
+    def select_output(self, node: Node, consumer: Node) -> bool:
+        return self.select_input(node, consumer)
 
 
 class _InOrder(FuseElementwise):

@@ -12,7 +12,7 @@ import pytest
 
 import treadle as td
 from treadle.executor.array import installing
-from treadle.executor.array.fusion import forms, routines
+from treadle.executor.array.fusion import forms, routines, terms
 
 SHAPE = 200, 150
 
@@ -275,3 +275,19 @@ def test_memory_is_used_again_only_once_its_array_has_gone():
     del first
     third = np.asarray(x + 3, copy=False)
     assert third.ctypes.data == address and (third == 4).all()
+
+
+@pytest.mark.parametrize("is_done", [False, True])
+def test_ctrl_c_in_an_assignment_leaves_the_old_values_or_the_new(values, is_done, monkeypatch):
+    def interrupted(*args):
+        if is_done:
+            terms.evaluate(*args)
+        raise KeyboardInterrupt
+
+    installing.uninstall()
+    with td.engine.ThreadedEngine(2):
+        u = td.array(values)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("treadle.executor.array.elementwise.assignment.evaluate", interrupted)
+            u[...] = td.array(values) * 2
+        np.testing.assert_array_equal(u.numpy(), values * (1 + is_done))
