@@ -66,7 +66,7 @@ class NDArray(Indexing):
             raise TypeError("make an NDArray with td.array or td.asarray")
         self._memory, self._variable, self._is_scalar = data, var or MemoryVar(data.nbytes), False
         self._term = self._number = None
-        if var is None:
+        if self._variable.owner is None:
             self._variable.owner = weakref.ref(self)
 
     @staticmethod

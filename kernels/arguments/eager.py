@@ -15,6 +15,7 @@ MOST_STEPS, MOST_LEAVES = 64, 96  # of one formula
 MOST_AXES = 64  # NumPy's limit
 MOST_ORPHANS = 2  # arrays that only a deferred result keeps alive
 LARGE = 2**17  # elements of a result for which those are counted, and bytes of one that counts
+HUGE = 2**22  # elements from which there may be one fewer
 MOST_RECENT = 256  # deferred results that are listed before they are filed by what they read
 SURVIVORS = 16  # or if more than so many of them outlive many writes
 MATRICES = 4  # times as many multiplications as with a vector does BLAS leave to one thread

@@ -224,7 +224,8 @@ def _replace_term(goal: Storage, recorded: Recorded) -> None:
 
 def _is_worth_putting_off(term: Term) -> bool:
     size = math.prod(term.shape)
-    return size >= DEFERRED and (size < at.LARGE or len(orphans(term.variables)) <= at.MOST_ORPHANS)
+    most = at.MOST_ORPHANS - (size >= at.HUGE)
+    return size >= DEFERRED and (size < at.LARGE or len(orphans(term.variables)) <= most)
 
 
 def _may_wait(term: Term) -> bool:

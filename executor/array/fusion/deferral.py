@@ -37,17 +37,17 @@ from .windows import MOST_STEPS, joined, statements_of
 Taken = list[tuple[Deferred, Term]]  # what a term has been made of, each with the term that it had then
 
 _held: list[weakref.ref[Deferred]] = []  # the statements, and some that have gone or been stored
-_next_count = [0]  # the length of that list at which they are counted again
+_next_count = [0]  # the length of that list beyond which they are counted again
 
 
 def hold(array: Deferred) -> None:
     """Make an array's term a statement, so that formulas have it as one leaf."""
-    if len(_held) >= _next_count[0]:
-        _store_all(_too_many())
     with LOCK:
         is_held = behind_gate(_hold, array)
     if not is_held:
         store(array)
+    elif len(_held) > _next_count[0]:
+        _store_all(_too_many())
 
 
 def _hold(array: Deferred) -> bool:
@@ -67,10 +67,11 @@ def _too_many() -> list[Deferred]:
     """
     with LOCK:
         live = unstored(_held)
-        _held[:], _next_count[0] = [weakref.ref(x) for x, _ in live], len(live) + 2 + len(live) // 4
+        _held[:], _next_count[0] = [weakref.ref(x) for x, _ in live], 0
     if sum(term.form.steps for _, term in live) < MOST_STEPS * 2 // 3:
         kept_alive = orphans(set().union(*[term.variables for _, term in live]))
         if len(kept_alive) <= MOST_ORPHANS or len(kept_alive) <= sum(x.array is not None for x, _ in live):  # type: ignore[attr-defined]
+            _next_count[0] = len(live) * 5 // 4
             return []
         live = [(x, term) for x, term in live if not kept_alive.isdisjoint(term.variables)]
     return [statement for statement, _ in reversed(live)]

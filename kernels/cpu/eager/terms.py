@@ -232,7 +232,7 @@ def is_shared(args: Runtime, term: int) -> bool:
 
 
 @helper
-def _keeps_orphans(args: Runtime, term: int) -> bool:
+def _keeps_orphans(args: Runtime, term: int, size: int) -> bool:
     variables, count = py.items(py.items(term)[TERM.variables]), 0
     for i in range(py.length(py.items(term)[TERM.variables])):
         owner = 0 if variables[i] == py.none() else field(variables[i], args.owner)
@@ -241,7 +241,7 @@ def _keeps_orphans(args: Runtime, term: int) -> bool:
         for j in range(i if is_orphan else 0):
             is_orphan &= variables[j] != variables[i]
         count += is_orphan
-    return count > at.MOST_ORPHANS
+    return count + (size >= at.HUGE) > at.MOST_ORPHANS
 
 
 @subroutine
@@ -262,7 +262,7 @@ def drop_dead(args: Runtime) -> int:
 def put_off(args: Runtime, term: int, size: int) -> int:
     """Return an NDArray that takes over a term, and list it."""
     is_crowded = py.length(args.recent) >= at.MOST_RECENT and 2 * drop_dead(args) > at.MOST_RECENT
-    if is_crowded or (size >= at.LARGE and _keeps_orphans(args, term)):
+    if is_crowded or (size >= at.LARGE and _keeps_orphans(args, term, size)):
         py.decref(term)
         return DECLINED
     array = new_array(args, args.term, term, 0)
@@ -279,7 +279,7 @@ def replace(args: Runtime, array: int, term: int, size: int) -> int:
     """Give an NDArray another term, which this takes over, as a write to it. Return READY if so."""
     old = loop_of(args, py.items(py.slot(array, args.term))[TERM.form])
     is_alike = loop_of(args, py.items(term)[TERM.form]).dtype == old.dtype
-    if not is_alike or is_shared(args, term) or (size >= at.LARGE and _keeps_orphans(args, term)):
+    if not is_alike or is_shared(args, term) or (size >= at.LARGE and _keeps_orphans(args, term, size)):
         py.decref(term)
         return store(args, array)
     before, is_listed = py.slot(array, args.updates), not py.length(args.by_variable)

@@ -74,11 +74,20 @@ def test_a_result_that_is_dropped_is_never_computed(values):
     assert tasks_of(profile) == []
 
 
-def test_a_long_sum_does_not_keep_its_terms_alive():
+@pytest.mark.parametrize("add", [operator.add, operator.iadd])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: td.nd.full(2**18, n),
+        lambda n: td.numpy.random.default_rng(0).uniform(n, n, 2**18),  # as NumPy's own function gives it
+        lambda n: td.asarray(np.frombuffer(np.full(2**18, n, float).tobytes())),
+    ],
+)
+def test_a_long_sum_does_not_keep_its_terms_alive(make, add):
     def run():
-        total = td.nd.zeros(2**18)
+        total = make(0) * 1
         for n in range(40):
-            total = total + td.nd.full(2**18, n)
+            total = add(total, make(n))
         return total.numpy()
 
     run()
