@@ -44,7 +44,7 @@ _PLAIN = frozenset(
 def is_complex(instruction: Instruction) -> bool:
     """Return whether an instruction has complex numbers. Its text is then "a", "where" or a ufunc's name."""
     _, operands, dtype = instruction
-    return any(name.startswith("complex") for name in (dtype, *(wanted for _, wanted in operands)))
+    return dtype.startswith("complex") or operands[-1][1].startswith("complex")
 
 
 def complex_cost(text: str) -> float:

@@ -49,10 +49,11 @@ class Routine:
     def __init__(self, instructions: Sequence[Instruction]) -> None:
         """Call this once the attributes that have no value here are set."""
         self.instructions = tuple(instructions)
-        real = [x for x in instructions if not is_complex(x)]
-        self.has_complex = len(real) < len(instructions)
+        complex_ones = [*filter(is_complex, instructions)]
+        real = [x for x in instructions if not is_complex(x)] if complex_ones else instructions
+        self.has_complex = bool(complex_ones)
         self.cost = element_cost(sum(not is_scalar for _, is_scalar in self.leaves), real, self.dtype)
-        self.cost += sum(complex_cost(x[0]) for x in instructions if is_complex(x))
+        self.cost += sum(complex_cost(x[0]) for x in complex_ones)
         self._tables: list[np.ndarray] = []
         self._reduced, self._work, self.is_kept = 0, 0, False
         self._target: Target | None = None
@@ -116,8 +117,8 @@ class Routine:
             self._tables.append(words := way.table())
             table, cost = words.ctypes.data, cost + STRIP_COST * len(way.kernels)
             way = Kernel("elementwise", "strips")
-        kernels = way, Kernel("elementwise", "walk"), Kernel("eager.rolled", "walk")
-        rows, walk, rolled_walk = (each.address if way and each else 0 for each in kernels)
+        kernels = [] if way is None else [way, Kernel("elementwise", "walk"), Kernel("eager.rolled", "walk")]
+        rows, walk, rolled_walk = [each.address for each in kernels] or (0, 0, 0)
         loop = Loop(
             rows=rows, table=table, walk=walk, rolled_walk=rolled_walk, rolled=id(Rolled), board=BOARD,
             work=0, most_work=most_work, picoseconds=int(1000 * cost), dtype=id(self.dtype),
