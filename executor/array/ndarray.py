@@ -18,10 +18,10 @@ from treadle.graph import Op, Plain, Tensor, as_dtype, as_shape, get, run_plain_
 from . import compiled
 from .checks import checked, snapshot
 from .eager import check_fit
-from .elementwise.rolling import rolled
 from .indexing import Indexing
 from .installing import install
 from .memory.sharing import outermost, variable_of
+from .numpy_formulas import FORMULAS
 from .numpy_tasks import BRIEF_ELEMENTS
 from .operations import apply_op, update_term, write_op
 from .replays import reduced_plainly, variable_in
@@ -92,7 +92,7 @@ class NDArray(Indexing):
     def _apply(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
         return apply_op(NDArray, op, operands, attrs, name)
 
-    _reduced, _rolled = reduced_plainly, rolled
+    _reduced, _formulas = reduced_plainly, FORMULAS
 
     def _write(self, op: Op, operands: Sequence[Any], is_unnamed: bool = False) -> None:
         """Push `self[...] = op(*operands)`, with the result that NumPy gives when they overlap."""

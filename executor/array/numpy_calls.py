@@ -154,6 +154,13 @@ def _suits_ops(args: Args) -> bool:
     return found
 
 
+def _attempt(route: Function, args: Args, kwargs: Keywords) -> Any:
+    try:
+        return route(*args, **kwargs)
+    except (*REFUSALS, AttributeError):
+        return NotImplemented  # NumPy takes more kinds of argument, and raises in its own words for the rest
+
+
 def function_caller(kind: type[Ordered], function: Function, unnamed: int = 1) -> Callable[..., Any]:
     """Return a function that calls one of NumPy's, with arrays of `kind` for NumPy's.
 
@@ -164,8 +171,11 @@ def function_caller(kind: type[Ordered], function: Function, unnamed: int = 1) -
         shortcut_for(kind, function, function in _VIEWS, function in _ROUTES),
     )
     is_ufunc, reduction = isinstance(function, np.ufunc), _REDUCING.get(function)
+    formula = kind._formulas.get(function)
 
     def caller(*args: Any, **kwargs: Any) -> Any:
+        if formula and (result := _attempt(formula, args, kwargs)) is not NotImplemented:
+            return result
         if method and (not kwargs or (is_ufunc and kwargs.keys() == {"out"} and len(args) == function.nin)):  # type: ignore[attr-defined]
             given = (*args, kwargs["out"]) if kwargs else args
             if (result := compiled.apply(method.address, given, unnamed)) is not NotImplemented:
@@ -194,11 +204,11 @@ def call_function(
     """Return what any function of NumPy's gives, with arrays of `kind` for NumPy's."""
     is_first = bool(args) and isinstance(args[0], Ordered)
     route = _ROUTES.get(function)
-    if (route and _suits_ops(args)) or (is_first and (route := _METHODS.get(function))):
-        try:
-            return route(*args, **kwargs)
-        except (*REFUSALS, AttributeError):
-            pass  # NumPy takes more kinds of argument, and raises in its own words for the rest
+    if not (route and _suits_ops(args)):
+        route = (_METHODS.get(function) if is_first else None) or kind._formulas.get(function)
+    if route and (result := _attempt(route, args, kwargs)) is not NotImplemented:
+        is_numpys = not wraps_scalars and function in kind._formulas and is_scalar(result)
+        return result.numpy()[()] if is_numpys else result
     if function in _ON_ATTRIBUTES:
         return function._implementation(*args, **kwargs)  # type: ignore[attr-defined]
     pending = NumPyCall(kind, function, args, kwargs)

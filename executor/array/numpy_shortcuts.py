@@ -29,8 +29,6 @@ _LIKE = frozenset([np.empty_like, np.full_like, np.ones_like, np.zeros_like])
 _METHODS: dict[object, str] = {np.dot: "matmul", np.where: "where", np.clip: "clip"}
 _LEFT_OUT = frozenset([np.tile, np.nan_to_num])  # one's result may be of any size, and the other may write
 _HARMLESS = frozenset(["axis", "decimals", "k", "keepdims", "n", "shift"])  # keywords
-# The ways to call `np.roll`: so many arguments by position, and then these keywords
-_ROLLS = frozenset([(3,), (2,), (2, "axis"), (1, "shift"), (1, "shift", "axis"), (1, "axis", "shift")])
 
 
 def _are_plain(arguments: Collection[object]) -> bool:
@@ -66,11 +64,6 @@ def _on_layout(
     return kind._of_memory(made, x._block) if is_window and is_supported(made) else NotImplemented
 
 
-def _rolled(kind: type[Ordered], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    fits = (len(args), *kwargs) in _ROLLS and type(args[0]) is kind
-    return kind._rolled(*args, **kwargs) if fits else NotImplemented
-
-
 def _at_once(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if len(args) > 2 or (kwargs and not (_HARMLESS.issuperset(kwargs) and _are_plain(kwargs.values()))):
         return NotImplemented
@@ -88,8 +81,6 @@ def method_for(function: Function) -> Method | None:
 
 def shortcut_for(kind: type[Ordered], function: Function, is_view: bool, has_op: bool) -> Shortcut | None:
     """Return the shortcut for any other function, given whether it makes views or has an op."""
-    if function is np.roll:
-        return functools.partial(_rolled, kind)
     if function in _MAKERS:
         return functools.partial(_making, kind, function)
     if is_view or function in _LIKE:

@@ -35,7 +35,9 @@ class Ordered(Tensor):
     """Memory that a variable orders: as much of NDArray as this module needs."""
 
     __slots__ = ()
-    _rolled: Callable[..., Any]  # as `np.roll`, or NotImplemented
+    _formulas: dict[
+        object, Function
+    ]  # those of `numpy_formulas`, by the functions of NumPy's that they stand for
     _data: np.ndarray
     _memory: Any
     _term: Any

@@ -72,6 +72,10 @@ def _contract(a: _Factor, b: _Factor, needed: set[Label], sizes: dict[Label, int
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     outer = [[label] for label in batch]
+    if batch and inner and not rows and not columns and a.x.dtype.kind == "f" and a.x.dtype.itemsize > 2:
+        # So many products of two vectors are quicker as one sum.
+        axes = [*outer, *[[label] for label in inner]]
+        return _Factor(a.arranged(*axes) * b.arranged(*axes), batch + inner).keeping(needed)
     left, right = a.arranged(*outer, rows, inner), b.arranged(*outer, inner, columns)
     labels = batch + rows + columns
     return _Factor((left @ right if inner else left * right).reshape([sizes[n] for n in labels]), labels)

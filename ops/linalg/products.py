@@ -22,6 +22,7 @@ from treadle.lowering.products.matrix_vector import (
 )
 from treadle.lowering.products.packed import multiply_by_packed, packed_form, widened_weights
 from treadle.lowering.products.tiling import CACHED_BYTES, STREAMED_BYTES
+from treadle.lowering.products.tiny import are_tiny, multiply_tiny
 
 __all__ = ["dot", "linear", "matmul"]
 
@@ -125,9 +126,9 @@ def _lower_matmul(lowering: Lowering, a: View, b: View, bias: View | None = None
     # An integer result has the low bits of a wider one, whatever the signs. Bools are counted.
     wide = working(type.dtype) if type.dtype.kind == "f" else np.dtype(f"i{max(type.dtype.itemsize, 4)}")
     a, b, bias = converted(a, wide), widened_weights(lowering, b, wide), converted(bias, wide)
-    result = product(
-        lowering, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, Epilogue(bias)
-    )
+    a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    is_tiny = bias is None and are_tiny(a, b)
+    result = multiply_tiny(lowering, a, b) if is_tiny else product(lowering, a, b, Epilogue(bias))
     return converted(result.reshaped(type.shape), type.dtype)
 
 

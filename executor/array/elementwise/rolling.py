@@ -66,13 +66,13 @@ def _of_memory(x: Storage, shifts: np.ndarray) -> Recorded:
 
 
 def rolled(a: Storage, shift: Any, axis: Any = None) -> Any:
-    """Return `np.roll(a, shift, axis)`, or NotImplemented to leave that to NumPy."""
+    """Return `np.roll(a, shift, axis)`, or raise NotImplementedError to leave that to NumPy."""
     if type(shift) is not int:
         shift = _integers(shift)
     if type(axis) is not int and axis is not None:
         axis = _integers(axis) or ()
-    if (shifts := _along_each_axis(a.shape, shift, axis)) is None:
-        return NotImplemented
+    if not isinstance(a, Storage) or (shifts := _along_each_axis(a.shape, shift, axis)) is None:
+        raise NotImplementedError
     while True:
         if (recorded := a._term and _of_formula(a, shifts)) is None:
             if a._term is not None:

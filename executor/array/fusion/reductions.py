@@ -25,7 +25,7 @@ from .routines import Routine
 from .terms import Term
 
 REDUCTIONS = frozenset(["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"])
-LEAST = 2**17  # elements: a smaller term stays in the cache if it is stored
+LEAST = 2**20  # elements: a smaller term stays in the cache if it is stored, and needs no Python then
 
 
 def _is_in_step(term: Term, axis: Axes) -> bool:

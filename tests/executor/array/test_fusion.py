@@ -12,7 +12,7 @@ import pytest
 
 import treadle as td
 from treadle.executor.array import installing
-from treadle.executor.array.fusion import forms, routines, terms
+from treadle.executor.array.fusion import forms, reductions, routines, terms
 
 SHAPE = 200, 150
 
@@ -209,7 +209,9 @@ REDUCED = [(300, 500), (7, 30_000), (30_000, 7), (40, 50, 70), (150_001,)]
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("shape", REDUCED)
-def test_a_reduction_has_the_same_bits_whether_its_operand_was_stored_or_not(shape, dtype):
+def test_a_reduction_has_the_same_bits_whether_its_operand_was_stored_or_not(shape, dtype, monkeypatch):
+    monkeypatch.setattr(reductions, "LEAST", 2**17)
+    installing.uninstall()
     rng = np.random.default_rng(1)
     values = (rng.normal(size=shape) * 10.0 ** rng.integers(-15, 15, shape)).astype(dtype)
     for x in td.array(values), td.array(values).T:

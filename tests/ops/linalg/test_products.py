@@ -109,6 +109,27 @@ def test_matmul_ranks_and_dtypes(shapes, dtype):
         )
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8", "bool"])
+def test_batches_of_tiny_products_as_their_sizes_change(dtype):
+    sizes = [((70,), 3, 3, 3), ((90,), 2, 4, 1), ((9, 11), 1, 1, 4), ((80,), 3, 5, 2), ((63,), 3, 3, 3)]
+    for batch, m, k, n in sizes:
+        a, b = ((3 * normal(*shape)).astype(dtype) for shape in [(*batch, m, k), (*batch, n, k)])
+        for left in a, a[0], a[(0,) * (a.ndim - 1)]:
+            expected, terms = left @ b.mT, abs(left.astype(float)) @ abs(b.mT.astype(float))
+            for actual in run(td.sym.matmul, left, b.mT), (td.array(left) @ td.array(b).mT).numpy():
+                assert actual.dtype == dtype
+                assert_close(actual, expected, 2e-3 if dtype == "float16" else 1e-5, terms=terms)
+
+
+@pytest.mark.parametrize("subscripts", ["ijk,ijk->ij", "ijk,ijk->j", "ijk,jk->kj", "ijk,ijk,ijk->ki"])
+def test_einsum_of_many_pairs_of_vectors(subscripts):
+    shapes = [(5, 6, 7)[-len(term) :] for term in subscripts.split("->")[0].split(",")]
+    operands = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    terms = np.einsum(subscripts, *map(abs, operands))
+    actual = run(lambda *symbols: td.sym.einsum(subscripts, *symbols), *operands)
+    assert_close(actual, np.einsum(subscripts, *operands, dtype=float), terms=terms)
+
+
 @pytest.mark.parametrize(("kernel", "stride", "groups"), [(1, 1, 1), (3, 1, 20), (3, 2, 20)])
 def test_convolution_of_data_large_enough_to_be_prefetched(width, kernel, stride, groups):
     x, w = normal(2, 20, 165, 163), normal(20, 20 // groups, kernel, kernel)
