@@ -10,6 +10,7 @@ from support import held_back
 
 import treadle as td
 from treadle.engine import NaiveEngine, ThreadedEngine, _backlog
+from treadle.executor.array.eager import _replay_memory
 from treadle.sym import Variable
 
 SIZE, ROUNDS = 2**15, 150
@@ -108,6 +109,7 @@ LOOPS += [users_tasks, forwards, training, in_a_task, in_a_scope, awaited_pushes
 def test_a_loop_that_never_waits_stays_near_the_bound(loop, kind):
     with kind(max_pending_bytes=4 * BYTES):
         loop().item()  # so that compiling is not counted
+        _replay_memory()  # nor this, which the process makes once, when an op first finds its operands ready
         tracemalloc.start()
         try:
             assert loop().item() == ROUNDS
