@@ -16,6 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from .elementwise.rolling import rolled
 from .fusion.layouts import Order, allocate, order_of, steps_of
 from .indexing import Indexing as Array
+from .numpy_transforms import TRANSFORMS
 
 _FEW = 32  # arrays that are worth an op each
 
@@ -220,5 +221,5 @@ FORMULAS: dict[object, Callable[..., Any]] = {
     np.gradient: _gradient, np.isclose: _isclose, np.linalg.norm: _norm, np.meshgrid: _meshgrid, np.pad: _pad,
     np.roll: rolled, np.round: _round, np.select: _select, np.stack: _stack, np.tile: _tile,
     np.empty_like: functools.partial(_like, None), np.ones_like: functools.partial(_like, 1),
-    np.zeros_like: functools.partial(_like, 0),
+    np.zeros_like: functools.partial(_like, 0), **TRANSFORMS,
 }  # fmt: skip

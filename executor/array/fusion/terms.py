@@ -31,6 +31,12 @@ _BY_CALLER = 30_000_000
 _COPY = method_of(get(functions.copy.__name__))
 
 
+def is_for_caller(cost: float) -> bool:
+    """Return whether the caller is to run so many nanoseconds of work that idle workers can share."""
+    is_in_event_loop = sys.get_asyncgen_hooks().firstiter is not None
+    return cost < (BRIEF if is_in_event_loop else _BY_CALLER)
+
+
 class Term(NamedTuple):
     """The fields lie as `kernels.arguments.eager.Term` says.
 
@@ -70,8 +76,7 @@ class Term(NamedTuple):
 
     def is_brief(self, size: int) -> bool:
         """Return whether so many elements are not worth handing to a worker."""
-        is_in_event_loop = sys.get_asyncgen_hooks().firstiter is not None
-        return size * self.form.cost < (BRIEF if is_in_event_loop else _BY_CALLER)
+        return is_for_caller(size * self.form.cost)
 
     def storing(self, *others: np.ndarray) -> tuple[np.ndarray, Callable[[], None], bool]:
         """Return new memory, the work that fills it and any other outputs, and whether that is brief."""

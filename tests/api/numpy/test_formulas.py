@@ -115,3 +115,44 @@ def test_a_result_is_an_array_of_its_own():
     for result in results:
         result += 1
         assert result.min().item() == 1 and x.max().item() == -1
+
+
+TRANSFORMS = """
+fft(z), ifft(z, 200, 0, "ortho"), rfft(a, axis=1), irfft(z, 77), fft(a.T, norm="forward"), rfft(a > 0, 9, 0)
+fft2(a), ifft2(z[:, ::-1]), fftn(z.T), ifftn(z, axes=(2, 0)), fft2(a, (3, 4))
+fft2(z, (-1, 5)), fftn(z, axes=(1, 1)), fft2(a.astype("f"), axes=[0, 1])
+irfft2(rfft2(a), a.shape[1:]), irfftn(rfftn(a)), irfftn(z, (5, 80), (0, 1))
+fft(a.reshape(1, -1)), fft(a.reshape(3, -1), axis=0), fft(a.ravel()), fftn(z, axes=())
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("program", TRANSFORMS)
+def test_large_transforms_equal_numpys(program):
+    a = numpy.random.default_rng(0).normal(size=(27, 80, 61))
+    ours, theirs = (
+        eval(
+            program,
+            {
+                "a": np.array(a),
+                "z": np.array(a + 1j * a[::-1]),
+                **{n: getattr(np.fft, n) for n in np.fft.__all__},
+            },
+        )
+        for np in (treadle.numpy, numpy)
+    )
+    for x, y in zip(ours, theirs, strict=True):
+        numpy.testing.assert_allclose(
+            x.numpy(), y, 0, 20 * numpy.finfo(y.dtype).eps * abs(y).max(), strict=True
+        )
+
+
+def test_a_large_transform_waits_its_turn_and_raises_as_numpy_does():
+    x = td.nd.zeros((400, 400), "float64")
+    td.engine.get().push(lambda: x.numpy().fill(1), writes=[x])
+    result = treadle.numpy.fft.fft2(x)
+    x[...] = 0
+    assert result[0, 0].item() == x.size
+    with pytest.raises(ValueError, match="Invalid norm"):
+        treadle.numpy.fft.fft2(x, norm="none")
+    with pytest.raises(TypeError):
+        treadle.numpy.fft.rfft2(result)
