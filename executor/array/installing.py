@@ -34,7 +34,7 @@ from .eager import quiet
 from .elementwise import masks, recording
 from .fusion import reductions
 from .fusion.board import BOARD, invite_for_brief_loop
-from .fusion.deferral import hold
+from .fusion.holding import hold
 from .fusion.layouts import FORTRAN
 from .fusion.leaves import Rolled
 from .fusion.methods import method_of

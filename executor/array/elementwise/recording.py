@@ -18,8 +18,9 @@ from treadle.kernels.arguments import eager as at
 
 from .. import compiled
 from ..eager import REFUSED, quietly
-from ..fusion.deferral import Taken, alone, hold, store
+from ..fusion.deferral import Taken, alone, store
 from ..fusion.forms import form_of
+from ..fusion.holding import hold
 from ..fusion.layouts import Order, Selection, allocate, broadcast, order_of, steps_of
 from ..fusion.methods import Method, Typing
 from ..fusion.readers import put_off

@@ -24,60 +24,19 @@ from treadle.engine.lowlevel import (
     wait_for_writes,
     writing_engines,
 )
-from treadle.kernels.arguments.eager import MOST_ORPHANS
 
 from .. import compiled
 from ..memory.access import StaleError, push, variable_for
-from .layouts import Selection, allocate
+from .layouts import allocate
 from .leaves import Deferred, Statement
-from .readers import put_off, readers, unstored
-from .terms import Term, orphans, term_of_statement
-from .windows import MOST_STEPS, joined, statements_of
+from .readers import put_off, readers
+from .terms import Term
+from .windows import joined, statements_of
 
 Taken = list[tuple[Deferred, Term]]  # what a term has been made of, each with the term that it had then
 
-_held: list[weakref.ref[Deferred]] = []  # the statements, and some that have gone or been stored
-_next_count = [0]  # the length of that list beyond which they are counted again
 
-
-def hold(array: Deferred) -> None:
-    """Make an array's term a statement, so that formulas have it as one leaf."""
-    with LOCK:
-        is_held = behind_gate(_hold, array)
-    if not is_held:
-        store(array)
-    elif len(_held) > _next_count[0]:
-        _store_all(_too_many())
-
-
-def _hold(array: Deferred) -> bool:
-    if (term := array._term) is None or isinstance(term.layout, Selection):
-        return False
-    put_off(statement := Statement(array))
-    _held.append(weakref.ref(statement))
-    array._term = term_of_statement(statement)
-    put_off(array)
-    return True
-
-
-def _too_many() -> list[Deferred]:
-    """Return the statements to store, latest first: all at the limit, or those that keep too much alive.
-
-    Each that has a name may keep one array, since NumPy would have stored it.
-    """
-    with LOCK:
-        live = unstored(_held)
-        _held[:], _next_count[0] = [weakref.ref(x) for x, _ in live], 0
-    if sum(term.form.steps for _, term in live) < MOST_STEPS * 2 // 3:
-        kept_alive = orphans(set().union(*[term.variables for _, term in live]))
-        if len(kept_alive) <= MOST_ORPHANS or len(kept_alive) <= sum(x.array is not None for x, _ in live):  # type: ignore[attr-defined]
-            _next_count[0] = len(live) * 5 // 4
-            return []
-        live = [(x, term) for x, term in live if not kept_alive.isdisjoint(term.variables)]
-    return [statement for statement, _ in reversed(live)]
-
-
-def _store_all(arrays: list[Deferred], engine: Engine | None = None) -> None:
+def store_all(arrays: list[Deferred], engine: Engine | None = None) -> None:
     """Store in turn what a list has. It is emptied first, so that a statement goes once nothing reads it."""
     references = [*map(weakref.ref, arrays)]
     arrays.clear()
@@ -206,7 +165,7 @@ def release(engine: Engine, writes: Vars | None, passes: object = None) -> None:
         found.reverse()
         # Final results come first, since the statements that only they read are then gone.
         found.sort(key=lambda x: x._is_used)
-        _store_all(found, engine)
+        store_all(found, engine)
 
 
 def _writing_engines(array: Deferred) -> set[object]:
