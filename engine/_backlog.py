@@ -24,10 +24,14 @@ from ._waiting import deadline_of, wait, wait_async
 
 MAX_PENDING_BYTES = 64 * 2**20
 SMALLEST = 4096  # bytes: `max_pending` is bound enough for less
+_MOST_COUNTED = 2**30
 _PATIENCE = 0.5  # seconds between looks at work that a pusher is waiting for
 
 # When the latest variable that counts was made, on the clock that numbers tasks
 LAST_MADE = array.array("q", [-1])
+BYTES_MADE = array.array(
+    "q", [0]
+)  # grows by the bytes of each such variable, and the layer above winds it back
 
 
 class MemoryVar(Var):
@@ -49,6 +53,7 @@ class MemoryVar(Var):
             self.made = -1
         else:
             self.made = LAST_MADE[0] = next_number()
+            BYTES_MADE[0] += min(nbytes, _MOST_COUNTED)
 
     def count_writes(self, count: int) -> None:
         """Move the version on for writes that took no task. Hold LOCK if a task may have the variable."""

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from treadle.host.handlers import covering_loops
 
-from ._backlog import LAST_MADE, SMALLEST, MemoryVar
+from ._backlog import BYTES_MADE, LAST_MADE, SMALLEST, MemoryVar
 from ._default import get
 from ._engine import Engine
 from ._errors import DeadlockError, note_origin
@@ -45,7 +45,7 @@ from ._threaded import RECALLS, recall
 from ._waiting import Repeatable, checkpoint, suspend, take_over, wait, wait_async
 
 __all__ = [
-    "BUSY", "GATE", "HELD_BACK", "LAST_MADE", "LOCK", "RECALLS", "SMALLEST",
+    "BUSY", "BYTES_MADE", "GATE", "HELD_BACK", "LAST_MADE", "LOCK", "RECALLS", "SMALLEST",
     "Indivisible", "MemoryVar", "Reads", "Recorder", "Recovery", "Repeatable", "Vars", "are_idle",
     "at_once", "behind_gate", "blocking", "call", "call_async", "call_at_once", "hold_off",
     "holds", "in_task", "interrupt_check",

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from treadle.engine.lowlevel import (
+    BYTES_MADE,
     GATE,
     HELD_BACK,
     LAST_MADE,
@@ -34,7 +35,7 @@ from .eager import quiet
 from .elementwise import masks, recording
 from .fusion import reductions
 from .fusion.board import BOARD, invite_for_brief_loop
-from .fusion.holding import hold
+from .fusion.holding import hold, let_go
 from .fusion.layouts import FORTRAN
 from .fusion.leaves import Rolled
 from .fusion.methods import method_of
@@ -108,7 +109,7 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
     numbers = {np.dtype(code).type: numpys.get(np.dtype(code).kind, at.NUMPY_REAL) for code in codes}
     objects = {
         "array_type": kind, "term_type": Term, "ndarray_type": np.ndarray, "exception": Exception,
-        "rolled_type": Rolled, "fortran": FORTRAN, "hold": hold,
+        "rolled_type": Rolled, "fortran": FORTRAN, "hold": hold, "let_go": let_go,
         "numbers": {**numbers, complex: at.COMPLEX}, "acquire": LOCK.acquire, "release": LOCK.release,
         "next_number": next_number, "recent": HELD_BACK.recent, "by_variable": HELD_BACK.by_variable,
         "blank": written_var(0), "out": (sys.intern("out"),), "quiet": quiet.copy(),
@@ -125,6 +126,7 @@ def _runtime(kind: type[Storage], kernels: dict[str, int]) -> at.Runtime:
         dtypes=sum({1 << np.dtype(code).num for code in codes}),
         gate=for_good(GATE).buffer_info()[0],
         last_made=for_good(LAST_MADE).buffer_info()[0],
+        bytes_made=for_good(BYTES_MADE).buffer_info()[0],
         smallest=SMALLEST,
         blank_size=MemoryVar.__basicsize__,
         main_thread=threading.main_thread().ident or 0,

@@ -188,6 +188,7 @@ class Runtime(Arguments, kernels=["eager.methods.entries"]):
     blank: Object  # a variable as `written_var` makes it, and the bytes of that object
     blank_size: int
     last_made: int
+    bytes_made: int
     smallest: int
     out: Object  # the names of the keywords in a call with that one
     # Functions
@@ -195,6 +196,7 @@ class Runtime(Arguments, kernels=["eager.methods.entries"]):
     recycling: Object  # one in which it takes memory from the pool
     invite: Object  # called with the nanoseconds of a loop that wants help
     hold: Object  # called with an NDArray whose term is to be a statement of its own
+    let_go: Object  # called with None once `bytes_made` is positive
     empty: int  # the address of PyArray_Empty
     evaluate: int
     move: int

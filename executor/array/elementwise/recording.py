@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.engine.lowlevel import BUSY, LOCK, MemoryVar, are_idle, at_once, behind_gate, in_task
+from treadle.engine.lowlevel import BUSY, BYTES_MADE, LOCK, MemoryVar, are_idle, at_once, behind_gate, in_task
 from treadle.graph import Shape, as_scalar
 from treadle.kernels.arguments import eager as at
 
@@ -20,7 +20,7 @@ from .. import compiled
 from ..eager import REFUSED, quietly
 from ..fusion.deferral import Taken, alone, store
 from ..fusion.forms import form_of
-from ..fusion.holding import hold
+from ..fusion.holding import hold, let_go
 from ..fusion.layouts import Order, Selection, allocate, broadcast, order_of, steps_of
 from ..fusion.methods import Method, Typing
 from ..fusion.readers import put_off
@@ -190,6 +190,8 @@ def result_of(kind: type[Storage], recorded: Recorded) -> Storage:
     array = _deferred(kind, recorded)
     if not _is_worth_putting_off(term):
         store(array)
+    if BYTES_MADE[0] > 0:
+        let_go()
     return array
 
 

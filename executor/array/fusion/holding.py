@@ -1,19 +1,22 @@
-"""Making statements, within limits on the size of a window and on the memory that they keep alive."""
+"""Making statements, and the limits on what is put off: the size of a window, and the memory kept alive."""
 
+import math
 import weakref
 
-from treadle.engine.lowlevel import LOCK, behind_gate
+from treadle.engine.lowlevel import BYTES_MADE, LOCK, behind_gate
 from treadle.kernels.arguments.eager import MOST_ORPHANS
 
 from .deferral import store, store_all
 from .layouts import Selection
 from .leaves import Deferred, Statement
-from .readers import put_off, unstored
+from .readers import put_off, readers, unstored
 from .terms import orphans, term_of_statement
-from .windows import MOST_STEPS
+from .windows import MOST_STEPS, statements_of
 
 _held: list[weakref.ref[Deferred]] = []  # the statements, and some that have gone or been stored
 _next_count = [0]  # the length of that list beyond which they are counted again
+_SPARE = 2**24  # bytes that deferred results may keep alive, beyond what they would take if they were stored
+_BETWEEN_LOOKS = 2**25  # bytes of new arrays
 
 
 def hold(array: Deferred) -> None:
@@ -52,3 +55,30 @@ def _too_many() -> list[Deferred]:
             return []
         live = [(x, term) for x, term in live if not kept_alive.isdisjoint(term.variables)]
     return [statement for statement, _ in reversed(live)]
+
+
+def let_go(unused: None = None) -> None:
+    """Store the results that keep dead arrays alive, once those take much more memory than they would.
+
+    So it goes with a list of one row, or one mask, from each step of a simulation.
+    """
+    BYTES_MADE[0] = -_BETWEEN_LOOKS
+    if LOCK._is_owned():
+        return
+    live = [(x, term) for x in readers(None) if (term := x._term)]
+    BYTES_MADE[0] -= 2**16 * len(live)  # so that looking takes a bounded share of the time
+    dead = orphans(set().union(*[term.variables for _, term in live]))
+    sizes = [var.nbytes for var in dead]
+    excess = sum(sizes) - max(_SPARE, MOST_ORPHANS * max(sizes, default=0))
+    if excess <= 0:
+        return
+    wasteful = []
+    for array, term in live:
+        if not isinstance(array, Statement):
+            terms = [term, *[own for _, own in statements_of(term) if own]]
+            kept = sum(var.nbytes for var in dead.intersection(x for own in terms for x in own.variables))
+            stored = math.prod(term.shape) * term.dtype.itemsize
+            excess -= stored if kept else 0
+            wasteful += [array] if kept > stored else []
+    if excess > 0:
+        store_all(wasteful)

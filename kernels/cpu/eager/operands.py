@@ -221,6 +221,7 @@ def give_variable(args: Runtime, array: int) -> int:
         py.assign(variable, args.version, py.new_int(1 + py.as_word(py.slot(array, args.updates))))
     if nbytes >= args.smallest and not py.has_error():
         py.assign(variable, args.made, py.call_with(args.next_number, 0, 0, 0))
+        words(args.bytes_made)[0] += min(nbytes, 2**30)
     if py.has_error():
         py.decref(variable)
         return 0

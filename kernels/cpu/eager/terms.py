@@ -8,7 +8,7 @@ from ...arguments import eager as at
 from ...arguments.eager import DONE, WANTS_HELP, Method, Runtime
 from ...arguments.replay import LINE
 from ...dsl.threads import this_thread
-from ...dsl.trace import helper, invoke, subroutine
+from ...dsl.trace import helper, invoke, subroutine, words
 from . import objects as py
 from .operands import (
     AGAIN,
@@ -261,6 +261,9 @@ def drop_dead(args: Runtime) -> int:
 @helper
 def put_off(args: Runtime, term: int, size: int) -> int:
     """Return an NDArray that takes over a term, and list it."""
+    if words(args.bytes_made)[0] > 0:
+        py.decref(term)
+        return ask_python(args.let_go, py.owned(py.none()))
     is_crowded = py.length(args.recent) >= at.MOST_RECENT and 2 * drop_dead(args) > at.MOST_RECENT
     if is_crowded or (size >= at.LARGE and _keeps_orphans(args, term, size)):
         py.decref(term)

@@ -302,3 +302,22 @@ def test_ctrl_c_in_an_assignment_leaves_the_old_values_or_the_new(values, is_don
             patch.setattr("treadle.executor.array.elementwise.assignment.evaluate", interrupted)
             u[...] = td.array(values) * 2
         np.testing.assert_array_equal(u.numpy(), values * (1 + is_done))
+
+
+@pytest.mark.parametrize("sample", [lambda u: u[7].copy(), lambda u: u[::16] - u[1::16], lambda u: u > 9])
+def test_a_history_does_not_keep_every_state_alive(sample):
+    def run():
+        u, history = td.nd.zeros((512, 1024), "float64"), []
+        for _ in range(60):
+            u = u[::-1] + 1
+            u[0]
+            history.append(sample(u))
+        return history
+
+    run()
+    tracemalloc.start()
+    history, peak = run(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < sum(x.nbytes for x in history) + 80 * 2**20  # all the states would take 240 MiB
+    for step, x in enumerate(history, 1):
+        np.testing.assert_array_equal(x.numpy(), sample(np.full((512, 1024), float(step))))
