@@ -20,6 +20,7 @@ MOST_RECENT = 256  # deferred results that are listed before they are filed by w
 SURVIVORS = 16  # or if more than so many of them outlive many writes
 MATRICES = 4  # times as many multiplications as with a vector does BLAS leave to one thread
 CHEAP_STEPS = 2  # a deferred result of no more may be computed again for each use
+SHORT_STEPS = 4  # a longer one that has a name is stored at its first use, which costs it little
 
 # What `evaluate` returns. Unless that is DONE, it has written nothing.
 DONE, MISFIT, WANTS_KERNEL, WANTS_HELP = range(4)

@@ -134,7 +134,8 @@ def prepare(
             is_named &= i != goal
             if (
                 broadcast(args, own, contents[i]) != size
-                or ((is_used or (is_named and size >= args.windowed)) and loop.steps > at.CHEAP_STEPS)
+                or (is_used and loop.steps > at.CHEAP_STEPS)
+                or (is_named and loop.steps > (at.CHEAP_STEPS if size >= args.windowed else at.SHORT_STEPS))
                 or ((is_used or is_named) and (loop.is_costly or _is_scattered(args, contents[i], size)))
             ):
                 py.assign(operands[i], args.is_used, py.owned(py.true()))  # for Python, if this is not brief
