@@ -24,6 +24,7 @@ KERNELS = [
     ("eager.memory", "obtain"),
     ("eager.methods", "dispatch"),
     ("eager.methods", "entries"),
+    ("eager.rolled", "walk"),
     ("elementwise", "move", "uint32"),
     ("elementwise", "rows", *_SIGMOID),
     ("elementwise", "strips"),
