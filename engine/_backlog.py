@@ -29,9 +29,8 @@ _PATIENCE = 0.5  # seconds between looks at work that a pusher is waiting for
 
 # When the latest variable that counts was made, on the clock that numbers tasks
 LAST_MADE = array.array("q", [-1])
-BYTES_MADE = array.array(
-    "q", [0]
-)  # grows by the bytes of each such variable, and the layer above winds it back
+# This grows by the bytes of each such variable, and the layer above winds it back.
+BYTES_MADE = array.array("q", [0])
 
 
 class MemoryVar(Var):

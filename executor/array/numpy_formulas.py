@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .elementwise.rolling import rolled
-from .fusion.layouts import Order, allocate, order_of, steps_of
+from .fusion.layouts import Order, allocate, order_in
 from .indexing import Indexing as Array
 from .numpy_transforms import TRANSFORMS
 
@@ -40,8 +40,7 @@ def _order(x: Array) -> Order | None:
     """Return the order of an array's axes in memory, or None for C's, without storing it."""
     if (term := x._term) is not None:
         return term.layout if type(term.layout) is tuple else None
-    data = x._data
-    return None if data.flags.c_contiguous else order_of([steps_of(data.shape, data.strides, False)])
+    return order_in(x._data)
 
 
 def _empty(like: Array, shape: Sequence[int], dtype: np.dtype, order: Order | None = None) -> Array:
@@ -95,10 +94,10 @@ def _pad(array: Array, pad_width: Any, mode: str = "constant", **options: float)
     )
     _require(type(pad_width) in (int, tuple, list) and (given := np.array(pad_width)).dtype.kind == "i")
     widths = (np.zeros((array.ndim, 2), int) + given).tolist()
-    _require(given.ndim <= 2 and len(widths) == array.ndim and (order := _order(array)) is None)
+    _require(given.ndim <= 2 and len(widths) == array.ndim and _order(array) is None)
     sides = [(before, after, n) for (before, after), n in zip(widths, array.shape, strict=True)]
     _require(all(min(side) >= 0 and (value is not None or max(side[:2]) < side[2] - 1) for side in sides))
-    out = _empty(array, [*map(sum, sides)], array.dtype, order)
+    out = _empty(array, [*map(sum, sides)], array.dtype)
     inner = [slice(before, before + n) for before, _, n in sides]
     out[tuple(inner)] = array
     for axis, (before, after, n) in enumerate(sides):  # each takes the corners along with it
@@ -115,9 +114,8 @@ def _pad(array: Array, pad_width: Any, mode: str = "constant", **options: float)
 
 
 def _like(value: int | None, a: Array, /) -> Array:
-    _require(
-        isinstance(a, Array) and a._term is not None
-    )  # which is not to be stored for the sake of its layout
+    """Only for a term, which is not to be stored for the sake of its layout."""
+    _require(isinstance(a, Array) and a._term is not None)
     out = _empty(a, a.shape, a.dtype, _order(a))
     if value is not None:
         out._data.fill(value)

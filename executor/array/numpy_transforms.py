@@ -15,7 +15,7 @@ from treadle import engine as engines
 
 from ..program.threads import side_by_side
 from .eager import quietly
-from .fusion.layouts import allocate, order_of, steps_of
+from .fusion.layouts import allocate, order_in
 from .fusion.terms import is_for_caller
 from .memory.access import push
 from .storage import Storage
@@ -44,7 +44,7 @@ def _along(
     transform = functools.partial(function, n=n, axis=axis, norm=norm)
     empty = transform(data[(*before, slice(0))])  # for its type, and NumPy's checks
     shape = (*empty.shape[:across], count, *empty.shape[across + 1 :])
-    out = allocate(shape, empty.dtype, order_of([steps_of(data.shape, data.strides, False)]))
+    out = allocate(shape, empty.dtype, order_in(data))
     step = -(-count // min(max(data.size // _PIECE, 1), _PIECES) // _TOGETHER) * _TOGETHER
     pieces = [(*before, slice(start, start + step)) for start in range(0, count, step)]
     calls = [functools.partial(quietly, functools.partial(transform, data[x], out=out[x])) for x in pieces]

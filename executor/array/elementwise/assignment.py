@@ -108,9 +108,8 @@ def assign(
     elsewhere = [i for i, leaf in leaves.items() if type(leaf) is Rolled or not same_elements(leaf, data)]
     work = Indivisible(evaluate, term.form, term.leaves, data)
     if elsewhere:
-        term_of_memory(
-            memory_of(leaves[elsewhere[0]]), var
-        ).form.prepare()  # with which compiled code detaches it
+        # Compiled code detaches such a leaf with this form.
+        term_of_memory(memory_of(leaves[elsewhere[0]]), var).form.prepare()
         work = Indivisible(evaluate_on_copies, term.form, term.leaves, data, elsewhere)
     before = None if moved is None else moved._term
     push(

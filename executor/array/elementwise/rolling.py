@@ -11,7 +11,7 @@ from treadle.graph import Axes, Shape
 from .. import compiled
 from ..eager import KEPT
 from ..fusion.deferral import store
-from ..fusion.layouts import Selection, order_of, steps_of
+from ..fusion.layouts import Selection, order_in
 from ..fusion.leaves import Rolled
 from ..fusion.terms import Term, term_of_memory
 from ..memory.access import StaleError
@@ -61,7 +61,7 @@ def _of_formula(x: Storage, shifts: np.ndarray) -> Recorded | None:
 
 def _of_memory(x: Storage, shifts: np.ndarray) -> Recorded:
     var, data = x._access
-    layout = order_of([steps_of(data.shape, data.strides, False)])
+    layout = order_in(data)
     return Recorded(term_of_memory(data, var)._replace(leaves=(Rolled(data, shifts),), layout=layout), [])
 
 

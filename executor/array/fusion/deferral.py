@@ -31,7 +31,7 @@ from .layouts import allocate
 from .leaves import Deferred, Statement
 from .readers import put_off, readers
 from .terms import Term
-from .windows import joined, statements_of
+from .windows import joined, statements_of, terms_of
 
 Taken = list[tuple[Deferred, Term]]  # what a term has been made of, each with the term that it had then
 
@@ -169,8 +169,8 @@ def release(engine: Engine, writes: Vars | None, passes: object = None) -> None:
 
 
 def _writing_engines(array: Deferred) -> set[object]:
-    terms = [term, *[own for _, own in statements_of(term)]] if (term := array._term) else []
-    return writing_engines(var for own in terms if own for var, _ in own.reads)
+    terms = terms_of(term) if (term := array._term) else []
+    return writing_engines(var for own in terms for var, _ in own.reads)
 
 
 def _place_before(engine: Engine, writes: Vars, passes: object) -> None:

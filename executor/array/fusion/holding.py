@@ -11,7 +11,7 @@ from .layouts import Selection
 from .leaves import Deferred, Statement
 from .readers import put_off, readers, unstored
 from .terms import orphans, term_of_statement
-from .windows import MOST_STEPS, statements_of
+from .windows import MOST_STEPS, terms_of
 
 _held: list[weakref.ref[Deferred]] = []  # the statements, and some that have gone or been stored
 _next_count = [0]  # the length of that list beyond which they are counted again
@@ -75,7 +75,7 @@ def let_go(unused: None = None) -> None:
     wasteful = []
     for array, term in live:
         if not isinstance(array, Statement):
-            terms = [term, *[own for _, own in statements_of(term) if own]]
+            terms = terms_of(term)
             kept = sum(var.nbytes for var in dead.intersection(x for own in terms for x in own.variables))
             stored = math.prod(term.shape) * term.dtype.itemsize
             excess -= stored if kept else 0

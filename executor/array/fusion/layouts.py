@@ -44,7 +44,12 @@ def allocate(shape: Shape, dtype: np.dtype, order: Order | None) -> np.ndarray:
 
 def allocate_like(array: np.ndarray) -> np.ndarray:
     """Return a new array of this one's shape and dtype, with its axes in the same order."""
-    return allocate(array.shape, array.dtype, order_of([steps_of(array.shape, array.strides, False)]))
+    return allocate(array.shape, array.dtype, order_in(array))
+
+
+def order_in(array: np.ndarray) -> Order | None:
+    """Return the order of an array's axes in memory, where None is C's."""
+    return None if array.flags.c_contiguous else order_of([steps_of(array.shape, array.strides, False)])
 
 
 def _strides(shape: Shape, item: int, order: Order) -> Shape:

@@ -17,10 +17,8 @@ from .terms import Term
 _recent: list[weakref.ref[Deferred]] = HELD_BACK.recent
 _filed: dict[Any, dict[int, weakref.ref[Deferred]]] = HELD_BACK.by_variable
 _SEARCHES = 64  # of a long list, after which it is filed
-_until = {
-    "filing": _SEARCHES,
-    "sweep": 0,
-}  # a sweep comes after so many filings, and drops arrays that have gone
+# A sweep comes after so many filings, and drops the arrays that have gone.
+_until = {"filing": _SEARCHES, "sweep": 0}
 
 
 def put_off(array: Deferred) -> None:

@@ -72,7 +72,12 @@ def is_fused(op: Op, term: Term) -> bool:
 def lower_reduction(op: Op, attrs: Mapping[str, Any], term: Term) -> tuple[SizedOp, list[np.ndarray]] | None:
     """Return an op of a term, lowered for its leaves, and those as arrays. Return None to store it first."""
     size, form = math.prod(term.shape), term.form
-    if form.has_complex or form.has_record or form.steps > MOST_STEPS or Rolled in map(type, term.leaves):
+    if (
+        form.has_complex
+        or form.record is not None
+        or form.steps > MOST_STEPS
+        or Rolled in map(type, term.leaves)
+    ):
         return None
     arrays = list(map(np.asarray, term.leaves))
     try:

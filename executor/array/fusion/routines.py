@@ -43,7 +43,7 @@ class Routine:
     leaves: list[tuple[np.dtype, bool]]
     names: dict[str, None]
     steps: int
-    has_record = False  # of numbers, among its leaves
+    record: np.dtype | None = None  # of the leaf that holds all its numbers, if it has one
     _unplanned = 0  # elements for which it does not even look for better kernels
 
     def __init__(self, instructions: Sequence[Instruction]) -> None:

@@ -82,9 +82,8 @@ class Window(Routine):
         "_numbers",
         "_outputs",
         "_places",
-        "_record",
         "_regions",
-        "has_record",
+        "record",
     )
     _unplanned = 2**21  # after which the time that it has lost would pay for partitioning
 
@@ -105,13 +104,12 @@ class Window(Routine):
         self._inputs: Inputs = tuple([(dtype_name(dtype), is_scalar) for dtype, is_scalar in inputs])
         self._methods, self._regions = listing.methods, list[list[int]]()
         places = [(1 + number, 0) for number in range(len(inputs))]
-        self._record: np.dtype | None = None
+        self.record = None
         if len(inputs) + len(outputs) > MOST_LEAVES and self._numbers:
             count = len(self._arrays)
-            self._record = np.dtype([("", dtype) for dtype, _ in inputs[count:]], align=True)
-            places[count:] = [(1 + count, field[1]) for field in (self._record.fields or {}).values()]
-            inputs[count:] = [(self._record, True)]
-        self.has_record = self._record is not None
+            self.record = np.dtype([("", dtype) for dtype, _ in inputs[count:]], align=True)
+            places[count:] = [(1 + count, field[1]) for field in (self.record.fields or {}).values()]
+            inputs[count:] = [(self.record, True)]
         self._places = places + [(1 + len(inputs) + turn, 0) for turn in range(len(self._outputs))]
         self.leaves = inputs + [(forms[turn].dtype, False) for turn in outputs]
         self.dtype, self.steps, self.integers = forms[-1].dtype, len(listing.instructions), range(0)
@@ -122,8 +120,8 @@ class Window(Routine):
     def term(self, leaves: Sequence[Any], variables: Sequence[Any], last: Term) -> Term:
         """Return the term for the structure's distinct leaves. It lacks the outputs."""
         numbers: Sequence[Any] = tuple(map(leaves.__getitem__, self._numbers))
-        if self._record is not None:
-            numbers = [np.array(numbers, self._record)]
+        if self.record is not None:
+            numbers = [np.array(numbers, self.record)]
         own = (*map(leaves.__getitem__, self._arrays), *numbers)
         read = (*map(variables.__getitem__, self._arrays), *[None] * len(numbers))
         return Term(self, own, read, last.shape, last.layout)
@@ -164,6 +162,11 @@ def statements_of(term: Term) -> list[tuple[Statement, Term | None]]:
             own = found[statement] = statement._term
             queue += own.statements if own else ()
     return sorted(found.items(), key=lambda pair: pair[0].serial)
+
+
+def terms_of(term: Term) -> list[Term]:
+    """Return a term, and those of the unstored statements that it depends on."""
+    return [term, *[own for _, own in statements_of(term) if own]]
 
 
 def joined(
