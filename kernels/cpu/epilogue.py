@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from ..arguments.elementwise import Operand, Rows
-from ..dsl.blocks import Vecs, when
+from ..dsl.blocks import Vecs
 from ..dsl.math import at_least, at_most
 from ..dsl.record import Record, build
-from ..dsl.simd import Vec, constant
+from ..dsl.simd import Vec, branch, constant, intrinsic
 from ..dsl.trace import call_kernel, traced
 
 
@@ -20,12 +20,20 @@ def clipper(bounds: Record, dtype: np.dtype, lanes: int = 0) -> Callable[[Vec], 
     return lambda x: at_most(at_least(x, low), high)
 
 
-def finished(sums: Vecs, bounds: Record) -> Vecs:
-    """Return a product's sums clipped, and with no -0.0, whose sign would tell whether zeros were skipped."""
+def store_finished(sums: Vecs, bounds: Record, store: Callable[[int, Vec], None]) -> None:
+    """Store a product's sums clipped, and with no -0.0, whose sign would tell whether zeros were skipped.
+
+    Each is stored at once, since a tile has no registers to spare. Without the fence, LLVM would compare the
+    sum from before adding 0, and so take two instructions for a maximum.
+    """
+
+    def store_all(clip: Callable[[Vec], Vec]) -> None:
+        for number, total in enumerate(sums):
+            store(number, clip(intrinsic("arithmetic.fence", total + 0)) if dtype.kind == "f" else total)
+
+    is_unbounded = (bounds.low == -np.inf) & (bounds.high == np.inf)
     dtype, lanes = sums[0].dtype, sums[0].lanes
-    is_bounded = (bounds.low > -np.inf) | (bounds.high < np.inf)
-    sums = [total + 0 for total in sums]
-    return when(is_bounded, lambda *totals: [*map(clipper(bounds, dtype, lanes), totals)], sums)
+    branch(is_unbounded, lambda: store_all(lambda x: x), lambda: store_all(clipper(bounds, dtype, lanes)))
 
 
 @traced

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from ..arguments import replay as at
 from ..arguments.replay import AGAIN, CALL, LINE, PATCH, UNIT, Jump
 from ..arguments.user_loop import CallLoop
-from ..dsl.memory import Memory
-from ..dsl.simd import Vec
 from ..dsl.threads import (
     SPINS,
     atomic_add,
@@ -20,7 +18,7 @@ from ..dsl.threads import (
     now,
     this_thread,
 )
-from ..dsl.trace import helper, invoke, pointer_to, traced, words
+from ..dsl.trace import claim, fetch, helper, invoke, pointer_to, traced, words
 from ..jit.target import Target
 
 _WINDOW = 32  # units past the first unfinished one that a thread looks at
@@ -117,16 +115,6 @@ def _must_leave(control: list[int], base: int, thread: int, spent: int) -> bool:
     return spent > control[at.BUDGET]
 
 
-@traced
-def _fetch(address: Vec) -> None:
-    Memory(address, "uint8").prefetch(0)
-
-
-@traced
-def _fetch_to_write(address: Vec) -> None:
-    Memory(address, "uint8").prefetch(0, to_write=True)
-
-
 @helper
 def _fetch_next(control: list[int], index: int, thread: int) -> None:
     """Ask for what the unit after this one starts with. Weights that stream past push it out of the cache."""
@@ -135,12 +123,12 @@ def _fetch_next(control: list[int], index: int, thread: int) -> None:
         unit = words(row)
         entry = control[at.CALLS] + _CALL_BYTES * unit[UNIT.first_call]
         for line in range(3):
-            _fetch(row + _UNIT_BYTES + LINE * line)
-            _fetch(entry + LINE * (1 + line))
-            _fetch(words(entry)[CALL.args] + LINE * line)
-        _fetch(control[at.NEEDS] + 8 * unit[UNIT.end_need])
+            fetch(row + _UNIT_BYTES + LINE * line)
+            fetch(entry + LINE * (1 + line))
+            fetch(words(entry)[CALL.args] + LINE * line)
+        fetch(control[at.NEEDS] + 8 * unit[UNIT.end_need])
         if 1 < unit[UNIT.ranges] > thread:
-            _fetch_to_write(unit[UNIT.counters] + LINE * (1 + thread))
+            claim(unit[UNIT.counters] + LINE * (1 + thread))
 
 
 @helper

@@ -79,4 +79,9 @@ def call_kernel(kernel: Vec, args: Record | Vec, tile: Vec, scratch: Vec) -> Vec
 
 
 invoke = traced(call_kernel)
+# Ask for the cache line at an address: to read it soon, to read it later, or to write it
+fetch, fetch_far, claim = (
+    traced(lambda address, how=how: Memory(address, "uint8").prefetch(0, *how))
+    for how in [(3,), (2,), (3, True)]
+)
 bit_count, lowest_bit = traced(count_ones), traced(trailing_zeros)

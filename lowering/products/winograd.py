@@ -50,7 +50,7 @@ _KEY = "winograd"  # one for all layers, since an infinity that one meets goes o
 _FLOPS_PER_BYTE = 6  # what a core computes while a byte of weights arrives from memory
 _TRANSFORM = 12  # one position's transform costs as much as this many more channels on the other side
 _BLOCK = 64  # channels on each side whose gradient one task finds
-_CHUNK = 48  # patches that such a task transforms at a time
+_CHUNK = 64  # patches that such a task transforms at a time
 _GRADIENT_TASKS = 8  # that are aimed at. It must not follow the cores, since the cut changes the rounding
 _PART = 128  # patches that repay a share of the gradient, which is transformed back and added to the others
 _FEWEST_PIXELS = 64  # that repay transforming a gradient back into filters
@@ -244,7 +244,7 @@ def convolve(
         tiles=tasks.downs * tasks.acrosses,
         cost=tasks.cost,
         explain=functools.partial(fail, _KEY),
-        scratch=1088 + 8 * grid.rows + positions * (x_step + y_step) + 4 * tile.width,
+        scratch=576 + (16 * square * square + 8) * grid.rows + positions * (x_step + y_step) + 4 * outer,
         in_place=[(y, residual)] if residual is not None and residual.buffer is not x.buffer else [],
     )
 

@@ -4,6 +4,7 @@ A row keeps the sums of a band of panels in registers, and visits only the weigh
 pick. The sums grow in the register tile's order, so both give the same bits, and each task takes the quicker.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from ...dsl.record import Record
 from ...dsl.simd import Vec, constant, fma
 from ...dsl.trace import bit_count, helper, lowest_bit, pointer_to, traced, words
 from ...jit.target import Target
-from ..epilogue import activate, finished
+from ..epilogue import activate, store_finished
 
 # Rough cycles for one row and band: at each element in the register tile, at each nonzero one here, and
 # at each chunk here. A chunk's cost is that of loading and storing its sums, and of leaving its loop.
@@ -91,15 +92,18 @@ def bands(unit: Target, dtype_name: str, vectors: int) -> Callable[..., int]:
         for line in range(0, band_bytes, 64):
             Memory(address, "uint8").prefetch(line + 63, to_write=True)
 
+    def write_row(address: Vec, vector: int, total: Vec) -> None:
+        Memory(address, dtype).store(vector * lanes, total)
+
     @traced
-    def finish(sums: Vecs, residual: Vec, bounds: Record) -> Vecs:
+    def finish(sums: Vecs, residual: Vec, bounds: Record, address: Vec) -> None:
         sums = when(residual != 0, lambda *totals: [*map(Vec.__add__, totals, row_at(residual))], sums)
-        return finished(sums, bounds)
+        store_finished(sums, bounds, functools.partial(write_row, address))
 
     @traced
     def store(sums: Vecs, address: Vec) -> None:
         for vector, total in enumerate(sums):
-            Memory(address, dtype).store(vector * lanes, total)
+            write_row(address, vector, total)
 
     load, zero = traced(row_at), traced(lambda: constant(0, dtype))
     zeros = traced(lambda: [constant(0, dtype, lanes)] * BAND_VECTORS)
@@ -144,7 +148,7 @@ def bands(unit: Target, dtype_name: str, vectors: int) -> Callable[..., int]:
                             k = lowest_bit(bits)
                             sums, bits = update(sums, x[k], panels, k * step), bits & (bits - 1)
                         if is_last:
-                            store(finish(sums, residual, args.bounds), out.address + row * out.step + left)
+                            finish(sums, residual, args.bounds, out.address + row * out.step + left)
                         else:
                             store(sums, scratch + row * band_bytes)
                     start, start_step, at, weights = (

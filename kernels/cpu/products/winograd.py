@@ -26,7 +26,7 @@ from ...dsl.blocks import loop
 from ...dsl.memory import Memory
 from ...dsl.record import Record, build
 from ...dsl.simd import Vec, constant, fma, where
-from ...dsl.trace import call_kernel, helper, traced, words
+from ...dsl.trace import call_kernel, claim, fetch_far, helper, traced, words
 from ...jit.target import Target
 from ..epilogue import activate, clipper
 
@@ -107,16 +107,27 @@ def _pixel(table: Vec, number: int) -> Memory:
     return Memory(Memory(table, "int64")[number], np.float32)
 
 
-def _transformer(matrix: Matrix, lanes: int, places: Sequence[int] = ()) -> Callable[..., None]:
-    """Return what transforms a vector of channels of the square in a table, to places `step` apart."""
-    places = places or range(len(matrix) ** 2)
+def _transformer(
+    matrix: Matrix, lanes: int, places: Sequence[int] = (), fresh: int = 0
+) -> Callable[..., None]:
+    """Return what transforms a vector of channels of the square in a table, to places `step` apart.
+
+    For memory that is not cached, it can prefetch the pixels `ahead` bytes on from its last `fresh` columns.
+    """
+    places, size = places or range(len(matrix) ** 2), len(matrix[0])
 
     @traced
-    def transform(table: Vec, channel: Vec, goal: Vec, step: Vec) -> None:
+    def transform(table: Vec, channel: Vec, goal: Vec, step: Vec, ahead: Vec) -> None:
+        def load(number: int) -> Vec:
+            pixel = _pixel(table, number).skip(channel)
+            if number % size >= size - fresh:
+                Memory(pixel.address + ahead, "uint8").prefetch(0)
+            return pixel.load(0, lanes)
+
         def store(position: int, value: Vec) -> None:
             Memory(goal + places[position] * step, np.float32).store(channel, value)
 
-        _sandwich(matrix, lambda number: _pixel(table, number).load(channel, lanes), store)
+        _sandwich(matrix, load, store)
 
     return transform
 
@@ -136,17 +147,17 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
     """
     lanes, patch, square = unit.width // 4, len(to_patch), len(to_output)
     positions, transform_input = patch * patch, _transformer(to_patch, lanes, places)
-    point_patch, point_square = _pointer(patch), _pointer(square)
+    area, point_patch, point_square = square * square, _pointer(patch), _pointer(square)
 
     @traced
-    def transform_output(source: Vec, goals: Vec, addends: Vec, channel: Vec, bias: Vec, args: Record) -> Vec:
+    def transform_output(source: Vec, goals: Vec, addends: Vec, channel: Vec, args: Record) -> Vec:
         """Return nonzero if a product is not finite. Each of them is a term of one corner at least."""
         corners = []
         clip, step = clipper(args.bounds, np.dtype("float32"), lanes), args.products_step
-        shift = Memory(bias, np.float32).load(channel, lanes)
+        shift = Memory(args.bias, np.float32).load(channel, lanes)
 
         def store(number: int, value: Vec) -> None:
-            if number in (0, square - 1, square * (square - 1), square * square - 1):
+            if number in (0, square - 1, area - square, area - 1):
                 corners.append(value)
             total = value + shift + _pixel(addends, number).load(channel, lanes)
             _pixel(goals, number).store(channel, clip(total))
@@ -161,8 +172,9 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
         down, across = (y.height + square - 1) // square, (y.width + square - 1) // square
         first = tile // grid.down_step % grid.downs * grid.rows
         count = min(grid.rows, args.patches - first)
-        pixels, addends, rows = scratch, scratch + 512, scratch + 1024
-        inputs = rows + (8 * grid.rows + 63) // 64 * 64
+        pixels, goals = scratch, scratch + 512
+        addends, rows = goals + 8 * area * grid.rows, goals + 16 * area * grid.rows
+        inputs = (rows + 8 * grid.rows + 63) & -64
         products = inputs + positions * args.inputs_step
         spill = products + positions * args.products_step  # takes what falls outside the image
 
@@ -170,15 +182,38 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
             words(rows)[row] = inputs + 4 * inner * min(row, count - 1)
         for row in range(count):
             image, place = divmod(first + row, down * across)
-            top, left = place // across * square - args.pad_top, place % across * square - args.pad_left
-            start = args.x + image * x.height * x.width * x.pixel_step
-            point_patch(pixels, start, top, left, (x.height, x.width, x.pixel_step), zeros)
+            top, left, at = place // across * square, place % across * square, 8 * area * row
+            start, shape = (
+                args.x + image * x.height * x.width * x.pixel_step,
+                (x.height, x.width, x.pixel_step),
+            )
+            point_patch(pixels, start, top - args.pad_top, left - args.pad_left, shape, zeros)
+            before = image * y.height * y.width
+            point_square(
+                goals + at,
+                args.y + before * y.pixel_step,
+                top,
+                left,
+                (y.height, y.width, y.pixel_step),
+                spill,
+            )
+            if residual or row == 0:
+                shape = (y.height if residual else 0, y.width, args.residual_step)
+                point_square(addends + at, residual + before * args.residual_step, top, left, shape, zeros)
             for channel in range(0, inner, lanes):
-                transform_input(pixels, channel, words(rows)[row], args.inputs_step)
+                transform_input(pixels, channel, words(rows)[row], args.inputs_step, 0)
 
         first_panel = tile // grid.across_step % grid.acrosses * grid.panels
+        share = (area * count + positions - 1) // positions
         for panel in range(first_panel, min(first_panel + grid.panels, (y.channels + width - 1) // width)):
+            low, high = panel * width, min((panel + 1) * width, y.channels)
             for position in range(positions):
+                # The pixels of the results arrive a few at each position, behind the products.
+                for pixel in range(position * share, min((position + 1) * share, area * count)):
+                    for line in range(4 * low, 4 * high, 64):
+                        claim(words(goals)[pixel] + line)
+                        if residual:
+                            fetch_far(words(addends)[pixel] + line)
                 k, goal = position * args.inputs_step // 4, products + position * args.products_step
                 chunk = Chunk(
                     table=rows,
@@ -192,23 +227,19 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
                 )
                 out = Block(address=goal, step=4 * width, rows=count, columns=width)
                 _multiply(args.strips, chunk, Term(address=zeros, step=0), out, 0, 0)
-            offset, columns = 4 * panel * width, min(width, y.channels - panel * width)
             for row in range(count):
-                image, place = divmod(first + row, down * across)
-                top, left = place // across * square, place % across * square
-                before = image * y.height * y.width
-                start, shape = args.y + before * y.pixel_step + offset, (y.height, y.width, y.pixel_step)
-                point_square(pixels, start, top, left, shape, spill)
-                if residual or row == 0:
-                    start = residual + before * args.residual_step + offset
-                    shape = (y.height if residual else 0, y.width, args.residual_step)
-                    point_square(addends, start, top, left, shape, zeros)
-                for channel in range(0, columns, lanes):
-                    source = products + 4 * (row * width + channel)
-                    not_finite |= transform_output(source, pixels, addends, channel, args.bias + offset, args)
-                for i in range(min(square, y.height - top) if args.activation else 0):
-                    line = words(pixels)[i * square]
-                    activate(args.activation, line, y.pixel_step, min(square, y.width - left), columns)
+                at = 8 * area * row
+                for channel in range(low, high, lanes):
+                    source = products + 4 * (row * width + channel - low)
+                    not_finite |= transform_output(
+                        source, goals + at, addends + (at if residual else 0), channel, args
+                    )
+                if args.activation:
+                    place = (first + row) % (down * across)
+                    top, left = place // across * square, place % across * square
+                    for i in range(min(square, y.height - top)):
+                        line = words(goals + at)[i * square] + 4 * low
+                        activate(args.activation, line, y.pixel_step, min(square, y.width - left), high - low)
         # The transforms spread an infinity or a NaN over a whole square, and turn infinities into NaN.
         return args.is_checked if not_finite else 0
 
@@ -260,7 +291,9 @@ def filter_gradient(
     then its sums as `[panel, channel, width]`.
     """
     lanes, patch, square = unit.width // 4, len(to_patch), len(from_output[0])
-    transform_input, transform_output = _transformer(to_patch, lanes), _transformer(from_output, lanes)
+    transform_input, transform_output = (
+        _transformer(m, lanes, fresh=square) for m in (to_patch, from_output)
+    )
     point_patch, point_square = _pointer(patch), _pointer(square)
 
     @traced
@@ -299,11 +332,15 @@ def filter_gradient(
                 shape = (x.height, x.width, x.pixel_step)
                 point_patch(pixels, start, top - args.pad_top, left - args.pad_left, shape, zeros)
                 for channel in range(0, rows, lanes):
-                    transform_input(pixels, channel, inputs + 4 * n * args.inner_block, step)
+                    transform_input(
+                        pixels, channel, inputs + 4 * n * args.inner_block, step, square * x.pixel_step
+                    )
                 start = args.g + image * g.height * g.width * g.pixel_step + 4 * low_column
                 point_square(pixels, start, top, left, (g.height, g.width, g.pixel_step), zeros)
                 for channel in range(0, columns, lanes):
-                    transform_output(pixels, channel, outputs + 4 * n * args.outer_block, step)
+                    transform_output(
+                        pixels, channel, outputs + 4 * n * args.outer_block, step, square * g.pixel_step
+                    )
             first += count
             # The products at one position prefetch all of the next.
             ahead_step = min(64, step // max(1, panels * count * pitch // args.height) + 1)
