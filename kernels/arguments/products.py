@@ -144,7 +144,10 @@ class GroupAxis(Arguments):
 
 
 class Pack(Arguments, kernels=["products.matmul.pack"]):
-    """Copying matrices into panels of `width` columns, the last of them filled up with zeros."""
+    """Copying matrices into panels of `width` columns, the last of them filled up with zeros.
+
+    A tile takes some rows of some panels of one matrix.
+    """
 
     x: Address
     y: Address
@@ -157,8 +160,8 @@ class Pack(Arguments, kernels=["products.matmul.pack"]):
     column_step: int  # elements
     width: int
     item: int
-    panels: int  # in all
     tile_panels: int
+    tile_rows: int
 
 
 class Multiply(Fused, kernels=["products.matmul.multiply"]):

@@ -137,7 +137,8 @@ def move(unit: Target, dtype: str) -> Callable[..., int]:
     """Return a `rows` kernel that only copies. With strides, a plain loop beats building vectors."""
     item = np.dtype(dtype).itemsize
     side = unit.width // max(item, 4)
-    lanes, elements = 2 * side, pointer_to(dtype)
+    lanes, piece, elements = 2 * side, min(side, 16 // item), pointer_to(dtype)
+    line = 64 // max(item, 4)  # rows that are turned together, so that a cache line is read once
 
     @traced
     def move_vector(source: Memory, goal: Memory, start: Vec, left: Vec) -> None:
@@ -145,17 +146,25 @@ def move(unit: Target, dtype: str) -> Callable[..., int]:
 
     @traced
     def transpose(x: Vec, x_step: Vec, y: Vec, y_row: Vec) -> None:
-        """Turn a square by interleaving its upper and lower rows, once for each bit of its side."""
-        square = [Memory(x, dtype).load(i * x_step, side) for i in range(side)]
-        halves = [[h + i // 2 + i % 2 * side for i in range(side)] for h in (0, side // 2)]
-        for _ in range(side.bit_length() - 1):
-            square = [
-                shuffle(a, b, half)
-                for a, b in zip(square, square[side // 2 :], strict=False)
-                for half in halves
-            ]
-        for i, row in enumerate(square):
-            Memory(y + i * y_row, dtype).store(0, row)
+        """Turn a square. Its rows are loaded in pieces of 16 bytes, so that no shuffle crosses such a piece.
+
+        A vector joins every `piece`th row. Those vectors are then interleaved, once for each bit of `piece`.
+        """
+        rows = [Memory(x, dtype).skip(i * x_step) for i in range(side)]
+        starts, pairs = range(0, side, piece), [i // 2 + i % 2 * side for i in range(piece)]
+        halves = [[start + h + i for start in starts for i in pairs] for h in (0, piece // 2)]
+        for start in starts:
+            turned = [joined([row.load(start, piece) for row in rows[i::piece]]) for i in range(piece)]
+            for _ in range(piece.bit_length() - 1):
+                twos = zip(turned, turned[piece // 2 :], strict=False)
+                turned = [shuffle(a, b, half) for a, b in twos for half in halves]
+            for i, row in enumerate(turned, start):
+                Memory(y + i * y_row, dtype).store(0, row)
+
+    def joined(parts: Sequence[Vec]) -> Vec:
+        while len(parts) > 1:
+            parts = [shuffle(a, b, range(2 * a.lanes)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
 
     @traced
     def interleave(x: Vec, x_row: Vec, y: Vec, count: Vec) -> None:
@@ -175,10 +184,11 @@ def move(unit: Target, dtype: str) -> Callable[..., int]:
         x, x_step, x_row = read.address, read.step, read.row_step
         y, y_step, y_row = written.address, written.step, written.row_step
         if x_step != 1 and x_row == item and y_step == 1 and min(length, count) >= side:
-            for top in range(0, count, side):  # the last squares overlap their neighbours
-                for left in range(0, length, side):
-                    i, j = min(top, count - side), min(left, length - side)
-                    transpose(x + (i + j * x_step) * item, x_step, y + i * y_row + j * item, y_row)
+            for first in range(0, count, line):
+                for left in range(0, length, side):  # the last squares overlap their neighbours
+                    for top in range(first, min(first + line, count), side):
+                        i, j = min(top, count - side), min(left, length - side)
+                        transpose(x + (i + j * x_step) * item, x_step, y + i * y_row + j * item, y_row)
             return 0
         if x_step == 1 and y_row == item and y_step == count and 2 <= count <= 4 and length >= side:
             for left in range(0, length, side):

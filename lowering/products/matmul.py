@@ -32,6 +32,7 @@ from .tiling import CACHED_BYTES, STREAMED_BYTES, Costs, Cut, cut, weight_time
 
 CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the strips of a task pass
 _PACKED = 2**14  # elements that one tile packs
+_PACKED_RUN = 2**11  # adjacent bytes that it should read at a time
 _WIDEST = 128  # columns of any register tile or band
 
 
@@ -192,17 +193,19 @@ def pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
     if is_surely(is_small, 1) and is_surely(columns % tile.width, 0) and is_surely(column_stride, 1):
         return Panels(matrices, tile, row_stride * item, tile.width * item)
     view = lowering.empty(shape, matrices.dtype)
-    count, tile_panels = math.prod(view.shape[:-2]), larger(_PACKED // (depth * tile.width), 1)
+    count, is_by_rows = shape[-3], is_surely(column_stride, 1)
+    tile_panels = larger(_PACKED // (depth * tile.width), 1)
+    tile_panels = smaller(count, larger(tile_panels, _PACKED_RUN // (tile.width * item) * is_by_rows))
+    tile_rows = larger(_PACKED // (tile_panels * tile.width), 64) if is_by_rows else depth
     args = Pack(
         x=matrices, y=view, zero=lowering.constant(0, view.dtype), move=copy_kernel(matrices, view),
         group_axes=_group_axes(tuple(batch), {"x": (matrices, 2)}), depth=depth, columns=columns,
         row_step=row_stride * item, column_step=column_stride, width=tile.width, item=item,
-        panels=count, tile_panels=tile_panels,
+        tile_panels=tile_panels, tile_rows=tile_rows,
     )  # fmt: skip
-    cost = count * depth * (3 + tile.width * (0.15 if is_surely(column_stride, 1) else 0.4))
-    lowering.step(
-        Kernel("products.matmul", "pack"), args, [view], tiles=ceil_div(count, tile_panels), cost=cost
-    )
+    tiles = math.prod(batch) * ceil_div(count, tile_panels) * ceil_div(depth, tile_rows)
+    cost = math.prod(shape[:-1]) * (3 + tile.width * (0.15 if is_by_rows else 0.4))
+    lowering.step(Kernel("products.matmul", "pack"), args, [view], tiles=tiles, cost=cost)
     return Panels(view, tile, tile.width * item, depth * tile.width * item)
 
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from ...arguments.elementwise import Operand, Rows
 from ...arguments.products import Bands, Block, Bounds, Chunk, GroupAxis, Multiply, Pack, Strips, Term
-from ...dsl.trace import helper, invoke
+from ...dsl.trace import claim, fetch, helper, invoke
 from ...jit.target import Target
 from ..epilogue import activate
 from ..window import point_rows
+
+_PACKED_ROWS = 16
 
 
 @helper
@@ -32,17 +34,32 @@ def pack(unit: Target) -> Callable[..., int]:
     """Return the kernel that packs a right operand which changes with each run."""
 
     def kernel(args: Pack, tile: int, scratch: int) -> int:
-        width, item, depth = args.width, args.item, args.depth
-        for number in range(tile * args.tile_panels, min((tile + 1) * args.tile_panels, args.panels)):
-            group, panel = divmod(number, (args.columns + width - 1) // width)
-            x = args.x + _group_offsets(args.group_axes, group)[0] + panel * width * args.column_step * item
-            y, filled = args.y + number * depth * width * item, min(width, args.columns - panel * width)
-            step, row_step, length = args.column_step, args.row_step, filled
-            for _ in range(1 + (filled < width)):
-                source = Operand(address=x, step=step, row_step=row_step)
-                goal = Operand(address=y, step=1, row_step=width * item)
-                invoke(args.move, Rows(length=length, count=depth, operands=(source, goal)), 0, 0)
-                x, step, row_step, y, length = args.zero, 0, 0, y + filled * item, width - filled
+        width, item, depth, panel_row = args.width, args.item, args.depth, args.width * args.item
+        panels = (args.columns + width - 1) // width
+        rest, across = divmod(tile, (panels + args.tile_panels - 1) // args.tile_panels)
+        group, down = divmod(rest, (depth + args.tile_rows - 1) // args.tile_rows)
+        matrix, end = (
+            args.x + _group_offsets(args.group_axes, group)[0],
+            min((down + 1) * args.tile_rows, depth),
+        )
+        # Rows of adjacent elements are read along, a few at a time, while the next few arrive.
+        height = _PACKED_ROWS if args.column_step == 1 else depth
+        for top in range(down * args.tile_rows, end, height):
+            count = min(height, end - top)
+            for panel in range(across * args.tile_panels, min((across + 1) * args.tile_panels, panels)):
+                x = matrix + top * args.row_step + panel * panel_row * args.column_step
+                y = args.y + ((group * panels + panel) * depth + top) * panel_row
+                for row in range(height, min(2 * height, end - top)):
+                    for line in range(0, panel_row, 64):
+                        fetch(x + row * args.row_step + line)
+                        claim(y + row * panel_row + line)
+                filled = min(width, args.columns - panel * width)
+                step, row_step, length = args.column_step, args.row_step, filled
+                for _ in range(1 + (filled < width)):
+                    source = Operand(address=x, step=step, row_step=row_step)
+                    goal = Operand(address=y, step=1, row_step=panel_row)
+                    invoke(args.move, Rows(length=length, count=count, operands=(source, goal)), 0, 0)
+                    x, step, row_step, y, length = args.zero, 0, 0, y + filled * item, width - filled
         return 0
 
     return kernel
