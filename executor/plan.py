@@ -299,10 +299,12 @@ class Plan(_Guarded):
         made = binding.shared.derived_for(derived)
         watched = {name: binding.shared.parameters[name] for name in self.parameters}
         self._derived = DerivedSlots(made, watched) if made else None
-        aligned = all(array.flags.aligned for array in self._template if array is not None)
-        self._run = (
-            binding.shared.frames.run if aligned else functools.partial(run_on_any, binding.shared.frames.run)
-        )
+        self._is_aligned = all(array.flags.aligned for array in self._template if array is not None)
+        self._run = self._on_any(binding.shared.frames.run)
+
+    def _on_any(self, run: Callable[..., None]) -> Callable[..., None]:
+        """Return a frame's `run`, made to take the bound arrays. All others are aligned when they are fed."""
+        return run if self._is_aligned else functools.partial(run_on_any, run)
 
     def _lower(self, lowering: Lowering, typed: Graph, inputs: Sequence[View]) -> list[View]:
         self.graph = optimize(typed, self._backend)

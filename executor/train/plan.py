@@ -1,6 +1,7 @@
 """A training plan: the forward and the backward pass in one program and one arena, with a pause between."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from treadle.subgraph.backends import is_built_in
 from treadle.subgraph.partitioner import optimize
 
 from ..plan import Plan
-from ..program.frame import Frame, run_on_any
+from ..program.frame import Frame
 from ..program.program import Sizing
 
 _UNUSED = np.empty(0)  # stands in the slots that only the backward pass touches
@@ -69,19 +70,26 @@ class TrainingPlan(Plan):
         self._count = count
         return lowering.own([*outputs, *(gradients[name] for name in self._written)])
 
+    @cached_property
+    def _backward_inputs(self) -> dict[Any, int]:
+        return {key: slot for key, slot in self.slot_of.items() if type(key) is tuple}
+
+    @cached_property
+    def _states(self) -> list[int]:
+        return [slot for name, slot in self.slot_of.items() if name in self.mutated]
+
     def forward(
         self, engine: Engine, frame: Frame, sizing: Sizing, arrays: list[Any], outputs: Sequence[np.ndarray]
     ) -> None:
         """Run up to the pause, leaving in the frame what backward needs. An error changes no state."""
         if self._derived:
             self._derived.fill(engine, arrays)
-        inputs = [_UNUSED if array is None else array for array in arrays]
-        slots = (*inputs, *outputs, *[_UNUSED] * len(self._written))
-        states = [
-            (arrays[slot], arrays[slot].copy()) for name, slot in self.slot_of.items() if name in self.mutated
-        ]
+        slots = [*arrays, *outputs, *[_UNUSED] * len(self._written)]
+        for slot in self._backward_inputs.values():
+            slots[slot] = _UNUSED
+        states = [(state := arrays[slot], state.copy()) for slot in self._states]
         try:
-            run_on_any(frame.run, engine, sizing, slots, slice(self.program.pause))
+            self._on_any(frame.run)(engine, sizing, tuple(slots), slice(self.program.pause))
         except Exception:
             for state, before in states:
                 np.copyto(state, before)
@@ -105,13 +113,10 @@ class TrainingPlan(Plan):
             ]
             blanks = [np.empty(*result) for result in sizing.outputs[: self._count]]
             self.forward(engine, frame, sizing, copies, blanks)
-        given: dict[Hashable, np.ndarray] = {("head", n): head for n, head in enumerate(heads)}
-        given |= {("gradient", name): gradient for name, gradient in gradients.items()}
-        slots = arrays.copy()
-        for key in given.keys() & self.slot_of.keys():
-            slots[self.slot_of[key]] = given[key]
-        slots += [_UNUSED] * self._count + [gradients[name] for name in self._written]
-        run_on_any(frame.run, engine, sizing, tuple(slots), slice(self.program.pause, None))
+        slots = [*arrays, *[_UNUSED] * self._count, *map(gradients.__getitem__, self._written)]
+        for (kind, key), slot in self._backward_inputs.items():
+            slots[slot] = heads[key] if kind == "head" else gradients[key]
+        self._on_any(frame.run)(engine, sizing, tuple(slots), slice(self.program.pause, None))
 
 
 def _dense_input(lowering: Lowering, key: Hashable, like: View) -> View:
