@@ -278,7 +278,8 @@ def filter_gradient(lowering: Lowering, x: View, g: View, geometry: Geometry) ->
     downs, acrosses = ceil_div(inner, _BLOCK), ceil_div(outer, _BLOCK)
     rows = ceil_div(inner, downs * lanes) * lanes
     columns = ceil_div(outer, acrosses * tile.width) * tile.width
-    parts = smaller(ceil_div(_GRADIENT_TASKS, downs * acrosses), ceil_div(patches, _PART))
+    paired = if_less(_PART, patches, 2 * ceil_div(patches, 2 * _PART), 1)  # an odd one would leave cores idle
+    parts = smaller(ceil_div(_GRADIENT_TASKS, downs * acrosses), paired)
     # An odd number of rows keeps the positions from all falling into one set of the cache.
     step = 4 * rows * (ceil_div(_CHUNK * (rows + columns), rows) + columns | 1)
     shares = lowering.empty((parts, inner * 9, outer), g.dtype)
