@@ -76,16 +76,32 @@ def _times(matrix: Matrix, values: Sequence[Vec]) -> list[Vec]:
     return results
 
 
-def _sandwich(matrix: Matrix, load: Callable[[int], Vec], store: Callable[[int, Vec], None]) -> None:
-    """Emit `matrix @ square @ matrix.T`, with the square's entries and the result's numbered row by row."""
-    size = len(matrix[0])
-    halves = []
-    for i in range(size):
-        line = [load(i * size + j) for j in range(size)]
-        halves.append(_times(matrix, line))
-    for j, column in enumerate(zip(*halves, strict=True)):
+def _sandwich(
+    matrix: Matrix, lanes: int, load: Callable[[Vec, int], Vec], store: Callable[[int, Vec, Vec], None]
+) -> None:
+    """Emit `matrix @ square @ matrix.T`, with `load(i, j)` and `store(i, j, value)` for the entries.
+
+    The two halves are loops, with memory between them. Unrolled, they would spill twice as many registers.
+    """
+    height, size = len(matrix), len(matrix[0])
+    halves = Memory(Memory.stack_bytes(64 + 4 * lanes * size * height) + 63 & -64, np.float32)
+
+    def turn_row(i: Vec) -> None:
+        for j, value in enumerate(_times(matrix, [load(i, j) for j in range(size)])):
+            halves.store((i * height + j) * lanes, value)
+
+    def turn_column(j: Vec) -> None:
+        column = [halves.load((i * height + j) * lanes, lanes) for i in range(size)]
         for i, value in enumerate(_times(matrix, column)):
-            store(i * len(matrix) + j, value)
+            store(i, j, value)
+
+    loop(constant(size, "int64"), 1, turn_row)
+    loop(constant(height, "int64"), 1, turn_column)
+
+
+def _finder(places: Sequence[int]) -> Callable[[int], int]:
+    """Return what gives the position of a patch that has a place among the weights."""
+    return traced(lambda place: constant(np.argsort(places).tolist(), "uint8")[place].astype("int64"))
 
 
 def _pointer(size: int) -> Callable[..., None]:
@@ -103,33 +119,36 @@ def _pointer(size: int) -> Callable[..., None]:
     return point
 
 
-def _pixel(table: Vec, number: int) -> Memory:
+def _pixel(table: Vec, number: Vec) -> Memory:
     return Memory(Memory(table, "int64")[number], np.float32)
 
 
-def _transformer(
-    matrix: Matrix, lanes: int, places: Sequence[int] = (), fresh: int = 0
-) -> Callable[..., None]:
+def _transformer(matrix: Matrix, lanes: int, fresh: int = 0) -> Callable[..., None]:
     """Return what transforms a vector of channels of the square in a table, to places `step` apart.
 
     For memory that is not cached, it can prefetch the pixels `ahead` bytes on from its last `fresh` columns.
     """
-    places, size = places or range(len(matrix) ** 2), len(matrix[0])
+    size = len(matrix[0])
 
     @traced
     def transform(table: Vec, channel: Vec, goal: Vec, step: Vec, ahead: Vec) -> None:
-        def load(number: int) -> Vec:
-            pixel = _pixel(table, number).skip(channel)
-            if number % size >= size - fresh:
+        def load(i: Vec, j: int) -> Vec:
+            pixel = _pixel(table, i * size + j).skip(channel)
+            if j >= size - fresh:
                 Memory(pixel.address + ahead, "uint8").prefetch(0)
             return pixel.load(0, lanes)
 
-        def store(position: int, value: Vec) -> None:
-            Memory(goal + places[position] * step, np.float32).store(channel, value)
+        def store(i: int, j: Vec, value: Vec) -> None:
+            Memory(goal + (i * len(matrix) + j) * step, np.float32).store(channel, value)
 
-        _sandwich(matrix, load, store)
+        _sandwich(matrix, lanes, load, store)
 
     return transform
+
+
+def _loader(source: Vec, step: Vec, size: int, lanes: int) -> Callable[[Vec, int], Vec]:
+    """Return what loads the entries of a square, which lie `step` bytes apart."""
+    return lambda i, j: Memory(source + (i * size + j) * step, np.float32).load(0, lanes)
 
 
 @traced
@@ -143,28 +162,27 @@ def _multiply(strips: Vec, chunk: Record, start: Record, out: Record, ahead: Vec
 def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence[int]) -> Callable[..., int]:
     """Return the float32 kernel. Both numbers of channels are multiples of the lanes.
 
-    `places` says where each position of a patch lies among the weights, and so in scratch.
+    `places` says where each position of a patch lies among the weights.
     """
     lanes, patch, square = unit.width // 4, len(to_patch), len(to_output)
-    positions, transform_input = patch * patch, _transformer(to_patch, lanes, places)
+    positions, transform_input, position_at = patch * patch, _transformer(to_patch, lanes), _finder(places)
     area, point_patch, point_square = square * square, _pointer(patch), _pointer(square)
 
     @traced
     def transform_output(source: Vec, goals: Vec, addends: Vec, channel: Vec, args: Record) -> Vec:
-        """Return nonzero if a product is not finite. Each of them is a term of one corner at least."""
-        corners = []
-        clip, step = clipper(args.bounds, np.dtype("float32"), lanes), args.products_step
+        """Return nonzero if a product is not finite. Each of them is a term of the first or the last row."""
+        clip, probe = clipper(args.bounds, np.dtype("float32"), lanes), Memory.on_stack(np.float32, lanes)
         shift = Memory(args.bias, np.float32).load(channel, lanes)
 
-        def store(number: int, value: Vec) -> None:
-            if number in (0, square - 1, area - square, area - 1):
-                corners.append(value)
-            total = value + shift + _pixel(addends, number).load(channel, lanes)
-            _pixel(goals, number).store(channel, clip(total))
+        def store(i: int, j: Vec, value: Vec) -> None:
+            if i in (0, square - 1):
+                probe.store(0, probe.load(0, lanes) + (value - value))
+            total = value + shift + _pixel(addends, i * square + j).load(channel, lanes)
+            _pixel(goals, i * square + j).store(channel, clip(total))
 
-        _sandwich(to_output, lambda at: Memory(source + places[at] * step, np.float32).load(0, lanes), store)
-        probe = (corners[0] + corners[1]) + (corners[2] + corners[3])
-        return (probe - probe != 0).bits()
+        probe.store(0, constant(0, np.float32, lanes))
+        _sandwich(to_output, lanes, _loader(source, args.products_step, patch, lanes), store)
+        return (probe.load(0, lanes) != 0).bits()
 
     def kernel(args: Winograd, tile: int, scratch: int) -> int:
         x, y, grid, width = args.input, args.output, args.grid, args.width
@@ -207,13 +225,14 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
         share = (area * count + positions - 1) // positions
         for panel in range(first_panel, min(first_panel + grid.panels, (y.channels + width - 1) // width)):
             low, high = panel * width, min((panel + 1) * width, y.channels)
-            for position in range(positions):
+            for place in range(positions):
                 # The pixels of the results arrive a few at each position, behind the products.
-                for pixel in range(position * share, min((position + 1) * share, area * count)):
+                for pixel in range(place * share, min((place + 1) * share, area * count)):
                     for line in range(4 * low, 4 * high, 64):
                         claim(words(goals)[pixel] + line)
                         if residual:
                             fetch_far(words(addends)[pixel] + line)
+                position = position_at(place)
                 k, goal = position * args.inputs_step // 4, products + position * args.products_step
                 chunk = Chunk(
                     table=rows,
@@ -222,7 +241,7 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
                     first=k,
                     last=k + inner,
                     run_step=1,
-                    weights=args.weights + panel * args.panel_step + 4 * position * inner * width,
+                    weights=args.weights + panel * args.panel_step + 4 * place * inner * width,
                     weight_step=4 * width,
                 )
                 out = Block(address=goal, step=4 * width, rows=count, columns=width)
@@ -248,15 +267,18 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
 
 def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) -> Callable[..., int]:
     """Return the float32 kernel for filters that change with each run. `outer` is a multiple of the lanes."""
-    lanes, positions = unit.width // 4, len(to_filter) ** 2
+    lanes, patch, position_at = unit.width // 4, len(to_filter), _finder(places)
 
     @traced
     def transform(args: Record, source: Vec, goal: Vec, step: Vec) -> None:
-        def load(tap: int) -> Vec:
-            start = Memory(source, np.float32).skip(tap // 3 * args.down_step + tap % 3 * args.across_step)
+        def load(i: Vec, j: int) -> Vec:
+            start = Memory(source, np.float32).skip(i * args.down_step + j * args.across_step)
             return start.gather(constant(0, "int64"), args.outer_step, lanes, constant(lanes, "int64"))
 
-        _sandwich(to_filter, load, lambda at, x: Memory(goal + places[at] * step, np.float32).store(0, x))
+        def store(i: int, j: Vec, value: Vec) -> None:
+            Memory(goal + (i * patch + j) * step, np.float32).store(0, value)
+
+        _sandwich(to_filter, lanes, load, store)
 
     @traced
     def move(source: Vec, goal: Vec, count: Vec) -> None:
@@ -274,9 +296,9 @@ def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) ->
                 source = args.x + 4 * (first * args.outer_step + (low + row) * args.inner_step)
                 transform(args, source, scratch + 4 * (row * width + column), step)
         # By way of scratch, since writing so many streams at once to memory that is not cached is slow.
-        for position in range(positions):
-            goal = args.y + 4 * ((panel * positions + position) * inner + low) * width
-            move(scratch + position * step, goal, count * width)
+        for place in range(patch * patch):
+            goal = args.y + 4 * ((panel * patch * patch + place) * inner + low) * width
+            move(scratch + position_at(place) * step, goal, count * width)
         return 0
 
     return kernel
@@ -298,10 +320,10 @@ def filter_gradient(
 
     @traced
     def to_taps(sums: Vec, step: Vec, goal: Vec, outer: Vec) -> None:
-        def store(tap: int, value: Vec) -> None:
-            Memory(goal, np.float32).store(tap * outer, value)
+        def store(i: int, j: Vec, value: Vec) -> None:
+            Memory(goal, np.float32).store((3 * i + j) * outer, value)
 
-        _sandwich(from_filter, lambda at: Memory(sums + at * step, np.float32).load(0, lanes), store)
+        _sandwich(from_filter, lanes, _loader(sums, step, patch, lanes), store)
 
     def kernel(args: WinogradGradient, tile: int, scratch: int) -> int:
         x, g, width, step, zeros = args.input, args.output, args.width, args.position_step, args.zeros
