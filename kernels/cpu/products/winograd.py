@@ -26,11 +26,12 @@ from ...dsl.blocks import loop
 from ...dsl.memory import Memory
 from ...dsl.record import Record, build
 from ...dsl.simd import Vec, constant, fma, where
-from ...dsl.trace import call_kernel, claim, fetch_far, helper, traced, words
+from ...dsl.trace import call_kernel, claim, fetch, fetch_far, helper, traced, words
 from ...jit.target import Target
 from ..epilogue import activate, clipper
 
 Matrix = Sequence[Sequence[float]]
+_FILTERS_AHEAD = 4  # between those that are transformed and those that are prefetched
 
 
 def _combine(factors: Sequence[float], values: Sequence[Vec]) -> Vec:
@@ -294,6 +295,8 @@ def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) ->
             first = min(panel * width + column, args.outer - lanes)  # no result of the excess is used
             for row in range(count):
                 source = args.x + 4 * (first * args.outer_step + (low + row) * args.inner_step)
+                for lane in range(lanes):
+                    fetch(source + 4 * (lane * args.outer_step + _FILTERS_AHEAD * args.inner_step))
                 transform(args, source, scratch + 4 * (row * width + column), step)
         # By way of scratch, since writing so many streams at once to memory that is not cached is slow.
         for place in range(patch * patch):
