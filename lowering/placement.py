@@ -4,7 +4,7 @@ import bisect
 import heapq
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +12,7 @@ _SEARCHED = 3000  # placing by size is quadratic, so longer plans keep the sweep
 _EFFORT = 12_000  # placements that the search may try in all
 _GOOD_ENOUGH, _LOOSEST = 1.01, 1.05  # of the lower bound; the latter if the excess is only
 _NEGLIGIBLE = 2**18  # bytes
+_PROLONGED, _SPARE = 4, 0.85  # steps, as long as no more than this share of the lower bound is then live
 
 
 class Span(Protocol):
@@ -23,13 +24,38 @@ class Span(Protocol):
     def end(self) -> int: ...
 
 
-def lower_bound(lifetimes: Sequence[Span], sizes: Sequence[int]) -> int:
-    """Return the largest sum of live bytes at any step."""
+class _Longer(NamedTuple):
+    start: int
+    end: int
+
+
+def _live_bytes(lifetimes: Sequence[Span], sizes: Sequence[int]) -> list[int]:
     change = [0] * (max((life.end for life in lifetimes), default=0) + 2)
     for life, size in zip(lifetimes, sizes, strict=True):
         change[life.start] += size
         change[life.end + 1] -= size
-    return max(itertools.accumulate(change))
+    return list(itertools.accumulate(change))
+
+
+def lower_bound(lifetimes: Sequence[Span], sizes: Sequence[int]) -> int:
+    """Return the largest sum of live bytes at any step."""
+    return max(_live_bytes(lifetimes, sizes))
+
+
+def prolonged(lifetimes: Sequence[Span], sizes: Sequence[int]) -> list[Span]:
+    """Return the lifetimes made a few steps longer, at times when memory is to spare.
+
+    A step that reuses memory must wait for its last users, so it could not start while they are finishing.
+    """
+    live, result = _live_bytes(lifetimes, sizes), list[Span]()
+    limit = _SPARE * max(live)
+    for life, size in zip(lifetimes, sizes, strict=True):
+        end, last = life.end, min(life.end + _PROLONGED, len(live) - 1)
+        while end < last and live[end + 1] + size <= limit:
+            end += 1
+            live[end] += size
+        result.append(_Longer(life.start, end))
+    return result
 
 
 def extent(offsets: Sequence[int], sizes: Sequence[int]) -> int:

@@ -13,7 +13,7 @@ from treadle.graph.sizes import Size, peek
 from treadle.kernels.arguments import sizing as at
 from treadle.lowering import ALIGNMENT, Buffer
 from treadle.lowering.layout import ceil_div
-from treadle.lowering.placement import extent, lower_bound, place
+from treadle.lowering.placement import Span, extent, lower_bound, place, prolonged
 
 from .memory_plan import MemoryPlan, Placement
 from .schedule import Lifetime
@@ -32,7 +32,7 @@ def _in_whole_lines(nbytes: int) -> int:
     return max(ceil_div(nbytes, ALIGNMENT), 1) * ALIGNMENT
 
 
-def _neighbours(lifetimes: Sequence[Lifetime], offsets: Sequence[int]) -> Iterator[tuple[int, int]]:
+def _neighbours(lifetimes: Sequence[Span], offsets: Sequence[int]) -> Iterator[tuple[int, int]]:
     """Yield (below, above) pairs, such that a chain of them joins any two pieces that are live together."""
     live: list[tuple[int, int]] = []
     ending: list[tuple[int, int]] = []
@@ -58,8 +58,11 @@ class Arena:
         cell_of: The cell of each buffer's offset.
     """
 
-    def __init__(self, tape: Tape, lifetimes: Sequence[Lifetime], buffers: Sequence[Buffer]) -> None:
-        self.lifetimes = lifetimes
+    def __init__(
+        self, tape: Tape, lifetimes: Sequence[Lifetime], buffers: Sequence[Buffer], is_roomy: bool
+    ) -> None:
+        """A program `is_roomy` if it mostly needs far less than at its peak, as in training."""
+        self.lifetimes, self._is_roomy = lifetimes, is_roomy
         self._pieces = [[buffers[index] for index in life.buffers] for life in lifetimes]
         self._zero, self._one = tape.zero, tape.one
         self._sizes = [self._rounded(tape, piece[0].high) for piece in self._pieces]
@@ -119,9 +122,10 @@ class Arena:
         self._others = [(code, allowed), *self._others[: _ORDERS - 1]]
 
     def _place(self, sizes: list[int]) -> _Order:
-        offsets = place(self.lifetimes, sizes)
+        spans = prolonged(self.lifetimes, sizes) if self._is_roomy else self.lifetimes
+        offsets = place(spans, sizes)
         below: list[list[int]] = [[] for _ in sizes]
-        for lower, upper in _neighbours(self.lifetimes, offsets):
+        for lower, upper in _neighbours(spans, offsets):
             below[upper].append(self.ends + lower)
         fields: list[int] = []
         top, covered = self._zero, {cell for cells in below for cell in cells}

@@ -68,8 +68,11 @@ class Program:
         self.is_plain &= all(buffer.source is not Source.DERIVED for buffer in supplied)
 
         self.regime, self._tape = regime, (tape := Tape(regime))
+        pauses = self.pause < len(steps) and not any(step.target for step in steps)
         self.host, self.device = (
-            Arena(tape, [t for t in plan.lifetimes if buffers[t.buffers[0]].on_device is side], buffers)
+            Arena(
+                tape, [t for t in plan.lifetimes if buffers[t.buffers[0]].on_device is side], buffers, pauses
+            )
             for side in (False, True)
         )
         self.tables = Tables(tape, self.steps, plan.stages, plan.needs, self.slot_of, self.host)
