@@ -132,7 +132,8 @@ class NDArray(Indexing):
         """
         if (number := self._number) is not None:
             return np.array(number)
-        data = self._data
+        if (data := self._memory) is None:
+            data = self._data
         if data.size <= _CHEAP_COPY and self._variable is None and lowlevel.Recorder.active is None:
             values = data.copy()
             if self._variable is None:  # no task has named it, even meanwhile

@@ -61,6 +61,7 @@ class Drive(Arguments, kernels=["reduce.drive"]):
     loader: OptionalKernelOf[Rows]  # computes a block from the inputs, unless the only one is read in place
     inputs: Items[Operand]
     outputs: Items[Output]  # none unless this pass finishes the results
+    finishes: int  # whether the worker has to make the results, which are otherwise the states themselves
     item: int  # bytes in an element of a block
     axes: Items[Axis]  # the first `kept` tell results apart, the rest are reduced; each group innermost first
     kept: int

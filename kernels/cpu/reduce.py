@@ -5,6 +5,8 @@ worker, which folds a block into the states of its results; a loader, for blocks
 and a loop that stores each result. The last two are elementwise `rows` kernels.
 """
 
+import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -23,6 +25,7 @@ from ..jit.target import Target
 # What a worker is asked to do, in the place of a tile number.
 ROWS, COLUMNS, MERGE, FINISH = range(4)
 _AHEAD_IN_EACH = 256  # bytes between a load and its prefetch, when several rows are read side by side
+_LONG_ROW = 1024  # bytes
 
 _Loop = elementwise.Rows
 _loop_at = pointer_to(_Loop)
@@ -102,11 +105,12 @@ def drive(unit: Target) -> Callable[..., int]:
                 job.data = states + slot * chunks * args.state_bytes
                 invoke(args.worker, job, MERGE, scratch)
 
-            if len(outputs):
+            results = staging if args.finishes else states
+            if len(outputs) and args.finishes:
                 job.data = staging
                 invoke(args.worker, job, FINISH, scratch)
             for i in range(len(outputs)):
-                source = Operand(address=staging + outputs[i].result * args.field_step, step=1, row_step=0)
+                source = Operand(address=results + outputs[i].result * args.field_step, step=1, row_step=0)
                 goal = Operand(address=chunk_at[position + 1 + i], step=outputs[i].step, row_step=0)
                 invoke(outputs[i].store, _Loop(length=count, count=1, operands=(source, goal)), 0, 0)
         return 0
@@ -150,7 +154,10 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
 
         def some_rows(start: Vec) -> None:
             address, count = job.data + start * job.row_step, smaller(job.count - start, group)
-            absorb(Rows(dtype, address, job.row_step, job.size, count, group, scratch, True), start)
+            absorb(
+                Rows(dtype, address, job.row_step, job.size, count, group, scratch, True, reducer.breadth),
+                start,
+            )
 
         def short_rows(start: Vec) -> None:
             """Give each row a lane, as if it were a column."""
@@ -166,13 +173,23 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
             later = job.data + job.size * job.row_step + start * item * where(is_one_stream, job.size, 1)
             later = where(adjoin | (job.seen != 0), later, address + _AHEAD_IN_EACH)
             step = where(is_one_stream, smaller(count, lanes) * item, job.row_step)
+            if (
+                fields == 1
+            ):  # for so little arithmetic, the processor's own prefetching of long rows is quicker
+                is_long = (job.count * item >= _LONG_ROW) & ~is_one_stream
+                later, step = where(is_long, job.states, later), where(is_long, 0, step)
             absorb(Columns(dtype, address, job.row_step, job.size, count, lanes, later, step), start)
 
         def all_columns() -> None:
             bulk = job.count & -wide
             loop(bulk, wide, lambda start: some_columns(start, constant(wide, "int64"), wide))
             rest = job.count - bulk
-            loop(rest, narrow, lambda start: some_columns(bulk + start, rest - start, narrow))
+            if wide > 2 * narrow:  # one vector for them all, since each has to wait for its own sums
+                sizes = sorted({0, group, narrow, wide})
+                for fewer, lanes in itertools.pairwise(sizes):
+                    when((rest > fewer) & (rest <= lanes), functools.partial(some_columns, bulk, rest, lanes))
+            else:
+                loop(rest, narrow, lambda start: some_columns(bulk + start, rest - start, narrow))
 
         def merge(start: Vec) -> None:
             ours, theirs = read(job.states, start, group), read(job.data, start, group)

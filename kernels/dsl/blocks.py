@@ -23,6 +23,7 @@ Body = Callable[..., Vecs | None]  # traced code that returns the values it carr
 AHEAD = 4096  # bytes between a load and its prefetch, when memory is read as one stream
 # One stream leaves a core waiting for memory, so a row of so many bytes is read in pieces, side by side.
 _LONG, _PIECES = 2**15, 4
+_NEAR = 256  # bytes ahead in each piece, where there is so little arithmetic that loads are far ahead of it
 
 
 def _phis(values: Vecs, origin: ir.Block) -> list[Vec]:
@@ -150,6 +151,7 @@ class Rows(Block):
 
     scratch: Vec  # the address of `FOLD_SCRATCH` aligned bytes
     in_pieces: bool = False  # whether a long row is read as several streams
+    breadth: int = 2  # vectors that are added up side by side
 
     def first(self) -> Vec:
         result = constant(0, self.dtype, self.lanes)
@@ -165,6 +167,7 @@ class Rows(Block):
     def _along(self, number: Vec, starts: Vecs, step: Body, combine: Combine, given: Vecs) -> Vecs:
         """Return one row's totals, still spread over `lanes` lanes."""
         row, narrow, item = self.row(number), vector_lanes(8 * self.lanes, self.dtype), self.dtype.itemsize
+        broad = self.breadth * narrow
 
         def include(start: Vec, lanes: int, count: Vec | None, totals: Vecs) -> Vecs:
             spot = Spot(number, start, count, constant(range(lanes), "int32") + start)
@@ -175,14 +178,18 @@ class Rows(Block):
             return [where(first_lanes(count, lanes), *pair) for pair in zip(updated, totals, strict=True)]
 
         def include_wide(start: Vec, ahead: Vec | int, totals: Vecs) -> Vecs:
-            for line in range(0, 2 * narrow, 64 // item):
+            for line in range(0, broad, 64 // item):
                 row.prefetch(start + ahead + line)
-            return include(start, 2 * narrow, None, totals)
+            return include(start, broad, None, totals)
 
         def in_turn(piece: Vec, offset: Vec, *totals: Vec) -> Vecs:
             """Take a step in each piece. Near its end, fetch the start of that piece of the next row."""
-            near = AHEAD // _PIECES // item
+            near = (_NEAR if self.breadth > 2 else AHEAD // _PIECES) // item
             ahead = where(offset + near < piece, near, near + self.size - piece)
+            if self.breadth > 2:  # so brief a step would notice the loop
+                for turn in range(_PIECES):
+                    totals = (*include_wide(turn * piece + offset, ahead, totals),)
+                return totals
             return loop(
                 _PIECES * piece, piece, lambda at, *sums: include_wide(at + offset, ahead, sums), totals
             )
@@ -193,19 +200,23 @@ class Rows(Block):
             return totals
 
         def bulk(*totals: Vec) -> Vecs:
-            wide, done = [start.splat(2 * narrow) for start in starts], constant(0, "int64")
+            wide, done = [start.splat(broad) for start in starts], constant(0, "int64")
             if self.in_pieces:
-                done = where(self.size < _LONG // item, done, self.size & -2 * narrow * _PIECES)
+                done = where(self.size < _LONG // item, done, self.size & -broad * _PIECES)
                 piece = done >> _PIECES.bit_length() - 1
-                wide = loop(piece, 2 * narrow, functools.partial(in_turn, piece), wide)
+                wide = loop(piece, broad, functools.partial(in_turn, piece), wide)
             ahead = AHEAD // item
-            wide = loop(end - done, 2 * narrow, lambda at, *sums: include_wide(done + at, ahead, sums), wide)
+            wide = loop(end - done, broad, lambda at, *sums: include_wide(done + at, ahead, sums), wide)
             return halved(wide, narrow)
 
-        end, rest = self.size & -2 * narrow, self.size & (narrow - 1)
+        end, rest = self.size & -broad, self.size & (narrow - 1)
         totals = when(end != 0, bulk, [start.splat(narrow) for start in starts])
         row.prefetch(end + AHEAD // item)
-        totals = when((self.size & narrow) != 0, lambda *totals: include(end, narrow, None, totals), totals)
+        for offset in range(0, broad - narrow, narrow):
+            at = end + offset
+            totals = when(
+                at + narrow <= self.size, lambda *sums, at=at: include(at, narrow, None, sums), totals
+            )
         totals = when(rest != 0, lambda *totals: include(self.size - rest, narrow, rest, totals), totals)
         return halved(totals, self.lanes)
 

@@ -88,6 +88,7 @@ class Reducer:
 
     field_counts = 1, 1  # for other elements, and for float64
     has_busy_adders = False  # they convert too, as on Zen, so a multiply-add by 1 is the quicker sum
+    breadth = 2  # of `Rows`
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
@@ -112,11 +113,16 @@ class Sum(Reducer):
 
     field_counts = 1, 2
 
+    def __init__(self, dtype: np.dtype) -> None:
+        super().__init__(dtype)
+        self.breadth = 4 if dtype == np.float32 else 2  # eight registers keep two adders busy
+
     def summarise(self, block: Block, place: Vec, place_step: Vec) -> Vecs:
         def include(x: Vec, spot: Spot, *state: Vec) -> Vecs:
             if not self.double:
                 x = x.astype(state[0].dtype)
-                return [state[0] + x if one is None else fma(x, one, state[0])]
+                # Where the sums are few, each waits for the last, and an addition takes less long.
+                return [state[0] + x if one is None or x.lanes < 16 else fma(x, one, state[0])]
             total, lost = _two_sum(state[0], x)
             return [total, state[1] + lost]
 

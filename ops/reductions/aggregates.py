@@ -32,15 +32,26 @@ __all__ = [
 Out: TypeAlias = T | np.ndarray | None  # where NumPy's `out=` stores a result
 _Operand = View | Formula  # a lowering gets a formula when elementwise ops were fused into the reduction
 _NO_CORRECTION = 0
+_ABSENT: Any = object()  # in the place of an attribute that the op does not have
 
 
-def _reduce(op: str, x: T | Plain, out: Out[T], name: str | None, **attrs: object) -> T:
-    is_plain = attrs.get("dtype") is None and attrs.get("correction", _NO_CORRECTION) is _NO_CORRECTION
-    if out is None and name is None and is_plain:
-        result = reduced_at_once(x, op, attrs["axis"], attrs["keepdims"])
+def _reduce(
+    op: str, x: T | Plain, out: Out[T], name: str | None, axis: Axes, keepdims: bool,
+    dtype: DTypeLike | None = _ABSENT, correction: float = _ABSENT,
+) -> T:  # fmt: skip
+    """Apply a reduction. Passing its arguments by keyword would take a tenth of a small one's time."""
+    is_default = (dtype is None or dtype is _ABSENT) and (
+        correction is _ABSENT or correction is _NO_CORRECTION
+    )
+    if is_default and out is None and name is None:
+        result = reduced_at_once(x, op, axis, keepdims)
         if result is not NotImplemented:
             return result
-    return into(out, apply(op, x, name=name, **attrs), broadcast=False)
+    attrs: dict[str, Any] = (
+        {"axis": axis} if correction is _ABSENT else {"axis": axis, "correction": correction}
+    )
+    attrs |= {} if dtype is _ABSENT else {"dtype": dtype_attribute(dtype)}
+    return into(out, apply(op, x, name=name, **attrs, keepdims=keepdims), broadcast=False)
 
 
 def _kept(result: T, x: T, axis: Axes) -> T:
@@ -85,7 +96,7 @@ def sum(
     name: str | None = None,
 ) -> T:
     """Return the sum over `axis`, or of all elements, as `numpy.sum` does."""
-    return _reduce("sum", x, out, name, axis=axis, dtype=dtype_attribute(dtype), keepdims=keepdims)
+    return _reduce("sum", x, out, name, axis, keepdims, dtype)
 
 
 def _prod_gradient(g: T, y: T, x: T, axis: Axes, **_: object) -> T:
@@ -107,7 +118,7 @@ def prod(
     name: str | None = None,
 ) -> T:
     """Return the product over `axis`, or of all elements, as `numpy.prod` does."""
-    return _reduce("prod", x, out, name, axis=axis, dtype=dtype_attribute(dtype), keepdims=keepdims)
+    return _reduce("prod", x, out, name, axis, keepdims, dtype)
 
 
 def _mean_dtype(x: np.dtype, dtype: str | None, **_: object) -> np.dtype:
@@ -150,7 +161,7 @@ def mean(
     name: str | None = None,
 ) -> T:
     """Return the mean over `axis`, or of all elements, as `numpy.mean` does."""
-    return _reduce("mean", x, out, name, axis=axis, dtype=dtype_attribute(dtype), keepdims=keepdims)
+    return _reduce("mean", x, out, name, axis, keepdims, dtype)
 
 
 # Extremes
@@ -181,7 +192,7 @@ def min(
     x: T | Plain, axis: Axes = None, keepdims: bool = False, *, out: Out[T] = None, name: str | None = None
 ) -> T:
     """Return the smallest element along `axis`, or of all, as `numpy.min` does. NaN spreads."""
-    return _reduce("min", x, out, name, axis=axis, keepdims=keepdims)
+    return _reduce("min", x, out, name, axis, keepdims)
 
 
 @_extreme(reference=np.max, lower=partial(_lower_extreme, "max"))
@@ -189,7 +200,7 @@ def max(
     x: T | Plain, axis: Axes = None, keepdims: bool = False, *, out: Out[T] = None, name: str | None = None
 ) -> T:
     """Return the largest element along `axis`, or of all, as `numpy.max` does. NaN spreads."""
-    return _reduce("max", x, out, name, axis=axis, keepdims=keepdims)
+    return _reduce("max", x, out, name, axis, keepdims)
 
 
 def _position_shape(x: Shape, axis: Axes, keepdims: bool) -> Shape:
@@ -211,7 +222,7 @@ def argmin(
     name: str | None = None,
 ) -> T:
     """As `numpy.argmin`: the first NaN, or else the first of the smallest."""
-    return _reduce("argmin", x, out, name, axis=axis, keepdims=keepdims)
+    return _reduce("argmin", x, out, name, axis, keepdims)
 
 
 @_position(reference=np.argmax, lower=partial(_lower_extreme, "argmax"))
@@ -224,7 +235,7 @@ def argmax(
     name: str | None = None,
 ) -> T:
     """As `numpy.argmax`: the first NaN, or else the first of the largest."""
-    return _reduce("argmax", x, out, name, axis=axis, keepdims=keepdims)
+    return _reduce("argmax", x, out, name, axis, keepdims)
 
 
 def _lower_truth(reducer: str, lowering: Lowering, x: _Operand, axis: Axes, keepdims: bool) -> View:
@@ -237,7 +248,7 @@ def any(
     x: T | Plain, axis: Axes = None, keepdims: bool = False, *, out: Out[T] = None, name: str | None = None
 ) -> T:
     """Return whether any element along `axis`, or of all, is not zero."""
-    return _reduce("any", x, out, name, axis=axis, keepdims=keepdims)
+    return _reduce("any", x, out, name, axis, keepdims)
 
 
 @define(shape=reduced_shape, dtype=lambda x, **_: bool, reference=np.all, lower=partial(_lower_truth, "min"))
@@ -245,21 +256,18 @@ def all(
     x: T | Plain, axis: Axes = None, keepdims: bool = False, *, out: Out[T] = None, name: str | None = None
 ) -> T:
     """Return whether no element along `axis`, or of all, is zero."""
-    return _reduce("all", x, out, name, axis=axis, keepdims=keepdims)
+    return _reduce("all", x, out, name, axis, keepdims)
 
 
 # Variances
 
 
-def _variance_attrs(
-    x: object, axis: Axes, correction: float, ddof: float | None, keepdims: bool, dtype: DTypeLike | None
-) -> dict[str, Any]:
+def _correction(x: object, correction: float, ddof: float | None) -> float:
     if isinstance(x, str):  # MXNet's `var` makes a variable
         raise TypeError(f"var is the variance; to make an input, call td.sym.Variable({x!r})")
     if ddof and correction:
         raise ValueError(f"expected either correction or ddof, got both: {correction} and {ddof}")
-    correction = ddof or correction
-    return {"axis": axis, "correction": correction, "keepdims": keepdims, "dtype": dtype_attribute(dtype)}
+    return ddof or correction
 
 
 def _var_shape(x: Shape, axis: Axes, keepdims: bool, correction: object, **_: object) -> Shape:
@@ -309,7 +317,7 @@ def var(
     name: str | None = None,
 ) -> T:
     """Return the sum of squared deviations over `count - correction`. `ddof` is `correction`'s other name."""
-    return _reduce("var", x, out, name, **_variance_attrs(x, axis, correction, ddof, keepdims, dtype))
+    return _reduce("var", x, out, name, axis, keepdims, dtype, _correction(x, correction, ddof))
 
 
 @_variance(
@@ -329,7 +337,7 @@ def std(
     name: str | None = None,
 ) -> T:
     """Return the square root of `var`, even where `var` itself would leave the dtype's range."""
-    return _reduce("std", x, out, name, **_variance_attrs(x, axis, correction, ddof, keepdims, dtype))
+    return _reduce("std", x, out, name, axis, keepdims, dtype, _correction(x, correction, ddof))
 
 
 @define(
@@ -353,7 +361,8 @@ def var_mean(
     name: str | None = None,
 ) -> tuple[T, T]:
     """Return the variance and the mean, from one pass over `x`."""
-    return apply("var_mean", x, name=name, **_variance_attrs(x, axis, correction, ddof, keepdims, dtype))
+    correction, kind = _correction(x, correction, ddof), dtype_attribute(dtype)
+    return apply("var_mean", x, name=name, axis=axis, correction=correction, keepdims=keepdims, dtype=kind)
 
 
 # Norms

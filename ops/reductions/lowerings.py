@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.graph import Axes
 from treadle.graph.checks import some_axes, working
+from treadle.graph.sizes import is_surely
 from treadle.kernels import Kernel
 from treadle.kernels.arguments.reductions import ReduceOptions
 from treadle.lowering import Lowering, View
@@ -51,7 +52,8 @@ def run(
     result = x.dtype if name in ("max", "min") else _LONG if finds or dtype.kind != "f" else DOUBLE
     kernel = Kernel("reduce", "reduce", name, dtype.name, fields)
     options = ReduceOptions(divisor=divisor, root=int(root))
-    worker = Worker(kernel, fields, cost * dtype.itemsize / 4, options, [result] * 5)
+    finishes = not (fields == 1 and name in ("sum", "prod", "max", "min") and is_surely(divisor, 1))  # type: ignore[arg-type]
+    worker = Worker(kernel, fields, cost * dtype.itemsize / 4, options, [result] * 5, finishes=finishes)
 
     shape = reduced_shape(x.shape, tuple(axes), True)
     order = lowering.natural_order(shape, (x.stored or x).views)

@@ -9,6 +9,7 @@ import numpy as np
 from treadle import engine as engines
 from treadle.engine.lowlevel import RECALLS, invite
 from treadle.host.fork import after_fork
+from treadle.host.placement import current_core, leave_core
 from treadle.kernels import CORES
 from treadle.kernels.arguments import eager as at
 from treadle.lowering import aligned_empty
@@ -32,7 +33,8 @@ _clear()
 after_fork(_clear)
 
 
-def _attend(kernel: Callable[[int, int, int], int], recalls: int) -> None:
+def _attend(kernel: Callable[[int, int, int], int], recalls: int, callers_core: int) -> None:
+    leave_core(callers_core)
     scratch = aligned_empty(at.SCRATCH_BYTES)
     kernel(BOARD, recalls, scratch.ctypes.data)
 
@@ -43,7 +45,7 @@ def _invite(cost: float) -> int:
     wanted = min(1 + int(cost) // at.PER_HELPER, engine.workers - 1, CORES - 1) - present
     if wanted <= 0:
         return 0
-    attend = functools.partial(_attend, native("eager.board", "attend"), RECALLS[0])
+    attend = functools.partial(_attend, native("eager.board", "attend"), RECALLS[0], current_core())
     if count := invite(engine, attend, wanted, recalls=False):
         _words[at.INVITED] = present + count
     return count
