@@ -39,7 +39,8 @@ from ._task import Done, GeneralTask, Housekeeping, Task, Work
 from ._waiting import deadline_of, sleep, timed_out, wait
 
 MAX_PENDING = 2048
-BATCH = 400  # pushes after which a pusher lets the workers have the GIL
+# Pushes after which a pusher lets the workers have the GIL. So many tasks do not yet start the collector.
+BATCH = 320
 _CANCELLED = Task, GeneralTask, Work  # the kinds of task that Ctrl-C cancels
 
 ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()  # for fork and exit

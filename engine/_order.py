@@ -74,10 +74,10 @@ def link(task: BaseTask, retry: bool = True) -> None:
             task._blockers = blockers
             for blocker in blockers:
                 blocker._is_plain = False
-                if blocker._followers is None:
-                    blocker._followers = [task]
-                else:
+                if type(blocker._followers) is list:
                     blocker._followers.append(task)
+                else:
+                    blocker._followers = [*(blocker._followers or ()), task]
             task._state = WAITING
             if (recorder := Recorder.active) is not None:
                 recorder.waits[task._number] = {each._number: each.name for each in blockers}

@@ -43,6 +43,7 @@ from ._task import Task
 
 _acquire, _release, _is_locked_here = LOCK.acquire, LOCK.release, LOCK._is_owned  # `with` takes twice as long
 _NO_PRIORITY = 0
+_FEW = 8  # followers that are kept in a tuple, which does not count towards the next garbage collection
 
 
 class QueueingEngine(Engine):
@@ -124,10 +125,12 @@ class QueueingEngine(Engine):
                         for blocker in blockers:
                             if blocker._engine is not self:
                                 blocker._is_plain = False
-                            if blocker._followers is None:
-                                blocker._followers = [task]
+                            if (followers := blocker._followers) is None:
+                                blocker._followers = (task,)
+                            elif len(followers) == _FEW:
+                                blocker._followers = [*followers, task]
                             else:
-                                blocker._followers.append(task)
+                                blocker._followers += (task,)  # type: ignore[operator]  # a list too
                         task._state = WAITING
                     else:
                         link(task)

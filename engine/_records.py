@@ -220,7 +220,7 @@ class BaseTask(_TaskDefaults):
     _state: int
     _is_plain: bool  # see `_plain`
     _blockers: dict[BaseTask, None]  # what it waits for: to start, or later from its function
-    _followers: list[BaseTask] | None
+    _followers: list[BaseTask] | tuple[BaseTask, ...] | None
     _wakers: Wakers | None
     _result: Any
     _failure: Failure | None
