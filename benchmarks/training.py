@@ -221,7 +221,7 @@ def row(case, ratios):
         for way, layout in itertools.product(("fused", "foreach"), layouts)
     }
     lowerings = executor.statistics().lowerings
-    times = race({"ours": steps, **peers}, rounds=3, seconds=0.6)
+    times = race({"ours": steps, **peers}, rounds=9, seconds=0.6)
     assert executor.statistics().lowerings == lowerings
     best = min(peers, key=times.__getitem__)
     ratios[case.title.partition(",")[0]] = ratio = times[best] / times["ours"]

@@ -94,3 +94,4 @@ class AttendBackward(Arguments, kernels=["attention.backward.differentiate"]):
     for_k: ByRow  # this and the next have their rows padded to whole lines of a panel
     for_v: ByRow
     panel_bytes: int
+    may_copy: int  # as in `Attend`, after five panels

@@ -117,7 +117,7 @@ def by_position(rank: int) -> Shape:
     return (*range(rank - 3), rank - 2, rank - 3, rank - 1)
 
 
-def _copy_bytes(x: Operands) -> int:
+def _copy_bytes(x: Operands, least: int = _COPIED[0]) -> int:
     """Return the room for a gapless copy of a group's keys and values, or 0 if that would not help.
 
     Rows that lie far apart, as in a projection's result, crowd into few of the cache's sets.
@@ -125,7 +125,7 @@ def _copy_bytes(x: Operands) -> int:
     if x.q.shape[-2] == 1 or all(is_surely(shared.strides[-2], shared.shape[-1]) for shared in (x.k, x.v)):
         return 0
     size = x.k.shape[-2] * (x.k.shape[-1] + x.v.shape[-1]) * x.k.dtype.itemsize
-    return if_less(size, _COPIED[0], 0, if_less(_COPIED[1], size, 0, size))
+    return if_less(size, least, 0, if_less(_COPIED[1], size, 0, size))
 
 
 def _attend(
@@ -202,6 +202,7 @@ def differentiate(
         for_k=x.by_row(for_k, True),
         for_v=x.by_row(for_v, True),
         panel_bytes=x.panel_bytes,
+        may_copy=(room := _copy_bytes(x, 0)),
     )
     lowering.step(
         Kernel("attention.backward", "differentiate", g.dtype.name),
@@ -209,6 +210,6 @@ def differentiate(
         [for_q, for_k, for_v],
         tiles=x.groups,
         cost=3 * x.cost,
-        scratch=PANELS + 5 * x.panel_bytes,
+        scratch=PANELS + 5 * x.panel_bytes + room,
     )
     return for_q, for_k.narrow(g.ndim - 1, 0, x.k.shape[-1]), for_v.narrow(g.ndim - 1, 0, x.v.shape[-1])

@@ -189,7 +189,7 @@ def pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
         view = lowering.derived(matrices.derivation.then(as_panels, tile.width), shape, matrices.dtype)
         return Panels(view, tile, tile.width * item, depth * tile.width * item)
     # Few rows, or a small operand, do not repay packing. It costs them little, though, so it needs no guard.
-    is_small = if_less(4 * tile.height, rows, if_less(CHUNK_BYTES, depth * row_stride * item, 0, 1), 1)
+    is_small = if_less(6 * tile.height, rows, if_less(CHUNK_BYTES, depth * row_stride * item, 0, 1), 1)
     if is_surely(is_small, 1) and is_surely(columns % tile.width, 0) and is_surely(column_stride, 1):
         return Panels(matrices, tile, row_stride * item, tile.width * item)
     view = lowering.empty(shape, matrices.dtype)

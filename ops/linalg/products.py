@@ -42,6 +42,14 @@ def _in_rows(lowering: Lowering, view: View) -> View:
     return view if view.strides[-1] == 1 or view.shape[-1] == 1 else lowering.dense(view)
 
 
+def _in_lines(lowering: Lowering, view: View) -> View:
+    """Return a copy whose rows are an odd number of cache lines apart, so that they spread over the cache."""
+    *others, length = view.shape
+    line = 64 // view.dtype.itemsize
+    padded = lowering.empty((*others, (length + line - 1) // (2 * line) * (2 * line) + line), view.dtype)
+    return lowering.copy(view, padded.restride(view.shape, padded.strides))
+
+
 def _read_by_columns(left: View, columns: int) -> bool:
     """Whether a left operand is column-major, and small enough to be read in place."""
     if left.derivation is not None or left.strides[-2] != 1:
@@ -103,7 +111,7 @@ def product(lowering: Lowering, a: View, b: View, epilogue: Epilogue) -> View:
         turned = epilogue._replace(bias=None, residual=None if residual is None else residual.T)
         return product(lowering, b.T, a.restride(a.shape[::-1], a.strides[::-1]), turned).T
     if a.strides[-1] != 1 and not _read_by_columns(a, shape[-1]):
-        a = _in_rows(lowering, a)
+        a = a if a.shape[-1] == 1 else _in_lines(lowering, a)
     a, y = a.spread((*shape[:-2], *a.shape[-2:])), lowering.empty(shape, a.dtype)
     window = plain_rows(shape[-2], a.strides[-2] * a.dtype.itemsize)
     multiply(lowering, a, window, b, y, epilogue.arranged(lowering.prepared, partial(_in_rows, lowering)))

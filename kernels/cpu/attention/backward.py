@@ -18,7 +18,7 @@ from ...dsl.reducers import exp_below_zero
 from ...dsl.simd import Vec, branch, constant, fma, where
 from ...dsl.trace import helper, traced, words
 from ...jit.target import Target
-from .panels import scaled, storer
+from .panels import row_copier, scaled, storer
 from .softmax import normaliser
 from .strips import StripScores, find_strip, list_rows, start_of, starter
 
@@ -28,6 +28,7 @@ def differentiate(unit: Target, dtype_name: str) -> Callable[..., int]:
     dtype = np.dtype(dtype_name)
     full, line, item = 2 * unit.lanes(dtype), 2 * unit.width, dtype.itemsize
     steps, store, start_strip = StripScores(dtype, unit), storer(dtype, unit), starter(dtype, unit)
+    copy = row_copier(dtype, unit)
     load, score, weigh, multiply = steps.load, steps.score, steps.weigh, steps.multiply
 
     @traced
@@ -88,6 +89,9 @@ def differentiate(unit: Target, dtype_name: str) -> Callable[..., int]:
         for_k_step, for_v_step = args.for_k.step, args.for_v.step
         weights, gradients, queries = scratch + at.SCORES, scratch + at.BIASES, scratch + at.PANELS
         g, sums, q_rows, g_rows = queries + size, queries + 2 * size, queries + 3 * size, queries + 4 * size
+        if args.may_copy:
+            k, k_step = copy((k, k_step), scores.keys, depth, queries + 5 * size)
+            v, v_step = copy((v, v_step), scores.keys, width, k + scores.keys * k_step)
         for key in range(scores.keys):
             fill(for_k + key * for_k_step, k_bytes // item, 0.0)
             fill(for_v + key * for_v_step, v_bytes // item, 0.0)
