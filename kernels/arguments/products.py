@@ -162,6 +162,8 @@ class Pack(Arguments, kernels=["products.matmul.pack"]):
     item: int
     tile_panels: int
     tile_rows: int
+    height: int  # rows that are copied at a time
+    streams: int  # whether they go by way of scratch, and from there past the caches
 
 
 class Multiply(Fused, kernels=["products.matmul.multiply"]):
@@ -284,6 +286,7 @@ class WinogradFilters(Arguments, kernels=["products.winograd.transform_filters"]
     across_step: int
     width: int
     tile_inner: int
+    streams: int  # whether `y` is written past the caches
     position_step: int  # in scratch
 
 

@@ -125,7 +125,7 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
     """
     dtype = np.dtype(dtype_name)
     reducer = REDUCERS[name](dtype)
-    reducer.has_busy_adders = unit.cpu.startswith("znver")
+    reducer.has_busy_adders = unit.is_zen
     if len(reducer.fields) != fields:
         raise RuntimeError(
             f"a state of {name} has {len(reducer.fields)} fields, but there is room for {fields}"

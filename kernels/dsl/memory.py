@@ -118,6 +118,12 @@ class Memory:
             operands = data.value, place, _I32(size), mask.value
             call(f"llvm.masked.store.{data.suffix}.p0", ir.VoidType(), *operands)
 
+    def stream(self, index: Vec | int, value: Vec) -> None:
+        """Write a vector past the caches, at a multiple of its size. An atomic update makes it visible."""
+        builder, size = builders[-1], value.lanes * self.dtype.itemsize
+        store = builder.store(value.value, self.at(index, value.lanes), align=size)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
     def gather(self, start: Vec, stride: Vec, lanes: int, count: Vec) -> Vec:
         """Read up to `count` elements `stride` apart, from number `start` on. Other lanes hold any value."""
 

@@ -30,6 +30,11 @@ class Target(NamedTuple):
         return self.width // dtype.itemsize
 
     @property
+    def is_zen(self) -> bool:
+        """Whether this is one of AMD's, whose cores share their last cache only in small groups."""
+        return self.cpu.startswith("znver")
+
+    @property
     def byte_dots(self) -> str:
         """The instruction that multiplies bytes: "vpdpbusd", "pmaddubsw", "sdot", or "" for none."""
         features = self.features.split(",")

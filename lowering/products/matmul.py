@@ -28,7 +28,7 @@ from ..lowering import Lowering
 from ..steps import EitherKernel
 from ..view import View
 from .geometry import one_by_one, window_of
-from .tiling import CACHED_BYTES, STREAMED_BYTES, Costs, Cut, cut, weight_time
+from .tiling import CACHED_BYTES, STREAMED_BYTES, Costs, Cut, cut, is_streamed, weight_time
 
 CHUNK_BYTES = 2**15  # weights that stay in the first-level cache while the strips of a task pass
 _PACKED = 2**14  # elements that one tile packs
@@ -197,15 +197,24 @@ def pack(lowering: Lowering, matrices: View, rows: int) -> Panels:
     tile_panels = larger(_PACKED // (depth * tile.width), 1)
     tile_panels = smaller(count, larger(tile_panels, _PACKED_RUN // (tile.width * item) * is_by_rows))
     tile_rows = larger(_PACKED // (tile_panels * tile.width), 64) if is_by_rows else depth
+    height = 16 if is_by_rows else 128  # rows of adjacent elements are read along, a few at a time
     args = Pack(
         x=matrices, y=view, zero=lowering.constant(0, view.dtype), move=copy_kernel(matrices, view),
         group_axes=_group_axes(tuple(batch), {"x": (matrices, 2)}), depth=depth, columns=columns,
         row_step=row_stride * item, column_step=column_stride, width=tile.width, item=item,
-        tile_panels=tile_panels, tile_rows=tile_rows,
+        tile_panels=tile_panels, tile_rows=tile_rows, height=height,
+        streams=is_streamed(depth * columns * item),
     )  # fmt: skip
     tiles = math.prod(batch) * ceil_div(count, tile_panels) * ceil_div(depth, tile_rows)
     cost = math.prod(shape[:-1]) * (3 + tile.width * (0.15 if is_by_rows else 0.4))
-    lowering.step(Kernel("products.matmul", "pack"), args, [view], tiles=tiles, cost=cost)
+    lowering.step(
+        Kernel("products.matmul", "pack"),
+        args,
+        [view],
+        tiles=tiles,
+        cost=cost,
+        scratch=height * tile.width * item,
+    )
     return Panels(view, tile, tile.width * item, depth * tile.width * item)
 
 

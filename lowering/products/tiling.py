@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from treadle.graph.sizes import computed, if_less, larger, remembered
 from treadle.graph.sizes.values import savable
-from treadle.kernels import CORES
+from treadle.kernels import CORES, target
 from treadle.kernels.arguments.products import Grid
 from treadle.kernels.cuts import CLAIM, PACKING, best_cut
 
@@ -17,6 +17,7 @@ from ..layout import ceil_div
 
 CACHED_BYTES = 2**19  # what one core's second-level cache can be trusted to keep
 STREAMED_BYTES = 2**22  # larger data is taken to come from main memory, and is prefetched
+_KEPT_BYTES = 2**17
 
 
 class Costs(NamedTuple):
@@ -45,6 +46,15 @@ class Cut(NamedTuple):
 def weight_time(panel_bytes: int, total_bytes: int) -> float:
     """Return the time that a task loses to a panel's weights, most of which are prefetched."""
     return panel_bytes / if_less(CACHED_BYTES, total_bytes, 80, 300)
+
+
+def is_streamed(nbytes: int) -> int:
+    """Return 1 if weights that a run arranges should be written past the caches, and otherwise 0.
+
+    Every thread has read their memory in the run before. On Zen, taking it back from other groups of cores
+    costs more than writing to main memory, from which a product prefetches in time.
+    """
+    return if_less(_KEPT_BYTES, nbytes, 1, 0) if target().is_zen else 0
 
 
 cached_best_cut = savable(functools.lru_cache(maxsize=1024)(best_cut))

@@ -27,7 +27,7 @@ from ..steps import EitherKernel
 from ..view import View
 from .geometry import Geometry, pixel_step
 from .matmul import Epilogue, Tile, choose_tile, is_stable, padded_columns
-from .tiling import CACHED_BYTES, Costs, cut, weight_time
+from .tiling import CACHED_BYTES, Costs, cut, is_streamed, weight_time
 
 _Matrix = tuple[tuple[float, ...], ...]  # plain data, as a kernel's options must be
 
@@ -154,11 +154,13 @@ def _fastest_square(inner: int, outer: int, passes: int, batch: int, height: int
     return min(times, key=times.__getitem__)
 
 
-def _filtering(x: View | At, y: View | At, shape: Shape, strides: Shape, width: int) -> WinogradFilters:
+def _filtering(
+    x: View | At, y: View | At, shape: Shape, strides: Shape, width: int, streams: int = 0
+) -> WinogradFilters:
     """Return the arguments that transform filters of this layout. Scratch needs a step for each position."""
     steps = dict(zip(("outer_step", "inner_step", "down_step", "across_step"), strides, strict=True))
     sizes = {"outer": shape[0], "inner": shape[1], "width": width, "tile_inner": _BLOCK}
-    return WinogradFilters(x=x, y=y, position_step=4 * _BLOCK * width + 64, **sizes, **steps)
+    return WinogradFilters(x=x, y=y, position_step=4 * _BLOCK * width + 64, streams=streams, **sizes, **steps)
 
 
 @savable
@@ -184,7 +186,7 @@ def _transformed(lowering: Lowering, weight: View, tile: Tile, square: int) -> V
         derivation = weight.derivation.then(_filter_panels, kernel, shape[1], tile.width)
         return lowering.derived(derivation, shape, weight.dtype)
     result = lowering.empty(shape, weight.dtype)
-    args = _filtering(weight, result, weight.shape, weight.strides, tile.width)
+    args = _filtering(weight, result, weight.shape, weight.strides, tile.width, is_streamed(4 * result.size))
     tiles, scratch = shape[0] * ceil_div(inner, _BLOCK), shape[1] * args.position_step
     lowering.step(kernel, args, [result], tiles=tiles, cost=0.3 * result.size, scratch=scratch)
     return result

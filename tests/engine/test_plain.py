@@ -74,6 +74,17 @@ def test_followers_of_other_kinds_and_engines_are_released(paused):
     assert log == ["urgent", "plain"]
 
 
+@pytest.mark.parametrize("count", [1, 7, 8, 9, 30])
+def test_any_number_of_followers_run_once_and_in_order(paused, count):
+    (engine, finish), var, log = paused, Var(), []
+    engine.push(nothing, writes=[var])
+    for number in range(count):
+        engine.push(lambda number=number: log.append(number), [var])
+    engine.push(lambda: log.append("general"), [var], priority=-1)
+    finish()
+    assert log == [*range(count), "general"]
+
+
 def test_followers_that_become_ready_together_run_side_by_side():
     with ThreadedEngine(3) as engine:
         var, pushed, barrier = Var(), threading.Event(), threading.Barrier(3)

@@ -10,12 +10,11 @@ import numpy as np
 
 from ...arguments.elementwise import Operand, Rows
 from ...arguments.products import Bands, Block, Bounds, Chunk, GroupAxis, Multiply, Pack, Strips, Term
-from ...dsl.trace import claim, fetch, helper, invoke
+from ...dsl.trace import fetch, helper, invoke
 from ...jit.target import Target
 from ..epilogue import activate
 from ..window import point_rows
-
-_PACKED_ROWS = 16
+from .copying import publisher
 
 
 @helper
@@ -32,34 +31,34 @@ def _group_offsets(axes: list[GroupAxis], group: int) -> tuple[int, int, int, in
 
 def pack(unit: Target) -> Callable[..., int]:
     """Return the kernel that packs a right operand which changes with each run."""
+    publish = publisher(unit.width)
 
     def kernel(args: Pack, tile: int, scratch: int) -> int:
         width, item, depth, panel_row = args.width, args.item, args.depth, args.width * args.item
-        panels = (args.columns + width - 1) // width
+        panels, height = (args.columns + width - 1) // width, args.height
         rest, across = divmod(tile, (panels + args.tile_panels - 1) // args.tile_panels)
         group, down = divmod(rest, (depth + args.tile_rows - 1) // args.tile_rows)
         matrix, end = (
             args.x + _group_offsets(args.group_axes, group)[0],
             min((down + 1) * args.tile_rows, depth),
         )
-        # Rows of adjacent elements are read along, a few at a time, while the next few arrive.
-        height = _PACKED_ROWS if args.column_step == 1 else depth
         for top in range(down * args.tile_rows, end, height):
             count = min(height, end - top)
             for panel in range(across * args.tile_panels, min((across + 1) * args.tile_panels, panels)):
                 x = matrix + top * args.row_step + panel * panel_row * args.column_step
-                y = args.y + ((group * panels + panel) * depth + top) * panel_row
-                for row in range(height, min(2 * height, end - top)):
+                place = args.y + ((group * panels + panel) * depth + top) * panel_row
+                for row in range(height, min(2 * height, end - top) * (args.column_step == 1)):
                     for line in range(0, panel_row, 64):
                         fetch(x + row * args.row_step + line)
-                        claim(y + row * panel_row + line)
-                filled = min(width, args.columns - panel * width)
+                y, filled = scratch if args.streams else place, min(width, args.columns - panel * width)
                 step, row_step, length = args.column_step, args.row_step, filled
                 for _ in range(1 + (filled < width)):
                     source = Operand(address=x, step=step, row_step=row_step)
                     goal = Operand(address=y, step=1, row_step=panel_row)
                     invoke(args.move, Rows(length=length, count=count, operands=(source, goal)), 0, 0)
                     x, step, row_step, y, length = args.zero, 0, 0, y + filled * item, width - filled
+                if args.streams:
+                    publish(scratch, place, count * panel_row, 1)
         return 0
 
     return kernel

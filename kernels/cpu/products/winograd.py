@@ -29,6 +29,7 @@ from ...dsl.simd import Vec, constant, fma, where
 from ...dsl.trace import call_kernel, claim, fetch, fetch_far, helper, traced, words
 from ...jit.target import Target
 from ..epilogue import activate, clipper
+from .copying import publisher
 
 Matrix = Sequence[Sequence[float]]
 _FILTERS_AHEAD = 4  # between those that are transformed and those that are prefetched
@@ -268,7 +269,12 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
 
 def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) -> Callable[..., int]:
     """Return the float32 kernel for filters that change with each run. `outer` is a multiple of the lanes."""
-    lanes, patch, position_at = unit.width // 4, len(to_filter), _finder(places)
+    lanes, patch, position_at, publish = (
+        unit.width // 4,
+        len(to_filter),
+        _finder(places),
+        publisher(unit.width),
+    )
 
     @traced
     def transform(args: Record, source: Vec, goal: Vec, step: Vec) -> None:
@@ -280,11 +286,6 @@ def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) ->
             Memory(goal + (i * patch + j) * step, np.float32).store(0, value)
 
         _sandwich(to_filter, lanes, load, store)
-
-    @traced
-    def move(source: Vec, goal: Vec, count: Vec) -> None:
-        x, y = Memory(source, np.float32), Memory(goal, np.float32)
-        loop(count, lanes, lambda i: y.store(i, x.load(i, lanes)))
 
     def kernel(args: WinogradFilters, tile: int, scratch: int) -> int:
         inner, width, step = args.inner, args.width, args.position_step
@@ -301,7 +302,7 @@ def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) ->
         # By way of scratch, since writing so many streams at once to memory that is not cached is slow.
         for place in range(patch * patch):
             goal = args.y + 4 * ((panel * patch * patch + place) * inner + low) * width
-            move(scratch + position_at(place) * step, goal, count * width)
+            publish(scratch + position_at(place) * step, goal, 4 * count * width, args.streams)
         return 0
 
     return kernel
