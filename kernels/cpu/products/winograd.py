@@ -25,7 +25,7 @@ from ...arguments.products import (
 from ...dsl.blocks import loop
 from ...dsl.memory import Memory
 from ...dsl.record import Record, build
-from ...dsl.simd import Vec, constant, fma, where
+from ...dsl.simd import Vec, branch, constant, fma, where
 from ...dsl.trace import call_kernel, claim, fetch, fetch_far, helper, traced, words
 from ...jit.target import Target
 from ..epilogue import activate, clipper
@@ -176,14 +176,19 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
         clip, probe = clipper(args.bounds, np.dtype("float32"), lanes), Memory.on_stack(np.float32, lanes)
         shift = Memory(args.bias, np.float32).load(channel, lanes)
 
-        def store(i: int, j: Vec, value: Vec) -> None:
-            if i in (0, square - 1):
-                probe.store(0, probe.load(0, lanes) + (value - value))
-            total = value + shift + _pixel(addends, i * square + j).load(channel, lanes)
-            _pixel(goals, i * square + j).store(channel, clip(total))
+        def turn(is_plain: bool) -> None:
+            def store(i: int, j: Vec, value: Vec) -> None:
+                if i in (0, square - 1):
+                    probe.store(0, probe.load(0, lanes) + (value - value))
+                total, at = value + shift, i * square + j
+                total = total + 0 if is_plain else clip(total + _pixel(addends, at).load(channel, lanes))
+                _pixel(goals, at).store(channel, total)
+
+            _sandwich(to_output, lanes, _loader(source, args.products_step, patch, lanes), store)
 
         probe.store(0, constant(0, np.float32, lanes))
-        _sandwich(to_output, lanes, _loader(source, args.products_step, patch, lanes), store)
+        is_plain = (args.residual == 0) & (args.bounds.low == -np.inf) & (args.bounds.high == np.inf)
+        branch(is_plain, lambda: turn(True), lambda: turn(False))
         return (probe.load(0, lanes) != 0).bits()
 
     def kernel(args: Winograd, tile: int, scratch: int) -> int:
