@@ -137,7 +137,7 @@ def _block(space: Space, item: int, fields: int, direct: bool, width: int | None
     width = width or smaller(across, _LANES * ceil_div(across, _LANES * ceil_div(across, widest)))
     # Each row of a block is a stream for the prefetcher, unless the rows are so short that they make one.
     # A state of many fields is dear to merge, so it takes more rows, and most if they are cached.
-    streams = if_less(size, _CACHED, 24, 16) if fields > 2 else int(__import__("os").environ.get("D", 8))
+    streams = if_less(size, _CACHED, 24, 16) if fields > 2 else 8
     most = larger(if_less(64, along, streams, 16), _STAGED // larger(width, 16))
     return width, ceil_div(along, ceil_div(along, most))
 

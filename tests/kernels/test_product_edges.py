@@ -1,24 +1,14 @@
 """Tiles that an edge cuts, and operands that a run packs: against NumPy, on every shape of tile."""
 
-import importlib
-
 import numpy as np
 import pytest
 from support import assert_close, normal
 
 import treadle as td
-from treadle.kernels import target
 from treadle.lowering.products import matmul, winograd
 
-targets = importlib.import_module("treadle.kernels.jit.target")
+pytestmark = pytest.mark.usefixtures("either_width")
 x, w, bias, residual = map(td.sym.Variable, ["x", "w", "bias", "residual"])
-
-
-@pytest.fixture(params=[(32, 16), (64, 32)], ids=["256 bits", "512 bits"], autouse=True)
-def unit(request, monkeypatch):
-    width, registers = request.param
-    wide = target()._replace(width=width, registers=registers)
-    monkeypatch.setattr(targets, "_target", lambda choice: wide)
 
 
 def streamed_or_not(symbol, **arrays):

@@ -1,25 +1,15 @@
 """Products that skip zeros: against NumPy in float64, and bit for bit against the register tile."""
 
-import importlib
-
 import numpy as np
 import pytest
 from support import assert_close, normal
 
 import treadle as td
-from treadle.kernels import Kernel, target
+from treadle.kernels import Kernel
 from treadle.lowering.products import matmul
 
-targets = importlib.import_module("treadle.kernels.jit.target")
+pytestmark = pytest.mark.usefixtures("either_width")
 x, w, bias, residual = map(td.sym.Variable, ["x", "w", "bias", "residual"])
-
-
-@pytest.fixture(params=[(32, 16), (64, 32)], ids=["256 bits", "512 bits"], autouse=True)
-def unit(request, monkeypatch):
-    """Any processor runs the tiles of a wider unit, in its own instructions."""
-    width, registers = request.param
-    wide = target()._replace(width=width, registers=registers)
-    monkeypatch.setattr(targets, "_target", lambda choice: wide)
 
 
 def sparse(*shape, density=0.3, dtype="float32"):
