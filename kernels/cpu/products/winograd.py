@@ -22,135 +22,25 @@ from ...arguments.products import (
     WinogradGradient,
     WinogradLines,
 )
-from ...dsl.blocks import loop
 from ...dsl.memory import Memory
 from ...dsl.record import Record, build
-from ...dsl.simd import Vec, branch, constant, fma, where
+from ...dsl.simd import Vec, branch, constant
 from ...dsl.trace import call_kernel, claim, fetch, fetch_far, helper, traced, words
 from ...jit.target import Target
 from ..epilogue import activate, clipper
 from .copying import publisher
+from .winograd_transforms import (
+    Matrix,
+    combine,
+    pixel_at,
+    position_finder,
+    sandwich,
+    square_loader,
+    square_pointer,
+    transformer,
+)
 
-Matrix = Sequence[Sequence[float]]
 _FILTERS_AHEAD = 4  # between those that are transformed and those that are prefetched
-
-
-def _combine(factors: Sequence[float], values: Sequence[Vec]) -> Vec:
-    (factor, total), *rest = sorted(
-        ((f, value) for f, value in zip(factors, values, strict=True) if f), key=lambda term: term[0] != 1
-    )
-    total = total if factor == 1 else total * factor
-    for factor, value in rest:
-        total = total + value if factor == 1 else fma(value, factor, total)
-    return total
-
-
-def _are_mirrored(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Whether two lines of a matrix differ just in every other sign, as those of the points p and -p do."""
-    return first != second and any(
-        all(b == a * sign * (-1) ** n for n, (a, b) in enumerate(zip(first, second, strict=True)))
-        for sign in (1, -1)
-    )
-
-
-def _times(matrix: Matrix, values: Sequence[Vec]) -> list[Vec]:
-    """Emit `matrix @ values`. Two mirrored rows or columns share a sum and a difference."""
-    columns, terms = [*zip(*matrix, strict=True)], list(values)
-    for n in range(len(columns) - 1):
-        if _are_mirrored(*columns[n : n + 2]):
-            pairs = list(zip(*columns[n : n + 2], strict=True))
-            columns[n : n + 2] = [
-                tuple(a * (a == b) for a, b in pairs),
-                tuple(a * (a != b) for a, b in pairs),
-            ]
-            terms[n : n + 2] = terms[n] + terms[n + 1], terms[n] - terms[n + 1]
-    rows, results = [*zip(*columns, strict=True)], list[Vec]()
-    while rows:
-        row = rows.pop(0)
-        if rows and _are_mirrored(row, rows[0]):
-            pairs = list(zip(row, rows.pop(0), strict=True))
-            same, other = (
-                _combine([a * ((a == b) == kept) for a, b in pairs], terms) for kept in (True, False)
-            )
-            results += same + other, same - other
-        else:
-            results.append(_combine(row, terms))
-    return results
-
-
-def _sandwich(
-    matrix: Matrix, lanes: int, load: Callable[[Vec, int], Vec], store: Callable[[int, Vec, Vec], None]
-) -> None:
-    """Emit `matrix @ square @ matrix.T`, with `load(i, j)` and `store(i, j, value)` for the entries.
-
-    The two halves are loops, with memory between them. Unrolled, they would spill twice as many registers.
-    """
-    height, size = len(matrix), len(matrix[0])
-    halves = Memory(Memory.stack_bytes(64 + 4 * lanes * size * height) + 63 & -64, np.float32)
-
-    def turn_row(i: Vec) -> None:
-        for j, value in enumerate(_times(matrix, [load(i, j) for j in range(size)])):
-            halves.store((i * height + j) * lanes, value)
-
-    def turn_column(j: Vec) -> None:
-        column = [halves.load((i * height + j) * lanes, lanes) for i in range(size)]
-        for i, value in enumerate(_times(matrix, column)):
-            store(i, j, value)
-
-    loop(constant(size, "int64"), 1, turn_row)
-    loop(constant(height, "int64"), 1, turn_column)
-
-
-def _finder(places: Sequence[int]) -> Callable[[int], int]:
-    """Return what gives the position of a patch that has a place among the weights."""
-    return traced(lambda place: constant(np.argsort(places).tolist(), "uint8")[place].astype("int64"))
-
-
-def _pointer(size: int) -> Callable[..., None]:
-    """Return what fills a table with the address of each pixel of a square, or with `outside`."""
-
-    @traced
-    def point(table: Vec, image: Vec, top: Vec, left: Vec, shape: Sequence[Vec], outside: Vec) -> None:
-        (height, width, step), goal = shape, Memory(table, "int64")
-        columns = constant(range(size), "int64") + left
-        is_across, offsets = (columns >= 0) & (columns < width), columns * step
-        for i in range(size):
-            line = where(is_across, offsets + (image + (top + i) * width * step), outside)
-            goal.store(i * size, where((top + i >= 0) & (top + i < height), line, outside))
-
-    return point
-
-
-def _pixel(table: Vec, number: Vec) -> Memory:
-    return Memory(Memory(table, "int64")[number], np.float32)
-
-
-def _transformer(matrix: Matrix, lanes: int, fresh: int = 0) -> Callable[..., None]:
-    """Return what transforms a vector of channels of the square in a table, to places `step` apart.
-
-    For memory that is not cached, it can prefetch the pixels `ahead` bytes on from its last `fresh` columns.
-    """
-    size = len(matrix[0])
-
-    @traced
-    def transform(table: Vec, channel: Vec, goal: Vec, step: Vec, ahead: Vec) -> None:
-        def load(i: Vec, j: int) -> Vec:
-            pixel = _pixel(table, i * size + j).skip(channel)
-            if j >= size - fresh:
-                Memory(pixel.address + ahead, "uint8").prefetch(0)
-            return pixel.load(0, lanes)
-
-        def store(i: int, j: Vec, value: Vec) -> None:
-            Memory(goal + (i * len(matrix) + j) * step, np.float32).store(channel, value)
-
-        _sandwich(matrix, lanes, load, store)
-
-    return transform
-
-
-def _loader(source: Vec, step: Vec, size: int, lanes: int) -> Callable[[Vec, int], Vec]:
-    """Return what loads the entries of a square, which lie `step` bytes apart."""
-    return lambda i, j: Memory(source + (i * size + j) * step, np.float32).load(0, lanes)
 
 
 @traced
@@ -167,8 +57,12 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
     `places` says where each position of a patch lies among the weights.
     """
     lanes, patch, square = unit.width // 4, len(to_patch), len(to_output)
-    positions, transform_input, position_at = patch * patch, _transformer(to_patch, lanes), _finder(places)
-    area, point_patch, point_square = square * square, _pointer(patch), _pointer(square)
+    positions, transform_input, position_at = (
+        patch * patch,
+        transformer(to_patch, lanes),
+        position_finder(places),
+    )
+    area, point_patch, point_square = square * square, square_pointer(patch), square_pointer(square)
 
     @traced
     def transform_output(source: Vec, goals: Vec, addends: Vec, channel: Vec, args: Record) -> Vec:
@@ -181,10 +75,10 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
                 if i in (0, square - 1):
                     probe.store(0, probe.load(0, lanes) + (value - value))
                 total, at = value + shift, i * square + j
-                total = total + 0 if is_plain else clip(total + _pixel(addends, at).load(channel, lanes))
-                _pixel(goals, at).store(channel, total)
+                total = total + 0 if is_plain else clip(total + pixel_at(addends, at).load(channel, lanes))
+                pixel_at(goals, at).store(channel, total)
 
-            _sandwich(to_output, lanes, _loader(source, args.products_step, patch, lanes), store)
+            sandwich(to_output, lanes, square_loader(source, args.products_step, patch, lanes), store)
 
         probe.store(0, constant(0, np.float32, lanes))
         is_plain = (args.residual == 0) & (args.bounds.low == -np.inf) & (args.bounds.high == np.inf)
@@ -277,7 +171,7 @@ def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) ->
     lanes, patch, position_at, publish = (
         unit.width // 4,
         len(to_filter),
-        _finder(places),
+        position_finder(places),
         publisher(unit.width),
     )
 
@@ -290,7 +184,7 @@ def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) ->
         def store(i: int, j: Vec, value: Vec) -> None:
             Memory(goal + (i * patch + j) * step, np.float32).store(0, value)
 
-        _sandwich(to_filter, lanes, load, store)
+        sandwich(to_filter, lanes, load, store)
 
     def kernel(args: WinogradFilters, tile: int, scratch: int) -> int:
         inner, width, step = args.inner, args.width, args.position_step
@@ -322,17 +216,15 @@ def filter_gradient(
     then its sums as `[panel, channel, width]`.
     """
     lanes, patch, square = unit.width // 4, len(to_patch), len(from_output[0])
-    transform_input, transform_output = (
-        _transformer(m, lanes, fresh=square) for m in (to_patch, from_output)
-    )
-    point_patch, point_square = _pointer(patch), _pointer(square)
+    transform_input, transform_output = (transformer(m, lanes, fresh=square) for m in (to_patch, from_output))
+    point_patch, point_square = square_pointer(patch), square_pointer(square)
 
     @traced
     def to_taps(sums: Vec, step: Vec, goal: Vec, outer: Vec) -> None:
         def store(i: int, j: Vec, value: Vec) -> None:
             Memory(goal, np.float32).store((3 * i + j) * outer, value)
 
-        _sandwich(from_filter, lanes, _loader(sums, step, patch, lanes), store)
+        sandwich(from_filter, lanes, square_loader(sums, step, patch, lanes), store)
 
     def kernel(args: WinogradGradient, tile: int, scratch: int) -> int:
         x, g, width, step, zeros = args.input, args.output, args.width, args.position_step, args.zeros
@@ -420,7 +312,7 @@ def convolve_lines(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callabl
     def transform_input(table: Vec, channel: Vec, goal: Vec, step: Vec) -> None:
         patch = [pixel.load(channel, lanes) for pixel in pixels_at(table, positions)]
         for position, factors in enumerate(to_patch):
-            Memory(goal + position * step, np.float32).store(channel, _combine(factors, patch))
+            Memory(goal + position * step, np.float32).store(channel, combine(factors, patch))
 
     @traced
     def transform_output(source: Vec, goals: Vec, addends: Vec, channel: Vec, bias: Vec, args: Record) -> Vec:
@@ -432,7 +324,7 @@ def convolve_lines(unit: Target, to_patch: Matrix, to_output: Matrix) -> Callabl
         products = [
             Memory(source + n * args.products_step, np.float32).load(0, lanes) for n in range(positions)
         ]
-        sums = [_combine(factors, products) for factors in to_output]
+        sums = [combine(factors, products) for factors in to_output]
         totals = [
             x + shift + pixel.load(channel, lanes)
             for x, pixel in zip(sums, pixels_at(addends, outputs), strict=True)
