@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from treadle.host.handlers import covering_loops
 
 from ._errors import DeadlockError
-from ._order import upstream
-from ._parts import readers_of, whole_of, writers_of
+from ._order import readers_of, upstream, writers_of
+from ._parts import whole_of
 from ._records import ENDED, LOCK, RUNNING, BaseTask, ThreadState, Var, Vars, next_number
 from ._state import LOCAL
 from ._task import Work

@@ -17,8 +17,8 @@ from . import _blocks
 from ._arguments import Items, accesses, as_var, check_task, positive
 from ._backlog import LAST_MADE, MAX_PENDING_BYTES, Backlog
 from ._errors import INSIDE_TREADLE, MAX_LISTED, DeadlockError, note_origin, raise_together, take_unseen
-from ._order import place, upstream
-from ._parts import failure_of, whole_of, writers_of
+from ._order import link_line, place, upstream, writers_of
+from ._parts import failure_of, whole_of
 from ._records import (
     HELD_BACK,
     LOCK,
@@ -211,6 +211,7 @@ class Engine(BaseEngine):
         """
         if not self._drain(deadline_of(timeout)):
             with LOCK:
+                link_line()  # which tells the ready ones from the waiting
                 raise timed_out(timeout, "all tasks", self._pending)
         self._raise_unseen()
 

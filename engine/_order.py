@@ -2,6 +2,7 @@
 
 A reader follows the last write pushed before it. A writer follows the reads since that write, or the write
 itself if there are none. Only unfinished tasks are in the graph, so it holds nothing of a finished one.
+Tasks that stand in a line (see `_plain`) are not in it yet: whoever looks at it first calls `link_line`.
 
 Everything here runs under LOCK. Ctrl-C can strike the main thread at any call or loop in these functions,
 so each step is safe to repeat, and an interrupted function runs again before the lock is let go.
@@ -11,10 +12,11 @@ from itertools import chain
 
 from treadle.host.handlers import covering_loops
 
-from ._parts import follow_overlaps, leave_parts, whole_of, writers_of
+from ._parts import follow_overlaps, leave_parts, overlapping, whole_of
 from ._records import (
     ENDED,
     HELD_BACK,
+    LINES,
     NEW,
     NOTICED,
     READY,
@@ -31,6 +33,8 @@ from ._recovery import pass_on_errors
 
 def place(task: BaseTask) -> None:
     """Give a new task its place, after what the layers above have to do first with its memory."""
+    if LINES:
+        link_line()
     for var in task._reads + task._writes:
         var._idle = False  # first, so that nothing happens to it without LOCK from here on
     if task._check is not None:
@@ -73,11 +77,10 @@ def link(task: BaseTask, retry: bool = True) -> None:
         if blockers:
             task._blockers = blockers
             for blocker in blockers:
-                blocker._is_plain = False
-                if type(blocker._followers) is list:
-                    blocker._followers.append(task)
+                if blocker._followers is None:
+                    blocker._followers = [task]
                 else:
-                    blocker._followers = [*(blocker._followers or ()), task]
+                    blocker._followers.append(task)
             task._state = WAITING
             if (recorder := Recorder.active) is not None:
                 recorder.waits[task._number] = {each._number: each.name for each in blockers}
@@ -88,6 +91,22 @@ def link(task: BaseTask, retry: bool = True) -> None:
     except BaseException:
         if retry:
             link(task, retry=False)
+        raise
+
+
+@covering_loops
+def link_line(retry: bool = True) -> None:
+    """Give the tasks that stand in a line their places. The first may be running, and then has no blocker."""
+    try:
+        while LINES:
+            line = LINES[0]
+            while line:
+                link(line[0])
+                del line[0]
+            del LINES[0]
+    except BaseException:
+        if retry:
+            link_line(retry=False)
         raise
 
 
@@ -164,6 +183,7 @@ def add_wait(waiter: BaseTask, task: BaseTask) -> None:
 
 def upstream(task: BaseTask) -> list[BaseTask]:
     """Return `task` and every unfinished task that must end before it can, in push order."""
+    link_line()
     found = {task}
     stack = [task]
     while stack:
@@ -174,15 +194,31 @@ def upstream(task: BaseTask) -> list[BaseTask]:
     return sorted(found, key=lambda each: each._number)
 
 
+def writers_of(var: Var) -> list[BaseTask]:
+    """Under LOCK, return the last pending writes to any memory of a variable."""
+    link_line()
+    return [other._writer for other in overlapping(var) if other._writer is not None]
+
+
+def readers_of(var: Var) -> list[BaseTask]:
+    """Under LOCK, return the pending reads that came after those."""
+    link_line()
+    if var._stand_in is not None:
+        var._stand_in.close()
+    return [task for other in overlapping(var) for task in other._readers]
+
+
 def is_unused(var: Var) -> bool:
     """Under LOCK, return whether a whole variable has no pending task and no error."""
     if var._stand_in is not None:
         var._stand_in.close()
-    return not (var._readers or (var._parts and var._parts.listed)) and is_readable(var)
+    return is_readable(var) and not (var._readers or (var._parts and var._parts.listed))
 
 
 def is_readable(var: Var) -> bool:
     """Under LOCK, return whether a whole variable has no pending write and no error."""
+    if LINES:
+        link_line()
     if var._parts is not None and (var._parts.failed or writers_of(var)):
         return False
     return var._writer is None and var._failure is None and not var._notices

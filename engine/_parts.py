@@ -200,15 +200,3 @@ def failure_of(var: Var, is_overwritten: bool = False) -> Failure | None:
             if not (is_overwritten and is_within):
                 return other._failure
     return None
-
-
-def writers_of(var: Var) -> list[BaseTask]:
-    """Under LOCK, return the last pending writes to any memory of a variable."""
-    return [other._writer for other in overlapping(var) if other._writer is not None]
-
-
-def readers_of(var: Var) -> list[BaseTask]:
-    """Under LOCK, return the pending reads that came after those."""
-    if var._stand_in is not None:
-        var._stand_in.close()
-    return [task for other in overlapping(var) for task in other._readers]

@@ -1,11 +1,15 @@
-"""The short way that plain tasks take through a threaded engine.
+"""The short way that plain tasks take through a threaded engine: standing in a line.
 
 A variable is plain while it has only ever been a token, with no error, no parts and no memory behind it. A
-task is plain if a user has pushed it on such variables with no priority. It stops being so if it is cancelled
-or waited for, if it or a task before it fails, or if it gets a follower that is no plain task of its engine.
+task is plain if a user has pushed it on such variables with no priority.
 
-Such a task needs little of what `_admit`, `place`, `execute` and `end` do. That little is written out here,
-since each call would add a thirtieth to its cost. The graph is the same, so those can take over at any point.
+Tasks that run one after another, in the order of their pushes, need no dependencies. Tasks that keep the GIL
+can do no better than that. So plain tasks whose variables have nothing pending in the graph only join a line,
+which one worker runs. As soon as a second worker could do something, because the first has let go of the GIL,
+or anybody looks at the graph, `link_line` gives them their places, and they go on as any others.
+
+So the tasks in a line are the latest of all, and share no variable with one in the graph. Only the first may
+be running, and the others are NEW.
 """
 
 from collections import deque
@@ -19,16 +23,15 @@ from treadle.host.handlers import covering_loops
 from ._arguments import Items, check_task
 from ._engine import BATCH, OWED, Engine
 from ._errors import record
-from ._order import link
+from ._order import link, link_line
 from ._records import (
     ENDED,
+    LINES,
     LOCK,
     NEW,
     NO_BLOCKERS,
     NOTICED,
-    READY,
     RUNNING,
-    WAITING,
     Action,
     BaseTask,
     Recorder,
@@ -38,21 +41,20 @@ from ._records import (
     next_number,
     nothing,
 )
-from ._running import execute
 from ._task import Task
 
 _acquire, _release, _is_locked_here = LOCK.acquire, LOCK.release, LOCK._is_owned  # `with` takes twice as long
 _NO_PRIORITY = 0
-_FEW = 8  # followers that are kept in a tuple, which does not count towards the next garbage collection
+_BATCH_IN_LINE = 2 * BATCH  # a task in a line has no blockers for the collector to count
 
 
 class QueueingEngine(Engine):
-    """An engine with a queue of ready tasks. `ThreadedEngine` adds the workers, and describes the fields."""
+    """An engine with a line and a queue of ready tasks. `ThreadedEngine` adds the workers."""
 
+    _line: deque[BaseTask]
     _queue: deque[BaseTask]
     _ranked: TaskHeap
     _awake: int
-    _helping: int
 
     def _call_workers(self) -> None:
         """Under LOCK, see that a worker will come for each ready task, as far as there are any."""
@@ -77,13 +79,16 @@ class QueueingEngine(Engine):
             frame = _getframe(1)
         except ValueError:  # C has called this, as atexit does
             return super().push(fn, reads, writes, priority, name)
-        blockers: dict[BaseTask, None]
-        task = None
+        task, is_in_use = None, Recorder.active is not None  # a profile records what each task follows
         try:
             _acquire()
+            if not (line := self._line) and LINES:
+                link_line()  # another engine's
             for var in read + written if read else written:
                 if type(var) is not Var or not var._is_plain:
                     break
+                if var._writer is not None or var._readers:
+                    is_in_use = True
             else:
                 if len(self._pending) < self.max_pending and not (self._closed or self._guests or OWED):
                     number = next_number()
@@ -94,49 +99,28 @@ class QueueingEngine(Engine):
                     task._name = name
                     task._reads = read
                     task._writes = written
-                    task._is_plain = True
                     task._number = number
                     task._code = frame.f_code
                     task._offset = frame.f_lasti
                     task._followers = task._wakers = task._result = task._failure = None
                     task._state = NEW
-                    task._blockers = blockers = {}
-                    for var in written:
-                        if var._readers:
-                            blockers |= var._readers
-                            var._readers = {}
-                        elif var._writer is not None and var._writer is not task:
-                            blockers[var._writer] = None
-                        var._writer = task
-                    if read:
-                        for var in read:
-                            if (writer := var._writer) is not task:
-                                var._readers[task] = None
-                                if writer is not None:
-                                    blockers[writer] = None
-                    self._pending[task] = None
-                    if not blockers:
-                        task._blockers = NO_BLOCKERS
-                        self._queue.append(task)
-                        if self._awake < self.workers or self._helping:
-                            self._call_workers()
-                        task._state = READY
-                    elif Recorder.active is None:
-                        for blocker in blockers:
-                            if blocker._engine is not self:
-                                blocker._is_plain = False
-                            if (followers := blocker._followers) is None:
-                                blocker._followers = (task,)
-                            elif len(followers) == _FEW:
-                                blocker._followers = [*followers, task]
-                            else:
-                                blocker._followers += (task,)  # type: ignore[operator]  # a list too
-                        task._state = WAITING
-                    else:
+                    task._blockers = NO_BLOCKERS
+                    if is_in_use:
+                        if line:
+                            link_line()
                         link(task)
+                    else:
+                        self._pending[task] = None
+                        if not line:
+                            LINES[:] = [line]
+                        line.append(task)
+                        if len(line) <= 2:  # a longer line calls for no more workers
+                            self._call_workers()
         except BaseException:
-            if task is not None:
-                link(task)
+            if task is not None:  # so the lock is held
+                link_line()
+                if task._state == NEW:
+                    link(task)
             raise
         finally:
             try:  # noqa: SIM105
@@ -145,61 +129,52 @@ class QueueingEngine(Engine):
                 pass
         if task is None:
             return super().push(fn, reads, writes, priority, name)
-        if not number % BATCH:
+        if not number % (BATCH if is_in_use else _BATCH_IN_LINE):
             self._make_way()
         return task
 
     @covering_loops
-    def _run_from(self, task: BaseTask, me: ThreadState) -> BaseTask | None:
-        """On a worker, which Ctrl-C never strikes, run a claimed task, and more while they are plain.
+    def _run_line(self, task: BaseTask, me: ThreadState) -> BaseTask:
+        """On a worker, which Ctrl-C never strikes, run the line from its claimed first task.
 
-        Return the last, for the caller to end unless it has ended, or else None.
+        Return the last that ran, for the caller to end unless it has ended. This is what `execute` and `end`
+        come to for such tasks, written out since each call would add a twentieth to their cost.
         """
-        queue, ranked, pending, deferred = self._queue, self._ranked, self._pending, me.deferred
-        while task._is_plain and Recorder.active is None:
+        line, queue, ranked = self._line, self._queue, self._ranked
+        pending, deferred = self._pending, me.deferred
+        while True:
             me.task = task
             try:
                 task._result = task._fn()
             except BaseException as error:
                 task._failure = record(task, error)
-                task._is_plain = False
             task._fn = nothing  # first: a finalizer that this sets off still counts as in the task
             me.task = None
             if not _acquire(False):
                 return task
             try:
-                if not task._is_plain or self._wakers or ranked or deferred or NOTICED:
+                if not line or line[0] is not task or task._failure is not None or task._wakers:
                     return task
-                if self._awake > self.workers:  # a replaced worker has come back
+                if self._wakers or queue or ranked or deferred or NOTICED or self._awake > self.workers:
                     return task
-                if task._reads:
-                    for var in task._reads:
-                        var._readers.pop(task, None)
                 for var in task._writes:
                     if var._ended_by != task._number:
                         var._ended_by = task._number
                         var._version += 1
-                    if var._writer is task:
-                        var._writer = None
-                if task._followers is not None:
-                    for follower in task._followers:
-                        del follower._blockers[task]  # each is listed once, since no `link` has listed it
-                        if not follower._blockers:
-                            queue.append(follower)
-                            follower._state = READY
-                    task._followers = follower = None  # type: ignore[assignment]
-                del pending[task]
+                del pending[line.popleft()]
                 self._completed += 1
                 task._reads = task._writes = ()
                 task._state = ENDED
-                if not queue:
+                if not line:
                     return task
-                task = queue.popleft()
-                if queue and (self._awake < self.workers or self._helping):
-                    self._call_workers()
-                if task._state != READY:  # it was cancelled, or claimed by a waiter
-                    return None
+                task = line[0]
                 task._state = RUNNING
             finally:
                 _release()
-        return task if execute(task, me) else None
+
+    def _leave_line(self) -> None:
+        """Under LOCK, take out the first task, which has run, before `end` ends it."""
+        if self._line[0]._failure is None:
+            self._line.popleft()
+        else:
+            link_line()  # the others may meet its error

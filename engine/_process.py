@@ -13,8 +13,8 @@ from treadle.host.handlers import covering_loops
 from . import _blocks
 from ._engine import ENGINES, OWED
 from ._errors import MAX_LISTED
-from ._order import end
-from ._records import ENDED, LOCK, NOTICED, READY, RUNNING, UNSEEN, BaseTask, Failure, nothing
+from ._order import end, link_line
+from ._records import ENDED, LINES, LOCK, NOTICED, READY, RUNNING, UNSEEN, BaseTask, Failure, nothing
 from ._recovery import drop_recovery
 from ._state import LOCAL
 from ._waiting import wait
@@ -47,6 +47,7 @@ def _after_fork() -> None:
     me.deferred.clear()
     UNSEEN.clear()  # they are the parent's to report
     NOTICED.clear()
+    LINES.clear()
     _blocks.OPEN[:] = [block for block in _blocks.OPEN if block.opener is me]  # the others would never end
     for engine in ENGINES:
         engine._forget_workers()
@@ -87,6 +88,7 @@ def _finish_pending(grace: float) -> list[BaseTask]:
     moved = time.monotonic()
     while True:
         with LOCK:
+            link_line()
             left = [task for task in OWED if task._state != ENDED]
             if len(left) < len(OWED) or any(_can_progress(task) for task in left if task._host is None):
                 moved = time.monotonic()

@@ -8,6 +8,7 @@ from time import perf_counter_ns
 from typing import Any, Literal, Self
 
 from ._default import get
+from ._order import link_line
 from ._records import GATE, IN_PROFILE, LOCK, Recorder, Span
 from ._state import LOCAL, is_free
 
@@ -39,6 +40,7 @@ class Profile:
         with LOCK:
             if Recorder.active is not None:
                 raise RuntimeError("a profile is already recording; only one can at a time")
+            link_line()
             Recorder.active, GATE[IN_PROFILE] = self._recorder, 1
         return self
 

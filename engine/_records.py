@@ -8,6 +8,7 @@ from __future__ import annotations
 import array
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -27,6 +28,7 @@ next_number = itertools.count().__next__  # numbers tasks in the order of their 
 Action = Callable[[], object]
 Wakers = dict[Action, None]  # an ordered set of callbacks, each of which wakes one waiter
 NO_BLOCKERS: dict[BaseTask, None] = {}  # shared, and always empty
+LINES: list[deque[BaseTask]] = []  # the one engine's line that may have tasks, if any: see `_plain`
 
 
 class Failure:
@@ -201,7 +203,6 @@ class BaseTask(_TaskDefaults):
         "_failure",
         "_fn",
         "_followers",
-        "_is_plain",
         "_name",
         "_number",
         "_offset",
@@ -218,9 +219,8 @@ class BaseTask(_TaskDefaults):
     _name: str | None
     _number: int
     _state: int
-    _is_plain: bool  # see `_plain`
     _blockers: dict[BaseTask, None]  # what it waits for: to start, or later from its function
-    _followers: list[BaseTask] | tuple[BaseTask, ...] | None
+    _followers: list[BaseTask] | None
     _wakers: Wakers | None
     _result: Any
     _failure: Failure | None

@@ -58,9 +58,6 @@ def pass_on_errors(task: BaseTask) -> None:
         for var in task._writes:
             if var not in spared:
                 var._is_plain, var._failure = False, failure
-        # That reaches all who will meet the error: a write that follows only reads hears of it from those.
-        for follower in task._followers or ():
-            follower._is_plain = False
     if not NOTICED:
         return
     for var in task._overwrites:

@@ -5,7 +5,7 @@ from concurrent.futures import CancelledError
 from typing import Any, NoReturn
 
 from ._errors import record
-from ._order import end, upstream, wake
+from ._order import end, link_line, upstream, wake
 from ._records import (
     ENDED,
     HELD_BACK,
@@ -49,9 +49,10 @@ class Task(BaseTask):
         with LOCK:
             if self._state >= RUNNING or self._failure is not None:
                 return self.cancelled()
+            link_line()
             cancellation = _Cancellation(self)
             wake(self)
-            self._failure, self._is_plain = cancellation, False
+            self._failure = cancellation
             fn, self._fn = self._fn, nothing
             if self._state == READY and not self._pinned:
                 end(self)
@@ -128,7 +129,7 @@ class GeneralTask(Task):
         self._reads, self._writes, self._overwrites = reads, writes, overwrites
         self._priority, self._recovery, self._passes = priority, recovery, passes
         self._number, self._state, self._blockers = next_number(), NEW, NO_BLOCKERS
-        self._is_plain = self._pinned = self._is_brief = False
+        self._pinned = self._is_brief = False
         self._followers = self._wakers = self._guest = self._check = None
         self._result = self._failure = self._code = None
 

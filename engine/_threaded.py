@@ -19,10 +19,10 @@ from treadle.host.waiting import step_aside
 from ._arguments import positive
 from ._backlog import MAX_PENDING_BYTES
 from ._engine import MAX_PENDING
-from ._order import end, wake
+from ._order import end, link_line, wake
 from ._plain import QueueingEngine
-from ._records import LOCK, READY, RUNNING, Action, BaseTask, TaskHeap, ThreadState, next_number
-from ._running import hand_over
+from ._records import LOCK, NEW, READY, RUNNING, Action, BaseTask, TaskHeap, ThreadState, next_number
+from ._running import execute, hand_over
 from ._state import LOCAL
 from ._waiting import deadline_of, sleep
 
@@ -72,6 +72,7 @@ class ThreadedEngine(QueueingEngine):
         # The ready queue. It may hold tasks that were claimed or cancelled since; `_take` drops those.
         self._queue: deque[BaseTask] = deque()  # priority 0, the usual case, which needs no heap
         self._ranked: TaskHeap = []
+        self._line: deque[BaseTask] = deque()
         self._invitations: deque[Action] = deque()
         self._threads: dict[threading.Thread, None] = {}
         # What wakes each parked worker. From one queue, each would wait for the one before it to wake.
@@ -90,9 +91,17 @@ class ThreadedEngine(QueueingEngine):
             self._call_workers()
         task._state = READY
 
+    def _wanted(self) -> int:
+        """Return how many workers the tasks call for.
+
+        A line needs one to run it, and another that links it if the first lets go of the GIL.
+        """
+        ready, line = len(self._queue) + len(self._ranked), self._line
+        return ready + min(len(line), 2) - (line[0]._state != NEW) if line else ready
+
     def _call_workers(self) -> None:
         # A worker that ends a task takes its follower itself, so its helpers may wait for the next replay.
-        if len(self._queue) + len(self._ranked) > self._seeking:
+        if self._wanted() > self._seeking:
             if self._helping:
                 recall()
             self._wake_workers()
@@ -101,7 +110,7 @@ class ThreadedEngine(QueueingEngine):
 
     def _wake_workers(self) -> None:
         """Wake a worker for each piece of work that no worker is on its way to, as far as there are any."""
-        wanted = len(self._queue) + len(self._ranked) + len(self._invitations)
+        wanted = self._wanted() + len(self._invitations)
         while wanted > self._seeking and self._awake < self.workers:
             if self._parked:
                 self._unpark()
@@ -147,7 +156,14 @@ class ThreadedEngine(QueueingEngine):
 
     def _take(self) -> BaseTask | None:
         """Claim the ready task of the highest priority."""
-        queue, ranked = self._queue, self._ranked
+        queue, ranked, line = self._queue, self._ranked, self._line
+        if line and not (queue or ranked) and line[0]._state == NEW:
+            line[0]._state = RUNNING
+            return line[0]
+        if line:
+            self._seeking += 1  # so that the first to be ready wakes nobody
+            link_line()
+            self._seeking -= 1
         while queue or ranked:
             task = heappop(ranked)[-1] if ranked and (not queue or ranked[0][0] < 0) else queue.popleft()
             if task._state == READY:
@@ -182,6 +198,8 @@ class ThreadedEngine(QueueingEngine):
             try:
                 if task is not None:
                     self._seeking += 1  # so that the first follower released wakes nobody
+                    if self._line and self._line[0] is task:
+                        self._leave_line()
                     end(task)
                 elif invitation is not None:
                     self._seeking += 1
@@ -189,6 +207,7 @@ class ThreadedEngine(QueueingEngine):
                 self._seeking -= 1
                 surplus = self._awake > self.workers  # a replaced worker has come back
                 task = None if surplus else self._take()
+                is_in_line = bool(self._line)
                 invitation = None
                 if task is None and not me.deferred:
                     if surplus or not self._invitations:
@@ -205,7 +224,10 @@ class ThreadedEngine(QueueingEngine):
                 hand_over(me)
             if invitation is not None:
                 invitation()
-            elif task is None or (task := self._run_from(task, me)) is None:
+            elif task is not None and is_in_line:
+                task = self._run_line(task, me)
+            elif task is None or not execute(task, me):
+                task = None
                 with LOCK:
                     self._seeking += 1
 
@@ -231,6 +253,7 @@ class ThreadedEngine(QueueingEngine):
         # If the pusher came back for each free place, every task would cost a worker a wake-up under LOCK.
         # So while the workers have plenty to do, it lets them do an eighth of that first.
         with LOCK:
+            link_line()
             ahead = len(self._queue) // 8
             awaited = self._queue[ahead] if ahead > self.workers else None
         if awaited is not None:
@@ -245,7 +268,7 @@ class ThreadedEngine(QueueingEngine):
             # A worker still on its way out of the last invitation counts as free. It often is, between two
             # replays in a row, since it needs the GIL that the inviter holds.
             busy = self._awake - self._seeking - self._helping + len(self._calls)
-            free = self.workers - busy - len(self._queue) - len(self._ranked)
+            free = self.workers - busy - self._wanted()
             count = min(count, free, 2 * self.workers - len(self._invitations))
             if count <= 0 or self._closed:
                 return 0

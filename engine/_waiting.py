@@ -33,8 +33,6 @@ def deadline_of(timeout: float | None) -> float | None:
 
 
 def _listen(awaited: BaseTask | BaseEngine, waker: Action) -> None:
-    if isinstance(awaited, BaseTask):
-        awaited._is_plain = False
     if awaited._wakers is None:
         awaited._wakers = {}
     awaited._wakers[waker] = None

@@ -17,13 +17,25 @@ from ._backlog import BYTES_MADE, LAST_MADE, SMALLEST, MemoryVar
 from ._default import get
 from ._engine import Engine
 from ._errors import DeadlockError, note_origin
-from ._order import Reads, add_wait, end, is_readable, is_unused, place, upstream
-from ._parts import failure_of, part_of, readers_of, whole_of, writers_of
+from ._order import (
+    Reads,
+    add_wait,
+    end,
+    is_readable,
+    is_unused,
+    link_line,
+    place,
+    readers_of,
+    upstream,
+    writers_of,
+)
+from ._parts import failure_of, part_of, whole_of
 from ._records import (
     ENDED,
     GATE,
     HELD_BACK,
     IN_CALL,
+    LINES,
     LOCK,
     NOTICED,
     READY,
@@ -315,6 +327,9 @@ def last_writes(variables: Iterable[Var]) -> list[int]:
 
     Writes to any part of the same whole count.
     """
+    if LINES:
+        with LOCK:
+            link_line()
     numbers, is_in_task = [], current_task() is not None
     for var in variables:
         whole = var if var._parts is None else whole_of(var)
