@@ -23,7 +23,6 @@ from ._order import (
     end,
     is_readable,
     is_unused,
-    link_line,
     place,
     readers_of,
     upstream,
@@ -35,7 +34,6 @@ from ._records import (
     GATE,
     HELD_BACK,
     IN_CALL,
-    LINES,
     LOCK,
     NOTICED,
     READY,
@@ -325,11 +323,8 @@ def wait_for_ops(engine: Engine, var: Var) -> None:
 def last_writes(variables: Iterable[Var]) -> list[int]:
     """Return a number for each one's last write before the running code, whether or not that has ended.
 
-    Writes to any part of the same whole count.
+    Writes to any part of the same whole count. The variables must have memory, so that none is in a line.
     """
-    if LINES:
-        with LOCK:
-            link_line()
     numbers, is_in_task = [], current_task() is not None
     for var in variables:
         whole = var if var._parts is None else whole_of(var)

@@ -190,17 +190,14 @@ def test_a_task_in_a_line_may_push_and_wait(paused):
     assert log == ["needed", "inner", "outer", "follower"]
 
 
-def test_whoever_asks_about_a_variable_sees_the_line(paused):
-    (engine, finish), var = paused, Var()
-    before = lowlevel.last_writes([var])
-    engine.push(nothing, writes=[var])
-    assert lowlevel.last_writes([var]) != before
+def test_waits_that_time_out_see_the_line(paused):
+    engine, finish = paused
     engine.push(nothing, name="in line")
     with pytest.raises(TimeoutError, match="ready: 'in line'"):
         engine.wait_for_all(timeout=0)
-    engine.push(nothing, writes=[other := Var()])
+    engine.push(nothing, writes=[var := Var()])
     with pytest.raises(TimeoutError):
-        engine.wait_for_var(other, timeout=0)
+        engine.wait_for_var(var, timeout=0)
     finish()
 
 
