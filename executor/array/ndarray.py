@@ -140,6 +140,8 @@ class NDArray(Indexing):
                 return values
         is_last_use = data.size > _CHEAP_COPY and _COUNTS_REFERENCES and sys.getrefcount(self) == 2
         copy = functools.partial(_taken, self) if is_last_use else data.copy
+        if (whole := self._variable) is not None:
+            lowlevel.take_over(whole)
         is_brief = data.size <= BRIEF_ELEMENTS and not lowlevel.in_task()
         if is_brief and (values := at_once(copy, (), map(variable_in, (self,)), None)) is not BUSY:
             return values
@@ -147,7 +149,6 @@ class NDArray(Indexing):
             view = self._exported().view()
             view.flags.writeable &= access == "write"
             return view
-        lowlevel.take_over(var)
         return call(engines.get(), copy, (var,), (), "numpy")
 
     def to_numpy(self) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 from ..arguments import elementwise
 from ..arguments.elementwise import Operand
 from ..arguments.reductions import FOLD_SCRATCH, Axis, Drive, Job, ReduceOptions
-from ..dsl.blocks import AHEAD, Block, Columns, Rows, Vecs, loop, vector_lanes, when
+from ..dsl.blocks import AHEAD, Block, Columns, Later, Rows, Vecs, loop, vector_lanes, when
 from ..dsl.memory import Memory
 from ..dsl.record import Record
 from ..dsl.reducers import REDUCERS
@@ -24,7 +24,7 @@ from ..jit.target import Target
 
 # What a worker is asked to do, in the place of a tile number.
 ROWS, COLUMNS, MERGE, FINISH = range(4)
-_AHEAD_IN_EACH = 256  # bytes between a load and its prefetch, when several rows are read side by side
+_AHEAD_IN_EACH = 512  # bytes between a load and its prefetch, when several rows are read side by side
 _LONG_ROW = 1024  # bytes
 
 _Loop = elementwise.Rows
@@ -135,6 +135,10 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
     finished = group * (4 if fields == 1 else 1)  # results at a time
     # A shorter row costs less to gather into one lane than to add up across several.
     short = 12 if fields == 1 or reducer.double else 24
+    # Zen 4 and later read one stream fastest, and gain nothing by fetching far ahead into their second level.
+    is_late_zen = unit.is_zen and unit.width == 64
+    fetches_near = fields == 1 or is_late_zen  # with little arithmetic, the next block is too far ahead
+    locality, masks = 3 if fetches_near else 2, unit.masks(dtype)
 
     def work(job: Record, task: Vec, scratch: Vec) -> None:
         def read(address: Vec, start: Vec, lanes: int) -> Vecs:
@@ -154,31 +158,33 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
 
         def some_rows(start: Vec) -> None:
             address, count = job.data + start * job.row_step, smaller(job.count - start, group)
-            absorb(
-                Rows(dtype, address, job.row_step, job.size, count, group, scratch, True, reducer.breadth),
-                start,
-            )
+            manner = scratch, not is_late_zen, reducer.breadth
+            absorb(Rows(dtype, address, job.row_step, job.size, count, group, *manner), start)
 
         def short_rows(start: Vec) -> None:
             """Give each row a lane, as if it were a column."""
             address, count, lanes = job.data + start * job.row_step, job.count - start, 2 * group
             step, apart = constant(item, "int64"), job.row_step >> item.bit_length() - 1
-            later = address + AHEAD, step * lanes
-            absorb(Columns(dtype, address, step, job.size, count, lanes, *later, apart), start)
+            later = Later(address + AHEAD, step * lanes, locality)
+            absorb(Columns(dtype, address, step, job.size, count, lanes, later, apart), start)
+
+        def later_columns(start: Vec, count: Vec) -> Later:
+            """Return as much of the next block, or else what comes a little further along the rows."""
+            offset, length, following = start * item, job.count * item, job.size * job.row_step
+            adjoin = job.row_step == length
+            is_along = ~adjoin & (job.seen == 0)  # the first block may have no next one
+            is_one_stream = adjoin & (job.row_step < AHEAD // 2)
+            if fetches_near:
+                is_along |= (length >= _LONG_ROW) & ~is_one_stream
+            near = offset + _AHEAD_IN_EACH
+            near = where(near < length, near, near - length + following)
+            far = following + offset * where(is_one_stream, job.size, 1)
+            step = where(is_one_stream, count * item, job.row_step)
+            return Later(job.data + where(is_along, near, far), step, locality)
 
         def some_columns(start: Vec, count: Vec, lanes: int) -> None:
-            """Fetch as much of the next block. The first may have none, so it looks along its own rows."""
-            address, adjoin = job.data + start * item, job.row_step == job.count * item
-            is_one_stream = adjoin & (job.row_step < AHEAD // 2)
-            later = job.data + job.size * job.row_step + start * item * where(is_one_stream, job.size, 1)
-            later = where(adjoin | (job.seen != 0), later, address + _AHEAD_IN_EACH)
-            step = where(is_one_stream, smaller(count, lanes) * item, job.row_step)
-            if (
-                fields == 1
-            ):  # for so little arithmetic, the processor's own prefetching of long rows is quicker
-                is_long = (job.count * item >= _LONG_ROW) & ~is_one_stream
-                later, step = where(is_long, job.states, later), where(is_long, 0, step)
-            absorb(Columns(dtype, address, job.row_step, job.size, count, lanes, later, step), start)
+            address, later = job.data + start * item, later_columns(start, smaller(count, lanes))
+            absorb(Columns(dtype, address, job.row_step, job.size, count, lanes, later, masks=masks), start)
 
         def all_columns() -> None:
             bulk = job.count & -wide

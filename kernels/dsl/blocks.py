@@ -8,6 +8,7 @@ hide whether the elements of a result lie side by side (`Rows`) or the results d
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -21,7 +22,7 @@ Combine = Callable[[Vec, Vec], Vec]
 Body = Callable[..., Vecs | None]  # traced code that returns the values it carries on, if any
 
 AHEAD = 4096  # bytes between a load and its prefetch, when memory is read as one stream
-# One stream leaves a core waiting for memory, so a row of so many bytes is read in pieces, side by side.
+# One stream leaves most cores waiting for memory, so a row of so many bytes is read in pieces, side by side.
 _LONG, _PIECES = 2**15, 4
 _NEAR = 256  # bytes ahead in each piece, where there is so little arithmetic that loads are far ahead of it
 
@@ -115,27 +116,37 @@ class Block:
         raise NotImplementedError
 
 
+class Later(NamedTuple):
+    """What to prefetch with each row of `Columns`."""
+
+    address: Vec  # with the first
+    step: Vec  # bytes from there to what goes with the next
+    locality: int  # as `Memory.prefetch` has it
+
+
 @dataclass(eq=False)
 class Columns(Block):
     """Each row adds one element to each result. Its own lie side by side, or else `apart` elements apart."""
 
-    later: Vec  # the address of what to prefetch with the first row, and the bytes to that of the next
-    later_step: Vec
+    later: Later
     apart: Vec | None = None
+    masks: bool = False  # whether a load under a mask is cheaper than asking if it needs one
 
     def _load(self, row: Memory) -> Vec:
-        if self.apart is None:
-            return row.load(0, self.lanes, self.count)
-        return row.gather(constant(0, "int64"), self.apart, self.lanes, self.count)
+        if self.apart is not None:
+            return row.gather(constant(0, "int64"), self.apart, self.lanes, self.count)
+        if self.masks:
+            return row.load_where(0, first_lanes(self.count, self.lanes))
+        return row.load(0, self.lanes, self.count)
 
     def first(self) -> Vec:
         return self._load(self.row(0))
 
     def fold(self, starts: Vecs, step: Callable[..., Vecs], combine: Combine, *given: Vec) -> list[Vec]:
         def include(number: Vec, *totals: Vec) -> Vecs:
-            row, later = self.row(number), Memory(self.later + number * self.later_step, "uint8")
+            row, later = self.row(number), Memory(self.later.address + number * self.later.step, "uint8")
             for line in range(0, self.lanes * self.dtype.itemsize, 64):
-                later.prefetch(line, locality=2)
+                later.prefetch(line, self.later.locality)
             spot = Spot(number, constant(0, "int64"), self.count, number.astype("int32").splat(self.lanes))
             return step(self._load(row), spot, *given, *totals)
 
@@ -182,6 +193,10 @@ class Rows(Block):
                 row.prefetch(start + ahead + line)
             return include(start, broad, None, totals)
 
+        def include_narrow(start: Vec, count: Vec | None, *totals: Vec) -> Vecs:
+            row.prefetch(start + AHEAD // item)
+            return include(start, narrow, count, totals)
+
         def in_turn(piece: Vec, offset: Vec, *totals: Vec) -> Vecs:
             """Take a step in each piece. Near its end, fetch the start of that piece of the next row."""
             near = (_NEAR if self.breadth > 2 else AHEAD // _PIECES) // item
@@ -211,13 +226,10 @@ class Rows(Block):
 
         end, rest = self.size & -broad, self.size & (narrow - 1)
         totals = when(end != 0, bulk, [start.splat(narrow) for start in starts])
-        row.prefetch(end + AHEAD // item)
         for offset in range(0, broad - narrow, narrow):
             at = end + offset
-            totals = when(
-                at + narrow <= self.size, lambda *sums, at=at: include(at, narrow, None, sums), totals
-            )
-        totals = when(rest != 0, lambda *totals: include(self.size - rest, narrow, rest, totals), totals)
+            totals = when(at + narrow <= self.size, functools.partial(include_narrow, at, None), totals)
+        totals = when(rest != 0, functools.partial(include_narrow, self.size - rest, rest), totals)
         return halved(totals, self.lanes)
 
     def fold(self, starts: Vecs, step: Body, combine: Combine, *given: Vec) -> list[Vec]:

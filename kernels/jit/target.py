@@ -29,6 +29,10 @@ class Target(NamedTuple):
         """Return how many elements of a NumPy dtype fill a register."""
         return self.width // dtype.itemsize
 
+    def masks(self, dtype: np.dtype) -> bool:
+        """Return whether one instruction loads some lanes of a vector of this dtype."""
+        return self.width == 64 or (self.width == 32 and dtype.itemsize >= 4)
+
     @property
     def is_zen(self) -> bool:
         """Whether this is one of AMD's, whose cores share their last cache only in small groups."""

@@ -5,6 +5,7 @@ results, such as the variance and the mean, of which a lowering asks for those t
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,17 +22,25 @@ from .rules import reduced_shape
 
 _SINGLE, DOUBLE, _LONG = np.dtype("float32"), np.dtype("float64"), np.dtype("int64")
 
-# By reducer: the fields in its state, without and with float64 elements, and its nanoseconds for four bytes.
+
+class _Reducer(NamedTuple):
+    """What a lowering needs to know of a reducer, without loading the compiler."""
+
+    fields: tuple[int, int]  # in its state, without and with float64 elements
+    cost: float  # nanoseconds for four bytes
+    is_total: bool = False  # a state of one field is its result, before any division
+
+
 _REDUCERS = {
-    "sum": (1, 2, 0.08),
-    "prod": (1, 1, 0.08),
-    "max": (1, 1, 0.05),
-    "min": (1, 1, 0.05),
-    "argmax": (2, 2, 0.08),
-    "argmin": (2, 2, 0.08),
-    "moments": (4, 6, 0.13),
-    "length": (1, 3, 0.08),
-    "exponentials": (2, 2, 0.25),
+    "sum": _Reducer((1, 2), 0.08, is_total=True),
+    "prod": _Reducer((1, 1), 0.08, is_total=True),
+    "max": _Reducer((1, 1), 0.05, is_total=True),
+    "min": _Reducer((1, 1), 0.05, is_total=True),
+    "argmax": _Reducer((2, 2), 0.08),
+    "argmin": _Reducer((2, 2), 0.08),
+    "moments": _Reducer((4, 6), 0.13),
+    "length": _Reducer((1, 3), 0.08),
+    "exponentials": _Reducer((2, 2), 0.25),
 }
 
 
@@ -46,13 +55,13 @@ def run(
 ) -> list[View]:
     """Reduce one or more elements with a reducer. Return the (number, dtype) results, with keepdims."""
     dtype = np.dtype("uint8") if x.dtype == bool else x.dtype
-    narrow, wide, cost = _REDUCERS[name]
+    (narrow, wide), cost, is_total = _REDUCERS[name]
     fields = wide if dtype == DOUBLE else narrow
     finds = name.startswith("arg")
     result = x.dtype if name in ("max", "min") else _LONG if finds or dtype.kind != "f" else DOUBLE
     kernel = Kernel("reduce", "reduce", name, dtype.name, fields)
     options = ReduceOptions(divisor=divisor, root=int(root))
-    finishes = not (fields == 1 and name in ("sum", "prod", "max", "min") and is_surely(divisor, 1))  # type: ignore[arg-type]
+    finishes = not (fields == 1 and is_total and is_surely(divisor, 1))  # type: ignore[arg-type]
     worker = Worker(kernel, fields, cost * dtype.itemsize / 4, options, [result] * 5, finishes=finishes)
 
     shape = reduced_shape(x.shape, tuple(axes), True)
