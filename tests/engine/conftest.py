@@ -1,3 +1,4 @@
+import sys
 import threading
 
 import pytest
@@ -27,3 +28,11 @@ def hold(engine):
     yield hold
     for done in callbacks:
         done()
+
+
+@pytest.fixture
+def frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)

@@ -1,7 +1,6 @@
 """Order, versions, priorities, operators, deletion and cancellation."""
 
 import random
-import sys
 import threading
 from functools import partial
 from types import SimpleNamespace
@@ -196,14 +195,6 @@ def test_statistics(engine, hold):
     release()
     engine.wait_for_all()
     assert engine.statistics() == Statistics(pending=0, running=0, completed=3, failed=2)
-
-
-@pytest.fixture
-def frequent_switches():
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(interval)
 
 
 def test_threads_that_list_variables_in_opposite_orders(engine, frequent_switches):

@@ -2,7 +2,6 @@
 
 import gc
 import random
-import sys
 import threading
 import time
 import weakref
@@ -226,14 +225,6 @@ def test_a_line_fails_in_a_forked_child_and_finishes_at_exit():
     """
     result = run_script(source)
     assert (result.stdout, result.stderr) == ("parent\n", "")
-
-
-@pytest.fixture
-def frequent_switches():
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(before)
 
 
 @pytest.mark.parametrize(("workers", "pushers"), [(1, 1), (2, 1), (2, 3), (8, 2)])

@@ -77,10 +77,11 @@ def pushed_behind_a_busy_worker(engine, work):
     return array, freed
 
 
-def test_a_reader_runs_the_op_that_it_would_wait_for():
+@pytest.mark.parametrize("is_view", [False, True])
+def test_a_reader_runs_the_op_that_it_would_wait_for(is_view):
     with td.engine.ThreadedEngine(1) as engine:
         array, freed = pushed_behind_a_busy_worker(engine, lambda memory: memory.fill(3))
-        assert (array.numpy() == 3).all()
+        assert ((array[1:] if is_view else array).numpy() == 3).all()
         freed.set()
 
 
