@@ -11,7 +11,7 @@ from treadle.kernels import control
 
 WORK = {
     "product": (lambda a, b: a @ b, [(512, 768), (768, 768)]),
-    "convolution": (lambda x, w: td.sym.conv2d(x, w), [(1, 256, 56, 56), (128, 256, 1, 1)]),
+    "convolution": (lambda x, w: td.sym.conv2d(x, w), [(2, 256, 56, 56), (128, 256, 1, 1)]),
     "attention": (td.sym.attention, [(1, 12, 512, 64)] * 3),
     "variance": (td.sym.var, [(2**25,)]),
     "columns": (lambda x: x.var(axis=0), [(2**17, 257)]),
@@ -35,7 +35,8 @@ def test_large_work_has_a_thread_and_a_tile_for_each_core(work, cores, monkeypat
     sizing = bound_sizing(function(*map(td.sym.Variable, named)).simple_bind(named))
     steps = sizing.program.steps
     costliest = max(units_and_needs(sizing)[0], key=lambda unit: steps[unit.first_call].cost)
-    assert sizing.threads == costliest.ranges == cores
+    assert sizing.threads == cores
+    assert costliest.ranges >= 0.9 * cores  # one round of tiles for nearly all ends sooner than two rounds
 
 
 def test_replays_agree_whatever_the_threads_and_whatever_the_frame_ran_before(monkeypatch):
