@@ -20,6 +20,10 @@ def _count(*args: object) -> Any:
     return NotImplemented
 
 
+def _decline(*args: object) -> Any:
+    return NotImplemented
+
+
 UNKNOWN = 2**30  # references to a temporary, where there is no telling
 
 # apply(method's address, operands, references to a temporary among them) is an elementwise op or a product
@@ -28,6 +32,10 @@ apply: Callable[[int, tuple[Any, ...], int], Any] = _count
 call: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] = _count
 # replay(table, arrays) runs an op's program, and returns None if the table lacks their layouts
 replay: Callable[[dict[Any, Any], tuple[Any, ...]], Any] = _count
+# reduce(array, op, axis, keepdims, tables) is as `replay`, and finds the table in `replays._by_axis`
+reduce: Callable[[object, str, object, object, dict[str, Any]], Any] = _decline
+# release(array, references) gives up the memory of an array that has only those, if nothing else has it
+release: Callable[[object, int], Any] = _decline
 # roll(array, shifts) is as `elementwise.rolling` has it
 roll: Callable[[object, object], Any] = _count
 store: Callable[[object], Any] = _count

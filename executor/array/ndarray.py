@@ -27,7 +27,8 @@ from .replays import reduced_plainly, variable_in
 
 pickling = threading.local()  # `snapshots.Together` leaves here the values of arrays that it is pickling
 _CHEAP_COPY = 2**12  # elements
-_COUNTS_REFERENCES = sys.version_info < (3, 14)  # from then on, a call may borrow a local name's
+# References to a temporary, inside a call that its method makes. From 3.14 on, those may be borrowed.
+_LAST_USE = 2 if sys.version_info < (3, 14) else 0
 
 
 def _taken(array: "NDArray") -> np.ndarray:
@@ -131,13 +132,15 @@ class NDArray(Indexing):
         """
         if (number := self._number) is not None:
             return np.array(number)
+        if (values := compiled.release(self, _LAST_USE)) is not NotImplemented:
+            return values
         if (data := self._memory) is None:
             data = self._data
         if data.size <= _CHEAP_COPY and self._variable is None and lowlevel.Recorder.active is None:
             values = data.copy()
             if self._variable is None:  # no task has named it, even meanwhile
                 return values
-        is_last_use = data.size > _CHEAP_COPY and _COUNTS_REFERENCES and sys.getrefcount(self) == 2
+        is_last_use = data.size > _CHEAP_COPY and sys.getrefcount(self) == _LAST_USE
         copy = functools.partial(_taken, self) if is_last_use else data.copy
         if (whole := self._variable) is not None:
             lowlevel.take_over(whole)

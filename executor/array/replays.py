@@ -1,5 +1,6 @@
 """Brief ops and reductions on layouts that come again. They run at once, and without Python if it can be."""
 
+import array
 import functools
 import operator
 from collections.abc import Mapping, Sequence
@@ -19,11 +20,13 @@ from .memory.access import InUseError
 
 _KINDS, _LAYOUTS = 128, 64  # of op that are remembered, and for each of those
 
-# Each operand's dtype, rank, shape and strides give what `SizedOp.as_replay` is; or else the op, if Python
-# is to run it; or None if neither can.
-Table = dict[tuple[object, ...], Any]
+# The words of each operand's dtype, rank, shape and strides give what `SizedOp.as_replay` is; or else the op,
+# if Python is to run it; or None if neither can.
+Table = dict[bytes, Any]
 
 _tables: dict[tuple[Op, str], Table] = {}  # by the op and its attributes, spelled out
+# By a reduction's name, `keepdims` and one axis or None, for the machine code
+_by_axis: dict[str, tuple[dict[int | None, Table], ...]] = {}
 variable_in = operator.attrgetter("_variable")  # for `at_once`, which has to read it under the engine's lock
 _block_of = operator.attrgetter("_block")
 
@@ -40,14 +43,14 @@ def replayed(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], table: T
     native = compiled.replay(table, tuple(operands))
     if native is not None and native is not NotImplemented:
         return native
-    key: tuple[object, ...] = ()
+    words = array.array("q")
     arrays = []
     for x in operands:
         if (memory := x._memory) is None or not memory.flags.aligned:
             return NotImplemented
-        key += memory.dtype, memory.ndim, *memory.shape, *memory.strides
+        words.extend((memory.dtype.num, memory.ndim, *memory.shape, *memory.strides))
         arrays.append(memory)
-    if (found := table.get(key, False)) is False:
+    if (found := table.get(key := words.tobytes(), False)) is False:
         if len(table) >= _LAYOUTS:
             table.clear()
         found = table[key] = _suitable(op, attrs, arrays)
@@ -114,12 +117,16 @@ def _reduction(name: str, axis: Axes, keepdims: bool) -> tuple[Op, Mapping[str, 
 
 def reduced_plainly(self: Tensor, op: str, axis: Any, keepdims: object) -> Any:
     """As `replayed`, for a reduction whose other attributes have their defaults."""
-    is_plain = axis is None or type(axis) is int or (type(axis) is tuple and {int} >= {*map(type, axis)})
-    if not is_plain or type(keepdims) is not bool:
+    if (result := compiled.reduce(self, op, axis, keepdims, _by_axis)) is not NotImplemented:
+        return result
+    is_one = axis is None or type(axis) is int
+    if not (is_one or (type(axis) is tuple and {int} >= {*map(type, axis)})) or type(keepdims) is not bool:
         return NotImplemented
     record, attrs, table = _reduction(op, axis, keepdims)
-    result = compiled.replay(table, (self,))  # as `replayed` begins, without the cost of its call
-    return replayed(record, (self,), attrs, table) if result is None or result is NotImplemented else result
+    result = replayed(record, (self,), attrs, table)
+    if is_one and result is not NotImplemented:  # so the axis is valid, and there are few of those
+        _by_axis.setdefault(op, ({}, {}))[keepdims][axis] = table
+    return result
 
 
 def reduced(x: Tensor, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

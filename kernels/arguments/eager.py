@@ -225,4 +225,4 @@ IN_PLACE = tuple(f"i{name}" for name in BINARY if name != "matmul")
 UNARY = "neg", "abs", "invert"
 COMPARISONS = "lt", "le", "eq", "ne", "gt", "ge"  # in the order of Python's codes
 OPERATORS = *BINARY, "pow", *IN_PLACE, *UNARY, *COMPARISONS, "getitem", "setitem", "delitem"
-FUNCTIONS = "apply", "call", "replay", "roll", "store"
+FUNCTIONS = "apply", "call", "replay", "reduce", "roll", "store", "release"

@@ -4,6 +4,9 @@ from .declaration import Address, Arguments, Items, KernelOf, Opaque, OptionalAd
 from .elementwise import Operand, Rows
 
 FOLD_SCRATCH = 2048  # bytes at the start of the scratch memory, in which `dsl.blocks.Rows` combines rows
+ABREAST = 4  # rows that a worker can read side by side, if its state has one field
+# How the results lie in a block, and what else a worker is asked to do, in the place of a tile number
+ROWS, COLUMNS, ROWS_ABREAST, MERGE, FINISH = range(5)
 
 
 class Job(Arguments, kernels=["reduce.reduce", "scan.cumsum", "scan.topk"]):
@@ -11,6 +14,7 @@ class Job(Arguments, kernels=["reduce.reduce", "scan.cumsum", "scan.topk"]):
 
     data: int  # the block's address; for MERGE that of the other states; for FINISH where the results go
     row_step: int  # bytes
+    following: int  # bytes from a block of columns to the next, or 0 if they are not to be prefetched
     size: int
     count: int
     states: int  # their address
@@ -54,7 +58,7 @@ class Output(Arguments):
 
 
 class Drive(Arguments, kernels=["reduce.drive"]):
-    """One pass over a reduction's index space. `lowering.reductions.tiling.Tiling` explains the tiles."""
+    """One pass over a reduction's index space. `lowering.reductions.cuts.Tiling` explains the tiles."""
 
     worker: KernelOf[Job]
     options: Opaque
@@ -65,13 +69,17 @@ class Drive(Arguments, kernels=["reduce.drive"]):
     item: int  # bytes in an element of a block
     axes: Items[Axis]  # the first `kept` tell results apart, the rest are reduced; each group innermost first
     kept: int
-    columns: int  # whether a block's rows run across results, rather than along the elements of one
-    position: int  # these three and `field_step` are as in `Job`
+    task: int  # ROWS or ROWS_ABREAST if each row of a block belongs to one result, and otherwise COLUMNS
+    is_dealt: int  # whether the rows are dealt out to the blocks in turn, rather than cut into runs
+    following: int  # these four and `field_step` are as in `Job`
+    position: int
     element_step: int
     result_step: int
     field_step: int
     width: int
     depth: int
+    runs: int
+    kept_runs: int  # as `runs`, for the first kept axis
     chunks: int
     tile_chunks: int
     blocks: int

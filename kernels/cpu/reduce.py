@@ -13,8 +13,31 @@ import numpy as np
 
 from ..arguments import elementwise
 from ..arguments.elementwise import Operand
-from ..arguments.reductions import FOLD_SCRATCH, Axis, Drive, Job, ReduceOptions
-from ..dsl.blocks import AHEAD, Block, Columns, Later, Rows, Vecs, loop, vector_lanes, when
+from ..arguments.reductions import (
+    ABREAST,
+    COLUMNS,
+    FINISH,
+    FOLD_SCRATCH,
+    MERGE,
+    ROWS,
+    ROWS_ABREAST,
+    Drive,
+    Job,
+    ReduceOptions,
+)
+from ..dsl.blocks import (
+    AHEAD,
+    AHEAD_IN_EACH,
+    Abreast,
+    Block,
+    Columns,
+    Later,
+    Rows,
+    Vecs,
+    loop,
+    vector_lanes,
+    when,
+)
 from ..dsl.memory import Memory
 from ..dsl.record import Record
 from ..dsl.reducers import REDUCERS
@@ -22,9 +45,6 @@ from ..dsl.simd import Vec, constant, smaller, where
 from ..dsl.trace import helper, invoke, pointer_to, traced_kernel, words
 from ..jit.target import Target
 
-# What a worker is asked to do, in the place of a tile number.
-ROWS, COLUMNS, MERGE, FINISH = range(4)
-_AHEAD_IN_EACH = 512  # bytes between a load and its prefetch, when several rows are read side by side
 _LONG_ROW = 1024  # bytes
 
 _Loop = elementwise.Rows
@@ -32,22 +52,23 @@ _loop_at = pointer_to(_Loop)
 
 
 @helper
-def _locate(axes: list[Axis], first: int, end: int, index: int, run: int, at: list[int], count: int) -> int:
-    """Move `count` addresses in `at` to run number `index` of some axes, and return that run's length.
-
-    The axes are those from `first` up to `end`. The first of them is cut into runs of `run`.
-    """
-    size = axes[first].size
-    rest, start = divmod(index, (size + run - 1) // run)
-    start *= run
-    position = start
+def _locate(args: Drive, is_chunk: bool, index: int, at: list[int], count: int) -> int:
+    """Move `count` addresses in `at` to a chunk, or else to a block of one. Return its width or its depth."""
+    axes, first, end = args.axes, 0 if is_chunk else args.kept, args.kept if is_chunk else len(args.axes)
+    run, runs = args.width if is_chunk else args.depth, args.kept_runs if is_chunk else args.runs
+    size, is_dealt = axes[first].size, args.is_dealt != 0 and is_chunk != (args.task == COLUMNS)
+    rest, start = 0, index
+    if index >= runs:
+        rest, start = divmod(index, runs)
+    length = run - (start + (run - 1) * runs >= size) if is_dealt else min(run, size - start * run)
+    position = start if is_dealt else start * run
     for axis in range(first, end):
         if axis > first:
             rest, position = divmod(rest, axes[axis].size)
         steps = axes[axis].steps
         for operand in range(count):
             at[operand] += position * steps[operand]
-    return min(run, size - start)
+    return length
 
 
 def drive(unit: Target) -> Callable[..., int]:
@@ -59,7 +80,7 @@ def drive(unit: Target) -> Callable[..., int]:
     """
 
     def kernel(args: Drive, tile: int, scratch: int) -> int:
-        inputs, outputs, axes, chunks = args.inputs, args.outputs, args.axes, args.chunks
+        inputs, outputs, chunks = args.inputs, args.outputs, args.chunks
         position = len(inputs)  # its number among the operands
         operands = position + 1 + len(outputs)
         own = scratch + FOLD_SCRATCH
@@ -67,9 +88,9 @@ def drive(unit: Target) -> Callable[..., int]:
         states = scratch + args.state_offset
         staging = states + args.state_bytes
         job = Job(
-            data=0, row_step=0, size=0, count=0, states=states, field_step=args.field_step,
-            seen=0, position=0, element_step=args.element_step, result_step=args.result_step,
-            options=args.options,
+            data=0, row_step=0, following=args.following, size=0, count=0, states=states,
+            field_step=args.field_step, seen=0, position=0, element_step=args.element_step,
+            result_step=args.result_step, options=args.options,
         )  # fmt: skip
         part, group = divmod(tile, (chunks + args.tile_chunks - 1) // args.tile_chunks)
 
@@ -79,7 +100,7 @@ def drive(unit: Target) -> Callable[..., int]:
             chunk_at[position] = args.position
             for i in range(len(outputs)):
                 chunk_at[position + 1 + i] = outputs[i].address
-            count = _locate(axes, 0, args.kept, chunk, args.width, chunk_at, operands)
+            count = _locate(args, True, chunk, chunk_at, operands)
             if args.accumulator:
                 states = args.accumulator + (part * chunks + chunk) * args.state_bytes
             job.count, job.states, job.seen = count, states, 0
@@ -87,18 +108,18 @@ def drive(unit: Target) -> Callable[..., int]:
             for block in range(part * args.part_blocks, min((part + 1) * args.part_blocks, args.blocks)):
                 for i in range(position + 1):
                     block_at[i] = chunk_at[i]
-                size = _locate(axes, args.kept, len(axes), block, args.depth, block_at, position + 1)
+                size = _locate(args, False, block, block_at, position + 1)
                 job.data, job.size, job.position = block_at[0], size, block_at[position]
                 job.row_step = inputs[0].row_step
                 if args.loader:
-                    load.length, load.count = (count, size) if args.columns else (size, count)
+                    load.length, load.count = (count, size) if args.task == COLUMNS else (size, count)
                     job.data, job.row_step = staging, load.length * args.item
                     for i in range(len(inputs)):
                         load.operands[i] = inputs[i]
                         load.operands[i].address = block_at[i]
                     load.operands[len(inputs)] = Operand(address=staging, step=1, row_step=job.row_step)
                     invoke(args.loader, load, 0, 0)
-                invoke(args.worker, job, COLUMNS if args.columns else ROWS, scratch)
+                invoke(args.worker, job, args.task, scratch)
                 job.seen += size
 
             for slot in range(1, args.slots):
@@ -132,6 +153,7 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
         )
     narrow, group, item = vector_lanes(unit.width, dtype), unit.width // 8, dtype.itemsize
     wide = min(64, narrow * (4 if fields == 1 else 2 if fields <= 4 else 1))  # as the registers allow
+    abreast = min(ABREAST, group)
     finished = group * (4 if fields == 1 else 1)  # results at a time
     # A shorter row costs less to gather into one lane than to add up across several.
     short = 12 if fields == 1 or reducer.double else 24
@@ -160,6 +182,10 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
             manner = scratch, not unit.is_late_zen, reducer.breadth
             absorb(Rows(dtype, address, job.row_step, job.size, count, group, *manner), start)
 
+        def rows_abreast(start: Vec) -> None:
+            address, count = job.data + start * job.row_step, smaller(job.count - start, abreast)
+            absorb(Abreast(dtype, address, job.row_step, job.size, count, group, scratch), start)
+
         def short_rows(start: Vec) -> None:
             """Give each row a lane, as if it were a column."""
             address, count, lanes = job.data + start * job.row_step, job.count - start, 2 * group
@@ -169,17 +195,19 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
 
         def later_columns(start: Vec, count: Vec) -> Later:
             """Return as much of the next block, or else what comes a little further along the rows."""
-            offset, length, following = start * item, job.count * item, job.size * job.row_step
+            offset, length, following = start * item, job.count * item, job.following
             adjoin = job.row_step == length
             is_along = ~adjoin & (job.seen == 0)  # the first block may have no next one
             is_one_stream = adjoin & (job.row_step < AHEAD // 2)
             if fetches_near:
                 is_along |= (length >= _LONG_ROW) & ~is_one_stream
-            near = offset + _AHEAD_IN_EACH
+            near = offset + AHEAD_IN_EACH
             near = where(near < length, near, near - length + following)
             far = following + offset * where(is_one_stream, job.size, 1)
             step = where(is_one_stream, count * item, job.row_step)
-            return Later(job.data + where(is_along, near, far), step, locality)
+            # With nothing to fetch, one line is asked for again and again, which is cheaper than a branch.
+            first, step = (where(following == 0, 0, x) for x in (where(is_along, near, far), step))
+            return Later(job.data + first, step, locality)
 
         def some_columns(start: Vec, count: Vec, lanes: int) -> None:
             address, later = job.data + start * item, later_columns(start, smaller(count, lanes))
@@ -207,6 +235,8 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
         divisor, root = options.divisor, options.root != 0
         when((task == ROWS) & (job.size >= short), lambda: loop(job.count, group, some_rows))
         when((task == ROWS) & (job.size < short), lambda: loop(job.count, 2 * group, short_rows))
+        if fields == 1 and not unit.is_late_zen:
+            when(task == ROWS_ABREAST, lambda: loop(job.count, abreast, rows_abreast))
         when(task == COLUMNS, all_columns)
         when(task == MERGE, lambda: loop(job.count, group, merge))
         when(task == FINISH, lambda: loop(job.count, finished, finish))

@@ -6,14 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from ..arguments import Arguments
-from ..arguments.reductions import Cumprod, CumsumOptions, Job, TopkOptions
+from ..arguments.reductions import COLUMNS, ROWS, Cumprod, CumsumOptions, Job, TopkOptions
 from ..dsl.blocks import Vecs, loop, vector_lanes, when
 from ..dsl.memory import Memory
 from ..dsl.record import Record, private_copy
 from ..dsl.simd import Vec, constant, first_lanes, shuffle, where
 from ..dsl.trace import helper, lowest_bit, traced, traced_kernel
 from ..jit.target import Target
-from .reduce import COLUMNS, ROWS
 
 _FEW = 128  # up to this k, inserting each candidate in its place beats sorting them in batches
 _HIGHEST = 2**63 - 1

@@ -13,15 +13,18 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from ..arguments.reductions import FOLD_SCRATCH
+from ..arguments.reductions import ABREAST, FOLD_SCRATCH
 from .memory import Memory
 from .simd import Vec, builders, constant, first_lanes, keep_rolled, shuffle, smaller, where
 
 Vecs = Sequence[Vec]
 Combine = Callable[[Vec, Vec], Vec]
 Body = Callable[..., Vecs | None]  # traced code that returns the values it carries on, if any
+Given = Callable[[Vec], Vecs]  # returns a row's constants, given its number
+Keep = Callable[[Vec, Vecs], None]  # takes a row's number and its totals
 
 AHEAD = 4096  # bytes between a load and its prefetch, when memory is read as one stream
+AHEAD_IN_EACH = 512  # and when several rows are read side by side
 # One stream leaves most cores waiting for memory, so a row of so many bytes is read in pieces, side by side.
 _LONG, _PIECES = 2**15, 4
 _NEAR = 256  # bytes ahead in each piece, where there is so little arithmetic that loads are far ahead of it
@@ -67,6 +70,12 @@ def when(condition: Vec, body: Body, carried: Vecs = ()) -> list[Vec]:
     return merged
 
 
+def _halved(totals: Vecs, lanes: int, combine: Combine) -> Vecs:
+    while totals and (half := totals[0].lanes // 2) >= lanes:
+        totals = [combine(total[:half], total[half:]) for total in totals]
+    return totals
+
+
 def vector_lanes(width: int, dtype: np.dtype) -> int:
     """Return how many elements one step reads: a register of `width` bytes, or two if they have 8 bytes."""
     return width // min(dtype.itemsize, 4)
@@ -95,6 +104,11 @@ class Block:
     size: Vec
     count: Vec
     lanes: int
+
+    @property
+    def abreast(self) -> int:
+        """The number of `step`s in a fold that do not wait for each other."""
+        return 1
 
     def row(self, number: Vec | int) -> Memory:
         return Memory(self.address + self.row_step * number, self.dtype)
@@ -170,27 +184,30 @@ class Rows(Block):
     def _slots(self, values: Vecs, start: int, lanes: int) -> list[Memory]:
         return [Memory(self.scratch + (start + 8 * lanes * i), v.dtype) for i, v in enumerate(values)]
 
+    def _include(
+        self, step: Body, number: Vec, start: Vec, count: Vec | None, given: Vecs, totals: Vecs, lanes: int
+    ) -> Vecs:
+        """Return a row's totals after one vector, of which only `count` elements may be in the row."""
+        spot = Spot(number, start, count, constant(range(lanes), "int32") + start)
+        constants = [value.splat(lanes) for value in given]
+        updated = step(self.row(number).load(start, lanes, count), spot, *constants, *totals) or ()
+        if count is None:
+            return updated
+        return [where(first_lanes(count, lanes), *pair) for pair in zip(updated, totals, strict=True)]
+
     def _along(self, number: Vec, starts: Vecs, step: Body, combine: Combine, given: Vecs) -> Vecs:
-        """Return one row's totals, still spread over `lanes` lanes."""
+        """Return one row's totals, still spread over some lanes."""
         row, narrow, item = self.row(number), vector_lanes(8 * self.lanes, self.dtype), self.dtype.itemsize
         broad = self.breadth * narrow
-
-        def include(start: Vec, lanes: int, count: Vec | None, totals: Vecs) -> Vecs:
-            spot = Spot(number, start, count, constant(range(lanes), "int32") + start)
-            constants = [value.splat(lanes) for value in given]
-            updated = step(row.load(start, lanes, count), spot, *constants, *totals) or ()
-            if count is None:
-                return updated
-            return [where(first_lanes(count, lanes), *pair) for pair in zip(updated, totals, strict=True)]
 
         def include_wide(start: Vec, ahead: Vec | int, totals: Vecs) -> Vecs:
             for line in range(0, broad, 64 // item):
                 row.prefetch(start + ahead + line)
-            return include(start, broad, None, totals)
+            return self._include(step, number, start, None, given, totals, broad)
 
         def include_narrow(start: Vec, count: Vec | None, *totals: Vec) -> Vecs:
             row.prefetch(start + AHEAD // item)
-            return include(start, narrow, count, totals)
+            return self._include(step, number, start, count, given, totals, narrow)
 
         def in_turn(piece: Vec, offset: Vec, *totals: Vec) -> Vecs:
             """Take a step in each piece. Near its end, fetch the start of that piece of the next row."""
@@ -204,20 +221,16 @@ class Rows(Block):
                 _PIECES * piece, piece, lambda at, *sums: include_wide(at + offset, ahead, sums), totals
             )
 
-        def halved(totals: Vecs, lanes: int) -> Vecs:
-            while totals and (half := totals[0].lanes // 2) >= lanes:
-                totals = [combine(total[:half], total[half:]) for total in totals]
-            return totals
-
         def bulk(*totals: Vec) -> Vecs:
             wide, done = [start.splat(broad) for start in starts], constant(0, "int64")
             if self.in_pieces:
-                done = where(self.size < _LONG // item, done, self.size & -broad * _PIECES)
+                least = _LONG * self.breadth // 2  # with less arithmetic, the start of each stream tells more
+                done = where(self.size < least // item, done, self.size & -broad * _PIECES)
                 piece = done >> _PIECES.bit_length() - 1
                 wide = loop(piece, broad, functools.partial(in_turn, piece), wide)
             ahead = AHEAD // item
             wide = loop(end - done, broad, lambda at, *sums: include_wide(done + at, ahead, sums), wide)
-            return halved(wide, narrow)
+            return _halved(wide, narrow, combine)
 
         end, rest = self.size & -broad, self.size & (narrow - 1)
         totals = when(end != 0, bulk, [start.splat(narrow) for start in starts])
@@ -225,7 +238,15 @@ class Rows(Block):
             at = end + offset
             totals = when(at + narrow <= self.size, functools.partial(include_narrow, at, None), totals)
         totals = when(rest != 0, functools.partial(include_narrow, self.size - rest, rest), totals)
-        return halved(totals, self.lanes)
+        return totals
+
+    def _all(self, starts: Vecs, step: Body, combine: Combine, given: Given, keep: Keep) -> None:
+        """Find and keep each row's totals."""
+        loop(
+            self.count,
+            1,
+            lambda number: keep(number, self._along(number, starts, step, combine, given(number))),
+        )
 
     def fold(self, starts: Vecs, step: Body, combine: Combine, *given: Vec) -> list[Vec]:
         lanes = self.lanes
@@ -234,12 +255,11 @@ class Rows(Block):
         for slot, value in zip(constants, given, strict=True):
             slot.store(0, value)
 
-        def one_row(number: Vec) -> None:
-            totals = self._along(number, starts, step, combine, [slot[number] for slot in constants])
-            for slot, total in zip(partials, totals, strict=True):
+        def keep(number: Vec, totals: Vecs) -> None:
+            for slot, total in zip(partials, _halved(totals, lanes, combine), strict=True):
                 slot.store(number * lanes, total)
 
-        loop(self.count, 1, one_row)
+        self._all(starts, step, combine, lambda number: [slot[number] for slot in constants], keep)
         even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
         results = []
         for slot in partials:
@@ -253,3 +273,38 @@ class Rows(Block):
     def each(self, visit: Callable[..., None], *given: Vec) -> None:
         """Call `visit(x, spot, *given)` on every vector of every row."""
         self.fold((), visit, lambda a, b: a, *given)
+
+
+class Abreast(Rows):
+    """Up to `ABREAST` rows that are read side by side. The last one stands in for any that are missing."""
+
+    @property
+    def abreast(self) -> int:
+        return min(ABREAST, self.lanes)
+
+    def _all(self, starts: Vecs, step: Body, combine: Combine, given: Given, keep: Keep) -> None:
+        narrow, item = vector_lanes(8 * self.lanes, self.dtype), self.dtype.itemsize
+        numbers = [smaller(self.count - 1, number) for number in range(self.abreast)]
+        constants, each = [given(number) for number in numbers], len(starts)
+
+        def include(start: Vec, count: Vec | None, *totals: Vec) -> Vecs:
+            updated: list[Vec] = []
+            for i, number in enumerate(numbers):
+                own = totals[i * each : (i + 1) * each]
+                updated += self._include(step, number, start, count, constants[i], own, narrow)
+            return updated
+
+        def include_line(start: Vec, *totals: Vec) -> Vecs:
+            for number in numbers:
+                self.row(number).prefetch(start + AHEAD_IN_EACH // item)
+            for offset in range(0, line, narrow):
+                totals = (*include(start + offset, None, *totals),)
+            return totals
+
+        line = max(narrow, 64 // item)
+        bulk = self.size & -line
+        totals = loop(bulk, line, include_line, [start.splat(narrow) for start in starts] * self.abreast)
+        rest = self.size - bulk
+        totals = loop(rest, narrow, lambda at, *sums: include(bulk + at, rest - at, *sums), totals)
+        for i, number in enumerate(numbers):
+            keep(number, totals[i * each : (i + 1) * each])

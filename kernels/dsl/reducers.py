@@ -122,7 +122,8 @@ class Sum(Reducer):
             if not self.double:
                 x = x.astype(state[0].dtype)
                 # Where the sums are few, each waits for the last, and an addition takes less long.
-                return [state[0] + x if one is None or x.lanes < 16 else fma(x, one, state[0])]
+                are_few = x.lanes * block.abreast < 16
+                return [state[0] + x if one is None or are_few else fma(x, one, state[0])]
             total, lost = _two_sum(state[0], x)
             return [total, state[1] + lost]
 

@@ -1,8 +1,4 @@
-"""Cutting a reduction's index space into tiles, and emitting the steps of the driver kernel.
-
-Tiles follow from the shape and strides alone, and their states merge in a fixed order, so the number of
-threads never changes a result.
-"""
+"""Emitting the steps of the reductions' driver. The states of its tiles merge in a fixed order."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -13,26 +9,25 @@ from numpy.typing import DTypeLike
 
 from treadle.graph import Shape, get
 from treadle.graph.checks import broadcast
-from treadle.graph.sizes import if_less, larger, smaller
+from treadle.graph.sizes import if_less, larger
 from treadle.kernels import Kernel
 from treadle.kernels.arguments import Arguments
 from treadle.kernels.arguments.elementwise import Operand, Rows
-from treadle.kernels.arguments.reductions import FOLD_SCRATCH, Axis, Drive, Output
+from treadle.kernels.arguments.reductions import (
+    FOLD_SCRATCH,
+    Axis,
+    Drive,
+    Output,
+)
 
 from ..formula import Formula
 from ..layout import ceil_div
 from ..lowering import Lowering
 from ..strips import Strips
 from ..view import View
+from .cuts import TILE, Blocks, Tiling, blocks_of, continuing, is_near, loaded_like, tiled
 from .index_space import OFFSET_LIMIT, Space, normalise, split
 
-_TILE = 2**15  # elements: enough to outweigh scheduling a tile, few enough to share among threads
-_TILES = 64  # a reduction with fewer results than fill this many tiles also cuts its reduced axes
-_STAGED = 4096  # elements in a block that a loader writes, which stays in the first cache level
-_PART = 128  # the fewest elements of each result in such a part
-_WIDEST = 2048  # columns in a chunk
-_CACHED = 2**22  # elements that are taken to come from a cache
-_LANES = 64  # states are padded to the widest vector
 _RESULTS = 5  # the most that a worker gives
 
 
@@ -99,62 +94,6 @@ class Worker(NamedTuple):
     finishes: bool = True  # its results differ from its states
 
 
-class Tiling(NamedTuple):
-    """How an index space is cut up.
-
-    The results are cut into `chunks` of `width`, and a chunk's elements into `blocks` of `depth` for each
-    result. A tile takes `tile_chunks` chunks, and of each one part, which is `part_blocks` blocks.
-    """
-
-    width: int
-    depth: int
-    chunks: int
-    tile_chunks: int
-    blocks: int
-    part_blocks: int
-
-    @property
-    def parts(self) -> int:
-        return ceil_div(self.blocks, self.part_blocks)
-
-    @property
-    def field_step(self) -> int:
-        return 8 * _LANES * ceil_div(self.width, _LANES)
-
-
-def _block(space: Space, item: int, fields: int, direct: bool, width: int | None = None) -> tuple[int, int]:
-    """Return a block's width and depth. It is `direct` if it is read in place, rather than by a loader."""
-    across, along, size = space.sizes[0], space.sizes[space.kept], space.results * space.extent
-    if not space.columns:
-        depth = smaller(along, 4 * _STAGED if direct and item < 8 else _STAGED)
-        # A chunk costs as much as a few thousand elements, so many whole rows make larger ones.
-        tile = if_less(along, space.extent, _TILE, smaller(4 * _TILE, larger(_TILE, size // 16)))
-        rows = if_less(depth, along, 1, (tile if direct else _STAGED) // depth)
-        return width or smaller(across, smaller(rows, 512)), depth
-    # Chunks are of about one width. Where the rows are too few to cut, narrow ones give threads tiles.
-    narrow = smaller(_WIDEST, larger(512 if fields == 1 else 256, _TILE // space.extent))
-    widest = (
-        if_less(size, _CACHED, if_less(space.extent, 2 * _PART, narrow, _WIDEST), _WIDEST) if direct else 256
-    )
-    width = width or smaller(across, _LANES * ceil_div(across, _LANES * ceil_div(across, widest)))
-    # Each row of a block is a stream for the prefetcher, unless the rows are so short that they make one.
-    # A state of many fields is dear to merge, so it takes more rows, and most if they are cached.
-    streams = if_less(size, _CACHED, 24, 16) if fields > 2 else 8
-    most = larger(if_less(64, along, streams, 16), _STAGED // larger(width, 16))
-    return width, ceil_div(along, ceil_div(along, most))
-
-
-def _tiling(launcher: "_Launcher", space: Space, whole: bool = False, width: int | None = None) -> Tiling:
-    """Cut a space into tiles. With `whole`, one tile sees all the elements of a result, in order."""
-    width, depth = _block(space, launcher.item, launcher.worker.fields, launcher.direct, width)
-    chunks = ceil_div(space.sizes[0], width) * math.prod(space.sizes[1 : space.kept])
-    blocks = ceil_div(space.sizes[space.kept], depth) * math.prod(space.sizes[space.kept + 1 :])
-    work = width * space.extent
-    most = 1 if whole else smaller(smaller(_TILES // chunks, work // _TILE), space.extent // _PART)
-    cuts = larger(1, most // 2 * 2)  # three parts would take two threads as long as four
-    return Tiling(width, depth, chunks, larger(1, _TILE // work), blocks, ceil_div(blocks, cuts))
-
-
 class _Launcher:
     """Emits the steps of one reduction."""
 
@@ -182,6 +121,9 @@ class _Launcher:
         if self.direct:
             lowering.spare_kernels.append(self.loader)
 
+    def blocks(self, space: Space, in_order: bool = False) -> Blocks:
+        return blocks_of(space, self.item, self.worker.fields, self.direct, in_order)
+
     def tiling_as(self, stored: "_Launcher") -> Tiling | None:
         """Return the tiling that folds each result's elements as another launcher does, if there is one."""
         ours, theirs = self.space, stored.space
@@ -191,10 +133,7 @@ class _Launcher:
             return None
         if math.prod(theirs.sizes) > OFFSET_LIMIT or next(split(ours)).space != ours:
             return None
-        model = _tiling(stored, theirs)
-        width = smaller(ours.sizes[0], smaller(512, larger(1, _STAGED // model.depth)))
-        own = _tiling(self, ours, width=width)
-        return own._replace(depth=model.depth, blocks=model.blocks, part_blocks=model.part_blocks)
+        return loaded_like(ours, tiled(theirs, stored.blocks(theirs)))
 
     def state_bytes(self, tiling: Tiling) -> int:
         return self.worker.fields * tiling.field_step
@@ -204,10 +143,20 @@ class _Launcher:
     ) -> None:
         """Fold the space's elements into `states`, or else merge `slots` of those into the first."""
         worker, position = self.worker, len(self.views)
+        kept_runs = ceil_div(space.sizes[0], tiling.width)
+        across = space.kept if space.columns else 0  # the axis from row to row
+        apart = if_less(tiling.is_dealt, 1, 1, tiling.runs if space.columns else kept_runs)
+        within = [(*each[:across], each[across] * apart, *each[across + 1 :]) for each in space.strides]
+        following = 0
+        if space.columns and self.direct:
+            rows = if_less(is_near(space), 1, if_less(tiling.is_dealt, 1, tiling.depth, 1), 0)
+            following = rows * space.strides[0][across] * self.item
         # A step that only merges reads no input, so the input's memory is free by then.
-        inputs = [] if slots else [_input(space, i, view) for i, view in enumerate(self.views)]
+        inputs = [] if slots else [_input(space, within, i, view) for i, view in enumerate(self.views)]
         outputs = self.outputs if finish else ()
-        stores = [_output(space, i, worker, *output) for i, output in enumerate(outputs, position + 1)]
+        stores = [
+            _output(space, within, i, worker, *output) for i, output in enumerate(outputs, position + 1)
+        ]
         items = [
             *(view.dtype.itemsize for view in self.views),
             1,
@@ -229,12 +178,13 @@ class _Launcher:
             item=self.item,
             axes=axes,
             kept=space.kept,
-            columns=int(space.columns),
+            following=following,
             position=space.offsets[position],
-            element_step=space.strides[position][space.kept],
-            result_step=space.strides[position][0],
+            element_step=within[position][space.kept],
+            result_step=within[position][0],
             field_step=tiling.field_step,
             **tiling._replace(blocks=0 if slots else tiling.blocks)._asdict(),
+            kept_runs=kept_runs,
             accumulator=states,
             slots=slots,
             state_bytes=self.state_bytes(tiling) + 64 * ceil_div(worker.room, 64),
@@ -255,21 +205,23 @@ class _Launcher:
         )
 
 
-def _input(space: Space, operand: int, view: View) -> Operand:
-    """Describe the blocks of an input, which is this `operand` of the space."""
-    strides = space.strides[operand]
+def _input(space: Space, within: Sequence[Shape], operand: int, view: View) -> Operand:
+    """Describe the blocks of an input, which is this `operand` of the space and has strides `within` one."""
+    strides = within[operand]
     along, between = (0, space.kept) if space.columns else (space.kept, 0)
-    start = view.restride(space.sizes, strides, space.offsets[operand])
+    start = view.restride(space.sizes, space.strides[operand], space.offsets[operand])
     return Operand(address=start, step=strides[along], row_step=strides[between] * view.dtype.itemsize)
 
 
-def _output(space: Space, operand: int, worker: Worker, result: int, view: View) -> Output:
+def _output(
+    space: Space, within: Sequence[Shape], operand: int, worker: Worker, result: int, view: View
+) -> Output:
     """Describe how one of the worker's results gets into a view, which is this `operand` of the space."""
     source, goal = worker.results[result], view.dtype
     names = (f"uint{8 * goal.itemsize}",) * 2 if source == goal else (source.name, goal.name)
     store = Kernel("elementwise", "rows", ((names[0], False),), (), ((0, names[1]),))
     start = view.restride(space.sizes, space.strides[operand], space.offsets[operand])
-    return Output(result=result, store=store, address=start, step=start.strides[0])
+    return Output(result=result, store=store, address=start, step=within[operand][0])
 
 
 def reduce(lowering: Lowering, job: Reduction, worker: Worker) -> None:
@@ -281,7 +233,7 @@ def reduce(lowering: Lowering, job: Reduction, worker: Worker) -> None:
             raise ValueError("the formula cannot be reduced in the order of the array that it stands for")
     for piece, first, last in split(launcher.space):
         if first:
-            tiling = lead = planned or _tiling(launcher, piece)
+            tiling = lead = planned or tiled(piece, launcher.blocks(piece))
             if last and tiling.parts == 1:
                 launcher.step(piece, tiling, finish=True)
                 continue
@@ -291,16 +243,16 @@ def reduce(lowering: Lowering, job: Reduction, worker: Worker) -> None:
             accumulator = lowering.empty((slots, slot), "uint8")
             launcher.step(piece, tiling, states=accumulator)
         else:
-            tiling = _tiling(launcher, piece, width=lead.width)
-            tiling = tiling._replace(part_blocks=ceil_div(tiling.blocks, lead.parts))
+            tiling = continuing(piece, launcher.blocks(piece), lead)
             launcher.step(piece, tiling, states=accumulator.narrow(0, 1, tiling.parts))
         filled = tiling.parts + (not first)
         if last or filled > 1:
-            merging = tiling._replace(tile_chunks=larger(1, _TILE // (8 * filled * tiling.width)))
+            merging = tiling._replace(tile_chunks=larger(1, TILE // (8 * filled * tiling.width)))
             launcher.step(piece, merging, states=accumulator, slots=filled, finish=last)
 
 
 def scan(lowering: Lowering, job: Reduction, worker: Worker) -> None:
     """Emit a walk along one axis, in order, by a worker that writes its own results at the positions."""
     launcher = _Launcher(lowering, job, worker)
-    launcher.step(launcher.space, _tiling(launcher, launcher.space, whole=True))
+    space = launcher.space
+    launcher.step(space, tiled(space, launcher.blocks(space, in_order=True), whole=True))

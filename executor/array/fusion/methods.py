@@ -57,7 +57,7 @@ class Method:
         self.ufunc = op.reference if isinstance(op.reference, np.ufunc) and op is get(op.name) else None
         self.is_exact = self.is_copy or self.ufunc in _EXACT
         self.forms: dict[tuple[object, ...], Any] = {}
-        self.replays: dict[tuple[object, ...], Any] = {}
+        self.replays: dict[bytes, Any] = {}
         self.typing = functools.lru_cache(KEPT, typed=True)(self._typing)  # a dtype equals its Python type
         function: Function | None = np.ndarray.copy if self.is_copy else self.ufunc if self.is_exact else None
         functions: tuple[object, ...] = function, self.ufunc, _EXACT.get(self.ufunc)  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
 """Calling NumPy's functions, and replaying programs, on NDArrays that are idle."""
 
-from ...arguments.eager import Replay, Runtime
+from ...arguments.eager import MOST_AXES, Replay, Runtime
 from ...arguments.replay import CALL, CALLS, SCRATCH
 from ...dsl.trace import helper, invoke, pointer_to, subroutine, words
 from . import objects as py
@@ -33,7 +33,8 @@ _MOST_ARGUMENTS = 8  # in a sequence
 _UNEVEN = 60_000
 _MOST_OPERANDS = 4
 _CALL_BYTES = 8 * len(CALL)
-_replay_at = pointer_to(Replay)
+_replay_at, _key_room = pointer_to(Replay), py.room(_MOST_OPERANDS * (2 + 2 * MOST_AXES))
+_ITS_OWN = py.C_ORDER | py.OWNS_DATA | py.ALIGNED | py.WRITABLE
 
 
 @helper
@@ -123,22 +124,16 @@ def roll(args: Runtime, array: int, shifts: int) -> int:
 
 @helper
 def _layouts_of(arrays: list[int], count: int) -> int:
-    """Return the tuple of some NumPy arrays' dtypes, ranks, sizes and strides."""
-    place = 0
+    """Return the bytes of some NumPy arrays' numbers of dtype, ranks, sizes and strides."""
+    key, place = _key_room(), 0
     for i in range(count):
-        place += 2 + 2 * py.rank(arrays[i])
-    key, place = py.new_tuple(place), 0
-    for i in range(count if key else 0):
-        parts, rank = py.items(key), py.rank(arrays[i])
-        parts[place], parts[place + 1] = py.owned(py.dtype_of(arrays[i])), py.new_int(rank)
+        rank = py.rank(arrays[i])
+        key[place], key[place + 1] = py.type_number(py.dtype_of(arrays[i])), rank
         for axis in range(rank):
-            parts[place + 2 + axis] = py.new_int(py.sizes(arrays[i])[axis])
-            parts[place + 2 + rank + axis] = py.new_int(py.strides(arrays[i])[axis])
+            key[place + 2 + axis] = py.sizes(arrays[i])[axis]
+            key[place + 2 + rank + axis] = py.strides(arrays[i])[axis]
         place += 2 + 2 * rank
-    if py.has_error():
-        py.decref(key)
-        return 0
-    return key
+    return py.new_bytes(py.address(key), 8 * place)
 
 
 @helper
@@ -210,3 +205,27 @@ def replay(args: Runtime, table: int, operands: list[int], count: int, miss: int
     if not found or py.type_of(found) != py.tuple_type():
         return DECLINED if found == py.none() or miss == DECLINED else py.owned(miss)
     return _run(args, _replay_at(py.data(py.items(found)[0])), arrays)
+
+
+@helper
+def reduce(args: Runtime, given: list[int]) -> int:
+    """As `replay`, given an NDArray, an op's name, an axis, `keepdims`, and the tables by those three."""
+    name, axis, keepdims = given[1], given[2], given[3]
+    is_plain = py.type_of(axis) == py.int_type() or axis == py.none()
+    if not is_plain or py.type_of(keepdims) != py.type_of(py.true()):
+        return DECLINED
+    pair = py.look_up(given[4], name)
+    table = py.look_up(py.items(pair)[1 if keepdims == py.true() else 0], axis) if pair else 0
+    return replay(args, table, given, 1, DECLINED) if table else DECLINED
+
+
+@helper
+def release(args: Runtime, array: int, references: int) -> int:
+    """Return the memory of an NDArray that has only so many references, if nothing else has that memory."""
+    if py.type_of(array) != args.array_type or py.references(array) != references:
+        return DECLINED
+    memory = field(array, args.memory)
+    if not memory or field(array, args.variable) or py.type_of(memory) != args.ndarray_type:
+        return DECLINED
+    is_only = py.references(memory) == 1 and py.flags(memory) & _ITS_OWN == _ITS_OWN
+    return py.owned(memory) if is_only else DECLINED

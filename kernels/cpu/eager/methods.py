@@ -42,7 +42,7 @@ from .operands import (
 _POWER, _FIRST_IN_PLACE, _FIRST_UNARY, _COMPARE, _GET, _SET, _DELETE = map(
     OPERATORS.index, ["pow", at.IN_PLACE[0], at.UNARY[0], at.COMPARISONS[0], "getitem", "setitem", "delitem"]
 )
-_APPLY, _CALL, _REPLAY, _ROLL, _STORE = range(len(OPERATORS), len(OPERATORS + FUNCTIONS))
+_APPLY, _CALL, _REPLAY, _REDUCE, _ROLL, _STORE, _RELEASE = range(len(OPERATORS), len(OPERATORS + FUNCTIONS))
 _KEEPS_GIL = 500  # elements up to which a ufunc does, by NumPy's NPY_BEGIN_THREADS_THRESHOLDED
 _runtime_at = pointer_to(Runtime)
 _argument_room = py.room(8)  # any op's operands, its goal and that one's variable
@@ -230,6 +230,10 @@ def _attempt(args: Runtime, entry: int, given: list[int]) -> int:
     if entry == _REPLAY:
         listed = words(given[1])[1]
         return functions.replay(args, words(given[1])[0], py.items(listed), py.length(listed), py.none())
+    if entry == _REDUCE:
+        return functions.reduce(args, words(given[1]))
+    if entry == _RELEASE:
+        return functions.release(args, words(given[1])[0], py.as_word(words(given[1])[1]))
     if entry == _ROLL:
         return functions.roll(args, words(given[1])[0], words(given[1])[1])
     if entry == _APPLY:

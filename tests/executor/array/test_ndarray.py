@@ -253,3 +253,34 @@ def test_small_habits_of_numpy_arrays():
 def test_the_class_points_to_the_functions_that_make_arrays(data):
     with pytest.raises(TypeError, match=r"td\.array"):
         td.NDArray(data)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_numpy_gives_up_only_memory_that_nothing_else_has(size):
+    data = np.ones((2, size), "float32")
+    x = td.asarray(data)
+    for _ in range(4):  # until machine code knows the layout
+        named = x.sum(0)
+        base = x.sum(0)
+        view = base[:]
+        copies = [named.numpy(), base.numpy(), view[:].numpy(), td.asarray(data).numpy(), x.sum(0).numpy()]
+        for copy in copies:
+            assert copy.flags.writeable and copy.flags.owndata
+            copy.fill(7)
+        assert_same(named, data.sum(0))
+        assert_same(view, data.sum(0))
+        assert_same(data, np.ones((2, size), "float32"))
+
+
+def test_a_repeated_reduction_tells_its_arguments_apart():
+    data = np.arange(24).reshape(2, 3, 4)
+    for _ in range(4):
+        for values in data, data.astype("uint64"), data.astype("float64"), data.transpose(2, 1, 0):
+            x = td.asarray(values)
+            for axis in None, 0, 1, -1, (0, 1):
+                for keepdims in False, True:
+                    assert_same(x.sum(axis, keepdims=keepdims), values.sum(axis, keepdims=keepdims))
+                    assert_same(x.max(axis, keepdims=keepdims), values.max(axis, keepdims=keepdims))
+        for axis in 1.0, 3, 2**70:
+            with pytest.raises((TypeError, ValueError, IndexError)):
+                td.nd.sum(x, axis)
