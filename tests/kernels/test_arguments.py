@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import pkgutil
 import sys
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from kernel_cases import KERNELS
 
-from treadle.kernels import Kernel, target
+from treadle.kernels import Kernel, arguments, target
 from treadle.kernels.arguments.declaration import (
     Address,
     Arguments,
@@ -134,7 +135,8 @@ def test_a_kernel_refuses_the_arguments_of_another():
 
 
 def test_every_kernel_that_can_be_a_step_has_a_declaration():
-    importlib.import_module("treadle.ops.functions")  # and with it the lowerings' declarations
+    for module in pkgutil.iter_modules(arguments.__path__):
+        importlib.import_module(f"{arguments.__name__}.{module.name}")
     undeclared = {case[0].split(".")[0] for case in KERNELS if Kernel(*case).arguments is None}
     assert undeclared == {"eager", "replay", "sizing"}
 
