@@ -4,14 +4,13 @@ Everything but the engine loads on first use, so a program that only pushes task
 """
 
 import typing as _typing
-from importlib import import_module as _import
 
 from treadle import engine
 from treadle.engine import profile
 from treadle.host import fork as _fork
 from treadle.host.collector import age_objects as _age_objects
 from treadle.host.collector import collector_paused as _collector_paused
-from treadle.host.interrupts import interrupts_deferred as _interrupts_deferred
+from treadle.host.imports import import_module as _import
 
 if _typing.TYPE_CHECKING:
     from treadle import aio, cuda, dask, nd, onnx_backend, ops, optim, random, subgraph, sym
@@ -79,8 +78,7 @@ if not _typing.TYPE_CHECKING:  # a checker would let any misspelt name through
     def __getattr__(name: str) -> object:
         if name not in __all__ and name != "numpy":  # which `import *` must not put in the place of NumPy
             raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-        # NumPy cannot be imported again after an import that was cut short.
-        with _interrupts_deferred(), _collector_paused():
+        with _collector_paused():
             module = _import(f"treadle.{_MODULE_OF.get(name, name)}")
             _age_objects()
         globals()[name] = value = getattr(module, name) if name in _MODULE_OF else module

@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle import formats
 from treadle.host.collector import age_objects, collector_paused
-from treadle.host.interrupts import interrupts_deferred
+from treadle.host.imports import import_module
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -22,8 +22,7 @@ ModelSource = Union[str, PathLike[str], bytes, bytearray, memoryview, BinaryIO, 
 @functools.cache
 def _import_the_rest() -> None:
     """Import what runs a model, which defines the last of the ops that a file may hold."""
-    with interrupts_deferred():
-        from . import _model  # noqa: F401
+    import_module("._model", __package__)
     age_objects()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,12 +15,19 @@ from treadle.formats import file_names
 from treadle.graph import Expression, Op, group, infer, is_group, placeholder
 from treadle.graph.names import is_promised
 from treadle.graph.types import PartialShape
+from treadle.host.imports import LateModule
 from treadle.subgraph.backends import Backend, resolve_backend
-from treadle.subgraph.partitioner import optimize
 
-from ._indexing import indexed
 from ._pickling import as_tables, from_tables
 from ._sizes import OpenSize, apply_with_sizes, as_declared, has_sizes, open_shape, with_scalars_as_sizes
+
+if TYPE_CHECKING:
+    from treadle.subgraph import partitioner
+
+    from . import _indexing
+else:
+    partitioner = LateModule("treadle.subgraph.partitioner")
+    _indexing = LateModule("._indexing", __package__)
 
 V = TypeVar("V")
 Listed = tuple[list[V], list[V], list[V]]  # for the arguments, the outputs and the auxiliary states
@@ -49,7 +56,7 @@ class Symbol(Expression):
 
     def __getitem__(self, index: object) -> Self:
         if not isinstance(index, str) and not is_group(self):
-            return indexed(self, index)
+            return _indexing.indexed(self, index)
         try:
             return super().__getitem__(index)
         except KeyError:
@@ -92,7 +99,7 @@ class Symbol(Expression):
         arguments = self.list_arguments()
         sizes = by_name(shapes, arguments, named)
         typed = self._typed(sizes, by_name(dtypes, arguments, {}), complete=bool(sizes), pin=bool(sizes))
-        return optimize(typed, resolve_backend(backend))
+        return partitioner.optimize(typed, resolve_backend(backend))
 
     def bind(
         self,

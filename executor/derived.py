@@ -14,7 +14,6 @@ from treadle.host.paging import Spilled
 from treadle.lowering import Buffer, ShortcutFailed
 from treadle.lowering.buffers import aligned_array
 
-from .array.eager import quietly
 from .array.memory.sharing import outermost
 from .array.ndarray import NDArray
 from .program.threads import device_turn, side_by_side
@@ -71,7 +70,8 @@ class Derived:
 
     def _derive(self, engine: Engine) -> object:
         if self.on_device:
-            return quietly(self._derivation.compute, self._arrays.__getitem__)
+            with np.errstate(all="ignore"):
+                return self._derivation.compute(self._arrays.__getitem__)
         slab, self.slab = self.slab, None
         share = functools.partial(side_by_side, engine)
         return self._derivation.materialise(

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from treadle.graph import (
 )
 from treadle.graph.sizes import Guard, peek
 from treadle.host.collector import collector_paused
+from treadle.host.imports import LateModule
 from treadle.host.paging import release_heap
 from treadle.kernels import Kernel, load_all
 from treadle.lowering import Buffer, Lowering, ShortcutFailed, Shortcuts, Source, Step, View
@@ -33,8 +34,6 @@ from treadle.lowering.cuda import device_input, device_outputs
 from treadle.lowering.steps import kernels_of
 from treadle.subgraph import Property
 from treadle.subgraph.backends import is_built_in, is_default
-from treadle.subgraph.partitioner import optimize
-from treadle.subgraph.repeats import Layers
 
 from .array.device_array import DeviceLayout
 from .array.ndarray import NDArray
@@ -48,6 +47,12 @@ from .saved.cache import Entries, Lowered, digest_of
 from .saved.rows import RESTORED, Unsavable
 from .shared import Shared
 from .statistics import span
+
+if TYPE_CHECKING:
+    from treadle.subgraph import partitioner, repeats
+else:
+    partitioner = LateModule("treadle.subgraph.partitioner")
+    repeats = LateModule("treadle.subgraph.repeats")
 
 _FALLBACKS = 4  # that a plan keeps
 LEAST_SAVED = 2**20  # bytes of parameters
@@ -83,9 +88,9 @@ class Binding:
         return digest_of(self.graph) if is_plain and size >= LEAST_SAVED else None
 
     @cached_property
-    def layers(self) -> Layers[Graph] | None:
+    def layers(self) -> "repeats.Layers[Graph] | None":
         """The graph's repeated layers, if it has any and its backend fuses nothing across them."""
-        layers = Layers(self.graph) if is_default(self.backend) and not self.settings else None
+        layers = repeats.Layers(self.graph) if is_default(self.backend) and not self.settings else None
         return layers if layers and layers.pieces else None
 
     @cached_property
@@ -254,7 +259,7 @@ class Plan(_Guarded):
         """The typed graph after partitioning, whose sizes may be symbolic. A lowering sets it."""
         binding, request = self._binding, self.request
         signature = Signature(_layouts(binding, request), request.opened, {})
-        return optimize(_typed(binding, request, signature), binding.backend)
+        return partitioner.optimize(_typed(binding, request, signature), binding.backend)
 
     def _shed(self) -> None:
         """Give back the memory that planning took, which counts beside a quantised model's weights."""
@@ -309,7 +314,7 @@ class Plan(_Guarded):
         return run if self._is_aligned else functools.partial(run_on_any, run)
 
     def _lower(self, lowering: Lowering, typed: Graph, inputs: Sequence[View]) -> list[View]:
-        self.graph = optimize(typed, self._backend)
+        self.graph = partitioner.optimize(typed, self._backend)
         return self._own(lowering, lowering.inline(self.graph, inputs, outermost=True))
 
     def _own(self, lowering: Lowering, results: Sequence[View]) -> list[View]:

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from treadle.engine.lowlevel import in_task
 from treadle.graph import Graph, cached_property, declared_types, infer, is_pinned, with_plain_sizes
 from treadle.graph.names import names_of
-from treadle.subgraph.partitioner import optimize
+from treadle.host.imports import LateModule
 
 from .arguments import check_new_shapes
 from .layouts import Layout, Names
@@ -16,6 +17,11 @@ from .recent import Recent
 from .regimes import Given, Input, Purpose, Regimes, Route
 from .segments.parts import Parts
 from .train.plan import TrainingPlan
+
+if TYPE_CHECKING:
+    from treadle.subgraph import partitioner
+else:
+    partitioner = LateModule("treadle.subgraph.partitioner")
 
 _LISTED = 6  # inputs whose shapes an error gives, since a decoder has dozens
 
@@ -98,7 +104,7 @@ class Planner(GraphPlanner):
         """The graph after partitioning, typed as far as the bound shapes allow."""
         if isinstance(self.bound, Cut):
             types = {name: Layout.of(array._data).type for name, array in self.binding.arrays.items()}
-            return optimize(infer(self.binding.graph, types), self.binding.backend)
+            return partitioner.optimize(infer(self.binding.graph, types), self.binding.backend)
         return with_plain_sizes(self.bound.graph) if self.bound.request.opened else self.bound.graph
 
     @property

@@ -1,13 +1,11 @@
 """The op set, and how a function call becomes a node, a task or kernel steps."""
 
-import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from treadle.host.collector import collector_paused
-from treadle.host.interrupts import interrupts_deferred
+from treadle.host.imports import import_module
 
 from .op import Op
 
@@ -37,8 +35,7 @@ class Registry(Mapping[str, Op]):
         if op := self.ready.get(name):
             return op
         if name in self.homes:
-            with interrupts_deferred(), collector_paused():
-                module = importlib.import_module(self.homes[name])  # which waits for any other thread
+            module = import_module(self.homes[name])  # which waits for any other thread
             if not getattr(module.__spec__, "_initializing", False):
                 self.ready[name] = self._defined[name]
         return self._defined[name]

@@ -1,11 +1,11 @@
 """Backends by name."""
 
-import importlib
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from treadle.graph import cached_property
+from treadle.host.imports import import_module
 from treadle.kernels.cuda import gpu
 
 from .interface import Backend, Property
@@ -22,7 +22,7 @@ class _BuiltIn(Sequence[Property]):
 
     @cached_property
     def _properties(self) -> tuple[Property, ...]:
-        return getattr(importlib.import_module(self._module, __package__), self._name)
+        return getattr(import_module(self._module, __package__), self._name)
 
     def __getitem__(self, index: Any) -> Any:
         return self._properties[index]

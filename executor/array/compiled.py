@@ -32,7 +32,8 @@ apply: Callable[[int, tuple[Any, ...], int], Any] = _count
 call: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] = _count
 # replay(table, arrays) runs an op's program, and returns None if the table lacks their layouts
 replay: Callable[[dict[Any, Any], tuple[Any, ...]], Any] = _count
-# reduce(array, op, axis, keepdims, tables) is as `replay`, and finds the table in `replays._by_axis`
+# reduce(array, op, axis, keepdims, by_axis) is as `replay`, for a reduction over one axis or all
+by_axis: dict[str, tuple[dict[int | None, Any], ...]] = {}  # the tables, by op, `keepdims` and axis
 reduce: Callable[[object, str, object, object, dict[str, Any]], Any] = _decline
 # release(array, references) gives up the memory of an array that has only those, if nothing else has it
 release: Callable[[object, int], Any] = _decline

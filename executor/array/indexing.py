@@ -5,23 +5,29 @@ import operator
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle.engine.lowlevel import BUSY, at_once
 from treadle.graph import Op, get
+from treadle.host.imports import LateModule
 
 from . import compiled
 from .checks import checked, snapshot
-from .eager import REFUSED, check_fit, quietly
-from .elementwise.assignment import write_at_once
-from .elementwise.masks import is_filled, is_large_mask, picked, put_back
-from .indices import frozen_index, is_basic, is_element, is_shuffling
 from .memory.access import push
 from .memory.sharing import same_elements
 from .storage import Storage
+
+if TYPE_CHECKING:
+    from . import eager, indices
+    from .elementwise import assignment, masks
+else:
+    eager = LateModule(".eager", __package__)
+    assignment = LateModule(".elementwise.assignment", __package__)
+    masks = LateModule(".elementwise.masks", __package__)
+    indices = LateModule(".indices", __package__)
 
 _COPY, _WHERE = get("copy"), get("where")
 # From Python 3.14 on, reading a local variable takes no reference.
@@ -53,9 +59,9 @@ class Indexing(Storage):
     def __getitem__(self, index: Any) -> Self:
         compiled.count()
         items, data = self._items(index), self._data
-        if not all(map(is_basic, items)):
+        if not all(map(indices.is_basic, items)):
             return self._picked(items)
-        if is_element(items, data.ndim):
+        if indices.is_element(items, data.ndim):
             number = at_once(data.__getitem__, (items,), (self._block,), None)
             return self._view(items)._value() if number is BUSY else self._of_number(number)
         view = self._view(items)
@@ -65,14 +71,14 @@ class Indexing(Storage):
 
     def _picked(self, items: tuple[Any, ...]) -> Self:
         """Return what an index with masks or positions picks."""
-        if len(items) == 1 and is_large_mask(self, items[0]):
-            return picked(self, items[0])  # type: ignore[return-value]
+        if len(items) == 1 and masks.is_large_mask(self, items[0]):
+            return masks.picked(self, items[0])  # type: ignore[return-value]
         if (direct := self._for_numpy(items, ())) is not None:
             (key, arrays), data = direct, self._data
             arrays.append(self)
             try:
                 found: Any = at_once(data.__getitem__, (key,), (x._variable for x in arrays), None)
-            except REFUSED:  # a task raises it where the result is read
+            except eager.REFUSED:  # a task raises it where the result is read
                 found = BUSY
             if isinstance(found, np.generic):
                 return self._of_number(found)
@@ -81,7 +87,7 @@ class Indexing(Storage):
         if len(items) == 1 and _kind(items[0]) in "iu":
             return self.take(items[0], axis=0)
         # A mask's result has a shape that depends on its values, so this waits for the index.
-        (key, kept), data = frozen_index(items), self._data
+        (key, kept), data = indices.frozen_index(items), self._data
         result = self._of_pending(
             filled := np.empty(np.broadcast_to(False, self.shape)[key].shape, self.dtype)
         )
@@ -103,7 +109,7 @@ class Indexing(Storage):
             if type(x) is np.ndarray:
                 suits = x.size <= _AT_ONCE and (x.dtype == self.dtype if is_value else x.ndim > 0)
             else:
-                suits = type(x) in (int, float) if is_value else is_basic(x)
+                suits = type(x) in (int, float) if is_value else indices.is_basic(x)
             if not suits:
                 return None
             contents.append(x)
@@ -139,11 +145,11 @@ class Indexing(Storage):
             caller = sys._getframe().f_back
             is_unnamed = caller is None or id(value) not in map(id, list(caller.f_locals.values()))
         data, items = self._writable(), self._items(index)
-        if is_filled(self, index, value):
+        if masks.is_filled(self, index, value):
             return self._write(_WHERE, (index, value, self))
-        if is_large_mask(self, index) and put_back(self, index, value, is_unnamed):
+        if masks.is_large_mask(self, index) and masks.put_back(self, index, value, is_unnamed):
             return
-        is_plain = all(map(is_basic, items))
+        is_plain = all(map(indices.is_basic, items))
         if not is_plain and self._put_at_once(items, value):
             return
         if not isinstance(value, Indexing):
@@ -158,11 +164,11 @@ class Indexing(Storage):
             if not (value._variable is goal._variable and same_elements(value._data, goal._memory)):
                 goal._write(_COPY, [value], is_unnamed)
             return
-        key, kept = frozen_index(items)
+        key, kept = indices.frozen_index(items)
         chosen = np.broadcast_to(self.dtype.type(0), self.shape)[key]
         value = _without_leading_ones(value, chosen.ndim)
-        check_fit(value, chosen, "unsafe")
-        work = functools.partial(quietly, operator.setitem, data, key, value._data)
+        eager.check_fit(value, chosen, "unsafe")
+        work = functools.partial(eager.quietly, operator.setitem, data, key, value._data)
         push(work, "setitem", [value._access, kept], [], chosen.size <= _BRIEF, updates=[self._access])
 
     def _put_at_once(self, items: tuple[Any, ...], value: Any) -> bool:
@@ -172,14 +178,14 @@ class Indexing(Storage):
             return False
         (*key, given), arrays = direct
         try:
-            return write_at_once((self._data.__setitem__, tuple(key), given), arrays, self)
-        except REFUSED:  # a task raises it where the array is read
+            return assignment.write_at_once((self._data.__setitem__, tuple(key), given), arrays, self)
+        except eager.REFUSED:  # a task raises it where the array is read
             return False
 
     def _keep_swapped_row(self, index: int) -> None:
         """Turn the view of the row that a shuffle is about to overwrite into a copy."""
         row = self._last_row() if hasattr(self, "_last_row") else None
-        if row is not None and is_shuffling() and same_elements(row._data, self._data[index, ...]):
+        if row is not None and indices.is_shuffling() and same_elements(row._data, self._data[index, ...]):
             copy = row.copy()
             row._memory, row._variable = copy._data, copy._block
 

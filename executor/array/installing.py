@@ -43,8 +43,8 @@ from .fusion.routines import Routine
 from .fusion.terms import Term
 from .memory import c_api
 from .memory.c_api import OBJECT, WORD, for_good, lasting_words, word_at
+from .memory.ordered import BRIEF_ELEMENTS
 from .memory.recycling import recycler
-from .numpy_tasks import BRIEF_ELEMENTS
 from .storage import Storage
 
 _BRIEF_LOOP = 1_000_000  # nanoseconds

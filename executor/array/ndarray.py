@@ -5,7 +5,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -14,16 +14,21 @@ from treadle import engine as engines
 from treadle.engine import Engine, lowlevel
 from treadle.engine.lowlevel import BUSY, MemoryVar, Recovery, at_once, call, holds, submit
 from treadle.graph import Op, Plain, Tensor, as_dtype, as_shape, get, run_plain_operands_as
+from treadle.host.imports import LateModule
 
 from . import compiled
 from .checks import checked, snapshot
-from .eager import check_fit
 from .indexing import Indexing
+from .memory.ordered import BRIEF_ELEMENTS, variable_in
 from .memory.sharing import outermost, variable_of
-from .numpy_formulas import FORMULAS
-from .numpy_tasks import BRIEF_ELEMENTS
-from .operations import apply_op, update_term, write_op
-from .replays import reduced_plainly, variable_in
+
+if TYPE_CHECKING:
+    from . import eager, numpy_formulas, operations, replays
+else:
+    eager = LateModule(".eager", __package__)
+    numpy_formulas = LateModule(".numpy_formulas", __package__)
+    operations = LateModule(".operations", __package__)
+    replays = LateModule(".replays", __package__)
 
 pickling = threading.local()  # `snapshots.Together` leaves here the values of arrays that it is pickling
 _CHEAP_COPY = 2**12  # elements
@@ -44,7 +49,7 @@ def _in_place(op: str) -> Callable[["NDArray", ArrayLike], "NDArray"]:
     def update(self: "NDArray", other: Any) -> Any:
         if self._is_scalar and (self._variable is None or holds(self._var) != "write"):
             return NotImplemented  # so Python binds the name to a new value, and other names keep the old
-        if self._term is None or not update_term(self, record, other):
+        if self._term is None or not operations.update_term(self, record, other):
             self._write(record, (self, other))
         return self
 
@@ -90,17 +95,23 @@ class NDArray(Indexing):
 
     @staticmethod
     def _apply(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Any:
-        return apply_op(NDArray, op, operands, attrs, name)
+        return operations.apply_op(NDArray, op, operands, attrs, name)
 
-    _reduced, _formulas = reduced_plainly, FORMULAS
+    def _reduced(self, op: str, axis: object, keepdims: object) -> Any:
+        result = compiled.reduce(self, op, axis, keepdims, compiled.by_axis)
+        return replays.reduced_plainly(self, op, axis, keepdims) if result is NotImplemented else result
+
+    @staticmethod
+    def _formula(function: object) -> Callable[..., Any] | None:
+        return numpy_formulas.FORMULAS.get(function)
 
     def _write(self, op: Op, operands: Sequence[Any], is_unnamed: bool = False) -> None:
         """Push `self[...] = op(*operands)`, with the result that NumPy gives when they overlap."""
         self._writable()
-        write_op(self, op, operands, is_unnamed)
+        operations.write_op(self, op, operands, is_unnamed)
 
     def _receive(self, result: Any) -> None:
-        check_fit(result, self, "same_kind")
+        eager.check_fit(result, self, "same_kind")
         self._write(get("copy"), [result], is_unnamed=True)
 
     __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")

@@ -13,8 +13,9 @@ from treadle.graph import Op, Tensor, get, has_own_ufuncs, op_of_ufunc
 
 from . import compiled
 from .fusion.reductions import REDUCTIONS
+from .memory.ordered import Ordered
 from .numpy_shortcuts import method_for, shortcut_for
-from .numpy_tasks import Args, Function, Keywords, NumPyCall, Ordered, replaced
+from .numpy_tasks import Args, Function, Keywords, NumPyCall, replaced
 from .replays import reduced
 
 REFUSALS = TypeError, ValueError, IndexError, OverflowError, NotImplementedError
@@ -171,7 +172,7 @@ def function_caller(kind: type[Ordered], function: Function, unnamed: int = 1) -
         shortcut_for(kind, function, function in _VIEWS, function in _ROUTES),
     )
     is_ufunc, reduction = isinstance(function, np.ufunc), _REDUCING.get(function)
-    formula = kind._formulas.get(function)
+    formula = kind._formula(function)
 
     def caller(*args: Any, **kwargs: Any) -> Any:
         if formula and (result := _attempt(formula, args, kwargs)) is not NotImplemented:
@@ -205,9 +206,9 @@ def call_function(
     is_first = bool(args) and isinstance(args[0], Ordered)
     route = _ROUTES.get(function)
     if not (route and _suits_ops(args)):
-        route = (_METHODS.get(function) if is_first else None) or kind._formulas.get(function)
+        route = (_METHODS.get(function) if is_first else None) or kind._formula(function)
     if route and (result := _attempt(route, args, kwargs)) is not NotImplemented:
-        is_numpys = not wraps_scalars and function in kind._formulas and is_scalar(result)
+        is_numpys = not wraps_scalars and kind._formula(function) is not None and is_scalar(result)
         return result.numpy()[()] if is_numpys else result
     if function in _ON_ATTRIBUTES:
         return function._implementation(*args, **kwargs)  # type: ignore[attr-defined]

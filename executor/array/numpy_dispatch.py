@@ -4,29 +4,36 @@ import functools
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from treadle.engine.lowlevel import outcome
 from treadle.graph import Axes, Op, Tensor, get, has_own_ufuncs
+from treadle.host.imports import LateModule
 
 from . import compiled
 from .checks import is_real, is_supported
-from .eager import check_fit
-from .fusion.methods import method_of
-from .fusion.reductions import REDUCTIONS
+from .memory.c_api import for_good
+from .memory.ordered import Ordered
 from .memory.sharing import outermost
-from .numpy_calls import REFUSALS, UNNAMED, apply_to_complex, call_function, call_ufunc, on_copies
 from .numpy_methods import NumPyMethods, ndarray_method
-from .numpy_shortcuts import method_for
-from .numpy_tasks import Args, Keywords, NumPyCall, Ordered, real_part, replaced
-from .replays import reduced
 
-_COPY = method_of(get("copy"))
+if TYPE_CHECKING:
+    from . import eager, numpy_calls, numpy_shortcuts, numpy_tasks, replays
+    from .fusion import methods, reductions
+else:
+    eager = LateModule(".eager", __package__)
+    methods = LateModule(".fusion.methods", __package__)
+    reductions = LateModule(".fusion.reductions", __package__)
+    numpy_calls = LateModule(".numpy_calls", __package__)
+    numpy_shortcuts = LateModule(".numpy_shortcuts", __package__)
+    numpy_tasks = LateModule(".numpy_tasks", __package__)
+    replays = LateModule(".replays", __package__)
+
 _NUMPYS_KEYWORDS = frozenset(["casting", "initial", "mean", "mode", "order", "where"])  # no op takes them
 # Called by NumPy's own names, these never give a view of an NDArray: programs rely on that.
 _ON_A_COPY = frozenset([
@@ -36,14 +43,22 @@ _ON_A_COPY = frozenset([
 ])  # fmt: skip
 
 
+@functools.cache
+def _copying() -> int:
+    return for_good(methods.method_of(get("copy"))).address
+
+
 def _op_or_function(name: str, *more: str) -> Callable[..., Any]:
     """Make a method that is an op, unless it is given complex numbers or keywords that only NumPy has."""
     own, function, keywords = getattr(Tensor, name), getattr(np, name), _NUMPYS_KEYWORDS.union(more)
 
     def method(self: "NumPyDispatch", *args: Any, **kwargs: Any) -> Any:
-        if sys.getrefcount(self) > UNNAMED:
+        if sys.getrefcount(self) > numpy_calls.UNNAMED:
             self._note_name()
-        if name in REDUCTIONS and (result := reduced(self, name, args, kwargs)) is not NotImplemented:
+        if (
+            name in reductions.REDUCTIONS
+            and (result := replays.reduced(self, name, args, kwargs)) is not NotImplemented
+        ):
             return result
         dtype = kwargs.get("dtype")
         if self.dtype.kind != "c" and keywords.isdisjoint(kwargs) and (dtype is None or is_real(dtype)):
@@ -51,7 +66,7 @@ def _op_or_function(name: str, *more: str) -> Callable[..., Any]:
         kwargs.pop("name", None)
         if name == "clip" and len(args) == 1:  # the function takes both limits by position, or neither
             args = (*args, kwargs.pop("max", None))
-        return call_function(type(self), function, (self, *args), kwargs)
+        return numpy_calls.call_function(type(self), function, (self, *args), kwargs)
 
     functools.update_wrapper(method, own)
     method.__doc__ = (
@@ -62,7 +77,7 @@ def _op_or_function(name: str, *more: str) -> Callable[..., Any]:
 
 def _part(function: Callable[..., Any], doc: str) -> Any:
     def read(self: "NumPyDispatch") -> Any:
-        return call_function(type(self), function, (self,), {})
+        return numpy_calls.call_function(type(self), function, (self,), {})
 
     read.__doc__ = doc
     return property(read, lambda self, value: operator.setitem(read(self), ..., value))
@@ -82,19 +97,19 @@ class NumPyDispatch(NumPyMethods):
         raise NotImplementedError
 
     @classmethod
-    def _apply_in_numpy(cls, op: Op, operands: Args, attrs: Keywords) -> Any:
-        return apply_to_complex(cls, op, operands, attrs)
+    def _apply_in_numpy(cls, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+        return numpy_calls.apply_to_complex(cls, op, operands, attrs)
 
-    def _write_in_numpy(self, op: Op, operands: Args) -> None:
+    def _write_in_numpy(self, op: Op, operands: Sequence[Any]) -> None:
         function = op.reference
         if op.name == "copy":
             (value,) = operands
-            check_fit(value, self, "unsafe")
+            eager.check_fit(value, self, "unsafe")
             if self.dtype.kind == "c":  # a copy, by a ufunc that has a loop for every complex dtype
                 function, operands = np.positive, [value.astype(self.dtype, copy=False)]
             else:
                 return self._receive(value.astype(self.dtype))
-        NumPyCall(type(self), function, operands, {"out": (self,)}).run([self])  # type: ignore[arg-type]
+        numpy_tasks.NumPyCall(type(self), function, operands, {"out": (self,)}).run([self])  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         is_pending, error = outcome(self._var)
@@ -114,7 +129,7 @@ class NumPyDispatch(NumPyMethods):
         return importlib.import_module("treadle.numpy")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        own = method_for(ufunc) if method == "__call__" and not kwargs else None
+        own = numpy_shortcuts.method_for(ufunc) if method == "__call__" and not kwargs else None
         if own and (result := compiled.apply(own.address, inputs, compiled.UNKNOWN)) is not NotImplemented:
             return result
         outputs = kwargs.get("out", ())
@@ -122,17 +137,21 @@ class NumPyDispatch(NumPyMethods):
         if any(map(has_own_ufuncs, operands)):
             if any(isinstance(x, Ordered) for x in (*outputs, *inputs[: method == "at"])):
                 return NotImplemented
-            return on_copies(getattr(ufunc, method), inputs, kwargs)
+            return numpy_calls.on_copies(getattr(ufunc, method), inputs, kwargs)
         if any(isinstance(x, Tensor) and not isinstance(x, Ordered) for x in operands):
             return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
-        return call_ufunc(type(self), ufunc, method, inputs, kwargs, wraps_scalars=False)
+        return numpy_calls.call_ufunc(type(self), ufunc, method, inputs, kwargs, wraps_scalars=False)
 
-    def __array_function__(self, func: Any, types: Collection[type], args: Args, kwargs: Keywords) -> Any:
+    def __array_function__(
+        self, func: Any, types: Collection[type], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         if not all(issubclass(kind, Ordered) or _is_plain(kind) for kind in types):
-            return on_copies(func, args, kwargs)
+            return numpy_calls.on_copies(func, args, kwargs)
         if func in _ON_A_COPY:
-            args, kwargs = replaced((args, kwargs), lambda x: x.copy() if isinstance(x, Ordered) else x)
-        return call_function(type(self), func, args, kwargs, wraps_scalars=False)
+            args, kwargs = numpy_tasks.replaced(
+                (args, kwargs), lambda x: x.copy() if isinstance(x, Ordered) else x
+            )
+        return numpy_calls.call_function(type(self), func, args, kwargs, wraps_scalars=False)
 
     all, any, max, min = map(_op_or_function, ["all", "any", "max", "min"])
     mean, prod, std, sum, var = map(_op_or_function, ["mean", "prod", "std", "sum", "var"])
@@ -159,18 +178,18 @@ class NumPyDispatch(NumPyMethods):
         if not copy and self.dtype == wanted:
             return self
         if wanted.kind == "c":
-            made = NumPyCall(type(self), np.ndarray.astype, (self, wanted.name), {}).run()
+            made = numpy_tasks.NumPyCall(type(self), np.ndarray.astype, (self, wanted.name), {}).run()
             made._is_scalar = self._is_scalar
             return made
         if self.dtype.kind == "c":
-            return self != 0 if wanted.kind == "b" else real_part(self).astype(wanted)
+            return self != 0 if wanted.kind == "b" else numpy_tasks.real_part(self).astype(wanted)
         return super().astype(dtype, name=name)
 
     def copy(self, order: str | None = None, *, name: str | None = None) -> Self:  # type: ignore[override]
         """Return the same elements in new memory, in C order unless `order` says otherwise."""
         if order is not None:
             return ndarray_method("copy")(self, order)
-        result = compiled.apply(_COPY.address, (self,), compiled.UNKNOWN) if name is None else NotImplemented
+        result = compiled.apply(_copying(), (self,), compiled.UNKNOWN) if name is None else NotImplemented
         return super().copy(name=name) if result is NotImplemented else result
 
     def repeat(  # type: ignore[override]
@@ -179,7 +198,7 @@ class NumPyDispatch(NumPyMethods):
         """Repeat each element `repeats` times, which may be a number for each."""
         if name is not None:
             return super().repeat(repeats, axis, name=name)
-        return call_function(type(self), np.repeat, (self, repeats), {"axis": axis})
+        return numpy_calls.call_function(type(self), np.repeat, (self, repeats), {"axis": axis})
 
     def ravel(self, order: str = "C") -> Self:
         """Return the elements in one dimension: a view if they lie in that order, and otherwise a copy."""
@@ -196,7 +215,7 @@ class NumPyDispatch(NumPyMethods):
         if not (copy or self._is_scalar):
             try:
                 return self._of_memory(self._data.reshape(*shape, order=order, copy=False), self._block)  # type: ignore[call-overload]
-            except REFUSALS:
+            except numpy_calls.REFUSALS:
                 pass
         if order == "C" and copy is None:
             return super().reshape(*shape)
@@ -216,7 +235,7 @@ class NumPyDispatch(NumPyMethods):
         given = [x for x in (dtype, type) if x is not None]
         if self._is_scalar:
             return ndarray_method("view")(self, *given)
-        return call_function(self.__class__, np.ndarray.view, (self, *given), {})
+        return numpy_calls.call_function(self.__class__, np.ndarray.view, (self, *given), {})
 
     def conjugate(self) -> Self:
         """Return the complex conjugate. A real array is its own."""
@@ -226,7 +245,7 @@ class NumPyDispatch(NumPyMethods):
 
     def compress(self, condition: ArrayLike, axis: int | None = None, out: object = None) -> Self:
         """Wait, and return the slices along `axis` at which the vector `condition` is true."""
-        return call_function(type(self), np.compress, (condition, self, axis, out), {})
+        return numpy_calls.call_function(type(self), np.compress, (condition, self, axis, out), {})
 
     def fill(self, value: complex) -> None:
         """Set every element to one number."""
@@ -317,7 +336,7 @@ class Flat:
         self._run(lambda data, key, new: operator.setitem(data.flat, key, new), index, values)
 
     def _run(self, function: Callable[..., Any], index: object, *values: ArrayLike) -> Any:
-        pending = NumPyCall(type(self._array), function, (self._array, index, *values), {})
+        pending = numpy_tasks.NumPyCall(type(self._array), function, (self._array, index, *values), {})
         return pending.run([self._array] if values else [], name="numpy.ndarray.flat")
 
 

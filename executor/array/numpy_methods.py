@@ -7,13 +7,20 @@ that hands NumPy the arguments just as they came.
 import functools
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import IO, Any, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .numpy_calls import call_function
-from .numpy_tasks import NumPyCall, Ordered
+from treadle.host.imports import LateModule
+
+from .memory.ordered import Ordered
+
+if TYPE_CHECKING:
+    from . import numpy_calls, numpy_tasks
+else:
+    numpy_calls = LateModule(".numpy_calls", __package__)
+    numpy_tasks = LateModule(".numpy_tasks", __package__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 File = str | PathLike[str] | IO[bytes]
@@ -26,7 +33,7 @@ def ndarray_method(name: str, writes: bool = False) -> Callable[..., Any]:
         return getattr(data, name)(*args, **kwargs)
 
     def method(self: Ordered, *args: object, **kwargs: object) -> Any:
-        pending = NumPyCall(type(self), numpys, (self, *args), kwargs)
+        pending = numpy_tasks.NumPyCall(type(self), numpys, (self, *args), kwargs)
         return pending.run([self] if writes else [], name=f"numpy.ndarray.{name}")
 
     return method
@@ -38,7 +45,7 @@ def _function(declared: F) -> F:
 
     @functools.wraps(declared)
     def method(self: Ordered, *args: object, **kwargs: object) -> Any:
-        return call_function(type(self), function, (self, *args), kwargs)
+        return numpy_calls.call_function(type(self), function, (self, *args), kwargs)
 
     return cast(F, method)
 

@@ -14,8 +14,9 @@ from treadle.graph import get, op_of_ufunc
 from . import compiled
 from .checks import is_supported
 from .fusion.methods import Method, method_of
+from .memory.ordered import Ordered
 from .numpy_results import shape_rule
-from .numpy_tasks import Function, Ordered
+from .numpy_tasks import Function
 
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 

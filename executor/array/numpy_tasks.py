@@ -4,18 +4,18 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from treadle import engine as engines
-from treadle.engine import Var
 from treadle.engine.lowlevel import BUSY, MemoryVar, Vars, are_idle, at_once, call, share
-from treadle.graph import Shape, Tensor
+from treadle.graph import Shape
 
 from .checks import is_supported, snapshot
 from .eager import quietly
-from .memory.access import Access, push
+from .memory.access import push
+from .memory.ordered import BRIEF_ELEMENTS, Ordered
 from .memory.recycling import recycler
 from .memory.sharing import outermost, variable_of
 from .numpy_results import hollow, shape_rule, tiny
@@ -24,44 +24,10 @@ Args = Sequence[Any]
 Keywords = Mapping[str, Any]
 Function = Callable[..., Any]
 
-BRIEF_ELEMENTS = 2**17  # elements: a millisecond or two
-_INLINE = 2**21  # and those for which the caller runs NumPy itself, since a worker would copy the result
+_INLINE = 2**21  # elements for which the caller runs NumPy itself, since a worker would copy the result
 _AT_ONCE = 2**15  # and those for which it is not worth a task
 _ATOMS = frozenset([bool, int, float, complex, str, type(None), type])
 _IMMUTABLE = (np.generic, np.dtype, range)
-
-
-class Ordered(Tensor):
-    """Memory that a variable orders: as much of NDArray as this module needs."""
-
-    __slots__ = ()
-    _formulas: dict[
-        object, Function
-    ]  # those of `numpy_formulas`, by the functions of NumPy's that they stand for
-    _data: np.ndarray
-    _memory: Any
-    _term: Any
-    _variable: Any
-    _block: MemoryVar
-    _access: Access
-    _var: Var
-    _is_scalar: bool
-
-    def __init__(self, data: np.ndarray, var: MemoryVar | None = None) -> None:
-        raise NotImplementedError
-
-    @classmethod
-    def _of_memory(cls, memory: np.ndarray | None, variable: MemoryVar | None) -> Self:
-        raise NotImplementedError
-
-    def _note_name(self) -> None:
-        """Take note that the array has a name. If it is a long term, that is better stored than fused."""
-        raise NotImplementedError
-
-    @staticmethod
-    def _of_result(result: np.ndarray | np.generic) -> "Ordered":
-        """Return an array that takes over what NumPy has just computed."""
-        raise NotImplementedError
 
 
 def replaced(item: Any, replace: Callable[[Any], object]) -> Any:

@@ -17,6 +17,7 @@ from . import compiled
 from .eager import REFUSED, SizedOp, is_for_caller, lower_op
 from .fusion.reductions import REDUCTIONS
 from .memory.access import InUseError
+from .memory.ordered import Ordered, variable_in
 
 _KINDS, _LAYOUTS = 128, 64  # of op that are remembered, and for each of those
 
@@ -25,9 +26,6 @@ _KINDS, _LAYOUTS = 128, 64  # of op that are remembered, and for each of those
 Table = dict[bytes, Any]
 
 _tables: dict[tuple[Op, str], Table] = {}  # by the op and its attributes, spelled out
-# By a reduction's name, `keepdims` and one axis or None, for the machine code
-_by_axis: dict[str, tuple[dict[int | None, Table], ...]] = {}
-variable_in = operator.attrgetter("_variable")  # for `at_once`, which has to read it under the engine's lock
 _block_of = operator.attrgetter("_block")
 
 
@@ -115,23 +113,21 @@ def _reduction(name: str, axis: Axes, keepdims: bool) -> tuple[Op, Mapping[str, 
     return get(name).function(_Probe(), axis=axis, keepdims=keepdims)  # type: ignore[misc, call-arg]
 
 
-def reduced_plainly(self: Tensor, op: str, axis: Any, keepdims: object) -> Any:
+def reduced_plainly(x: Tensor, op: str, axis: Any, keepdims: object) -> Any:
     """As `replayed`, for a reduction whose other attributes have their defaults."""
-    if (result := compiled.reduce(self, op, axis, keepdims, _by_axis)) is not NotImplemented:
-        return result
     is_one = axis is None or type(axis) is int
     if not (is_one or (type(axis) is tuple and {int} >= {*map(type, axis)})) or type(keepdims) is not bool:
         return NotImplemented
     record, attrs, table = _reduction(op, axis, keepdims)
-    result = replayed(record, (self,), attrs, table)
+    result = replayed(record, (x,), attrs, table)
     if is_one and result is not NotImplemented:  # so the axis is valid, and there are few of those
-        _by_axis.setdefault(op, ({}, {}))[keepdims][axis] = table
+        compiled.by_axis.setdefault(op, ({}, {}))[keepdims][axis] = table
     return result
 
 
-def reduced(x: Tensor, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def reduced(x: Ordered, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """As `reduced_plainly`, given the arguments of a call of NumPy's."""
     axis, keepdims = args[0] if args else kwargs.get("axis"), kwargs.get("keepdims", False)
     if len(args) + len(kwargs) != (bool(args) or "axis" in kwargs) + ("keepdims" in kwargs):
         return NotImplemented
-    return reduced_plainly(x, name, axis, keepdims)
+    return x._reduced(name, axis, keepdims)

@@ -2,18 +2,23 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from treadle.engine import Var
 from treadle.engine.lowlevel import LOCK, MemoryVar, behind_gate, written_var
+from treadle.host.imports import LateModule
 
-from .fusion.deferral import store
 from .fusion.leaves import Deferred
-from .fusion.terms import Term
 from .memory.access import Access, variable_for
 from .numpy_dispatch import NumPyDispatch
+
+if TYPE_CHECKING:
+    from .fusion import deferral
+    from .fusion.terms import Term
+else:
+    deferral = LateModule(".fusion.deferral", __package__)
 
 _new = object.__new__
 
@@ -32,7 +37,7 @@ class Storage(NumPyDispatch, Deferred):
     """
 
     __slots__ = ("_is_scalar", "_number")
-    _term: Term | None
+    _term: "Term | None"
     _number: Any
     _is_scalar: bool
 
@@ -51,7 +56,7 @@ class Storage(NumPyDispatch, Deferred):
         return array
 
     @classmethod
-    def _of_term(cls, term: Term) -> Self:
+    def _of_term(cls, term: "Term") -> Self:
         array = cls._of_memory(None, None)
         array._term, array._is_used = term, False
         return array
@@ -100,7 +105,7 @@ class Storage(NumPyDispatch, Deferred):
     def _settle(self) -> None:
         """Give the array its memory. Threads that do so together agree on one."""
         if self._term is not None:
-            store(self)
+            deferral.store(self)
         elif (number := self._number) is not None:
             memory = np.array(number)
             memory.flags.writeable = False

@@ -6,7 +6,6 @@ those that are marked `savable`, so rows can neither name nor hold any other cod
 """
 
 import functools
-import importlib
 import json
 import math
 import operator
@@ -21,6 +20,7 @@ from treadle.graph import Op, TensorType
 from treadle.graph.registry import registry
 from treadle.graph.sizes import Guard, Real, Regime, Size, SizedArray, peek
 from treadle.graph.sizes.values import SAVABLE
+from treadle.host.imports import import_module
 from treadle.kernels import Kernel
 from treadle.lowering import Buffer, Source, Step, View, aligned_empty
 from treadle.lowering.buffers import Derivation
@@ -58,7 +58,7 @@ def _function_name(function: Any) -> list[str]:
 
 def _function(name: str) -> Any:
     if name not in _FUNCTIONS and name not in SAVABLE and name.startswith(_PLANNERS):
-        importlib.import_module(name.rpartition(".")[0])  # only lowering has needed it so far
+        import_module(name.rpartition(".")[0])  # only lowering has needed it so far
     return _FUNCTIONS.get(name) or SAVABLE[name]
 
 
