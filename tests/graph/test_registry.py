@@ -56,6 +56,7 @@ def test_a_saved_plan_runs_without_the_backend_and_the_other_ops(tmp_path):
         x = np.linspace(0, 0.01, 128 * 144, dtype="f4").reshape(1, 128, 12, 12)
         print(td.load({str(tmp_path / "m.safetensors")!r}).run(x)[0].tolist())
         print([f"treadle.{{name}}" in sys.modules for name in ("subgraph.cpu.backend", "ops.functions")])
+        assert "treadle.executor.array.fusion.terms" not in sys.modules
     """
     settings = {"TREADLE_SAVE_PLANS": "1", "TREADLE_CACHE_DIR": tmp_path}
     (lowered, first), (restored, second) = (python(script, **settings).splitlines() for _ in range(2))

@@ -28,7 +28,7 @@ def test_every_number_of_columns(op):
 
 
 # Large enough for rows to be dealt out, with every remainder of rows
-LARGE = [(5, 900_001), (6, 700_031), (1023, 4103), (16_001, 263), (3, 1001, 1409), (1409, 3, 1001)]
+LARGE = [(17, 250_001), (18, 240_031), (1023, 4103), (16_001, 263), (3, 1001, 1409), (1409, 3, 1001)]
 
 
 @pytest.mark.parametrize("shape", [*LARGE, (9, 300), (17, 512), (100, 777), (4, 65, 256)], ids=str)
@@ -49,15 +49,18 @@ def test_a_formula_is_added_in_the_order_of_its_stored_result(shape):
     rng = np.random.default_rng(0)
     data = rng.choice(np.float32([-(2**60), 2**60, 1, 3]), shape)  # only another order gives another sum
     for axis in -1, -2:
-        x = td.asarray(data)
-        assert_same(td.nd.sum(x * 3, axis), td.nd.sum(td.asarray(data * 3), axis).numpy())
+        x = td.array(data)
+        with td.profile() as profile:
+            fused = td.nd.sum(x * 3, axis).numpy()
+        assert "multiply+sum" in str(profile)
+        assert_same(fused, td.nd.sum(td.array(data * 3), axis).numpy())
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_pieces_on_either_side_of_the_size_for_dealing_share_their_states(axis, monkeypatch):
     monkeypatch.setattr(index_space, "OFFSET_LIMIT", 2**22 + 100)
-    data = np.random.default_rng(0).integers(-9, 9, (8, 2**20 - 1)).astype("float32")
-    data = data if axis else data.reshape(-1, 825)
+    data = np.random.default_rng(0).integers(-9, 9, (32, 2**18 - 1)).astype("float32")
+    data = data if axis else data.reshape(-1, 657)
     assert_same(run(lambda x: x.sum(axis), data), data.sum(axis))
 
 
