@@ -90,8 +90,8 @@ def _rows(space: Space, item: int, fields: int, direct: bool, may_deal: bool) ->
         return in_turn
     depth = _evenly(along, _STAGED, _LANES)
     abreast = Blocks(ROWS_ABREAST, 1, _evenly(across, ABREAST), depth, ceil_div(along, depth))
-    # That suits a space beyond the caches, with long rows, and so many that the chunks are nearly full.
-    margin = smaller(size - _CACHED, smaller(along * item - 4 * _DEALT, across - 4 * ABREAST))
+    # That suits a space well past the caches, with long rows, and so many that the chunks are nearly full.
+    margin = smaller(size - 2 * _CACHED, smaller(along * item - 4 * _DEALT, across - 4 * ABREAST))
     return Blocks(*(if_less(margin, 0, *either) for either in zip(in_turn, abreast, strict=True)))
 
 

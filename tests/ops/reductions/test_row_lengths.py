@@ -28,7 +28,7 @@ def test_every_number_of_columns(op):
 
 
 # Large enough for rows to be dealt out, with every remainder of rows
-LARGE = [(17, 250_001), (18, 240_031), (1023, 4103), (16_001, 263), (3, 1001, 1409), (1409, 3, 1001)]
+LARGE = [(17, 500_001), (18, 470_031), (2047, 4103), (32_003, 263), (3, 2001, 1409), (1409, 3, 2001)]
 
 
 @pytest.mark.parametrize("shape", [*LARGE, (9, 300), (17, 512), (100, 777), (4, 65, 256)], ids=str)
@@ -58,8 +58,8 @@ def test_a_formula_is_added_in_the_order_of_its_stored_result(shape):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_pieces_on_either_side_of_the_size_for_dealing_share_their_states(axis, monkeypatch):
-    monkeypatch.setattr(index_space, "OFFSET_LIMIT", 2**22 + 100)
-    data = np.random.default_rng(0).integers(-9, 9, (32, 2**18 - 1)).astype("float32")
+    monkeypatch.setattr(index_space, "OFFSET_LIMIT", 2**23 + 100)
+    data = np.random.default_rng(0).integers(-9, 9, (64, 2**18 - 1)).astype("float32")
     data = data if axis else data.reshape(-1, 657)
     assert_same(run(lambda x: x.sum(axis), data), data.sum(axis))
 
@@ -67,7 +67,7 @@ def test_pieces_on_either_side_of_the_size_for_dealing_share_their_states(axis, 
 def test_one_plan_serves_sizes_with_and_without_dealing():
     x, rng = td.sym.Variable("x"), np.random.default_rng(0)
     model = td.Model(td.sym.Group([x.sum(0), x.sum(1)]))
-    for shape in (300, 100), (301, 200), (303, 700), (4099, 1031), (7001, 255), (50, 90):
+    for shape in (300, 100), (301, 200), (303, 700), (8199, 1031), (7001, 255), (50, 90):
         data = rng.choice(np.float32([-(2**60), 2**60, 1, 3]), shape)
         for result, expected in zip(
             model.run({"x": data}), run(lambda x: [x.sum(0), x.sum(1)], data), strict=True
