@@ -5,12 +5,16 @@ Everything but the engine loads on first use, so a program that only pushes task
 
 import typing as _typing
 
-from treadle import engine
-from treadle.engine import profile
 from treadle.host import fork as _fork
 from treadle.host.collector import age_objects as _age_objects
 from treadle.host.collector import collector_paused as _collector_paused
 from treadle.host.imports import import_module as _import
+
+with _collector_paused():
+    from treadle import engine
+    from treadle.engine import profile
+
+    _age_objects()
 
 if _typing.TYPE_CHECKING:
     from treadle import aio, cuda, dask, nd, onnx_backend, ops, optim, random, subgraph, sym

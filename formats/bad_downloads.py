@@ -17,23 +17,22 @@ _ARCHIVES = {
     b"\x89HDF\r\n": "an HDF5 file; export the model to ONNX",
     b"\x93NUMPY": "a NumPy array, not a model",
 }
-_MARKUP = re.compile(
-    r"<(!doctype|!--|\?xml|(html|head|body|meta|title|script|error|div|h1|p)\b)", re.IGNORECASE
-)
-_MESSAGE = re.compile(r'[A-Za-z]{3}[:,.]? [A-Za-z]{2}|^[\[{]\s*"\w+"\s*:|^\d{3}:? [A-Z][a-z]{2}')
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
+# Compiled on first use, since a good file needs none of them
+_MARKUP = r"(?i)<(!doctype|!--|\?xml|(html|head|body|meta|title|script|error|div|h1|p)\b)"
+_MESSAGE = r'[A-Za-z]{3}[:,.]? [A-Za-z]{2}|^[\[{]\s*"\w+"\s*:|^\d{3}:? [A-Z][a-z]{2}'
+_CONTROL = r"[\x00-\x08\x0e-\x1f\x7f]"
 
 
 def as_text(start: bytes) -> str:
     """Return the start of a file as text, or "" if it is binary. The last character may be cut."""
     encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     text = start.decode(encoding, "replace").strip()
-    return "" if _CONTROL.search(text) else text
+    return "" if re.search(_CONTROL, text) else text
 
 
 def placeholder(start: bytes) -> str | None:
     """Say what a file that starts so is, if it is a pointer or a web page."""
-    if _MARKUP.match(as_text(start)):
+    if re.match(_MARKUP, as_text(start)):
         return "a web page, probably saved in place of a download"
     return next((kind for magic, kind in _POINTERS.items() if start.startswith(magic)), None)
 
@@ -41,7 +40,7 @@ def placeholder(start: bytes) -> str | None:
 def message(start: bytes) -> str | None:
     """Say what a file that starts so is, if it reads as words or JSON. Servers send errors as either."""
     text = as_text(start)
-    if "\ufffd" in text[:-1] or not _MESSAGE.search(text):
+    if "\ufffd" in text[:-1] or not re.search(_MESSAGE, text):
         return None
     return f"text, perhaps an error saved in place of a download: {' '.join(text.split())[:60]!r}"
 

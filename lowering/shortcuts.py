@@ -101,6 +101,10 @@ class Scaled(NamedTuple):
         """That of the product."""
         return self.weight.dtype if self.factor is None else np.result_type(self.weight, self.factor)
 
+    def factors(self) -> np.ndarray:
+        """Return a float32 for each row, as a kernel reads them."""
+        return np.full(len(self.weight), 1 if self.factor is None else self.factor.ravel(), np.float32)
+
     def rows(self, start: int, end: int) -> np.ndarray:
         """Return a slice of the product."""
         if self.factor is None:

@@ -92,5 +92,11 @@ KERNELS = [
         (*zip(*_WINOGRAD[1], strict=True),),
         _WINOGRAD[0][:3],
     ),
-    ("products.winograd", "transform_filters", tuple(row[:3] for row in _WINOGRAD[0]), tuple(range(16))),
+    (
+        "products.winograd",
+        "transform_filters",
+        tuple(row[:3] for row in _WINOGRAD[0]),
+        tuple(range(16)),
+        True,
+    ),
 ]

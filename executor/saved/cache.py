@@ -105,7 +105,8 @@ class Entries:
         writer.part([(name, tuple(opened[name]), *signature.layouts[name]) for name in opened])
         fixed = [(n, x.type.dtype.str, x.shape, x.strides) for n, x in layouts.items() if n not in opened]  # type: ignore[union-attr]
         key = _source(), target(), CORES, digest, sorted(data), fixed, writer.text()
-        self._names = [f"{store.name_of(str(number), key)}.plan" for number in range(_REGIMES)]
+        stem = store.name_of("", key)
+        self._names = [f"{number}{stem}.plan" for number in range(_REGIMES)]
 
     def find(self) -> tuple[Signature[str], Lowered] | None:
         """Return steps that serve the present sizes, with the signature whose regime they belong to."""

@@ -35,6 +35,12 @@ def sources_in(folder: str | Path) -> Iterator[os.DirEntry[str]]:
 
 
 def _hash_of(path: str) -> bytes:
+    status = os.stat(path)
+    return _hash_of_version(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@functools.cache
+def _hash_of_version(path: str, *version: int) -> bytes:
     with open(path, "rb", buffering=0) as file:
         return hashlib.sha256(file.read()).digest()
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treadle.host.collector import age_objects, collector_paused
 from treadle.host.cores import usable_cores
 
 from . import store, system
@@ -70,8 +71,10 @@ def _target(choice: str) -> Target:
 
 
 def _ask_llvm() -> str:
-    import llvmlite.binding as llvm
+    with collector_paused():
+        import llvmlite.binding as llvm
 
+        age_objects()
     features = llvm.get_host_cpu_features()
     if system.numpys_features().get("ASIMDDP"):  # Arm's dot products, which LLVM does not look for
         features["dotprod"] = True

@@ -71,8 +71,7 @@ def _columns_as_panels(scaled: Scaled, width: int, kernel: Kernel, batch: tuple[
     weight = scaled.weight
     count, channels, depth = len(weight), weight.shape[1], weight[0].size
     suits = weight.dtype == np.float32 and weight.flags.aligned and weight[0].flags.c_contiguous
-    factors = np.empty(count, np.float32)
-    factors[:] = 1 if scaled.factor is None else scaled.factor.ravel()
+    factors = scaled.factors()
 
     def write(panels: np.ndarray, first: int) -> None:
         start, end = first * width, min((first + panels.shape[-3]) * width, count)

@@ -87,8 +87,9 @@ def _places(square: int) -> tuple[int, ...]:
     return tuple(np.argsort(order).tolist())
 
 
-def _filter_kernel(square: int) -> Kernel:
-    return Kernel("products.winograd", "transform_filters", _plain(_matrices(square)[1]), _places(square))
+def _filter_kernel(square: int, is_scaled: bool = False) -> Kernel:
+    to_filter = _plain(_matrices(square)[1])
+    return Kernel("products.winograd", "transform_filters", to_filter, _places(square), is_scaled)
 
 
 def _kernel(square: int) -> Kernel:
@@ -166,36 +167,41 @@ def _filtering(
         "tile_inner": _BLOCK,
         "tile_blocks": blocks,
     }
-    return WinogradFilters(x=x, y=y, position_step=4 * _BLOCK * width + 64, streams=streams, **sizes, **steps)
+    step = 4 * _BLOCK * width + 64
+    return WinogradFilters(x=x, y=y, factors=At(0), position_step=step, streams=streams, **sizes, **steps)
 
 
 @savable
 def _filter_panels(scaled: Scaled, kernel: Kernel, positions: int, width: int) -> Unwritten:
-    """Return `_transformed` of an array, by the same kernel."""
-    outer, inner = scaled.weight.shape[:2]
+    """Return `_transformed` of an array. The kernel scales it on the way."""
+    (outer, inner), factors = scaled.weight.shape[:2], scaled.factors()
 
     def write(panels: np.ndarray, first: int) -> None:
-        some = np.require(scaled.rows(first * width, (first + len(panels)) * width), None, "A")
+        start, end = first * width, (first + len(panels)) * width
+        some = np.require(scaled.weight[start:end], np.float32, "A")
         strides = tuple(step // some.itemsize for step in some.strides)
         x, y, blocks = At(some.ctypes.data), At(panels.ctypes.data), len(panels) * ceil_div(inner, _BLOCK)
         args = _filtering(x, y, some.shape, strides, width, blocks=blocks)
-        kernel.run(args, positions * args.position_step)
+        if kernel.run(args.replace(factors=At(factors[start:].ctypes.data)), positions * args.position_step):
+            scaled.rows(start, end)  # which raises if the factors may not be folded
 
     return Unwritten((ceil_div(outer, width), positions, inner * width), scaled.dtype, write)
 
 
 def _transformed(lowering: Lowering, weight: View, tile: Tile, square: int) -> View:
     """Return the filters as `[panel, position, inner * width]`."""
-    (outer, inner), kernel = weight.shape[:2], _filter_kernel(square)
+    outer, inner = weight.shape[:2]
     shape = ceil_div(outer, tile.width), (square + 2) ** 2, inner * tile.width
     if weight.derivation and is_stable(weight):
-        lowering.spare_kernels.append(kernel)
+        lowering.spare_kernels.append(kernel := _filter_kernel(square, is_scaled=True))
         derivation = then_unscaled(weight.derivation, _filter_panels, kernel, shape[1], tile.width)
         return lowering.derived(derivation, shape, weight.dtype)
     result = lowering.empty(shape, weight.dtype)
     args = _filtering(weight, result, weight.shape, weight.strides, tile.width, is_streamed(4 * result.size))
     tiles, scratch = shape[0] * ceil_div(inner, _BLOCK), shape[1] * args.position_step
-    lowering.step(kernel, args, [result], tiles=tiles, cost=0.3 * result.size, scratch=scratch)
+    lowering.step(
+        _filter_kernel(square), args, [result], tiles=tiles, cost=0.3 * result.size, scratch=scratch
+    )
     return result
 
 

@@ -43,6 +43,17 @@ def test_the_kernel_packs_as_numpy_does(monkeypatch, shape, layout):
     assert_same(scaled_convolution(x, weight, factor)[0], found)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_filters_that_are_scaled_as_they_are_transformed_equal_scaled_ones(monkeypatch, layout):
+    x, weight, factor = normal(1, 32, 18, 18), LAYOUTS[layout](normal(144, 32, 3, 3)), normal(144)
+    fence_working_memory(monkeypatch, at_end=True)
+    monkeypatch.setattr(buffers, "_PART", 2**14)
+    found, expected = scaled_convolution(x, weight, factor, stride=1)
+    assert_close_to_scale(found, expected, 1e-4)
+    beforehand = weight * factor[:, None, None, None]
+    assert_same(scaled_convolution(x, beforehand, np.ones_like(factor), stride=1)[0], found)
+
+
 @pytest.mark.parametrize("rows", [1, 7])
 def test_a_linear_layer_follows_its_weight(rows):
     x, weight = normal(rows, 131), normal(203, 131)

@@ -14,10 +14,16 @@ from ...jit.target import Target
 _AHEAD = 64  # elements of a column between those that are read and those that are prefetched
 
 
+def is_out_of_range(weights: Vec, product: Vec) -> Vec:
+    """Return the lanes in which scaled weights are not finite, or have underflowed."""
+    limits = np.finfo(product.dtype)
+    return ~(abs(product) <= limits.max) | ((abs(product) < limits.tiny) & (weights != 0))
+
+
 def in_panels(unit: Target) -> Callable[..., int]:
-    """Return the float32 kernel. It gives 1 if a product is not finite or has underflowed, but writes all."""
+    """Return the float32 kernel. It gives 1 if a product is out of range, but writes all."""
     dtype = np.dtype("float32")
-    lanes, limits = unit.lanes(dtype), np.finfo(dtype)
+    lanes = unit.lanes(dtype)
 
     @traced
     def square(args: Record, x: Vec, y: Vec, factors: Vec, row: Vec) -> Vec:
@@ -29,7 +35,7 @@ def in_panels(unit: Target) -> Callable[..., int]:
             column.prefetch(_AHEAD)
         for weights in transposed([column.load(0, lanes) for column in columns]):
             product = weights * factor
-            is_odd |= ~(abs(product) <= limits.max) | ((abs(product) < limits.tiny) & (weights != 0))
+            is_odd |= is_out_of_range(weights, product)
             Memory(y, dtype).store(row * args.width, product)
             row += args.channels
             row = where(row >= args.depth, row - args.depth + 1, row)

@@ -29,6 +29,7 @@ from ...dsl.trace import call_kernel, claim, fetch, fetch_far, helper, short_ran
 from ...jit.target import Target
 from ..epilogue import activate, clipper
 from .copying import publisher
+from .weights import is_out_of_range
 from .winograd_transforms import (
     Matrix,
     combine,
@@ -166,8 +167,13 @@ def convolve(unit: Target, to_patch: Matrix, to_output: Matrix, places: Sequence
     return kernel
 
 
-def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) -> Callable[..., int]:
-    """Return the float32 kernel for filters that change with each run. `outer` is a multiple of the lanes."""
+def transform_filters(
+    unit: Target, to_filter: Matrix, places: Sequence[int], is_scaled: bool
+) -> Callable[..., int]:
+    """Return the float32 kernel. `outer` is a multiple of the lanes.
+
+    If it scales the filters, it gives 1 where a product is out of range, but writes all.
+    """
     lanes, patch, position_at, publish = (
         unit.width // 4,
         len(to_filter),
@@ -176,19 +182,28 @@ def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) ->
     )
 
     @traced
-    def transform(args: Record, source: Vec, goal: Vec, step: Vec) -> None:
+    def transform(args: Record, source: Vec, factors: Vec, goal: Vec, step: Vec) -> Vec:
+        """Return the lanes that were out of range."""
+        (odd := Memory.on_stack(np.dtype("int64"), 1)).store(0, constant(0, "int64"))
+
         def load(i: Vec, j: int) -> Vec:
             start = Memory(source, np.float32).skip(i * args.down_step + j * args.across_step)
-            return start.gather(constant(0, "int64"), args.outer_step, lanes, constant(lanes, "int64"))
+            weights = start.gather(constant(0, "int64"), args.outer_step, lanes, constant(lanes, "int64"))
+            if not is_scaled:
+                return weights
+            product = weights * Memory(factors, np.float32).load(0, lanes)
+            odd.store(0, odd[0] | is_out_of_range(weights, product).bits())
+            return product
 
         def store(i: int, j: Vec, value: Vec) -> None:
             Memory(goal + (i * patch + j) * step, np.float32).store(0, value)
 
         sandwich(to_filter, lanes, load, store)
+        return odd[0]
 
     @helper
-    def transform_block(args: WinogradFilters, block: int, scratch: int) -> None:
-        inner, width, step = args.inner, args.width, args.position_step
+    def transform_block(args: WinogradFilters, block: int, scratch: int) -> int:
+        inner, width, step, is_odd = args.inner, args.width, args.position_step, 0
         panel, low = divmod(block, (inner + args.tile_inner - 1) // args.tile_inner)
         low *= args.tile_inner
         count = min(args.tile_inner, inner - low)
@@ -198,16 +213,19 @@ def transform_filters(unit: Target, to_filter: Matrix, places: Sequence[int]) ->
                 source = args.x + 4 * (first * args.outer_step + (low + row) * args.inner_step)
                 for lane in range(lanes):
                     fetch(source + 4 * (lane * args.outer_step + _FILTERS_AHEAD * args.inner_step))
-                transform(args, source, scratch + 4 * (row * width + column), step)
+                goal = scratch + 4 * (row * width + column)
+                is_odd |= transform(args, source, args.factors + 4 * first, goal, step)
         # By way of scratch, since writing so many streams at once to memory that is not cached is slow.
         for place in range(patch * patch):
             goal = args.y + 4 * ((panel * patch * patch + place) * inner + low) * width
             publish(scratch + position_at(place) * step, goal, 4 * count * width, args.streams)
+        return is_odd
 
     def kernel(args: WinogradFilters, tile: int, scratch: int) -> int:
+        is_odd = 0
         for block in range(tile * args.tile_blocks, (tile + 1) * args.tile_blocks):
-            transform_block(args, block, scratch)
-        return 0
+            is_odd |= transform_block(args, block, scratch)
+        return 1 if is_odd else 0
 
     return kernel
 
