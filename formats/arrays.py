@@ -19,6 +19,7 @@ from treadle.host.paging import Spill, Spilled
 
 LEAST_FILE = 2**23  # bytes of a file whose weights are spilled
 _LEAST_ARRAY = 2**16  # and of each such weight
+_BATCH = 2**23  # bytes of a file whose weights are copied together
 
 
 def _is_weight(shape: Sequence[int], dtype: np.dtype) -> bool:
@@ -32,10 +33,27 @@ class _Weight(NamedTuple):
     length: int
     is_read_whole: bool
 
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
 
 def _weight(start: int, shape: Sequence[int], dtype: np.dtype) -> _Weight:
     """Guess too whether a run reads all of it. Tables of embeddings are tall, and it reads few rows."""
     return _Weight(start, math.prod(shape) * dtype.itemsize, len(shape) != 2 or shape[0] < 8 * shape[1])
+
+
+def _batches(weights: Iterable[_Weight]) -> list[list[_Weight]]:
+    """Group neighbours that are read whole. One write gives them large pages, and waits once for the GIL."""
+    batches: list[list[_Weight]] = []
+    for weight in sorted(weights):
+        last = batches[-1] if batches else []
+        is_near = last and len(last) < _BATCH // _LEAST_ARRAY and weight.end - last[0].start <= _BATCH
+        if is_near and weight.is_read_whole and last[0].is_read_whole and last[0].length <= _BATCH:
+            last.append(weight)
+        else:
+            batches.append([weight])
+    return batches
 
 
 class _Spiller:
@@ -44,26 +62,22 @@ class _Spiller:
     def __init__(self, file: BufferedIOBase, size: int) -> None:
         self._file, self._capacity = file, size + size // _LEAST_ARRAY * mmap.PAGESIZE
         self._spill: Spill | None = None
-        self._used, self.is_open = 0, size >= LEAST_FILE and isinstance(file, BufferedReader)
+        self.is_open = size >= LEAST_FILE and isinstance(file, BufferedReader)
 
-    def copy(self, start: int, length: int, is_read_whole: bool) -> Spilled | None:
-        """Return a copy of some bytes, if the system allows."""
-        if not self.is_open:
-            return None
-        with contextlib.suppress(OSError):
-            self._spill = self._spill or Spill(self._capacity)
-            # Each has pages of its own, since a page that has been written no longer follows the file.
-            place, self._used = self._used, self._used + length + -length % mmap.PAGESIZE
-            if self._used <= self._capacity:
-                self._spill.copy(self._file.fileno(), start, length, place, is_read_whole)
-                return Spilled(self._spill, place, length)
+    def copy(self, batch: Sequence[_Weight]) -> dict[_Weight, Spilled]:
+        """Return copies of the weights, if the system allows."""
+        if self.is_open:
+            with contextlib.suppress(OSError):
+                self._spill = self._spill or Spill(self._capacity)
+                ranges = [range(weight.start, weight.end) for weight in batch]
+                copies = self._spill.copy(self._file.fileno(), ranges, batch[0].is_read_whole)
+                return dict(zip(batch, copies, strict=True))
         self.is_open = False
-        return None
+        return {}
 
     def close(self) -> None:
         if self._spill:
             self._spill.close()
-            self._spill.release(0, self._used)  # a reader may have looked at weights, to pack them
 
 
 class ArrayReader:
@@ -80,8 +94,8 @@ class ArrayReader:
         self._own, self._copiers = _Spiller(file, self.size), _Spiller(file, self.size)
         self.bytes_to_pack = 0
         self._copier: threading.Thread | None = None
-        self._waiting: list[_Weight] = []  # the longest last
-        self._ahead: dict[_Weight, Spilled | None] = {}
+        self._waiting: list[list[_Weight]] = []  # the longest last
+        self._ahead: dict[_Weight, Spilled] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -100,7 +114,7 @@ class ArrayReader:
         if weights and self._copiers.is_open:
             sizes = [x.length for x, dtype in weights.items() if x.is_read_whole and dtype.kind == "f"]
             self.bytes_to_pack = sum(sizes) - max(sizes, default=0)
-            self._waiting = sorted(weights, key=lambda weight: weight.length)
+            self._waiting = sorted(_batches(weights), key=lambda batch: batch[-1].end - batch[0].start)
             copier = threading.Thread(target=self._copy_waiting, args=[self._copiers])
             with interrupts_deferred(), contextlib.suppress(RuntimeError):  # there may be no more threads
                 copier.start()
@@ -109,14 +123,13 @@ class ArrayReader:
     def _copy_waiting(self, spiller: _Spiller) -> None:
         with contextlib.suppress(IndexError):
             while spiller.is_open:
-                weight = self._waiting.pop()
-                self._ahead[weight] = spiller.copy(*weight)
+                self._ahead.update(spiller.copy(self._waiting.pop()))
 
     def _spilled(self, weight: _Weight) -> Spilled | None:
         self._copy_waiting(self._own)
         if self._copier and weight not in self._ahead:
             self._copier.join()
-        return self._ahead.pop(weight) if weight in self._ahead else self._own.copy(*weight)
+        return self._ahead.pop(weight, None) or self._own.copy([weight]).get(weight)
 
     def read(self, start: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         """Return a new array."""

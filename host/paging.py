@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import mmap
 import os
 import sys
 import tempfile
 import weakref
+from collections.abc import Sequence
 
 _IN_MEMORY = 0x01021994, 0x858458F6  # the types of tmpfs and ramfs, where a file would gain nothing
 _SPARE = 2**30  # bytes that are left free on the disk
@@ -66,6 +68,10 @@ def _folder() -> str | None:
     return next(filter(_is_on_disk, [tempfile.gettempdir(), "/var/tmp"]), None)
 
 
+def _in_pages(length: int) -> int:
+    return length + -length % mmap.PAGESIZE
+
+
 class Spill:
     """Writable memory whose first contents lie in an unnamed file, so that it need not stay resident.
 
@@ -80,6 +86,7 @@ class Spill:
         disk = os.statvfs(folder)
         if disk.f_bavail * disk.f_frsize < capacity + _SPARE:
             raise OSError(f"{folder} is nearly full")
+        capacity = _in_pages(capacity)
         with contextlib.ExitStack() as stack:
             self._file = stack.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0))
             self._file.truncate(capacity)
@@ -88,38 +95,54 @@ class Spill:
             self.address = _libc().mmap(0, capacity, access, mmap.MAP_PRIVATE, self._file.fileno(), 0)
             if self.address == -1:
                 raise OSError("the file cannot be mapped")
-            self.capacity = capacity
+            self.capacity, self._used = capacity, 0
             weakref.finalize(self, _libc().munmap, self.address, capacity).atexit = False
             stack.pop_all()
 
-    def copy(self, descriptor: int, start: int, length: int, place: int, is_read_whole: bool) -> None:
-        """Copy bytes of an open file to a place whose pages have not been written.
+    def copy(self, descriptor: int, ranges: Sequence[range], is_read_whole: bool) -> list["Spilled"]:
+        """Copy ranges of an open file's bytes: one of any length, or a few hundred that lie close together.
 
         What will be read whole gets large pages. Otherwise one byte would make a large page resident.
         """
-        # Those are far quicker to map and to release, and a long write gets them if its source is all mapped.
-        # Only the system reads the source's mapping, so a file that is cut short gives an error, not SIGBUS.
-        for done in range(0, length, _PIECE):
-            count, skipped = min(_PIECE, length - done), (start + done) % mmap.PAGESIZE
-            if count >= _LARGE_PAGE:  # quicker than having the write find room
-                os.posix_fallocate(self._file.fileno(), place + done, count)
-            try:
-                flags, offset = mmap.MAP_SHARED | mmap.MAP_POPULATE * is_read_whole, start + done - skipped
-                source = mmap.mmap(descriptor, skipped + count, flags, mmap.PROT_READ, offset=offset)
-            except ValueError:
-                raise OSError("the file ends early") from None
-            with source, memoryview(source)[skipped:] as piece:
-                if os.pwrite(self._file.fileno(), piece, place + done) != count:
-                    raise OSError("the file ends early, or the disk is full")
+        # Each has pages of its own, since a page that has been written no longer follows the file.
+        places = [*itertools.accumulate((_in_pages(len(each)) for each in ranges), initial=self._used)]
+        if (end := places.pop()) > self.capacity:
+            raise OSError("the spill is full")
+        self._used = end
+        for done in range(0, max(map(len, ranges)), _PIECE):
+            pieces = [each[done : done + _PIECE] for each in ranges] if len(ranges) == 1 else ranges
+            self._write(descriptor, pieces, places[0] + done, is_read_whole)
+        return [Spilled(self, place, len(each)) for place, each in zip(places, ranges, strict=True)]
+
+    def _write(self, descriptor: int, ranges: Sequence[range], place: int, is_read_whole: bool) -> None:
+        # Large pages are far quicker to map and to release, and a long write gets them if its source is all
+        # mapped. Only the system reads that mapping, so a file that is cut short gives an error, not SIGBUS.
+        low, high = min(each.start for each in ranges), max(each.stop for each in ranges)
+        low, count = low - low % mmap.PAGESIZE, sum(_in_pages(len(each)) for each in ranges)
+        if count >= _LARGE_PAGE:  # quicker than having the write find room
+            os.posix_fallocate(self._file.fileno(), place, count)
+        try:
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE * is_read_whole
+            source = mmap.mmap(descriptor, high - low, flags, mmap.PROT_READ, offset=low)
+        except ValueError:
+            raise OSError("the file ends early") from None
+        with source, contextlib.ExitStack() as views:
+            buffers: list[memoryview | bytes] = []
+            for each in ranges:
+                view = views.enter_context(memoryview(source)[each.start - low : each.stop - low])
+                buffers += view, bytes(-len(each) % mmap.PAGESIZE)
+            if os.pwritev(self._file.fileno(), buffers, place) != count:
+                raise OSError("the file ends early, or the disk is full")
 
     def close(self) -> None:
         """End the copying. The file lasts as long as this object."""
         self._file.close()
+        self.release(0, self._used)  # a reader may have looked at weights, to pack them
 
     def release(self, place: int, length: int) -> None:
         """Let some bytes and their neighbours leave resident memory until they are next used."""
         start, end = place - place % _LARGE_PAGE, place + length + -(place + length) % _LARGE_PAGE
-        _advise(self.address + start, min(end, self.capacity + mmap.PAGESIZE - 1) - start, _PAGE_OUT)
+        _advise(self.address + start, min(end, self.capacity) - start, _PAGE_OUT)
 
 
 class Spilled:

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import assert_close_to_scale, normal
+from support import assert_close_to_scale, normal, python
 
 import treadle as td
 from treadle.executor import shared, slab
@@ -109,6 +109,33 @@ def test_pages_that_loading_gets_go_to_a_prompt_run_and_else_back(model, tmp_pat
     assert_close_to_scale(loaded.run(TABLE[:9])[0], TABLE[:9] @ WEIGHT @ loaded.params["b"].numpy())
     assert (loaded._shared._prefaulter is early) == is_in_time
     assert prefaulters_end() and not early._blocks
+
+
+@pytest.mark.posix
+def test_a_child_that_is_forked_while_pages_are_touched_runs_the_model(tmp_path):
+    x, a, b = (td.sym.Variable(name) for name in "xab")
+    td.Model(x @ a @ b, a=WEIGHT, b=WEIGHT.T.repeat(8, 1)).save(path := tmp_path / "wide.safetensors")
+    code = f"""
+        import os, threading, warnings
+        import numpy as np
+        import treadle as td
+        from treadle.executor import shared, slab
+        from treadle.formats import arrays
+        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
+        os.environ["TREADLE_SPILL_DIR"] = {str(tmp_path)!r}
+        arrays.LEAST_FILE, shared._LARGE, shared.CORES = 1, 1, 2
+        touching, forked, parent = threading.Event(), threading.Event(), os.getpid()
+        slab._touch = lambda piece: 0 if os.getpid() != parent else touching.set() or 0 * forked.wait()
+        model, x = td.load({str(path)!r}), np.ones((3, 64), np.float32)
+        assert touching.wait(60)
+        if os.fork():
+            os.wait()
+            forked.set()
+        expected = x @ model.params["a"].numpy() @ model.params["b"].numpy()
+        print(abs(model.run(x)[0] - expected).max() < 1e-4 * abs(expected).max(), flush=True)
+        os._exit(0)
+    """
+    assert python(code).split() == ["True", "True"]
 
 
 def test_a_tentative_block_is_touched_no_further_until_it_is_confirmed(monkeypatch):

@@ -110,6 +110,25 @@ def test_the_reader_and_the_copier_share_many_weights_and_each_gets_its_own_byte
     assert resident(folder)
 
 
+@pytest.mark.parametrize("batch", [2**17, 2**19, 2**23])
+def test_weights_that_are_copied_together_may_overlap_and_have_gaps_and_tables_between(
+    folder, monkeypatch, batch
+):
+    monkeypatch.setattr(arrays, "_BATCH", batch)
+    (path := folder.with_name("weights")).write_bytes((numbers := normal(2**20)).tobytes())
+    shapes = {3: (201, 203), 1000: (129, 131), 50_001: (130, 130), 70_000: (2000, 9), 90_000: (131, 129)}
+    shapes |= {200_000: (300, 301), 2**20 - 128 * 129: (128, 129)}
+    places = [(4 * start, shape, numbers.dtype) for start, shape in shapes.items()]
+    with path.open("rb") as file, arrays.ArrayReader(file) as reader:
+        reader.read_ahead(places)
+        found = [reader.read(*place) for place in places]
+    path.write_bytes(b"")
+    for array, start in zip(found, shapes, strict=True):
+        assert not array.flags.owndata
+        assert_same(array.ravel(), numbers[start : start + array.size])
+        array[...] = 0  # which no other may see
+
+
 def test_a_forked_child_writes_only_its_own_copy(folder):
     code = f"""
         import os
@@ -131,7 +150,7 @@ def test_a_weight_that_cannot_be_spilled_stays_in_memory(folder, monkeypatch, ob
         raise OSError("no space left")
 
     if obstacle == "full disk":
-        monkeypatch.setattr(os, "pwrite", fail)
+        monkeypatch.setattr(os, "pwritev", fail)
     else:
         monkeypatch.setenv("TREADLE_SPILL_DIR", obstacle)
     check(model := td.load(saved(folder)), WEIGHT)
