@@ -298,7 +298,7 @@ class WinogradFilters(Arguments, kernels=["products.winograd.transform_filters"]
 
     x: Address
     y: Address
-    factors: Address  # one for each filter, if the kernel scales them
+    factors: OptionalAddress  # one for each filter, if the kernel scales them
     outer: int
     inner: int
     outer_step: int  # elements, as are the next three

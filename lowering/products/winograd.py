@@ -168,7 +168,7 @@ def _filtering(
         "tile_blocks": blocks,
     }
     step = 4 * _BLOCK * width + 64
-    return WinogradFilters(x=x, y=y, factors=At(0), position_step=step, streams=streams, **sizes, **steps)
+    return WinogradFilters(x=x, y=y, factors=None, position_step=step, streams=streams, **sizes, **steps)
 
 
 @savable
