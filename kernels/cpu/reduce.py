@@ -218,7 +218,7 @@ def reduce(unit: Target, name: str, dtype_name: str, fields: int) -> Callable[..
             loop(bulk, wide, lambda start: some_columns(start, constant(wide, "int64"), wide))
             rest = job.count - bulk
             if wide > 2 * narrow:  # one vector for them all, since each has to wait for its own sums
-                sizes = sorted({0, group, narrow, wide})
+                sizes = sorted({0, group, narrow, 2 * narrow, wide})
                 for fewer, lanes in itertools.pairwise(sizes):
                     when((rest > fewer) & (rest <= lanes), functools.partial(some_columns, bulk, rest, lanes))
             else:

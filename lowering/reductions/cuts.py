@@ -103,14 +103,11 @@ def _columns(space: Space, fields: int, direct: bool, may_deal: bool) -> Blocks:
     widest = if_less(size, _CACHED, if_less(space.extent, 2 * _PART, narrow, _WIDEST), _WIDEST)
     width = _evenly(across, widest if direct else 256, _LANES)
     # One stream is enough for much arithmetic, and the best for a late Zen.
-    least = 2 * _DEALT if fields > 2 or target().is_late_zen else _DEALT
-    is_dealt = if_less(width, least, 0, 1) if may_deal else 0
+    least = 2 * _DEALT if target().is_late_zen else _DEALT
+    is_dealt = if_less(width, least, 0, 1) if may_deal and fields <= 2 else 0
     # Each row of a block is a stream, unless the rows are so short that they make one. A cache serves more
     # streams than memory does, and a state of many fields is dear to merge.
-    if fields > 2:
-        streams = if_less(size, _CACHED, 32, if_less(is_dealt, 1, 16, 8))
-    else:
-        streams = if_less(size, _SURELY_CACHED, 16, 8)
+    streams = if_less(size, _CACHED, 32, 16) if fields > 2 else if_less(size, _SURELY_CACHED, 16, 8)
     runs = ceil_div(along, larger(if_less(64, along, streams, 16), _STAGED // larger(width, 16)))
     odd = runs // 2 * 2 + 1  # rows that lay a power of two apart would compete for one set of a cache
     depth = ceil_div(along, if_less(is_dealt, 1, runs, odd))
