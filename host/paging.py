@@ -109,9 +109,11 @@ class Spill:
         if (end := places.pop()) > self.capacity:
             raise OSError("the spill is full")
         self._used = end
-        for done in range(0, max(map(len, ranges)), _PIECE):
-            pieces = [each[done : done + _PIECE] for each in ranges] if len(ranges) == 1 else ranges
-            self._write(descriptor, pieces, places[0] + done, is_read_whole)
+        if len(ranges) > 1:
+            self._write(descriptor, ranges, places[0], is_read_whole)
+        else:
+            for done in range(0, len(ranges[0]), _PIECE):
+                self._write(descriptor, [ranges[0][done : done + _PIECE]], places[0] + done, is_read_whole)
         return [Spilled(self, place, len(each)) for place, each in zip(places, ranges, strict=True)]
 
     def _write(self, descriptor: int, ranges: Sequence[range], place: int, is_read_whole: bool) -> None:

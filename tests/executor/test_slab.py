@@ -125,7 +125,12 @@ def test_a_child_that_is_forked_while_pages_are_touched_runs_the_model(tmp_path)
         os.environ["TREADLE_SPILL_DIR"] = {str(tmp_path)!r}
         arrays.LEAST_FILE, shared._LARGE, shared.CORES = 1, 1, 2
         touching, forked, parent = threading.Event(), threading.Event(), os.getpid()
-        slab._touch = lambda piece: 0 if os.getpid() != parent else touching.set() or 0 * forked.wait()
+        def touch_until_forked(piece):
+            if os.getpid() == parent:
+                touching.set()
+                forked.wait()
+            return 0
+        slab._touch = touch_until_forked
         model, x = td.load({str(path)!r}), np.ones((3, 64), np.float32)
         assert touching.wait(60)
         if os.fork():

@@ -15,6 +15,7 @@ from support import assert_close_to_scale, assert_same, normal, python
 
 import treadle as td
 from treadle.formats import arrays
+from treadle.host import paging
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux spills")
 WEIGHT, IDS = normal(512, 256), np.array([[3, 1, 4]])
@@ -115,6 +116,7 @@ def test_weights_that_are_copied_together_may_overlap_and_have_gaps_and_tables_b
     folder, monkeypatch, batch
 ):
     monkeypatch.setattr(arrays, "_BATCH", batch)
+    monkeypatch.setattr(paging, "_PIECE", 2**16)  # so that each weight is longer
     (path := folder.with_name("weights")).write_bytes((numbers := normal(2**20)).tobytes())
     shapes = {3: (201, 203), 1000: (129, 131), 50_001: (130, 130), 70_000: (2000, 9), 90_000: (131, 129)}
     shapes |= {200_000: (300, 301), 2**20 - 128 * 129: (128, 129)}
